@@ -1,0 +1,3 @@
+from rayspec.cli.main import main
+
+main()

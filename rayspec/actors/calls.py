@@ -1,0 +1,39 @@
+"""Waits for Ray calls, with a time limit, and turns their failures into our own errors."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from rayspec.errors import EngineError, RayspecError
+
+
+def result(call: Any, seconds: float, doing: str) -> Any:
+    with _translated(seconds, doing):
+        return ray.get(call, timeout=seconds)
+
+
+async def results(calls: list[Any], seconds: float, doing: str) -> list[Any]:
+    """Raises as soon as one call fails: its peers may be waiting for it in a collective."""
+    with _translated(seconds, doing):
+        async with asyncio.timeout(seconds):
+            return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
+
+
+@contextlib.contextmanager
+def _translated(seconds: float, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, RayspecError):
+            raise error.cause from None
+        raise EngineError(f"An actor failed while {doing}: {error.cause!r}") from error
+    except TimeoutError:
+        raise EngineError(f"No answer in {seconds:g} s while {doing}. If that is normal, raise `timeouts`.") from None
+    except ActorDiedError as error:
+        raise EngineError(f"An actor died while {doing}. Look for an out-of-memory kill in Ray's logs.") from error
+    except RayError as error:
+        raise EngineError(f"Ray failed while {doing}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,96 @@
+"""Sends requests to a coordinator, and hands each one's events to its listener."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rayspec.actors.calls import result
+from rayspec.errors import EngineError, RayspecError
+from rayspec.protocol import Event, Stats, Submission, decode, encode
+
+_SILENCE_SECONDS = 120  # a coordinator answers every poll within a few seconds, with news or without
+
+Listener = Callable[[Event], None]
+
+
+@dataclass(slots=True)
+class _Open:
+    listener: Listener
+    submit_call: Any
+    submitted: float
+    first_token: float | None = None
+
+
+class Client:
+    """Safe to use from any thread. Listeners are called on the client's own, and must not block."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+        self._id = uuid.uuid4().hex
+        self._open: dict[str, _Open] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._pump, name="rayspec-client", daemon=True)
+        self._thread.start()
+
+    def submit(self, submissions: list[Submission], listener: Listener) -> None:
+        """The listener is sure to get a final event for each request that is not aborted."""
+        with self._changed:
+            if self._closed:
+                raise EngineError("This engine is closed. Create a new one.")
+            now, call = time.perf_counter(), self._coordinator.submit.remote(self._id, encode(submissions))
+            self._open.update((submission.id, _Open(listener, call, now)) for submission in submissions)
+            self._changed.notify()
+
+    def abort(self, request_ids: list[str]) -> None:
+        """Takes requests of one `submit`, and passes over those that have ended."""
+        with self._changed:
+            dropped = {each: self._open.pop(each) for each in request_ids if each in self._open}
+            if dropped:
+                self._coordinator.abort.remote(list(dropped), next(iter(dropped.values())).submit_call)
+
+    def close(self) -> None:
+        with self._changed:
+            if self._open:
+                self._coordinator.abort.remote(list(self._open), list(self._open.values())[-1].submit_call)
+            self._closed = True
+            self._changed.notify()
+        self._fail_all("The engine was closed while this request ran.")
+        if threading.current_thread() is not self._thread:
+            self._thread.join(5)  # Ray must not shut down under a waiting call
+
+    def _pump(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._open or self._closed)
+                if self._closed:
+                    return
+            try:
+                events = decode(result(self._coordinator.poll.remote(self._id), _SILENCE_SECONDS, "generating"))
+            except Exception as error:
+                self._fail_all(str(error) if isinstance(error, RayspecError) else f"Lost the engine: {error!r}")
+                continue
+            for event in events:
+                self._deliver(event)
+
+    def _deliver(self, event: Event) -> None:
+        with self._changed:
+            request = (
+                self._open.pop(event.request_id, None) if event.finish_reason else self._open.get(event.request_id)
+            )
+        if request is None:
+            return
+        seconds = time.perf_counter() - request.submitted
+        request.first_token = request.first_token or seconds
+        if event.stats:
+            event.stats.first_token_seconds, event.stats.total_seconds = request.first_token, seconds
+        request.listener(event)
+
+    def _fail_all(self, error: str) -> None:
+        with self._changed:
+            request_ids = list(self._open)
+        for request_id in request_ids:
+            self._deliver(Event(request_id, finish_reason="error", error=error, stats=Stats()))

@@ -1,0 +1,91 @@
+"""This process's one connection to Ray, shared by its engines."""
+
+import logging
+import os
+import socket
+import threading
+from dataclasses import dataclass
+
+import ray
+
+from rayspec.actors.embedded import EmbeddedRay
+from rayspec.errors import ResourceError
+
+_CONNECT_SECONDS = 10
+
+
+@dataclass(slots=True, frozen=True)
+class Node:
+    """The devices of a node that nothing has reserved."""
+
+    cpus: float
+    gpus: float
+
+
+class Cluster:
+    """Ray allows one connection a process, so the first user opens it and the last one closes it."""
+
+    _lock = threading.RLock()
+    _current: "Cluster | None" = None
+
+    def __init__(self, address: str | None) -> None:
+        self._users = 0
+        self._address = address
+        self._ours = not ray.is_initialized()
+        self._embedded = EmbeddedRay() if self._ours and not address else None
+        if self._ours and address:
+            _connect(address)
+
+    @classmethod
+    def acquire(cls, address: str | None = None) -> "Cluster":
+        """Join `address`, or RAY_ADDRESS, or the Ray that the program already uses, or else start one."""
+        with cls._lock:
+            if cls._current is None or not ray.is_initialized():
+                wanted = address or os.environ.get("RAY_ADDRESS")
+                cls._current = cls(None if wanted == "local" else wanted)
+            cluster = cls._current
+            if address and not cluster._is_at(address):
+                if not cluster._users:
+                    cls._current = None
+                raise ResourceError(f"This process already uses another Ray than {address}. Leave the address out.")
+            cluster._users += 1
+            return cluster
+
+    @property
+    def embedded(self) -> bool:
+        return self._embedded is not None
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users or Cluster._current is not self:
+                return
+            Cluster._current = None
+            if self._embedded:
+                self._embedded.stop()
+            elif self._ours:
+                ray.shutdown()
+
+    def _is_at(self, address: str) -> bool:
+        if address == "local":
+            return self.embedded
+        return (self._ours and address == self._address) or address in ("auto", ray.get_runtime_context().gcs_address)
+
+
+def free_nodes() -> list[Node]:
+    available = ray._private.state.available_resources_per_node()
+    return [Node(free.get("CPU", 0), free.get("GPU", 0)) for free in available.values()]
+
+
+def _connect(address: str) -> None:
+    advice = "Give the head's host:port, or unset the address and RAY_ADDRESS to run an embedded Ray."
+    if "://" in address:
+        raise ResourceError(f"{address} is a dashboard or Ray Client address, where no engine can run. {advice}")
+    try:
+        if address != "auto":  # Ray itself retries a closed port for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, OverflowError, ray.exceptions.RayError) as error:
+        ray.shutdown()
+        raise ResourceError(f"Cannot join Ray at {address} ({str(error).splitlines()[0]}). {advice}") from error

@@ -1,0 +1,126 @@
+"""A Ray cluster inside this process tree that talks to nothing but this machine."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+_OBJECT_STORE_BYTES = 256 << 20  # jobs are small enough to travel inside the call itself
+_EXIT_SECONDS = 5
+
+
+def loopback_environment(home: Path) -> dict[str, str]:
+    """The variables that keep Ray's processes on loopback and silent. `home` is a private folder."""
+    # Ray's head asks cloud metadata addresses where it runs unless this file tells it.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    users_own = {
+        "XDG_CACHE_HOME": str(cache),
+        "HF_HOME": str(cache / "huggingface"),
+        "TRITON_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    return {name: os.environ.get(name) or value for name, value in users_own.items()} | {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+class EmbeddedRay:
+    def __init__(self, **options: Any) -> None:
+        self._home = Path(tempfile.mkdtemp(prefix="rayspec-"))
+        self._roots: list[psutil.Process] = []
+        self._cluster_mode = ray_constants.ENABLE_RAY_CLUSTER
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable for this when it was imported
+        try:
+            with _environment(loopback_environment(self._home)), self._adopting():
+                _forget_token()
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    **options,
+                )
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        """Returns once every process that this cluster started is gone."""
+        processes = list(self._roots)
+        for root in self._roots:
+            with contextlib.suppress(psutil.Error):
+                processes += root.children(recursive=True)
+        try:
+            ray.shutdown()
+        finally:
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            _await_exit(processes)
+            ray_constants.ENABLE_RAY_CLUSTER = self._cluster_mode
+            _forget_token()
+            shutil.rmtree(self._home, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _adopting(self) -> Iterator[None]:
+        """Note Ray's processes, and undo its move of ours to a new process group, which Ctrl-C would miss."""
+        others, group = set(psutil.Process().children()), os.getpgrp()
+        try:
+            yield
+        finally:
+            self._roots = [child for child in psutil.Process().children() if child not in others and _is_ray(child)]
+            with contextlib.suppress(OSError):
+                os.setpgid(0, group)
+
+
+def _is_ray(process: psutil.Process) -> bool:
+    try:
+        return any(part.startswith(os.path.dirname(ray.__file__)) for part in process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def _await_exit(processes: list[psutil.Process]) -> None:
+    for _ in range(_EXIT_SECONDS * 20):
+        _, processes = psutil.wait_procs(processes, timeout=0.05)
+        with contextlib.suppress(psutil.Error):
+            if all(process.status() == psutil.STATUS_ZOMBIE for process in processes):
+                return
+
+
+def _forget_token() -> None:
+    """Ray caches its auth token for the life of the process, but each cluster has its own."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

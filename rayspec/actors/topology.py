@@ -1,0 +1,107 @@
+"""Turns settings and a cluster's free devices into the actors of one replica."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from rayspec.actors.cluster import Node
+from rayspec.config import Config
+from rayspec.errors import ConfigError, ResourceError
+from rayspec.models.spec import ModelSpec
+from rayspec.workers.plan import ModelPlan
+
+_TOKEN_CPU = 0.001  # an embedded cluster is ours alone, so its engines need not fence off cores
+_MAX_AUTO_THREADS = 64
+
+
+@dataclass(slots=True, frozen=True)
+class Models:
+    target: ModelSpec
+    draft: ModelSpec | None
+    vocab_size: int  # the ids that both the tokenizer and the target know
+
+
+@dataclass(slots=True, frozen=True)
+class Topology:
+    target: ModelPlan
+    draft: ModelPlan | None
+    rank_bundle: dict[str, float]  # what each target rank reserves
+    draft_bundle: dict[str, float] | None  # None if the drafter lives in rank 0's process
+    one_node: bool
+    warnings: tuple[str, ...] = ()
+
+
+def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: bool) -> Topology:
+    target, draft, ranks = config.target, config.draft, config.target.tensor_parallel
+    gpus = sum(math.floor(node.gpus) for node in nodes)
+    device = target.device if target.device != "auto" else "cuda" if gpus else "cpu"
+    dedicated = models.draft is not None and (
+        draft.placement == "dedicated" or (draft.placement == "auto" and device == "cuda" and gpus > ranks)
+    )
+    rank_threads, draft_threads = _threads(config, nodes, dedicated) if device == "cpu" else (1, 1)
+
+    def bundle(threads: int) -> dict[str, float]:
+        return {"CPU": _TOKEN_CPU if embedded else threads} | ({"GPU": 1} if device == "cuda" else {})
+
+    warnings = []
+    if device == "cuda":
+        if (target.threads, draft.threads) != ("auto", "auto"):
+            raise ConfigError(
+                "target.threads and draft.threads apply to the CPU. Remove them, or set target.device=cpu."
+            )
+        _require("GPUs", ranks + dedicated, gpus, config, dedicated)
+    else:
+        needed, cores = (
+            ranks * rank_threads + dedicated * draft_threads,
+            sum(math.ceil(node.cpus - 0.5) for node in nodes),
+        )
+        if embedded and target.threads == draft.threads == "auto" and cores < needed <= 2 * cores:
+            warnings.append(f"{needed} workers share {cores} cores, which is slow. Lower target.tensor_parallel.")
+        else:
+            _require("CPUs", needed, cores, config, dedicated)
+
+    positions = target.max_model_len or models.target.max_positions
+    target_plan = ModelPlan(models.target, device, rank_threads, models.vocab_size, positions, ranks)
+    draft_plan = models.draft and dataclasses.replace(
+        target_plan,
+        spec=models.draft,
+        threads=draft_threads,
+        vocab_size=min(models.vocab_size, models.draft.vocab_size),
+        max_positions=min(positions, models.draft.max_positions),
+        ranks=1,
+        int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu"),
+    )
+    rank_bundle = bundle(rank_threads)
+    one_node = any(n.cpus >= ranks * rank_bundle["CPU"] and n.gpus >= ranks * rank_bundle.get("GPU", 0) for n in nodes)
+    draft_bundle = bundle(draft_threads) if dedicated else None
+    return Topology(target_plan, draft_plan, rank_bundle, draft_bundle, one_node, tuple(warnings))
+
+
+def _threads(config: Config, nodes: list[Node], dedicated: bool) -> tuple[int, int]:
+    """Threads for each rank and for the drafter. `auto` shares out the roomiest node."""
+    ranks, rank_threads, draft_threads = config.target.tensor_parallel, config.target.threads, config.draft.threads
+    cores = math.ceil(max(node.cpus for node in nodes) - 0.5)
+    if dedicated and draft_threads == "auto":
+        spare = cores // 4 if rank_threads == "auto" else cores - ranks * rank_threads
+        draft_threads = max(1, min(spare, _MAX_AUTO_THREADS // 4))
+    if rank_threads == "auto":
+        rank_threads = max(1, min((cores - (int(draft_threads) if dedicated else 0)) // ranks, _MAX_AUTO_THREADS))
+    if draft_threads == "auto":
+        draft_threads = rank_threads
+    elif not dedicated and draft_threads > ranks * rank_threads:
+        raise ConfigError(
+            f"draft.threads is {draft_threads}, but a colocated drafter has only the target's {ranks * rank_threads}. "
+            "Lower it, or set draft.placement=dedicated."
+        )
+    return rank_threads, draft_threads
+
+
+def _require(devices: str, needed: int, free: int, config: Config, dedicated: bool) -> None:
+    if needed > free:
+        actors = f"{config.target.tensor_parallel} target rank(s)" + (" and a dedicated drafter" if dedicated else "")
+        fixes = ["add nodes"] + ["lower target.tensor_parallel"] * (config.target.tensor_parallel > 1)
+        fixes += ["set draft.placement=colocated"] * dedicated
+        fixes += ["lower target.threads" if devices == "CPUs" else "set target.device=cpu"]
+        raise ResourceError(
+            f"{actors} need {needed} {devices}, and the cluster has {free} free. To fix it, {', or '.join(fixes)}."
+        )

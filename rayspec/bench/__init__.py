@@ -1,0 +1,1 @@
+"""Measures engines and OpenAI-compatible servers with one closed-loop client."""

@@ -1,0 +1,82 @@
+"""Runs every variant at every concurrency. Variants take turns, so that a noisy minute hits them alike."""
+
+import asyncio
+import contextlib
+import sys
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from rayspec.bench.subjects import Answer, EngineSubject, ServerSubject, Subject
+from rayspec.bench.variants import Variant
+from rayspec.engine import Engine
+from rayspec.params import SamplingParams
+from rayspec.prompts import Conversation
+
+
+@dataclass(slots=True, frozen=True)
+class Plan:
+    variants: list[Variant]
+    prompts: list[Conversation]
+    concurrencies: list[int]
+    params: SamplingParams
+    repeats: int
+    together: bool  # load every variant's models at once
+    address: str | None
+
+
+@dataclass(slots=True)
+class Cell:
+    """Everything measured for one variant at one concurrency."""
+
+    variant: Variant
+    concurrency: int
+    answers: list[Answer] = field(default_factory=list)
+    seconds: float = 0.0
+    draft_seconds: float = 0.0
+    target_seconds: float = 0.0
+
+
+def run(plan: Plan) -> list[Cell]:
+    cells = [Cell(variant, concurrency) for concurrency in plan.concurrencies for variant in plan.variants]
+    hosts = {variant.host: variant for variant in plan.variants}
+    for loaded in [hosts] if plan.together else [{host: variant} for host, variant in hosts.items()]:
+        with contextlib.ExitStack() as stack:
+            subjects = {host: _start(variant, plan, stack) for host, variant in loaded.items()}
+            for concurrency in plan.concurrencies:
+                rivals = [cell for cell in cells if cell.concurrency == concurrency and cell.variant.host in subjects]
+                # With one request at a time, each prompt is a turn of its own.
+                turns = [[prompt] for prompt in plan.prompts] if concurrency == 1 else [plan.prompts]
+                for number, prompts in enumerate(turns * plan.repeats, 1):
+                    print(f"Concurrency {concurrency}: turn {number} of {len(turns) * plan.repeats}", file=sys.stderr)
+                    for cell in rivals if number % 2 else reversed(rivals):
+                        _measure(subjects[cell.variant.host], cell, prompts, plan.params)
+    return cells
+
+
+def _start(variant: Variant, plan: Plan, stack: contextlib.ExitStack) -> Subject:
+    subject: Subject = ServerSubject(str(variant.url))
+    if variant.config:
+        settings = variant.config.model_dump(exclude_unset=True)
+        subject = EngineSubject(stack.enter_context(Engine(address=plan.address, **settings)))
+    asyncio.run(subject.answer([{"role": "user", "content": "Count to ten."}], SamplingParams(max_tokens=8)))  # warm up
+    return subject
+
+
+def _measure(subject: Subject, cell: Cell, prompts: list[Conversation], params: SamplingParams) -> None:
+    async def closed_loop() -> list[Answer]:
+        slots = asyncio.Semaphore(cell.concurrency)
+
+        async def one(prompt: Conversation) -> Answer:
+            async with slots:  # a salt of its own keeps the prefix cache out of the measurement
+                return await subject.answer(prompt, params.model_copy(update={"cache_salt": uuid.uuid4().hex}))
+
+        return await asyncio.gather(*map(one, prompts))
+
+    subject.select(cell.variant)
+    before, began = subject.busy_seconds(), time.perf_counter()
+    cell.answers += asyncio.run(closed_loop())
+    cell.seconds += time.perf_counter() - began
+    if before and (after := subject.busy_seconds()):
+        cell.draft_seconds += after[0] - before[0]
+        cell.target_seconds += after[1] - before[1]

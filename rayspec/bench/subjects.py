@@ -1,0 +1,104 @@
+"""The things that a benchmark can drive: an engine, or a server."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import aiohttp
+
+from rayspec.bench.variants import Variant
+from rayspec.engine import Engine
+from rayspec.errors import EngineError
+from rayspec.outputs import join
+from rayspec.params import SamplingParams
+from rayspec.prompts import Conversation
+from rayspec.protocol import Stats
+
+_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=600)
+
+
+@dataclass(slots=True, frozen=True)
+class Answer:
+    text: str
+    stats: Stats
+
+
+class Subject(Protocol):
+    def select(self, variant: Variant) -> None: ...
+
+    async def answer(self, messages: Conversation, params: SamplingParams) -> Answer: ...
+
+    def busy_seconds(self) -> tuple[float, float] | None:
+        """Of the drafter and the target so far, if known."""
+
+
+class EngineSubject:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def select(self, variant: Variant) -> None:
+        if variant.config:
+            self._engine._ask("retune", variant.config.speculation)
+
+    async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
+        output = join([piece async for piece in self._engine.astream(messages, params)])
+        return Answer(output.text, output.stats or Stats())
+
+    def busy_seconds(self) -> tuple[float, float]:
+        status = self._engine._ask("status")
+        return status.draft_seconds, status.verify_seconds
+
+
+class ServerSubject:
+    """Streams chat completions. Tokens are counted from the usage chunk, since a chunk can hold several."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._model: str | None = None
+
+    def select(self, variant: Variant) -> None:
+        pass
+
+    def busy_seconds(self) -> None:
+        return None
+
+    async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
+        key = os.environ.get("RAYSPEC_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers, raise_for_status=True) as session:
+                if self._model is None:
+                    async with session.get(f"{self._url}/v1/models") as response:
+                        self._model = (await response.json())["data"][0]["id"]
+                return await self._stream(session, self._body(messages, params))
+        except (aiohttp.ClientError, TimeoutError, LookupError, ValueError) as error:
+            raise EngineError(f"The server at {self._url} failed ({error}). Check that it is up.") from error
+
+    def _body(self, messages: Conversation, params: SamplingParams) -> dict[str, Any]:
+        # Truncation is named because servers' defaults differ. Each server reads its own way to skip the prefix cache.
+        fields = {"max_tokens", "temperature", "seed", "ignore_eos", "top_k", "top_p", "min_p", "cache_salt"}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": False}
+        return {"model": self._model, "messages": messages} | streaming | params.model_dump(include=fields)
+
+    async def _stream(self, session: aiohttp.ClientSession, body: dict[str, Any]) -> Answer:
+        began, stats, text = time.perf_counter(), Stats(), ""
+        async with session.post(f"{self._url}/v1/chat/completions", json=body) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or line.strip().endswith(b"[DONE]"):
+                    continue
+                chunk = json.loads(line[5:])
+                if "error" in chunk:
+                    raise ValueError(chunk["error"])
+                if chunk.get("usage"):
+                    stats.prompt_tokens = chunk["usage"]["prompt_tokens"]
+                    stats.generated_tokens = chunk["usage"]["completion_tokens"]
+                for choice in chunk["choices"]:
+                    text += choice["delta"].get("content") or ""
+                    if text or choice.get("finish_reason"):
+                        stats.total_seconds = time.perf_counter() - began
+                        stats.first_token_seconds = stats.first_token_seconds or stats.total_seconds
+        if not stats.generated_tokens:
+            raise ValueError("the stream ended without a usage chunk")
+        return Answer(text, stats)

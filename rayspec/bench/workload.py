@@ -1,0 +1,29 @@
+"""The prompts of a benchmark."""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+from rayspec.errors import ConfigError
+from rayspec.prompts import Conversation, is_conversation
+from rayspec.records import read_records
+
+
+def read_prompts(path: Path, limit: int | None) -> list[Conversation]:
+    """Conversations taken from each category in turn, so that a small limit still covers them all."""
+    categories: defaultdict[str, list[Conversation]] = defaultdict(list)
+    try:
+        with path.open("rb") as file:
+            for record in read_records(file, str(path)):
+                prompt = record.value.get("prompt")
+                messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else None
+                messages = record.value.get("messages", messages)
+                if not is_conversation(messages):
+                    problem = record.error or 'no prompt. Give a "prompt" string or a "messages" list'
+                    raise ConfigError(f"{path}, line {record.line}: {problem}.")
+                categories[str(record.value.get("category"))].append(messages)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the prompt file {path}: {error.strerror}. Check the path.") from None
+    if not categories:
+        raise ConfigError(f'{path} has no prompts. Write one {{"prompt": "..."}} a line.')
+    return [each for row in itertools.zip_longest(*categories.values()) for each in row if each][:limit]

@@ -1,0 +1,61 @@
+"""`rayspec generate`."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rayspec.cli import options
+
+if TYPE_CHECKING:
+    from rayspec.protocol import Stats
+
+
+def generate(
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="One or more prompts.")],
+    max_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="Default: a random one, which is reported.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a prompt.")] = False,
+    config: options.ConfigFile = None,
+    target: options.Target = None,
+    draft: options.Draft = None,
+    overrides: options.Overrides = None,
+    address: options.Address = None,
+) -> None:
+    """Answer prompts. A single answer is streamed."""
+    from rayspec.params import SamplingParams
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    settings = options.settings_from(config, target, draft, overrides)
+    inputs: list[Any] = [prompt if raw else [{"role": "user", "content": prompt}] for prompt in prompts]
+
+    from rayspec.engine import Engine
+
+    with Engine(address=address, **settings) as engine:
+        streamed = len(inputs) == 1 and not as_json
+        for output in engine.stream(inputs[0], params) if streamed else engine.generate(inputs, params):
+            if not as_json:
+                print(output.text, end="\n" if output.stats else "", flush=True)
+            if output.stats and as_json:
+                fields = {name: getattr(output, name) for name in ("text", "token_ids", "finish_reason", "seed")}
+                print(json.dumps(fields | {"stats": _as_dict(output.stats)}), flush=True)
+            elif output.stats:
+                print(_summary(output.stats) + (f", seed {output.seed}" if temperature else ""), file=sys.stderr)
+
+
+def _as_dict(stats: "Stats") -> dict[str, float]:
+    derived = ("acceptance", "tokens_per_round", "tokens_per_second")
+    return dataclasses.asdict(stats) | {name: getattr(stats, name) for name in derived}
+
+
+def _summary(stats: "Stats") -> str:
+    return (
+        f"{stats.generated_tokens} tokens, {stats.tokens_per_second:.1f} tokens a second, "
+        f"acceptance {stats.acceptance:.0%} ({stats.accepted_tokens} of {stats.drafted_tokens} drafted), "
+        f"{stats.tokens_per_round:.2f} tokens a round, "
+        f"draft {stats.draft_seconds:.1f} s, target {stats.target_seconds:.1f} s"
+    )

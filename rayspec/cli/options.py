@@ -1,0 +1,28 @@
+"""The options of every command that runs models."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A YAML file of settings.")]
+Target = Annotated[str | None, typer.Option(metavar="MODEL", help="The target: a hub name or a folder.")]
+Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="The drafter: a hub name, a folder or none.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Can be repeated.")
+]
+Address = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster. Default: RAY_ADDRESS, or else an embedded Ray.")
+]
+
+
+def settings_from(
+    file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None
+) -> dict[str, Any]:
+    """Checked settings: the file, then --target and --draft, then --set."""
+    from rayspec.config import build_config, merge, parse_overrides, read_settings
+
+    models = {name: model for name, model in (("target", target), ("draft", draft)) if model is not None}
+    settings = merge(read_settings(file) if file else {}, models, parse_overrides(overrides or []))
+    build_config(settings)
+    return settings

@@ -1,0 +1,174 @@
+"""The engine's settings, from a YAML file, `key.path=value` overrides and keyword arguments."""
+
+import copy
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+
+from rayspec.errors import ConfigError
+from rayspec.files import open_text
+from rayspec.validation import Strict, explain
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Auto = Literal["auto"]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class TargetConfig(Strict):
+    model: Name | None = None
+    tensor_parallel: PositiveInt = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    threads: PositiveInt | Auto = "auto"
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+
+
+class DraftConfig(Strict):
+    model: Name | None = None
+    placement: Literal["auto", "dedicated", "colocated"] = "auto"
+    quantize: Literal["auto", "none", "int8"] = "auto"
+    threads: PositiveInt | Auto = "auto"
+
+
+class SpeculationConfig(Strict):
+    policy: Literal["auto", "constant"] = "auto"
+    length: Annotated[int, Field(ge=0, le=40)] = 5
+    overlap: Literal["auto", "none"] = "auto"
+
+
+class SchedulerConfig(Strict):
+    max_running: PositiveInt = 64
+    prompt_chunk: PositiveInt | Auto = "auto"
+    prefix_cache: bool = True
+
+
+class TimeoutsConfig(Strict):
+    """In seconds."""
+
+    placement: PositiveFloat = 30
+    load: PositiveFloat = 3600
+    job: PositiveFloat = 600
+
+
+class RoutingConfig(Strict):
+    policy: Literal["predicted", "least_loaded", "round_robin"] = "predicted"
+    predictor: None = None
+
+
+class RewardConfig(Strict):
+    model: None = None
+    threshold: float = 0.7
+
+
+class Config(Strict):
+    version: Literal[1] = 1
+    target: TargetConfig = TargetConfig()
+    draft: DraftConfig = DraftConfig()
+    speculation: SpeculationConfig = SpeculationConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    timeouts: TimeoutsConfig = TimeoutsConfig()
+    replicas: Literal[1] = 1
+    routing: RoutingConfig = RoutingConfig()
+    reward: RewardConfig = RewardConfig()
+
+    @field_validator("target", "draft", "speculation", "scheduler", "timeouts", "routing", "reward", mode="before")
+    @classmethod
+    def _empty_section(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _context_fits_cache(self) -> Self:
+        context, cache = self.target.max_model_len, self.target.kv_cache_tokens
+        if context and cache and context > cache:
+            raise ValueError(f"target.max_model_len is {context}: raise target.kv_cache_tokens from {cache} to match.")
+        return self
+
+    @property
+    def target_model(self) -> str:
+        return self.target.model or DEFAULT_TARGET
+
+    @property
+    def draft_model(self) -> str:
+        return self.draft.model or ("none" if self.target.model else DEFAULT_DRAFT)
+
+
+def build_config(*layers: Mapping[str, Any]) -> Config:
+    """Validate settings. Later layers override earlier ones, key by key."""
+    try:
+        return Config.model_validate(merge(*layers))
+    except ValidationError as error:
+        raise ConfigError(explain(error, Config)) from None
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if key in ("target", "draft") and isinstance(value, str | os.PathLike):
+                value = {"model": value}
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            elif isinstance(value, Mapping):
+                value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+            merged[key] = copy.copy(value)
+    return merged
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            text = open_text(file).read()
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        advice = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
+        raise ConfigError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.{advice}") from None
+    if len(documents) > 1 or not all(isinstance(each, dict) for each in documents):
+        raise ConfigError(f"{path} must hold one YAML mapping, with sections such as `target:` and `draft:`.")
+    return documents[0] if documents else {}
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Settings from strings like `speculation.length=4`."""
+    layers = []
+    for assignment in assignments:
+        path, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (path and equals and text):
+            raise ConfigError(f"Cannot read the setting {assignment!r}. Write it like speculation.length=4.")
+        try:
+            value = yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            value = text
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        layers.append(value)
+    return merge(*layers)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and reads 010 as ten. PyYAML alone keeps the last key and reads eight."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"the key {key.value} appears twice; keep one"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdigit() else int(self.construct_yaml_int(node))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)

@@ -1,0 +1,25 @@
+"""The errors that rayspec raises on purpose. Each message names the cause and the fix."""
+
+
+class RayspecError(Exception):
+    """The base of all of them."""
+
+
+class ConfigError(RayspecError, ValueError):
+    """A setting, or a file of settings or prompts, is wrong."""
+
+
+class ModelError(RayspecError):
+    """A model cannot be found, read or used."""
+
+
+class ResourceError(RayspecError):
+    """The cluster is out of reach, or lacks the memory or devices."""
+
+
+class RequestError(RayspecError, ValueError):
+    """A prompt or its sampling parameters are wrong."""
+
+
+class EngineError(RayspecError):
+    """The engine is closed, or failed while it ran a request."""

@@ -1,0 +1,1 @@
+"""Batch-invariant CPU kernels in C, compiled on first use."""

@@ -1,0 +1,70 @@
+"""Compiles the C kernels for this CPU and caches the library."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rayspec.errors import RayspecError
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
+_COMPILE_SECONDS = 300
+
+
+class BuildError(RayspecError):
+    """The native kernels could not be compiled."""
+
+
+def load_library(machine_flags: str | None = None) -> ctypes.CDLL:
+    """Load the kernels, compiling them first unless this source, CPU and flags are in the cache."""
+    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    flags = [*_FLAGS, *shlex.split(machine_flags or os.environ.get("RAYSPEC_CFLAGS") or native)]
+    digest = hashlib.sha256(repr((flags, _cpu_features())).encode())
+    for source in sorted(_SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    library = _cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
+    try:
+        if not library.exists():
+            with FileLock(f"{library}.lock", timeout=_COMPILE_SECONDS):
+                if not library.exists():
+                    _compile(flags, library)
+        return ctypes.CDLL(str(library))
+    except (OSError, Timeout, subprocess.TimeoutExpired) as error:
+        raise BuildError(str(error)) from error
+
+
+def _compile(flags: list[str], library: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc"))
+    if not shutil.which(compiler[0]):
+        raise BuildError(f"no C compiler named {compiler[0]!r} was found")
+    unfinished = library.with_suffix(f".{os.getpid()}.tmp")
+    command = [*compiler, *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(unfinished)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=_COMPILE_SECONDS, check=False)
+    if result.returncode:
+        raise BuildError(f"{compiler[0]} failed: {result.stderr.strip()[-500:]}")
+    unfinished.replace(library)
+
+
+def _cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayspec"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        pass
+    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="rayspec-"))
+
+
+def _cpu_features() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    return platform.machine() + next((line for line in lines if line.startswith(("flags", "Features"))), "")

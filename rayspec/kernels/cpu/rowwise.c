@@ -1,0 +1,53 @@
+// Operations that treat each row by itself: the residual norm and the gated activation.
+#include "pool.h"
+
+typedef struct {
+  float *residual;      // [rows, width]
+  const float *update;  // [rows, width] or null
+  const float *weight;  // [width]
+  float *out;
+  i64 rows, width;
+  double epsilon;
+} Norm;
+
+static void norm_row(const void *context, i64 row) {
+  const Norm *a = context;
+  const i64 width = a->width;
+  float *residual = a->residual + row * width;
+  floats squares[GROUP_VECTORS] = {0};
+  for (i64 first = 0; first < width; first += GROUP)
+    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
+      i64 i = first + v * LANES;
+      floats x = load_some(residual + i, width - i, 0);
+      if (a->update) {
+        x += load_some(a->update + row * width + i, width - i, 0);
+        store_some(residual + i, x, width - i);
+      }
+      squares[v] = fused(x, x, squares[v]);
+    }
+  float scale = 1 / sqrtf(group_sum(squares) / width + (float)a->epsilon);
+  for (i64 i = 0; i < width; i += LANES) {
+    floats x = load_some(residual + i, width - i, 0) * scale;
+    store_some(a->out + row * width + i, x * load_some(a->weight + i, width - i, 0), width - i);
+  }
+}
+
+void add_and_norm(const Norm *a) { parallel(norm_row, a, a->rows, a->rows * a->width * 2); }
+
+typedef struct {
+  const float *gate_up;  // [rows, 2 * width]
+  float *out;            // [rows, width]
+  i64 rows, width;
+} Gate;
+
+static void gate_row(const void *context, i64 row) {
+  const Gate *a = context;
+  const i64 width = a->width;
+  const float *gates = a->gate_up + 2 * row * width;
+  for (i64 i = 0; i < width; i += LANES) {
+    floats gate = load_some(gates + i, width - i, 0), up = load_some(gates + width + i, width - i, 0);
+    store_some(a->out + row * width + i, gate / (1 + exponential(-gate)) * up, width - i);
+  }
+}
+
+void gated_silu(const Gate *a) { parallel(gate_row, a, a->rows, a->rows * a->width * 4); }

@@ -1,0 +1,155 @@
+// Vector types and arithmetic for AVX-512, AVX2 and everything else.
+//
+// Every kernel vectorises across independent outputs, or reduces over GROUP fixed lanes, so a result
+// never depends on the vector width, the other rows or the thread count. The build turns
+// floating-point contraction off: a fused multiply-add happens only where `fused` is written.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__) && defined(__AVX512BW__)
+#include <immintrin.h>
+#define LANES 16
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#define GROUP 16
+#define GROUP_VECTORS (GROUP / LANES)
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE i64 element_size(int storage) { return storage == FLOAT32 ? 4 : storage == INT8 ? 1 : 2; }
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+INLINE floats choose(ints mask, floats yes, floats no) {
+  return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
+
+INLINE ints lane_numbers(void) {
+  ints numbers;
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+INLINE floats load(const void *from) {
+  floats x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
+
+// The first `count` lanes come from memory, the others are `fill`. Any count is allowed.
+INLINE floats load_some(const float *from, i64 count, float fill) {
+  if (count >= LANES) return load(from);
+  float lanes[LANES];
+  for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+INLINE void store_some(float *to, floats x, i64 count) {
+  if (count >= LANES) store(to, x);
+  else if (count > 0) {
+    float lanes[LANES];
+    store(lanes, x);
+    memcpy(to, lanes, count * sizeof(float));
+  }
+}
+
+INLINE floats fused(floats a, floats b, floats c) {
+#if LANES == 16
+  return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+  for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE floats load_halves(const void *from) {
+#if LANES == 16
+  return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#elif LANES == 8
+  return _mm256_cvtph_ps(_mm_loadu_si128(from));
+#else
+  // Shifted into place, a finite half is the same number times 2^-112.
+  words bits;
+  for (int i = 0; i < LANES; i++) bits[i] = ((const uint16_t *)from)[i];
+  return (floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+#endif
+}
+
+INLINE floats load_bytes(const void *from) {
+#if LANES == 16
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+#elif LANES == 8
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+#else
+  ints wide;
+  for (int i = 0; i < LANES; i++) wide[i] = ((const int8_t *)from)[i];
+  return to_floats(wide);
+#endif
+}
+
+// Rounds to nearest even. Saturates, so that the KV cache never holds an infinity.
+INLINE uint16_t to_half(float x) {
+  x = x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x;
+#if LANES > 4
+  return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  uint16_t sign = signbit(x) ? 0x8000 : 0;
+  x = fabsf(x);
+  if (x < 0x1p-14f) return sign | (uint16_t)lrintf(x * 0x1p24f);
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  bits += 0xfff + (bits >> 13 & 1);
+  return sign | (uint16_t)((bits >> 13) - (112 << 10));
+#endif
+}
+
+INLINE float group_sum(const floats sums[GROUP_VECTORS]) {
+  float lanes[GROUP];
+  memcpy(lanes, sums, sizeof lanes);
+  for (int width = GROUP / 2; width; width /= 2)
+    for (int i = 0; i < width; i++) lanes[i] += lanes[i + width];
+  return lanes[0];
+}
+
+INLINE float lane_maximum(floats x) {
+  float best = x[0];
+  for (int i = 1; i < LANES; i++) best = x[i] > best ? x[i] : best;
+  return best;
+}
+
+// e^x to about one part in 10^7. Zero below -70, which keeps slow subnormals out of later products.
+INLINE floats exponential(floats x) {
+  ints vanishes = x < -70.0f;
+  x = choose(x > 88.0f, splat(88.0f), choose(vanishes, splat(0), x));
+  floats shifted = fused(x, splat(1.44269504f), splat(0x1.8p23f));  // leaves round(x / ln 2) in the low bits
+  floats twos = shifted - 0x1.8p23f;
+  floats rest = fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), x));
+  static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  floats series = splat(1.0f / 5040);
+  UNROLL for (int i = 0; i < 7; i++) series = fused(series, rest, splat(taylor[i]));
+  return choose(vanishes, splat(0), series * (floats)(((words)shifted + 127) << 23));
+}

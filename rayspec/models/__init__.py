@@ -1,0 +1,1 @@
+"""The decoder, and how its description and weights are read."""

@@ -1,0 +1,56 @@
+"""Reads slices of tensors from safetensors files."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from rayspec.errors import ModelError
+
+_MAPPED_BYTES = 256 << 20  # a mapped page stays resident until its file is closed
+
+
+class Checkpoint:
+    def __init__(self, name: str, files: list[Path]) -> None:
+        self.name = name
+        self._mapped: dict[Path, Any] = {}
+        self._mapped_bytes = 0
+        self._files = {tensor: path for path in files for tensor in self._open(path).keys()}  # noqa: SIM118
+        self._unread = set(self._files)
+
+    def __contains__(self, tensor: str) -> bool:
+        return tensor in self._files
+
+    def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor:
+        """The given part of each dimension. The result may be a view of the file: copy what you keep."""
+        if tensor not in self._files:
+            raise ModelError(f"{self.name} lacks the tensor {tensor}. Check that the checkpoint is whole.")
+        if self._mapped_bytes > _MAPPED_BYTES:
+            self._mapped, self._mapped_bytes = {}, 0
+        stored = self._open(self._files[tensor]).get_slice(tensor)
+        if tuple(stored.get_shape()) != shape:
+            raise ModelError(
+                f"{tensor} in {self.name} has shape {stored.get_shape()}, but config.json implies {list(shape)}. "
+                "Use the config that was saved with these weights."
+            )
+        self._unread.discard(tensor)
+        found: Tensor = stored[tuple(slice(None) if p is None else slice(p.start, p.stop) for p in parts or [None])]
+        self._mapped_bytes += found.nbytes
+        return found
+
+    def require_all_read(self, harmless: tuple[str, ...]) -> None:
+        """An unused tensor means that the model computes something that the decoder does not."""
+        if unused := sorted(tensor for tensor in self._unread if not tensor.endswith(harmless)):
+            raise ModelError(
+                f"{self.name} has {len(unused)} tensors that its architecture does not use, such as {unused[0]}. "
+                "Check that config.json belongs to these weights."
+            )
+
+    def _open(self, path: Path) -> Any:
+        if path not in self._mapped:
+            try:
+                self._mapped[path] = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"Cannot read {path} ({error}). Delete it and download it again.") from error
+        return self._mapped[path]

@@ -1,0 +1,37 @@
+"""What tensor-parallel ranks exchange."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(slots=True, frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    def join(self, rendezvous: str, device: str, timeout_seconds: float) -> None:
+        if self.size > 1:
+            backend, timeout = "nccl" if device == "cuda" else "gloo", timedelta(seconds=timeout_seconds)
+            dist.init_process_group(backend, rendezvous, timeout, self.size, self.rank)
+
+    def sum(self, partial: Tensor) -> None:
+        """Sum in place, in rank order. An all-reduce's order depends on where in the batch a row sits."""
+        if self.size > 1:
+            parts = [torch.empty_like(partial) for _ in range(self.size)]
+            dist.all_gather(parts, partial)
+            torch.add(parts[0], parts[1], out=partial)
+            for part in parts[2:]:
+                partial += part
+
+    def gather_columns(self, columns: Tensor, widths: list[int]) -> Tensor | None:
+        """Every rank's columns side by side on rank 0, and None on the others."""
+        if self.size == 1:
+            return columns
+        padded = torch.nn.functional.pad(columns, (0, max(widths) - columns.shape[1]))
+        parts = [torch.empty_like(padded) for _ in widths] if self.rank == 0 else None
+        dist.gather(padded, parts, dst=0)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if parts else None

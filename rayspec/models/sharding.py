@@ -1,0 +1,40 @@
+"""Which part of a model each tensor-parallel rank holds."""
+
+from dataclasses import dataclass
+
+from rayspec.errors import ConfigError
+from rayspec.models.spec import ModelSpec
+
+
+@dataclass(slots=True, frozen=True)
+class Shard:
+    heads: range
+    kv_heads: range
+    intermediate: range
+    vocabulary: range
+
+
+def shards(spec: ModelSpec, ranks: int, vocab_size: int) -> list[Shard]:
+    """Split by whole KV heads, unevenly if need be. With more ranks than those, ranks share one."""
+    if ranks > spec.heads:
+        raise ConfigError(
+            f"target.tensor_parallel is {ranks}, but {spec.source} has only {spec.heads} attention heads. "
+            f"Use at most {spec.heads}."
+        )
+    group = spec.heads // spec.kv_heads
+    if ranks <= spec.kv_heads:
+        attention = [(range(kv.start * group, kv.stop * group), kv) for kv in _split(range(spec.kv_heads), ranks)]
+    else:
+        attention = [
+            (heads, range(kv, kv + 1))
+            for kv, holders in enumerate(_split(range(ranks), spec.kv_heads))
+            for heads in _split(range(kv * group, (kv + 1) * group), len(holders))
+        ]
+    rest = zip(_split(range(spec.intermediate_size), ranks), _split(range(vocab_size), ranks), strict=True)
+    return [Shard(*heads, *columns) for heads, columns in zip(attention, rest, strict=True)]
+
+
+def _split(whole: range, parts: int) -> list[range]:
+    size, extra = divmod(len(whole), parts)
+    edges = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [whole[edges[part] : edges[part + 1]] for part in range(parts)]

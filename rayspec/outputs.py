@@ -1,0 +1,50 @@
+"""What the engine returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rayspec.errors import EngineError
+from rayspec.protocol import Event, Logprob, Stats, Submission
+
+
+@dataclass(slots=True)
+class Output:
+    """A whole answer or, from a stream, its next piece. Only the last piece has a finish reason and stats."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # stop or length
+    seed: int
+    stats: Stats | None
+    prompt_token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
+
+
+def piece_of(submission: Submission, event: Event) -> Output:
+    if event.error:
+        raise EngineError(event.error)
+    return Output(
+        event.text,
+        event.token_ids,
+        event.finish_reason,
+        submission.sampling.seed,
+        event.stats,
+        submission.prompt,
+        event.logprobs,
+        event.prompt_logprobs,
+    )
+
+
+def join(pieces: Sequence[Output]) -> Output:
+    first, last = pieces[0], pieces[-1]
+    return Output(
+        "".join(piece.text for piece in pieces),
+        [token for piece in pieces for token in piece.token_ids],
+        last.finish_reason,
+        last.seed,
+        last.stats,
+        last.prompt_token_ids,
+        None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
+        first.prompt_logprobs,
+    )

@@ -1,0 +1,68 @@
+"""Reads the target's and the drafter's descriptions, and checks that they can work together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from rayspec.actors.topology import Models
+from rayspec.config import Config
+from rayspec.errors import ConfigError, ModelError
+from rayspec.models.description import Description, describe
+from rayspec.models.sharding import shards
+
+
+@dataclass(slots=True, frozen=True)
+class Pair:
+    models: Models
+    tokenizer: Any
+    end_tokens: tuple[int, ...]
+
+
+def read_pair(config: Config) -> Pair:
+    target = describe(config.target_model, config.target.dtype)
+    tokenizer = _tokenizer(target)
+    vocabulary = tokenizer.get_vocab()
+    vocab_size = min(target.spec.vocab_size, max(vocabulary.values()) + 1)
+    shards(target.spec, config.target.tensor_parallel, vocab_size)  # refuses an impossible size
+    if (config.target.max_model_len or 0) > target.spec.max_positions:
+        raise ConfigError(
+            f"target.max_model_len is {config.target.max_model_len}, but {config.target_model} has "
+            f"{target.spec.max_positions} positions. Use at most that."
+        )
+    draft = None
+    if config.draft_model != "none":
+        draft = describe(config.draft_model)
+        if _tokenizer_file(draft) != (_tokenizer_file(target) or True):
+            _require_same_ids(config, vocabulary, _tokenizer(draft).get_vocab())
+    end_tokens = {*target.end_tokens, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
+    return Pair(Models(target.spec, draft and draft.spec, vocab_size), tokenizer, tuple(sorted(end_tokens)))
+
+
+def _tokenizer_file(model: Description) -> bytes | None:
+    path = model.folder / "tokenizer.json"
+    return path.read_bytes() if path.is_file() else None
+
+
+def _tokenizer(model: Description) -> Any:
+    advice = "Save the tokenizer beside the weights, with its tokenizer.json."
+    if not any((model.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ModelError(f"{model.spec.source} has no tokenizer. {advice}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    except Exception as error:
+        raise ModelError(f"Cannot load the tokenizer of {model.spec.source} ({error!s:.200}). {advice}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError(f"The tokenizer of {model.spec.source} is not one of the tokenizers library. {advice}")
+    return tokenizer
+
+
+def _require_same_ids(config: Config, target: dict[str, int], draft: dict[str, int]) -> None:
+    """Members of one family may append tokens of their own, but must agree on the ids that both use."""
+    by_id = {token_id: token for token, token_id in draft.items()}
+    for token, token_id in sorted(target.items(), key=lambda entry: entry[1]):
+        if by_id.get(token_id, token) != token:
+            raise ModelError(
+                f"The drafter {config.draft_model} has another tokenizer than {config.target_model}: id {token_id} is "
+                f"{by_id[token_id]!r}, not {token!r}. Use a drafter of the target's family, or draft.model=none."
+            )

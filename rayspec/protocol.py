@@ -1,0 +1,210 @@
+"""The plain data that crosses process boundaries, and its msgpack encoding."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgpack
+
+BLOCK_SIZE = 16  # KV slots a block
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def padded_value_width(head_size: int) -> int:
+    """Cached values are padded to whole vector tiles."""
+    return head_size + -head_size % 32
+
+
+# Requests and results
+
+
+@dataclass(slots=True)
+class Sampling:
+    """All that a worker needs to pick a request's tokens."""
+
+    seed: int
+    prompt_length: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_token_ids: list[int] = field(default_factory=list)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def penalised(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def needs_history(self) -> bool:
+        return self.penalised
+
+
+@dataclass(slots=True)
+class Submission:
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    stop: list[str] = field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    priority: int = 0
+    cache_salt: str = ""
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability under the target, before temperature, penalties and truncation."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+@dataclass(slots=True)
+class Stats:
+    """What one request cost. A job's time counts in full for each request in its batch."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    rounds: int = 0  # target passes that gave tokens, after the one that ended the prompt
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    draft_seconds: float = 0.0
+    target_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    total_seconds: float = 0.0
+
+    @property
+    def acceptance(self) -> float:
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else 0.0
+
+    @property
+    def tokens_per_round(self) -> float:
+        return (self.generated_tokens - 1) / self.rounds if self.rounds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The decoding rate, from the first token to the last."""
+        seconds = self.total_seconds - self.first_token_seconds
+        return (self.generated_tokens - 1) / seconds if self.rounds and seconds > 0 else 0.0
+
+
+@dataclass(slots=True)
+class Event:
+    """News of one request. Its last event, and only that one, has a finish reason and stats."""
+
+    request_id: str
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
+    finish_reason: str | None = None  # stop, length, abort or error
+    error: str | None = None
+    stats: Stats | None = None
+
+
+# Jobs for the workers, which keep nothing between jobs but the KV cache
+
+
+@dataclass(slots=True)
+class Segment:
+    """Consecutive tokens of one sequence, the first at position `start`."""
+
+    tokens: list[int]
+    start: int
+    block_table: list[int]
+
+
+@dataclass(slots=True)
+class DraftItem:
+    segment: Segment
+    guesses: int = 0  # zero only fills the cache
+    sampling: Sampling | None = None
+    history: list[int] | None = None  # every token up to the segment's end, if sampling needs it
+
+
+@dataclass(slots=True)
+class Draft:
+    tokens: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class VerifyItem:
+    segment: Segment  # ends with the guesses
+    sampling: Sampling
+    picks: int  # guesses + 1, or zero for a chunk in the middle of a prompt
+    history: list[int] | None = None  # every token before the guesses, if sampling needs it
+    labels: list[int] = field(default_factory=list)  # prompt tokens to score against the first rows
+
+
+@dataclass(slots=True)
+class Verdict:
+    tokens: list[int] = field(default_factory=list)  # the accepted guesses, then the target's own token
+    logprobs: list[Logprob] = field(default_factory=list)
+    label_logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class DraftJob:
+    items: list[DraftItem]
+
+
+@dataclass(slots=True)
+class VerifyJob:
+    items: list[VerifyItem]
+
+
+@dataclass(slots=True)
+class DraftReply:
+    drafts: list[Draft]
+    seconds: float
+
+
+@dataclass(slots=True)
+class VerifyReply:
+    verdicts: list[Verdict]
+    seconds: float
+
+
+Job = DraftJob | VerifyJob
+Reply = DraftReply | VerifyReply
+
+_MESSAGES: tuple[type, ...] = (
+    *(Sampling, Submission, Logprob, Stats, Event),
+    *(Segment, DraftItem, Draft, VerifyItem, Verdict, DraftJob, VerifyJob, DraftReply, VerifyReply),
+)
+
+
+def encode(message: object) -> bytes:
+    """Encode a message, or a list of them."""
+    return msgpack.packb(message, default=_to_extension)
+
+
+def decode(data: bytes) -> Any:
+    return msgpack.unpackb(data, ext_hook=lambda code, fields: _MESSAGES[code](*decode(fields)), strict_map_key=False)
+
+
+@functools.cache
+def _schema(kind: type) -> tuple[int, tuple[str, ...]]:
+    return _MESSAGES.index(kind), tuple(each.name for each in dataclasses.fields(kind))
+
+
+def _to_extension(message: object) -> msgpack.ExtType:
+    kind: type = type(message)
+    code, names = _schema(kind)
+    return msgpack.ExtType(code, encode([getattr(message, name) for name in names]))

@@ -1,0 +1,121 @@
+"""Which requests hold KV blocks: admission, growth and preemption."""
+
+import bisect
+import heapq
+from dataclasses import dataclass
+
+from rayspec.protocol import BLOCK_SIZE
+from rayspec.scheduling.blocks import BlockPool, Lane
+from rayspec.scheduling.request import Request
+
+
+@dataclass(slots=True, frozen=True)
+class Limits:
+    blocks: int  # in each model's pool
+    max_positions: int  # the target's context
+    draft_positions: int = 0  # the drafter's context; zero if there is no draft model
+    max_running: int = 64
+    prompt_chunk: int = 256  # prompt tokens in one job
+    prefix_cache: bool = True
+
+
+class Residency:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.target_pool = BlockPool(limits.blocks)
+        self.draft_pool = BlockPool(limits.blocks if limits.draft_positions else 0)
+        self.running: list[Request] = []  # most senior first
+        self.preemptions = 0
+        self._waiting: list[tuple[tuple[int, int], Request]] = []  # a heap; ended requests are skipped
+        self._starved = False
+
+    def enqueue(self, request: Request) -> None:
+        heapq.heappush(self._waiting, (request.seniority, request))
+
+    def admit(self) -> Request | None:
+        """Start the most senior waiting request, if all its tokens fit and no running one lacks room."""
+        while self._waiting and self._waiting[0][1].finished:
+            heapq.heappop(self._waiting)
+        if not self._waiting or self._starved or len(self.running) >= self.limits.max_running:
+            return None
+        request = self._waiting[0][1]
+        # The last token is always run, for its logits; so is every prompt token still to be scored.
+        reusable = len(request.prompt_logprobs) if request.scoring_prompt else len(request.tokens) - 1
+        self._reuse(self.target_pool, request.target, request, reusable)
+        if not self.target_pool.grow(request.target, len(request.tokens)):
+            self.target_pool.release(request.target)
+            return None
+        if not request.stats.preemptions:
+            request.stats.cached_tokens = request.target.computed
+        heapq.heappop(self._waiting)
+        bisect.insort(self.running, request, key=lambda each: each.seniority)
+        return request
+
+    def ready(self) -> list[Request]:
+        """The idle running requests that have room for their tokens, made if need be at juniors' cost."""
+        self._starved = False
+        ready = []
+        for request in self.running:  # preemption pops only requests behind this one
+            if request.jobs:
+                continue
+            if len(request.target.blocks) * BLOCK_SIZE >= len(request.tokens) or self._make_room(request):
+                ready.append(request)
+            else:
+                self._starved = True
+        return ready
+
+    def reserve_guesses(self, request: Request, guesses: int) -> int:
+        """Make room in both lanes for up to `guesses`, from free blocks alone. Returns how many fit."""
+        length = len(request.tokens)
+        if not request.draft.blocks:
+            self._reuse(self.draft_pool, request.draft, request, length - 1)
+        # The drafter never runs its last guess, so it needs one position less than the target.
+        draft_room = min(self.draft_pool.room(request.draft), self.limits.draft_positions) + 1
+        guesses = min(guesses, request.output_left - 1, self.target_pool.room(request.target) - length)
+        guesses = max(0, min(guesses, draft_room - length))
+        if guesses:
+            self.target_pool.grow(request.target, length + guesses)
+            self.draft_pool.grow(request.draft, length + guesses - 1)
+        return guesses
+
+    def settle(self, request: Request) -> None:
+        """After a job: share what is computed, and give back what only rejected guesses needed."""
+        for pool, lane in (self.target_pool, request.target), (self.draft_pool, request.draft):
+            if self.limits.prefix_cache and lane.computed // BLOCK_SIZE > lane.published:
+                pool.publish(lane, request.hashes())
+            pool.shrink(lane, len(request.tokens) + len(request.proposal))
+        if request.finished:
+            self.release(request)
+
+    def release(self, request: Request) -> None:
+        if request.target.blocks:
+            self.running.remove(request)
+        self.target_pool.release(request.target)
+        self.draft_pool.release(request.draft)
+        request.proposal, request.drafted, request.guesses_cached = [], False, 0
+
+    def _make_room(self, request: Request) -> bool:
+        while not self.target_pool.grow(request.target, len(request.tokens)):
+            if self._drop_a_proposal():
+                continue
+            junior = self.running[-1]
+            if junior is request or junior.jobs:
+                return False
+            self.release(junior)
+            self.enqueue(junior)
+            junior.stats.preemptions += 1
+            self.preemptions += 1
+        return True
+
+    def _drop_a_proposal(self) -> bool:
+        """Guesses are cheaper to lose than a request's cache."""
+        for request in reversed(self.running):
+            if not request.jobs and (len(request.target.blocks) - 1) * BLOCK_SIZE >= len(request.tokens):
+                request.proposal = []
+                self.settle(request)
+                return True
+        return False
+
+    def _reuse(self, pool: BlockPool, lane: Lane, request: Request, tokens: int) -> None:
+        if self.limits.prefix_cache:
+            pool.reuse(lane, request.hashes()[: tokens // BLOCK_SIZE])

@@ -1,0 +1,92 @@
+"""Runs the target over prompts and guesses. It picks at each position exactly as it would alone."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rayspec.models.decoder import Decoder
+from rayspec.protocol import Verdict, VerifyItem, VerifyJob, VerifyReply
+from rayspec.workers.sampling import Sampler, Slot
+
+_LOGIT_ROWS = 192  # held at one time; a row of a large vocabulary is over half a megabyte
+_NO_TOKEN = "No token can be picked: the settings forbid them all, or the model's logits are not finite."
+
+
+@dataclass(slots=True)
+class _Row:
+    """A row of the pass whose logits are needed."""
+
+    index: int
+    item: VerifyItem
+    verdict: Verdict
+    label: int | None = None  # a prompt token to score, or else
+    slot: Slot | None = None  # a position to fill
+
+
+class Verifier:
+    def __init__(self, decoder: Decoder, sampler: Sampler) -> None:
+        self._decoder = decoder
+        self._sampler = sampler
+
+    def verify(self, job: VerifyJob) -> VerifyReply:
+        """The verdicts are filled in on rank 0 only."""
+        began = time.perf_counter()
+        hidden = self._decoder.forward([item.segment for item in job.items])
+        verdicts = [Verdict() for _ in job.items]
+        rows = list(_rows(job.items, verdicts))
+        rows.sort(key=lambda row: row.slot is None)  # stable: each item's rows stay in order
+        for first in range(0, len(rows), _LOGIT_ROWS):
+            some = rows[first : first + _LOGIT_ROWS]
+            logits = self._decoder.logits(hidden[[row.index for row in some]])
+            if logits is not None:
+                self._read(logits, some)
+        for item, verdict in zip(job.items, verdicts, strict=True):
+            _keep_agreed(item, verdict)
+        return VerifyReply(verdicts, time.perf_counter() - began)
+
+    def _read(self, logits: Tensor, rows: list[_Row]) -> None:
+        slots = [row.slot for row in rows if row.slot]
+        raw = logits.clone() if any(slot.sampling.logprobs is not None for slot in slots) else logits
+        tokens = self._sampler.pick(logits[: len(slots)], slots) if slots else []
+        for index, row in enumerate(rows):
+            sampling = row.item.sampling
+            if row.label is not None:
+                scored = self._sampler.logprob(raw[index], row.label, sampling.prompt_logprobs or 0)
+                row.verdict.label_logprobs.append(scored)
+                continue
+            row.verdict.tokens.append(tokens[index])
+            if sampling.logprobs is not None:
+                row.verdict.logprobs.append(self._sampler.logprob(raw[index], tokens[index], sampling.logprobs))
+
+
+def _guesses(item: VerifyItem) -> list[int]:
+    return item.segment.tokens[len(item.segment.tokens) - item.picks + 1 :]
+
+
+def _rows(items: list[VerifyItem], verdicts: list[Verdict]) -> Iterator[_Row]:
+    first = 0
+    for item, verdict in zip(items, verdicts, strict=True):
+        length, guesses = len(item.segment.tokens), _guesses(item)
+        for offset, label in enumerate(item.labels):
+            yield _Row(first + offset, item, verdict, label=label)
+        for assumed, offset in enumerate(range(length - item.picks, length)):
+            slot = Slot(
+                item.sampling, item.segment.start + offset + 1, item.history and item.history + guesses[:assumed]
+            )
+            yield _Row(first + offset, item, verdict, slot=slot)
+        first += length
+
+
+def _keep_agreed(item: VerifyItem, verdict: Verdict) -> None:
+    """Drop the picks that assumed a wrong guess."""
+    accepted = 0
+    for guess, token in zip(_guesses(item), verdict.tokens, strict=False):
+        if guess != token:
+            break
+        accepted += 1
+    del verdict.tokens[accepted + 1 :], verdict.logprobs[accepted + 1 :]
+    if verdict.tokens and verdict.tokens[-1] < 0:
+        del verdict.tokens[accepted:], verdict.logprobs[accepted:]
+        verdict.error = _NO_TOKEN
