@@ -19,4 +19,4 @@ def open_text(file: IO[bytes], errors: str = "strict") -> io.TextIOWrapper:
     encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
     if encoding is None and b"\0" in start[:2]:  # no mark, but our formats all start with an ASCII character
         encoding = f"utf-{32 if start.count(0) == 3 else 16}-{'le' if start[0] else 'be'}"
-    return io.TextIOWrapper(file, encoding or "utf-8-sig", errors)  # type: ignore[type-var]
+    return io.TextIOWrapper(file, encoding or "utf-8-sig", errors)

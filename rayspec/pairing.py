@@ -36,7 +36,7 @@ def read_pair(config: Config) -> Pair:
         if _tokenizer_file(draft) != (_tokenizer_file(target) or True):
             _require_same_ids(config, vocabulary, _tokenizer(draft).get_vocab())
     end_tokens = {*target.end_tokens, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
-    return Pair(Models(target.spec, draft and draft.spec, vocab_size), tokenizer, tuple(sorted(end_tokens)))
+    return Pair(Models(target.spec, draft.spec if draft else None, vocab_size), tokenizer, tuple(sorted(end_tokens)))
 
 
 def _tokenizer_file(model: Description) -> bytes | None:

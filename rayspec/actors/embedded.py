@@ -24,7 +24,9 @@ def loopback_environment(home: Path) -> dict[str, str]:
     # Ray's head asks cloud metadata addresses where it runs unless this file tells it.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / ".ray").mkdir(mode=0o700)
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    token = home / ".ray" / "auth_token"
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     users_own = {
         "XDG_CACHE_HOME": str(cache),

@@ -62,14 +62,18 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
 
     positions = target.max_model_len or models.target.max_positions
     target_plan = ModelPlan(models.target, device, rank_threads, models.vocab_size, positions, ranks)
-    draft_plan = models.draft and dataclasses.replace(
-        target_plan,
-        spec=models.draft,
-        threads=draft_threads,
-        vocab_size=min(models.vocab_size, models.draft.vocab_size),
-        max_positions=min(positions, models.draft.max_positions),
-        ranks=1,
-        int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu"),
+    draft_plan = (
+        None
+        if models.draft is None
+        else dataclasses.replace(
+            target_plan,
+            spec=models.draft,
+            threads=draft_threads,
+            vocab_size=min(models.vocab_size, models.draft.vocab_size),
+            max_positions=min(positions, models.draft.max_positions),
+            ranks=1,
+            int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu"),
+        )
     )
     rank_bundle = bundle(rank_threads)
     one_node = any(n.cpus >= ranks * rank_bundle["CPU"] and n.gpus >= ranks * rank_bundle.get("GPU", 0) for n in nodes)

@@ -6,7 +6,7 @@ imports this module too, which is why torch is imported only inside the methods.
 
 import os
 import socket
-import tempfile
+import uuid
 from typing import TYPE_CHECKING
 
 import ray
@@ -38,7 +38,8 @@ class Worker:
     def rendezvous(self, one_node: bool) -> str:
         """Where the ranks meet. torch's TCP store listens on every interface, so one node uses a file."""
         if one_node:
-            return f"file://{tempfile.mkdtemp(prefix='ranks-', dir=ray._private.worker._global_node.get_session_dir_path())}/store"
+            session = ray._private.worker._global_node.get_session_dir_path()
+            return f"file://{session}/ranks-{uuid.uuid4().hex}"
         with socket.socket() as probe:
             probe.bind((ray.util.get_node_ip_address(), 0))
             return "tcp://{}:{}".format(*probe.getsockname())

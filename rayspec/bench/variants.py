@@ -22,7 +22,7 @@ class Variant:
 
 def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
     """Each text is `NAME`, `NAME: key=value ...` or `NAME: URL`."""
-    variants = []
+    variants: list[Variant] = []
     for text in texts:
         name, _, rest = (part.strip() for part in text.partition(":"))
         if not name or "=" in name or rest.startswith("//") or name in (variant.name for variant in variants):

@@ -16,8 +16,9 @@ def read_prompts(path: Path, limit: int | None) -> list[Conversation]:
         with path.open("rb") as file:
             for record in read_records(file, str(path)):
                 prompt = record.value.get("prompt")
-                messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else None
-                messages = record.value.get("messages", messages)
+                messages = record.value.get(
+                    "messages", [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
+                )
                 if not is_conversation(messages):
                     problem = record.error or 'no prompt. Give a "prompt" string or a "messages" list'
                     raise ConfigError(f"{path}, line {record.line}: {problem}.")

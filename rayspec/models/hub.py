@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils import disable_progress_bars, tqdm
+from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from rayspec.errors import ModelError
 
@@ -64,10 +64,13 @@ def weight_files(source: str, revision: str | None, *, progress: bool = False) -
 
 
 def _cached(model: str, revision: str | None = None) -> Path | None:
-    try:
-        folder = Path(hf_hub_download(model, "config.json", revision=revision, local_files_only=True)).parent
+    try:  # not hf_hub_download, which contacts the hub even with local_files_only
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
     except (OSError, ValueError):
         return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
     has_weights = (folder / _SINGLE).is_file() or (folder / _INDEX).is_file()
     return folder if has_tokenizer and has_weights else None

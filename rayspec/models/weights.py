@@ -1,6 +1,6 @@
 """Loads one rank's slice of a checkpoint into the layout of a kernel back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -29,13 +29,14 @@ class Weights:
     head: Weight
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True)
 class WeightLoader:
     checkpoint: Checkpoint
     spec: ModelSpec
     shard: Shard
     kernels: Kernels
     int8: bool = False
+    _staging: Tensor = field(default_factory=lambda: torch.empty(0))
 
     def load(self) -> Weights:
         spec, vocabulary = self.spec, self.shard.vocabulary
@@ -70,7 +71,16 @@ class WeightLoader:
         bias = None
         if f"{projections[0][0]}.bias" in self.checkpoint:
             bias = torch.cat([read(f"{name}.bias", (outputs,), part) for name, outputs, part in projections])
-        return self._weight(torch.cat(matrices) if len(matrices) > 1 else matrices[0], bias)
+        return self._weight(self._joined(matrices), bias)
+
+    def _joined(self, matrices: list[Tensor]) -> Tensor:
+        """Reuses one buffer: faulting in fresh pages for each layer would double the loading time."""
+        if len(matrices) == 1:
+            return matrices[0]
+        size = sum(matrix.numel() for matrix in matrices)
+        if size > len(self._staging) or self._staging.dtype != matrices[0].dtype:
+            self._staging = matrices[0].new_empty(size)
+        return torch.cat(matrices, out=self._staging[:size].view(-1, matrices[0].shape[1]))
 
     def _reducing(self, name: str, inputs: int, part: range) -> Weight:
         """A projection back to the hidden state. The ranks' results are summed, so one adds the bias."""

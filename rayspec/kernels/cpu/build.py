@@ -1,5 +1,6 @@
 """Compiles the C kernels for this CPU and caches the library."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -55,10 +56,8 @@ def _compile(flags: list[str], library: Path) -> None:
 
 def _cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayspec"
-    try:
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        pass
     return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="rayspec-"))
 
 

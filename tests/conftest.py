@@ -1,0 +1,31 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support import tiny
+
+os.environ.pop("RAY_ADDRESS", None)  # tests never touch a cluster that they did not start
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A tiny target, and a good and a junk drafter for it."""
+    folder = tmp_path_factory.mktemp("models")
+    return SimpleNamespace(
+        target=tiny.save(tiny.model(), folder / "target"),
+        good=tiny.save(tiny.blurred(tiny.model()), folder / "good"),
+        junk=tiny.save(tiny.model(seed=1, num_hidden_layers=1), folder / "junk"),
+    )
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """One embedded Ray for all the engines of a test module."""
+    from rayspec.actors.cluster import Cluster
+
+    held = Cluster.acquire()
+    yield held
+    held.release()

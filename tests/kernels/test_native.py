@@ -1,0 +1,189 @@
+"""The C kernels against their torch twins, for each instruction set that this CPU can run."""
+
+import functools
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from scipy import stats
+
+from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.kernels.interface import Draw, Layout
+from rayspec.kernels.noise import gumbel, noise_key
+from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.selection import select_kernels
+
+CPU = torch.device("cpu")
+TWIN = ReferenceKernels(CPU)
+FEATURES = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+BUILDS = {"native": None}
+if "avx512f" in FEATURES:
+    BUILDS["avx2"] = "-march=haswell"
+if "avx2" in FEATURES:
+    BUILDS["portable"] = "-march=x86-64"
+
+
+@functools.cache
+def built(name, threads=2):
+    return NativeKernels(threads, BUILDS[name])
+
+
+@pytest.fixture(params=BUILDS)
+def native(request):
+    torch.manual_seed(0)
+    return built(request.param)
+
+
+def linear(kernels, matrix, x, bias=None, int8=False):
+    out = torch.full((len(x), len(matrix)), math.nan)
+    kernels.linear(kernels.weight(matrix, bias, int8=int8), x, out)
+    return out
+
+
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "float16", "int8"])
+def test_linear_matches_its_twin_and_ignores_the_batch(native, storage):
+    int8 = storage == "int8"
+    matrix = torch.randn(333, 301).to(torch.bfloat16 if int8 else getattr(torch, storage))
+    x, bias = torch.randn(41, 301), torch.randn(333)
+    whole = linear(native, matrix, x, bias, int8)
+    torch.testing.assert_close(whole, linear(TWIN, matrix, x, bias, int8), atol=2e-4, rtol=1e-4)
+    for rows in range(1, 27):
+        assert torch.equal(linear(native, matrix, x[3 : 3 + rows], bias, int8), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_embed_reads_packed_rows_and_zeroes_foreign_tokens(native, int8):
+    matrix, tokens = torch.randn(70, 19).bfloat16(), torch.arange(95, 175, dtype=torch.int32)
+    ours, theirs = torch.full((2, 80, 19), math.nan)
+    native.embed(native.weight(matrix, int8=int8), tokens, 100, ours)
+    TWIN.embed(TWIN.weight(matrix, int8=int8), tokens, 100, theirs)
+    assert torch.equal(ours, theirs)
+    torch.testing.assert_close(ours[5:75], matrix.float(), atol=0.03 * int8, rtol=0)
+    assert not ours[:5].any() and not ours[75:].any()
+
+
+def rowwise(kernels, x, update, weight):
+    residual, normed, gated = x.clone(), torch.empty_like(x), torch.empty(len(x), x.shape[1] // 2)
+    kernels.add_and_norm(residual, update, weight, 1e-5, normed)
+    kernels.gated_silu(x * 30, gated)
+    return residual, normed, gated
+
+
+@pytest.mark.parametrize("width", [6, 74, 576])
+@pytest.mark.parametrize("updated", [False, True])
+def test_norm_and_activation_match_their_twins(native, width, updated):
+    inputs = torch.randn(50, width), torch.randn(50, width) if updated else None, torch.randn(width)
+    torch.testing.assert_close(rowwise(native, *inputs), rowwise(TWIN, *inputs))
+
+
+def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk):
+    """Sequences fed `chunk` tokens at a time into shuffled blocks whose unused slots hold NaN."""
+    generator = torch.Generator().manual_seed(chunk)
+    cache = kernels.kv_cache(8 * len(lengths), kv_heads, size, dtype)
+    cache.keys.fill_(math.nan)
+    cache.values.fill_(math.nan)
+    tables = torch.randperm(8 * len(lengths), generator=generator).int()
+    angles = torch.outer(torch.arange(128.0), 0.7 ** torch.arange(size // 2))
+    rotations = torch.cat([angles.cos(), angles.sin()], 1)
+    sequence = torch.repeat_interleave(torch.tensor(lengths))
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    result = torch.empty(len(qkv), heads * size)
+    for step in range(math.ceil(max(lengths) / chunk)):
+        rows = positions // chunk == step
+        layout, some, out = Layout(positions[rows].int(), 8 * sequence[rows].int(), tables), qkv[rows], result[rows]
+        kernels.rope_and_store(some, rotations, cache, layout)
+        kernels.attention(some, cache, layout, out)
+        result[rows] = out
+    return result
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 24), (10, 1, 6), (2, 2, 128)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_attention_matches_its_twin_and_ignores_chunking(native, shape, dtype):
+    lengths = [70, 1, 16, 33]
+    qkv = torch.randn(sum(lengths), (shape[0] + 2 * shape[1]) * shape[2])
+    whole = attend(native, qkv, lengths, *shape, dtype, chunk=128)
+    torch.testing.assert_close(whole, attend(TWIN, qkv, lengths, *shape, dtype, chunk=128), atol=2e-5, rtol=1e-4)
+    for chunk in 1, 5, 19:
+        assert torch.equal(attend(native, qkv, lengths, *shape, dtype, chunk), whole)
+
+
+def test_half_precision_cache_rounds_and_saturates_like_torch(native):
+    values = torch.cat(
+        [torch.randn(58) * 10.0 ** torch.linspace(-9, 5, 58), torch.tensor([1e9, -1e9, 0, 2049, 2051, 6e-5])]
+    )
+    zero, rotations = torch.zeros(1, dtype=torch.int32), torch.ones(1, 64)
+    caches = [kernels.kv_cache(1, 1, 64, torch.float16) for kernels in (native, TWIN)]
+    for kernels, cache in zip((native, TWIN), caches, strict=True):
+        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(zero, zero, zero))
+    assert torch.equal(caches[0].values, caches[1].values)
+
+
+@pytest.mark.parametrize("build", [name for name in BUILDS if name != "portable"])
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
+    matrix, x, qkv = torch.randn(500, 300).bfloat16(), torch.randn(30, 300), torch.randn(90, 15 * 64)
+
+    def everything(kernels):
+        tensors = linear(kernels, matrix, x), attend(kernels, qkv, [60, 30], 9, 3, 64, torch.float16, 64)
+        return [each.tolist() for each in (*tensors, *rowwise(kernels, x, x, x[0]))], kernels.summarise(x)
+
+    assert everything(built(build, threads)) == everything(built("native"))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 40, 1, 0),
+        (1.3, 0, 0.8, 0),
+        (0.9, 0, 1, 0.05),
+        (2, 50, 0.9, 0.02),
+        (1, 1, 1e-9, 1),
+    ],
+)
+def test_pick_gives_the_twins_tokens_and_noise_bits(native, draw):
+    logits = (torch.randn(20, 1003) * 3).round(decimals=1)  # with ties
+    logits[:, 7] = -math.inf
+    draws = [Draw(*draw[:3], math.log(draw[3]) if draw[3] else -math.inf, noise_key(-5, row)) for row in range(20)]
+    ours, theirs = logits.clone(), logits.clone()
+    assert native.pick(ours, draws) == TWIN.pick(theirs, draws)
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, math.nan])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_pick_reports_a_row_with_no_finite_score(native, fill, temperature):
+    for kernels in native, TWIN:
+        assert kernels.pick(torch.full((1, 50), fill), [Draw(temperature, 5, 0.9, -math.inf, 1)]) == [-1]
+
+
+def test_summaries_match_their_twin(native):
+    logits = torch.randn(5, 1003) * 4
+    logits[:, 3] = -math.inf
+    for ours, theirs in zip(native.summarise(logits), TWIN.summarise(logits), strict=True):
+        assert (ours.peak, ours.log_total, ours.entropy) == pytest.approx(
+            (theirs.peak, theirs.log_total, theirs.entropy), abs=1e-5
+        )
+
+
+def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
+    rows = torch.stack([gumbel(noise_key(seed, position), 50_000, CPU) for seed in range(3) for position in range(3)])
+    assert stats.kstest(rows.flatten().double(), "gumbel_r").pvalue > 0.001
+    rows = torch.cat([rows[:, 1:], rows[:1, :-1]])
+    assert (torch.corrcoef(rows) - torch.eye(10)).abs().max() < 0.02
+
+
+def test_noise_is_frozen():
+    """A change here changes the answer to every seeded request."""
+    assert gumbel(noise_key(7, 11), 49152, CPU).view(torch.int32).long().sum().item() == 13314014886389
+
+
+def test_without_a_compiler_the_twins_run_and_the_loss_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    kernels, warning = select_kernels("cpu", 1)
+    assert kernels.name == "torch"
+    assert "no-such-compiler" in warning and "slower" in warning

@@ -1,0 +1,138 @@
+"""The decoder against transformers."""
+
+import functools
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from rayspec.errors import ConfigError, ModelError
+from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.kernels.reference import ReferenceKernels
+from rayspec.models.description import describe
+from rayspec.models.sharding import shards
+from rayspec.workers.loading import load_decoder
+from rayspec.workers.plan import ModelPlan
+from tests.support import ranks, tiny
+from tests.support.rig import SMALL
+
+TOKENS = [(7 * index * index + 3) % 331 for index in range(40)]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHAPES = {
+    "plain": {},
+    "tied": {"tie_word_embeddings": True},
+    "biased": {"attention_bias": True, "mlp_bias": True},
+    "two_kv_heads": {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8},
+    "llama3_rope": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5e5}},
+    "yarn_rope": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shapes")
+    return [
+        tiny.save(tiny.model(**shape), root / name, torch.float32, max_shard_size="100KB")
+        for name, shape in SHAPES.items()
+    ]
+
+
+@functools.cache
+def expected(model):
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
+
+
+def plan_for(model, size=1, dtype="auto"):
+    spec = describe(model, dtype).spec
+    return ModelPlan(spec, "cpu", 1, spec.vocab_size, 128, size)
+
+
+def logits(model, kernels=None, dtype="auto"):
+    return ranks.logits_of(load_decoder(plan_for(model, 1, dtype), kernels or NativeKernels(2), 8), TOKENS, 16)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_size(checkpoints, tmp_path, size):
+    cases = [(model, "auto", 2e-4) for model in checkpoints] + [(SMALL, "float32", 1e-3), (SMALL, "auto", 0.1)]
+    (tmp_path / "work").write_bytes(pickle.dumps(([plan_for(model, size, dtype) for model, dtype, _ in cases], TOKENS)))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    processes = [
+        subprocess.Popen([sys.executable, ranks.__file__, tmp_path, str(r)], env=environment) for r in range(size)
+    ]
+    try:
+        assert [process.wait(240) for process in processes] == [0] * size
+    finally:
+        for process in processes:
+            process.kill()
+    for (model, _, tolerance), (whole, chunked) in zip(cases, torch.load(tmp_path / "logits"), strict=True):
+        torch.testing.assert_close(whole, expected(model), atol=tolerance, rtol=0)
+        assert torch.equal(whole, chunked)
+
+
+def test_the_torch_twins_run_the_same_decoder(checkpoints):
+    for model in checkpoints:
+        torch.testing.assert_close(
+            logits(model, ReferenceKernels(torch.device("cpu"))), expected(model), atol=2e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_stay_as_stored(tmp_path, dtype):
+    model = tiny.save(tiny.model(), tmp_path, dtype)
+    assert describe(model).spec.element_bytes == 2
+    torch.testing.assert_close(logits(model), expected(model), atol=0.03, rtol=0)  # the cache is float16
+
+
+def test_shards_keep_kv_heads_whole_and_cover_everything(models):
+    spec = describe(models.target).spec
+    assert [(len(each.heads), len(each.kv_heads)) for each in shards(spec, 2, 331)] == [(6, 2), (3, 1)]
+    for size in range(1, 10):
+        parts = shards(spec, size, 331)
+        assert [head for each in parts for head in each.heads] == list(range(9))
+        assert [token for each in parts for token in each.vocabulary] == list(range(331))
+        assert all({head // 3 for head in each.heads} == set(each.kv_heads) for each in parts)
+    with pytest.raises(ConfigError, match="at most 9"):
+        shards(spec, 10, 331)
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda folder: edit_tensors(folder, lambda t: t.pop("model.norm.weight")),
+            "lacks the tensor model.norm.weight",
+        ),
+        (lambda folder: edit_tensors(folder, lambda t: t.update(extra=torch.ones(1))), "does not use, such as extra"),
+        (lambda folder: edit_config(folder, intermediate_size=100), "gate_proj.weight .* has shape"),
+        (lambda folder: edit_config(folder, hidden_act="relu"), "activation 'relu'"),
+        (lambda folder: edit_config(folder, model_type="t5"), "type 't5'"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 5000), "download it again"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "Cannot read"),
+    ],
+)
+def test_a_damaged_checkpoint_is_an_error_that_names_the_damage(tmp_path, damage, message):
+    model = tiny.save(tiny.model(), tmp_path)
+    damage(Path(model))
+    with pytest.raises(ModelError, match=message):
+        logits(model)

@@ -1,0 +1,32 @@
+"""Run as a script, one process a rank: saves the logits of each model for a token sequence."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+
+from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.models.collectives import Ranks
+from rayspec.protocol import Segment, blocks_for
+from rayspec.workers.loading import load_decoder
+
+
+def logits_of(decoder, tokens, chunk):
+    table = list(reversed(range(blocks_for(len(tokens)))))
+    chunks = [
+        decoder.logits(decoder.forward([Segment(tokens[start : start + chunk], start, table)]))
+        for start in range(0, len(tokens), chunk)
+    ]
+    return None if chunks[0] is None else torch.cat(chunks)
+
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    torch.set_num_threads(1)
+    plans, tokens = pickle.loads((folder / "work").read_bytes())
+    Ranks(rank, plans[0].ranks).join(f"file://{folder}/store", "cpu", 120)
+    decoders = (load_decoder(plan, NativeKernels(1), 8, rank) for plan in plans)
+    results = [[logits_of(decoder, tokens, chunk) for chunk in (len(tokens), 7)] for decoder in decoders]
+    if rank == 0:
+        torch.save(results, folder / "logits")

@@ -1,0 +1,81 @@
+"""The real scheduler and workers in one process, without Ray."""
+
+import functools
+from collections import defaultdict
+
+from transformers import AutoTokenizer
+
+from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.models.description import describe
+from rayspec.outputs import join, piece_of
+from rayspec.params import SamplingParams
+from rayspec.prompts import PromptEncoder
+from rayspec.protocol import DraftJob, decode, encode
+from rayspec.scheduling.residency import Limits
+from rayspec.scheduling.scheduler import Scheduler
+from rayspec.text import TextStream
+from rayspec.workers.drafter import Drafter
+from rayspec.workers.loading import load_decoder
+from rayspec.workers.plan import ModelPlan
+from rayspec.workers.sampling import Sampler
+from rayspec.workers.verifier import Verifier
+
+BLOCKS = 256
+POSITIONS = 512
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@functools.cache
+def encoder(model):
+    found = describe(model)
+    tokenizer = AutoTokenizer.from_pretrained(found.folder)
+    return PromptEncoder(tokenizer, len(tokenizer), found.end_tokens, POSITIONS)
+
+
+@functools.cache
+def decoder(model, role="target", int8=False, dtype="auto"):
+    """`role` keeps apart the caches of a model that drafts for itself."""
+    plan = ModelPlan(describe(model, dtype).spec, "cpu", 2, encoder(model).vocab_size, POSITIONS, int8=int8)
+    return load_decoder(plan, NativeKernels(2), BLOCKS)
+
+
+class Rig:
+    def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", **limits):
+        self.encoder = encoder(target)
+        model = decoder(target, "target", False, dtype)
+        self.verifier = Verifier(model, Sampler(model.kernels))
+        self.drafter = draft
+        if isinstance(draft, str):
+            model = decoder(draft, "draft", int8, dtype)
+            self.drafter = Drafter(model, Sampler(model.kernels))
+        defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
+        self.scheduler = Scheduler(Limits(**defaults | limits), length)
+
+    def stream(self, prompts, params):
+        """Each prompt's pieces."""
+        each = params if isinstance(params, list) else [params] * len(prompts)
+        submissions = [
+            self.encoder.submission(self.encoder.encode(p), one) for p, one in zip(prompts, each, strict=True)
+        ]
+        for submission in submissions:
+            self.scheduler.add(submission, TextStream(self.encoder.tokenizer.backend_tokenizer, submission))
+        events, tickets = defaultdict(list), []
+        while tickets := tickets + self.scheduler.next_jobs():
+            ticket = tickets.pop(0)
+            work = self.drafter.draft if isinstance(ticket.job, DraftJob) else self.verifier.verify
+            for event in self.scheduler.complete(ticket, decode(encode(work(decode(encode(ticket.job)))))):
+                events[event.request_id].append(event)
+        assert not self.scheduler.requests
+        return [[piece_of(submission, event) for event in events[submission.id]] for submission in submissions]
+
+    def generate(self, prompts, params):
+        return [join(pieces) for pieces in self.stream(prompts, params)]
+
+    def one(self, prompt, **params):
+        return self.generate([prompt], SamplingParams(**{"temperature": 0, "seed": 0} | params))[0]
+
+
+def answer(output):
+    """All that speculation may not change."""
+    return output.token_ids, output.text, output.finish_reason, output.logprobs, output.prompt_logprobs

@@ -1,0 +1,141 @@
+"""The Python API on real Ray actors."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import ray
+import torch
+
+from rayspec import Engine, EngineError, ModelError, RequestError, ResourceError, SamplingParams
+from rayspec.outputs import join
+from tests.support import tiny
+from tests.support.rig import Rig, answer
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+PROMPTS = ["the quick brown fox", "naïve café, 你好", "def fib(n):" * 9]
+CHAT = [{"role": "user", "content": "hello"}]
+PARAMS = SamplingParams(temperature=0.8, seed=3, max_tokens=40, logprobs=2)
+LONG = SamplingParams(max_tokens=None, ignore_eos=True, seed=1)
+
+
+@pytest.fixture(scope="module")
+def engine(cluster, models):
+    with Engine(models.target, models.good, progress=False) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def plain(models):
+    return [answer(output) for output in Rig(models.target).generate([*PROMPTS, CHAT], PARAMS)]
+
+
+def idle(engine):
+    status = engine._ask("status")
+    return not (status.running or status.waiting or status.target_cache_usage or status.draft_cache_usage)
+
+
+def test_generate_chat_and_stream_give_the_plain_answer(engine, plain):
+    outputs = engine.generate(PROMPTS, PARAMS) + engine.chat(CHAT, PARAMS)
+    assert [answer(output) for output in outputs] == plain
+    assert answer(engine.generate(outputs[0].prompt_token_ids, PARAMS)[0]) == plain[0]
+    pieces = list(engine.stream(CHAT, PARAMS))
+    assert answer(join(pieces)) == plain[-1] and len(pieces) > 1
+    stats = outputs[0].stats
+    assert 0 < stats.accepted_tokens <= stats.drafted_tokens
+    assert min(stats.draft_seconds, stats.target_seconds, stats.first_token_seconds) > 0
+    assert engine.generate([]) == []
+
+
+def test_the_async_forms_and_threads_share_one_engine(engine, plain):
+    async def everything():
+        streamed = join([piece async for piece in engine.astream(PROMPTS[0], PARAMS)])
+        rest, chats = await asyncio.gather(engine.agenerate(PROMPTS[1:], PARAMS), engine.achat([CHAT], PARAMS))
+        return [answer(output) for output in (streamed, *rest, *chats)]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: asyncio.run(everything()), range(3))) == [plain] * 3
+
+
+def test_leaving_a_stream_aborts_its_request(engine, monkeypatch):
+    aborted, abort = [], engine._client.abort
+    monkeypatch.setattr(engine._client, "abort", lambda ids: (aborted.extend(ids), abort(ids)))
+    stream = engine.stream("the", LONG)
+    next(stream)
+    stream.close()
+    assert len(aborted) == 1
+    eventually(lambda: idle(engine))
+
+
+def test_an_answer_stops_at_the_end_of_the_context(engine):
+    (output,) = engine.generate([[5] * 500], LONG)
+    assert (len(output.token_ids), output.finish_reason, engine.max_model_len) == (12, "length", 512)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "message"),
+    [
+        ([[5] * 512], None, "maximum context length is 512"),
+        ([""], None, "empty"),
+        ([[5, 331]], None, "token id 331"),
+        (["a"], SamplingParams(logit_bias={999: 1}), "logit_bias"),
+        (["a", "b"], [PARAMS], "one for each"),
+        (["\ud800"], None, "not valid Unicode"),
+        ([3.5], None, "must be a string"),
+        ([[{"role": "user", "content": [{"type": "image_url"}]}]], None, "text parts"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_runs(engine, prompts, params, message):
+    with pytest.raises(RequestError, match=message):
+        engine.generate(prompts, params)
+
+
+def test_tensor_parallel_ranks_with_a_dedicated_drafter_then_their_deaths(models):
+    target, draft = {"model": models.target, "tensor_parallel": 2}, {"model": models.good, "placement": "dedicated"}
+    with Engine(target, draft, progress=False) as engine:
+        ranks, drafter = engine._ask("workers")
+        assert len(set(ray.get([actor.pid.remote() for actor in (*ranks, drafter)]))) == 3
+        speculative = engine.generate(PROMPTS, PARAMS)
+        assert all(output.stats.accepted_tokens for output in speculative)
+
+        ray.kill(drafter)
+        alone = [engine.generate(prompt, PARAMS)[0] for prompt in PROMPTS]
+        assert [answer(output) for output in alone] == [answer(output) for output in speculative]
+        assert alone[-1].stats.drafted_tokens == 0
+
+        ray.kill(ranks[1])
+        eventually(lambda: engine._ask("status").error)
+        with pytest.raises(EngineError, match="died"):
+            engine.generate("the")
+    with pytest.raises(EngineError, match="closed"):
+        engine.generate("the")
+
+
+@pytest.mark.parametrize("padded", ["target", "draft"])
+def test_embedding_padding_may_differ_within_a_pair(models, plain, tmp_path, padded):
+    wide = tiny.save(tiny.padded(tiny.model(), 128), tmp_path)
+    pair = {"target": models.target, "draft": models.target} | {padded: wide}
+    with Engine(**pair, progress=False) as engine:
+        outputs = engine.generate(PROMPTS, PARAMS)
+    assert [answer(output) for output in outputs] == plain[:3]
+    assert outputs[0].stats.acceptance > 0.5
+
+
+def test_a_drafter_with_two_ids_swapped_is_refused(models, tmp_path):
+    tiny.save(tiny.model(), tmp_path)
+    file = tmp_path / "tokenizer.json"
+    file.write_text(file.read_text().replace('"a":', '"@@":').replace('"b":', '"a":').replace('"@@":', '"b":'))
+    with pytest.raises(ModelError, match=r"another tokenizer .* is 'b', not 'a'"):
+        Engine(models.target, tmp_path, progress=False)
+
+
+def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(tmp_path):
+    with torch.device("meta"):
+        tiny.model(hidden_size=72 * 1024, intermediate_size=10**7).config.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    reserved = ray.available_resources()["CPU"]
+    with pytest.raises(ResourceError, match=r"does not fit: .* needs \d+\.\d GB"):
+        Engine(tmp_path, progress=False)
+    eventually(lambda: ray.available_resources()["CPU"] >= reserved)

@@ -1,0 +1,126 @@
+"""Speculation changes no token and no logprob, by a single bit."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+import torch
+from scipy import stats
+from transformers import AutoModelForCausalLM
+
+from rayspec import SamplingParams
+from rayspec.protocol import Draft, DraftReply
+from tests.support import tiny
+from tests.support.rig import Rig, answer
+
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 0.9},
+    {"temperature": 1.2, "top_k": 20, "top_p": 0.9, "min_p": 0.02},
+    {"temperature": 0, "repetition_penalty": 1.3, "prompt_logprobs": 2},
+    {"temperature": 0.7, "frequency_penalty": 1, "presence_penalty": 0.5, "logit_bias": {40: 6}, "min_tokens": 9},
+]
+_random = Random(0)
+_stem = [_random.randrange(3, 331) for _ in range(50)]
+PROMPTS = [_stem[: _random.randrange(50)] + [_random.randrange(3, 331)] * _random.randint(1, 9) for _ in range(30)]
+PARAMS = [SamplingParams(max_tokens=64, seed=n, logprobs=3, **SETTINGS[n % 5]) for n in range(30)]
+
+
+@pytest.fixture(scope="module")
+def plain(models):
+    """Each request alone, unchunked, on a cold cache."""
+    rig = Rig(models.target, prefix_cache=False, max_running=1)
+    return [answer(output) for output in rig.generate(PROMPTS, PARAMS)]
+
+
+@pytest.fixture(params=["good", "target", "junk"])
+def drafter(request, models):
+    return getattr(models, request.param)
+
+
+@pytest.mark.parametrize("length", [1, 4, 8])
+@pytest.mark.parametrize("at_once", [1, 8])
+def test_any_drafter_length_and_batch(models, plain, drafter, length, at_once):
+    outputs = Rig(models.target, drafter, length, int8=length == 4, max_running=at_once).generate(PROMPTS, PARAMS)
+    assert [answer(output) for output in outputs] == plain
+    assert sum(output.stats.drafted_tokens for output in outputs) > 500
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 16])
+def test_any_chunking_cold_and_cached(models, plain, chunk):
+    rig = Rig(models.target, models.good, prompt_chunk=chunk)
+    cold, cached = rig.generate(PROMPTS, PARAMS), rig.generate(PROMPTS, PARAMS)
+    assert [answer(output) for output in cold] == [answer(output) for output in cached] == plain
+    assert sum(output.stats.cached_tokens for output in cached) > sum(output.stats.cached_tokens for output in cold)
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_preemption(models, plain, drafter, prefix_cache):
+    rig = Rig(models.target, drafter, blocks=14, prompt_chunk=24, prefix_cache=prefix_cache)
+    outputs = rig.generate(PROMPTS, PARAMS)
+    assert [answer(output) for output in outputs] == plain
+    assert sum(output.stats.preemptions for output in outputs) > 0
+    assert rig.scheduler.residency.target_pool.free == rig.scheduler.residency.draft_pool.free == 14
+
+
+def test_a_model_that_drafts_for_itself_is_always_accepted(models):
+    """A drafter that is off by a position in its noise or its penalties only gets slower, so check here."""
+    for output in Rig(models.target, models.target, 5).generate(PROMPTS, PARAMS):
+        assert output.stats.accepted_tokens == output.stats.drafted_tokens
+        assert output.stats.drafted_tokens or len(output.token_ids) < 3
+
+
+def test_unseeded_requests_differ_and_replay_from_their_reported_seed(models, plain):
+    unseeded = SamplingParams(max_tokens=30, ignore_eos=True)
+    rig = Rig(models.target, models.good)
+    *seeded, one, other = rig.generate(PROMPTS[:5] + [PROMPTS[0]] * 2, [*PARAMS[:5], unseeded, unseeded])
+    assert [answer(output) for output in seeded] == plain[:5]
+    assert one.token_ids != other.token_ids and len(set(one.token_ids)) > 10
+    assert rig.one(PROMPTS[0], max_tokens=30, ignore_eos=True, temperature=1, seed=one.seed).token_ids == one.token_ids
+
+
+def test_a_drafted_end_token_ends_nothing(models, plain):
+    class AlwaysEnd:
+        def draft(self, job):
+            return DraftReply([Draft([tiny.END] * item.guesses) for item in job.items], 0.0)
+
+    assert [answer(output) for output in Rig(models.target, AlwaysEnd()).generate(PROMPTS, PARAMS)] == plain
+
+
+def test_a_drafter_with_a_shorter_context_just_stops_guessing(models):
+    prompts, params = [_stem, _stem * 2], SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+    expected = Rig(models.target).generate(prompts, params)
+    inside, beyond = Rig(models.target, models.good, draft_positions=64).generate(prompts, params)
+    assert [answer(inside), answer(beyond)] == [answer(output) for output in expected]
+    assert inside.stats.drafted_tokens > 0 == beyond.stats.drafted_tokens
+
+
+def test_a_prefix_hit_restores_the_drafters_cache_too(models):
+    rig = Rig(models.target, models.good)
+    first, second = (rig.one(_stem * 6, max_tokens=60, ignore_eos=True) for _ in range(2))
+    assert (first.stats.cached_tokens, second.stats.cached_tokens) == (0, 288)
+    assert answer(first) == answer(second)
+    assert first.stats.accepted_tokens == second.stats.accepted_tokens > 10
+
+
+@pytest.mark.parametrize("drafter", ["good", "junk"], indirect=True)
+def test_samples_follow_the_targets_distribution(models, drafter):
+    """The joint law of tokens 2 and 3. Token 1 comes from the prompt pass and proves nothing."""
+    oracle, prompt, seeds = AutoModelForCausalLM.from_pretrained(models.target, dtype=torch.float32), PROMPTS[0], 3000
+    paths = {(): 1.0}
+    for _ in range(3):
+        with torch.no_grad():
+            best = oracle(torch.tensor([prompt + list(path) for path in paths])).logits[:, -1].div(1.5).topk(4)
+        paths = {
+            (*path, token): chance * step
+            for (path, chance), tokens, steps in zip(paths.items(), best.indices, best.values.softmax(1), strict=True)
+            for token, step in zip(tokens.tolist(), steps.tolist(), strict=True)
+        }
+    params = [
+        SamplingParams(temperature=1.5, top_k=4, max_tokens=4, ignore_eos=True, seed=seed) for seed in range(seeds)
+    ]
+    outputs = Rig(models.target, drafter).generate([prompt] * seeds, params)
+    counts = Counter(tuple(output.token_ids[:3]) for output in outputs)
+    assert set(counts) <= set(paths)
+    scale = seeds / sum(paths.values())
+    assert stats.chisquare([counts[path] for path in paths], [scale * p for p in paths.values()]).pvalue > 0.001
