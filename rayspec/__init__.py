@@ -4,19 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rayspec.errors import ConfigError, EngineError, ModelError, RayspecError, RequestError, ResourceError
+from rayspec.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rayspec.engine import Engine
+    from rayspec.model_actors import ModelActors
     from rayspec.outputs import Output
     from rayspec.params import SamplingParams
-    from rayspec.protocol import Logprob, Stats
+    from rayspec.protocol import Logprob, Stats, TokenSequence
 
-__version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "Engine",
     "EngineError",
     "Logprob",
+    "ModelActors",
     "ModelError",
     "Output",
     "RayspecError",
@@ -24,14 +26,17 @@ __all__ = [
     "ResourceError",
     "SamplingParams",
     "Stats",
+    "TokenSequence",
 ]
 
 _MODULES = {
     "Engine": "engine",
+    "ModelActors": "model_actors",
     "Output": "outputs",
     "SamplingParams": "params",
     "Logprob": "protocol",
     "Stats": "protocol",
+    "TokenSequence": "protocol",
 }
 
 

@@ -15,6 +15,7 @@ from rayspec.validation import Strict, explain
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+Model = str | os.PathLike[str] | Mapping[str, Any]  # a name, a folder or a whole section
 Auto = Literal["auto"]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -98,12 +99,16 @@ class Config(Strict):
         return self.draft.model or ("none" if self.target.model else DEFAULT_DRAFT)
 
 
-def build_config(*layers: Mapping[str, Any]) -> Config:
+def build_config(*layers: Mapping[str, Any], also: Iterable[str] = ()) -> Config:
     """Validate settings. Later layers override earlier ones, key by key."""
     try:
         return Config.model_validate(merge(*layers))
     except ValidationError as error:
-        raise ConfigError(explain(error, Config)) from None
+        raise ConfigError(explain(error, Config, also)) from None
+
+
+def model_settings(target: Model | None, draft: Model | None) -> dict[str, Any]:
+    return {name: model for name, model in (("target", target), ("draft", draft)) if model is not None}
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,35 +1,30 @@
 """The Python API."""
 
-import asyncio
 import contextlib
 import numbers
 import os
-import queue
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from rayspec.actors.calls import result
-from rayspec.actors.client import Client
-from rayspec.config import build_config, merge, read_settings
-from rayspec.errors import RequestError
-from rayspec.launch import launch
-from rayspec.outputs import Output, join, piece_of
+from rayspec.config import Model, build_config, merge, model_settings, read_settings
+from rayspec.connection import Connection
+from rayspec.errors import EngineError, RequestError
+from rayspec.launch import Launched, attach, launch, stop
+from rayspec.outputs import Output, gather
 from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation, Prompt, is_conversation
-from rayspec.protocol import Event, Submission
+from rayspec.protocol import Submission
 
-Model = str | os.PathLike[str] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-_ASK_SECONDS = 60
 
 
 class Engine:
     """A target and its drafter on Ray. Safe to share between threads and event loops.
 
     `target` and `draft` are model names, or whole sections of the settings. Every other section is a
-    keyword argument: `Engine(target=..., speculation={"length": 4})`.
+    keyword argument: `Engine(target=..., speculation={"length": 4})`. With a `name`, the engine
+    runs until `shutdown`, and other programs can `connect` to it.
     """
 
     def __init__(
@@ -37,18 +32,22 @@ class Engine:
         target: Model | None = None,
         draft: Model | None = None,
         *,
+        name: str | None = None,
         address: str | None = None,
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        models = {name: model for name, model in (("target", target), ("draft", draft)) if model is not None}
-        self._config = build_config(settings, models)
+        config = build_config(settings, model_settings(target, draft))
         with contextlib.ExitStack() as undo:
-            self._launched = launch(self._config, address, progress, undo)
-            self._encoder = self._launched.encoder
-            self._client = Client(self._launched.coordinator)
-            undo.callback(self._client.close)
-            self._finalizer = weakref.finalize(self, undo.pop_all().close)
+            self._open(launch(config, address, progress, undo, name=name), undo)
+
+    @classmethod
+    def connect(cls, name: str, *, address: str | None = None, timeout: float = 600) -> Self:
+        """Use the named engine that another program started. Waits up to `timeout` seconds while it loads."""
+        engine = cls.__new__(cls)
+        with contextlib.ExitStack() as undo:
+            engine._open(attach(name, address, timeout, undo), undo)
+        return engine
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -63,7 +62,7 @@ class Engine:
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
         """Complete one prompt or many, and return the answers in order. Text is used as it is."""
         submissions = self._submissions(prompts, params)
-        return _gather(len(submissions), self._pieces(submissions))
+        return gather(len(submissions), self._connection.pieces(submissions))
 
     def chat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         """Answer one conversation or many, through the model's chat template."""
@@ -71,23 +70,31 @@ class Engine:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
         """Yield the answer to a text, token ids or a conversation in pieces. Closing the iterator aborts it."""
-        return (piece for _, piece in self._pieces(self._submissions([prompt], params)))
+        return (piece for _, piece in self._connection.pieces(self._submissions([prompt], params)))
 
     async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
         submissions = self._submissions(prompts, params)
-        return _gather(len(submissions), [each async for each in self._apieces(submissions)])
+        return gather(len(submissions), [each async for each in self._connection.apieces(submissions)])
 
     async def achat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         return await self.agenerate(self._chat_prompts(messages), params)
 
     async def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Output, None]:
-        async with contextlib.aclosing(self._apieces(self._submissions([prompt], params))) as pieces:
+        async with contextlib.aclosing(self._connection.apieces(self._submissions([prompt], params))) as pieces:
             async for _, piece in pieces:
                 yield piece
 
     def close(self) -> None:
-        """Stop the actors, and the embedded Ray if no other engine uses it. Also runs at exit."""
+        """Stop the engine, or only disconnect if it has a name. Also runs at exit."""
         self._finalizer()
+
+    def shutdown(self) -> None:
+        """Stop the engine for every program that uses it."""
+        if not self._finalizer.alive:
+            raise EngineError("This engine is closed. To stop a named one, call Engine.connect(name).shutdown().")
+        self._connection.close()
+        stop(self._connection.launched.actor)
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,9 +102,11 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: str, *arguments: object) -> Any:
-        """Call the coordinator. For rayspec's own tools."""
-        return result(getattr(self._launched.coordinator, method).remote(*arguments), _ASK_SECONDS, "answering")
+    def _open(self, launched: Launched, undo: contextlib.ExitStack) -> None:
+        self._connection = Connection(launched)
+        self._encoder = launched.encoder
+        undo.callback(self._connection.close)
+        self._finalizer = weakref.finalize(self, undo.pop_all().close)
 
     def _chat_prompts(self, messages: Any) -> list[list[int]]:
         many = isinstance(messages, Iterable) and not is_conversation(messages)
@@ -113,50 +122,3 @@ class Engine:
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"Give one SamplingParams, or a list with one for each of the {len(prompts)} prompts.")
         return [self._encoder.submission(self._encoder.encode(p), one) for p, one in zip(prompts, each, strict=True)]
-
-    def _pieces(self, submissions: list[Submission]) -> Generator[tuple[int, Output], None, None]:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with _Batch(self._client, submissions) as batch:
-            self._client.submit(submissions, events.put)
-            while batch.unfinished:
-                yield batch.read(events.get())  # the client's time limits bound this wait
-
-    async def _apieces(self, submissions: list[Submission]) -> AsyncGenerator[tuple[int, Output], None]:
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def listen(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        with _Batch(self._client, submissions) as batch:
-            self._client.submit(submissions, listen)
-            while batch.unfinished:
-                yield batch.read(await events.get())
-
-
-class _Batch:
-    """The requests of one call. Those unfinished when the call ends are aborted."""
-
-    def __init__(self, client: Client, submissions: list[Submission]) -> None:
-        self._client = client
-        self.unfinished = {submission.id: (index, submission) for index, submission in enumerate(submissions)}
-
-    def read(self, event: Event) -> tuple[int, Output]:
-        index, submission = self.unfinished[event.request_id]
-        if event.finish_reason:
-            del self.unfinished[event.request_id]
-        return index, piece_of(submission, event)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._client.abort(list(self.unfinished))
-
-
-def _gather(count: int, pieces: Iterable[tuple[int, Output]]) -> list[Output]:
-    answers: list[list[Output]] = [[] for _ in range(count)]
-    for index, piece in pieces:
-        answers[index].append(piece)
-    return [join(answer) for answer in answers]

@@ -1,7 +1,9 @@
 """Starts a replica: reads the models, reserves devices, downloads and loads."""
 
 import contextlib
+import dataclasses
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -11,9 +13,11 @@ from typing import Any
 import ray
 from rich.console import Console
 
+from rayspec import names
 from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster, free_nodes
-from rayspec.actors.coordinator import Coordinator, Loaded
+from rayspec.actors.coordinator import Coordinator
+from rayspec.actors.group import Loaded
 from rayspec.actors.topology import Models, Topology, plan_topology
 from rayspec.config import Config
 from rayspec.errors import RayspecError, ResourceError
@@ -25,13 +29,25 @@ logger = logging.getLogger("rayspec")
 
 @dataclass(slots=True, frozen=True)
 class Launched:
-    coordinator: Any
+    """All that a process needs to use an engine. It can be pickled."""
+
+    actor: Any
     encoder: PromptEncoder
-    loaded: Loaded
+    model: str
+    sampling_defaults: dict[str, float]
+    capacity: int  # the requests that can run at once
 
 
-def launch(config: Config, address: str | None, progress: bool, undo: contextlib.ExitStack) -> Launched:
-    """Everything that is started is put on `undo`."""
+def launch(
+    config: Config,
+    address: str | None,
+    progress: bool,
+    undo: contextlib.ExitStack,
+    *,
+    name: str | None = None,
+    owner: type = Coordinator,
+) -> Launched:
+    """Start an `owner` actor and its workers. What is to end with this program is put on `undo`."""
     with _stage(f"Reading {config.target_model}", progress):
         from rayspec.pairing import read_pair  # transformers takes seconds to import
 
@@ -39,27 +55,37 @@ def launch(config: Config, address: str | None, progress: bool, undo: contextlib
     with _stage("Starting the workers", progress):
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
+        options = {} if name is None else names.claim(name, cluster.embedded)
         topology = _await_topology(config, pair.models, cluster)
-        coordinator = (
-            ray.remote(Coordinator)
-            .options(num_cpus=0)
-            .remote(config, topology, pair.tokenizer.backend_tokenizer.to_str())
-        )
-        undo.callback(_stop, coordinator)
-        result(coordinator.place.remote(), 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")
+        actor = ray.remote(owner).options(num_cpus=0, **options).remote(config, topology, pair.vocabulary)
+        ownership = undo.enter_context(contextlib.ExitStack())
+        ownership.callback(stop, actor)
+        result(actor.place.remote(), 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")
     if cluster.embedded:  # on a real cluster each node fetches for itself, and the driver needs no weights
         for spec in filter(None, (pair.models.target, pair.models.draft)):
             weight_files(spec.source, spec.revision, progress=progress)
     with _stage("Loading the weights", progress):
-        loaded: Loaded = result(coordinator.load.remote(), config.timeouts.load + config.timeouts.job, "loading")
+        loaded: Loaded = result(actor.load.remote(), config.timeouts.load + config.timeouts.job, "loading")
     for warning in loaded.warnings:
         logger.warning(warning)
     if progress:
         drafter = f"drafter {config.draft_model}" if config.draft_model != "none" else "no drafter"
         where = f"{topology.target.device}, {loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens"
         print(f"Ready: {config.target_model} with {drafter} ({where})", file=sys.stderr)
-    encoder = PromptEncoder(pair.tokenizer, pair.models.vocab_size, pair.end_tokens, loaded.max_model_len)
-    return Launched(coordinator, encoder, loaded)
+    encoder = PromptEncoder(pair.tokenizer, pair.models.vocab_size, pair.vocabulary, loaded.max_model_len)
+    launched = Launched(actor, encoder, config.target_model, pair.sampling_defaults, config.scheduler.max_running)
+    if name is not None:
+        names.publish(actor, dataclasses.replace(launched, actor=None), config.timeouts.job)
+        ownership.pop_all()
+    return launched
+
+
+def attach(name: str, address: str | None, seconds: float, undo: contextlib.ExitStack) -> Launched:
+    """Find a named engine."""
+    cluster = Cluster.acquire(address or (None if ray.is_initialized() or os.environ.get("RAY_ADDRESS") else "auto"))
+    undo.callback(cluster.release)
+    actor, launched = names.look_up(name, seconds)
+    return dataclasses.replace(launched, actor=actor)
 
 
 def _await_topology(config: Config, models: Models, cluster: Cluster) -> Topology:
@@ -74,11 +100,11 @@ def _await_topology(config: Config, models: Models, cluster: Cluster) -> Topolog
         time.sleep(0.25)
 
 
-def _stop(coordinator: Any) -> None:
+def stop(actor: Any) -> None:
     if ray.is_initialized():
         with contextlib.suppress(RayspecError):
-            result(coordinator.close.remote(), 10, "closing")
-        ray.kill(coordinator)
+            result(actor.close.remote(), 10, "closing")
+        ray.kill(actor)
 
 
 @contextlib.contextmanager

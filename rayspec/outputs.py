@@ -1,6 +1,6 @@
 """What the engine returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rayspec.errors import EngineError
@@ -48,3 +48,10 @@ def join(pieces: Sequence[Output]) -> Output:
         None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
         first.prompt_logprobs,
     )
+
+
+def gather(count: int, pieces: Iterable[tuple[int, Output]]) -> list[Output]:
+    answers: list[list[Output]] = [[] for _ in range(count)]
+    for index, piece in pieces:
+        answers[index].append(piece)
+    return [join(answer) for answer in answers]

@@ -1,5 +1,6 @@
 """Reads the target's and the drafter's descriptions, and checks that they can work together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,15 @@ from rayspec.config import Config
 from rayspec.errors import ConfigError, ModelError
 from rayspec.models.description import Description, describe
 from rayspec.models.sharding import shards
+from rayspec.protocol import Vocabulary
 
 
 @dataclass(slots=True, frozen=True)
 class Pair:
     models: Models
     tokenizer: Any
-    end_tokens: tuple[int, ...]
+    vocabulary: Vocabulary
+    sampling_defaults: dict[str, float]
 
 
 def read_pair(config: Config) -> Pair:
@@ -36,7 +39,16 @@ def read_pair(config: Config) -> Pair:
         if _tokenizer_file(draft) != (_tokenizer_file(target) or True):
             _require_same_ids(config, vocabulary, _tokenizer(draft).get_vocab())
     end_tokens = {*target.end_tokens, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
-    return Pair(Models(target.spec, draft.spec if draft else None, vocab_size), tokenizer, tuple(sorted(end_tokens)))
+    return Pair(
+        Models(target.spec, draft.spec if draft else None, vocab_size),
+        tokenizer,
+        vocabulary_of(tokenizer, end_tokens),
+        target.sampling_defaults,
+    )
+
+
+def vocabulary_of(tokenizer: Any, end_tokens: Iterable[int]) -> Vocabulary:
+    return Vocabulary(tokenizer.backend_tokenizer.to_str(), tuple(sorted(end_tokens)))
 
 
 def _tokenizer_file(model: Description) -> bytes | None:

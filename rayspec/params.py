@@ -16,6 +16,25 @@ _Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
+class StructuredOutputs(Strict):
+    """What the answer must match. Exactly one key."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.given()) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar.")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+
 class SamplingParams(Strict):
     """How to generate. The names and their meanings are vLLM's."""
 
@@ -32,6 +51,9 @@ class SamplingParams(Strict):
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     stop: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS)] = ()
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    allowed_token_ids: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
+    bad_words: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS)] = ()
+    structured_outputs: StructuredOutputs | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -46,7 +68,7 @@ class SamplingParams(Strict):
         except ValidationError as error:
             raise RequestError(explain(error, SamplingParams)) from None
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return () if value is None else (value,) if isinstance(value, str) else value
@@ -60,4 +82,6 @@ class SamplingParams(Strict):
     def _bounds_agree(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens is {self.min_tokens}: raise max_tokens from {self.max_tokens} to match.")
+        if self.structured_outputs and self.ignore_eos:
+            raise ValueError("A structured output ends where its grammar does. Remove ignore_eos.")
         return self

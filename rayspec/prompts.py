@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayspec.errors import RequestError
+from rayspec.grammar import compile_grammar
 from rayspec.params import SamplingParams
-from rayspec.protocol import Sampling, Submission
+from rayspec.protocol import Sampling, Submission, Vocabulary
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
@@ -21,7 +22,7 @@ _GREEDY_BELOW = 1e-5
 class PromptEncoder:
     tokenizer: Any  # from transformers
     vocab_size: int
-    end_tokens: tuple[int, ...]
+    vocabulary: Vocabulary
     max_model_len: int
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -37,15 +38,15 @@ class PromptEncoder:
         _require_unicode("The prompt", text)
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def encode_chat(self, messages: Conversation, **template_options: Any) -> list[int]:
+    def encode_chat(self, messages: Conversation, /, **template_options: Any) -> list[int]:
         if not is_conversation(messages) or not all(isinstance(message.get("role"), str) for message in messages):
             raise RequestError('A chat is a non-empty list of messages like {"role": "user", "content": "Hello"}.')
         if not self.tokenizer.chat_template:
             raise RequestError("This model has no chat template. Give it a plain prompt (on the command line: --raw).")
-        options = {"add_generation_prompt": True} | template_options
-        flattened = [{**message, "content": _content(message)} for message in messages]
+        options = {"add_generation_prompt": True} | template_options | {"tokenize": False}
+        flattened = [{**message, "content": content_of(message)} for message in messages]
         try:
-            text = self.tokenizer.apply_chat_template(flattened, tokenize=False, **options)
+            text = self.tokenizer.apply_chat_template(flattened, **options)
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"The model's chat template refused these messages: {error}") from error
         return self.encode_text(text, add_special_tokens=False)
@@ -63,6 +64,7 @@ class PromptEncoder:
             ("prompt", prompt),
             ("logit_bias", params.logit_bias),
             ("stop_token_ids", params.stop_token_ids),
+            ("allowed_token_ids", params.allowed_token_ids or ()),
         ):
             self.require_known(name, ids)
         _require_unicode("A stop string or the cache salt", "".join(params.stop) + params.cache_salt)
@@ -78,9 +80,14 @@ class PromptEncoder:
             frequency_penalty=params.frequency_penalty,
             logit_bias=params.logit_bias,
             min_tokens=params.min_tokens,
-            stop_token_ids=sorted({*params.stop_token_ids, *(() if params.ignore_eos else self.end_tokens)}),
+            stop_token_ids=sorted({*params.stop_token_ids, *(() if params.ignore_eos else self.vocabulary.end_tokens)}),
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            allowed_token_ids=list(params.allowed_token_ids) if params.allowed_token_ids else None,
+            bad_words=self._spellings(params.bad_words),
+            grammar=compile_grammar(*params.structured_outputs.given().popitem(), self.vocabulary)
+            if params.structured_outputs
+            else None,
         )
         return Submission(
             id=uuid.uuid4().hex,
@@ -94,6 +101,14 @@ class PromptEncoder:
             cache_salt=params.cache_salt,
         )
 
+    def _spellings(self, words: Iterable[str]) -> list[list[int]]:
+        """Each word's tokens at the start of a text, and after a space unless the space is a token itself."""
+        spellings = []
+        for word in words:
+            bare, spaced = (self.encode_text(space + word.lstrip(), add_special_tokens=False) for space in ("", " "))
+            spellings += [bare] if spaced[1:] == bare else [bare, spaced]
+        return [tokens for tokens in spellings if tokens]
+
     def require_known(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:
             if not 0 <= token < self.vocab_size:
@@ -104,7 +119,7 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and all(isinstance(each, Mapping) for each in prompt)
 
 
-def _content(message: Mapping[str, Any]) -> str:
+def content_of(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, str) or (content is None and message["role"] == "assistant"):
         return content or ""

@@ -14,12 +14,26 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
+def shared_length(one: list[int], other: list[int]) -> int:
+    """The length of the common prefix."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return next(index for index in range(length) if one[index] != other[index])
+
+
 def padded_value_width(head_size: int) -> int:
     """Cached values are padded to whole vector tiles."""
     return head_size + -head_size % 32
 
 
 # Requests and results
+
+
+@dataclass(slots=True, frozen=True)
+class Vocabulary:
+    tokenizer: str  # the text of tokenizer.json
+    end_tokens: tuple[int, ...]
 
 
 @dataclass(slots=True)
@@ -40,6 +54,9 @@ class Sampling:
     stop_token_ids: list[int] = field(default_factory=list)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = field(default_factory=list)
+    grammar: str | None = None  # for llguidance
 
     @property
     def penalised(self) -> bool:
@@ -47,7 +64,7 @@ class Sampling:
 
     @property
     def needs_history(self) -> bool:
-        return self.penalised
+        return self.penalised or bool(self.grammar or self.bad_words)
 
 
 @dataclass(slots=True)
@@ -61,6 +78,35 @@ class Submission:
     skip_special_tokens: bool = True
     priority: int = 0
     cache_salt: str = ""
+
+
+@dataclass(slots=True)
+class TokenSequence:
+    """A request in a loop of the user's own."""
+
+    id: str
+    tokens: list[int]  # prompt and output
+    sampling: Sampling
+    max_tokens: int
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.sampling.prompt_length :]
+
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.prompt_length + self.max_tokens - len(self.tokens)
+
+    @property
+    def finished(self) -> bool:
+        generated = len(self.tokens) > self.sampling.prompt_length
+        return self.tokens_left <= 0 or (generated and self.tokens[-1] in self.sampling.stop_token_ids)
+
+    def extend(self, tokens: list[int]) -> None:
+        """Append tokens, up to the first that ends the sequence."""
+        for token in tokens:
+            if not self.finished:
+                self.tokens.append(token)
 
 
 @dataclass(slots=True)
@@ -85,6 +131,7 @@ class Stats:
     preemptions: int = 0
     draft_seconds: float = 0.0
     target_seconds: float = 0.0
+    queue_seconds: float = 0.0
     first_token_seconds: float = 0.0
     total_seconds: float = 0.0
 

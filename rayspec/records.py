@@ -26,6 +26,7 @@ class Record:
 
 def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
     """A bad record is yielded with its error, and the rest follow."""
+    file.seek(0)
     text = open_text(file, errors="surrogateescape")
     try:
         start = text.read(1 << 16).lstrip(_PADDING)
@@ -35,6 +36,9 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
             yield _parse(line, source)
     except UnicodeError:
         raise ConfigError(f"{name} is damaged, or in no encoding that rayspec reads. Save it as UTF-8.") from None
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the caller's file
 
 
 def _parse(line: int, source: str) -> Record:

@@ -2,10 +2,12 @@
 
 import difflib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+_MOST_PROBLEMS = 8
 
 
 class Strict(BaseModel):
@@ -21,12 +23,12 @@ class Strict(BaseModel):
         return value
 
 
-def explain(error: ValidationError, model: type[BaseModel]) -> str:
-    """One sentence for each wrong key."""
-    known = list(_keys(model))
+def explain(error: ValidationError, model: type[BaseModel], also: Iterable[str] = ()) -> str:
+    """One sentence for each wrong key. `also` holds more keys to suggest."""
+    known = [*_keys(model), *also]
     problems: dict[str, list[str]] = {}
     given: dict[str, object] = {}
-    for problem in error.errors():
+    for problem in error.errors()[:_MOST_PROBLEMS]:
         path = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             problems[path] = [f"unknown key. {_suggestion(path, known)}"]
@@ -34,7 +36,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         # pydantic appends the name of each alternative of a union to the path.
         key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=path)
         problems.setdefault(key, []).append(problem["msg"].removeprefix("Value error, ").removeprefix("Input "))
-        if key and not isinstance(problem["input"], Mapping):
+        if key and not isinstance(problem["input"], Mapping | list):
             given[key] = problem["input"]
     return " ".join(
         (f"{key}: " if key else "")
@@ -51,11 +53,12 @@ def _suggestion(path: str, known: list[str]) -> str:
     for names, cutoff in (siblings, 0.7), (anywhere, 0.6):
         if near := difflib.get_close_matches(name, names, 1, cutoff):
             return f"Did you mean {names[near[0]]}?"
-    return f"Use one of {', '.join(siblings)}."
+    return f"Use one of {', '.join(siblings)}." if 0 < len(siblings) < 16 else "Remove it."
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
-        yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        yield prefix + (field.alias or name)
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from _keys(kind, f"{prefix}{name}.")

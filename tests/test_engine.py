@@ -33,7 +33,7 @@ def plain(models):
 
 
 def idle(engine):
-    status = engine._ask("status")
+    status = engine._connection.ask("status")
     return not (status.running or status.waiting or status.target_cache_usage or status.draft_cache_usage)
 
 
@@ -60,8 +60,8 @@ def test_the_async_forms_and_threads_share_one_engine(engine, plain):
 
 
 def test_leaving_a_stream_aborts_its_request(engine, monkeypatch):
-    aborted, abort = [], engine._client.abort
-    monkeypatch.setattr(engine._client, "abort", lambda ids: (aborted.extend(ids), abort(ids)))
+    aborted, abort = [], engine._connection._client.abort
+    monkeypatch.setattr(engine._connection._client, "abort", lambda ids: (aborted.extend(ids), abort(ids)))
     stream = engine.stream("the", LONG)
     next(stream)
     stream.close()
@@ -95,7 +95,7 @@ def test_a_bad_request_is_refused_before_anything_runs(engine, prompts, params, 
 def test_tensor_parallel_ranks_with_a_dedicated_drafter_then_their_deaths(models):
     target, draft = {"model": models.target, "tensor_parallel": 2}, {"model": models.good, "placement": "dedicated"}
     with Engine(target, draft, progress=False) as engine:
-        ranks, drafter = engine._ask("workers")
+        ranks, drafter = engine._connection.ask("workers")
         assert len(set(ray.get([actor.pid.remote() for actor in (*ranks, drafter)]))) == 3
         speculative = engine.generate(PROMPTS, PARAMS)
         assert all(output.stats.accepted_tokens for output in speculative)
@@ -106,7 +106,7 @@ def test_tensor_parallel_ranks_with_a_dedicated_drafter_then_their_deaths(models
         assert alone[-1].stats.drafted_tokens == 0
 
         ray.kill(ranks[1])
-        eventually(lambda: engine._ask("status").error)
+        eventually(lambda: engine._connection.ask("status").error)
         with pytest.raises(EngineError, match="died"):
             engine.generate("the")
     with pytest.raises(EngineError, match="closed"):

@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from rayspec.actors.group import WorkerGroup
+from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.mailboxes import Mailboxes
 from rayspec.actors.topology import Topology
 from rayspec.config import Config, SpeculationConfig
 from rayspec.errors import EngineError, RayspecError
-from rayspec.protocol import BLOCK_SIZE, DraftJob, Event, Stats, decode, encode
+from rayspec.protocol import DraftJob, Event, Stats, Vocabulary, decode, encode
 from rayspec.scheduling.residency import Limits
 from rayspec.scheduling.scheduler import Scheduler, Ticket
+from rayspec.scheduling.totals import Totals
 from rayspec.text import TextStream
 
 logger = logging.getLogger(__name__)
@@ -25,23 +27,13 @@ _PATROL_SECONDS = 1.0
 
 
 @dataclass(slots=True, frozen=True)
-class Loaded:
-    max_model_len: int
-    kv_cache_tokens: int
-    kernels: str
-    warnings: tuple[str, ...]
-
-
-@dataclass(slots=True, frozen=True)
 class Status:
     error: str | None  # why the replica cannot serve
     running: int
     waiting: int
     target_cache_usage: float
     draft_cache_usage: float
-    preemptions: int
-    draft_seconds: float  # busy time since the start
-    verify_seconds: float
+    totals: Totals
 
 
 class Coordinator:
@@ -49,38 +41,41 @@ class Coordinator:
 
     _scheduler: Scheduler
 
-    def __init__(self, config: Config, topology: Topology, tokenizer: str) -> None:
+    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
         self._config = config
         self._topology = topology
-        self._tokenizer = Tokenizer.from_str(tokenizer)
-        self._group = WorkerGroup(config, topology)
+        self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer)
+        self._group = WorkerGroup(config, topology, vocabulary)
         self._mailboxes = Mailboxes()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: str | None = None
-        self._draft_seconds = self._verify_seconds = 0.0
+        self._published: asyncio.Future[tuple[str, bytes]] = asyncio.Future()
 
     async def place(self) -> None:
         await self._group.place()
 
     async def load(self) -> Loaded:
         config, topology = self._config, self._topology
-        kernels, fallback = await self._group.load()
-        cache_tokens = self._group.blocks * BLOCK_SIZE
+        loaded = await self._group.load()
         chunk = config.scheduler.prompt_chunk
         limits = Limits(
             blocks=self._group.blocks,
-            max_positions=min(topology.target.max_positions, cache_tokens),
+            max_positions=loaded.max_model_len,
             draft_positions=topology.draft.max_positions if topology.draft else 0,
             max_running=config.scheduler.max_running,
             prompt_chunk=_PROMPT_CHUNK[topology.target.device] if chunk == "auto" else chunk,
             prefix_cache=config.scheduler.prefix_cache,
         )
-        self._scheduler = Scheduler(limits, config.speculation.length)
+        self._scheduler = Scheduler(limits, config.speculation.length, time.monotonic)
         self._spawn(self._patrol())
-        warnings = [*topology.warnings, *([fallback] if fallback else [])]
-        if limits.max_positions < topology.target.max_positions and not config.target.kv_cache_tokens:
-            warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
-        return Loaded(limits.max_positions, cache_tokens, kernels, tuple(warnings))
+        return loaded
+
+    async def publish(self, version: str, description: bytes) -> None:
+        """Keep what other programs need to connect by name."""
+        self._published.set_result((version, description))
+
+    async def published(self) -> tuple[str, bytes]:
+        return await asyncio.shield(self._published)
 
     async def submit(self, client: str, submissions: bytes) -> None:
         for submission in decode(submissions):
@@ -106,8 +101,8 @@ class Coordinator:
         target, draft = (
             1 - pool.free / pool.size if pool.size else 0.0 for pool in (residency.target_pool, residency.draft_pool)
         )
-        waiting, busy = len(self._scheduler.requests) - running, (self._draft_seconds, self._verify_seconds)
-        return Status(self._error, running, waiting, target, draft, residency.preemptions, *busy)
+        waiting = len(self._scheduler.requests) - running
+        return Status(self._error, running, waiting, target, draft, self._scheduler.totals)
 
     async def retune(self, speculation: SpeculationConfig) -> None:
         """Lets a benchmark compare settings on the same loaded weights."""
@@ -136,10 +131,6 @@ class Coordinator:
                 self._break(str(error))
             self._advance(self._scheduler.fail(ticket, str(error)))
         else:
-            if isinstance(ticket.job, DraftJob):
-                self._draft_seconds += reply.seconds
-            else:
-                self._verify_seconds += reply.seconds
             self._advance(self._scheduler.complete(ticket, reply))
 
     async def _patrol(self) -> None:

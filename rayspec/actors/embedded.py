@@ -6,6 +6,8 @@ import os
 import secrets
 import shutil
 import site
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +16,8 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants
+
+from rayspec.actors import undertaker
 
 _OBJECT_STORE_BYTES = 256 << 20  # jobs are small enough to travel inside the call itself
 _EXIT_SECONDS = 5
@@ -48,6 +52,7 @@ class EmbeddedRay:
     def __init__(self, **options: Any) -> None:
         self._home = Path(tempfile.mkdtemp(prefix="rayspec-"))
         self._roots: list[psutil.Process] = []
+        self._undertaker: subprocess.Popen[bytes] | None = None
         self._cluster_mode = ray_constants.ENABLE_RAY_CLUSTER
         ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable for this when it was imported
         try:
@@ -61,22 +66,30 @@ class EmbeddedRay:
                     logging_level=logging.ERROR,
                     **options,
                 )
+            command = [
+                sys.executable,
+                "-P",
+                undertaker.__file__,
+                str(self._home),
+                *(str(each.pid) for each in self._roots),
+            ]
+            self._undertaker = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            )
         except BaseException:
             self.stop()
             raise
 
     def stop(self) -> None:
         """Returns once every process that this cluster started is gone."""
-        processes = list(self._roots)
-        for root in self._roots:
-            with contextlib.suppress(psutil.Error):
-                processes += root.children(recursive=True)
+        processes = undertaker.with_descendants(self._roots)
         try:
             ray.shutdown()
         finally:
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            undertaker.kill_all(processes)
+            if self._undertaker:
+                self._undertaker.kill()
+                self._undertaker.communicate(timeout=_EXIT_SECONDS)
             _await_exit(processes)
             ray_constants.ENABLE_RAY_CLUSTER = self._cluster_mode
             _forget_token()

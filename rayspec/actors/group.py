@@ -1,6 +1,7 @@
 """One replica's workers: the target's ranks in a placement group, and the drafter."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -13,13 +14,22 @@ from rayspec.actors.topology import Topology
 from rayspec.actors.worker import Worker
 from rayspec.config import Config
 from rayspec.errors import ResourceError
-from rayspec.protocol import DraftJob, Job, Reply, decode, encode
+from rayspec.protocol import BLOCK_SIZE, DraftJob, Job, Reply, Vocabulary, decode, encode
+
+
+@dataclass(slots=True, frozen=True)
+class Loaded:
+    max_model_len: int
+    kv_cache_tokens: int
+    kernels: str
+    warnings: tuple[str, ...]
 
 
 class WorkerGroup:
-    def __init__(self, config: Config, topology: Topology) -> None:
+    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._config = config
-        self._topology = topology
+        self.topology = topology
         self._reservations: list[PlacementGroup] = []
         self.ranks: list[Any] = []
         self.drafter: Any = None
@@ -27,7 +37,7 @@ class WorkerGroup:
 
     async def place(self) -> None:
         """Start the actors and size the cache. Fails before any weights are fetched if they cannot fit."""
-        topology = self._topology
+        topology = self.topology
         strategy = "STRICT_PACK" if topology.one_node else "PACK"
         self.ranks = await self._start([topology.rank_bundle] * topology.target.ranks, strategy)
         tenants = [(actor, topology.target, rank) for rank, actor in enumerate(self.ranks)]
@@ -42,18 +52,21 @@ class WorkerGroup:
             self._config, [(m, *tenant[1:]) for m, tenant in zip(memories, tenants, strict=True)]
         )
 
-    async def load(self) -> tuple[str, str | None]:
-        """Returns the kernels' name, and a warning if they are a fallback."""
-        topology, timeouts = self._topology, self._config.timeouts
+    async def load(self) -> Loaded:
+        topology, timeouts = self.topology, self._config.timeouts
         (rendezvous,) = await results([self.ranks[0].rendezvous.remote(topology.one_node)], timeouts.job, "starting")
         calls = [
-            actor.load_target.remote(topology.target, self.blocks, rank, rendezvous, timeouts.job)
+            actor.load_target.remote(topology.target, self._vocabulary, self.blocks, rank, rendezvous, timeouts.job)
             for rank, actor in enumerate(self.ranks)
         ]
         if topology.draft:
-            calls.append(self.drafter.load_draft.remote(topology.draft, self.blocks))
-        loaded: list[tuple[str, str | None]] = await results(calls, timeouts.load, "loading the models")
-        return loaded[0]
+            calls.append(self.drafter.load_draft.remote(topology.draft, self._vocabulary, self.blocks))
+        (kernels, fallback), *_ = await results(calls, timeouts.load, "loading the models")
+        cache_tokens = self.blocks * BLOCK_SIZE
+        warnings = [*topology.warnings, *([fallback] if fallback else [])]
+        if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
+            warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
+        return Loaded(min(topology.target.max_positions, cache_tokens), cache_tokens, kernels, tuple(warnings))
 
     def send(self, job: Job) -> list[Any]:
         payload = encode(job)

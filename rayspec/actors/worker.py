@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import ray
 
 from rayspec.actors.memory import Memory, free_host_bytes
-from rayspec.protocol import decode, encode
+from rayspec.protocol import Vocabulary, decode, encode
 from rayspec.workers.plan import ModelPlan
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Worker:
             return "tcp://{}:{}".format(*probe.getsockname())
 
     def load_target(
-        self, plan: ModelPlan, blocks: int, rank: int, rendezvous: str, seconds: float
+        self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int, rank: int, rendezvous: str, seconds: float
     ) -> tuple[str, str | None]:
         """Returns the kernels' name, and a warning if they are a fallback."""
         from rayspec.kernels.selection import select_kernels
@@ -56,17 +56,17 @@ class Worker:
 
         Ranks(rank, plan.ranks).join(rendezvous, plan.device, seconds)
         kernels, warning = select_kernels(plan.device, plan.threads)
-        self._verifier = Verifier(load_decoder(plan, kernels, blocks, rank), Sampler(kernels))
+        self._verifier = Verifier(load_decoder(plan, kernels, blocks, rank), Sampler(kernels, vocabulary))
         return kernels.name, warning
 
-    def load_draft(self, plan: ModelPlan, blocks: int) -> None:
+    def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> None:
         from rayspec.kernels.selection import select_kernels
         from rayspec.workers.drafter import Drafter
         from rayspec.workers.loading import load_decoder
         from rayspec.workers.sampling import Sampler
 
         kernels, _ = select_kernels(plan.device, plan.threads)
-        self._drafter = Drafter(load_decoder(plan, kernels, blocks), Sampler(kernels))
+        self._drafter = Drafter(load_decoder(plan, kernels, blocks), Sampler(kernels, vocabulary))
 
     def verify(self, job: bytes) -> bytes:
         return encode(self._verifier.verify(decode(job)))

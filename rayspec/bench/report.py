@@ -11,8 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rayspec import __version__
 from rayspec.bench.runner import Cell, Plan
+from rayspec.version import __version__
 
 FORMAT_VERSION = 1
 

@@ -40,15 +40,15 @@ class EngineSubject:
 
     def select(self, variant: Variant) -> None:
         if variant.config:
-            self._engine._ask("retune", variant.config.speculation)
+            self._engine._connection.ask("retune", variant.config.speculation)
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         output = join([piece async for piece in self._engine.astream(messages, params)])
         return Answer(output.text, output.stats or Stats())
 
     def busy_seconds(self) -> tuple[float, float]:
-        status = self._engine._ask("status")
-        return status.draft_seconds, status.verify_seconds
+        totals = self._engine._connection.ask("status").totals
+        return totals.draft_seconds, totals.verify_seconds
 
 
 class ServerSubject:

@@ -14,15 +14,20 @@ Overrides = Annotated[
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster. Default: RAY_ADDRESS, or else an embedded Ray.")
 ]
+ServedNames = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Another name that requests may give the model. Can be repeated."),
+]
 
 
 def settings_from(
     file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None
 ) -> dict[str, Any]:
     """Checked settings: the file, then --target and --draft, then --set."""
-    from rayspec.config import build_config, merge, parse_overrides, read_settings
+    from rayspec.config import build_config, merge, model_settings, parse_overrides, read_settings
 
-    models = {name: model for name, model in (("target", target), ("draft", draft)) if model is not None}
-    settings = merge(read_settings(file) if file else {}, models, parse_overrides(overrides or []))
+    settings = merge(
+        read_settings(file) if file else {}, model_settings(target, draft), parse_overrides(overrides or [])
+    )
     build_config(settings)
     return settings

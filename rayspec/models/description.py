@@ -16,6 +16,7 @@ from rayspec.models.spec import ModelSpec
 _FAMILIES = ("llama",)
 # The other kinds change their frequencies with the sequence's length, so cached keys would go stale.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(slots=True, frozen=True)
@@ -23,6 +24,7 @@ class Description:
     spec: ModelSpec
     folder: Path
     end_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # what its makers recommend
 
 
 def describe(model: str, dtype: str = "auto") -> Description:
@@ -58,7 +60,10 @@ def describe(model: str, dtype: str = "auto") -> Description:
         rope_scale=rope_scale,
         tied_embeddings=config.tie_word_embeddings,
     )
-    return Description(spec, folder, _end_tokens(folder, raw))
+    path = folder / "generation_config.json"
+    generation = _read_json(path) if path.is_file() else {}
+    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    return Description(spec, folder, _end_tokens(raw, generation), defaults)
 
 
 def _rope(model: str, config: Any, head_size: int) -> tuple[torch.Tensor, float]:
@@ -70,10 +75,9 @@ def _rope(model: str, config: Any, head_size: int) -> tuple[torch.Tensor, float]
     return ROPE_INIT_FUNCTIONS[kind](config)
 
 
-def _end_tokens(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
-    generation = folder / "generation_config.json"
+def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
     tokens: set[int] = set()
-    for source in (config, _read_json(generation) if generation.is_file() else {}):
+    for source in configs:
         value = source.get("eos_token_id")
         tokens.update([value] if isinstance(value, int) else value or [])
     return tuple(sorted(tokens))

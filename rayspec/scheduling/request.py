@@ -27,6 +27,7 @@ class Request:
     seniority: tuple[int, int]  # priority, then arrival; lower goes first
     tokens: list[int]  # prompt and output; append-only
     stats: Stats
+    arrived: float
     proposal: list[int] = field(default_factory=list)
     target: Lane = field(default_factory=Lane)
     draft: Lane = field(default_factory=Lane)

@@ -2,11 +2,13 @@
 
 import bisect
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.scheduling.blocks import BlockPool, Lane
 from rayspec.scheduling.request import Request
+from rayspec.scheduling.totals import Totals
 
 
 @dataclass(slots=True, frozen=True)
@@ -20,12 +22,13 @@ class Limits:
 
 
 class Residency:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, totals: Totals, clock: Callable[[], float]) -> None:
         self.limits = limits
         self.target_pool = BlockPool(limits.blocks)
         self.draft_pool = BlockPool(limits.blocks if limits.draft_positions else 0)
         self.running: list[Request] = []  # most senior first
-        self.preemptions = 0
+        self._totals = totals
+        self._clock = clock
         self._waiting: list[tuple[tuple[int, int], Request]] = []  # a heap; ended requests are skipped
         self._starved = False
 
@@ -47,6 +50,9 @@ class Residency:
             return None
         if not request.stats.preemptions:
             request.stats.cached_tokens = request.target.computed
+            request.stats.queue_seconds = self._clock() - request.arrived
+            self._totals.prompt_tokens += request.stats.prompt_tokens
+            self._totals.cached_tokens += request.stats.cached_tokens
         heapq.heappop(self._waiting)
         bisect.insort(self.running, request, key=lambda each: each.seniority)
         return request
@@ -104,7 +110,7 @@ class Residency:
             self.release(junior)
             self.enqueue(junior)
             junior.stats.preemptions += 1
-            self.preemptions += 1
+            self._totals.preemptions += 1
         return True
 
     def _drop_a_proposal(self) -> bool:

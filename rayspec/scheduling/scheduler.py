@@ -1,6 +1,7 @@
 """Builds draft and verify jobs, and commits their replies."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.errors import RequestError
@@ -23,6 +24,7 @@ from rayspec.protocol import (
 )
 from rayspec.scheduling.request import Request, Text
 from rayspec.scheduling.residency import Limits, Residency
+from rayspec.scheduling.totals import Totals
 
 _DRAFT_CHUNKS = 4  # the drafter is small, so it may catch up on this many prompt chunks in one job
 
@@ -36,9 +38,11 @@ class Ticket:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, draft_length: int) -> None:
+    def __init__(self, limits: Limits, draft_length: int, clock: Callable[[], float]) -> None:
         self.limits = limits
-        self.residency = Residency(limits)
+        self.totals = Totals()
+        self._clock = clock
+        self.residency = Residency(limits, self.totals, clock)
         self.draft_length = draft_length if limits.draft_positions else 0
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self._arrivals = itertools.count()
@@ -56,7 +60,9 @@ class Scheduler:
         if submission.id in self.requests:
             raise RequestError(f"The request id {submission.id} is in use. Give each request its own.")
         seniority = submission.priority, next(self._arrivals)
-        request = Request(submission, text, seniority, list(submission.prompt), Stats(prompt_tokens=length))
+        request = Request(
+            submission, text, seniority, list(submission.prompt), Stats(prompt_tokens=length), self._clock()
+        )
         self.requests[request.id] = request
         self.residency.enqueue(request)
 
@@ -86,10 +92,12 @@ class Scheduler:
     def complete(self, ticket: Ticket, reply: Reply) -> list[Event]:
         events = []
         if isinstance(ticket.job, DraftJob) and isinstance(reply, DraftReply):
+            self.totals.draft_seconds += reply.seconds
             for request, draft_item, draft in zip(ticket.requests, ticket.job.items, reply.drafts, strict=True):
                 request.stats.draft_seconds += reply.seconds
                 self._take_draft(request, draft_item, draft)
         elif isinstance(ticket.job, VerifyJob) and isinstance(reply, VerifyReply):
+            self.totals.verify_seconds += reply.seconds
             for request, item, verdict in zip(ticket.requests, ticket.job.items, reply.verdicts, strict=True):
                 request.stats.target_seconds += reply.seconds
                 if not request.finished and (event := self._take_verdict(request, item, verdict)):
@@ -153,7 +161,9 @@ class Scheduler:
         stats.rounds += stats.generated_tokens > 0
         stats.drafted_tokens += len(request.proposal)
         stats.accepted_tokens += accepted
+        self.totals.count_proposal(len(request.proposal), accepted)
         event = request.commit(verdict)
+        self.totals.generated_tokens += len(event.token_ids)
         accepted = min(accepted, len(event.token_ids))  # a stop can cut the run short
         request.target.computed = length + accepted
         request.draft.computed += min(accepted, request.guesses_cached)

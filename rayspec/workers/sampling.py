@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rayspec.kernels.interface import Draw, Kernels
 from rayspec.kernels.noise import noise_key
-from rayspec.protocol import Logprob, Sampling
+from rayspec.protocol import Logprob, Sampling, Vocabulary
+from rayspec.workers.constraints import Constraints
 
 
 @dataclass(slots=True)
@@ -22,19 +23,25 @@ class Slot:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
         self._kernels = kernels
+        self._constraints = Constraints(vocabulary)
 
     def pick(self, logits: Tensor, slots: Sequence[Slot]) -> list[int]:
         """Each row's token, or -1 where none is allowed. Leaves the noisy scores in `logits`."""
         for index, slot in enumerate(slots):
-            sampling = slot.sampling
+            sampling, history = slot.sampling, slot.history or []
             if sampling.logit_bias:
                 _add_bias(logits[index], sampling.logit_bias)
-            if slot.history is not None and sampling.penalised:
-                _penalise(logits[index], sampling, slot.history)
-            if slot.position - sampling.prompt_length < sampling.min_tokens:
-                logits[index, [token for token in sampling.stop_token_ids if token < logits.shape[1]]] = -math.inf
+            if sampling.penalised:
+                _penalise(logits[index], sampling, history)
+            if banned := _banned(slot):
+                logits[index, [token for token in banned if token < logits.shape[1]]] = -math.inf
+            if sampling.allowed_token_ids:
+                _keep_only(logits[index], sampling.allowed_token_ids)
+            if sampling.grammar:
+                forbidden = self._constraints.forbidden(sampling, history, logits.shape[1])
+                logits[index].masked_fill_(forbidden.to(logits.device), -math.inf)
         return self._kernels.pick(logits, [_draw(slot) for slot in slots])
 
     def logprob(self, logits: Tensor, token: int, top: int) -> Logprob:
@@ -56,12 +63,27 @@ def _draw(slot: Slot) -> Draw:
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, log_min_p, key)
 
 
+def _banned(slot: Slot) -> list[int]:
+    """The end tokens before `min_tokens`, and the tokens that would complete a bad word."""
+    sampling = slot.sampling
+    early = slot.position - sampling.prompt_length < sampling.min_tokens
+    output = slot.history[sampling.prompt_length :] if slot.history and sampling.bad_words else []
+    endings = [word[-1] for word in sampling.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
+    return endings + sampling.stop_token_ids * early
+
+
 # A drafter's vocabulary can be the smaller one, so these pass over ids beyond the row.
 
 
 def _add_bias(row: Tensor, bias: dict[int, float]) -> None:
     tokens = [token for token in bias if token < len(row)]
     row[tokens] += row.new_tensor([bias[token] for token in tokens])
+
+
+def _keep_only(row: Tensor, allowed: list[int]) -> None:
+    tokens = [token for token in allowed if token < len(row)]
+    kept = row[tokens]
+    row.fill_(-math.inf)[tokens] = kept
 
 
 def _penalise(row: Tensor, sampling: Sampling, history: list[int]) -> None:

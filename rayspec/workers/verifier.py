@@ -11,7 +11,10 @@ from rayspec.protocol import Verdict, VerifyItem, VerifyJob, VerifyReply
 from rayspec.workers.sampling import Sampler, Slot
 
 _LOGIT_ROWS = 192  # held at one time; a row of a large vocabulary is over half a megabyte
-_NO_TOKEN = "No token can be picked: the settings forbid them all, or the model's logits are not finite."
+_NO_TOKEN = (
+    "No token can be picked: the settings forbid them all, the grammar is too complex, "
+    "or the model's logits are not finite."
+)
 
 
 @dataclass(slots=True)

@@ -25,7 +25,7 @@ def random_scheduler(random):
         prompt_chunk=random.choice([1, 5, 16, 64]),
         prefix_cache=random.random() < 0.8,
     )
-    return Scheduler(limits, random.choice([1, 3, 5, 20]))
+    return Scheduler(limits, random.choice([1, 3, 5, 20]), float)
 
 
 def random_submissions(random, capacity):

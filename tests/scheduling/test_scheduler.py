@@ -24,18 +24,18 @@ def finish(scheduler):
 
 def test_what_could_not_fit_alone_is_refused_on_arrival():
     with pytest.raises(RequestError, match="fit in 32"):
-        Scheduler(Limits(blocks=2, max_positions=100), 0).add(submission("a", 30, 3))
+        Scheduler(Limits(blocks=2, max_positions=100), 0, float).add(submission("a", 30, 3))
 
 
 def test_lower_priority_values_go_first_then_arrival():
-    scheduler = Scheduler(Limits(8, 100, max_running=1), 0)
+    scheduler = Scheduler(Limits(8, 100, max_running=1), 0, float)
     for name, priority in ("a", 0), ("b", -1), ("c", 0):
         scheduler.add(submission(name, priority=priority))
     assert list(finish(scheduler)) == ["b", "a", "c"]
 
 
 def test_only_the_younger_request_is_preempted():
-    scheduler = Scheduler(Limits(4, 64, 64, prefix_cache=False), 4)
+    scheduler = Scheduler(Limits(4, 64, 64, prefix_cache=False), 4, float)
     for name in "old", "young":
         scheduler.add(submission(name, 20, 40))
     stats = finish(scheduler)
@@ -43,14 +43,14 @@ def test_only_the_younger_request_is_preempted():
 
 
 def test_guesses_shrink_before_anyone_is_preempted():
-    scheduler = Scheduler(Limits(4, 64, 64, prefix_cache=False), 20)
+    scheduler = Scheduler(Limits(4, 64, 64, prefix_cache=False), 20, float)
     for name in "ab":
         scheduler.add(submission(name, 10, 22))
     assert [(each.preemptions, each.accepted_tokens > 0) for each in finish(scheduler).values()] == [(0, True)] * 2
 
 
 def test_a_salt_keeps_prefixes_apart():
-    scheduler = Scheduler(Limits(16, 100, max_running=1), 0)
+    scheduler = Scheduler(Limits(16, 100, max_running=1), 0, float)
     for name, salt in ("first", ""), ("salted", "x"), ("same", ""):
         scheduler.add(submission(name, 40, cache_salt=salt))
     assert [each.cached_tokens for each in finish(scheduler).values()] == [0, 0, 32]

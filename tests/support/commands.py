@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import signal
 import subprocess
 import sys
 
@@ -18,13 +19,20 @@ def run(*arguments, env=None, seconds=240, program=RAYSPEC, **options):
     )
 
 
+def _hear_interrupts():
+    """A test run in a shell's background inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Started:
     """A command in the background, whose descendants can be found even after it has gone."""
 
     def __init__(self, *arguments, env=None, program=RAYSPEC, **options):
         self._seen = set()
         environment = os.environ | (env or {})
-        self.process = subprocess.Popen([*program, *map(str, arguments)], env=environment, **options)
+        self.process = subprocess.Popen(
+            [*program, *map(str, arguments)], env=environment, preexec_fn=_hear_interrupts, **options
+        )
         self._root = psutil.Process(self.process.pid)
 
     def family(self):

@@ -1,6 +1,7 @@
 """The real scheduler and workers in one process, without Ray."""
 
 import functools
+import time
 from collections import defaultdict
 
 from transformers import AutoTokenizer
@@ -8,6 +9,7 @@ from transformers import AutoTokenizer
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe
 from rayspec.outputs import join, piece_of
+from rayspec.pairing import vocabulary_of
 from rayspec.params import SamplingParams
 from rayspec.prompts import PromptEncoder
 from rayspec.protocol import DraftJob, decode, encode
@@ -30,7 +32,7 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def encoder(model):
     found = describe(model)
     tokenizer = AutoTokenizer.from_pretrained(found.folder)
-    return PromptEncoder(tokenizer, len(tokenizer), found.end_tokens, POSITIONS)
+    return PromptEncoder(tokenizer, len(tokenizer), vocabulary_of(tokenizer, found.end_tokens), POSITIONS)
 
 
 @functools.cache
@@ -44,13 +46,13 @@ class Rig:
     def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", **limits):
         self.encoder = encoder(target)
         model = decoder(target, "target", False, dtype)
-        self.verifier = Verifier(model, Sampler(model.kernels))
+        self.verifier = Verifier(model, Sampler(model.kernels, self.encoder.vocabulary))
         self.drafter = draft
         if isinstance(draft, str):
             model = decoder(draft, "draft", int8, dtype)
-            self.drafter = Drafter(model, Sampler(model.kernels))
+            self.drafter = Drafter(model, Sampler(model.kernels, self.encoder.vocabulary))
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
-        self.scheduler = Scheduler(Limits(**defaults | limits), length)
+        self.scheduler = Scheduler(Limits(**defaults | limits), length, time.monotonic)
 
     def stream(self, prompts, params):
         """Each prompt's pieces."""

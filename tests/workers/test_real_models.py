@@ -72,7 +72,7 @@ def test_a_stop_string_inside_a_run_cuts_text_ids_and_logprobs_alike(rig, counti
 
 
 def test_logprobs_of_accepted_corrected_and_bonus_tokens_match_transformers():
-    output = Rig(SMALL, SMALL, 4, int8=True, dtype="float32").one("Once upon a time", max_tokens=64, logprobs=5)
+    output = Rig(SMALL, MEDIUM, 3, int8=True, dtype="float32").one("def fib(n):", max_tokens=32, logprobs=5)
     oracle = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32).requires_grad_(False)
     rows = oracle(torch.tensor([output.prompt_token_ids + output.token_ids])).logits[0].log_softmax(1)
     for row, ours in zip(rows[len(output.prompt_token_ids) - 1 : -1], output.logprobs, strict=True):

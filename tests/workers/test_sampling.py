@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarpe
 
 from rayspec import EngineError
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.protocol import Sampling
+from rayspec.protocol import Sampling, Vocabulary
 from rayspec.workers.sampling import Sampler, Slot
 from tests.support import tiny
 from tests.support.rig import Rig
@@ -31,7 +31,7 @@ def test_truncation_keeps_what_transformers_keeps():
     expected = logits / 0.8
     for warper in TopKLogitsWarper(60), TopPLogitsWarper(0.85), MinPLogitsWarper(0.03):
         expected = warper(None, expected)
-    Sampler(NativeKernels(1)).pick(logits, [Slot(Sampling(1, 0, 0.8, 60, 0.85, 0.03), 0, None)] * 8)
+    Sampler(NativeKernels(1), Vocabulary("", ())).pick(logits, [Slot(Sampling(1, 0, 0.8, 60, 0.85, 0.03), 0, None)] * 8)
     assert torch.equal(logits.isfinite(), expected.isfinite())
 
 

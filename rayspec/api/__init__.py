@@ -1,0 +1,1 @@
+"""OpenAI's request and response formats, shared by the server and batch files."""

@@ -1,0 +1,82 @@
+"""Turns one answer's pieces into OpenAI choices. An unstreamed answer is a stream of one piece."""
+
+import uuid
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+from rayspec.api.logprobs import LogprobWriter
+from rayspec.api.requests import Generation
+from rayspec.api.tool_parsers import ToolParser
+from rayspec.outputs import Output
+from rayspec.protocol import Logprob, Vocabulary
+
+
+class Choice(ABC):
+    def __init__(self, request: Generation, vocabulary: Vocabulary) -> None:
+        self._request = request
+        self._vocabulary = vocabulary
+        self._first = True
+
+    def write(self, index: int, piece: Output) -> dict[str, Any]:
+        choice = {"index": index, "finish_reason": piece.finish_reason, "logprobs": None} | self._fields(piece)
+        if self._request.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+            if self._first:
+                choice["prompt_token_ids"] = piece.prompt_token_ids
+        if piece.prompt_logprobs is not None and self._request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(piece.prompt_logprobs)
+        if piece.finish_reason:
+            choice["seed"] = piece.seed
+        self._first = False
+        return choice
+
+    @abstractmethod
+    def _fields(self, piece: Output) -> dict[str, Any]: ...
+
+    @cached_property
+    def _logprobs(self) -> LogprobWriter:
+        return LogprobWriter(self._vocabulary, self._request.return_tokens_as_token_ids)
+
+
+class CompletionChoice(Choice):
+    def __init__(self, request: Generation, vocabulary: Vocabulary, echo: str | None) -> None:
+        super().__init__(request, vocabulary)
+        self._echo = echo
+
+    def _fields(self, piece: Output) -> dict[str, Any]:
+        text, tokens = piece.text, piece.token_ids
+        logprobs: list[Logprob | None] = [*(piece.logprobs or [])]
+        if self._first and self._echo is not None:
+            text, tokens = self._echo + text, piece.prompt_token_ids + tokens
+            logprobs = [None, *(piece.prompt_logprobs or []), *logprobs]
+        if piece.logprobs is None:
+            return {"text": text}
+        return {"text": text, "logprobs": self._logprobs.for_completion(tokens, logprobs)}
+
+
+class ChatChoice(Choice):
+    def __init__(
+        self, request: Generation, vocabulary: Vocabulary, parser: ToolParser | None, max_calls: int | None
+    ) -> None:
+        super().__init__(request, vocabulary)
+        self._parser = parser
+        self._max_calls = max_calls
+        self._calls = 0
+
+    def _fields(self, piece: Output) -> dict[str, Any]:
+        streamed = self._request.stream
+        content, calls = self._parser.feed(piece.text, bool(piece.finish_reason)) if self._parser else (piece.text, [])
+        message: dict[str, Any] = {"role": "assistant"} if self._first else {}
+        message["content"] = content or (None if calls else "")
+        for call in calls[: self._max_calls and self._max_calls - self._calls]:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry | ({"index": self._calls} if streamed else {}))
+            self._calls += 1
+        fields: dict[str, Any] = {"delta" if streamed else "message": message}
+        if self._calls and piece.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
+        if piece.logprobs is not None:
+            fields["logprobs"] = self._logprobs.for_chat(piece.logprobs)
+        return fields

@@ -1,0 +1,109 @@
+"""Runs a batch file through an engine."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from tqdm import tqdm
+
+from rayspec.api.errors import ApiError
+from rayspec.api.service import Service
+from rayspec.batch.ledger import Ledger
+from rayspec.batch.lines import Line, body_of
+from rayspec.batch.resume import resume
+from rayspec.batch.storage import OutputFile, open_input
+from rayspec.config import Config
+from rayspec.connection import Connection
+from rayspec.errors import ConfigError, EngineError, RayspecError
+from rayspec.launch import launch
+from rayspec.records import read_records
+
+_BATCHES_AHEAD = 2  # lines in flight, in full batches: enough that the engine never waits
+
+
+@dataclass(slots=True)
+class BatchJob:
+    source: str
+    destination: str
+    config: Config
+    defaults: dict[str, Any]  # sampling fields for the lines that lack them
+    served_names: list[str]
+    _failed: int = 0
+
+    def run(self, address: str | None) -> None:
+        with contextlib.ExitStack() as undo:
+            file = undo.enter_context(open_input(self.source))
+            ledger = undo.enter_context(contextlib.closing(Ledger()))
+            self._survey(file, ledger)
+            output = undo.enter_context(contextlib.closing(OutputFile(self.destination, self.source)))
+            resume(output, ledger, self._run_id)
+            if ledger.answered < ledger.total:
+                connection = undo.enter_context(
+                    contextlib.closing(Connection(launch(self.config, address, True, undo)))
+                )
+                redraw = 0.2 if sys.stderr.isatty() else 10
+                with tqdm(total=ledger.total, initial=ledger.answered, unit="line", mininterval=redraw) as bar:
+                    asyncio.run(self._answer_all(self._unanswered(file, ledger), connection, output, bar))
+        answered = ledger.total - ledger.answered - self._failed
+        summary = f"{answered} answered, {self._failed} failed, {ledger.answered} done before"
+        print(f"{self.destination}: {summary}", file=sys.stderr)
+
+    @property
+    def _run_id(self) -> str:
+        """Equal for runs whose answers belong in one file. The drafter cannot change an answer."""
+        return hashlib.sha256(
+            json.dumps([self.config.target_model, self.defaults], sort_keys=True).encode()
+        ).hexdigest()[:12]
+
+    def _survey(self, file: IO[bytes], ledger: Ledger) -> None:
+        """Count the lines, and refuse a file of which no line could be answered."""
+        served, usable, other, problem = (None, "", self.config.target_model, *self.served_names), False, None, None
+        for record in read_records(file, self.source):
+            ledger.add(record)
+            model = body_of(record).get("model")
+            usable |= model in served and not record.error
+            other = other or (None if model in served else model)
+            problem = problem or (record.error and f"line {record.line}: {record.error}")
+        if other and not usable:
+            raise ConfigError(
+                f"{self.source} asks for the model {other}, and the target is {self.config.target_model}. "
+                f"Give --target {other}, or --served-model-name {other} to answer with this one."
+            )
+        if not usable:
+            raise ConfigError(f"{self.source} has no requests ({problem or 'it is empty. Write one object a line'}).")
+
+    def _unanswered(self, file: IO[bytes], ledger: Ledger) -> Iterator[Line]:
+        for number, record in enumerate(read_records(file, self.source), 1):
+            try:
+                line = ledger.unanswered(number, record)
+            except LookupError:
+                raise ConfigError(f"{self.source} changed while it was read. Run the command again to go on.") from None
+            if line:
+                yield line
+
+    async def _answer_all(self, lines: Iterator[Line], connection: Connection, output: OutputFile, bar: Any) -> None:
+        service = Service(connection.launched, self.served_names)
+
+        async def work() -> None:
+            for line in lines:
+                outcome = await self._answer(line, service, connection)
+                output.append(line.result(self._run_id, outcome))
+                self._failed += isinstance(outcome, ApiError)
+                bar.update()
+
+        await asyncio.gather(*(work() for _ in range(_BATCHES_AHEAD * connection.launched.capacity)))
+
+    async def _answer(self, line: Line, service: Service, connection: Connection) -> dict[str, Any] | ApiError:
+        try:
+            url, body = line.request(self.defaults)
+            call = service.routes[url](body)
+            return call.response([each async for each in connection.apieces(call.submissions)])
+        except RayspecError as error:
+            if isinstance(error, EngineError) and (cause := (await connection.status()).error):
+                raise EngineError(f"{cause} The finished lines are saved: run the command again to go on.") from None
+            return ApiError.of(error)

@@ -1,0 +1,150 @@
+"""Opens a batch's input, and appends to its output, at a path or a storage URI."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from rayspec.errors import ConfigError, RayspecError
+
+_UPLOAD_SECONDS = 30
+_UPLOAD_SHARE = 0.05  # of the time, at most
+
+
+@contextlib.contextmanager
+def _explained(doing: str, location: str) -> Iterator[None]:
+    try:
+        yield
+    except RayspecError:
+        raise
+    except Exception as error:  # each storage library has errors of its own
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        advice = "Check the URI and the credentials." if "://" in location else "Check the path and the free space."
+        raise ConfigError(f"Cannot {doing} {location}: {cause}. {advice}") from error
+
+
+def _locate(location: str) -> tuple[Any, str]:
+    """The file system, or None for the local one, and the path in it."""
+    if "://" not in location:
+        return None, os.path.realpath(os.path.expanduser(location))
+    store, path = fsspec.url_to_fs(location)
+    return (None, os.path.realpath(path)) if isinstance(store, LocalFileSystem) else (store, path)
+
+
+def open_input(location: str) -> IO[bytes]:
+    """The input is read twice, so a remote one or a pipe is copied to a temporary file."""
+    with _explained("read", location):
+        store, path = _locate(location)
+        if store is None and os.path.isfile(path) and not path.endswith(".gz"):
+            return open(path, "rb")
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with (store or LocalFileSystem()).open(
+            path if os.path.exists(path) or store else location, "rb", compression="infer"
+        ) as file:
+            shutil.copyfileobj(file, copy)
+        return copy
+
+
+class OutputFile:
+    """Object stores cannot append, so a remote output is a local copy that is uploaded now and then."""
+
+    def __init__(self, location: str, source: str) -> None:
+        self.location = location
+        with _explained("write", location):
+            self._store, self._path = _locate(location)
+            if self._path == _locate(source)[1]:
+                raise ConfigError(f"{location} is the input. Choose another name for the output.")
+            self._file = self._download() if self._store else self._open_local()
+        self._next_upload, self._changed = time.monotonic() + _UPLOAD_SECONDS, False
+
+    def lines(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return iter(lambda: self._file.readline(1 << 30), b"")
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        """In one step, so that a kill leaves either the old content or the new."""
+        with _explained("write", self.location):
+            folder = None if self._store else os.path.dirname(self._path)
+            descriptor, name = tempfile.mkstemp(dir=folder, prefix=".rayspec-")
+            fresh = open(descriptor, "a+b")  # noqa: SIM115
+            try:
+                fresh.writelines(lines)
+                fresh.flush()
+                if not self._store:
+                    self._lock(fresh)
+                    shutil.copymode(self._path, name)
+                    os.replace(name, self._path)
+            finally:
+                Path(name).unlink(missing_ok=True)
+        self._file.close()
+        self._file, self._changed = fresh, True
+
+    def append(self, line: bytes) -> None:
+        with _explained("write", self.location):
+            self._file.seek(0, os.SEEK_END)
+            self._file.write(line)
+            self._file.flush()
+        self._changed = True
+        if time.monotonic() > self._next_upload:
+            self._save()
+
+    def close(self) -> None:
+        try:
+            self._save()
+        finally:
+            with contextlib.suppress(OSError):  # a write that failed is tried again here
+                self._file.close()
+
+    def _save(self) -> None:
+        began = time.monotonic()
+        with _explained("write", self.location):
+            if self._changed and self._store:
+                self._upload(self._file)
+            elif self._changed:
+                os.fsync(self._file.fileno())
+        self._changed = False
+        self._next_upload = time.monotonic() + max(_UPLOAD_SECONDS, (time.monotonic() - began) / _UPLOAD_SHARE)
+
+    def _upload(self, file: IO[bytes]) -> None:
+        file.seek(0)
+        with self._store.open(f"{self._path}.part", "wb") as remote:
+            shutil.copyfileobj(file, remote)
+        self._store.mv(f"{self._path}.part", self._path)
+
+    def _download(self) -> IO[bytes]:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        if self._store.exists(self._path):
+            with self._store.open(self._path, "rb") as remote:
+                shutil.copyfileobj(remote, copy)
+        else:
+            self._upload(copy)  # find out now whether it can be written
+        return copy
+
+    def _open_local(self) -> IO[bytes]:
+        if "runtime_resources" in Path(self._path).parts:
+            raise ConfigError(
+                f"{self.location} is inside this Ray job's temporary folder, and would vanish with it. "
+                "Give an absolute path on shared storage, or a URI such as s3://bucket/results.jsonl."
+            )
+        if os.path.exists(self._path) and not os.path.isfile(self._path):
+            raise ConfigError(f"{self.location} is not a regular file. Give a file, which a rerun can resume.")
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        file = open(self._path, "a+b")  # noqa: SIM115
+        self._lock(file)
+        return file
+
+    def _lock(self, file: IO[bytes]) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another run is writing {self.location}. Wait for it, or choose another name.") from None
+        except OSError:
+            pass  # some network file systems have no locks

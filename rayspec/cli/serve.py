@@ -1,0 +1,31 @@
+"""`rayspec serve`."""
+
+from typing import Annotated
+
+import typer
+
+from rayspec.cli import options
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(help="Clients must send it. Default: RAYSPEC_API_KEY.")] = None,
+    served_model_name: options.ServedNames = None,
+    max_queued: Annotated[int | None, typer.Option(help="Waiting requests before 429. Default: 256.")] = None,
+    config: options.ConfigFile = None,
+    target: options.Target = None,
+    draft: options.Draft = None,
+    overrides: options.Overrides = None,
+    address: options.Address = None,
+) -> None:
+    """Serve the OpenAI API."""
+    from rayspec.config import build_config
+
+    settings = build_config(options.settings_from(config, target, draft, overrides))
+
+    from rayspec.serve.deployment import read_options
+    from rayspec.serve.standalone import run_server
+
+    given = {"api_key": api_key, "served_model_name": served_model_name, "max_queued": max_queued}
+    run_server(settings, address, host, port, read_options({k: v for k, v in given.items() if v is not None}))

@@ -1,0 +1,74 @@
+"""A process's link to a running engine: submissions in, pieces out."""
+
+import asyncio
+import contextlib
+import queue
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, Self
+
+from rayspec.actors.calls import result, results
+from rayspec.actors.client import Client
+from rayspec.actors.coordinator import Status
+from rayspec.launch import Launched
+from rayspec.outputs import Output, piece_of
+from rayspec.protocol import Event, Submission
+
+_ASK_SECONDS = 60
+_STATUS_SECONDS = 10
+
+
+class Connection:
+    def __init__(self, launched: Launched) -> None:
+        self.launched = launched
+        self.encoder = launched.encoder
+        self._client = Client(launched.actor)
+
+    def pieces(self, submissions: list[Submission]) -> Generator[tuple[int, Output], None, None]:
+        """Each piece with its submission's index. Closing the generator aborts what is unfinished."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with _Batch(self._client, submissions) as batch:
+            self._client.submit(submissions, events.put)
+            while batch.unfinished:
+                yield batch.read(events.get())  # the client's time limits bound this wait
+
+    async def apieces(self, submissions: list[Submission]) -> AsyncGenerator[tuple[int, Output], None]:
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def listen(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with _Batch(self._client, submissions) as batch:
+            self._client.submit(submissions, listen)
+            while batch.unfinished:
+                yield batch.read(await events.get())
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        return result(getattr(self.launched.actor, method).remote(*arguments), _ASK_SECONDS, "answering")
+
+    async def status(self) -> Status:
+        return (await results([self.launched.actor.status.remote()], _STATUS_SECONDS, "reporting its health"))[0]
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class _Batch:
+    """The requests of one call. Those unfinished when the call ends are aborted."""
+
+    def __init__(self, client: Client, submissions: list[Submission]) -> None:
+        self._client = client
+        self.unfinished = {submission.id: (index, submission) for index, submission in enumerate(submissions)}
+
+    def read(self, event: Event) -> tuple[int, Output]:
+        index, submission = self.unfinished[event.request_id]
+        if event.finish_reason:
+            del self.unfinished[event.request_id]
+        return index, piece_of(submission, event)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.abort(list(self.unfinished))

@@ -1,0 +1,66 @@
+"""The actor API: a drafter and a target, with no scheduler between them."""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import ray
+
+from rayspec.actors.sequences import DraftActor, TargetActor
+from rayspec.config import Model, build_config, model_settings
+from rayspec.errors import ConfigError, RequestError
+from rayspec.launch import launch
+from rayspec.params import SamplingParams
+from rayspec.prompts import Prompt
+from rayspec.protocol import TokenSequence
+
+_SECTIONS = {"timeouts"}
+_ENGINE_ONLY = {"stop", "logprobs", "prompt_logprobs", "priority", "include_stop_str_in_output", "skip_special_tokens"}
+
+
+class ModelActors:
+    """`draft` and `target` are Ray actor handles; see `DraftActor.propose` and `TargetActor.verify`."""
+
+    def __init__(
+        self,
+        target: Model | None = None,
+        draft: Model | None = None,
+        *,
+        address: str | None = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
+        config = build_config(settings, model_settings(target, draft))
+        if unused := set(settings) - _SECTIONS:
+            raise ConfigError(
+                f"ModelActors has no scheduler, so {min(unused)} has no effect. Remove it, or use Engine."
+            )
+        with contextlib.ExitStack() as undo:
+            launched = launch(config, address, progress, undo, owner=TargetActor)
+            self._encoder = launched.encoder
+            self.target: Any = launched.actor
+            self.draft: Any = ray.remote(DraftActor).options(num_cpus=0).remote(self.target.group.remote())
+            undo.callback(lambda actor: ray.is_initialized() and ray.kill(actor), self.draft)
+            self._finalizer = weakref.finalize(self, undo.pop_all().close)
+
+    def sequence(self, prompt: Prompt, params: SamplingParams | None = None) -> TokenSequence:
+        """Start a sequence from a text, token ids or a conversation."""
+        params = params or SamplingParams()
+        if unused := _ENGINE_ONLY & set(params.model_dump(exclude_defaults=True)):
+            raise RequestError(f"The actors deal in token ids alone and cannot honour {min(unused)}. Use Engine.")
+        submission = self._encoder.submission(self._encoder.encode(prompt), params)
+        return TokenSequence(submission.id, submission.prompt, submission.sampling, submission.max_tokens)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        self._encoder.require_known("tokens", tokens)
+        return self._encoder.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,93 @@
+"""The Serve deployment, and the builder that `serve run` and `serve deploy` call."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, ValidationError, field_validator
+from ray import serve
+
+from rayspec.config import Config, build_config, merge, parse_overrides, read_settings
+from rayspec.connection import Connection
+from rayspec.errors import ConfigError
+from rayspec.launch import Launched, attach, launch
+from rayspec.serve.gate import Gate, digest
+from rayspec.serve.routes import build_routes
+from rayspec.validation import Strict, explain
+
+# Overload is answered by our own gate, with OpenAI's body. Serve's default of 5 would cap the batch.
+_SERVE_REQUEST_LIMIT = 100_000
+_ATTACH_SECONDS = 3600
+
+
+class ServerOptions(Strict):
+    api_key: Annotated[str, Field(min_length=1)] | None = None
+    served_model_name: list[str] = Field(default_factory=list)
+    max_queued: NonNegativeInt = 256
+    engine: str | None = None  # a named engine to serve, in place of settings
+    config: str | None = None
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class _Server:
+    """`source` is the settings of an engine to start, a running engine's name, or the engine itself."""
+
+    async def __init__(  # type: ignore[misc]
+        self, source: Config | str | Launched, names: list[str], key: bytes | None, max_queued: int
+    ) -> None:
+        with contextlib.ExitStack() as undo:
+            if isinstance(source, Config):
+                source = await asyncio.to_thread(launch, source, None, False, undo)
+            elif isinstance(source, str):
+                source = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
+            connection = Connection(source)
+            undo.callback(connection.close)
+            self._routes = build_routes(connection, names, Gate(key, source.capacity + max_queued))
+            self._undo = undo.pop_all()
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._routes
+
+    def __del__(self) -> None:
+        if hasattr(self, "_undo"):
+            self._undo.close()
+
+
+def build_app(args: Mapping[str, Any]) -> Any:
+    """`args` holds the server's options and the engine's settings, nested or as `key.path`."""
+    own = {key: value for key, value in args.items() if key in ServerOptions.model_fields}
+    dotted = [f"{key}={value}" for key, value in args.items() if "." in key or (key == "replicas")]
+    nested = {key: value for key, value in args.items() if key not in own and "." not in key}
+    options = read_options(own)
+    if options.engine:
+        if nested or dotted or options.config:
+            raise ConfigError(f"The engine {options.engine!r} has its settings already. Give either it or settings.")
+        return bind(options.engine, options)
+    settings = merge(read_settings(options.config) if options.config else {}, nested, parse_overrides(dotted))
+    return bind(build_config(settings, also=ServerOptions.model_fields), options)
+
+
+def read_options(given: Mapping[str, Any]) -> ServerOptions:
+    try:
+        return ServerOptions.model_validate({"api_key": os.environ.get("RAYSPEC_API_KEY") or None, **given})
+    except ValidationError as error:
+        raise ConfigError(explain(error, ServerOptions)) from None
+
+
+def bind(source: Config | str | Launched, options: ServerOptions) -> Any:
+    deployment = serve.deployment(
+        serve.ingress()(_Server),
+        name="rayspec",
+        max_ongoing_requests=_SERVE_REQUEST_LIMIT,
+        graceful_shutdown_timeout_s=600,
+        ray_actor_options={"num_cpus": 0},
+        logging_config={"enable_access_log": False},
+    )
+    key = digest(options.api_key) if options.api_key else None
+    return deployment.bind(source, options.served_model_name, key, options.max_queued)

@@ -1,0 +1,56 @@
+"""Who gets in: the API key, the size of a body, and the bounded queue."""
+
+import contextlib
+import hashlib
+import hmac
+import os
+from collections.abc import Iterator
+
+from starlette.requests import Request
+
+from rayspec.api.errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+
+
+def digest(key: str) -> bytes:
+    """What is kept of a key, so that Ray's records of the deployment do not hold it."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+class Gate:
+    def __init__(self, key: bytes | None, max_sequences: int) -> None:
+        local_key = os.environ.get("RAYSPEC_API_KEY")  # a cluster may give the secret to its nodes alone
+        self._key = key or (digest(local_key) if local_key else None)
+        self._max_sequences = max_sequences
+        self._sequences = 0
+
+    def authenticate(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(digest(key.strip()), self._key)):
+            raise ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
+
+    async def read(self, request: Request) -> bytes:
+        declared, body = request.headers.get("content-length", ""), bytearray()
+        if not declared.isdigit() or int(declared) <= MAX_BODY_BYTES:
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    break
+            else:
+                return bytes(body)
+        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Split the request.", "body_too_large")
+
+    def require_room(self) -> None:
+        if self._sequences >= self._max_sequences:
+            raise ApiError(429, "The server's queue is full. Try again shortly, or raise --max-queued.", "queue_full")
+
+    @contextlib.contextmanager
+    def holding(self, sequences: int) -> Iterator[None]:
+        """A call gets in whole while there is any room, so that a large one is not refused for ever."""
+        self.require_room()
+        self._sequences += sequences
+        try:
+            yield
+        finally:
+            self._sequences -= sequences

@@ -1,0 +1,152 @@
+"""Prometheus metrics, under vLLM's names with the prefix `rayspec:`.
+
+Counts of tokens and of cache use are the engine's. Latencies are those of this server's own requests.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from rayspec.actors.coordinator import Status
+from rayspec.errors import RayspecError
+from rayspec.outputs import Output
+from rayspec.protocol import Stats
+
+_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+_INTER_TOKEN = "inter_token_latency_seconds"
+
+
+def _decode_seconds(stats: Stats) -> float:
+    return stats.total_seconds - stats.first_token_seconds
+
+
+_PER_REQUEST: dict[str, tuple[str, Callable[[Stats], float]]] = {
+    "time_to_first_token_seconds": ("From arrival to the first token.", lambda s: s.first_token_seconds),
+    "e2e_request_latency_seconds": ("From arrival to the last token.", lambda s: s.total_seconds),
+    "request_queue_time_seconds": ("From arrival to admission.", lambda s: s.queue_seconds),
+    "request_prefill_time_seconds": (
+        "From admission to the first token.",
+        lambda s: s.first_token_seconds - s.queue_seconds,
+    ),
+    "request_decode_time_seconds": ("From the first token to the last.", _decode_seconds),
+    "request_time_per_output_token_seconds": (
+        "Decoding time over the tokens after the first.",
+        lambda s: _decode_seconds(s) / max(1, s.generated_tokens - 1),
+    ),
+    "request_prompt_tokens": ("A request's prompt tokens.", lambda s: s.prompt_tokens),
+    "request_generation_tokens": ("A request's generated tokens.", lambda s: s.generated_tokens),
+}
+
+
+class Metrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._status: Status | None = None
+        registry = self._registry = CollectorRegistry()
+        registry.register(self)
+        meanings = {name: meaning for name, (meaning, _) in _PER_REQUEST.items()}
+        self._histograms = {
+            name: Histogram(
+                f"rayspec:{name}",
+                meaning,
+                ["model_name"],
+                registry=registry,
+                buckets=_TOKENS if name.endswith("tokens") else _SECONDS,
+            ).labels(model)
+            for name, meaning in (
+                meanings | {_INTER_TOKEN: "Between a request's pieces; one can hold several tokens."}
+            ).items()
+        }
+        ends = Counter(
+            "rayspec:request_success", "Ended requests.", ["model_name", "finished_reason"], registry=registry
+        )
+        self._ends = {reason: ends.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
+
+    @contextlib.contextmanager
+    def watching(self, requests: int) -> Iterator[Callable[[int, Output], None]]:
+        """Gives the function to call with each piece of one call's requests."""
+        latest: dict[int, float | None] = dict.fromkeys(range(requests))
+
+        def observe(index: int, piece: Output) -> None:
+            before, now = latest[index], time.perf_counter()
+            latest[index] = now
+            if before is not None:
+                self._histograms[_INTER_TOKEN].observe(now - before)
+            if piece.stats and piece.finish_reason:
+                del latest[index]
+                self._ends[piece.finish_reason].inc()
+                for name, (_, read) in _PER_REQUEST.items():
+                    self._histograms[name].observe(read(piece.stats))
+
+        reason = "abort"
+        try:
+            yield observe
+        except RayspecError:
+            reason = "error"
+            raise
+        finally:
+            self._ends[reason].inc(len(latest))
+
+    def render(self, status: Status | None) -> bytes:
+        """`status` is None if the engine did not answer."""
+        self._status = status
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield self._family(
+            GaugeMetricFamily, "healthy", "1 if the engine can serve.", bool(status and not status.error)
+        )
+        if status is None:
+            return
+        for gauge in _gauges(status):
+            yield self._family(GaugeMetricFamily, *gauge)
+        for counter in _counters(status):
+            yield self._family(CounterMetricFamily, *counter)
+        name = "rayspec:spec_decode_num_accepted_tokens_per_pos"
+        by_position = CounterMetricFamily(
+            name, "Accepted guesses by place in a draft.", labels=["model_name", "position"]
+        )
+        for position, accepted in enumerate(status.totals.accepted_by_position):
+            by_position.add_metric([self._model, str(position)], accepted)
+        yield by_position
+
+    def _family(
+        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: float
+    ) -> Metric:
+        family = kind(f"rayspec:{name}", meaning, labels=["model_name"])
+        family.add_metric([self._model], value)
+        return family
+
+
+def _gauges(status: Status) -> list[tuple[str, str, float]]:
+    return [
+        ("num_requests_running", "Requests that hold KV blocks.", status.running),
+        ("num_requests_waiting", "Requests in the queue.", status.waiting),
+        (
+            "kv_cache_usage_perc",
+            "The share of the target's cache that requests hold, up to 1.",
+            status.target_cache_usage,
+        ),
+        ("draft_kv_cache_usage_perc", "The same for the drafter's cache.", status.draft_cache_usage),
+    ]
+
+
+def _counters(status: Status) -> list[tuple[str, str, float]]:
+    totals = status.totals
+    return [
+        ("prompt_tokens", "Prompt tokens.", totals.prompt_tokens),
+        ("generation_tokens", "Generated tokens.", totals.generated_tokens),
+        ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", totals.prompt_tokens),
+        ("prefix_cache_hits", "Prompt tokens found there.", totals.cached_tokens),
+        ("num_preemptions", "Times that a request lost its KV blocks.", totals.preemptions),
+        ("spec_decode_num_drafts", "Drafts that were verified.", totals.drafts),
+        ("spec_decode_num_draft_tokens", "Guesses that were verified.", totals.drafted_tokens),
+        ("spec_decode_num_accepted_tokens", "Guesses that were accepted.", sum(totals.accepted_by_position)),
+        ("draft_busy_seconds", "Time in draft jobs.", totals.draft_seconds),
+        ("verify_busy_seconds", "Time in the target's jobs.", totals.verify_seconds),
+    ]

@@ -1,0 +1,96 @@
+"""Sends a call's answer, whole or as server-sent events, for as long as the client listens."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from rayspec.api.call import Call
+from rayspec.api.errors import ApiError
+from rayspec.errors import RayspecError
+from rayspec.outputs import Output
+
+_KEEP_ALIVE_SECONDS = 15
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    headers = {"retry-after": "1"} if status in (429, 503) else {"www-authenticate": "Bearer"} if status == 401 else {}
+    return Response(_encode(body), status, headers, "application/json")
+
+
+def error_response(error: RayspecError) -> Response:
+    refusal = ApiError.of(error)
+    return json_response(refusal.body(), refusal.status)
+
+
+class CallResponse(Response):
+    """Headers wait for the first token, or the first keep-alive, so that an early failure gets its own status."""
+
+    def __init__(self, call: Call, pieces: AsyncGenerator[tuple[int, Output], None]) -> None:
+        super().__init__()
+        self._call = call
+        self._pieces = pieces
+        self._started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Serve cancels a handler whose client has gone, but has lost that signal in races. So listen as well.
+        tasks = [asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(_hang_up(receive))]
+        if self._call.request.stream:
+            tasks.append(asyncio.create_task(self._keep_alive(send)))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with contextlib.aclosing(self._pieces) as pieces:
+                if not self._call.request.stream:
+                    body = await asyncio.to_thread(self._call.response, [each async for each in pieces])
+                    await json_response(body)(scope, receive, send)
+                    return
+                async for index, piece in pieces:
+                    await self._send(send, b"".join(map(_event, self._call.chunks(index, piece))))
+        except RayspecError as error:
+            if not self._started:
+                await error_response(error)(scope, receive, send)
+                return
+            await self._send(send, _event(ApiError.of(error).body()))
+        await self._send(send, b"data: [DONE]\n\n", last=True)
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            await self._send(send, b": keep-alive\n\n")
+
+    async def _send(self, send: Send, data: bytes, last: bool = False) -> None:
+        if not self._started:
+            self._started = True
+            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        if data:
+            await send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _event(body: Any) -> bytes:
+    return b"data: " + _encode(body) + b"\n\n"
+
+
+def _encode(body: Any) -> bytes:
+    """ASCII only: some clients take U+2028 for the end of a line."""
+    return json.dumps(body, separators=(",", ":")).encode()
