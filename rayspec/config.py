@@ -138,9 +138,9 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         advice = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
         raise ConfigError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.{advice}") from None
-    if len(documents) > 1 or not all(isinstance(each, dict) for each in documents):
+    if len(documents) != 1 or not all(isinstance(each, dict) for each in documents):
         raise ConfigError(f"{path} must hold one YAML mapping, with sections such as `target:` and `draft:`.")
-    return documents[0] if documents else {}
+    return documents[0]
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

@@ -1,0 +1,75 @@
+"""Hang-ups, overload and failures."""
+
+import http.client
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.server import KEY, serving
+from tests.support.waiting import eventually
+
+ENDLESS = {"prompt": "the", "max_tokens": 65000, "ignore_eos": True}
+
+
+def send(server, **body):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    connection.request("POST", "/v1/completions", json.dumps(ENDLESS | body), {"Authorization": f"Bearer {KEY}"})
+    return connection
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hang_up_frees_a_request_running_or_queued(server, stream):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    running = send(server, n=8, stream=stream)
+    eventually(lambda: server.metric("num_requests_running") == 8)
+    queued = send(server, stream=stream)
+    eventually(lambda: server.metric("num_requests_waiting") == 1)
+    queued.close()
+    eventually(lambda: server.metric("num_requests_waiting") == 0, 10)
+    running.close()
+    eventually(server.idle, 10)
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 9
+
+
+def test_a_full_queue_answers_429_and_then_recovers(server):
+    filling = send(server, n=32)
+    eventually(lambda: server.metric("num_requests_waiting") == 24)
+    status, headers, text = server.request("/v1/completions", {"prompt": "a", "stream": True})
+    assert (status, headers["retry-after"], json.loads(text)["error"]["type"]) == (429, "1", "rate_limit_error")
+    filling.close()
+    eventually(server.idle)
+    assert server.request("/v1/completions", {"prompt": "a"})[0] == 200
+
+
+def test_two_hundred_clients_are_each_answered_or_refused(server):
+    body = ENDLESS | {"max_tokens": 100, "seed": 1}
+    with ThreadPoolExecutor(200) as pool:
+        replies = list(pool.map(lambda _: server.request("/v1/completions", body), range(200)))
+    answers = [json.loads(text)["choices"][0]["text"] for status, _, text in replies if status == 200]
+    assert {status for status, *_ in replies} <= {200, 429}
+    assert len(answers) >= 32 and len(set(answers)) == 1
+    assert server.idle()
+
+
+def test_only_serves_own_port_is_off_loopback(server):
+    assert all("ServeReplica" in name and status == "LISTEN" for name, status, *_ in server.command.foreign_sockets())
+
+
+def test_a_dead_target_sends_an_error_event_and_fails_health(roomy):
+    with serving("--target", roomy) as server:
+        stream = server.client.completions.create(
+            model="", prompt="a", max_tokens=65000, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        os.kill(*server.pids("Worker"), signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="died"):
+            list(stream)
+        assert (server.request("/health")[0], server.metric("healthy")) == (503, 0)
+        assert server.request("/v1/completions", {"prompt": "a", "stream": True})[0] == 503
+        server.command.process.terminate()
+        assert server.command.process.wait(90) == 0
+        eventually(lambda: not server.command.family(), 5)

@@ -1,0 +1,64 @@
+"""`rayspec serve` in the background."""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+import urllib.error
+import urllib.request
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.commands import Started
+from tests.support.head import free_port
+from tests.support.waiting import eventually
+
+KEY = "secret"
+
+
+class Server:
+    def __init__(self, port, command=None):
+        self.port, self.command = port, command
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
+
+    def request(self, path, body=None, key=KEY):
+        """The status, the headers and the text."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {key}"})
+        try:
+            response = urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.headers, response.read().decode()
+
+    def healthy(self):
+        with contextlib.suppress(OSError):
+            return self.request("/health")[0] == 200
+
+    def metric(self, name, **labels):
+        samples = [s for family in text_string_to_metric_families(self.request("/metrics")[2]) for s in family.samples]
+        (value,) = (s.value for s in samples if s.name == f"rayspec:{name}" and labels.items() <= s.labels.items())
+        return value
+
+    def idle(self):
+        gauges = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "draft_kv_cache_usage_perc"
+        return not any(map(self.metric, gauges))
+
+    def pids(self, title):
+        return [each.pid for each in self.command.family() if each.cmdline()[0].startswith(f"ray::{title}")]
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    port = free_port()
+    with tempfile.TemporaryFile("w+") as log:
+        options = {"env": {"RAYSPEC_API_KEY": KEY}, "stderr": log, "stdout": subprocess.DEVNULL}
+        with Started("serve", "--port", port, *arguments, **options) as command:
+            server = Server(port, command)
+            eventually(lambda: command.process.poll() is not None or server.healthy(), 200)
+            log.seek(0)
+            assert command.process.poll() is None, log.read()
+            yield server

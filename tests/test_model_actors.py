@@ -1,0 +1,27 @@
+import pytest
+import ray
+
+from rayspec import ModelActors, RequestError, SamplingParams
+from tests.support.rig import Rig
+
+
+def test_a_loop_of_ones_own_gives_the_plain_answer_even_as_caches_are_evicted(cluster, models):
+    prompts = ["the quick brown fox", "def fib(n):", "1, 2, 3"]
+    params = SamplingParams(seed=2, max_tokens=50, repetition_penalty=1.2)
+    with ModelActors({"model": models.target, "kv_cache_tokens": 144}, models.good, progress=False) as actors:
+        sequences, accepted = [actors.sequence(prompt, params) for prompt in prompts], 0
+        while going := sorted((each for each in sequences if not each.finished), key=lambda e: len(e.output))[:2]:
+            runs = ray.get(actors.target.verify.remote(going, actors.draft.propose.remote(going, 4)))
+            for sequence, run in zip(going, runs, strict=True):
+                sequence.extend(run)
+                accepted += len(run) - 1
+        expected = Rig(models.target).generate(prompts, params)
+        assert [each.output for each in sequences] == [each.token_ids for each in expected] and accepted > 30
+        assert actors.decode(sequences[0].output) == expected[0].text
+
+        fresh = actors.sequence("a", params)
+        for arguments, message in (([fresh], [[999]]), "ids from 0"), ((sequences[:1], [[]]), "finished"):
+            with pytest.raises(RequestError, match=message):
+                ray.get(actors.target.verify.remote(*arguments))
+        with pytest.raises(RequestError, match="cannot honour stop"):
+            actors.sequence("a", SamplingParams(stop="x"))
