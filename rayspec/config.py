@@ -6,14 +6,30 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from rayspec.errors import ConfigError
 from rayspec.files import open_text
+from rayspec.scheduling.costs import PassCost
+from rayspec.scheduling.policies.policy import Speculation
+from rayspec.scheduling.residency import Limits
+from rayspec.scheduling.routing.dispatcher import Routing
 from rayspec.validation import Strict, explain
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PROMPT_CHUNK = {"cpu": 256, "cuda": 2048}
+_TYPICAL_CONTEXT = 500
 
 Model = str | os.PathLike[str] | Mapping[str, Any]  # a name, a folder or a whole section
 Auto = Literal["auto"]
@@ -38,9 +54,22 @@ class DraftConfig(Strict):
 
 
 class SpeculationConfig(Strict):
-    policy: Literal["auto", "constant"] = "auto"
-    length: Annotated[int, Field(ge=0, le=40)] = 5
-    overlap: Literal["auto", "none"] = "auto"
+    policy: Literal["auto", "constant", "heuristic", "svip"] = "auto"
+    length: Annotated[int, Field(ge=0, le=40)] | None = None
+    entropy_threshold: NonNegativeFloat = 0.6
+    overlap: Literal["auto", "none", "batches", "ahead"] = "auto"
+    token_budget: PositiveInt | None = None
+    lookup: bool | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _threshold_is_used(self) -> Self:
+        if self.policy != "svip" and self.entropy_threshold != 0.6:
+            raise ValueError("entropy_threshold belongs to the svip policy. Set speculation.policy=svip.")
+        return self
+
+    @property
+    def overlaps(self) -> bool:
+        return self.overlap in ("batches", "ahead")
 
 
 class SchedulerConfig(Strict):
@@ -74,7 +103,9 @@ class Config(Strict):
     speculation: SpeculationConfig = SpeculationConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     timeouts: TimeoutsConfig = TimeoutsConfig()
-    replicas: Literal[1] = 1
+    trace: Name | None = None
+    replicas: PositiveInt = 1
+    prefill_replicas: NonNegativeInt = 0
     routing: RoutingConfig = RoutingConfig()
     reward: RewardConfig = RewardConfig()
 
@@ -90,13 +121,49 @@ class Config(Strict):
             raise ValueError(f"target.max_model_len is {context}: raise target.kv_cache_tokens from {cache} to match.")
         return self
 
+    @model_validator(mode="after")
+    def _drafter_suits_speculation(self) -> Self:
+        speculation, draft = self.speculation, self.draft_model
+        if speculation.overlaps and (not self.has_draft_model or self.draft.placement == "colocated"):
+            raise ValueError(
+                f"speculation.overlap={speculation.overlap} needs a draft model on a device of its own. "
+                "Name one in draft.model, with draft.placement=dedicated, or remove the overlap."
+            )
+        if draft == "ngram" and speculation.policy == "svip":
+            raise ValueError(
+                "svip reads a draft model's entropy, and ngram has none. Name a draft.model, or another policy."
+            )
+        if not self.has_draft_model and speculation.lookup == (draft == "none"):
+            raise ValueError(f"speculation.lookup contradicts draft.model={draft}. Remove it.")
+        return self
+
     @property
     def target_model(self) -> str:
         return self.target.model or DEFAULT_TARGET
 
     @property
     def draft_model(self) -> str:
-        return self.draft.model or ("none" if self.target.model else DEFAULT_DRAFT)
+        return self.draft.model or ("ngram" if self.target.model else DEFAULT_DRAFT)
+
+    @property
+    def has_draft_model(self) -> bool:
+        return self.draft_model not in ("none", "ngram")
+
+    def limits(self, device: str, blocks: int, max_positions: int, draft_positions: int) -> Limits:
+        asked = self.scheduler
+        chunk = _PROMPT_CHUNK[device] if asked.prompt_chunk == "auto" else asked.prompt_chunk
+        return Limits(blocks, max_positions, draft_positions, asked.max_running, chunk, asked.prefix_cache)
+
+    def resolved_routing(self, target: PassCost) -> Routing:
+        batch = self.scheduler.max_running
+        prompt_weight = target.row * batch / target.seconds(batch, batch * _TYPICAL_CONTEXT)
+        return Routing(self.routing.policy, prompt_weight, prefix_cache=self.scheduler.prefix_cache)
+
+    def resolved_speculation(self) -> Speculation:
+        asked, draft = self.speculation, self.draft_model
+        automatic = draft == "ngram" or (draft != "none" and asked.policy == "auto")
+        lookup = automatic if asked.lookup == "auto" else asked.lookup
+        return Speculation(lookup=lookup, **asked.model_dump(exclude={"lookup"}))
 
 
 def build_config(*layers: Mapping[str, Any], also: Iterable[str] = ()) -> Config:

@@ -1,8 +1,12 @@
-"""Opens the text files that users bring, in whatever encoding their editor chose."""
+"""Opens the text files that users bring, and guards the ones that they have."""
 
 import codecs
 import io
+import os
+from pathlib import Path
 from typing import IO
+
+from rayspec.errors import ConfigError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,3 +24,13 @@ def open_text(file: IO[bytes], errors: str = "strict") -> io.TextIOWrapper:
     if encoding is None and b"\0" in start[:2]:  # no mark, but our formats all start with an ASCII character
         encoding = f"utf-{32 if start.count(0) == 3 else 16}-{'le' if start[0] else 'be'}"
     return io.TextIOWrapper(file, encoding or "utf-8-sig", errors)
+
+
+def require_replaceable(path: Path, mark: str) -> None:
+    """Call it before a long run, so that its results are not lost and no other file is. Ours start with the mark."""
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"Cannot write {path}. Give a file in a folder that exists.")
+    if path.is_file():
+        with path.open("rb") as file:
+            if (start := file.read(1000)) and mark.encode() not in start:
+                raise ConfigError(f"{path} exists and is not a {mark} file. Choose another name.")

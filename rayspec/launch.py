@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -20,9 +21,11 @@ from rayspec.actors.coordinator import Coordinator
 from rayspec.actors.group import Loaded
 from rayspec.actors.topology import Models, Topology, plan_topology
 from rayspec.config import Config
-from rayspec.errors import RayspecError, ResourceError
+from rayspec.errors import ConfigError, RayspecError, ResourceError
+from rayspec.files import require_replaceable
 from rayspec.models.hub import weight_files
 from rayspec.prompts import PromptEncoder
+from rayspec.trace import TRACE_FORMAT, write_trace
 
 logger = logging.getLogger("rayspec")
 
@@ -36,6 +39,7 @@ class Launched:
     model: str
     sampling_defaults: dict[str, float]
     capacity: int  # the requests that can run at once
+    topology: Topology
 
 
 def launch(
@@ -48,6 +52,12 @@ def launch(
     owner: type = Coordinator,
 ) -> Launched:
     """Start an `owner` actor and its workers. What is to end with this program is put on `undo`."""
+    if config.trace and name is not None:
+        raise ConfigError(
+            "A trace is written when its engine closes, and a named engine stays open. Remove one of them."
+        )
+    if config.trace:
+        require_replaceable(Path(config.trace), TRACE_FORMAT)
     with _stage(f"Reading {config.target_model}", progress):
         from rayspec.pairing import read_pair  # transformers takes seconds to import
 
@@ -73,7 +83,12 @@ def launch(
         where = f"{topology.target.device}, {loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens"
         print(f"Ready: {config.target_model} with {drafter} ({where})", file=sys.stderr)
     encoder = PromptEncoder(pair.tokenizer, pair.models.vocab_size, pair.vocabulary, loaded.max_model_len)
-    launched = Launched(actor, encoder, config.target_model, pair.sampling_defaults, config.scheduler.max_running)
+    launched = Launched(
+        actor, encoder, config.target_model, pair.sampling_defaults, config.scheduler.max_running, topology
+    )
+    if config.trace:
+        result(actor.timeline.remote(), config.timeouts.job, "starting the trace")
+        undo.callback(_save_trace, actor, Path(config.trace))
     if name is not None:
         names.publish(actor, dataclasses.replace(launched, actor=None), config.timeouts.job)
         ownership.pop_all()
@@ -98,6 +113,13 @@ def _await_topology(config: Config, models: Models, cluster: Cluster) -> Topolog
             if time.monotonic() >= deadline:
                 raise
         time.sleep(0.25)
+
+
+def _save_trace(actor: Any, path: Path) -> None:
+    try:
+        write_trace(path, {"engine": result(actor.timeline.remote(), 60, "reading the trace")})
+    except RayspecError as error:
+        logger.warning("No trace was written: %s", error)
 
 
 def stop(actor: Any) -> None:

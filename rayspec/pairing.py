@@ -34,7 +34,7 @@ def read_pair(config: Config) -> Pair:
             f"{target.spec.max_positions} positions. Use at most that."
         )
     draft = None
-    if config.draft_model != "none":
+    if config.has_draft_model:
         draft = describe(config.draft_model)
         if _tokenizer_file(draft) != (_tokenizer_file(target) or True):
             _require_same_ids(config, vocabulary, _tokenizer(draft).get_vocab())

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +13,21 @@ from tokenizers import Tokenizer
 from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.mailboxes import Mailboxes
 from rayspec.actors.topology import Topology
-from rayspec.config import Config, SpeculationConfig
+from rayspec.config import Config
 from rayspec.errors import EngineError, RayspecError
 from rayspec.protocol import DraftJob, Event, Stats, Vocabulary, decode, encode
-from rayspec.scheduling.residency import Limits
+from rayspec.roofline import first_guess
+from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.scheduler import Scheduler, Ticket
+from rayspec.scheduling.speculator import Speculator
+from rayspec.scheduling.timeline import Interval
 from rayspec.scheduling.totals import Totals
 from rayspec.text import TextStream
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_CHUNK = {"cpu": 256, "cuda": 2048}
 _PATROL_SECONDS = 1.0
+_RECORDED_JOBS = 100_000
 
 
 @dataclass(slots=True, frozen=True)
@@ -49,6 +53,7 @@ class Coordinator:
         self._mailboxes = Mailboxes()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: str | None = None
+        self._timeline: deque[Interval] | None = None
         self._published: asyncio.Future[tuple[str, bytes]] = asyncio.Future()
 
     async def place(self) -> None:
@@ -57,16 +62,11 @@ class Coordinator:
     async def load(self) -> Loaded:
         config, topology = self._config, self._topology
         loaded = await self._group.load()
-        chunk = config.scheduler.prompt_chunk
-        limits = Limits(
-            blocks=self._group.blocks,
-            max_positions=loaded.max_model_len,
-            draft_positions=topology.draft.max_positions if topology.draft else 0,
-            max_running=config.scheduler.max_running,
-            prompt_chunk=_PROMPT_CHUNK[topology.target.device] if chunk == "auto" else chunk,
-            prefix_cache=config.scheduler.prefix_cache,
-        )
-        self._scheduler = Scheduler(limits, config.speculation.length, time.monotonic)
+        draft_positions = topology.draft.max_positions if topology.draft else 0
+        limits = config.limits(topology.target.device, self._group.blocks, loaded.max_model_len, draft_positions)
+        costs = first_guess(topology.target), first_guess(topology.draft) if topology.draft else None
+        speculator = Speculator(config.resolved_speculation(), *costs, dedicated=topology.draft_bundle is not None)
+        self._scheduler = Scheduler(limits, speculator, time.monotonic)
         self._spawn(self._patrol())
         return loaded
 
@@ -104,9 +104,14 @@ class Coordinator:
         waiting = len(self._scheduler.requests) - running
         return Status(self._error, running, waiting, target, draft, self._scheduler.totals)
 
-    async def retune(self, speculation: SpeculationConfig) -> None:
+    async def retune(self, speculation: Speculation) -> None:
         """Lets a benchmark compare settings on the same loaded weights."""
-        self._scheduler.draft_length = speculation.length if self._topology.draft else 0
+        self._scheduler.speculator.tune(speculation)
+
+    async def timeline(self) -> list[Interval]:
+        """The jobs since the last call. Recording starts with the first."""
+        recorded, self._timeline = list(self._timeline or []), deque(maxlen=_RECORDED_JOBS)
+        return recorded
 
     async def workers(self) -> tuple[list[Any], Any]:
         return self._group.ranks, self._group.drafter
@@ -126,11 +131,13 @@ class Coordinator:
         except RayspecError as error:
             if isinstance(ticket.job, DraftJob):
                 logger.error("The drafter failed, so decoding goes on without it: %s", error)
-                self._scheduler.draft_length = 0
+                self._scheduler.speculator.drafter_up = False
             else:
                 self._break(str(error))
             self._advance(self._scheduler.fail(ticket, str(error)))
         else:
+            if self._timeline is not None:
+                self._timeline.append(Interval.of(ticket, reply, time.monotonic()))
             self._advance(self._scheduler.complete(ticket, reply))
 
     async def _patrol(self) -> None:

@@ -36,7 +36,8 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
     gpus = sum(math.floor(node.gpus) for node in nodes)
     device = target.device if target.device != "auto" else "cuda" if gpus else "cpu"
     dedicated = models.draft is not None and (
-        draft.placement == "dedicated" or (draft.placement == "auto" and device == "cuda" and gpus > ranks)
+        draft.placement == "dedicated"
+        or (draft.placement == "auto" and (config.speculation.overlaps or _spare_device(config, nodes, device)))
     )
     rank_threads, draft_threads = _threads(config, nodes, dedicated) if device == "cpu" else (1, 1)
 
@@ -79,6 +80,16 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
     one_node = any(n.cpus >= ranks * rank_bundle["CPU"] and n.gpus >= ranks * rank_bundle.get("GPU", 0) for n in nodes)
     draft_bundle = bundle(draft_threads) if dedicated else None
     return Topology(target_plan, draft_plan, rank_bundle, draft_bundle, one_node, tuple(warnings))
+
+
+def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:
+    """A drafter gets only what the target would not use: on CPU, a core is worth more to the target."""
+    ranks, threads = config.target.tensor_parallel, config.target.threads
+    if device == "cuda":
+        return sum(math.floor(node.gpus) for node in nodes) > ranks
+    taken = ranks * (_MAX_AUTO_THREADS if threads == "auto" else threads)
+    wanted = max(1, taken // 4) if config.draft.threads == "auto" else config.draft.threads
+    return max(math.ceil(node.cpus - 0.5) for node in nodes) >= taken + wanted
 
 
 def _threads(config: Config, nodes: list[Node], dedicated: bool) -> tuple[int, int]:

@@ -7,28 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from rayspec.bench.runner import Cell, Plan
+from rayspec.figures import print_rows
+from rayspec.simulation.profile import Profile, fit_profile
 from rayspec.version import __version__
 
+FORMAT = "rayspec-bench"
 FORMAT_VERSION = 1
 
-_COLUMNS = (  # heading, key, scale, format
-    ("variant", "variant", None, "{}"),
-    ("at once", "concurrency", 1, "{}"),
-    ("first token ms", "first_token_seconds", 1000, "{:.0f}"),
-    ("ms a token", "seconds_per_token", 1000, "{:.1f}"),
-    ("decode ratio", "decode_ratio", 1, "{:.2f}x"),
-    ("tokens a second", "throughput", 1, "{:.1f}"),
-    ("ratio", "throughput_ratio", 1, "{:.2f}x"),
-    ("tokens a round", "tokens_per_round", 1, "{:.2f}"),
-    ("acceptance", "acceptance", 100, "{:.0f}%"),
-    ("draft busy", "draft_busy", 100, "{:.0f}%"),
-    ("target busy", "target_busy", 100, "{:.0f}%"),
-    ("same text", "same_text", 100, "{:.0f}%"),
+_COLUMNS = (
+    ("variant", "variant", "{}"),
+    ("at once", "concurrency", "{}"),
+    ("first token ms", "first_token_ms", "{:.0f}"),
+    ("ms a token", "token_ms", "{:.1f}"),
+    ("decode ratio", "decode_ratio", "{:.2f}x"),
+    ("tokens a second", "throughput", "{:.1f}"),
+    ("ratio", "throughput_ratio", "{:.2f}x"),
+    ("tokens a round", "tokens_per_round", "{:.2f}"),
+    ("acceptance", "acceptance", "{:.0%}"),
+    ("foreseen", "ahead_hit_rate", "{:.0%}"),
+    ("draft s", "draft_seconds", "{:.1f}"),
+    ("target s", "target_seconds", "{:.1f}"),
+    ("draft busy", "draft_busy", "{:.0%}"),
+    ("target busy", "target_busy", "{:.0%}"),
+    ("same text", "same_text", "{:.0%}"),
 )
 
 
@@ -36,7 +39,7 @@ def summarise(plan: Plan, cells: list[Cell]) -> dict[str, Any]:
     """Ratios and `same_text` compare with the first variant at the same concurrency."""
     firsts = {cell.concurrency: cell for cell in reversed(cells)}
     return {
-        "format": "rayspec-bench",
+        "format": FORMAT,
         "version": FORMAT_VERSION,
         "rayspec": __version__,
         "cpu": _cpu(),
@@ -49,17 +52,18 @@ def summarise(plan: Plan, cells: list[Cell]) -> dict[str, Any]:
 
 
 def print_table(summary: dict[str, Any]) -> None:
-    table = Table(*(heading for heading, *_ in _COLUMNS), box=box.MARKDOWN)
-    for row in summary["results"]:
-        table.add_row(
-            *(
-                "" if row[key] is None else form.format(row[key] * scale if scale else row[key])
-                for _, key, scale, form in _COLUMNS
-            )
-        )
-    console = Console(width=220, markup=False, highlight=False)
-    console.print(table)
-    console.print(f"{summary['prompts']} prompts x {summary['repeats']}; client on {summary['cpu']}")
+    rows = [
+        row | {"first_token_ms": 1000 * row["first_token_seconds"], "token_ms": _ratio(row["seconds_per_token"], 1e-3)}
+        for row in summary["results"]
+    ]
+    print_rows(_COLUMNS, rows)
+    print(f"{summary['prompts']} prompts x {summary['repeats']}; client on {summary['cpu']}")
+
+
+def profile(cells: list[Cell]) -> Profile:
+    topology = next(cell.topology for cell in cells if cell.topology)
+    timeline = [interval for cell in cells for interval in cell.timeline]
+    return fit_profile(timeline, topology.target, topology.draft, topology.draft_bundle is not None, _cpu())
 
 
 def _row(cell: Cell, first: Cell) -> dict[str, Any]:
@@ -79,10 +83,12 @@ def _row(cell: Cell, first: Cell) -> dict[str, Any]:
             sum(each.generated_tokens - 1 for each in stats), sum(each.rounds for each in stats)
         ),
         "acceptance": _ratio(sum(each.accepted_tokens for each in stats), sum(each.drafted_tokens for each in stats)),
-        "draft_seconds": cell.draft_seconds if ours else None,
-        "target_seconds": cell.target_seconds if ours else None,
-        "draft_busy": cell.draft_seconds / cell.seconds if ours else None,
-        "target_busy": cell.target_seconds / cell.seconds if ours else None,
+        "ahead_hit_rate": _ratio(sum(each.ahead_hits for each in stats), sum(each.ahead_rounds for each in stats)),
+        "lengths": [[each.prompt_tokens, each.generated_tokens] for each in stats],
+        "draft_seconds": cell.busy_seconds("drafter") if ours else None,
+        "target_seconds": cell.busy_seconds("target") if ours else None,
+        "draft_busy": cell.busy_seconds("drafter") / cell.seconds if ours else None,
+        "target_busy": cell.busy_seconds("target") / cell.seconds if ours else None,
         "same_text": statistics.mean(a.text == b.text for a, b in zip(cell.answers, first.answers, strict=True)),
     }
 

@@ -7,11 +7,13 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
+from rayspec.actors.topology import Topology
 from rayspec.bench.subjects import Answer, EngineSubject, ServerSubject, Subject
-from rayspec.bench.variants import Variant
 from rayspec.engine import Engine
 from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation
+from rayspec.scheduling.timeline import Interval
+from rayspec.variants import Variant
 
 
 @dataclass(slots=True, frozen=True)
@@ -33,8 +35,11 @@ class Cell:
     concurrency: int
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
-    draft_seconds: float = 0.0
-    target_seconds: float = 0.0
+    timeline: list[Interval] = field(default_factory=list)
+    topology: Topology | None = None
+
+    def busy_seconds(self, actor: str) -> float:
+        return sum(each.seconds for each in self.timeline if each.actor == actor)
 
 
 def run(plan: Plan) -> list[Cell]:
@@ -74,9 +79,9 @@ def _measure(subject: Subject, cell: Cell, prompts: list[Conversation], params: 
         return await asyncio.gather(*map(one, prompts))
 
     subject.select(cell.variant)
-    before, began = subject.busy_seconds(), time.perf_counter()
+    subject.timeline()
+    began = time.perf_counter()
     cell.answers += asyncio.run(closed_loop())
     cell.seconds += time.perf_counter() - began
-    if before and (after := subject.busy_seconds()):
-        cell.draft_seconds += after[0] - before[0]
-        cell.target_seconds += after[1] - before[1]
+    cell.timeline += subject.timeline()
+    cell.topology = subject.topology

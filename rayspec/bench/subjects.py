@@ -8,13 +8,15 @@ from typing import Any, Protocol
 
 import aiohttp
 
-from rayspec.bench.variants import Variant
+from rayspec.actors.topology import Topology
 from rayspec.engine import Engine
 from rayspec.errors import EngineError
 from rayspec.outputs import join
 from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation
 from rayspec.protocol import Stats
+from rayspec.scheduling.timeline import Interval
+from rayspec.variants import Variant
 
 _TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=600)
 
@@ -26,29 +28,31 @@ class Answer:
 
 
 class Subject(Protocol):
+    topology: Topology | None
+
     def select(self, variant: Variant) -> None: ...
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer: ...
 
-    def busy_seconds(self) -> tuple[float, float] | None:
-        """Of the drafter and the target so far, if known."""
+    def timeline(self) -> list[Interval]:
+        """The jobs since the last call, if they are known."""
 
 
 class EngineSubject:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.topology: Topology | None = engine._connection.launched.topology
 
     def select(self, variant: Variant) -> None:
         if variant.config:
-            self._engine._connection.ask("retune", variant.config.speculation)
+            self._engine._connection.ask("retune", variant.config.resolved_speculation())
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         output = join([piece async for piece in self._engine.astream(messages, params)])
         return Answer(output.text, output.stats or Stats())
 
-    def busy_seconds(self) -> tuple[float, float]:
-        totals = self._engine._connection.ask("status").totals
-        return totals.draft_seconds, totals.verify_seconds
+    def timeline(self) -> list[Interval]:
+        return self._engine._connection.ask("timeline")
 
 
 class ServerSubject:
@@ -56,13 +60,14 @@ class ServerSubject:
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self.topology: Topology | None = None
         self._model: str | None = None
 
     def select(self, variant: Variant) -> None:
         pass
 
-    def busy_seconds(self) -> None:
-        return None
+    def timeline(self) -> list[Interval]:
+        return []
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         key = os.environ.get("RAYSPEC_API_KEY")

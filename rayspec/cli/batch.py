@@ -19,6 +19,7 @@ def batch(
     draft: options.Draft = None,
     overrides: options.Overrides = None,
     address: options.Address = None,
+    trace: options.Trace = None,
 ) -> None:
     """Answer a file of requests."""
     from rayspec.config import build_config
@@ -27,7 +28,7 @@ def batch(
     given = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     defaults = {key: value for key, value in given.items() if value is not None}
     SamplingParams(**defaults)
-    settings = build_config(options.settings_from(config, target, draft, overrides))
+    settings = build_config(options.settings_from(config, target, draft, overrides, trace))
 
     from rayspec.batch.job import BatchJob
 

@@ -1,8 +1,6 @@
 """`rayspec bench`."""
 
 import json
-import os
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +9,7 @@ import typer
 from rayspec.cli import options
 from rayspec.errors import ConfigError
 
-_DEFAULT_VARIANTS = ["plain: speculation.policy=constant speculation.length=0", "speculative"]
+_DEFAULT_VARIANTS = ["plain: speculation.length=0", "speculative"]
 
 
 def bench(
@@ -32,26 +30,30 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Passes over the prompts.")] = 1,
     together: Annotated[bool, typer.Option("--together", help="Load all variants at once and alternate.")] = False,
     output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
+    profile: Annotated[Path | None, typer.Option(help="Write the measured costs here, for `simulate`.")] = None,
     config: options.ConfigFile = None,
     target: options.Target = None,
     draft: options.Draft = None,
     overrides: options.Overrides = None,
     address: options.Address = None,
+    trace: options.Trace = None,
 ) -> None:
     """Compare the speed of several configurations, or of OpenAI-compatible servers."""
     from rayspec.bench import report, runner
-    from rayspec.bench.variants import parse_variants
     from rayspec.bench.workload import read_prompts
+    from rayspec.files import require_replaceable
     from rayspec.params import SamplingParams
+    from rayspec.simulation.profile import PROFILE_FORMAT
+    from rayspec.trace import TRACE_FORMAT, write_trace
+    from rayspec.variants import parse_variants
 
-    if not re.fullmatch(r"[1-9]\d*(, *[1-9]\d*)*", concurrency):
-        raise ConfigError(f"Cannot read --concurrency {concurrency}. Give positive numbers, like 4 or 1,4,16.")
-    if output:
-        _check_output(output)
+    for path, mark in (output, report.FORMAT), (trace, TRACE_FORMAT), (profile, PROFILE_FORMAT):
+        if path:
+            require_replaceable(path, mark)
     plan = runner.Plan(
         variants=parse_variants(variants or _DEFAULT_VARIANTS, options.settings_from(config, target, draft, overrides)),
         prompts=read_prompts(prompts, limit),
-        concurrencies=list(dict.fromkeys(map(int, concurrency.split(",")))),
+        concurrencies=options.counts("--concurrency", concurrency),
         params=SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, ignore_eos=ignore_eos),
         repeats=repeats,
         together=together,
@@ -59,15 +61,14 @@ def bench(
     )
     if max(plan.concurrencies) > len(plan.prompts):
         raise ConfigError(f"{len(plan.prompts)} prompts cannot fill --concurrency {concurrency}. Give more prompts.")
-    summary = report.summarise(plan, runner.run(plan))
+    if profile and len({variant.host for variant in plan.variants if variant.config}) != 1:
+        raise ConfigError("A profile describes one engine. Give variants that differ only under `speculation`.")
+    cells = runner.run(plan)
+    summary = report.summarise(plan, cells)
     report.print_table(summary)
     if output:
         output.write_text(json.dumps(summary, indent=2) + "\n")
-
-
-def _check_output(path: Path) -> None:
-    """Before the run, so that its results are not lost and no other file is."""
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ConfigError(f"Cannot write {path}. Give a file in a folder that exists.")
-    if path.is_file() and path.stat().st_size and b'"rayspec-bench"' not in path.read_bytes()[:100]:
-        raise ConfigError(f"{path} exists and is not a benchmark's output. Choose another name.")
+    if trace:
+        write_trace(trace, {f"{cell.variant.name} x {cell.concurrency}": cell.timeline for cell in cells})
+    if profile:
+        profile.write_text(report.profile(cells).model_dump_json(indent=2) + "\n")

@@ -25,12 +25,13 @@ def generate(
     draft: options.Draft = None,
     overrides: options.Overrides = None,
     address: options.Address = None,
+    trace: options.Trace = None,
 ) -> None:
     """Answer prompts. A single answer is streamed."""
     from rayspec.params import SamplingParams
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    settings = options.settings_from(config, target, draft, overrides)
+    settings = options.settings_from(config, target, draft, overrides, trace)
     inputs: list[Any] = [prompt if raw else [{"role": "user", "content": prompt}] for prompt in prompts]
 
     from rayspec.engine import Engine
@@ -58,4 +59,4 @@ def _summary(stats: "Stats") -> str:
         f"acceptance {stats.acceptance:.0%} ({stats.accepted_tokens} of {stats.drafted_tokens} drafted), "
         f"{stats.tokens_per_round:.2f} tokens a round, "
         f"draft {stats.draft_seconds:.1f} s, target {stats.target_seconds:.1f} s"
-    )
+    ) + (f", {stats.ahead_hits / stats.ahead_rounds:.0%} of outcomes foreseen" if stats.ahead_rounds else "")

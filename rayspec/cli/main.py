@@ -11,11 +11,12 @@ from rayspec.cli.batch import batch
 from rayspec.cli.bench import bench
 from rayspec.cli.generate import generate
 from rayspec.cli.serve import serve
+from rayspec.cli.simulate import simulate
 from rayspec.errors import RayspecError
 from rayspec.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, batch, serve, bench):
+for command in (generate, batch, serve, bench, simulate):
     app.command()(command)
 
 

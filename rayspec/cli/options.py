@@ -1,19 +1,23 @@
 """The options of every command that runs models."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from rayspec.errors import ConfigError
+
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A YAML file of settings.")]
 Target = Annotated[str | None, typer.Option(metavar="MODEL", help="The target: a hub name or a folder.")]
-Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="The drafter: a hub name, a folder or none.")]
+Draft = Annotated[str | None, typer.Option(metavar="MODEL", help="The drafter: a hub name, a folder, ngram or none.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Can be repeated.")
 ]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster. Default: RAY_ADDRESS, or else an embedded Ray.")
 ]
+Trace = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Perfetto timeline of the jobs here.")]
 ServedNames = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="Another name that requests may give the model. Can be repeated."),
@@ -21,13 +25,22 @@ ServedNames = Annotated[
 
 
 def settings_from(
-    file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None
+    file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None, trace: Path | None = None
 ) -> dict[str, Any]:
     """Checked settings: the file, then --target and --draft, then --set."""
     from rayspec.config import build_config, merge, model_settings, parse_overrides, read_settings
 
     settings = merge(
-        read_settings(file) if file else {}, model_settings(target, draft), parse_overrides(overrides or [])
+        read_settings(file) if file else {},
+        model_settings(target, draft),
+        parse_overrides(overrides or []),
+        {"trace": trace} if trace else {},
     )
     build_config(settings)
     return settings
+
+
+def counts(flag: str, text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d*(, *[1-9]\d*)*", text):
+        raise ConfigError(f"Cannot read {flag} {text}. Give positive numbers, like 4 or 1,4,16.")
+    return list(dict.fromkeys(map(int, text.split(","))))

@@ -18,11 +18,12 @@ def serve(
     draft: options.Draft = None,
     overrides: options.Overrides = None,
     address: options.Address = None,
+    trace: options.Trace = None,
 ) -> None:
     """Serve the OpenAI API."""
     from rayspec.config import build_config
 
-    settings = build_config(options.settings_from(config, target, draft, overrides))
+    settings = build_config(options.settings_from(config, target, draft, overrides, trace))
 
     from rayspec.serve.deployment import read_options
     from rayspec.serve.standalone import run_server

@@ -23,10 +23,13 @@ class Weight:
 
 @dataclass(slots=True, frozen=True)
 class KVCache:
-    """One layer's cache, in float16 or float32."""
+    """One layer's cache, in float16 or float32. A whole model's has the layers as a first dimension."""
 
     keys: Tensor  # [blocks, kv_heads, head_size, BLOCK_SIZE]
     values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size padded]
+
+    def layer(self, index: int) -> "KVCache":
+        return KVCache(self.keys[index], self.values[index])
 
 
 @dataclass(slots=True, frozen=True)
@@ -78,10 +81,10 @@ class Kernels(ABC):
             bias = bias.to(self.device, torch.float32, copy=True)
         return Weight(self.arrange(matrix), scales, bias, *matrix.shape)
 
-    def kv_cache(self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
+    def kv_cache(self, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         return KVCache(
-            self.zeros((blocks, kv_heads, head_size, BLOCK_SIZE), dtype),
-            self.zeros((blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype),
+            self.zeros((layers, blocks, kv_heads, head_size, BLOCK_SIZE), dtype),
+            self.zeros((layers, blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype),
         )
 
     def record(self, steps: Callable[[], None]) -> Callable[[], None]:

@@ -16,10 +16,11 @@ from rayspec.protocol import Segment
 
 
 class Decoder:
+    cache: KVCache
+
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, shards: list[Shard], ranks: Ranks) -> None:
         self.spec = spec
         self.kernels = kernels
-        self.caches: list[KVCache] = []
         self._weights = weights
         self._ranks = ranks
         self._shard = shards[ranks.rank]
@@ -30,8 +31,8 @@ class Decoder:
 
     def allocate(self, blocks: int, max_positions: int) -> None:
         spec, dtype = self.spec, getattr(torch, self.spec.kv_dtype)
-        shape = blocks, len(self._shard.kv_heads), spec.head_size
-        self.caches = [self.kernels.kv_cache(*shape, dtype) for _ in range(spec.layers)]
+        self.cache = self.kernels.kv_cache(spec.layers, blocks, len(self._shard.kv_heads), spec.head_size, dtype)
+        self._caches = [self.cache.layer(index) for index in range(spec.layers)]
         # Angles are rounded to float32 as in training. Their sines are taken in float64, where the last
         # bits, which vary with the maths library, do not survive the final rounding.
         angles = torch.outer(torch.arange(max_positions).float(), torch.tensor(spec.rope_frequencies)).double()
@@ -59,11 +60,16 @@ class Decoder:
         self.kernels.linear(self._weights.head, hidden, columns)
         return self._ranks.gather_columns(columns, self._vocabulary_widths)
 
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        for source, destination in copies:
+            for tensor in self.cache.keys, self.cache.values:
+                tensor[:, destination] = tensor[:, source]
+
     def _run_layers(self, b: Buffers) -> None:
         kernels, epsilon = self.kernels, self.spec.norm_epsilon
         kernels.embed(self._weights.embedding, b.tokens, self._shard.vocabulary.start, b.residual)
         self._ranks.sum(b.residual)
-        for index, (layer, cache) in enumerate(zip(self._weights.layers, self.caches, strict=True)):
+        for index, (layer, cache) in enumerate(zip(self._weights.layers, self._caches, strict=True)):
             kernels.add_and_norm(b.residual, b.update if index else None, layer.attention_norm, epsilon, b.normed)
             kernels.linear(layer.qkv, b.normed, b.qkv)
             kernels.rope_and_store(b.qkv, self._rotations, cache, b.layout)

@@ -6,8 +6,9 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rayspec.protocol import BLOCK_SIZE, Event, Logprob, Stats, Submission, Verdict
+from rayspec.protocol import BLOCK_SIZE, Draft, Event, Logprob, Stats, Submission, Verdict, confidence_bin
 from rayspec.scheduling.blocks import Lane
+from rayspec.scheduling.ngram import NgramIndex
 
 
 class Text(Protocol):
@@ -20,6 +21,31 @@ class Text(Protocol):
         """The new text that is safe to show."""
 
 
+@dataclass(slots=True)
+class Proposal:
+    tokens: list[int] = field(default_factory=list)  # to be verified; the other fields also cover any that were cut
+    bins: list[int] = field(default_factory=list)  # the evidence for each guess; see `Acceptance`
+    runners_up: list[int] = field(default_factory=list)
+    cached: int = 0  # leading guesses whose KV is in the draft lane
+    from_model: bool = False
+
+    @classmethod
+    def of(cls, draft: Draft, first: int = 0) -> "Proposal":
+        tokens, bins = draft.tokens[first:], [confidence_bin(each) for each in draft.confidences[first:]]
+        return cls(tokens, bins, draft.runners_up[first:], max(0, len(tokens) - 1), from_model=True)
+
+
+@dataclass(slots=True)
+class Branch:
+    """A draft made ahead, for one outcome of the verification in flight."""
+
+    length: int  # of the request's tokens after that outcome
+    token: int | None  # the last of them, or None if it is the draft's own first
+    shared_blocks: int  # leading blocks of the draft lane
+    tail: Lane  # the blocks that follow them
+    draft: Draft | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     submission: Submission
@@ -28,12 +54,15 @@ class Request:
     tokens: list[int]  # prompt and output; append-only
     stats: Stats
     arrived: float
-    proposal: list[int] = field(default_factory=list)
+    proposal: Proposal = field(default_factory=Proposal)
+    branches: list[Branch] = field(default_factory=list)
+    ngrams: NgramIndex = field(default_factory=NgramIndex)
     target: Lane = field(default_factory=Lane)
     draft: Lane = field(default_factory=Lane)
-    guesses_cached: int = 0  # leading guesses of the proposal whose KV is in the draft lane
+    draft_length: int = 0  # for a policy that keeps one for each request
     drafted: bool = False  # the drafter has had its turn since the last verification
     jobs: int = 0  # in flight
+    turn: int = 0  # when its last job came back
     finished: bool = False
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     _hashes: list[bytes] = field(default_factory=list)
@@ -50,6 +79,10 @@ class Request:
     def decoding(self) -> bool:
         """Only the newest generated token is unknown to the target."""
         return self.target.computed == len(self.tokens) - 1 and self.stats.generated_tokens > 0
+
+    @property
+    def draft_lag(self) -> int:
+        return len(self.tokens) - self.draft.computed
 
     @property
     def scoring_prompt(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.scheduling.blocks import BlockPool, Lane
-from rayspec.scheduling.request import Request
+from rayspec.scheduling.request import Proposal, Request
 from rayspec.scheduling.totals import Totals
 
 
@@ -77,11 +77,16 @@ class Residency:
             self._reuse(self.draft_pool, request.draft, request, length - 1)
         # The drafter never runs its last guess, so it needs one position less than the target.
         draft_room = min(self.draft_pool.room(request.draft), self.limits.draft_positions) + 1
-        guesses = min(guesses, request.output_left - 1, self.target_pool.room(request.target) - length)
-        guesses = max(0, min(guesses, draft_room - length))
+        if guesses := self.reserve_verification(request, min(guesses, draft_room - length)):
+            self.draft_pool.grow(request.draft, length + guesses - 1)
+        return guesses
+
+    def reserve_verification(self, request: Request, guesses: int) -> int:
+        """The same in the target's lane alone."""
+        length = len(request.tokens)
+        guesses = max(0, min(guesses, request.output_left - 1, self.target_pool.room(request.target) - length))
         if guesses:
             self.target_pool.grow(request.target, length + guesses)
-            self.draft_pool.grow(request.draft, length + guesses - 1)
         return guesses
 
     def settle(self, request: Request) -> None:
@@ -89,7 +94,7 @@ class Residency:
         for pool, lane in (self.target_pool, request.target), (self.draft_pool, request.draft):
             if self.limits.prefix_cache and lane.computed // BLOCK_SIZE > lane.published:
                 pool.publish(lane, request.hashes())
-            pool.shrink(lane, len(request.tokens) + len(request.proposal))
+            pool.shrink(lane, len(request.tokens) + len(request.proposal.tokens))
         if request.finished:
             self.release(request)
 
@@ -98,7 +103,7 @@ class Residency:
             self.running.remove(request)
         self.target_pool.release(request.target)
         self.draft_pool.release(request.draft)
-        request.proposal, request.drafted, request.guesses_cached = [], False, 0
+        request.proposal, request.drafted = Proposal(), False
 
     def _make_room(self, request: Request) -> bool:
         while not self.target_pool.grow(request.target, len(request.tokens)):
@@ -117,7 +122,7 @@ class Residency:
         """Guesses are cheaper to lose than a request's cache."""
         for request in reversed(self.running):
             if not request.jobs and (len(request.target.blocks) - 1) * BLOCK_SIZE >= len(request.tokens):
-                request.proposal = []
+                request.proposal = Proposal()
                 self.settle(request)
                 return True
         return False

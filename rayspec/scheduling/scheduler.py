@@ -1,14 +1,12 @@
-"""Builds draft and verify jobs, and commits their replies."""
+"""Decides which jobs run, and commits their replies."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rayspec.errors import RequestError
 from rayspec.protocol import (
     BLOCK_SIZE,
-    Draft,
-    DraftItem,
     DraftJob,
     DraftReply,
     Event,
@@ -22,11 +20,12 @@ from rayspec.protocol import (
     VerifyJob,
     VerifyReply,
 )
-from rayspec.scheduling.request import Request, Text
+from rayspec.scheduling import ahead, drafting
+from rayspec.scheduling.drafting import Entry
+from rayspec.scheduling.request import Proposal, Request, Text
 from rayspec.scheduling.residency import Limits, Residency
+from rayspec.scheduling.speculator import Plan, Speculator
 from rayspec.scheduling.totals import Totals
-
-_DRAFT_CHUNKS = 4  # the drafter is small, so it may catch up on this many prompt chunks in one job
 
 
 @dataclass(slots=True, eq=False)
@@ -34,20 +33,23 @@ class Ticket:
     """A job in flight. Hand it back to `complete` or `fail`, once."""
 
     job: Job
-    requests: list[Request]  # one for each item
+    requests: list[Request]  # each once; in a verify job, one for each item
+    entries: list[Entry] = field(default_factory=list)  # in a draft job, one for each item
+    sent: float | None = None  # None if it was queued behind another job
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, draft_length: int, clock: Callable[[], float]) -> None:
+    def __init__(self, limits: Limits, speculator: Speculator, clock: Callable[[], float]) -> None:
         self.limits = limits
+        self.speculator = speculator
         self.totals = Totals()
-        self._clock = clock
         self.residency = Residency(limits, self.totals, clock)
-        self.draft_length = draft_length if limits.draft_positions else 0
         self.requests: dict[str, Request] = {}  # the unfinished ones
+        self._clock = clock
         self._arrivals = itertools.count()
-        self._in_flight: list[Ticket] = []
-        self._drafters_turn = True
+        self._turns = itertools.count()
+        self._drafting: list[Ticket] = []  # in flight
+        self._verifying: list[Ticket] = []
 
     def add(self, submission: Submission, text: Text | None = None) -> None:
         capacity = min(self.limits.max_positions, self.limits.blocks * BLOCK_SIZE)
@@ -77,25 +79,22 @@ class Scheduler:
         return [event]
 
     def next_jobs(self) -> list[Ticket]:
-        if self._in_flight:
-            return []
-        ready = self.residency.ready()
-        ticket = (self._drafters_turn and self._draft_job(ready)) or self._verify_job(ready)
-        if ticket is None:
-            return []
-        self._drafters_turn = isinstance(ticket.job, VerifyJob)
-        for request in ticket.requests:
-            request.jobs += 1
-        self._in_flight.append(ticket)
-        return [ticket]
+        """Send them in this order. Each worker must run its jobs in the order that it gets them."""
+        decoding = [each for each in self.residency.running if each.decoding and not each.finished]
+        plan = self.speculator.plan(decoding)
+        if plan.forecast.overlap == "batches":
+            return self._two_batches(plan, len(decoding))
+        return [] if self._drafting or self._verifying else self._one_batch(plan)
 
     def complete(self, ticket: Ticket, reply: Reply) -> list[Event]:
         events = []
-        if isinstance(ticket.job, DraftJob) and isinstance(reply, DraftReply):
+        self.speculator.observe_job(ticket.job, reply, None if ticket.sent is None else self._clock() - ticket.sent)
+        if isinstance(reply, DraftReply):
             self.totals.draft_seconds += reply.seconds
-            for request, draft_item, draft in zip(ticket.requests, ticket.job.items, reply.drafts, strict=True):
+            for request in ticket.requests:
                 request.stats.draft_seconds += reply.seconds
-                self._take_draft(request, draft_item, draft)
+            for entry, draft in zip(ticket.entries, reply.drafts, strict=True):
+                entry.take(draft)
         elif isinstance(ticket.job, VerifyJob) and isinstance(reply, VerifyReply):
             self.totals.verify_seconds += reply.seconds
             for request, item, verdict in zip(ticket.requests, ticket.job.items, reply.verdicts, strict=True):
@@ -113,42 +112,70 @@ class Scheduler:
         self._retire(ticket)
         return events
 
-    def _draft_job(self, ready: list[Request]) -> Ticket | None:
-        items, requests = [], []
-        budget = _DRAFT_CHUNKS * self.limits.prompt_chunk
-        for request in ready:
-            if not (self.draft_length and request.decoding) or request.drafted:
-                continue
-            guesses = self.residency.reserve_guesses(request, self.draft_length)
-            start, length = request.draft.computed, len(request.tokens)
-            end = min(length, start + budget + 2)  # a drafter in step is at most two tokens behind
-            if not guesses or (end < length and not budget):
-                continue
-            budget -= max(0, end - start - 2)
-            segment = Segment(request.tokens[start:end], start, list(request.draft.blocks))
-            caught_up = end == length
-            sampling = request.submission.sampling
-            items.append(DraftItem(segment, guesses, sampling, request.history()) if caught_up else DraftItem(segment))
-            requests.append(request)
-        return Ticket(DraftJob(items), requests) if items else None
+    def _one_batch(self, plan: Plan) -> list[Ticket]:
+        """Draft, and then verify. With `ahead`, the drafter works on during the verification."""
+        ready = self.residency.ready()
+        decoding = [each for each in ready if each.decoding]
+        if entries := drafting.propose([e for e in decoding if not e.drafted], plan, self.speculator, self.residency):
+            return self._draft(entries, plan)
+        tickets = self._verify(decoding, ready, plan)
+        if plan.forecast.overlap == "ahead":
+            entries, copies = ahead.branch_out(decoding, plan, self.speculator, self.residency)
+            tickets += self._draft(entries + self._prompts_for_drafter(), plan, copies)
+        return tickets
 
-    def _verify_job(self, ready: list[Request]) -> Ticket | None:
-        requests = [request for request in ready if request.decoding]
-        items = [_verify_item(request, len(request.tokens)) for request in requests]
+    def _two_batches(self, plan: Plan, count: int) -> list[Ticket]:
+        """MineDraft (arXiv 2603.18016), with no lasting batches to keep in balance.
+
+        Each worker takes the requests that have waited for it longest, up to half of all that are decoding.
+        """
+        ready = self.residency.ready()
+        waiting = sorted((each for each in ready if each.decoding), key=lambda each: each.turn)
+        undrafted = _share([each for each in waiting if not each.drafted], count, self._drafting, self._verifying)
+        entries = drafting.propose(undrafted, plan, self.speculator, self.residency)
+        asked = {entry.request for entry in entries}
+        drafted = [each for each in waiting if each.drafted and each not in asked]
+        drafted = _share(drafted, count, self._verifying, self._drafting)
+        tickets = self._verify(drafted, ready, plan) if drafted or not self._verifying else []
+        if entries or not self._drafting:
+            tickets += self._draft(entries + self._prompts_for_drafter(), plan)
+        return tickets
+
+    def _draft(self, entries: list[Entry], plan: Plan, copies: list[tuple[int, int]] | None = None) -> list[Ticket]:
+        job = DraftJob([entry.item for entry in entries], plan.rule, copies or [], plan.forecast.overlap == "ahead")
+        return self._send(Ticket(job, list(dict.fromkeys(entry.request for entry in entries)), entries), self._drafting)
+
+    def _verify(self, decoding: list[Request], ready: list[Request], plan: Plan) -> list[Ticket]:
+        """A job for these decoding requests, and for as much of the prompts as the budget allows."""
         # Admitting only as the budget allows lets a request reuse the prefix that the one before it computes.
         prompts = itertools.chain([each for each in ready if not each.decoding], iter(self.residency.admit, None))
-        budget = self.limits.prompt_chunk
+        chunks, budget = {}, self.limits.prompt_chunk
         while budget and (request := next(prompts, None)):
-            end = min(len(request.tokens), request.target.computed + budget)
-            budget -= end - request.target.computed
-            items.append(_verify_item(request, end))
-            requests.append(request)
-        return Ticket(VerifyJob(items), requests) if items else None
+            chunks[request] = min(len(request.tokens), request.target.computed + budget)
+            budget -= chunks[request] - request.target.computed
+        self.speculator.trim(decoding, self.limits.prompt_chunk - budget, plan)
+        items = [_verify_item(each, len(each.tokens)) for each in decoding]
+        items += itertools.starmap(_verify_item, chunks.items())
+        return self._send(Ticket(VerifyJob(items), [*decoding, *chunks]), self._verifying)
 
-    def _take_draft(self, request: Request, item: DraftItem, draft: Draft) -> None:
-        request.draft.computed = item.segment.start + len(item.segment.tokens)
-        request.proposal, request.guesses_cached = draft.tokens, max(0, len(draft.tokens) - 1)
-        request.drafted = True
+    def _prompts_for_drafter(self) -> list[Entry]:
+        chunks = [
+            (request, item.segment.start + len(item.segment.tokens))
+            for ticket in self._verifying
+            if isinstance(ticket.job, VerifyJob)
+            for request, item in zip(ticket.requests, ticket.job.items, strict=True)
+            if request.jobs == 1 and not (request.decoding or request.finished)
+        ]
+        return drafting.follow_prompts(chunks, self.residency)
+
+    def _send(self, ticket: Ticket, in_flight: list[Ticket]) -> list[Ticket]:
+        if not ticket.requests:
+            return []
+        for request in ticket.requests:
+            request.jobs += 1
+        ticket.sent = None if in_flight else self._clock()
+        in_flight.append(ticket)
+        return [ticket]
 
     def _take_verdict(self, request: Request, item: VerifyItem, verdict: Verdict) -> Event | None:
         if item.labels:
@@ -156,34 +183,57 @@ class Scheduler:
         if not item.picks:
             request.target.computed += len(item.segment.tokens)
             return None
-        length, stats = len(request.tokens), request.stats
+        length, stats, proposal = len(request.tokens), request.stats, request.proposal
         accepted = max(0, len(verdict.tokens) - 1)
         stats.rounds += stats.generated_tokens > 0
-        stats.drafted_tokens += len(request.proposal)
-        stats.accepted_tokens += accepted
-        self.totals.count_proposal(len(request.proposal), accepted)
+        if proposal.bins and verdict.tokens:
+            stats.drafted_tokens += len(proposal.tokens)
+            stats.accepted_tokens += accepted
+            self.totals.count_proposal(len(proposal.tokens), accepted)
+            self.speculator.observe_verdict(request, verdict.tokens)
+            request.proposal = Proposal()
         event = request.commit(verdict)
         self.totals.generated_tokens += len(event.token_ids)
         accepted = min(accepted, len(event.token_ids))  # a stop can cut the run short
         request.target.computed = length + accepted
-        request.draft.computed += min(accepted, request.guesses_cached)
-        request.proposal, request.guesses_cached, request.drafted = [], 0, False
+        request.draft.computed += min(accepted, proposal.cached)
+        request.drafted = False
         if request.finished:
             del self.requests[request.id]
         return event
 
     def _retire(self, ticket: Ticket) -> None:
-        self._in_flight.remove(ticket)
+        (self._drafting if isinstance(ticket.job, DraftJob) else self._verifying).remove(ticket)
+        turn = next(self._turns)
         for request in ticket.requests:
             request.jobs -= 1
-            if not request.jobs:
-                self.residency.settle(request)
+            if request.jobs:
+                continue
+            if request.branches:
+                self._count_ahead(request, ahead.resolve(request, self.residency))
+            request.turn = turn
+            self.residency.settle(request)
+
+    def _count_ahead(self, request: Request, hit: bool) -> None:
+        if not request.finished:
+            for counts in request.stats, self.totals:
+                counts.ahead_rounds += 1
+                counts.ahead_hits += hit
+
+
+def _share(waiting: list[Request], count: int, own_jobs: list[Ticket], others_jobs: list[Ticket]) -> list[Request]:
+    """What a worker takes now. A full half may queue behind its running job; less goes only to an idle worker."""
+    if len(waiting) >= count // 2:
+        return waiting[: (count + 1) // 2] if len(own_jobs) < 2 else []
+    # Three small batches would go round for ever. The two smallest hold at most two thirds: join those.
+    coming = sum(each.decoding for each in others_jobs[0].requests) if others_jobs else 0
+    return [] if own_jobs or (coming and 3 * (len(waiting) + coming) <= 2 * count) else waiting
 
 
 def _verify_item(request: Request, end: int) -> VerifyItem:
     """Run the target up to token `end`, and over the proposal if that is the last."""
-    start, last = request.target.computed, end == len(request.tokens)
-    segment = Segment(request.tokens[start:end] + request.proposal, start, list(request.target.blocks))
+    start, last, guesses = request.target.computed, end == len(request.tokens), request.proposal.tokens
+    segment = Segment(request.tokens[start:end] + guesses, start, list(request.target.blocks))
     labels = request.tokens[start + 1 : end + 1] if request.scoring_prompt else []
-    picks, history = (len(request.proposal) + 1, request.history()) if last else (0, None)
+    picks, history = (len(guesses) + 1, request.history()) if last else (0, None)
     return VerifyItem(segment, request.submission.sampling, picks, history, labels)

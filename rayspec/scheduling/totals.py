@@ -12,6 +12,8 @@ class Totals:
     drafts: int = 0  # proposals that were verified
     drafted_tokens: int = 0
     accepted_by_position: list[int] = field(default_factory=list)
+    ahead_rounds: int = 0
+    ahead_hits: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
 

@@ -147,6 +147,8 @@ def _counters(status: Status) -> list[tuple[str, str, float]]:
         ("spec_decode_num_drafts", "Drafts that were verified.", totals.drafts),
         ("spec_decode_num_draft_tokens", "Guesses that were verified.", totals.drafted_tokens),
         ("spec_decode_num_accepted_tokens", "Guesses that were accepted.", sum(totals.accepted_by_position)),
+        ("ahead_rounds", "Rounds during which the next draft was prepared.", totals.ahead_rounds),
+        ("ahead_hits", "Those whose outcome had been foreseen.", totals.ahead_hits),
         ("draft_busy_seconds", "Time in draft jobs.", totals.draft_seconds),
         ("verify_busy_seconds", "Time in the target's jobs.", totals.verify_seconds),
     ]

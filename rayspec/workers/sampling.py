@@ -12,6 +12,8 @@ from rayspec.kernels.noise import noise_key
 from rayspec.protocol import Logprob, Sampling, Vocabulary
 from rayspec.workers.constraints import Constraints
 
+_GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)
+
 
 @dataclass(slots=True)
 class Slot:
@@ -43,6 +45,12 @@ class Sampler:
                 forbidden = self._constraints.forbidden(sampling, history, logits.shape[1])
                 logits[index].masked_fill_(forbidden.to(logits.device), -math.inf)
         return self._kernels.pick(logits, [_draw(slot) for slot in slots])
+
+    def runners_up(self, scores: Tensor, tokens: list[int]) -> Sequence[int | None]:
+        """Each row's second choice, or -1, from the scores that `pick` left."""
+        rows = torch.arange(len(tokens), device=scores.device)
+        scores[rows, rows.new_tensor(tokens)] = -math.inf
+        return self._kernels.pick(scores, [_GREEDY] * len(tokens))
 
     def logprob(self, logits: Tensor, token: int, top: int) -> Logprob:
         """From one row of raw logits."""

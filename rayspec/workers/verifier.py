@@ -35,7 +35,7 @@ class Verifier:
 
     def verify(self, job: VerifyJob) -> VerifyReply:
         """The verdicts are filled in on rank 0 only."""
-        began = time.perf_counter()
+        began, stopwatch = time.time(), time.perf_counter()
         hidden = self._decoder.forward([item.segment for item in job.items])
         verdicts = [Verdict() for _ in job.items]
         rows = list(_rows(job.items, verdicts))
@@ -47,7 +47,7 @@ class Verifier:
                 self._read(logits, some)
         for item, verdict in zip(job.items, verdicts, strict=True):
             _keep_agreed(item, verdict)
-        return VerifyReply(verdicts, time.perf_counter() - began)
+        return VerifyReply(verdicts, time.perf_counter() - stopwatch, began)
 
     def _read(self, logits: Tensor, rows: list[_Row]) -> None:
         slots = [row.slot for row in rows if row.slot]

@@ -1,10 +1,12 @@
 import json
+import operator
 
 import pytest
 
 from rayspec import ConfigError
-from rayspec.bench.variants import parse_variants
 from rayspec.bench.workload import read_prompts
+from rayspec.simulation.profile import read_profile
+from rayspec.variants import parse_variants
 from tests.support.commands import run
 
 
@@ -34,7 +36,16 @@ def test_variants_that_differ_only_in_speculation_share_an_engine():
 
 def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
     output = tmp_path / "results.json"
-    pair = "--target", models.target, "--draft", models.good
+    pair = (
+        "--target",
+        models.target,
+        "--draft",
+        models.good,
+        "--set",
+        "speculation.policy=constant",
+        "--profile",
+        tmp_path / "profile.json",
+    )
     result = run(
         "bench", prompts, *pair, "--concurrency", "1,3", "--max-tokens", 24, "--ignore-eos", "--output", output
     )
@@ -45,7 +56,9 @@ def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
     ]
     assert all(row["generated_tokens"] == 6 * 24 and row["same_text"] == 1 for row in rows)
     assert rows[0]["tokens_per_round"] == 1 < rows[1]["tokens_per_round"]
+    guesses = read_profile(tmp_path / "profile.json").guesses
+    assert rows[1]["acceptance"] < sum(map(operator.mul, guesses.shares, guesses.acceptance)) < 1
 
 
 def test_bench_overwrites_no_other_file(prompts):
-    assert "is not a benchmark's output" in run("bench", prompts, "--output", prompts).stderr
+    assert "is not a rayspec-bench file" in run("bench", prompts, "--output", prompts).stderr

@@ -80,7 +80,7 @@ def test_norm_and_activation_match_their_twins(native, width, updated):
 def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk):
     """Sequences fed `chunk` tokens at a time into shuffled blocks whose unused slots hold NaN."""
     generator = torch.Generator().manual_seed(chunk)
-    cache = kernels.kv_cache(8 * len(lengths), kv_heads, size, dtype)
+    cache = kernels.kv_cache(1, 8 * len(lengths), kv_heads, size, dtype).layer(0)
     cache.keys.fill_(math.nan)
     cache.values.fill_(math.nan)
     tables = torch.randperm(8 * len(lengths), generator=generator).int()
@@ -114,7 +114,7 @@ def test_half_precision_cache_rounds_and_saturates_like_torch(native):
         [torch.randn(58) * 10.0 ** torch.linspace(-9, 5, 58), torch.tensor([1e9, -1e9, 0, 2049, 2051, 6e-5])]
     )
     zero, rotations = torch.zeros(1, dtype=torch.int32), torch.ones(1, 64)
-    caches = [kernels.kv_cache(1, 1, 64, torch.float16) for kernels in (native, TWIN)]
+    caches = [kernels.kv_cache(1, 1, 1, 64, torch.float16).layer(0) for kernels in (native, TWIN)]
     for kernels, cache in zip((native, TWIN), caches, strict=True):
         kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(zero, zero, zero))
     assert torch.equal(caches[0].values, caches[1].values)

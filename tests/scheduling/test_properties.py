@@ -8,11 +8,13 @@ from random import Random
 import pytest
 
 from rayspec.protocol import BLOCK_SIZE, DraftJob, Sampling, Submission
+from rayspec.scheduling import ahead
 from rayspec.scheduling.blocks import BlockPool
+from rayspec.scheduling.policies import POLICIES
 from rayspec.scheduling.request import Request
 from rayspec.scheduling.residency import Limits, Residency
 from rayspec.scheduling.scheduler import Scheduler
-from tests.support.fake_models import END, VOCABULARY, FakeWorkers, plain_decoding
+from tests.support.fake_models import END, VOCABULARY, FakeWorkers, plain_decoding, scheduler_for
 
 
 def random_scheduler(random):
@@ -25,7 +27,14 @@ def random_scheduler(random):
         prompt_chunk=random.choice([1, 5, 16, 64]),
         prefix_cache=random.random() < 0.8,
     )
-    return Scheduler(limits, random.choice([1, 3, 5, 20]), float)
+    return scheduler_for(
+        limits,
+        policy=random.choice(list(POLICIES)),
+        overlap=random.choice(["none", "batches", "ahead", "auto"]),
+        length=random.choice([None, 1, 3, 5, 20]),
+        token_budget=random.choice([None, None, 4]),
+        lookup=random.random() < 0.4,
+    )
 
 
 def random_submissions(random, capacity):
@@ -38,6 +47,7 @@ def random_submissions(random, capacity):
             prompt = earlier.prompt + plain_decoding(earlier)
         prompt = (prompt + [random.randrange(VOCABULARY) for _ in range(random.choice([0, 0, 5]))])[: capacity - 1]
         sampling = Sampling(random.randrange(2), len(prompt), stop_token_ids=random.choice([[], [END]]))
+        sampling.repetition_penalty = 2  # makes each item carry its history, for the fake drafter to check
         sampling.prompt_logprobs = random.choice([None, None, None, 0])
         max_tokens = random.randint(0, min(50, capacity - len(prompt)))
         submissions.append(Submission(str(number), prompt, sampling, max_tokens, priority=random.choice([0, 0, 1])))
@@ -63,16 +73,16 @@ def run_schedule(seed):
         elif roll > 0.985:
             news = scheduler.abort(random.choice(submissions).id)
         else:
-            ticket, prefixes = random.choice(busy).pop(0)
+            ticket = random.choice(busy).pop(0)
             if roll > 0.975:
                 news = scheduler.fail(ticket, "injected")
             else:
-                news = scheduler.complete(ticket, workers.run(ticket.job, prefixes))
+                news = scheduler.complete(ticket, workers.run(ticket.job))
         for event in news:
             events[event.request_id].append(event)
         for ticket in scheduler.next_jobs():
-            queues["draft" if isinstance(ticket.job, DraftJob) else "target"].append((ticket, workers.prefixes(ticket)))
-        seen["overlaps"] += all(queues.values())
+            queues["draft" if isinstance(ticket.job, DraftJob) else "target"].append(ticket)
+        seen[f"overlap in {scheduler.speculator.settings.overlap}"] += all(queues.values())
     else:
         raise AssertionError("the schedule does not end")
 
@@ -80,6 +90,9 @@ def run_schedule(seed):
         check_answer(submission, events[submission.id], seen)
     for pool in scheduler.residency.target_pool, scheduler.residency.draft_pool:
         assert pool.free == pool.size, "blocks leaked"
+    totals = scheduler.totals
+    seen.update({"foreseen": totals.ahead_hits, "unforeseen": totals.ahead_rounds - totals.ahead_hits})
+    seen[scheduler.speculator.settings.policy] += totals.drafts
     return seen
 
 
@@ -105,13 +118,28 @@ def check_answer(submission, events, seen):
 
 def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks():
     seen = sum(map(run_schedule, range(1500)), Counter())
-    for situation in "stop", "length", "abort", "error", "preempted", "cached", "accepted", "rejected":
+    assert not seen["overlap in none"]
+    endings, overlaps = (
+        ["stop", "length", "abort", "error"],
+        ["overlap in batches", "overlap in ahead", "overlap in auto"],
+    )
+    for situation in (
+        *endings,
+        *overlaps,
+        *POLICIES,
+        "preempted",
+        "cached",
+        "accepted",
+        "rejected",
+        "foreseen",
+        "unforeseen",
+    ):
         assert seen[situation] > 100, f"the schedules seldom reach {situation}"
 
 
 PLANTED = {
-    "the drafter keeps the KV of its last guess": (Scheduler._take_verdict, "request.guesses_cached)", "99)"),
-    "the drafter keeps rejected guesses": (Scheduler._take_verdict, "min(accepted, request", "min(99, request"),
+    "the drafter keeps the KV of its last guess": (Scheduler._take_verdict, "proposal.cached)", "99)"),
+    "the drafter keeps rejected guesses": (Scheduler._take_verdict, "min(accepted, proposal", "min(99, proposal"),
     "the target keeps a rejected guess": (Scheduler._take_verdict, "length + accepted", "length + accepted + 1"),
     "abort frees blocks under a running job": (Scheduler.abort, "not request.jobs", "True"),
     "a finished request leaks": (Residency.settle, "self.release(request)", "self.running.remove(request)"),
@@ -122,6 +150,9 @@ PLANTED = {
     "a block's hash forgets its prefix": (Request.hashes, "parent + block.tobytes()", "bytes([first])"),
     "a stop inside a run is overlooked": (Request.commit, "if reason:\n            break", "pass"),
     "guesses pass the drafter's context": (Residency.reserve_guesses, "self.limits.draft_positions", "999"),
+    "a branch's first block is not copied": (ahead.branch_out, "if fork % BLOCK_SIZE", "if False"),
+    "a missed branch leaks": (ahead.resolve, "pool.release(branch.tail)", "pass"),
+    "a branch is taken for another token": (ahead._foreseen, "if request.tokens[-1] ==", "if -1 !="),
     "draft blocks are never released": (Residency.release, "self.draft_pool.release(request.draft)", "pass"),
 }
 
@@ -133,7 +164,8 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     assert right in source
     scope = dict(method.__globals__)
     exec(source.replace(right, wrong), scope)
-    monkeypatch.setattr(scope[method.__qualname__.split(".")[0]], method.__name__, scope[method.__name__])
+    owner = scope[method.__qualname__.split(".")[0]] if "." in method.__qualname__ else inspect.getmodule(method)
+    monkeypatch.setattr(owner, method.__name__, scope[method.__name__])
     with pytest.raises((AssertionError, LookupError, ValueError)):
         for seed in range(1500):
             run_schedule(seed)

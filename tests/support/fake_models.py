@@ -3,9 +3,19 @@
 import itertools
 
 from rayspec.protocol import BLOCK_SIZE, Draft, DraftJob, DraftReply, Logprob, Verdict, VerifyReply
+from rayspec.protocol.runs import Run, still_going
+from rayspec.scheduling.costs import PassCost
+from rayspec.scheduling.policies.policy import Speculation
+from rayspec.scheduling.scheduler import Scheduler
+from rayspec.scheduling.speculator import Speculator
 
 VOCABULARY = 40
 END = 0
+
+
+def scheduler_for(limits, clock=float, **settings):
+    draft = PassCost(0.002, 0.0002, 0, 0.2) if limits.draft_positions else None
+    return Scheduler(limits, Speculator(Speculation(**settings), PassCost(0.03, 0.001, 0, 0.1), draft, True), clock)
 
 
 def prefix_hashes(tokens):
@@ -26,20 +36,24 @@ def plain_decoding(submission):
 
 
 class FakeCache:
+    """A slot holds its token and its prefix's hash. A pass reads every earlier slot, as attention would."""
+
     def __init__(self, blocks, positions):
-        self.slots = [[None] * BLOCK_SIZE for _ in range(blocks)]
+        self.blocks = [[None] * BLOCK_SIZE for _ in range(blocks)]
         self.positions = positions
 
-    def run(self, tokens, start, table):
-        """Check the slots before `start`, write the rest, and return every prefix's hash."""
-        assert start < len(tokens) <= self.positions
+    def run(self, segment):
+        """The sequence that the cache and the segment make, and every prefix's hash."""
+        places = [divmod(position, BLOCK_SIZE) for position in range(segment.start + len(segment.tokens))]
+        assert segment.tokens and len(places) <= self.positions
+        held = [self.blocks[segment.block_table[block]][slot] for block, slot in places[: segment.start]]
+        assert None not in held, "a slot was read before it was written"
+        tokens = [token for token, _ in held] + segment.tokens
         hashes = prefix_hashes(tokens)
-        for position, value in enumerate(hashes):
-            block = self.slots[table[position // BLOCK_SIZE]]
-            if position < start:
-                assert block[position % BLOCK_SIZE] == value, f"position {position} holds another prefix's KV"
-            block[position % BLOCK_SIZE] = value
-        return hashes
+        assert [value for _, value in held] == hashes[: segment.start], "a slot holds another prefix's KV"
+        for position, (block, slot) in list(enumerate(places))[segment.start :]:
+            self.blocks[segment.block_table[block]][slot] = tokens[position], hashes[position]
+        return tokens, hashes
 
 
 class FakeWorkers:
@@ -48,33 +62,37 @@ class FakeWorkers:
         self.drafter = FakeCache(limits.blocks, limits.draft_positions)
         self.random, self.accuracy = random, accuracy
 
-    @staticmethod
-    def prefixes(ticket):
-        """What each item's cache must hold. Take this when the job is sent."""
-        pairs = zip(ticket.requests, ticket.job.items, strict=True)
-        return [(request.tokens + request.proposal)[: item.segment.start] for request, item in pairs]
-
-    def run(self, job, prefixes):
-        pairs = list(zip(job.items, prefixes, strict=True))
+    def run(self, job):
         if isinstance(job, DraftJob):
-            return DraftReply([self.draft(*pair) for pair in pairs], 0.01)
-        return VerifyReply([self.verify(*pair) for pair in pairs], 0.03)
+            drafts = self.draft(job)
+            return DraftReply(drafts, 0.002 * (1 + max(len(draft.tokens) for draft in drafts)))
+        return VerifyReply([self.verify(item) for item in job.items], 0.03)
 
-    def draft(self, item, prefix):
-        segment, draft = item.segment, Draft()
-        tokens = prefix + segment.tokens
-        hashes = self.drafter.run(tokens, segment.start, segment.block_table)
-        while len(draft.tokens) < item.guesses and END not in draft.tokens:
-            if draft.tokens:
-                tokens = tokens + draft.tokens[-1:]
-                hashes = self.drafter.run(tokens, len(tokens) - 1, segment.block_table)
-            right = next_token(hashes[-1], item.sampling.seed)
-            draft.tokens.append(right if self.random.random() < self.accuracy else self.random.randrange(VOCABULARY))
-        return draft
+    def draft(self, job):
+        for source, destination in job.copies:
+            self.drafter.blocks[destination] = list(self.drafter.blocks[source])
+        drafts, going, hashes = [Draft() for _ in job.items], [], {}
+        for item, draft in zip(job.items, drafts, strict=True):
+            tokens, hashes[id(draft)] = self.drafter.run(item.segment)
+            if item.guesses:
+                going.append(Run(item, item.sampling, draft))
+                assert item.history in (None, tokens), "the drafter's context is not the request's"
+        while going:
+            for run in going:
+                right, other = (
+                    next_token(hashes[id(run.draft)][-1], run.sampling.seed),
+                    self.random.randrange(VOCABULARY),
+                )
+                first, second = (right, other) if self.random.random() < self.accuracy else (other, right)
+                second = (second if second != first else -1) if job.runners_up else None
+                run.extend(job.rule, first, self.random.random() ** 0.3, self.random.random(), second)
+            going = still_going(going, job.rule)
+            for run in going:
+                _, hashes[id(run.draft)] = self.drafter.run(run.segment())
+        return drafts
 
-    def verify(self, item, prefix):
-        segment, tokens = item.segment, prefix + item.segment.tokens
-        hashes = self.target.run(tokens, segment.start, segment.block_table)
+    def verify(self, item):
+        tokens, hashes = self.target.run(item.segment)
         verdict = Verdict(label_logprobs=[Logprob(label, -1.0, {}) for label in item.labels])
         for position in range(len(tokens) - item.picks, len(tokens)):
             if verdict.tokens and verdict.tokens[-1] != tokens[position]:

@@ -1,7 +1,6 @@
 """The real scheduler and workers in one process, without Ray."""
 
 import functools
-import time
 from collections import defaultdict
 
 from transformers import AutoTokenizer
@@ -14,13 +13,13 @@ from rayspec.params import SamplingParams
 from rayspec.prompts import PromptEncoder
 from rayspec.protocol import DraftJob, decode, encode
 from rayspec.scheduling.residency import Limits
-from rayspec.scheduling.scheduler import Scheduler
 from rayspec.text import TextStream
 from rayspec.workers.drafter import Drafter
 from rayspec.workers.loading import load_decoder
 from rayspec.workers.plan import ModelPlan
 from rayspec.workers.sampling import Sampler
 from rayspec.workers.verifier import Verifier
+from tests.support.fake_models import scheduler_for
 
 BLOCKS = 256
 POSITIONS = 512
@@ -43,7 +42,7 @@ def decoder(model, role="target", int8=False, dtype="auto"):
 
 
 class Rig:
-    def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", **limits):
+    def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", speculation=None, **limits):
         self.encoder = encoder(target)
         model = decoder(target, "target", False, dtype)
         self.verifier = Verifier(model, Sampler(model.kernels, self.encoder.vocabulary))
@@ -52,7 +51,8 @@ class Rig:
             model = decoder(draft, "draft", int8, dtype)
             self.drafter = Drafter(model, Sampler(model.kernels, self.encoder.vocabulary))
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
-        self.scheduler = Scheduler(Limits(**defaults | limits), length, time.monotonic)
+        settings = {"length": length} | (speculation or {})
+        self.scheduler = scheduler_for(Limits(**defaults | limits), **settings)
 
     def stream(self, prompts, params):
         """Each prompt's pieces."""

@@ -46,6 +46,34 @@ def test_any_drafter_length_and_batch(models, plain, drafter, length, at_once):
     assert sum(output.stats.drafted_tokens for output in outputs) > 500
 
 
+@pytest.mark.parametrize("policy", ["auto", "constant", "heuristic", "svip"])
+@pytest.mark.parametrize("overlap", ["auto", "none", "batches", "ahead"])
+def test_any_policy_and_overlap(models, plain, policy, overlap):
+    speculation = {"policy": policy, "overlap": overlap, "lookup": policy == "auto", "token_budget": 9}
+    for limits in {"max_running": 2}, {"blocks": 14, "prompt_chunk": 24}:
+        rig = Rig(models.target, models.good, None, speculation=speculation, **limits)
+        assert [answer(output) for output in rig.generate(PROMPTS, PARAMS)] == plain
+        assert rig.scheduler.totals.drafts > 0
+
+
+@pytest.mark.parametrize("drafter", ["good", "target"], indirect=True)
+def test_a_draft_made_ahead_is_the_draft_that_would_have_been_made(models, drafter):
+    serial, ahead = (
+        Rig(models.target, drafter, 3, speculation={"overlap": overlap}, max_running=1).generate(PROMPTS, PARAMS)
+        for overlap in ("none", "ahead")
+    )
+    assert [each.stats.accepted_tokens for each in ahead] == [each.stats.accepted_tokens for each in serial]
+    hits, rounds = (sum(getattr(each.stats, key) for each in ahead) for key in ("ahead_hits", "ahead_rounds"))
+    assert hits == rounds > 100 if drafter == models.target else 0 < hits < rounds
+
+
+def test_lookup_needs_no_model(models):
+    params = SamplingParams(temperature=0, max_tokens=80, allowed_token_ids=[50, 51, 52], logprobs=1)
+    outputs = Rig(models.target, speculation={"lookup": True}).generate(PROMPTS, params)
+    assert [answer(each) for each in outputs] == [answer(each) for each in Rig(models.target).generate(PROMPTS, params)]
+    assert sum(each.stats.accepted_tokens for each in outputs) > 300
+
+
 @pytest.mark.parametrize("chunk", [1, 7, 16])
 def test_any_chunking_cold_and_cached(models, plain, chunk):
     rig = Rig(models.target, models.good, prompt_chunk=chunk)
@@ -82,7 +110,7 @@ def test_unseeded_requests_differ_and_replay_from_their_reported_seed(models, pl
 def test_a_drafted_end_token_ends_nothing(models, plain):
     class AlwaysEnd:
         def draft(self, job):
-            return DraftReply([Draft([tiny.END] * item.guesses) for item in job.items], 0.0)
+            return DraftReply([Draft([tiny.END] * item.guesses, [1.0] * item.guesses) for item in job.items], 0.0)
 
     assert [answer(output) for output in Rig(models.target, AlwaysEnd()).generate(PROMPTS, PARAMS)] == plain
 

@@ -1,4 +1,4 @@
-"""The configurations that one benchmark compares."""
+"""The configurations that one benchmark or simulation compares."""
 
 import shlex
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ class Variant:
     @property
     def host(self) -> str:
         """Equal for variants that can take turns on the same loaded models."""
-        return self.config.model_dump_json(exclude={"speculation"}) if self.config else str(self.url)
+        if self.config is None:
+            return str(self.url)
+        moves_drafter = self.config.speculation.overlaps and self.config.draft.placement == "auto"
+        return f"{self.config.model_dump_json(exclude={'speculation'})} {moves_drafter}"
 
 
 def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:

@@ -1,33 +1,6 @@
-"""The plain data that crosses process boundaries, and its msgpack encoding."""
+"""Requests and their results."""
 
-import dataclasses
-import functools
 from dataclasses import dataclass, field
-from typing import Any
-
-import msgpack
-
-BLOCK_SIZE = 16  # KV slots a block
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
-
-
-def shared_length(one: list[int], other: list[int]) -> int:
-    """The length of the common prefix."""
-    length = min(len(one), len(other))
-    if one[:length] == other[:length]:
-        return length
-    return next(index for index in range(length) if one[index] != other[index])
-
-
-def padded_value_width(head_size: int) -> int:
-    """Cached values are padded to whole vector tiles."""
-    return head_size + -head_size % 32
-
-
-# Requests and results
 
 
 @dataclass(slots=True, frozen=True)
@@ -67,6 +40,15 @@ class Sampling:
         return self.penalised or bool(self.grammar or self.bad_words)
 
 
+@dataclass(slots=True, frozen=True)
+class Parcel:
+    """The KV of a prompt, waiting in a prefill replica's blocks."""
+
+    request_id: str
+    target_blocks: list[int]
+    draft_blocks: list[int]
+
+
 @dataclass(slots=True)
 class Submission:
     id: str
@@ -78,6 +60,10 @@ class Submission:
     skip_special_tokens: bool = True
     priority: int = 0
     cache_salt: str = ""
+    output: list[int] = field(default_factory=list)  # already generated and delivered, if the request has moved
+    predicted: float | None = None  # tokens still to come; without it, the queue is first come, first served
+    hand_over: bool = False  # stop after the first token, and keep the KV for another replica
+    parcel: Parcel | None = None
 
 
 @dataclass(slots=True)
@@ -129,6 +115,9 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
+    replays: int = 0  # times that it went on elsewhere, or after a crash
+    ahead_rounds: int = 0  # rounds during which the next draft was prepared
+    ahead_hits: int = 0  # those whose outcome had been foreseen
     draft_seconds: float = 0.0
     target_seconds: float = 0.0
     queue_seconds: float = 0.0
@@ -159,99 +148,8 @@ class Event:
     text: str = ""
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
-    finish_reason: str | None = None  # stop, length, abort or error
+    finish_reason: str | None = None  # stop, length, abort or error; from a replica, also handover
     error: str | None = None
     stats: Stats | None = None
-
-
-# Jobs for the workers, which keep nothing between jobs but the KV cache
-
-
-@dataclass(slots=True)
-class Segment:
-    """Consecutive tokens of one sequence, the first at position `start`."""
-
-    tokens: list[int]
-    start: int
-    block_table: list[int]
-
-
-@dataclass(slots=True)
-class DraftItem:
-    segment: Segment
-    guesses: int = 0  # zero only fills the cache
-    sampling: Sampling | None = None
-    history: list[int] | None = None  # every token up to the segment's end, if sampling needs it
-
-
-@dataclass(slots=True)
-class Draft:
-    tokens: list[int] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class VerifyItem:
-    segment: Segment  # ends with the guesses
-    sampling: Sampling
-    picks: int  # guesses + 1, or zero for a chunk in the middle of a prompt
-    history: list[int] | None = None  # every token before the guesses, if sampling needs it
-    labels: list[int] = field(default_factory=list)  # prompt tokens to score against the first rows
-
-
-@dataclass(slots=True)
-class Verdict:
-    tokens: list[int] = field(default_factory=list)  # the accepted guesses, then the target's own token
-    logprobs: list[Logprob] = field(default_factory=list)
-    label_logprobs: list[Logprob] = field(default_factory=list)
-    error: str | None = None
-
-
-@dataclass(slots=True)
-class DraftJob:
-    items: list[DraftItem]
-
-
-@dataclass(slots=True)
-class VerifyJob:
-    items: list[VerifyItem]
-
-
-@dataclass(slots=True)
-class DraftReply:
-    drafts: list[Draft]
-    seconds: float
-
-
-@dataclass(slots=True)
-class VerifyReply:
-    verdicts: list[Verdict]
-    seconds: float
-
-
-Job = DraftJob | VerifyJob
-Reply = DraftReply | VerifyReply
-
-_MESSAGES: tuple[type, ...] = (
-    *(Sampling, Submission, Logprob, Stats, Event),
-    *(Segment, DraftItem, Draft, VerifyItem, Verdict, DraftJob, VerifyJob, DraftReply, VerifyReply),
-)
-
-
-def encode(message: object) -> bytes:
-    """Encode a message, or a list of them."""
-    return msgpack.packb(message, default=_to_extension)
-
-
-def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=lambda code, fields: _MESSAGES[code](*decode(fields)), strict_map_key=False)
-
-
-@functools.cache
-def _schema(kind: type) -> tuple[int, tuple[str, ...]]:
-    return _MESSAGES.index(kind), tuple(each.name for each in dataclasses.fields(kind))
-
-
-def _to_extension(message: object) -> msgpack.ExtType:
-    kind: type = type(message)
-    code, names = _schema(kind)
-    return msgpack.ExtType(code, encode([getattr(message, name) for name in names]))
+    remaining: float | None = None  # the length head's prediction
+    parcel: Parcel | None = None

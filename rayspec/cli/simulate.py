@@ -1,0 +1,93 @@
+"""`rayspec simulate`."""
+
+import dataclasses
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rayspec.cli import options
+from rayspec.errors import ConfigError
+
+_DEFAULT_VARIANTS = [
+    "plain: draft.model=none",
+    "colocated: draft.placement=colocated",
+    "dedicated: draft.placement=dedicated",
+]
+
+
+def simulate(
+    traffic: Annotated[Path, typer.Argument(help="A CSV file of arrival times, prompt lengths and answer lengths.")],
+    profile: Annotated[Path | None, typer.Option(help="Costs measured by `rayspec bench --profile`.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Or estimate them for a GPU, such as L40 or H100.")] = None,
+    acceptance: Annotated[float | None, typer.Option(min=0.01, max=0.99, help="With --gpu. Default: 0.75.")] = None,
+    variants: Annotated[
+        list[str] | None, typer.Option("--variant", help="'NAME: key=value ...'. Can be repeated.")
+    ] = None,
+    replicas: Annotated[str | None, typer.Option(help="Counts to try, as 1,2,4. Default: the setting.")] = None,
+    speed: Annotated[float, typer.Option(min=1e-6, help="Play the trace this many times as fast.")] = 1.0,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="A closed loop, in place of the times.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use the first requests only.")] = None,
+    correlation: Annotated[float, typer.Option(min=0, max=1, help="Of predicted and true log lengths.")] = 0.0,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs to average; two or more give intervals.")] = 1,
+    first_token: Annotated[float, typer.Option(help="The P99 to reach for the first token, in seconds.")] = 5.0,
+    per_token: Annotated[float, typer.Option(help="The P99 to reach for a token, in seconds.")] = 0.1,
+    plot: Annotated[Path | None, typer.Option(help="Draw latency against devices here, as PNG or SVG.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write the rows here as JSON.")] = None,
+    config: options.ConfigFile = None,
+    target: options.Target = None,
+    draft: options.Draft = None,
+    overrides: options.Overrides = None,
+    trace: options.Trace = None,
+) -> None:
+    """Find how many draft and target devices some traffic needs, without running a model."""
+    from rayspec.figures import require_plot_path
+    from rayspec.files import require_replaceable
+    from rayspec.simulation import hardware, report
+    from rayspec.simulation.experiment import Load, run_experiment
+    from rayspec.simulation.profile import read_profile
+    from rayspec.simulation.traffic import read_traffic
+    from rayspec.trace import TRACE_FORMAT, write_trace
+    from rayspec.variants import parse_variants
+
+    if bool(profile) == bool(gpu) or (profile and acceptance) or (concurrency and speed != 1):
+        raise ConfigError("Give either --profile, or --gpu with its --acceptance; and either --speed or --concurrency.")
+    for path, mark in (output, report.FORMAT), (trace, TRACE_FORMAT):
+        if path:
+            require_replaceable(path, mark)
+    if plot:
+        require_plot_path(plot, report.FORMAT)
+    arrivals = [dataclasses.replace(each, time=each.time / speed) for each in read_traffic(traffic, limit)]
+    load = Load(arrivals, concurrency, correlation)
+    hardware_for: hardware.HardwareFor = (
+        partial(hardware.measured, read_profile(profile))
+        if profile
+        else partial(hardware.estimated, str(gpu), acceptance or 0.75)
+    )
+    rows, timelines = [], dict[str, Any]()
+    for variant in parse_variants(
+        variants or _DEFAULT_VARIANTS, options.settings_from(config, target, draft, overrides)
+    ):
+        if variant.config is None:
+            raise ConfigError(f"The variant {variant.name} is a server, which cannot be simulated. Give settings.")
+        machine = hardware_for(variant.config)
+        for count in options.counts("--replicas", replicas) if replicas else [variant.config.replicas]:
+            print(f"Simulating {variant.name} x {count}", file=sys.stderr)
+            settings = variant.config.model_copy(update={"replicas": count})
+            outcomes = [
+                run_experiment(settings, machine, load, seed, bool(trace) and not seed) for seed in range(seeds)
+            ]
+            rows.append(report.row_of(variant.name, machine.profile.ranks, outcomes))
+            timelines |= {
+                f"{variant.name} x {count}, replica {s.replica.id}": s.timeline or [] for s in outcomes[0].sites
+            }
+    report.print_table(rows, machine.profile.source, report.Goal(first_token, per_token))
+    if output:
+        output.write_text(json.dumps({"format": report.FORMAT, "version": 1, "results": rows}, indent=2) + "\n")
+    if plot:
+        report.plot(rows, plot)
+    if trace:
+        write_trace(trace, timelines)

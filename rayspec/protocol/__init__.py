@@ -1,0 +1,19 @@
+"""The plain data that crosses process boundaries."""
+
+from rayspec.protocol.codec import decode, encode
+from rayspec.protocol.draft_rule import CONFIDENCE_BINS, DraftRule, confidence_bin
+from rayspec.protocol.jobs import (
+    Draft,
+    DraftItem,
+    DraftJob,
+    DraftReply,
+    Job,
+    Reply,
+    Segment,
+    Verdict,
+    VerifyItem,
+    VerifyJob,
+    VerifyReply,
+)
+from rayspec.protocol.requests import Event, Logprob, Parcel, Sampling, Stats, Submission, TokenSequence, Vocabulary
+from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length

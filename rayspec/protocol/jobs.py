@@ -1,0 +1,80 @@
+"""Jobs for the workers, which keep nothing between jobs but the KV cache."""
+
+from dataclasses import dataclass, field
+
+from rayspec.protocol.draft_rule import DraftRule
+from rayspec.protocol.requests import Logprob, Sampling
+
+
+@dataclass(slots=True)
+class Segment:
+    """Consecutive tokens of one sequence, the first at position `start`."""
+
+    tokens: list[int]
+    start: int
+    block_table: list[int]
+
+
+@dataclass(slots=True)
+class DraftItem:
+    segment: Segment
+    guesses: int = 0  # zero only fills the cache
+    sampling: Sampling | None = None
+    history: list[int] | None = None  # every token up to the segment's end, if sampling needs it
+    lead: int = 0  # leading guesses that stand for the target's own token, and that the rule passes over
+
+
+@dataclass(slots=True)
+class Draft:
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)  # each guess's share of the softmax of the noisy scores
+    runners_up: list[int] = field(default_factory=list)  # the second choices, if the job asked for them
+
+
+@dataclass(slots=True)
+class VerifyItem:
+    segment: Segment  # ends with the guesses
+    sampling: Sampling
+    picks: int  # guesses + 1, or zero for a chunk in the middle of a prompt
+    history: list[int] | None = None  # every token before the guesses, if sampling needs it
+    labels: list[int] = field(default_factory=list)  # prompt tokens to score against the first rows
+
+
+@dataclass(slots=True)
+class Verdict:
+    tokens: list[int] = field(default_factory=list)  # the accepted guesses, then the target's own token
+    logprobs: list[Logprob] = field(default_factory=list)
+    label_logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class DraftJob:
+    items: list[DraftItem]
+    rule: DraftRule = field(default_factory=DraftRule)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # KV blocks, source and destination, done first
+    runners_up: bool = False
+
+
+@dataclass(slots=True)
+class VerifyJob:
+    items: list[VerifyItem]
+    features: bool = False  # keep the hidden states that an EAGLE head reads
+
+
+@dataclass(slots=True)
+class DraftReply:
+    drafts: list[Draft]
+    seconds: float
+    began: float = 0.0  # on the worker's wall clock
+
+
+@dataclass(slots=True)
+class VerifyReply:
+    verdicts: list[Verdict]
+    seconds: float
+    began: float = 0.0
+
+
+Job = DraftJob | VerifyJob
+Reply = DraftReply | VerifyReply

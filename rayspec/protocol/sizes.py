@@ -1,0 +1,20 @@
+"""Lengths that both sides of the wire must agree on."""
+
+BLOCK_SIZE = 16  # KV slots a block
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def shared_length(one: list[int], other: list[int]) -> int:
+    """The length of the common prefix."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return next(index for index in range(length) if one[index] != other[index])
+
+
+def padded_value_width(head_size: int) -> int:
+    """Cached values are padded to whole vector tiles."""
+    return head_size + -head_size % 32

@@ -1,0 +1,119 @@
+"""Decides what is guessed and what is verified, from what it has measured. The scheduler carries that out."""
+
+from dataclasses import dataclass
+
+from rayspec.protocol import DraftJob, DraftRule, Job, Reply
+from rayspec.scheduling import tetris
+from rayspec.scheduling.acceptance import Acceptance, match_bin
+from rayspec.scheduling.costs import CostLearner, PassCost, shapes_of
+from rayspec.scheduling.policies import POLICIES
+from rayspec.scheduling.policies.policy import Speculation
+from rayspec.scheduling.request import Proposal, Request
+from rayspec.scheduling.rounds import Forecast, Rounds
+
+_REPLAN_JOBS = 4
+_OVERLAP_MARGIN = 1.03  # overlap takes more of the machine than the forecast counts
+_STRONG_MATCH = 0.8  # under a fixed policy, the acceptance at which a match is used before the draft model
+
+
+@dataclass(slots=True, frozen=True)
+class Plan:
+    rounds: Rounds
+    forecast: Forecast
+    rule: DraftRule
+
+
+class Speculator:
+    def __init__(self, settings: Speculation, target: PassCost, draft: PassCost | None, dedicated: bool) -> None:
+        """The costs are first guesses. `dedicated` says that the drafter can run while the target does."""
+        self.acceptance = Acceptance()
+        self.drafter_up = draft is not None
+        self._target = CostLearner(target)
+        self._draft = CostLearner(draft) if draft else None
+        self._dedicated = dedicated
+        self.tune(settings)
+
+    def tune(self, settings: Speculation) -> None:
+        self.settings = settings
+        self.policy = POLICIES[settings.policy](settings)
+        self._plan: Plan | None = None
+        self._jobs_since_plan = 0
+
+    def plan(self, decoding: list[Request]) -> Plan:
+        count, plan = max(1, len(decoding)), self._plan
+        draft = self._draft.cost if self._draft and self.drafter_up else None
+        if (
+            plan
+            and plan.rounds.requests == count
+            and plan.rounds.draft is draft
+            and self._jobs_since_plan < _REPLAN_JOBS
+        ):
+            return plan
+        context = sum(len(each.tokens) for each in decoding) / count
+        rounds = Rounds(self._target.cost, draft, self.acceptance, count, context)
+        modes = [self.settings.overlap] if self.settings.overlap != "auto" else ["none", "batches", "ahead"]
+        forecasts = [
+            rounds.forecast(mode if length and self._dedicated else "none", length)
+            for mode in modes
+            for length in (self.policy.lengths() if draft else [0])
+        ]
+        best = max(forecasts, key=lambda each: each.rate / (1 if each.overlap == "none" else _OVERLAP_MARGIN))
+        self._plan, self._jobs_since_plan = Plan(rounds, best, self.policy.rule(rounds, best)), 0
+        return self._plan
+
+    def look_up(self, requests: list[Request], plan: Plan) -> list[Proposal | None]:
+        """For each request, a proposal from its own tokens, if that is better than asking the draft model."""
+        rounds, forecast, acceptance = plan.rounds, plan.forecast, self.acceptance
+        price = self._row_price(plan, forecast.batch * (1 + forecast.length)) if self.policy.priced else 0.0
+        if not self.settings.lookup or price > acceptance.chances[-1]:
+            return [None] * len(requests)
+        model = sum(acceptance.mean**position - price for position in range(1, forecast.length + 1))
+        model -= (
+            forecast.rate * forecast.draft_weight * rounds.drafting(forecast.batch, forecast.length) / forecast.batch
+        )
+        proposals: list[Proposal | None] = []
+        for request in requests:
+            tokens, matched = request.ngrams.propose(
+                request.tokens, min(self.policy.limit(request), request.output_left - 1)
+            )
+            bins = [match_bin(matched + position) for position in range(len(tokens))]
+            chances = [chance for chance in acceptance.survivals(bins) if chance > price]
+            if self.policy.priced:
+                better = sum(chances) - price * len(chances) > max(0.0, model)
+            else:
+                better = bool(chances) and (not rounds.draft or chances[0] >= _STRONG_MATCH)
+            proposals.append(Proposal(tokens[: len(chances)], bins[: len(chances)]) if better else None)
+        return proposals
+
+    def trim(self, requests: list[Request], other_rows: int, plan: Plan) -> None:
+        """Cut these requests' proposals down to the guesses that are worth a row of the next verification."""
+        proposals = [each.proposal for each in requests if each.proposal.tokens]
+        probing = not plan.forecast.length and any(each.from_model for each in proposals)
+        priced = self.policy.priced and not probing
+        if proposals and (priced or self.settings.token_budget is not None):
+            rows = other_rows + len(requests)
+            survivals = [self.acceptance.survivals(each.bins[: len(each.tokens)]) for each in proposals]
+            price = (lambda taken: self._row_price(plan, rows + taken)) if priced else None
+            for proposal, kept in zip(
+                proposals, tetris.select(survivals, self.settings.token_budget, price), strict=True
+            ):
+                del proposal.tokens[kept:]
+
+    def observe_verdict(self, request: Request, tokens: list[int]) -> None:
+        proposal, accepted = request.proposal, len(tokens) - 1
+        self.acceptance.observe(proposal.bins, len(proposal.tokens), accepted)
+        if proposal.tokens:
+            self.policy.observe(request, accepted)
+        if accepted < min(len(proposal.tokens), len(proposal.runners_up)):
+            self.acceptance.observe_runner_up(proposal.runners_up[accepted] == tokens[-1])
+
+    def observe_job(self, job: Job, reply: Reply, waited: float | None) -> None:
+        """`waited` is the time from sending to the reply, unless the job was queued behind another."""
+        self._jobs_since_plan += 1
+        if learner := self._draft if isinstance(job, DraftJob) else self._target:
+            learner.observe(shapes_of(job, reply), reply.seconds)
+            if waited is not None:
+                learner.observe_overhead(waited - reply.seconds)
+
+    def _row_price(self, plan: Plan, rows: float) -> float:
+        return plan.forecast.rate * plan.forecast.verify_weight * self._target.cost.row_slope(rows)
