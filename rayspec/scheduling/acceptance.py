@@ -13,7 +13,7 @@ _PRIORS = (*(0.15 + 0.83 * confidence for confidence in CONFIDENCE_BINS), *_MATC
 _MODEL_BINS = len(CONFIDENCE_BINS)
 _PRIOR_TRIALS = 4
 _BIN_MEMORY = 100  # trials
-_MEAN_MEMORY = 60
+_MEAN_MEMORY = 200
 
 
 def match_bin(length: int) -> int:
@@ -72,6 +72,6 @@ class Acceptance:
 
     def doubt(self) -> None:
         """Before a probe: what is known is old, so let the new evidence count for more."""
-        self._mean.fade(0.8)
+        self._mean.fade(0.7)
         for average in self._bins[:_MODEL_BINS]:
             average.fade(0.95)

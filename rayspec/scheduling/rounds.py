@@ -1,5 +1,6 @@
 """Predicts the tokens a second of each overlap mode and draft length."""
 
+import itertools
 from dataclasses import dataclass
 
 from rayspec.scheduling.acceptance import Acceptance
@@ -15,6 +16,10 @@ class Forecast:
     draft_weight: float = 1.0  # how much of a longer draft job shows in the round's time
     verify_weight: float = 1.0
 
+    @property
+    def mode(self) -> tuple[str, bool]:
+        return self.overlap, self.length > 0
+
 
 @dataclass(slots=True, frozen=True)
 class Rounds:
@@ -25,10 +30,11 @@ class Rounds:
     acceptance: Acceptance
     requests: int
     context: float
+    gain: float = 0.0  # by which accepted guesses are expected to exceed those of a constant length
 
     def forecast(self, overlap: str, length: int) -> Forecast:
-        count, mean = self.requests, self.acceptance.mean
-        tokens = count * sum(mean**position for position in range(length + 1))
+        count = self.requests
+        tokens = count * self._tokens(length)
         if overlap == "batches" and count > 1 and length:
             draft, verify = self.drafting(count / 2, length), self.verifying(count / 2, length)
             slower = (draft**6 + verify**6) ** (1 / 6)  # jobs vary, so each side waits now and then
@@ -37,8 +43,8 @@ class Rounds:
             )
         verify = self.verifying(count, length)
         if overlap == "ahead" and length:
-            seconds, missed = min(self._ahead(length, branches, verify) for branches in range(1, min(length, 3) + 2))
-            return Forecast(overlap, length, tokens / seconds, count, missed)
+            options = itertools.product(range(1, min(length, 3) + 2), {1, length})
+            return Forecast(overlap, length, max(self._ahead(length, *each, verify) for each in options), count)
         return Forecast(overlap, length, tokens / (self.drafting(count, length) + verify), count)
 
     def drafting(self, rows: float, steps: int) -> float:
@@ -50,10 +56,17 @@ class Rounds:
         context = requests * read_cost(self.context, length + 1)
         return self.target.overhead + self.target.seconds(requests * (length + 1), context)
 
-    def _ahead(self, length: int, branches: int, verify: float) -> tuple[float, float]:
-        """A round's time with this many branches a request, and the chance that it needs a second draft job."""
+    def guessed_share(self, length: int) -> float:
+        return 1 - 1 / self._tokens(length)
+
+    def _tokens(self, length: int) -> float:
+        mean = self.acceptance.mean
+        return 1 + (1 + self.gain) * (mean * (1 - mean**length) / (1 - mean) if mean < 0.999 else length)
+
+    def _ahead(self, length: int, branches: int, redrafted: int, verify: float) -> float:
+        """The rate with this many branches a request, and this many guesses after a miss."""
         count, mean = self.requests, self.acceptance.mean
         hit = mean ** (length + 1) + self.acceptance.runner_up * (1 - mean ** (branches - 1))
-        missed = 1 - hit**count
-        redraft = self.drafting(max(1, count * (1 - hit)), length)
-        return max(verify, self.drafting(count * branches, length + 1)) + missed * redraft, missed
+        redraft = (1 - hit**count) * self.drafting(max(1, count * (1 - hit)), redrafted)
+        tokens = count * (hit * self._tokens(length) + (1 - hit) * self._tokens(redrafted))
+        return tokens / (max(verify, self.drafting(count * branches, length + 1)) + redraft)

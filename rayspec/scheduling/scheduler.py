@@ -1,5 +1,6 @@
 """Decides which jobs run, and commits their replies."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -88,7 +89,7 @@ class Scheduler:
 
     def complete(self, ticket: Ticket, reply: Reply) -> list[Event]:
         events = []
-        self.speculator.observe_job(ticket.job, reply, None if ticket.sent is None else self._clock() - ticket.sent)
+        self.speculator.observe_job(ticket.job, reply, ticket.sent, self._clock())
         if isinstance(reply, DraftReply):
             self.totals.draft_seconds += reply.seconds
             for request in ticket.requests:
@@ -142,7 +143,8 @@ class Scheduler:
         return tickets
 
     def _draft(self, entries: list[Entry], plan: Plan, copies: list[tuple[int, int]] | None = None) -> list[Ticket]:
-        job = DraftJob([entry.item for entry in entries], plan.rule, copies or [], plan.forecast.overlap == "ahead")
+        rule = plan.rule if copies is None else dataclasses.replace(plan.rule, step_price=0.0)  # working ahead is free
+        job = DraftJob([entry.item for entry in entries], rule, copies or [], plan.forecast.overlap == "ahead")
         return self._send(Ticket(job, list(dict.fromkeys(entry.request for entry in entries)), entries), self._drafting)
 
     def _verify(self, decoding: list[Request], ready: list[Request], plan: Plan) -> list[Ticket]:

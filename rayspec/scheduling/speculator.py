@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
-from rayspec.protocol import DraftJob, DraftRule, Job, Reply
+from rayspec.protocol import DraftJob, DraftRule, Job, Reply, VerifyJob, VerifyReply
 from rayspec.scheduling import tetris
 from rayspec.scheduling.acceptance import Acceptance, match_bin
 from rayspec.scheduling.costs import CostLearner, PassCost, shapes_of
+from rayspec.scheduling.feedback import Feedback
 from rayspec.scheduling.policies import POLICIES
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.request import Proposal, Request
 from rayspec.scheduling.rounds import Forecast, Rounds
 
 _REPLAN_JOBS = 4
-_OVERLAP_MARGIN = 1.03  # overlap takes more of the machine than the forecast counts
+_STAYING = 0.07  # a change of mode empties the pipeline, or lets the drafter fall behind
+_PRICING_GAIN = 0.15  # of guessing only where it pays, over a constant length; found with the simulator
 _STRONG_MATCH = 0.8  # under a fixed policy, the acceptance at which a match is used before the draft model
 
 
@@ -37,6 +39,7 @@ class Speculator:
         self.settings = settings
         self.policy = POLICIES[settings.policy](settings)
         self._plan: Plan | None = None
+        self._feedback = Feedback()
         self._jobs_since_plan = 0
 
     def plan(self, decoding: list[Request]) -> Plan:
@@ -50,14 +53,20 @@ class Speculator:
         ):
             return plan
         context = sum(len(each.tokens) for each in decoding) / count
-        rounds = Rounds(self._target.cost, draft, self.acceptance, count, context)
+        rounds = Rounds(self._target.cost, draft, self.acceptance, count, context, _PRICING_GAIN * self.policy.priced)
         modes = [self.settings.overlap] if self.settings.overlap != "auto" else ["none", "batches", "ahead"]
         forecasts = [
             rounds.forecast(mode if length and self._dedicated else "none", length)
             for mode in modes
             for length in (self.policy.lengths() if draft else [0])
         ]
-        best = max(forecasts, key=lambda each: each.rate / (1 if each.overlap == "none" else _OVERLAP_MARGIN))
+        current = plan and plan.forecast.mode
+
+        def merit(forecast: Forecast) -> float:
+            staying = _STAYING * rounds.guessed_share(forecast.length) if forecast.mode == current else 0.0
+            return self._feedback.corrected(forecast) * (1 + staying)
+
+        best = max(forecasts, key=merit)
         self._plan, self._jobs_since_plan = Plan(rounds, best, self.policy.rule(rounds, best)), 0
         return self._plan
 
@@ -107,13 +116,17 @@ class Speculator:
         if accepted < min(len(proposal.tokens), len(proposal.runners_up)):
             self.acceptance.observe_runner_up(proposal.runners_up[accepted] == tokens[-1])
 
-    def observe_job(self, job: Job, reply: Reply, waited: float | None) -> None:
-        """`waited` is the time from sending to the reply, unless the job was queued behind another."""
+    def observe_job(self, job: Job, reply: Reply, sent: float | None, now: float) -> None:
+        """`sent` is None if the job was queued behind another."""
         self._jobs_since_plan += 1
+        if self._plan and isinstance(job, VerifyJob) and isinstance(reply, VerifyReply):
+            decoding = job.items[-1].picks == len(job.items[-1].segment.tokens)  # prompts come last
+            tokens = sum(len(verdict.tokens) for verdict in reply.verdicts) if decoding else None
+            self._feedback.observe(self._plan.forecast, tokens, now)
         if learner := self._draft if isinstance(job, DraftJob) else self._target:
             learner.observe(shapes_of(job, reply), reply.seconds)
-            if waited is not None:
-                learner.observe_overhead(waited - reply.seconds)
+            if sent is not None:
+                learner.observe_overhead(now - sent - reply.seconds)
 
     def _row_price(self, plan: Plan, rows: float) -> float:
         return plan.forecast.rate * plan.forecast.verify_weight * self._target.cost.row_slope(rows)

@@ -13,6 +13,7 @@ from rayspec.scheduling.rounds import Forecast, Rounds
 
 _LENGTHS = (0, 1, 2, 3, 4, 5, 6, 8, 11, 16)
 _HORIZON = 256  # tokens over which a drafter's catching up must pay for itself
+_LEAST_SAVING = 0.05  # of a token's time, once drafting has been chosen
 _PROBE_SHARE = 0.01  # of the time, while drafting is off
 _PROBE_LENGTH = 3
 
@@ -41,20 +42,22 @@ class Goodput(Policy):
             acceptance=rounds.acceptance.chances[: len(CONFIDENCE_BINS)],
             mean_acceptance=rounds.acceptance.mean,
             guess_price=forecast.rate * (forecast.draft_weight * draft_row + forecast.verify_weight * verify_row),
-            step_price=forecast.rate * forecast.draft_weight * step,
+            step_price=0.0 if forecast.overlap == "batches" else forecast.rate * step,
         )
 
     def guesses(self, requests: list[Request], rounds: Rounds, forecast: Forecast) -> list[int]:
         if not (rounds.draft and requests):
             return [0] * len(requests)
-        if not forecast.length:
-            return self._probe(requests, rounds, rounds.draft.row)
-        saved = 1 / rounds.forecast("none", 0).rate - 1 / forecast.rate  # seconds a token
+        longest = self.longest if forecast.overlap == "none" else forecast.length  # or the drafter would fall behind
+        saved = max(
+            1 / rounds.forecast("none", 0).rate - 1 / forecast.rate, _LEAST_SAVING / forecast.rate
+        )  # seconds a token
         catch_up = rounds.draft.row * forecast.draft_weight
-        return [
-            self.longest if (each.draft_lag - 2) * catch_up <= saved * min(each.output_left, _HORIZON) else 0
+        worth = [
+            forecast.length > 0 and (each.draft_lag - 2) * catch_up <= saved * min(each.output_left, _HORIZON)
             for each in requests
         ]
+        return [longest * each for each in worth] if any(worth) else self._probe(requests, rounds, rounds.draft.row)
 
     def _probe(self, requests: list[Request], rounds: Rounds, row_seconds: float) -> list[int]:
         """Drafting is off. One request drafts now and then, so that a change for the better is noticed."""
