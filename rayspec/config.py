@@ -41,6 +41,7 @@ class TargetConfig(Strict):
     tensor_parallel: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    matmul: Literal["exact", "cublas"] = "exact"
     threads: PositiveInt | Auto = "auto"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
@@ -149,10 +150,12 @@ class Config(Strict):
     def has_draft_model(self) -> bool:
         return self.draft_model not in ("none", "ngram")
 
-    def limits(self, device: str, blocks: int, max_positions: int, draft_positions: int) -> Limits:
+    def limits(
+        self, device: str, blocks: int, max_positions: int, draft_positions: int, drafter: str = "model"
+    ) -> Limits:
         asked = self.scheduler
         chunk = _PROMPT_CHUNK[device] if asked.prompt_chunk == "auto" else asked.prompt_chunk
-        return Limits(blocks, max_positions, draft_positions, asked.max_running, chunk, asked.prefix_cache)
+        return Limits(blocks, max_positions, draft_positions, asked.max_running, chunk, asked.prefix_cache, drafter)
 
     def resolved_routing(self, target: PassCost) -> Routing:
         batch = self.scheduler.max_running

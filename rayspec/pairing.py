@@ -33,14 +33,13 @@ def read_pair(config: Config) -> Pair:
             f"target.max_model_len is {config.target.max_model_len}, but {config.target_model} has "
             f"{target.spec.max_positions} positions. Use at most that."
         )
-    draft = None
-    if config.has_draft_model:
-        draft = describe(config.draft_model)
-        if _tokenizer_file(draft) != (_tokenizer_file(target) or True):
-            _require_same_ids(config, vocabulary, _tokenizer(draft).get_vocab())
+    draft, foreign = describe(config.draft_model) if config.has_draft_model else None, None
+    if draft and _tokenizer_file(draft) != (_tokenizer_file(target) or True):
+        own = _tokenizer(draft)
+        foreign = None if _same_ids(vocabulary, own.get_vocab()) else vocabulary_of(own, draft.end_tokens)
     end_tokens = {*target.end_tokens, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
     return Pair(
-        Models(target.spec, draft.spec if draft else None, vocab_size),
+        Models(target.spec, draft.spec if draft else None, vocab_size, foreign),
         tokenizer,
         vocabulary_of(tokenizer, end_tokens),
         target.sampling_defaults,
@@ -69,12 +68,7 @@ def _tokenizer(model: Description) -> Any:
     return tokenizer
 
 
-def _require_same_ids(config: Config, target: dict[str, int], draft: dict[str, int]) -> None:
-    """Members of one family may append tokens of their own, but must agree on the ids that both use."""
+def _same_ids(target: dict[str, int], draft: dict[str, int]) -> bool:
+    """Members of one family may append tokens of their own, but agree on the ids that both use."""
     by_id = {token_id: token for token, token_id in draft.items()}
-    for token, token_id in sorted(target.items(), key=lambda entry: entry[1]):
-        if by_id.get(token_id, token) != token:
-            raise ModelError(
-                f"The drafter {config.draft_model} has another tokenizer than {config.target_model}: id {token_id} is "
-                f"{by_id[token_id]!r}, not {token!r}. Use a drafter of the target's family, or draft.model=none."
-            )
+    return all(by_id.get(token_id, token) == token for token, token_id in target.items())

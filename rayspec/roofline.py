@@ -33,12 +33,12 @@ DATA_SHEETS = {
 def estimate(plan: ModelPlan, device: Device) -> PassCost:
     spec, ranks, bandwidth = plan.spec, plan.ranks, device.bandwidth * _BANDWIDTH_SHARE
     head = spec.vocab_size * spec.hidden_size
-    used = spec.parameters - (0 if spec.tied_embeddings else head)  # an embedding is looked up, not multiplied
+    used = spec.layer_parameters(active=True) + head  # an embedding is looked up, not multiplied
     collectives = 2 * spec.layers * (ranks > 1)
     fixed = spec.layers * _LAYER_SECONDS + collectives * _COLLECTIVE_SECONDS
     exchanged = collectives * 2 * (ranks - 1) / ranks * spec.hidden_size * spec.element_bytes  # bytes a row, in a ring
     return PassCost(
-        floor=plan.weight_bytes() * used / spec.parameters / bandwidth + fixed,
+        floor=plan.weight_bytes() * used / (spec.layer_parameters() + spec.embedding_parameters) / bandwidth + fixed,
         row=2 * used / ranks / (device.flops * _ARITHMETIC_SHARE) + exchanged / device.link,
         context_token=plan.kv_bytes_per_token(0) / bandwidth,
         head_share=head / used,

@@ -7,7 +7,7 @@ import pytest
 import ray
 import torch
 
-from rayspec import Engine, EngineError, ModelError, RequestError, ResourceError, SamplingParams
+from rayspec import Engine, EngineError, RequestError, ResourceError, SamplingParams
 from rayspec.outputs import join
 from tests.support import tiny
 from tests.support.rig import Rig, answer
@@ -18,12 +18,13 @@ pytestmark = pytest.mark.usefixtures("cluster")
 PROMPTS = ["the quick brown fox", "naïve café, 你好", "def fib(n):" * 9]
 CHAT = [{"role": "user", "content": "hello"}]
 PARAMS = SamplingParams(temperature=0.8, seed=3, max_tokens=40, logprobs=2)
+CONSTANT = {"policy": "constant"}
 LONG = SamplingParams(max_tokens=None, ignore_eos=True, seed=1)
 
 
 @pytest.fixture(scope="module")
 def engine(cluster, models):
-    with Engine(models.target, models.good, progress=False) as started:
+    with Engine(models.target, models.good, speculation=CONSTANT, progress=False) as started:
         yield started
 
 
@@ -94,7 +95,7 @@ def test_a_bad_request_is_refused_before_anything_runs(engine, prompts, params, 
 
 def test_tensor_parallel_ranks_with_a_dedicated_drafter_then_their_deaths(models):
     target, draft = {"model": models.target, "tensor_parallel": 2}, {"model": models.good, "placement": "dedicated"}
-    with Engine(target, draft, progress=False) as engine:
+    with Engine(target, draft, speculation=CONSTANT, progress=False) as engine:
         ranks, drafter = engine._connection.ask("workers")
         assert len(set(ray.get([actor.pid.remote() for actor in (*ranks, drafter)]))) == 3
         speculative = engine.generate(PROMPTS, PARAMS)
@@ -117,18 +118,19 @@ def test_tensor_parallel_ranks_with_a_dedicated_drafter_then_their_deaths(models
 def test_embedding_padding_may_differ_within_a_pair(models, plain, tmp_path, padded):
     wide = tiny.save(tiny.padded(tiny.model(), 128), tmp_path)
     pair = {"target": models.target, "draft": models.target} | {padded: wide}
-    with Engine(**pair, progress=False) as engine:
+    with Engine(**pair, speculation=CONSTANT, progress=False) as engine:
         outputs = engine.generate(PROMPTS, PARAMS)
     assert [answer(output) for output in outputs] == plain[:3]
     assert outputs[0].stats.acceptance > 0.5
 
 
-def test_a_drafter_with_two_ids_swapped_is_refused(models, tmp_path):
+def test_a_drafter_with_two_ids_swapped_still_helps(models, plain, tmp_path):
     tiny.save(tiny.model(), tmp_path)
     file = tmp_path / "tokenizer.json"
     file.write_text(file.read_text().replace('"a":', '"@@":').replace('"b":', '"a":').replace('"@@":', '"b":'))
-    with pytest.raises(ModelError, match=r"another tokenizer .* is 'b', not 'a'"):
-        Engine(models.target, tmp_path, progress=False)
+    with Engine(models.target, tmp_path, speculation=CONSTANT, progress=False) as engine:
+        outputs = engine.generate(PROMPTS, PARAMS)
+    assert [answer(output) for output in outputs] == plain[:3] and outputs[0].stats.acceptance > 0.3
 
 
 def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(tmp_path):

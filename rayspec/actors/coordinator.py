@@ -19,7 +19,7 @@ from rayspec.protocol import DraftJob, Event, Stats, Vocabulary, decode, encode
 from rayspec.roofline import first_guess
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.scheduler import Scheduler, Ticket
-from rayspec.scheduling.speculator import Speculator
+from rayspec.scheduling.speculator import Speculator, possible_overlaps
 from rayspec.scheduling.timeline import Interval
 from rayspec.scheduling.totals import Totals
 from rayspec.text import TextStream
@@ -63,9 +63,13 @@ class Coordinator:
         config, topology = self._config, self._topology
         loaded = await self._group.load()
         draft_positions = topology.draft.max_positions if topology.draft else 0
-        limits = config.limits(topology.target.device, self._group.blocks, loaded.max_model_len, draft_positions)
+        limits = config.limits(
+            topology.target.device, self._group.blocks, loaded.max_model_len, draft_positions, topology.drafter
+        )
         costs = first_guess(topology.target), first_guess(topology.draft) if topology.draft else None
-        speculator = Speculator(config.resolved_speculation(), *costs, dedicated=topology.draft_bundle is not None)
+        speculator = Speculator(
+            config.resolved_speculation(), *costs, possible_overlaps(topology.draft_bundle is not None, limits.drafter)
+        )
         self._scheduler = Scheduler(limits, speculator, time.monotonic)
         self._spawn(self._patrol())
         return loaded

@@ -35,17 +35,27 @@ class WorkerGroup:
         self.drafter: Any = None
         self.blocks = 0
 
-    async def place(self) -> None:
-        """Start the actors and size the cache. Fails before any weights are fetched if they cannot fit."""
+    async def start(self) -> None:
         topology = self.topology
         strategy = "STRICT_PACK" if topology.one_node else "PACK"
         self.ranks = await self._start([topology.rank_bundle] * topology.target.ranks, strategy)
-        tenants = [(actor, topology.target, rank) for rank, actor in enumerate(self.ranks)]
         if topology.draft:
             (self.drafter,) = (
                 await self._start([topology.draft_bundle], "PACK") if topology.draft_bundle else self.ranks[:1]
             )
-            tenants.append((self.drafter, topology.draft, 0))
+        if topology.target.device == "cuda":
+            seats = await results([each.seat.remote() for each in self.ranks], self._config.timeouts.job, "starting")
+            calls = [
+                actor.see.remote([gpu for other, gpu in seats if other == node])
+                for actor, (node, _) in zip(self.ranks, seats, strict=True)
+            ]
+            await results(calls, self._config.timeouts.job, "starting")
+
+    async def place(self) -> None:
+        """Start the actors and size the cache. Fails before any weights are fetched if they cannot fit."""
+        await self.start()
+        tenants = [(actor, self.topology.target, rank) for rank, actor in enumerate(self.ranks)]
+        tenants += [(self.drafter, self.topology.draft, 0)] if self.topology.draft else []
         calls = [actor.memory.remote(plan.device) for actor, plan, _ in tenants]
         memories = await results(calls, self._config.timeouts.job, "starting the workers")
         self.blocks = cache_blocks(
@@ -61,12 +71,12 @@ class WorkerGroup:
         ]
         if topology.draft:
             calls.append(self.drafter.load_draft.remote(topology.draft, self._vocabulary, self.blocks))
-        (kernels, fallback), *_ = await results(calls, timeouts.load, "loading the models")
+        reports = await results(calls, timeouts.load, "loading the models")
         cache_tokens = self.blocks * BLOCK_SIZE
-        warnings = [*topology.warnings, *([fallback] if fallback else [])]
+        warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
         if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
             warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
-        return Loaded(min(topology.target.max_positions, cache_tokens), cache_tokens, kernels, tuple(warnings))
+        return Loaded(min(topology.target.max_positions, cache_tokens), cache_tokens, reports[0][0], tuple(warnings))
 
     def send(self, job: Job) -> list[Any]:
         payload = encode(job)

@@ -11,7 +11,7 @@ from rayspec.errors import ResourceError
 from rayspec.protocol import BLOCK_SIZE, blocks_for
 from rayspec.workers.plan import ModelPlan
 
-_WORKING_BYTES = 512 << 20  # activations, logits, and a tensor on its way in
+_WORKING_BYTES = {"cpu": 512 << 20, "cuda": 3 << 30}  # activations, logits, a tensor on its way in, graphs and NCCL
 _CACHE_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of what the weights leave; host memory has other users
 
 
@@ -34,6 +34,7 @@ def free_host_bytes() -> int:
 def cache_blocks(config: Config, tenants: list[tuple[Memory, ModelPlan, int]]) -> int:
     """The blocks in each model's pool, given where each rank of each model lives. The target comes first."""
     target = tenants[0][1]
+    working = _WORKING_BYTES[target.device]
     shared = defaultdict(list)
     for memory, plan, rank in tenants:
         shared[memory.name].append((memory.free_bytes, plan.weight_bytes(), plan.kv_bytes_per_token(rank)))
@@ -43,10 +44,10 @@ def cache_blocks(config: Config, tenants: list[tuple[Memory, ModelPlan, int]]) -
     tokens = config.scheduler.max_running * blocks_for(target.max_positions) * BLOCK_SIZE
     for name, residents in shared.items():
         frees, weights, per_token = zip(*residents, strict=True)
-        left = min(frees) - sum(weights) - _WORKING_BYTES
+        left = min(frees) - sum(weights) - working
         if left < BLOCK_SIZE * sum(per_token):
             raise ResourceError(
-                f"{target.spec.source} does not fit: {name} needs {_gb(sum(weights) + _WORKING_BYTES)} for the weights "
+                f"{target.spec.source} does not fit: {name} needs {_gb(sum(weights) + working)} for the weights "
                 f"and has {_gb(min(frees))} free. Use a smaller model, or more devices with target.tensor_parallel."
             )
         if left < least * sum(per_token):

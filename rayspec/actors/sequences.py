@@ -7,8 +7,8 @@ from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.topology import Topology
 from rayspec.config import Config
 from rayspec.errors import EngineError, RequestError
+from rayspec.paging.sequence_cache import Need, SequenceCache
 from rayspec.protocol import DraftItem, DraftJob, TokenSequence, VerifyItem, VerifyJob, Vocabulary
-from rayspec.scheduling.sequence_cache import SequenceCache
 
 # A cache is updated and its job sent with no await between them, and workers run jobs in order. So calls may overlap.
 
@@ -29,7 +29,9 @@ class TargetActor:
         proposals = [list(run[: each.tokens_left - 1]) for each, run in zip(sequences, guesses, strict=True)]
         runs = [each.tokens + proposal for each, proposal in zip(sequences, proposals, strict=True)]
         _check(sequences, runs, self._vocab_size)
-        segments = self._cache.place(sequences, runs, [len(run) for run in runs])
+        segments = self._cache.place(
+            [Need(e.id, run, len(run), len(run) - len(e.tokens) + 1) for e, run in zip(sequences, runs, strict=True)]
+        )
         items = [
             VerifyItem(segment, each.sampling, len(proposal) + 1, each.tokens)
             for each, proposal, segment in zip(sequences, proposals, segments, strict=True)
@@ -69,10 +71,9 @@ class DraftActor:
         wanted = [each for each in sequences if counts[each.id] > 0]
         drafts = {}
         if wanted:
-            room = [len(each.tokens) + counts[each.id] - 1 for each in wanted]
-            segments = self._cache.place(wanted, [each.tokens for each in wanted], room)
+            segments = self._cache.place([Need(e.id, e.tokens, len(e.tokens) + counts[e.id] - 1) for e in wanted])
             items = [
-                DraftItem(segment, counts[each.id], each.sampling, each.tokens)
+                DraftItem(segment, counts[each.id], each.sampling, each.tokens, sequence=each.id)
                 for each, segment in zip(wanted, segments, strict=True)
             ]
             reply: Any = await self._group.receive(self._group.send(DraftJob(items)))

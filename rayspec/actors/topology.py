@@ -8,6 +8,7 @@ from rayspec.actors.cluster import Node
 from rayspec.config import Config
 from rayspec.errors import ConfigError, ResourceError
 from rayspec.models.spec import ModelSpec
+from rayspec.protocol import Vocabulary
 from rayspec.workers.plan import ModelPlan
 
 _TOKEN_CPU = 0.001  # an embedded cluster is ours alone, so its engines need not fence off cores
@@ -19,6 +20,7 @@ class Models:
     target: ModelSpec
     draft: ModelSpec | None
     vocab_size: int  # the ids that both the tokenizer and the target know
+    foreign: Vocabulary | None = None  # the drafter's, if its tokenizer is another
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,6 +31,10 @@ class Topology:
     draft_bundle: dict[str, float] | None  # None if the drafter lives in rank 0's process
     one_node: bool
     warnings: tuple[str, ...] = ()
+
+    @property
+    def drafter(self) -> str:
+        return "foreign" if self.draft and self.draft.foreign else "model"
 
 
 def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: bool) -> Topology:
@@ -51,6 +57,8 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
                 "target.threads and draft.threads apply to the CPU. Remove them, or set target.device=cpu."
             )
         _require("GPUs", ranks + dedicated, gpus, config, dedicated)
+    elif target.matmul == "cublas":
+        raise ConfigError("target.matmul=cublas needs a GPU. Remove it, or set target.device=cuda.")
     else:
         needed, cores = (
             ranks * rank_threads + dedicated * draft_threads,
@@ -62,7 +70,9 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
             _require("CPUs", needed, cores, config, dedicated)
 
     positions = target.max_model_len or models.target.max_positions
-    target_plan = ModelPlan(models.target, device, rank_threads, models.vocab_size, positions, ranks)
+    target_plan = ModelPlan(
+        models.target, device, rank_threads, models.vocab_size, positions, ranks, cublas=target.matmul == "cublas"
+    )
     draft_plan = (
         None
         if models.draft is None
@@ -70,7 +80,8 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
             target_plan,
             spec=models.draft,
             threads=draft_threads,
-            vocab_size=min(models.vocab_size, models.draft.vocab_size),
+            vocab_size=models.draft.vocab_size if models.foreign else min(models.vocab_size, models.draft.vocab_size),
+            foreign=models.foreign,
             max_positions=min(positions, models.draft.max_positions),
             ranks=1,
             int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu"),
@@ -79,7 +90,12 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
     rank_bundle = bundle(rank_threads)
     one_node = any(n.cpus >= ranks * rank_bundle["CPU"] and n.gpus >= ranks * rank_bundle.get("GPU", 0) for n in nodes)
     draft_bundle = bundle(draft_threads) if dedicated else None
-    return Topology(target_plan, draft_plan, rank_bundle, draft_bundle, one_node, tuple(warnings))
+    topology = Topology(target_plan, draft_plan, rank_bundle, draft_bundle, one_node, tuple(warnings))
+    if config.speculation.overlap == "ahead" and topology.drafter != "model":
+        raise ConfigError(
+            "speculation.overlap=ahead needs a whole draft model with the target's tokenizer. Use batches or auto."
+        )
+    return topology
 
 
 def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:

@@ -1,5 +1,6 @@
 """The signature of every operation. Activations are float32 and results go to `out`."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rayspec.kernels.int4 import Int4, words_of
 from rayspec.protocol import BLOCK_SIZE, padded_value_width
+
+DRAW = struct.Struct("ddddQ")
+EXPERT_ALIGNMENT = 32  # each expert's rows in a stacked weight start at a multiple of this
 
 
 @dataclass(slots=True, frozen=True)
@@ -15,10 +20,18 @@ class Weight:
     """A matrix [outputs, inputs], arranged as its back end likes it."""
 
     data: Tensor
-    scales: Tensor | None  # [outputs], for int8
+    scales: Tensor | None  # [outputs] for int8; for int4, one for each group of each output
     bias: Tensor | None  # [outputs]
     outputs: int
     inputs: int
+    zeros: Tensor | None = None  # the rest is for int4
+    group_size: int = 0
+    order: Tensor | None = None  # the input that each stored column multiplies, or -1; see `Int4.regrouped`
+
+    @property
+    def width(self) -> int:
+        """Stored columns."""
+        return self.inputs if self.order is None else len(self.order)
 
 
 @dataclass(slots=True, frozen=True)
@@ -31,14 +44,28 @@ class KVCache:
     def layer(self, index: int) -> "KVCache":
         return KVCache(self.keys[index], self.values[index])
 
+    def shape_for(self, qkv: Tensor) -> tuple[int, int, int, int]:
+        """Heads, KV heads, head size and padded head size."""
+        _, kv_heads, head_size, _ = self.keys.shape
+        return qkv.shape[1] // head_size - 2 * kv_heads, kv_heads, head_size, self.values.shape[-1]
+
 
 @dataclass(slots=True, frozen=True)
 class Layout:
     """Where each row sits. A sequence's rows are adjacent and in position order. All are int32."""
 
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows]; -1 is padding, which only a back end that pads is given
     table_starts: Tensor  # [rows], where the row's block table starts in `tables`
+    offsets: Tensor  # [rows], the row's place among those of its sequence
     tables: Tensor  # the block tables, end to end
+
+
+@dataclass(slots=True, frozen=True)
+class Reach:
+    """What a row attends to: the last `window` positions up to its own, and none below `lowest`."""
+
+    window: int = 1 << 30
+    lowest: int = 0
 
 
 @dataclass(slots=True)
@@ -63,6 +90,8 @@ class Summary:
 
 class Kernels(ABC):
     name: str
+    invariant = True  # a row's bits do not depend on the other rows
+    asynchronous = False  # calls return before they have run, so reading a result stalls the device
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -71,15 +100,26 @@ class Kernels(ABC):
         """Long-lived memory."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def weight(self, matrix: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
+    def weight(self, matrix: Tensor | Int4, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32, copy=True)
+        if isinstance(matrix, Int4):
+            regrouped, group_size, order = matrix.regrouped()
+            data, group_scales, zeros = self.arrange_int4(regrouped)
+            order = None if order is None else order.to(self.device)
+            return Weight(data, group_scales, bias, matrix.shape[0], matrix.shape[1], zeros, group_size, order)
         scales = None
         if int8:
             scales = matrix.abs().amax(1).float().clamp_min(1e-30) / 127
             matrix = (matrix / scales[:, None]).round_().to(torch.int8)
             scales = scales.to(self.device)
-        if bias is not None:
-            bias = bias.to(self.device, torch.float32, copy=True)
-        return Weight(self.arrange(matrix), scales, bias, *matrix.shape)
+        return Weight(self.arrange(matrix), scales, bias, matrix.shape[0], matrix.shape[1])
+
+    def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
+        """Words [outputs, width / 8], and scales and zeros [groups, outputs]."""
+        parts = words_of(matrix.values), matrix.scales.T, matrix.zeros.T
+        data, scales, zeros = (part.contiguous().to(self.device) for part in parts)
+        return data, scales, zeros
 
     def kv_cache(self, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         return KVCache(
@@ -87,9 +127,31 @@ class Kernels(ABC):
             self.zeros((layers, blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype),
         )
 
-    def record(self, steps: Callable[[], None]) -> Callable[[], None]:
-        """A fast way to repeat `steps`, which may do nothing but call kernels on fixed tensors."""
+    def padded(self, rows: int) -> int:
+        """The rows of the recorded pass that serves this many."""
+        return rows
+
+    def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
+        """A fast way to repeat `steps`, which may do nothing but call kernels on fixed tensors. It may run them."""
         return steps
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        """`out` may be some adjacent columns of a wider matrix."""
+        out.copy_(source)
+
+    def draws(self, draws: Sequence[Draw]) -> Tensor:
+        """int64 [rows, 5], as `pick_into` takes them."""
+        packed = b"".join(DRAW.pack(d.temperature, d.top_k, d.top_p, d.log_min_p, d.key) for d in draws)
+        return torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 5).to(self.device, non_blocking=True)
+
+    def pick(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        tokens = torch.empty(len(draws), dtype=torch.int64, device=self.device)
+        self.pick_into(logits, self.draws(draws), tokens)
+        return tokens.tolist()
+
+    def summarise(self, logits: Tensor) -> list[Summary]:
+        self.summarise_into(logits, out := logits.new_empty(len(logits), 3))
+        return [Summary(*row) for row in out.tolist()]
 
     @abstractmethod
     def arrange(self, matrix: Tensor) -> Tensor:
@@ -102,6 +164,25 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
         """x @ weight.T + bias."""
+
+    @abstractmethod
+    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
+        """A row of `out` for each entry of `chosen` [rows, choices], by that expert's share of the weight's rows.
+
+        x has a row for each row of `chosen`, or one for each entry.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
+        """Each row's best experts, best first, and their softmax shares: among them alone if `normalise`."""
+
+    @abstractmethod
+    def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
+        """For each row, the sum of its experts' outputs times their shares."""
+
+    @abstractmethod
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
+        """The RMS norm, in place, of as many leading heads of each row as `weights` [heads, head_size] has."""
 
     @abstractmethod
     def add_and_norm(
@@ -121,13 +202,13 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         """Each row's queries attend to the cache up to and including the row's position."""
 
     @abstractmethod
-    def pick(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def pick_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         """Each row's token, or -1 if no score is finite. Leaves the noisy scores in `logits`."""
 
     @abstractmethod
-    def summarise(self, logits: Tensor) -> list[Summary]:
-        """Each row's softmax statistics."""
+    def summarise_into(self, logits: Tensor, out: Tensor) -> None:
+        """Each row's `Summary`."""

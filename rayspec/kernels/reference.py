@@ -1,13 +1,13 @@
 """The torch twin of every kernel: the test oracle, and the fallback where no other back end runs."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rayspec.kernels.interface import Draw, Kernels, KVCache, Layout, Summary, Weight
+from rayspec.kernels.int4 import nibbles
+from rayspec.kernels.interface import DRAW, Draw, Kernels, KVCache, Layout, Reach, Weight
 from rayspec.kernels.noise import gumbel
 from rayspec.protocol import BLOCK_SIZE
 
@@ -18,6 +18,7 @@ class ReferenceKernels(Kernels):
     """Not batch-invariant: torch chooses a matmul's summation order by its shape."""
 
     name = "torch"
+    invariant = False
 
     def arrange(self, matrix: Tensor) -> Tensor:
         return matrix.to(self.device, copy=True)
@@ -33,11 +34,26 @@ class ReferenceKernels(Kernels):
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
         step = max(1, _WIDENED_ELEMENTS[self.device.type] // weight.inputs)
         for first in range(0, weight.outputs, step):
-            out[:, first : first + step] = functional.linear(x, weight.data[first : first + step].float())
-        if weight.scales is not None:
-            out *= weight.scales
+            out[:, first : first + step] = _product(weight, slice(first, first + step), x)
         if weight.bias is not None:
             out += weight.bias
+
+    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
+        for expert in chosen.unique().tolist():
+            (pairs,), first = (chosen.flatten() == expert).nonzero(as_tuple=True), expert * (weight.outputs // experts)
+            out[pairs] = _product(weight, slice(first, first + out.shape[1]), x[pairs // (len(out) // len(x))])
+
+    def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
+        best = logits.softmax(1).topk(chosen.shape[1])
+        chosen.copy_(best.indices)
+        shares.copy_(best.values / best.values.sum(1, keepdim=True) if normalise else best.values)
+
+    def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
+        out.copy_((parts.view(*shares.shape, -1) * shares[..., None]).sum(1))
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
+        heads = qkv.view(len(qkv), -1, weights.shape[1])[:, : len(weights)]
+        heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=epsilon) * weights)
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
@@ -61,48 +77,60 @@ class ReferenceKernels(Kernels):
         limit = torch.finfo(cache.keys.dtype).max
         keys, values = heads[:, -2 * kv_heads :].clamp(-limit, limit).to(cache.keys.dtype).chunk(2, dim=1)
         blocks, slots = layout.tables[layout.table_starts + positions // BLOCK_SIZE].long(), positions % BLOCK_SIZE
-        cache.keys[blocks, :, :, slots] = keys
-        cache.values[blocks, :, slots, :head_size] = values
+        real = positions >= 0
+        cache.keys[blocks[real], :, :, slots[real]] = keys[real]
+        cache.values[blocks[real], :, slots[real], :head_size] = values[real]
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         _, kv_heads, head_size, _ = cache.keys.shape
         queries = qkv.view(len(qkv), -1, head_size)[:, : -2 * kv_heads]
-        starts, counts = layout.table_starts.unique_consecutive(return_counts=True)
-        first = 0
-        for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
-            positions = layout.positions[first : first + count]
-            length = int(positions[-1]) + 1
-            table = layout.tables[start : start + math.ceil(length / BLOCK_SIZE)].long()
-            keys = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[:, :length]  # [kv_heads, length, head_size]
-            values = cache.values[table].transpose(0, 1).flatten(1, 2)[:, :length, :head_size]
-            visible = torch.arange(length, device=self.device) <= positions[:, None]
+        firsts = (layout.offsets == 0).nonzero().flatten().tolist()
+        out.zero_()
+        for first, end in zip(firsts, [*firsts[1:], len(qkv)], strict=True):
+            positions, start = layout.positions[first:end, None], int(layout.table_starts[first])
+            seen = torch.arange(reach.lowest, max(reach.lowest, int(positions[-1]) + 1), device=self.device)
+            if not len(seen):
+                continue
+            blocks, slots = layout.tables[start + seen // BLOCK_SIZE].long(), seen % BLOCK_SIZE
+            keys = cache.keys[blocks, :, :, slots].transpose(0, 1)  # [kv_heads, positions, head_size]
+            values = cache.values[blocks, :, slots, :head_size].transpose(0, 1)
+            visible = (seen <= positions) & (seen > positions - reach.window)
             attended = functional.scaled_dot_product_attention(
-                queries[first : first + count].transpose(0, 1), keys.float(), values.float(), visible, enable_gqa=True
+                queries[first:end].transpose(0, 1), keys.float(), values.float(), visible, enable_gqa=True
             )
-            out[first : first + count] = attended.transpose(0, 1).flatten(1)
-            first += count
+            out[first:end] = attended.transpose(0, 1).flatten(1)
 
-    def pick(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        for row, draw in zip(logits, draws, strict=True):
+    def pick_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        for row, fields in zip(logits, DRAW.iter_unpack(draws.cpu().numpy().tobytes()), strict=True):
+            draw = Draw(*fields)
             if draw.temperature > 0:
                 scores = (row - row.max()) / torch.full_like(row, draw.temperature)
                 noisy = scores + gumbel(draw.key, len(row), self.device)
                 row.copy_(torch.where(scores >= _floor(scores, draw), noisy, -math.inf))
         peaks, tokens = logits.max(dim=1)
-        return torch.where(peaks.isfinite(), tokens, -1).tolist()
+        out.copy_(torch.where(peaks.isfinite(), tokens, -1))
 
-    def summarise(self, logits: Tensor) -> list[Summary]:
+    def summarise_into(self, logits: Tensor, out: Tensor) -> None:
         peaks = logits.amax(1)
         log_totals = (logits - peaks[:, None]).logsumexp(1)
         entropies = torch.special.entr(logits.softmax(1)).sum(1)
-        return [Summary(*row) for row in torch.stack([peaks, log_totals, entropies], dim=1).tolist()]
+        out.copy_(torch.stack([peaks, log_totals, entropies], dim=1))
+
+
+def _product(weight: Weight, rows: slice, x: Tensor) -> Tensor:
+    if weight.zeros is None or weight.scales is None:
+        product = functional.linear(x, weight.data[rows].float())
+        return product if weight.scales is None else product * weight.scales[rows]
+    values = nibbles(weight.data[rows]).unflatten(1, (-1, weight.group_size)).float()
+    matrix = (values - weight.zeros.T[rows, :, None]) * weight.scales.T[rows, :, None]
+    return functional.linear(x if weight.order is None else x[:, weight.order] * (weight.order >= 0), matrix.flatten(1))
 
 
 def _floor(scores: Tensor, draw: Draw) -> float:
     """The lowest score that truncation keeps."""
     floor = -math.inf
     if 0 < draw.top_k < len(scores):
-        floor = float(scores.topk(draw.top_k).values[-1])
+        floor = float(scores.topk(int(draw.top_k)).values[-1])
     if draw.top_p < 1:
         kept = scores[scores >= floor].sort(descending=True).values
         mass = kept.double().exp().cumsum(0)

@@ -1,27 +1,51 @@
 """Chooses the back end for a device."""
 
+import functools
+
 import torch
 
 from rayspec.kernels.cpu.build import BuildError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.interface import Kernels
+from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.reference import ReferenceKernels
 
-_LOSS = (
-    "Running on the torch kernels: they are several times slower, and tokens can differ with the batch "
-    "and the drafter where two are nearly tied."
-)
+_LOSS = "several times slower, and tokens can differ with the batch and the drafter where two are nearly tied"
 
 
-def select_kernels(device: str, threads: int) -> tuple[Kernels, str | None]:
-    """The best back end that works here, and a warning for the user if it is a fallback."""
-    if device == "cuda":
-        return ReferenceKernels(torch.device("cuda")), f"rayspec has no GPU kernels. {_LOSS}"
+def cpu_kernels(threads: int) -> tuple[Kernels, list[str]]:
+    """The best back end that works here, and warnings for the user."""
     try:
         kernels = NativeKernels(threads)
     except BuildError as error:
         torch.set_num_threads(threads)
-        warning = f"The native CPU kernels could not be built ({error}). {_LOSS} Install gcc or clang, or set CC."
-        return ReferenceKernels(torch.device("cpu")), warning
+        warning = f"The native CPU kernels could not be built ({error}), so torch's run: they are {_LOSS}."
+        return ReferenceKernels(torch.device("cpu")), [f"{warning} Install gcc or clang, or set CC."]
     torch.set_num_threads(1)  # torch's own threads would spin on the cores that the kernels need
-    return kernels, None
+    return kernels, []
+
+
+def gpu_kernels(device: torch.device, trial: Trial, cublas: bool) -> tuple[Kernels, list[str]]:
+    """Each Triton kernel is tried against its twin, which takes the place of one that fails."""
+    try:
+        from rayspec.kernels.gpu.launcher import TritonKernels
+    except ImportError as error:
+        return ReferenceKernels(device), [
+            f"Install triton ({error}). Until then torch's kernels run: they are {_LOSS}."
+        ]
+    kernels, warnings = TritonKernels(device, cublas), []
+    problems = disagreements(kernels, trial)
+    if problems["linear"] and not kernels.one_tile:
+        kernels.one_tile = True
+        warnings.append(
+            f"The Triton kernel linear failed its check ({problems['linear']}), so it uses only its smallest tile, and prompts are slower."
+        )
+        problems = disagreements(kernels, trial)
+    for name, problem in problems.items():
+        if problem:
+            setattr(kernels, name, functools.partial(getattr(ReferenceKernels, name), kernels))
+            kernels.graphs = False  # a twin reads tensors on the host, which a graph cannot
+            warnings.append(
+                f"The Triton kernel {name} failed its check ({problem}), so its torch twin runs: it is {_LOSS}."
+            )
+    return kernels, warnings

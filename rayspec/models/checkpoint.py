@@ -1,7 +1,7 @@
 """Reads slices of tensors from safetensors files."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -9,6 +9,16 @@ from torch import Tensor
 from rayspec.errors import ModelError
 
 _MAPPED_BYTES = 256 << 20  # a mapped page stays resident until its file is closed
+
+
+class Tensors(Protocol):
+    """What a loader needs of a checkpoint."""
+
+    def __contains__(self, tensor: str) -> bool: ...
+
+    def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor: ...
+
+    def require_all_read(self, harmless: tuple[str, ...]) -> None: ...
 
 
 class Checkpoint:

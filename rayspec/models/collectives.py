@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_LARGE = 1 << 18  # elements
+
 
 @dataclass(slots=True, frozen=True)
 class Ranks:
@@ -20,12 +22,16 @@ class Ranks:
 
     def sum(self, partial: Tensor) -> None:
         """Sum in place, in rank order. An all-reduce's order depends on where in the batch a row sits."""
-        if self.size > 1:
-            parts = [torch.empty_like(partial) for _ in range(self.size)]
-            dist.all_gather(parts, partial)
-            torch.add(parts[0], parts[1], out=partial)
-            for part in parts[2:]:
-                partial += part
+        if self.size == 1:
+            return
+        flat = partial.view(-1)
+        if len(flat) < _LARGE or len(flat) % self.size:
+            dist.all_gather_into_tensor(parts := flat.new_empty(self.size * len(flat)), flat)
+            _add_in_order(parts.view(self.size, -1), flat)
+        else:  # each rank sums one share: the same bits, for less traffic and one more exchange
+            dist.all_to_all_single(parts := torch.empty_like(flat), flat)
+            _add_in_order(parts.view(self.size, -1), share := flat.new_empty(len(flat) // self.size))
+            dist.all_gather_into_tensor(flat, share)
 
     def gather_columns(self, columns: Tensor, widths: list[int]) -> Tensor | None:
         """Every rank's columns side by side on rank 0, and None on the others."""
@@ -35,3 +41,9 @@ class Ranks:
         parts = [torch.empty_like(padded) for _ in widths] if self.rank == 0 else None
         dist.gather(padded, parts, dst=0)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if parts else None
+
+
+def _add_in_order(parts: Tensor, out: Tensor) -> None:
+    torch.add(parts[0], parts[1], out=out)
+    for part in parts[2:]:
+        out += part

@@ -1,84 +1,83 @@
-"""The decoder: ragged segments in, logits out, over a paged KV cache."""
-
-from collections.abc import Callable, Sequence
-from functools import partial
+"""The one decoder, for every supported family."""
 
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Kernels, KVCache
+from rayspec.kernels.interface import Kernels, Reach, Weight
 from rayspec.models.collectives import Ranks
+from rayspec.models.paged import PagedModel, Pass
 from rayspec.models.sharding import Shard
-from rayspec.models.spec import ModelSpec
-from rayspec.models.weights import Weights
-from rayspec.models.workspace import Buffers, Workspace
-from rayspec.protocol import Segment
+from rayspec.models.spec import Experts, ModelSpec
+from rayspec.models.weights import Layer, Weights
 
 
-class Decoder:
-    cache: KVCache
-
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, shards: list[Shard], ranks: Ranks) -> None:
-        self.spec = spec
-        self.kernels = kernels
-        self._weights = weights
+class Decoder(PagedModel):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        kernels: Kernels,
+        shards: list[Shard],
+        ranks: Ranks,
+        blocks: int,
+        max_positions: int,
+    ) -> None:
+        super().__init__(spec, kernels, len(shards[ranks.rank].kv_heads), blocks, max_positions)
+        self.weights = weights
+        self.recordable = ranks.size == 1 or kernels.asynchronous  # only a CUDA graph can hold collectives
         self._ranks = ranks
         self._shard = shards[ranks.rank]
         self._vocabulary_widths = [len(shard.vocabulary) for shard in shards]
-        self._rotations = torch.empty(0)
-        self._workspace = Workspace(spec, self._shard, kernels.device)
-        self._passes: dict[int, tuple[Buffers, Callable[[], None]]] = {}  # by number of rows
-
-    def allocate(self, blocks: int, max_positions: int) -> None:
-        spec, dtype = self.spec, getattr(torch, self.spec.kv_dtype)
-        self.cache = self.kernels.kv_cache(spec.layers, blocks, len(self._shard.kv_heads), spec.head_size, dtype)
-        self._caches = [self.cache.layer(index) for index in range(spec.layers)]
-        # Angles are rounded to float32 as in training. Their sines are taken in float64, where the last
-        # bits, which vary with the maths library, do not survive the final rounding.
-        angles = torch.outer(torch.arange(max_positions).float(), torch.tensor(spec.rope_frequencies)).double()
-        rotations = torch.cat([angles.cos(), angles.sin()], dim=1) * spec.rope_scale
-        self._rotations = rotations.to(self.kernels.device, torch.float32)
-        self._passes.clear()
-
-    def forward(self, segments: Sequence[Segment]) -> Tensor:
-        """Write the segments' KV and return their final hidden states [rows, hidden], valid until the next call."""
-        rows = sum(len(segment.tokens) for segment in segments)
-        if self._workspace.grow(rows, sum(len(segment.block_table) for segment in segments)):
-            self._passes.clear()
-        if rows not in self._passes:
-            buffers = self._workspace.buffers(rows)
-            steps = partial(self._run_layers, buffers)
-            self._passes[rows] = buffers, self.kernels.record(steps) if self._ranks.size == 1 else steps
-        buffers, run = self._passes[rows]
-        self._workspace.fill(segments)
-        run()
-        return buffers.normed
+        self._reaches = [Reach(window) if window else Reach() for window in spec.windows or [None] * spec.layers]
 
     def logits(self, hidden: Tensor) -> Tensor | None:
-        """[rows, vocabulary] on rank 0. Every rank must call it."""
-        columns = torch.empty(len(hidden), self._weights.head.outputs, device=self.kernels.device)
-        self.kernels.linear(self._weights.head, hidden, columns)
+        columns = hidden.new_empty(len(hidden), self.weights.head.outputs)
+        self.kernels.linear(self.weights.head, hidden, columns)
         return self._ranks.gather_columns(columns, self._vocabulary_widths)
 
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, destination in copies:
-            for tensor in self.cache.keys, self.cache.values:
-                tensor[:, destination] = tensor[:, source]
+    def _compute(self, prepared: Pass) -> None:
+        kernels, epsilon, normed = self.kernels, self.spec.norm_epsilon, prepared.hidden
+        residual, update = (self.workspace.buffer(name, *normed.shape) for name in ("residual", "update"))
+        kernels.embed(self.weights.embedding, prepared.tokens, self._shard.vocabulary.start, residual)
+        self._ranks.sum(residual)
+        for index, layer in enumerate(self.weights.layers):
+            kernels.add_and_norm(residual, update if index else None, layer.attention_norm, epsilon, normed)
+            self._attend(index, prepared, normed, update)
+            kernels.add_and_norm(residual, update, layer.mlp_norm, epsilon, normed)
+            self._feed_forward(layer, normed, update)
+        kernels.add_and_norm(residual, update, self.weights.final_norm, epsilon, normed)
 
-    def _run_layers(self, b: Buffers) -> None:
-        kernels, epsilon = self.kernels, self.spec.norm_epsilon
-        kernels.embed(self._weights.embedding, b.tokens, self._shard.vocabulary.start, b.residual)
-        self._ranks.sum(b.residual)
-        for index, (layer, cache) in enumerate(zip(self._weights.layers, self._caches, strict=True)):
-            kernels.add_and_norm(b.residual, b.update if index else None, layer.attention_norm, epsilon, b.normed)
-            kernels.linear(layer.qkv, b.normed, b.qkv)
-            kernels.rope_and_store(b.qkv, self._rotations, cache, b.layout)
-            kernels.attention(b.qkv, cache, b.layout, b.attended)
-            kernels.linear(layer.attention_out, b.attended, b.update)
-            self._ranks.sum(b.update)
-            kernels.add_and_norm(b.residual, b.update, layer.mlp_norm, epsilon, b.normed)
-            kernels.linear(layer.gate_up, b.normed, b.gate_up)
-            kernels.gated_silu(b.gate_up, b.activated)
-            kernels.linear(layer.down, b.activated, b.update)
-            self._ranks.sum(b.update)
-        kernels.add_and_norm(b.residual, b.update, self._weights.final_norm, epsilon, b.normed)
+    def _attend(self, index: int, prepared: Pass, x: Tensor, out: Tensor) -> None:
+        kernels, layer, cache = self.kernels, self.weights.layers[index], self._caches[index]
+        qkv = self._project("qkv", layer.qkv, x)
+        if layer.head_norms is not None:
+            kernels.norm_heads(qkv, layer.head_norms, self.spec.norm_epsilon)
+        kernels.rope_and_store(qkv, self._rotations, cache, prepared.layout)
+        attended = self.workspace.buffer("attended", len(x), layer.attention_out.inputs)
+        kernels.attention(qkv, cache, prepared.layout, self._reaches[index], attended)
+        kernels.linear(layer.attention_out, attended, out)
+        self._ranks.sum(out)
+
+    def _feed_forward(self, layer: Layer, x: Tensor, out: Tensor) -> None:
+        if layer.router and self.spec.experts:
+            self._consult_experts(self.spec.experts, layer, self._project("router", layer.router, x), x, out)
+        else:
+            activated = self.workspace.buffer("activated", len(x), layer.down.inputs)
+            self.kernels.gated_silu(self._project("gate_up", layer.gate_up, x), activated)
+            self.kernels.linear(layer.down, activated, out)
+        self._ranks.sum(out)
+
+    def _consult_experts(self, experts: Experts, layer: Layer, scores: Tensor, x: Tensor, out: Tensor) -> None:
+        kernels, buffer, rows, choices = self.kernels, self.workspace.buffer, len(x), experts.choices
+        chosen, shares = buffer("chosen", rows, choices, torch.int32), buffer("shares", rows, choices)
+        widths = {"gate_up": 2 * layer.down.inputs, "activated": layer.down.inputs, "parts": out.shape[1]}
+        gate_up, activated, parts = (buffer(name, rows, choices * n).view(-1, n) for name, n in widths.items())
+        kernels.route(scores, experts.normalise, chosen, shares)
+        kernels.expert_linear(layer.gate_up, experts.count, x, chosen, gate_up)
+        kernels.gated_silu(gate_up, activated)
+        kernels.expert_linear(layer.down, experts.count, activated, chosen, parts)
+        kernels.mix(parts, shares, out)
+
+    def _project(self, name: str, weight: Weight, x: Tensor) -> Tensor:
+        self.kernels.linear(weight, x, out := self.workspace.buffer(name, len(x), weight.outputs))
+        return out

@@ -1,5 +1,6 @@
 """Reads a model's config, through transformers, into a `ModelSpec`."""
 
+import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rayspec.errors import ModelError
 from rayspec.models.hub import locate
-from rayspec.models.spec import ModelSpec
+from rayspec.models.spec import Experts, ModelSpec, Quantization
 
-_FAMILIES = ("llama",)
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length, so cached keys would go stale.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -30,40 +32,106 @@ class Description:
 def describe(model: str, dtype: str = "auto") -> Description:
     source, revision, folder = locate(model)
     raw = _read_json(folder / "config.json")
-    if raw.get("model_type") not in _FAMILIES:
-        raise ModelError(f"{model} is of type {raw.get('model_type')!r}. Use a model of type {', '.join(_FAMILIES)}.")
-    if "quantization_config" in raw:
-        raise ModelError(f"{model} is quantised. Use a bfloat16, float16 or float32 checkpoint.")
-    try:
-        config = AutoConfig.from_pretrained(folder)
-    except Exception as error:
-        raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
-    if config.hidden_act != "silu":
-        raise ModelError(f"{model} uses the activation {config.hidden_act!r}. Use a model with silu.")
-
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, rope_scale = _rope(model, config, head_size)
-    spec = ModelSpec(
-        source=source,
-        revision=revision,
-        dtype=str(config.dtype or "float32").removeprefix("torch.") if dtype == "auto" else dtype,
-        layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=head_size,
-        vocab_size=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        norm_epsilon=config.rms_norm_eps,
-        rope_frequencies=tuple(frequencies.tolist()),
-        rope_scale=rope_scale,
-        tied_embeddings=config.tie_word_embeddings,
-    )
+    spec = spec_of(model, _config(model, folder, raw), dtype)
+    spec = dataclasses.replace(spec, source=source, revision=revision)
     path = folder / "generation_config.json"
     generation = _read_json(path) if path.is_file() else {}
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     return Description(spec, folder, _end_tokens(raw, generation), defaults)
+
+
+def spec_of(model: str, config: Any, dtype: str) -> ModelSpec:
+    heads, kinds = config.num_attention_heads, getattr(config, "layer_types", None)
+    if other := set(kinds or ()) - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"{model} has {min(other)} layers. Use a model with only full or sliding attention.")
+    window, stored = getattr(config, "sliding_window", None), str(config.dtype or "float32").removeprefix("torch.")
+    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
+    spec = ModelSpec(
+        source=model,
+        revision=None,
+        dtype=stored if dtype == "auto" else dtype,
+        layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        intermediate_size=getattr(config, "intermediate_size", None) or 3 * config.hidden_size,
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None)
+        or (1 if getattr(config, "multi_query", False) else heads),
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        vocab_size=config.vocab_size,
+        max_positions=config.max_position_embeddings,
+        norm_epsilon=getattr(config, "rms_norm_eps", 0.0),
+        rope_frequencies=(),
+        tied_embeddings=config.tie_word_embeddings,
+        head_norms=config.model_type.startswith("qwen3"),
+        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds) if window else (),
+        quantization=_quantization(model, getattr(config, "quantization_config", None)),
+        fallback=config.model_type not in _FAMILIES or config.hidden_act != "silu",
+    )
+    if spec.fallback:
+        _require_fallback_works(spec, config)
+        return spec
+    frequencies, scale = _rope(model, config, spec.head_size)
+    return dataclasses.replace(
+        spec, rope_frequencies=tuple(frequencies.tolist()), rope_scale=scale, experts=_experts(config)
+    )
+
+
+def _config(model: str, folder: Path, raw: dict[str, Any]) -> Any:
+    if raw.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ModelError(
+            f"{model} is of type {raw.get('model_type')!r}. Use a causal language model that transformers knows."
+        )
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
+    for key in "num_attention_heads", "num_hidden_layers", "hidden_size", "max_position_embeddings":
+        if not isinstance(getattr(config, key, None), int):
+            raise ModelError(f"The config of {model} has no {key}. Use a text-only transformer decoder.")
+    return config
+
+
+def _require_fallback_works(spec: ModelSpec, config: Any) -> None:
+    rope = str(getattr(config, "rope_parameters", None))
+    obstacles = {
+        "quantised weights": spec.quantization,
+        "a soft cap on attention scores": getattr(config, "attn_logit_softcapping", None),
+        "RoPE that changes with the length": "dynamic" in rope or "longrope" in rope,
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ModelError(f"{spec.source} has {obstacle}, which the transformers fallback lacks. Use another model.")
+
+
+def _experts(config: Any) -> Experts | None:
+    if config.model_type != "qwen3_moe":
+        return None
+    step, dense = config.decoder_sparse_step, config.mlp_only_layers
+    layers = frozenset(index for index in range(step - 1, config.num_hidden_layers, step) if index not in dense)
+    return Experts(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob, layers
+    )
+
+
+def _quantization(model: str, stated: dict[str, Any] | None) -> Quantization | None:
+    if stated is None:
+        return None
+    method, bits = stated.get("quant_method"), stated.get("bits")
+    packing = str(
+        stated.get("version") or "gemm"
+        if method == "awq"
+        else stated.get("checkpoint_format") or stated.get("format") or "gptq"
+    ).lower()
+    layout = {("awq", "gemm"): "awq", ("gptq", "gptq"): "gptq", ("gptq", "gptq_v2"): "gptq_v2"}.get(
+        (str(method), packing)
+    )
+    if layout is None or bits != 4 or stated.get("zero_point") is False or stated.get("dynamic"):
+        scheme = f"{method} ({bits} bits, {packing} layout)" if method in ("awq", "gptq") else method
+        raise ModelError(
+            f"{model} is quantised with {scheme}. Use an unquantised checkpoint, or one with the same 4-bit scheme "
+            "throughout: AWQ (gemm, with zero points) or GPTQ."
+        )
+    return Quantization(layout, stated.get("group_size", 128))
 
 
 def _rope(model: str, config: Any, head_size: int) -> tuple[torch.Tensor, float]:

@@ -11,6 +11,7 @@ class Shard:
     heads: range
     kv_heads: range
     intermediate: range
+    expert_intermediate: range
     vocabulary: range
 
 
@@ -21,6 +22,8 @@ def shards(spec: ModelSpec, ranks: int, vocab_size: int) -> list[Shard]:
             f"target.tensor_parallel is {ranks}, but {spec.source} has only {spec.heads} attention heads. "
             f"Use at most {spec.heads}."
         )
+    if spec.fallback and ranks > 1:
+        raise ConfigError(f"{spec.source} runs through transformers, on one device. Set target.tensor_parallel=1.")
     group = spec.heads // spec.kv_heads
     if ranks <= spec.kv_heads:
         attention = [(range(kv.start * group, kv.stop * group), kv) for kv in _split(range(spec.kv_heads), ranks)]
@@ -30,7 +33,8 @@ def shards(spec: ModelSpec, ranks: int, vocab_size: int) -> list[Shard]:
             for kv, holders in enumerate(_split(range(ranks), spec.kv_heads))
             for heads in _split(range(kv * group, (kv + 1) * group), len(holders))
         ]
-    rest = zip(_split(range(spec.intermediate_size), ranks), _split(range(vocab_size), ranks), strict=True)
+    sizes = spec.intermediate_size, spec.experts.intermediate_size if spec.experts else 0, vocab_size
+    rest = zip(*(_split(range(size), ranks) for size in sizes), strict=True)
     return [Shard(*heads, *columns) for heads, columns in zip(attention, rest, strict=True)]
 
 

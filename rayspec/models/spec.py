@@ -6,6 +6,21 @@ from rayspec.protocol import padded_value_width
 
 
 @dataclass(slots=True, frozen=True)
+class Experts:
+    count: int
+    choices: int  # for each token
+    intermediate_size: int
+    normalise: bool
+    layers: frozenset[int]  # the others have a plain MLP
+
+
+@dataclass(slots=True, frozen=True)
+class Quantization:
+    layout: str  # awq, gptq or gptq_v2; always 4 bits
+    group_size: int  # -1: one group for all inputs
+
+
+@dataclass(slots=True, frozen=True)
 class ModelSpec:
     source: str  # a hub name or an absolute folder
     revision: str | None  # the hub commit, so that every node loads the same weights
@@ -22,6 +37,11 @@ class ModelSpec:
     rope_frequencies: tuple[float, ...]
     rope_scale: float = 1.0
     tied_embeddings: bool = False
+    head_norms: bool = False  # of queries and keys
+    windows: tuple[int | None, ...] = ()  # for each layer, if any has a sliding window
+    experts: Experts | None = None
+    quantization: Quantization | None = None
+    fallback: bool = False  # transformers' own model runs, on our attention and matmul
 
     @property
     def kv_dtype(self) -> str:
@@ -33,10 +53,16 @@ class ModelSpec:
         return 4 if self.dtype == "float32" else 2
 
     @property
-    def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.layers * (attention + 3 * self.intermediate_size) + embeddings)
+    def embedding_parameters(self) -> int:
+        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+
+    def layer_parameters(self, active: bool = False) -> int:
+        """Of all the layers. If `active`, only of the experts that one token uses."""
+        inner = self.layers * self.intermediate_size
+        if experts := self.experts:
+            sparse = (experts.choices if active else experts.count) * experts.intermediate_size
+            inner += len(experts.layers) * (sparse - self.intermediate_size)
+        return self.hidden_size * (self.layers * 2 * (self.heads + self.kv_heads) * self.head_size + 3 * inner)
 
     def kv_bytes_per_token(self, kv_heads: int) -> int:
         return self.layers * kv_heads * (self.head_size + padded_value_width(self.head_size)) * self.element_bytes

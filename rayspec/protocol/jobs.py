@@ -22,6 +22,7 @@ class DraftItem:
     sampling: Sampling | None = None
     history: list[int] | None = None  # every token up to the segment's end, if sampling needs it
     lead: int = 0  # leading guesses that stand for the target's own token, and that the rule passes over
+    sequence: str = ""  # the request, for a drafter that keeps a cache of its own
 
 
 @dataclass(slots=True)
@@ -54,12 +55,12 @@ class DraftJob:
     rule: DraftRule = field(default_factory=DraftRule)
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV blocks, source and destination, done first
     runners_up: bool = False
+    typical_length: int = 1  # a GPU makes this many guesses before the host looks at any
 
 
 @dataclass(slots=True)
 class VerifyJob:
     items: list[VerifyItem]
-    features: bool = False  # keep the hidden states that an EAGLE head reads
 
 
 @dataclass(slots=True)

@@ -36,6 +36,11 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     @property
+    def needs_host(self) -> bool:
+        """Picking a token takes more than the kernels."""
+        return self.needs_history or bool(self.logit_bias or self.min_tokens or self.allowed_token_ids)
+
+    @property
     def needs_history(self) -> bool:
         return self.penalised or bool(self.grammar or self.bad_words)
 

@@ -24,7 +24,9 @@ class Run:
         return self.item.history and self.item.history + self.draft.tokens
 
     def segment(self) -> Segment:
-        return Segment(self.draft.tokens[-1:], self.position - 1, self.item.segment.block_table)
+        return Segment(
+            self.draft.tokens[-1:] or self.item.segment.tokens[-1:], self.position - 1, self.item.segment.block_table
+        )
 
     def extend(self, rule: DraftRule, token: int, confidence: float, entropy: float, runner_up: int | None) -> None:
         """A negative token means that none is allowed."""

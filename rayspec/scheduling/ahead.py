@@ -5,8 +5,8 @@ and then its own next guess, or a rejection in favour of its second choice. Each
 of its own from the fork on. A hit swaps those blocks into the lane, and a miss only frees them.
 """
 
+from rayspec.paging.blocks import Lane
 from rayspec.protocol import BLOCK_SIZE, DraftItem, Segment
-from rayspec.scheduling.blocks import Lane
 from rayspec.scheduling.drafting import Entry
 from rayspec.scheduling.request import Branch, Proposal, Request
 from rayspec.scheduling.residency import Residency

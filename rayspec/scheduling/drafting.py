@@ -49,6 +49,8 @@ def propose(requests: list[Request], plan: Plan, speculator: Speculator, residen
         item = _filling(request, end)
         if end == length:
             item.guesses, item.sampling, item.history = guesses, request.submission.sampling, request.history()
+            if residency.limits.drafter == "foreign":
+                item.history, item.sequence = list(request.tokens), request.id
         entries.append(Entry(request, item))
     return entries
 

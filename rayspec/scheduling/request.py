@@ -6,9 +6,11 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rayspec.paging.blocks import Lane
 from rayspec.protocol import BLOCK_SIZE, Draft, Event, Logprob, Stats, Submission, Verdict, confidence_bin
-from rayspec.scheduling.blocks import Lane
 from rayspec.scheduling.ngram import NgramIndex
+
+_HORIZON = 256
 
 
 class Text(Protocol):
@@ -79,6 +81,11 @@ class Request:
     def decoding(self) -> bool:
         """Only the newest generated token is unknown to the target."""
         return self.target.computed == len(self.tokens) - 1 and self.stats.generated_tokens > 0
+
+    @property
+    def horizon(self) -> int:
+        """The tokens over which the drafter's catching up must pay for itself."""
+        return min(self.output_left, _HORIZON)
 
     @property
     def draft_lag(self) -> int:

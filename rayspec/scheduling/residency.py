@@ -5,8 +5,8 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rayspec.paging.blocks import BlockPool, Lane
 from rayspec.protocol import BLOCK_SIZE
-from rayspec.scheduling.blocks import BlockPool, Lane
 from rayspec.scheduling.request import Proposal, Request
 from rayspec.scheduling.totals import Totals
 
@@ -19,6 +19,7 @@ class Limits:
     max_running: int = 64
     prompt_chunk: int = 256  # prompt tokens in one job
     prefix_cache: bool = True
+    drafter: str = "model"  # or foreign, with another tokenizer, or eagle
 
 
 class Residency:

@@ -144,7 +144,13 @@ class Scheduler:
 
     def _draft(self, entries: list[Entry], plan: Plan, copies: list[tuple[int, int]] | None = None) -> list[Ticket]:
         rule = plan.rule if copies is None else dataclasses.replace(plan.rule, step_price=0.0)  # working ahead is free
-        job = DraftJob([entry.item for entry in entries], rule, copies or [], plan.forecast.overlap == "ahead")
+        job = DraftJob(
+            [entry.item for entry in entries],
+            rule,
+            copies or [],
+            plan.forecast.overlap == "ahead",
+            plan.forecast.length,
+        )
         return self._send(Ticket(job, list(dict.fromkeys(entry.request for entry in entries)), entries), self._drafting)
 
     def _verify(self, decoding: list[Request], ready: list[Request], plan: Plan) -> list[Ticket]:
@@ -161,6 +167,8 @@ class Scheduler:
         return self._send(Ticket(VerifyJob(items), [*decoding, *chunks]), self._verifying)
 
     def _prompts_for_drafter(self) -> list[Entry]:
+        if self.limits.drafter != "model":
+            return []
         chunks = [
             (request, item.segment.start + len(item.segment.tokens))
             for ticket in self._verifying

@@ -1,5 +1,6 @@
 """Decides what is guessed and what is verified, from what it has measured. The scheduler carries that out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rayspec.protocol import DraftJob, DraftRule, Job, Reply, VerifyJob, VerifyReply
@@ -25,14 +26,21 @@ class Plan:
     rule: DraftRule
 
 
+def possible_overlaps(dedicated: bool, drafter: str = "model") -> list[str]:
+    """Drafting ahead forks the drafter's blocks, which needs them to follow the tokens alone."""
+    return ["none", *["batches"] * dedicated, *["ahead"] * (dedicated and drafter == "model")]
+
+
 class Speculator:
-    def __init__(self, settings: Speculation, target: PassCost, draft: PassCost | None, dedicated: bool) -> None:
-        """The costs are first guesses. `dedicated` says that the drafter can run while the target does."""
+    def __init__(
+        self, settings: Speculation, target: PassCost, draft: PassCost | None, overlaps: Sequence[str]
+    ) -> None:
+        """The costs are first guesses. `overlaps` are the modes that this drafter, placed as it is, allows."""
         self.acceptance = Acceptance()
         self.drafter_up = draft is not None
         self._target = CostLearner(target)
         self._draft = CostLearner(draft) if draft else None
-        self._dedicated = dedicated
+        self._overlaps = overlaps
         self.tune(settings)
 
     def tune(self, settings: Speculation) -> None:
@@ -54,17 +62,24 @@ class Speculator:
             return plan
         context = sum(len(each.tokens) for each in decoding) / count
         rounds = Rounds(self._target.cost, draft, self.acceptance, count, context, _PRICING_GAIN * self.policy.priced)
-        modes = [self.settings.overlap] if self.settings.overlap != "auto" else ["none", "batches", "ahead"]
+        modes = [self.settings.overlap] if self.settings.overlap != "auto" else self._overlaps
         forecasts = [
-            rounds.forecast(mode if length and self._dedicated else "none", length)
+            rounds.forecast(mode if length and mode in self._overlaps else "none", length)
             for mode in modes
             for length in (self.policy.lengths() if draft else [0])
         ]
         current = plan and plan.forecast.mode
+        # Seconds a token. Only the lag that grew while drafting was off counts: a new prompt is read in any case.
+        lag = (
+            sum(min(each.draft_lag, each.stats.generated_tokens) for each in decoding)
+            if current and not current[1]
+            else 0
+        )
+        catching_up = lag * draft.row / max(1, sum(each.horizon for each in decoding)) if draft and lag else 0.0
 
         def merit(forecast: Forecast) -> float:
             staying = _STAYING * rounds.guessed_share(forecast.length) if forecast.mode == current else 0.0
-            return self._feedback.corrected(forecast) * (1 + staying)
+            return (1 + staying) / (1 / self._feedback.corrected(forecast) + catching_up * (forecast.length > 0))
 
         best = max(forecasts, key=merit)
         self._plan, self._jobs_since_plan = Plan(rounds, best, self.policy.rule(rounds, best)), 0

@@ -11,7 +11,7 @@ from rayspec.errors import ConfigError
 from rayspec.protocol import BLOCK_SIZE, Event, Sampling, Submission
 from rayspec.scheduling.routing.replica import Replica
 from rayspec.scheduling.scheduler import Scheduler
-from rayspec.scheduling.speculator import Speculator
+from rayspec.scheduling.speculator import Speculator, possible_overlaps
 from rayspec.simulation.hardware import Hardware
 from rayspec.simulation.traffic import Arrival
 from rayspec.simulation.workers import END, RIGHT, SimulatedWorkers
@@ -101,7 +101,7 @@ def _site(config: Config, hardware: Hardware, world: World, number: int, random:
     limits = config.limits(hardware.device, hardware.blocks, positions, positions if draft else 0)
     speculation = dataclasses.replace(config.resolved_speculation(), lookup=False)
     dedicated = profile.dedicated and draft is not None
-    speculator = Speculator(speculation, profile.target.pass_cost(), draft, dedicated)
+    speculator = Speculator(speculation, profile.target.pass_cost(), draft, possible_overlaps(dedicated))
     scheduler = Scheduler(dataclasses.replace(limits, prefix_cache=False), speculator, world.clock)
     replica = Replica(number, hardware.blocks * BLOCK_SIZE, prefill_only)
     return Site(replica, scheduler, SimulatedWorkers(profile, random), dedicated, profile.target.overhead)

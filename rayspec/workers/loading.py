@@ -1,18 +1,52 @@
-"""Builds a decoder from a plan."""
+"""Builds kernels and models from a plan."""
+
+import torch
 
 from rayspec.kernels.interface import Kernels
-from rayspec.models.checkpoint import Checkpoint
+from rayspec.kernels.parity import Trial
+from rayspec.kernels.selection import cpu_kernels, gpu_kernels
+from rayspec.models.checkpoint import Checkpoint, Tensors
 from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
 from rayspec.models.hub import weight_files
+from rayspec.models.paged import PagedModel
 from rayspec.models.weights import WeightLoader
+from rayspec.protocol import Vocabulary
+from rayspec.workers.drafter import Drafter
+from rayspec.workers.foreign import ForeignDrafter
 from rayspec.workers.plan import ModelPlan
+from rayspec.workers.sampling import Sampler
 
 
-def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, rank: int = 0) -> Decoder:
-    spec, shards = plan.spec, plan.shards
-    checkpoint = Checkpoint(spec.source, weight_files(spec.source, spec.revision))
-    weights = WeightLoader(checkpoint, spec, shards[rank], kernels, plan.int8).load()
-    decoder = Decoder(spec, weights, kernels, shards, Ranks(rank, plan.ranks))
-    decoder.allocate(blocks, plan.max_positions)
-    return decoder
+def kernels_for(plan: ModelPlan, rank: int) -> tuple[Kernels, list[str]]:
+    """With warnings for the user."""
+    if plan.device == "cpu":
+        return cpu_kernels(plan.threads)
+    spec, shard = plan.spec, plan.shards[rank]
+    storages = ("int8" if plan.int8 else "plain", *(["int4", "int4 reordered"] if spec.quantization else []))
+    heads = len(shard.heads), len(shard.kv_heads), spec.head_size
+    trial = Trial(getattr(torch, spec.dtype), storages, *heads, context=2200, experts=spec.experts is not None)
+    return gpu_kernels(torch.device("cuda", 0), trial, plan.cublas)
+
+
+def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, rank: int = 0) -> PagedModel:
+    spec, files = plan.spec, weight_files(plan.spec.source, plan.spec.revision)
+    if spec.fallback:
+        from rayspec.models.fallback import FallbackDecoder  # transformers takes seconds to import
+
+        return FallbackDecoder(spec, files[0].parent, kernels, plan.vocab_size, plan.int8, blocks, plan.max_positions)
+    return decoder_from(Checkpoint(spec.source, files), plan, kernels, blocks, rank)
+
+
+def decoder_from(tensors: Tensors, plan: ModelPlan, kernels: Kernels, blocks: int, rank: int = 0) -> Decoder:
+    weights = WeightLoader(tensors, plan.spec, plan.shards[rank], kernels, plan.int8).load()
+    if kernels.device.type == "cuda":
+        torch.cuda.empty_cache()  # what unpacking left behind
+    return Decoder(plan.spec, weights, kernels, plan.shards, Ranks(rank, plan.ranks), blocks, plan.max_positions)
+
+
+def load_drafter(plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vocabulary) -> Drafter:
+    model, sampler = load_decoder(plan, kernels, blocks), Sampler(kernels, vocabulary)
+    if plan.foreign:
+        return ForeignDrafter(model, sampler, vocabulary, plan.foreign, blocks, plan.max_positions)
+    return Drafter(model, sampler)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from rayspec.models.sharding import Shard, shards
 from rayspec.models.spec import ModelSpec
+from rayspec.protocol import Vocabulary
+
+_INT4_BYTES = 0.57  # a weight, with its share of the scales
 
 
 @dataclass(slots=True, frozen=True)
@@ -15,6 +18,8 @@ class ModelPlan:
     max_positions: int
     ranks: int = 1
     int8: bool = False
+    cublas: bool = False
+    foreign: Vocabulary | None = None  # a drafter's own, if its tokenizer is not the target's
 
     @property
     def shards(self) -> list[Shard]:
@@ -22,7 +27,9 @@ class ModelPlan:
 
     def weight_bytes(self) -> int:
         """Of one rank, about."""
-        return self.spec.parameters * (1 if self.int8 else self.spec.element_bytes) // self.ranks
+        spec, element = self.spec, 1 if self.int8 else self.spec.element_bytes
+        layer_element = _INT4_BYTES if spec.quantization else element
+        return int(spec.layer_parameters() * layer_element + spec.embedding_parameters * element) // self.ranks
 
     def kv_bytes_per_token(self, rank: int) -> int:
         return self.spec.kv_bytes_per_token(len(self.shards[rank].kv_heads))

@@ -12,8 +12,6 @@ from rayspec.kernels.noise import noise_key
 from rayspec.protocol import Logprob, Sampling, Vocabulary
 from rayspec.workers.constraints import Constraints
 
-_GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)
-
 
 @dataclass(slots=True)
 class Slot:
@@ -31,6 +29,11 @@ class Sampler:
 
     def pick(self, logits: Tensor, slots: Sequence[Slot]) -> list[int]:
         """Each row's token, or -1 where none is allowed. Leaves the noisy scores in `logits`."""
+        self.adjust(logits, slots)
+        return self._kernels.pick(logits, [draw_at(slot.sampling, slot.position) for slot in slots])
+
+    def adjust(self, logits: Tensor, slots: Sequence[Slot]) -> None:
+        """Apply what needs the host: bias, penalties and masks."""
         for index, slot in enumerate(slots):
             sampling, history = slot.sampling, slot.history or []
             if sampling.logit_bias:
@@ -44,13 +47,6 @@ class Sampler:
             if sampling.grammar:
                 forbidden = self._constraints.forbidden(sampling, history, logits.shape[1])
                 logits[index].masked_fill_(forbidden.to(logits.device), -math.inf)
-        return self._kernels.pick(logits, [_draw(slot) for slot in slots])
-
-    def runners_up(self, scores: Tensor, tokens: list[int]) -> Sequence[int | None]:
-        """Each row's second choice, or -1, from the scores that `pick` left."""
-        rows = torch.arange(len(tokens), device=scores.device)
-        scores[rows, rows.new_tensor(tokens)] = -math.inf
-        return self._kernels.pick(scores, [_GREEDY] * len(tokens))
 
     def logprob(self, logits: Tensor, token: int, top: int) -> Logprob:
         """From one row of raw logits."""
@@ -64,10 +60,9 @@ class Sampler:
         return Logprob(token, normalised(float(logits[token])), best)
 
 
-def _draw(slot: Slot) -> Draw:
-    sampling = slot.sampling
+def draw_at(sampling: Sampling, position: int) -> Draw:
     log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
-    key = noise_key(sampling.seed, slot.position) if sampling.temperature else 0
+    key = noise_key(sampling.seed, position) if sampling.temperature else 0
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, log_min_p, key)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rayspec.models.decoder import Decoder
+from rayspec.models.paged import PagedModel
 from rayspec.protocol import Verdict, VerifyItem, VerifyJob, VerifyReply
 from rayspec.workers.sampling import Sampler, Slot
 
@@ -29,24 +29,25 @@ class _Row:
 
 
 class Verifier:
-    def __init__(self, decoder: Decoder, sampler: Sampler) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: PagedModel, sampler: Sampler) -> None:
+        self.decoder = decoder
         self._sampler = sampler
 
     def verify(self, job: VerifyJob) -> VerifyReply:
         """The verdicts are filled in on rank 0 only."""
         began, stopwatch = time.time(), time.perf_counter()
-        hidden = self._decoder.forward([item.segment for item in job.items])
+        hidden = self.decoder.forward([item.segment for item in job.items])
         verdicts = [Verdict() for _ in job.items]
         rows = list(_rows(job.items, verdicts))
         rows.sort(key=lambda row: row.slot is None)  # stable: each item's rows stay in order
         for first in range(0, len(rows), _LOGIT_ROWS):
             some = rows[first : first + _LOGIT_ROWS]
-            logits = self._decoder.logits(hidden[[row.index for row in some]])
+            logits = self.decoder.logits(hidden[[row.index for row in some]])
             if logits is not None:
                 self._read(logits, some)
         for item, verdict in zip(job.items, verdicts, strict=True):
             _keep_agreed(item, verdict)
+        self.decoder.wait()
         return VerifyReply(verdicts, time.perf_counter() - stopwatch, began)
 
     def _read(self, logits: Tensor, rows: list[_Row]) -> None:

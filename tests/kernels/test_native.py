@@ -9,12 +9,14 @@ import torch
 from scipy import stats
 
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.kernels.interface import Draw, Layout
+from rayspec.kernels.interface import Draw, Layout, Reach
 from rayspec.kernels.noise import gumbel, noise_key
+from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.kernels.selection import select_kernels
+from rayspec.kernels.selection import cpu_kernels
 
 CPU = torch.device("cpu")
+WHOLE = Reach()
 TWIN = ReferenceKernels(CPU)
 FEATURES = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 BUILDS = {"native": None}
@@ -33,6 +35,11 @@ def built(name, threads=2):
 def native(request):
     torch.manual_seed(0)
     return built(request.param)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_operation_matches_its_twin(native, dtype):
+    assert not any((problems := disagreements(native, Trial(dtype))).values()), problems
 
 
 def linear(kernels, matrix, x, bias=None, int8=False):
@@ -77,7 +84,7 @@ def test_norm_and_activation_match_their_twins(native, width, updated):
     torch.testing.assert_close(rowwise(native, *inputs), rowwise(TWIN, *inputs))
 
 
-def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk):
+def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHOLE):
     """Sequences fed `chunk` tokens at a time into shuffled blocks whose unused slots hold NaN."""
     generator = torch.Generator().manual_seed(chunk)
     cache = kernels.kv_cache(1, 8 * len(lengths), kv_heads, size, dtype).layer(0)
@@ -91,11 +98,22 @@ def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk):
     result = torch.empty(len(qkv), heads * size)
     for step in range(math.ceil(max(lengths) / chunk)):
         rows = positions // chunk == step
-        layout, some, out = Layout(positions[rows].int(), 8 * sequence[rows].int(), tables), qkv[rows], result[rows]
+        layout, some, out = (
+            Layout(positions[rows].int(), 8 * sequence[rows].int(), positions[rows].int() % chunk, tables),
+            qkv[rows],
+            result[rows],
+        )
         kernels.rope_and_store(some, rotations, cache, layout)
-        kernels.attention(some, cache, layout, out)
+        kernels.attention(some, cache, layout, reach, out)
         result[rows] = out
     return result
+
+
+@pytest.mark.parametrize("window", [1, 19])
+def test_a_sliding_window_ignores_chunking_too(native, window):
+    qkv = torch.randn(120, 15 * 64)
+    whole, *others = (attend(native, qkv, [87, 33], 9, 3, 64, torch.float16, n, Reach(window)) for n in (99, 1, 7))
+    assert all(torch.equal(whole, other) for other in others)
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 24), (10, 1, 6), (2, 2, 128)])
@@ -116,7 +134,7 @@ def test_half_precision_cache_rounds_and_saturates_like_torch(native):
     zero, rotations = torch.zeros(1, dtype=torch.int32), torch.ones(1, 64)
     caches = [kernels.kv_cache(1, 1, 1, 64, torch.float16).layer(0) for kernels in (native, TWIN)]
     for kernels, cache in zip((native, TWIN), caches, strict=True):
-        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(zero, zero, zero))
+        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(zero, zero, zero, zero))
     assert torch.equal(caches[0].values, caches[1].values)
 
 
@@ -184,6 +202,6 @@ def test_noise_is_frozen():
 def test_without_a_compiler_the_twins_run_and_the_loss_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
-    kernels, warning = select_kernels("cpu", 1)
+    kernels, (warning,) = cpu_kernels(1)
     assert kernels.name == "torch"
     assert "no-such-compiler" in warning and "slower" in warning

@@ -21,10 +21,12 @@ from rayspec.models.sharding import shards
 from rayspec.workers.loading import load_decoder
 from rayspec.workers.plan import ModelPlan
 from tests.support import ranks, tiny
+from tests.support.packing import save_quantized
 from tests.support.rig import SMALL
 
 TOKENS = [(7 * index * index + 3) % 331 for index in range(40)]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"family": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2}
 SHAPES = {
     "plain": {},
     "tied": {"tie_word_embeddings": True},
@@ -32,20 +34,39 @@ SHAPES = {
     "two_kv_heads": {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8},
     "llama3_rope": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5e5}},
     "yarn_rope": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    "mistral": {"family": "mistral", "sliding_window": 9},
+    "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"family": "qwen3"},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 21, "norm_topk_prob": True},
+    "qwen3_moe_mixed": EXPERTS | {"moe_intermediate_size": 21, "mlp_only_layers": [0]},
+}
+WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "head_dim": 16}
+QUANTIZED = {
+    "awq": ("awq", {"family": "qwen2"}, {}),
+    "awq_moe": ("awq", EXPERTS | {"moe_intermediate_size": 96}, {}),
+    "gptq": ("gptq", {}, {"group_size": -1}),
+    "gptq_reordered": ("gptq", {}, {"reordered": True}),
+    "gptq_v2": ("gptq_v2", {}, {}),
 }
 
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     root = tmp_path_factory.mktemp("shapes")
-    return [
+    plain = [
         tiny.save(tiny.model(**shape), root / name, torch.float32, max_shard_size="100KB")
         for name, shape in SHAPES.items()
     ]
+    packed = [
+        save_quantized(tiny.model(**WHOLE_GROUPS | shape), root / name, layout, **options)[0]
+        for name, (layout, shape, options) in QUANTIZED.items()
+    ]
+    return plain + packed
 
 
 @functools.cache
 def expected(model):
+    model = model.replace("/packed", "/plain")
     with torch.no_grad():
         return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
 
@@ -73,7 +94,9 @@ def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_
         for process in processes:
             process.kill()
     for (model, _, tolerance), (whole, chunked) in zip(cases, torch.load(tmp_path / "logits"), strict=True):
-        torch.testing.assert_close(whole, expected(model), atol=tolerance, rtol=0)
+        torch.testing.assert_close(
+            whole, expected(model), atol=tolerance, rtol=0, msg=lambda text, m=model: f"{m}: {text}"
+        )
         assert torch.equal(whole, chunked)
 
 
@@ -123,7 +146,8 @@ def edit_config(folder, **changes):
         ),
         (lambda folder: edit_tensors(folder, lambda t: t.update(extra=torch.ones(1))), "does not use, such as extra"),
         (lambda folder: edit_config(folder, intermediate_size=100), "gate_proj.weight .* has shape"),
-        (lambda folder: edit_config(folder, hidden_act="relu"), "activation 'relu'"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}), "quantised with fp8"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 8}), "8 bits"),
         (lambda folder: edit_config(folder, model_type="t5"), "type 't5'"),
         (lambda folder: os.truncate(folder / "model.safetensors", 5000), "download it again"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),

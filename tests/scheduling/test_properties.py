@@ -7,9 +7,9 @@ from random import Random
 
 import pytest
 
+from rayspec.paging.blocks import BlockPool
 from rayspec.protocol import BLOCK_SIZE, DraftJob, Sampling, Submission
 from rayspec.scheduling import ahead
-from rayspec.scheduling.blocks import BlockPool
 from rayspec.scheduling.policies import POLICIES
 from rayspec.scheduling.request import Request
 from rayspec.scheduling.residency import Limits, Residency

@@ -7,7 +7,7 @@ from rayspec.protocol.runs import Run, still_going
 from rayspec.scheduling.costs import PassCost
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.scheduler import Scheduler
-from rayspec.scheduling.speculator import Speculator
+from rayspec.scheduling.speculator import Speculator, possible_overlaps
 
 VOCABULARY = 40
 END = 0
@@ -15,7 +15,13 @@ END = 0
 
 def scheduler_for(limits, clock=float, **settings):
     draft = PassCost(0.002, 0.0002, 0, 0.2) if limits.draft_positions else None
-    return Scheduler(limits, Speculator(Speculation(**settings), PassCost(0.03, 0.001, 0, 0.1), draft, True), clock)
+    return Scheduler(
+        limits,
+        Speculator(
+            Speculation(**settings), PassCost(0.03, 0.001, 0, 0.1), draft, possible_overlaps(True, limits.drafter)
+        ),
+        clock,
+    )
 
 
 def prefix_hashes(tokens):

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.models import collectives
 from rayspec.models.collectives import Ranks
 from rayspec.protocol import Segment, blocks_for
 from rayspec.workers.loading import load_decoder
@@ -24,6 +25,7 @@ def logits_of(decoder, tokens, chunk):
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
+    collectives._LARGE = 1000  # so that a whole prompt and its chunks take different ways of summing
     plans, tokens = pickle.loads((folder / "work").read_bytes())
     Ranks(rank, plans[0].ranks).join(f"file://{folder}/store", "cpu", 120)
     decoders = (load_decoder(plan, NativeKernels(1), 8, rank) for plan in plans)

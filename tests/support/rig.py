@@ -15,6 +15,7 @@ from rayspec.protocol import DraftJob, decode, encode
 from rayspec.scheduling.residency import Limits
 from rayspec.text import TextStream
 from rayspec.workers.drafter import Drafter
+from rayspec.workers.foreign import ForeignDrafter
 from rayspec.workers.loading import load_decoder
 from rayspec.workers.plan import ModelPlan
 from rayspec.workers.sampling import Sampler
@@ -48,8 +49,11 @@ class Rig:
         self.verifier = Verifier(model, Sampler(model.kernels, self.encoder.vocabulary))
         self.drafter = draft
         if isinstance(draft, str):
-            model = decoder(draft, "draft", int8, dtype)
-            self.drafter = Drafter(model, Sampler(model.kernels, self.encoder.vocabulary))
+            model, own = decoder(draft, "draft", int8, dtype), encoder(draft).vocabulary
+            self.drafter = Drafter(model, sampler := Sampler(model.kernels, self.encoder.vocabulary))
+            if encoder(draft).tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab():
+                self.drafter = ForeignDrafter(model, sampler, self.encoder.vocabulary, own, BLOCKS, POSITIONS)
+                limits["drafter"] = "foreign"
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
         settings = {"length": length} | (speculation or {})
         self.scheduler = scheduler_for(Limits(**defaults | limits), **settings)

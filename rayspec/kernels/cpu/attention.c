@@ -73,6 +73,7 @@ void rope_and_store(const Rope *a) {
 typedef struct {
   Paged paged;
   float *out;  // [rows, heads, head_size]
+  i64 window, lowest;
 } Attention;
 
 typedef struct {
@@ -88,7 +89,7 @@ typedef struct {
   i64 kv_head, length, stride;
   const float *query[QUERIES];
   float *out[QUERIES];
-  i64 visible[QUERIES];
+  i64 hidden[QUERIES], visible[QUERIES];  // a query sees the slots from the one to the other
   float *scores;  // [QUERIES, stride]
 } Tile;
 
@@ -121,7 +122,8 @@ INLINE void score(const int storage, const int queries, const Tile *t) {
 
 // Turns scores into unnormalised weights and returns their sum. Slots that the query cannot see get
 // weight zero, and adding zero changes no bit.
-static float soften(float *scores, i64 visible, i64 stride) {
+static float soften(float *scores, i64 hidden, i64 visible, i64 stride) {
+  for (i64 i = 0; i < hidden; i++) scores[i] = -INFINITY;
   for (i64 i = visible; i < stride; i++) scores[i] = -INFINITY;
   floats peaks = splat(-INFINITY), sums[GROUP_VECTORS] = {0};
   for (i64 i = 0; i < stride; i += LANES) peaks = maximum(load(scores + i), peaks);
@@ -139,7 +141,7 @@ INLINE void attend(const int storage, const int queries, const Tile *t) {
   const Paged *p = t->paged;
   float totals[QUERIES];
   score(storage, queries, t);
-  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, t->visible[q], t->stride);
+  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, t->hidden[q], t->visible[q], t->stride);
   for (i64 d = 0; d < p->head_size; d += VALUE_TILE) {
     floats sums[QUERIES][2];
     UNROLL for (int q = 0; q < queries; q++) sums[q][0] = sums[q][1] = splat(0);
@@ -171,19 +173,27 @@ static void attend_tile(const Tile *t, int queries) {
   switch (queries) { TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) TILE_OF(7) TILE_OF(8) }
 }
 
+INLINE i64 earliest(const Attention *a, i64 row) {
+  i64 position = a->paged.positions[row];
+  return smaller(position, larger(a->lowest, position + 1 - a->window));
+}
+
 static void attend_span(const void *context, i64 item) {
   const Spans *s = context;
   const Paged *p = &s->attention.paged;
   i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->kv_heads;
   i64 total = (s->span_starts[span + 1] - first_row) * group;
-  Tile tile = {.paged = p, .table = p->tables + p->table_starts[first_row], .kv_head = item / s->spans};
+  Tile tile = {.paged = p, .kv_head = item / s->spans};
   for (i64 first = 0; first < total; first += QUERIES) {
     int queries = smaller(QUERIES, total - first);
+    i64 skipped = earliest(&s->attention, first_row + first / group) / BLOCK;  // blocks that no query sees
+    tile.table = p->tables + p->table_starts[first_row] + skipped;
     for (int q = 0; q < queries; q++) {
       i64 row = first_row + (first + q) / group, head = tile.kv_head * group + (first + q) % group;
       tile.query[q] = head_of(p, row, head);
       tile.out[q] = s->attention.out + (row * p->heads + head) * p->head_size;
-      tile.length = tile.visible[q] = p->positions[row] + 1;
+      tile.hidden[q] = earliest(&s->attention, row) - skipped * BLOCK;
+      tile.length = tile.visible[q] = p->positions[row] + 1 - skipped * BLOCK;
     }
     tile.stride = divide_up(tile.length, BLOCK) * BLOCK;
     tile.scores = scratch(FOR_ITEM, QUERIES * tile.stride * sizeof(float));

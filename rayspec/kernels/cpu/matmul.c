@@ -49,7 +49,10 @@ INLINE void widen(int storage, const char *from, floats *low, floats *high) {
   } else if (storage == FLOAT16) {
     *low = load_halves(from), *high = load_halves(from + 2 * LANES);
   } else if (storage == INT8) {
-    *low = load_bytes(from), *high = load_bytes(from + LANES);
+    *low = to_floats(load_bytes(from)), *high = to_floats(load_bytes(from + LANES));
+  } else if (storage == INT4) {
+    ints pairs = load_bytes(from);
+    *low = to_floats(pairs & 15), *high = to_floats(pairs >> 4 & 15);
   } else {
     *low = load(from), *high = load(from + 4 * LANES);
   }
@@ -57,9 +60,13 @@ INLINE void widen(int storage, const char *from, floats *low, floats *high) {
 
 typedef struct {
   const char *panels;
-  const float *scales, *bias;  // [outputs] or null
-  i64 storage, outputs, inputs;
+  const float *scales, *bias;  // [outputs] or null; for INT4 the scales are like the offsets
+  const float *offsets;        // [panels, groups, PANEL]: a 4-bit weight is value * scale + offset, exactly
+  const int32_t *order;        // the input of each stored column, -1 for padding; or null
+  i64 storage, outputs, inputs, width, group_size;
 } Weight;
+
+INLINE i64 step_bytes(int storage) { return storage == INT4 ? LANES : PANEL * element_size(storage); }
 
 typedef struct {
   Weight weight;
@@ -71,7 +78,7 @@ typedef struct {
 typedef struct {
   Linear linear;
   i64 tiles;
-  float *interleaved;  // for each tile, [inputs, its rows]
+  float *interleaved;  // for each tile, [width, its rows]
 } Product;
 
 INLINE i64 tile_start(const Product *p, i64 tile) { return p->linear.rows * tile / p->tiles; }
@@ -80,7 +87,13 @@ static void interleave(const void *context, i64 tile) {
   const Product *p = context;
   i64 inputs = p->linear.weight.inputs, first = tile_start(p, tile), rows = tile_start(p, tile + 1) - first;
   const float *from = p->linear.x + first * inputs;
-  float *to = p->interleaved + first * inputs;
+  const int32_t *order = p->linear.weight.order;
+  float *to = p->interleaved + first * p->linear.weight.width;
+  if (order) {
+    for (i64 k = 0; k < p->linear.weight.width; k++)
+      for (i64 row = 0; row < rows; row++) to[k * rows + row] = order[k] < 0 ? 0 : from[row * inputs + order[k]];
+    return;
+  }
   for (i64 start = 0; start < inputs; start += 256)
     for (i64 row = 0; row < rows; row++)
       for (i64 k = start, end = smaller(start + 256, inputs); k < end; k++) to[k * rows + row] = from[row * inputs + k];
@@ -88,7 +101,7 @@ static void interleave(const void *context, i64 tile) {
 
 INLINE void multiply_tile(const int storage, const int rows, const Product *p, i64 panel, i64 tile) {
   const Weight *weight = &p->linear.weight;
-  const i64 step = PANEL * element_size(storage), inputs = weight->inputs, first = tile_start(p, tile);
+  const i64 step = step_bytes(storage), inputs = weight->width, first = tile_start(p, tile);
   const char *w = weight->panels + panel * inputs * step;
   const float *x = p->interleaved + first * inputs;
   // A lone tile fetches just ahead of itself. Several tiles reread this panel from the cache, and each
@@ -98,23 +111,29 @@ INLINE void multiply_tile(const int storage, const int rows, const Product *p, i
 
   floats sums[TILE_ROWS][2];
   UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-  for (i64 k = 0; k < inputs; k++, w += step, x += rows, fetch += fetch_step) {
-    __builtin_prefetch(fetch, 0, 2);
-    if (step > LINE) __builtin_prefetch(fetch + LINE, 0, 2);
-    floats low, high;
-    widen(storage, w, &low, &high);
-    UNROLL for (int row = 0; row < rows; row++) {
-      floats value = splat(x[row]);
-      sums[row][0] = fused(value, low, sums[row][0]);
-      sums[row][1] = fused(value, high, sums[row][1]);
+  const i64 group_size = storage == INT4 ? weight->group_size : inputs, groups = inputs / group_size;
+  for (i64 group = panel * groups; group < (panel + 1) * groups; group++)
+    for (i64 k = 0; k < group_size; k++, w += step, x += rows, fetch += fetch_step) {
+      __builtin_prefetch(fetch, 0, 2);
+      if (step > LINE) __builtin_prefetch(fetch + LINE, 0, 2);
+      floats low, high;
+      widen(storage, w, &low, &high);
+      if (storage == INT4) {
+        const float *scales = weight->scales + group * PANEL, *offsets = weight->offsets + group * PANEL;
+        low = fused(low, load(scales), load(offsets)), high = fused(high, load(scales + LANES), load(offsets + LANES));
+      }
+      UNROLL for (int row = 0; row < rows; row++) {
+        floats value = splat(x[row]);
+        sums[row][0] = fused(value, low, sums[row][0]);
+        sums[row][1] = fused(value, high, sums[row][1]);
+      }
     }
-  }
 
   float results[TILE_ROWS][PANEL];
   UNROLL for (int row = 0; row < rows; row++) store(results[row], sums[row][0]), store(results[row] + LANES, sums[row][1]);
   for (i64 lane = 0; lane < PANEL; lane += LANES) {
     i64 column = panel * PANEL + lane, left = weight->outputs - column;
-    floats scale = weight->scales ? load_some(weight->scales + column, left, 1) : splat(1);
+    floats scale = storage == INT8 ? load_some(weight->scales + column, left, 1) : splat(1);
     floats bias = weight->bias ? load_some(weight->bias + column, left, 0) : splat(0);
     _Pragma("GCC unroll 1") for (int row = 0; row < rows; row++)
       store_some(p->linear.out + (first + row) * weight->outputs + column, load(results[row] + lane) * scale + bias, left);
@@ -137,17 +156,49 @@ static void float32_panel(const void *p, i64 panel) { multiply_panel(FLOAT32, p,
 static void bfloat16_panel(const void *p, i64 panel) { multiply_panel(BFLOAT16, p, panel); }
 static void float16_panel(const void *p, i64 panel) { multiply_panel(FLOAT16, p, panel); }
 static void int8_panel(const void *p, i64 panel) { multiply_panel(INT8, p, panel); }
+static void int4_panel(const void *p, i64 panel) { multiply_panel(INT4, p, panel); }
 
 void linear(const Linear *a) {
-  static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel, int8_panel};
+  static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel, int8_panel, int4_panel};
   const Weight *weight = &a->weight;
   Product product = {*a, divide_up(a->rows, TILE_ROWS), (float *)a->x};
-  if (a->rows > 1) {
-    product.interleaved = scratch(FOR_OPERATION, a->rows * weight->inputs * sizeof(float));
+  if (a->rows > 1 || weight->order) {
+    product.interleaved = scratch(FOR_OPERATION, a->rows * weight->width * sizeof(float));
     parallel(interleave, &product, product.tiles, a->rows * weight->inputs * 4);
   }
   parallel(by_storage[weight->storage], &product, divide_up(weight->outputs, PANEL),
            a->rows * weight->inputs * weight->outputs);
+}
+
+typedef struct {
+  Weight weight;  // the experts' rows one after another, each padded to whole panels
+  const float *x;
+  const int32_t *chosen;  // [pairs]
+  float *out;             // [pairs, outputs]
+  i64 pairs, outputs, pairs_a_row, experts;
+} ExpertLinear;
+
+// Each expert's rows are gathered, so that its weights are read once.
+void expert_linear(const ExpertLinear *a) {
+  const i64 inputs = a->weight.inputs, stride = a->weight.outputs / a->experts;
+  float *x = scratch(FOR_EXPERT, a->pairs * (inputs + a->outputs) * sizeof(float)), *out = x + a->pairs * inputs;
+  for (i64 expert = 0; expert < a->experts; expert++) {
+    Linear one = {a->weight, x, out, 0};
+    for (i64 pair = 0; pair < a->pairs; pair++)
+      if (a->chosen[pair] == expert)
+        memcpy(x + one.rows++ * inputs, a->x + pair / a->pairs_a_row * inputs, inputs * sizeof(float));
+    if (!one.rows) continue;
+    Weight *weight = &one.weight;
+    i64 first = expert * stride, groups = weight->storage == INT4 ? weight->width / weight->group_size : 1;
+    weight->outputs = a->outputs;
+    weight->panels += first / PANEL * weight->width * step_bytes(weight->storage);
+    if (weight->scales) weight->scales += first * groups;
+    if (weight->offsets) weight->offsets += first * groups;
+    linear(&one);
+    for (i64 pair = 0, row = 0; pair < a->pairs; pair++)
+      if (a->chosen[pair] == expert)
+        memcpy(a->out + pair * a->outputs, out + row++ * a->outputs, a->outputs * sizeof(float));
+  }
 }
 
 // Reads embeddings out of the packed panels, so that a tied output head is held once.

@@ -2,18 +2,19 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.kernels.cpu.build import load_library
-from rayspec.kernels.interface import Draw, Kernels, KVCache, Layout, Summary, Weight
+from rayspec.kernels.int4 import Int4
+from rayspec.kernels.interface import Kernels, KVCache, Layout, Reach, Weight
 
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
-_OPERATION_BYTES = 128  # sizeof(Operation)
-_DRAW = struct.Struct("ddddQ")
+_INT4 = 4
+_OPERATION_BYTES = 160  # sizeof(Operation)
 
 _Argument = Tensor | int | float | None
 
@@ -41,6 +42,34 @@ class NativeKernels(Kernels):
         self._call("pack", matrix.contiguous(), panels, _STORAGE[matrix.dtype], outputs, inputs)
         return panels
 
+    def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
+        """In a panel, a byte holds two columns half a panel apart. The zeros are kept as minus zero times scale."""
+
+        def in_panels(rows: Tensor) -> Tensor:
+            padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % self._panel))
+            return padded.view(-1, self._panel, rows.shape[1]).transpose(1, 2)
+
+        low, high = in_panels(matrix.values).chunk(2, dim=2)
+        scales = in_panels(matrix.scales.float())
+        parts = low | high << 4, scales, -scales * in_panels(matrix.zeros)
+        data, scales, zeros = (self.zeros(part.shape, part.dtype).copy_(part) for part in parts)
+        return data, scales, zeros
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        self._call("copy_rows", source, out[0], *source.shape, out.stride(0))
+
+    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
+        self._call("expert_linear", *_weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
+
+    def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
+        self._call("route", logits, chosen, shares, *logits.shape, chosen.shape[1], normalise)
+
+    def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
+        self._call("mix_experts", parts, shares, out, *shares.shape, out.shape[1])
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
+        self._call("norm_heads", qkv, weights, *qkv.shape, *weights.shape, float(epsilon))
+
     def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
         self._call("embed", *_weight(weight), tokens, out, len(out), first_token)
 
@@ -58,21 +87,16 @@ class NativeKernels(Kernels):
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
         self._call("rope_and_store", *_paged(qkv, cache, layout), rotations)
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, out: Tensor) -> None:
-        self._call("attention", *_paged(qkv, cache, layout), out)
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
+        self._call("attention", *_paged(qkv, cache, layout), out, reach.window, reach.lowest)
 
-    def pick(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        packed = b"".join(_DRAW.pack(d.temperature, d.top_k, d.top_p, d.log_min_p, d.key) for d in draws)
-        tokens = torch.empty(len(draws), dtype=torch.int64)
-        self._call("pick", logits, torch.frombuffer(bytearray(packed), dtype=torch.uint8), tokens, *logits.shape)
-        return tokens.tolist()
+    def pick_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        self._call("pick", logits, draws, out, *logits.shape)
 
-    def summarise(self, logits: Tensor) -> list[Summary]:
-        out = torch.empty(len(logits), 3)
+    def summarise_into(self, logits: Tensor, out: Tensor) -> None:
         self._call("summarise", logits, out, *logits.shape)
-        return [Summary(*row) for row in out.tolist()]
 
-    def record(self, steps: Callable[[], None]) -> Callable[[], None]:
+    def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
         recording = self._recording = []
         try:
             steps()
@@ -100,11 +124,11 @@ def _field(argument: _Argument) -> bytes:
 
 
 def _weight(weight: Weight) -> tuple[_Argument, ...]:
-    return weight.data, weight.scales, weight.bias, _STORAGE[weight.data.dtype], weight.outputs, weight.inputs
+    tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order
+    storage = _INT4 if weight.group_size else _STORAGE[weight.data.dtype]
+    return *tensors, storage, weight.outputs, weight.inputs, weight.width, weight.group_size
 
 
 def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:
-    _, kv_heads, head_size, _ = cache.keys.shape
-    heads = qkv.shape[1] // head_size - 2 * kv_heads
     tensors = qkv, cache.keys, cache.values, layout.positions, layout.table_starts, layout.tables
-    return *tensors, _STORAGE[cache.keys.dtype], len(qkv), heads, kv_heads, head_size, cache.values.shape[-1]
+    return *tensors, _STORAGE[cache.keys.dtype], len(qkv), *cache.shape_for(qkv)

@@ -112,7 +112,7 @@ void parallel(Task task, const void *context, i64 items, i64 work) {
 }
 
 void *scratch(enum Purpose purpose, i64 bytes) {
-  static _Thread_local struct { void *memory; i64 bytes; } held[2];
+  static _Thread_local struct { void *memory; i64 bytes; } held[3];
   if (bytes > held[purpose].bytes) {
     free(held[purpose].memory);
     held[purpose].bytes = 2 * bytes;
@@ -138,7 +138,7 @@ static void use_threads(int threads) {
 // A kernel takes one struct whose fields are all 8 bytes wide; native.py packs them in order.
 typedef struct {
   void (*kernel)(const void *arguments);
-  i64 arguments[15];
+  i64 arguments[19];
 } Operation;
 
 void run(const Operation *operations, i64 count, i64 threads) {

@@ -10,5 +10,5 @@ void parallel(Task task, const void *context, i64 items, i64 work);
 
 // Memory private to the calling thread, aligned to a cache line and valid until the thread's next
 // call with the same purpose.
-enum Purpose { FOR_OPERATION, FOR_ITEM };
+enum Purpose { FOR_EXPERT, FOR_OPERATION, FOR_ITEM };
 void *scratch(enum Purpose purpose, i64 bytes);

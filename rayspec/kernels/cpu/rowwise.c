@@ -1,4 +1,4 @@
-// Operations that treat each row by itself: the residual norm and the gated activation.
+// Operations that treat each row by itself: norms, the gated activation and copying.
 #include "pool.h"
 
 typedef struct {
@@ -33,6 +33,34 @@ static void norm_row(const void *context, i64 row) {
 }
 
 void add_and_norm(const Norm *a) { parallel(norm_row, a, a->rows, a->rows * a->width * 2); }
+
+typedef struct {
+  float *qkv;            // [rows, width]
+  const float *weights;  // [heads, head_size]
+  i64 rows, width, heads, head_size;
+  double epsilon;
+} HeadNorm;
+
+static void norm_row_heads(const void *context, i64 row) {
+  const HeadNorm *a = context;
+  for (i64 head = 0; head < a->heads; head++) {
+    float *values = a->qkv + row * a->width + head * a->head_size;
+    norm_row(&(Norm){values, NULL, a->weights + head * a->head_size, values, 1, a->head_size, a->epsilon}, 0);
+  }
+}
+
+void norm_heads(const HeadNorm *a) { parallel(norm_row_heads, a, a->rows, a->rows * a->width * 2); }
+
+typedef struct {
+  const float *source;  // [rows, width]
+  float *out;           // [rows, stride]
+  i64 rows, width, stride;
+} Copy;
+
+void copy_rows(const Copy *a) {
+  for (i64 row = 0; row < a->rows; row++)
+    memcpy(a->out + row * a->stride, a->source + row * a->width, a->width * sizeof(float));
+}
 
 typedef struct {
   const float *gate_up;  // [rows, 2 * width]

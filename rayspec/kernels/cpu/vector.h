@@ -28,7 +28,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
-enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
@@ -99,15 +99,15 @@ INLINE floats load_halves(const void *from) {
 #endif
 }
 
-INLINE floats load_bytes(const void *from) {
+INLINE ints load_bytes(const void *from) {
 #if LANES == 16
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+  return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 #elif LANES == 8
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+  return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
 #else
   ints wide;
   for (int i = 0; i < LANES; i++) wide[i] = ((const int8_t *)from)[i];
-  return to_floats(wide);
+  return wide;
 #endif
 }
 

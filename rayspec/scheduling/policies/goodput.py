@@ -12,7 +12,6 @@ from rayspec.scheduling.request import Request
 from rayspec.scheduling.rounds import Forecast, Rounds
 
 _LENGTHS = (0, 1, 2, 3, 4, 5, 6, 8, 11, 16)
-_HORIZON = 256  # tokens over which a drafter's catching up must pay for itself
 _LEAST_SAVING = 0.05  # of a token's time, once drafting has been chosen
 _PROBE_SHARE = 0.01  # of the time, while drafting is off
 _PROBE_LENGTH = 3
@@ -52,11 +51,8 @@ class Goodput(Policy):
         saved = max(
             1 / rounds.forecast("none", 0).rate - 1 / forecast.rate, _LEAST_SAVING / forecast.rate
         )  # seconds a token
-        catch_up = rounds.draft.row * forecast.draft_weight
-        worth = [
-            forecast.length > 0 and (each.draft_lag - 2) * catch_up <= saved * min(each.output_left, _HORIZON)
-            for each in requests
-        ]
+        catch_up = 0.0 if forecast.overlap == "batches" else rounds.draft.row  # half a batch is wasted without guesses
+        worth = [forecast.length > 0 and (each.draft_lag - 2) * catch_up <= saved * each.horizon for each in requests]
         return [longest * each for each in worth] if any(worth) else self._probe(requests, rounds, rounds.draft.row)
 
     def _probe(self, requests: list[Request], rounds: Rounds, row_seconds: float) -> list[int]:

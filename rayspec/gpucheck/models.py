@@ -1,0 +1,52 @@
+"""Models with random weights."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from rayspec.kernels.interface import Kernels
+from rayspec.models.decoder import Decoder
+from rayspec.models.spec import ModelSpec
+from rayspec.workers.loading import decoder_from
+from rayspec.workers.plan import ModelPlan
+
+
+class RandomTensors:
+    """A checkpoint whose tensors depend on their names alone. If `packed`, the layers are AWQ."""
+
+    def __init__(self, device: torch.device, packed: bool) -> None:
+        self._device = device
+        self._packed = packed
+
+    def __contains__(self, tensor: str) -> bool:
+        return self._packed and tensor.endswith("_proj.qweight")
+
+    def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor:
+        values = torch.empty(shape, device=self._device)
+        if self._device.type != "meta":
+            values.normal_(generator=torch.Generator(self._device).manual_seed(zlib.crc32(tensor.encode())))
+        if tensor.endswith(("qweight", "qzeros")):
+            values = values.view(torch.int32) * 0x2545F491
+        elif len(shape) == 1:
+            values = 1 + values / 10
+        elif "embed" not in tensor:
+            values *= 0.01 if tensor.endswith("scales") else shape[1] ** -0.5
+        return values[tuple(slice(None) if part is None else slice(part.start, part.stop) for part in parts or [None])]
+
+    def require_all_read(self, harmless: tuple[str, ...]) -> None:
+        """It has whatever is asked of it."""
+
+
+def shaped(
+    dtype: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, size: int, vocabulary: int
+) -> ModelSpec:
+    frequencies = tuple(10000 ** (-2 * index / size) for index in range(size // 2))
+    return ModelSpec(
+        "random", None, dtype, layers, hidden, inner, heads, kv_heads, size, vocabulary, 4096, 1e-5, frequencies
+    )
+
+
+def random_decoder(spec: ModelSpec, kernels: Kernels, blocks: int) -> Decoder:
+    plan = ModelPlan(spec, kernels.device.type, 1, spec.vocab_size, spec.max_positions)
+    return decoder_from(RandomTensors(kernels.device, spec.quantization is not None), plan, kernels, blocks)

@@ -1,0 +1,144 @@
+"""Times each kernel against torch and against the memory roofline, and then a whole model."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rayspec.gpucheck.models import random_decoder, shaped
+from rayspec.kernels.gpu.launcher import TritonKernels
+from rayspec.kernels.int4 import Int4
+from rayspec.kernels.interface import Draw, Reach
+from rayspec.kernels.reference import ReferenceKernels
+from rayspec.models.decoder import Decoder
+from rayspec.models.spec import ModelSpec
+from rayspec.protocol import Segment, blocks_for
+
+Work = Callable[[], object]
+_Case = tuple[str, int, Work, Work]  # a name, the bytes that it must move, ours and torch's
+
+
+def run(device: torch.device) -> Iterator[str]:
+    on_gpu, kernels = device.type == "cuda", TritonKernels(device)
+    spec = (
+        shaped("bfloat16", 32, 4096, 14336, 32, 8, 128, 128256)
+        if on_gpu
+        else shaped("float16", 1, 128, 32, 2, 1, 16, 60)
+    )
+    context, many = (2048, 512) if on_gpu else (16, 8)
+    filler = torch.zeros(1 << (28 if on_gpu else 16), device=device)
+    bandwidth = filler.nbytes / _seconds(filler.sum, device)
+    yield f"Reading memory: {bandwidth / 1e9:.0f} GB/s, which is the roofline below"
+    yield f"{'kernel':34}{'ours, us':>12}{'torch, us':>12}{'of roofline':>13}"
+    model = random_decoder(spec, kernels, blocks_for(context + many))
+    for rows in 1, 5, many:
+        for name, size, ours, theirs in (*_products(kernels, spec, rows), *_others(model, rows, context)):
+            times = [_seconds(work, device, filler) for work in (ours, theirs)]
+            label, share = f"{name}, {rows} rows", size / times[0] / bandwidth
+            yield f"{label:34}{1e6 * times[0]:12.1f}{1e6 * times[1]:12.1f}{share:13.0%}"
+    one, five = (_whole_pass(model, rows, context // 4) for rows in (1, 5))
+    streamed = 2 * (spec.layer_parameters() + spec.vocab_size * spec.hidden_size)
+    yield f"The whole model, one token: {1000 * one:.2f} ms, {streamed / one / bandwidth:.0%} of the roofline"
+    yield f"Verifying five: {1000 * five:.2f} ms, {five / one:.2f} times that"
+
+
+def _seconds(work: Work, device: torch.device, filler: Tensor | None = None) -> float:
+    """The best of several runs. Reading `filler` first empties the caches, and lets the host run ahead."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+    best = math.inf
+    for _ in range(8):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if filler is not None:
+            filler.sum()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        best = min(best, start.elapsed_time(end) / 1000)
+    return best
+
+
+def _whole_pass(model: Decoder, rows: int, context: int) -> float:
+    segment = Segment([1] * rows, context, list(range(blocks_for(context + rows))))
+    return _seconds(lambda: model.logits(model.forward([segment])), model.kernels.device)
+
+
+def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_Case]:
+    device, dtype, hidden, inner = (
+        kernels.device,
+        getattr(torch, spec.dtype),
+        spec.hidden_size,
+        2 * spec.intermediate_size,
+    )
+    for name, outputs in ("square matmul", hidden), ("wide matmul", inner):
+        matrix, x = torch.randn(outputs, hidden, device=device).to(dtype), torch.randn(rows, hidden, device=device)
+        out, cublas = x.new_empty(rows, outputs), partial(functional.linear, x.to(dtype), matrix)
+        yield name, matrix.nbytes, partial(kernels.linear, kernels.weight(matrix), x, out), cublas
+    scales = matrix[:, ::128]
+    packed = kernels.weight(Int4((matrix > 0).byte(), scales, (scales > 0).byte(), torch.arange(hidden) // 128))
+    yield "4-bit matmul", matrix.numel() // 2, partial(kernels.linear, packed, x, out), cublas
+    chosen, parts = torch.tensor([[0, 1]] * rows, dtype=torch.int32, device=device), out.view(2 * rows, -1)
+    yield (
+        "grouped matmul",
+        matrix.nbytes,
+        partial(kernels.expert_linear, kernels.weight(matrix), 2, x, chosen, parts),
+        cublas,
+    )
+
+
+def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
+    kernels, spec, cache = model.kernels, model.spec, model.cache.layer(0)
+    random = partial(torch.randn, device=kernels.device)
+    layout = model.prepare([Segment([1] * rows, context, list(range(blocks_for(context + rows))))]).layout
+    qkv, attended = (
+        random(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size),
+        random(rows, spec.heads * spec.head_size),
+    )
+    queries, keys, values = (
+        random(1, heads, length, spec.head_size).half()
+        for heads, length in [(spec.heads, rows), *[(spec.kv_heads, context + rows)] * 2]
+    )
+    sdpa = partial(functional.scaled_dot_product_attention, queries, keys, values, enable_gqa=True)
+    yield "attention", 2 * keys.nbytes, partial(kernels.attention, qkv, cache, layout, Reach(), attended), sdpa
+    x, gate_up, logits = (
+        random(rows, spec.hidden_size),
+        random(rows, 2 * spec.intermediate_size),
+        random(rows, spec.vocab_size),
+    )
+    draws, tokens = (
+        kernels.draws([Draw(1, 0, 1, -math.inf, 1)] * rows),
+        torch.empty(rows, dtype=torch.int64, device=kernels.device),
+    )
+    calls: dict[str, tuple[Any, ...]] = {
+        "rope_and_store": (
+            2 * qkv.nbytes,
+            qkv,
+            random(context + rows, spec.head_size),
+            cache,
+            dataclasses.replace(layout, positions=layout.positions[:rows], table_starts=layout.table_starts[:rows]),
+        ),
+        "add_and_norm": (4 * x.nbytes, x, x.clone(), x[0].clone(), 1e-5, x.clone()),
+        "gated_silu": (3 * gate_up.nbytes // 2, gate_up, random(rows, spec.intermediate_size)),
+    }
+    for name, (size, *arguments) in calls.items():
+        yield (
+            name,
+            size,
+            partial(getattr(kernels, name), *arguments),
+            partial(getattr(ReferenceKernels, name), kernels, *arguments),
+        )
+    yield (
+        "Gumbel argmax",
+        logits.nbytes,
+        partial(kernels.pick_into, logits, draws, tokens),
+        lambda: logits.softmax(1).multinomial(1),
+    )

@@ -1,0 +1,1 @@
+"""The Triton back end. Importing any of its modules imports triton."""

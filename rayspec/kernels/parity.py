@@ -1,0 +1,196 @@
+"""Compares each operation of a back end with its torch twin, on small random inputs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rayspec.kernels.int4 import Int4
+from rayspec.kernels.interface import Draw, Kernels, KVCache, Layout, Reach
+from rayspec.kernels.noise import noise_key
+from rayspec.kernels.reference import ReferenceKernels
+from rayspec.protocol import BLOCK_SIZE, blocks_for
+
+
+@dataclass(slots=True, frozen=True)
+class Trial:
+    """The types and shapes to try. The defaults fill no tile evenly."""
+
+    dtype: torch.dtype
+    storages: tuple[str, ...] = ("plain", "int8", "int4", "int4 reordered")
+    heads: int = 6
+    kv_heads: int = 2
+    head_size: int = 24
+    context: int = 300
+    experts: bool = True
+
+
+class _Inputs:
+    """The same random inputs for any back end."""
+
+    def __init__(self, kernels: Kernels, trial: Trial) -> None:
+        self.kernels, self.trial = kernels, trial
+        self.generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.kernels.device)
+
+    def below(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self.generator).to(self.kernels.device)
+
+    def blank(self, *shape: int) -> Tensor:
+        return torch.full(shape, math.nan, device=self.kernels.device)
+
+    def matrix(self, storage: str, outputs: int, inputs: int) -> Tensor | Int4:
+        if not storage.startswith("int4"):
+            return (self.normal(outputs, inputs) / inputs**0.5).to(self.trial.dtype)
+        groups = (
+            torch.arange(inputs)
+            if storage == "int4"
+            else torch.randperm(inputs, generator=self.generator)[: inputs - 5]
+        ) // 128
+        scales = (self.normal(outputs, inputs // 128) / 6 / inputs**0.5).to(self.trial.dtype)
+        return Int4(self.below(16, outputs, len(groups)).byte(), scales, self.below(16, *scales.shape).byte(), groups)
+
+    def paged(self) -> tuple[Tensor, KVCache, Layout]:
+        """Three sequences in shuffled blocks, with NaN wherever nothing was written."""
+        trial, device = self.trial, self.kernels.device
+        runs = [(0, 35), (trial.context - 5, 5), (trial.context // 2, 1)]
+        each = blocks_for(max(trial.context, 35))
+        tables = torch.randperm(3 * each, generator=self.generator)
+        dtype = torch.float32 if trial.dtype == torch.float32 else torch.float16
+        cache = self.kernels.kv_cache(1, 3 * each, trial.kv_heads, trial.head_size, dtype).layer(0)
+        cache.keys.fill_(math.nan)
+        cache.values.fill_(math.nan)
+        for number, (start, _) in enumerate(runs):
+            earlier = torch.arange(start)
+            blocks, slots = tables[number * each + earlier // BLOCK_SIZE].to(device), (earlier % BLOCK_SIZE).to(device)
+            cache.keys[blocks, :, :, slots] = self.normal(start, trial.kv_heads, trial.head_size).to(dtype)
+            cache.values[blocks, :, slots] = self.normal(start, trial.kv_heads, cache.values.shape[-1]).to(dtype)
+        rows = [(start + n, number * each, n) for number, (start, count) in enumerate(runs) for n in range(count)]
+        positions, starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
+        layout = Layout(positions, starts, offsets, tables.int().to(device))
+        return self.normal(len(rows), (trial.heads + 2 * trial.kv_heads) * trial.head_size), cache, layout
+
+
+Results = list[Tensor]
+
+
+def _linear(given: _Inputs) -> Results:
+    results = []
+    for storage in given.trial.storages:
+        weight = given.kernels.weight(given.matrix(storage, 72, 1152), given.normal(72), int8=storage == "int8")
+        x, outs = given.normal(70, weight.inputs), [given.blank(rows, 72) for rows in (70, 40, 3)]
+        for out in outs:
+            given.kernels.linear(weight, x[: len(out)], out)
+        if given.kernels.invariant and not all(torch.equal(out, outs[0][: len(out)]) for out in outs):
+            raise ArithmeticError(f"a row's result with {storage} weights changes with the batch")
+        results.append(outs[0])
+    return results
+
+
+def _expert_linear(given: _Inputs) -> Results:
+    results = []
+    for storage in given.trial.storages:
+        weight = given.kernels.weight(given.matrix(storage, 4 * 64, 256), int8=storage == "int8")
+        for rows in 30, 60:  # each row for both its choices, and then a row for each
+            results.append(given.blank(60, 50))
+            given.kernels.expert_linear(
+                weight, 4, given.normal(rows, weight.inputs), given.below(3, 30, 2).int(), results[-1]
+            )
+    return results
+
+
+def _route(given: _Inputs) -> Results:
+    results = []
+    for normalise in False, True:
+        results += [given.below(1, 5, 3).int(), given.blank(5, 3)]
+        given.kernels.route(given.normal(5, 11), normalise, *results[-2:])
+    return results
+
+
+def _mix(given: _Inputs) -> Results:
+    given.kernels.mix(given.normal(6, 70), given.normal(2, 3), out := given.blank(2, 70))
+    return [out]
+
+
+def _add_and_norm(given: _Inputs) -> Results:
+    residual, outs = given.normal(3, 75), [given.blank(3, 75), given.blank(3, 75)]
+    for update, out in zip((None, given.normal(3, 75)), outs, strict=True):
+        given.kernels.add_and_norm(residual, update, given.normal(75), 1e-5, out)
+    return [residual, *outs]
+
+
+def _norm_heads(given: _Inputs) -> Results:
+    trial = given.trial
+    qkv = given.normal(3, (trial.heads + 2 * trial.kv_heads) * trial.head_size)
+    given.kernels.norm_heads(qkv, given.normal(trial.heads + trial.kv_heads, trial.head_size), 1e-6)
+    return [qkv]
+
+
+def _gated_silu(given: _Inputs) -> Results:
+    given.kernels.gated_silu(4 * given.normal(3, 2 * 1030), out := given.blank(3, 1030))
+    return [out]
+
+
+def _rope_and_store(given: _Inputs) -> Results:
+    qkv, cache, layout = given.paged()
+    given.kernels.rope_and_store(qkv, given.normal(given.trial.context + 35, given.trial.head_size), cache, layout)
+    return [qkv, cache.keys, cache.values[..., : given.trial.head_size]]
+
+
+def _attention(given: _Inputs) -> Results:
+    (qkv, cache, layout), trial, results = given.paged(), given.trial, []
+    rotations = given.normal(trial.context + 35, trial.head_size).clamp(-1, 1)
+    ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, layout)
+    for reach in Reach(), Reach(window=20), Reach(lowest=1):
+        given.kernels.attention(qkv, cache, layout, reach, out := given.blank(len(qkv), trial.heads * trial.head_size))
+        results.append(out[layout.positions >= reach.lowest])
+    return results
+
+
+def _pick_into(given: _Inputs) -> Results:
+    settings = [
+        (0, 0, 1, -math.inf),
+        (1, 0, 1, -math.inf),
+        (0.7, 40, 0.9, -math.inf),
+        (1.3, 0, 1, -3),
+        (1, 0, 1, -math.inf),
+    ]
+    logits = 3 * given.normal(len(settings), 5000)
+    logits[:, ::7], logits[-1] = -math.inf, -math.inf
+    tokens = given.kernels.pick(logits, [Draw(*each, noise_key(5, row)) for row, each in enumerate(settings)])
+    return [torch.tensor(tokens), logits[:-1].view(torch.int32)]  # the noisy scores, bit for bit
+
+
+def _summarise_into(given: _Inputs) -> Results:
+    logits = 3 * given.normal(3, 5000)
+    logits[:, ::7] = -math.inf
+    given.kernels.summarise_into(logits, out := given.blank(3, 3))
+    return [out]
+
+
+_EXPERT_CASES = (_expert_linear, _route, _mix)
+_CASES = (_linear, _add_and_norm, _norm_heads, _gated_silu, _rope_and_store, _attention, _pick_into, _summarise_into)
+
+
+def disagreements(kernels: Kernels, trial: Trial) -> dict[str, str | None]:
+    """For each operation, what is wrong with it, or None."""
+    cases = _CASES + _EXPERT_CASES * trial.experts
+    return {case.__name__.lstrip("_"): _disagreement(case, kernels, trial) for case in cases}
+
+
+def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: Trial) -> str | None:
+    expected = case(_Inputs(ReferenceKernels(kernels.device), trial))
+    tolerance = {torch.float32: 5e-3 if "int8" in trial.storages else 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}[
+        trial.dtype
+    ]
+    try:
+        for ours, theirs in zip(case(_Inputs(kernels, trial)), expected, strict=True):
+            slack = tolerance if ours.is_floating_point() else 0
+            torch.testing.assert_close(ours, theirs, atol=slack, rtol=slack, equal_nan=True)
+    except Exception as error:  # a compiler or a driver can raise anything
+        return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return None

@@ -1,0 +1,148 @@
+"""Other architectures: transformers' own model, with our paged attention and our matmul put into it.
+
+Requests are packed into one row, with explicit positions. Everything between the products runs in float32.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from rayspec.errors import ModelError
+from rayspec.kernels.interface import Kernels, Reach
+from rayspec.models.paged import PagedModel, Pass
+from rayspec.models.spec import ModelSpec
+from rayspec.protocol import Segment
+
+_UNSUPPORTED = {"softcap": "a soft cap on attention scores", "s_aux": "attention sinks"}
+_TOLERANCE = 0.05  # of a log-probability; the cache may be float16
+
+
+class _Linear(nn.Module):
+    def __init__(self, kernels: Kernels, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self._weight = kernels.weight(matrix, bias, int8=int8)
+        self.weight = torch.empty(0, device=kernels.device)  # some models look up their type and device here
+        self.divert: Tensor | None = None  # for the head: where to put its input, in place of multiplying
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        if self.divert is not None:
+            return self.divert.copy_(rows)[None, :, :1].clone()
+        self._kernels.linear(self._weight, rows, out := rows.new_empty(len(rows), self._weight.outputs))
+        return out.view(*x.shape[:-1], -1)
+
+
+class FallbackDecoder(PagedModel):
+    recordable = False
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        folder: Path,
+        kernels: Kernels,
+        vocab_size: int,
+        int8: bool,
+        blocks: int,
+        max_positions: int,
+    ) -> None:
+        super().__init__(spec, kernels, spec.kv_heads, max(blocks, 2), max_positions)
+        self._vocab_size = vocab_size
+        self._model = _load(spec, folder)
+        _replace_products(self._model, kernels, int8)
+        self._model.to(kernels.device, torch.float32)
+        self._head = self._model.get_output_embeddings()
+        self._layer = 0
+        self._compare_with_stock(min(12, max_positions))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        config, logits = self._model.config, self._head(hidden)[:, : self._vocab_size]
+        logits = logits * (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return (logits / cap).double().tanh().float() * cap if cap else logits
+
+    @torch.no_grad()
+    def _compute(self, prepared: Pass) -> None:
+        self._head.divert, self._layer, self._layout = prepared.hidden, 0, prepared.layout
+        try:
+            positions = prepared.layout.positions.long().clamp_min(0)
+            self._model(
+                prepared.tokens.long().clamp(0, self.spec.vocab_size - 1)[None],
+                position_ids=positions[None],
+                use_cache=False,
+            )
+        finally:
+            self._head.divert = None
+
+    def _attend(
+        self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    ) -> tuple[Tensor, None]:
+        """Each is [1, heads, rows, head_size], and already has its positions in it."""
+        for name, feature in _UNSUPPORTED.items():
+            if options.get(name) is not None:
+                raise ValueError(f"it has {feature}")
+        if not (key.shape == value.shape and (key.shape[1], key.shape[3]) == (self.spec.kv_heads, self.spec.head_size)):
+            raise ValueError("its keys or values do not have the shape that its config implies")
+        query = query * ((options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5)
+        qkv = torch.cat([query, key, value], dim=1)[0].transpose(0, 1).flatten(1).contiguous()
+        cache, window, out = (
+            self._caches[self._layer],
+            options.get("sliding_window"),
+            qkv.new_empty(len(qkv), query.shape[1] * query.shape[3]),
+        )
+        window = window or (self.spec.windows[self._layer] if self.spec.windows else None)
+        self._layer += 1
+        self.kernels.rope_and_store(qkv, self._rotations, cache, self._layout)
+        self.kernels.attention(qkv, cache, self._layout, Reach(window) if window else Reach(), out)
+        return out.view(1, len(out), query.shape[1], -1), None
+
+    @torch.no_grad()
+    def _compare_with_stock(self, length: int) -> None:
+        """Two prompts, packed and in two chunks, against each alone. This finds what the config does not show."""
+        prompts = torch.randint(self._vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+        try:
+            expected = self._model(prompts.to(self.kernels.device), use_cache=False).logits[:, 5:, : self._vocab_size]
+            AttentionInterface.register(name := f"rayspec_{id(self)}", self._attend)
+            self._model.set_attn_implementation(name)
+            for start, stop in (0, 5), (5, length):
+                hidden = self.forward(
+                    [Segment(prompt[start:stop], start, [n]) for n, prompt in enumerate(prompts.tolist())]
+                )
+            gap = float(
+                (self.logits(hidden).log_softmax(1) - expected.flatten(0, 1).log_softmax(1)).abs().mean(1).max()
+            )
+            if self._layer != self.spec.layers or not gap < _TOLERANCE:
+                raise ValueError("its results differ from those with transformers' own attention")
+        except Exception as error:  # any model's code can raise anything
+            raise ModelError(
+                f"{self.spec.source} cannot run on rayspec's attention: {error}. Use another model."
+            ) from error
+
+
+def _load(spec: ModelSpec, folder: Path) -> Any:
+    logging.disable_progress_bar()
+    options = {"dtype": getattr(torch, spec.dtype), "attn_implementation": "eager", "output_loading_info": True}
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, **options)
+    except Exception as error:
+        raise ModelError(f"transformers cannot load {spec.source}: {error!s:.300}") from error
+    unused = [name for name in report["unexpected_keys"] if not name.endswith(("attn.bias", "masked_bias", "inv_freq"))]
+    for names, problem in (report["missing_keys"], "lacks the tensor"), (unused, "has the unused tensor"):
+        if names:
+            raise ModelError(f"{spec.source} {problem} {min(names)}. Check that config.json belongs to these weights.")
+    return model.eval().requires_grad_(False)
+
+
+def _replace_products(module: nn.Module, kernels: Kernels, int8: bool) -> None:
+    for name, child in list(module.named_children()):
+        if type(child) in (nn.Linear, Conv1D):
+            product: Any = child
+            matrix = product.weight.T if isinstance(child, Conv1D) else product.weight
+            setattr(module, name, _Linear(kernels, matrix, product.bias, int8))
+        else:
+            _replace_products(child, kernels, int8)

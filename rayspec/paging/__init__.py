@@ -1,0 +1,1 @@
+"""Who holds which KV blocks. Pure Python."""

@@ -1,0 +1,34 @@
+import asyncio
+import os
+
+import ray
+
+from rayspec.actors.cluster import free_nodes
+from rayspec.actors.group import WorkerGroup
+from rayspec.actors.topology import Models, plan_topology
+from rayspec.config import build_config, read_settings
+from rayspec.models.description import describe
+from rayspec.protocol import Vocabulary
+from tests.support.nodes import nodes
+from tests.support.waiting import eventually
+
+
+def test_four_ranks_share_a_node_and_the_drafter_takes_the_fifth_gpu():
+    config = build_config(read_settings("actors/qwen3-32b-tp4.yaml"))
+    models = Models(*(describe(f"examples/models/qwen3-{size}").spec for size in ("32b", "1.7b")), 151669)
+    with nodes({"num_cpus": 1}, {"num_cpus": 2, "num_gpus": 1}, {"num_cpus": 8, "num_gpus": 4}) as (
+        _,
+        (_, small, large),
+    ):
+        group = WorkerGroup(config, plan_topology(config, models, free_nodes(), embedded=False), Vocabulary("", ()))
+        asyncio.run(group.start())
+        actors = [*group.ranks, group.drafter]
+        seats = ray.get([actor.seat.remote() for actor in actors])
+        visible = ray.get(
+            [each.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")) for each in actors]
+        )
+        assert sorted(seats[:4]) == [(large.node_id, gpu) for gpu in "0123"] and seats[4] == (small.node_id, "0")
+        assert [gpus[0] for gpus in visible] == [gpu for _, gpu in seats]
+        assert [sorted(gpus) for gpus in visible] == [list("0123")] * 4 + [["0"]]
+        group.stop()
+        eventually(lambda: ray.available_resources().get("GPU") == 5)

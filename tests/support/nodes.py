@@ -1,0 +1,40 @@
+"""A Ray test cluster of several nodes, all on loopback."""
+
+import contextlib
+import logging
+import tempfile
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray.cluster_utils import Cluster
+
+from rayspec.actors import embedded, undertaker
+
+
+@contextlib.contextmanager
+def nodes(*resources):
+    """The first is the head. Gives the cluster and its nodes."""
+    before, mode = set(psutil.Process().children()), ray_constants.ENABLE_RAY_CLUSTER
+    with tempfile.TemporaryDirectory() as home:
+        variables = embedded.loopback_environment(Path(home)) | {
+            "RAY_AUTH_MODE": "token",
+            "RAY_health_check_initial_delay_ms": "0",
+        }
+        with embedded._environment(variables):
+            ray_constants.ENABLE_RAY_CLUSTER = False
+            embedded._forget_token()
+            cluster = Cluster(shutdown_at_exit=False)
+            try:
+                common = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 100 << 20}
+                started = [cluster.add_node(**common, **each) for each in resources]
+                ray.init(cluster.address, log_to_driver=False, logging_level=logging.ERROR)
+                yield cluster, started
+            finally:
+                processes = undertaker.with_descendants([p for p in psutil.Process().children() if p not in before])
+                ray.shutdown()
+                cluster.shutdown()
+                undertaker.kill_all(processes)
+                ray_constants.ENABLE_RAY_CLUSTER = mode
+                embedded._forget_token()
