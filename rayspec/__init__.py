@@ -7,6 +7,7 @@ from rayspec.errors import ConfigError, EngineError, ModelError, RayspecError, R
 from rayspec.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rayspec.actors.status import ReplicaInfo
     from rayspec.engine import Engine
     from rayspec.model_actors import ModelActors
     from rayspec.outputs import Output
@@ -22,6 +23,7 @@ __all__ = [
     "ModelError",
     "Output",
     "RayspecError",
+    "ReplicaInfo",
     "RequestError",
     "ResourceError",
     "SamplingParams",
@@ -33,6 +35,7 @@ _MODULES = {
     "Engine": "engine",
     "ModelActors": "model_actors",
     "Output": "outputs",
+    "ReplicaInfo": "actors.status",
     "SamplingParams": "params",
     "Logprob": "protocol",
     "Stats": "protocol",

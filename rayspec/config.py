@@ -22,6 +22,7 @@ from rayspec.files import open_text
 from rayspec.scheduling.costs import PassCost
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.residency import Limits
+from rayspec.scheduling.routing.autoscaling import Autoscaler
 from rayspec.scheduling.routing.dispatcher import Routing
 from rayspec.validation import Strict, explain
 
@@ -85,11 +86,23 @@ class TimeoutsConfig(Strict):
     placement: PositiveFloat = 30
     load: PositiveFloat = 3600
     job: PositiveFloat = 600
+    stall: PositiveFloat = 30
+    recovery: PositiveFloat = 600
 
 
 class RoutingConfig(Strict):
     policy: Literal["predicted", "least_loaded", "round_robin"] = "predicted"
-    predictor: None = None
+    predictor: Name | None = None
+    ageing: PositiveFloat = 2.0  # predicted tokens that a second of waiting makes up for
+    max_replays: NonNegativeInt = 3
+
+
+class AutoscalingConfig(Strict):
+    min_replicas: PositiveInt = 1
+    max_replicas: PositiveInt
+    work_per_replica: PositiveFloat = 10_000  # predicted tokens outstanding
+    up_seconds: NonNegativeFloat = 5
+    down_seconds: NonNegativeFloat = 120
 
 
 class RewardConfig(Strict):
@@ -107,6 +120,7 @@ class Config(Strict):
     trace: Name | None = None
     replicas: PositiveInt = 1
     prefill_replicas: NonNegativeInt = 0
+    autoscaling: AutoscalingConfig | None = None
     routing: RoutingConfig = RoutingConfig()
     reward: RewardConfig = RewardConfig()
 
@@ -138,6 +152,20 @@ class Config(Strict):
             raise ValueError(f"speculation.lookup contradicts draft.model={draft}. Remove it.")
         return self
 
+    @model_validator(mode="after")
+    def _replicas_within_bounds(self) -> Self:
+        bounds = self.autoscaling
+        if bounds and not bounds.min_replicas <= self.replicas <= bounds.max_replicas:
+            raise ValueError(f"replicas is {self.replicas}: set it from autoscaling.min_replicas to max_replicas.")
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.prefill_replicas + (self.autoscaling.max_replicas if self.autoscaling else self.replicas)
+
+    def autoscaler(self) -> Autoscaler | None:
+        return Autoscaler(**self.autoscaling.model_dump()) if self.autoscaling else None
+
     @property
     def target_model(self) -> str:
         return self.target.model or DEFAULT_TARGET
@@ -151,16 +179,38 @@ class Config(Strict):
         return self.draft_model not in ("none", "ngram")
 
     def limits(
-        self, device: str, blocks: int, max_positions: int, draft_positions: int, drafter: str = "model"
+        self,
+        device: str,
+        blocks: int,
+        max_positions: int,
+        draft_positions: int,
+        drafter: str = "model",
+        predictor: str | None = None,
     ) -> Limits:
         asked = self.scheduler
         chunk = _PROMPT_CHUNK[device] if asked.prompt_chunk == "auto" else asked.prompt_chunk
-        return Limits(blocks, max_positions, draft_positions, asked.max_running, chunk, asked.prefix_cache, drafter)
+        return Limits(
+            blocks,
+            max_positions,
+            draft_positions,
+            asked.max_running,
+            chunk,
+            asked.prefix_cache,
+            drafter,
+            predictor,
+            self.routing.ageing,
+        )
 
     def resolved_routing(self, target: PassCost) -> Routing:
         batch = self.scheduler.max_running
         prompt_weight = target.row * batch / target.seconds(batch, batch * _TYPICAL_CONTEXT)
-        return Routing(self.routing.policy, prompt_weight, prefix_cache=self.scheduler.prefix_cache)
+        return Routing(
+            self.routing.policy,
+            prompt_weight,
+            self.routing.max_replays,
+            self.timeouts.recovery,
+            self.scheduler.prefix_cache,
+        )
 
     def resolved_speculation(self) -> Speculation:
         asked, draft = self.speculation, self.draft_model

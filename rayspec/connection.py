@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from rayspec.actors.calls import result, results
 from rayspec.actors.client import Client
-from rayspec.actors.coordinator import Status
+from rayspec.actors.status import Status
 from rayspec.launch import Launched
 from rayspec.outputs import Output, piece_of
 from rayspec.protocol import Event, Submission
@@ -21,7 +21,7 @@ class Connection:
     def __init__(self, launched: Launched) -> None:
         self.launched = launched
         self.encoder = launched.encoder
-        self._client = Client(launched.actor)
+        self._client = Client(launched.actor, launched.timeouts.stall)
 
     def pieces(self, submissions: list[Submission]) -> Generator[tuple[int, Output], None, None]:
         """Each piece with its submission's index. Closing the generator aborts what is unfinished."""
@@ -44,8 +44,8 @@ class Connection:
             while batch.unfinished:
                 yield batch.read(await events.get())
 
-    def ask(self, method: str, *arguments: object) -> Any:
-        return result(getattr(self.launched.actor, method).remote(*arguments), _ASK_SECONDS, "answering")
+    def ask(self, method: str, *arguments: object, seconds: float = _ASK_SECONDS) -> Any:
+        return result(getattr(self.launched.actor, method).remote(*arguments), seconds, "answering")
 
     async def status(self) -> Status:
         return (await results([self.launched.actor.status.remote()], _STATUS_SECONDS, "reporting its health"))[0]

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from rayspec.actors.status import ReplicaInfo
 from rayspec.config import Model, build_config, merge, model_settings, read_settings
 from rayspec.connection import Connection
 from rayspec.errors import EngineError, RequestError
@@ -83,6 +84,18 @@ class Engine:
         async with contextlib.aclosing(self._connection.apieces(self._submissions([prompt], params))) as pieces:
             async for _, piece in pieces:
                 yield piece
+
+    def replicas(self) -> list[ReplicaInfo]:
+        return self._connection.ask("status").replicas
+
+    def add_replica(self) -> int:
+        """Start one more replica while serving. Returns its id once it is up."""
+        timeouts = self._connection.launched.timeouts
+        return self._connection.ask("add_replica", seconds=2 * (timeouts.placement + timeouts.job) + timeouts.load)
+
+    def remove_replica(self, replica: int | None = None) -> int:
+        """Move a replica's requests to the others and stop it. By default the least busy goes. Returns its id."""
+        return self._connection.ask("remove_replica", replica)
 
     def close(self) -> None:
         """Stop the engine, or only disconnect if it has a name. Also runs at exit."""

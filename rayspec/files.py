@@ -34,3 +34,11 @@ def require_replaceable(path: Path, mark: str) -> None:
         with path.open("rb") as file:
             if (start := file.read(1000)) and mark.encode() not in start:
                 raise ConfigError(f"{path} exists and is not a {mark} file. Choose another name.")
+
+
+def require_lasting(path: Path) -> None:
+    if "runtime_resources" in path.resolve().parts:
+        raise ConfigError(
+            f"{path.name} is inside this Ray job's temporary folder, and would vanish with it. "
+            "Give an absolute path on shared storage, or for a batch a URI such as s3://bucket/results.jsonl."
+        )

@@ -17,10 +17,11 @@ from rich.console import Console
 from rayspec import names
 from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster, free_nodes
-from rayspec.actors.coordinator import Coordinator
 from rayspec.actors.group import Loaded
+from rayspec.actors.reservations import sweep
+from rayspec.actors.router import Router
 from rayspec.actors.topology import Models, Topology, plan_topology
-from rayspec.config import Config
+from rayspec.config import Config, TimeoutsConfig
 from rayspec.errors import ConfigError, RayspecError, ResourceError
 from rayspec.files import require_replaceable
 from rayspec.models.hub import weight_files
@@ -40,6 +41,7 @@ class Launched:
     sampling_defaults: dict[str, float]
     capacity: int  # the requests that can run at once
     topology: Topology
+    timeouts: TimeoutsConfig
 
 
 def launch(
@@ -49,7 +51,7 @@ def launch(
     undo: contextlib.ExitStack,
     *,
     name: str | None = None,
-    owner: type = Coordinator,
+    owner: type = Router,
 ) -> Launched:
     """Start an `owner` actor and its workers. What is to end with this program is put on `undo`."""
     if config.trace and name is not None:
@@ -66,6 +68,7 @@ def launch(
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
         options = {} if name is None else names.claim(name, cluster.embedded)
+        options |= {"max_restarts": -1} if owner is Router else {}
         topology = _await_topology(config, pair.models, cluster)
         actor = ray.remote(owner).options(num_cpus=0, **options).remote(config, topology, pair.vocabulary)
         ownership = undo.enter_context(contextlib.ExitStack())
@@ -84,10 +87,16 @@ def launch(
         print(f"Ready: {config.target_model} with {drafter} ({where})", file=sys.stderr)
     encoder = PromptEncoder(pair.tokenizer, pair.models.vocab_size, pair.vocabulary, loaded.max_model_len)
     launched = Launched(
-        actor, encoder, config.target_model, pair.sampling_defaults, config.scheduler.max_running, topology
+        actor,
+        encoder,
+        config.target_model,
+        pair.sampling_defaults,
+        config.scheduler.max_running * (config.most_replicas - config.prefill_replicas),
+        topology,
+        config.timeouts,
     )
     if config.trace:
-        result(actor.timeline.remote(), config.timeouts.job, "starting the trace")
+        result(actor.timelines.remote(), config.timeouts.job, "starting the trace")
         undo.callback(_save_trace, actor, Path(config.trace))
     if name is not None:
         names.publish(actor, dataclasses.replace(launched, actor=None), config.timeouts.job)
@@ -105,8 +114,9 @@ def attach(name: str, address: str | None, seconds: float, undo: contextlib.Exit
 
 def _await_topology(config: Config, models: Models, cluster: Cluster) -> Topology:
     """Devices that another engine has just given up take a moment to show as free."""
-    deadline = time.monotonic() + (0 if cluster.embedded else min(5, config.timeouts.placement))
+    deadline = time.monotonic() + (0 if cluster.embedded else min(10, config.timeouts.placement))
     while True:
+        sweep()
         try:
             return plan_topology(config, models, free_nodes(), cluster.embedded)
         except ResourceError:
@@ -117,7 +127,8 @@ def _await_topology(config: Config, models: Models, cluster: Cluster) -> Topolog
 
 def _save_trace(actor: Any, path: Path) -> None:
     try:
-        write_trace(path, {"engine": result(actor.timeline.remote(), 60, "reading the trace")})
+        timelines = result(actor.timelines.remote(), 60, "reading the trace")
+        write_trace(path, {f"replica {number}": timeline for number, timeline in timelines.items()})
     except RayspecError as error:
         logger.warning("No trace was written: %s", error)
 
@@ -127,6 +138,7 @@ def stop(actor: Any) -> None:
         with contextlib.suppress(RayspecError):
             result(actor.close.remote(), 10, "closing")
         ray.kill(actor)
+        sweep()
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from rayspec.actors.topology import Models
 from rayspec.config import Config
 from rayspec.errors import ConfigError, ModelError
 from rayspec.models.description import Description, describe
+from rayspec.models.eagle_config import describe_head
+from rayspec.models.length_file import find_length_head
 from rayspec.models.sharding import shards
 from rayspec.protocol import Vocabulary
 
@@ -33,13 +35,17 @@ def read_pair(config: Config) -> Pair:
             f"target.max_model_len is {config.target.max_model_len}, but {config.target_model} has "
             f"{target.spec.max_positions} positions. Use at most that."
         )
-    draft, foreign = describe(config.draft_model) if config.has_draft_model else None, None
-    if draft and _tokenizer_file(draft) != (_tokenizer_file(target) or True):
-        own = _tokenizer(draft)
-        foreign = None if _same_ids(vocabulary, own.get_vocab()) else vocabulary_of(own, draft.end_tokens)
+    draft, foreign = describe_head(config.draft_model, target.spec) if config.has_draft_model else None, None
+    if config.has_draft_model and draft is None:
+        drafter = describe(config.draft_model)
+        draft = drafter.spec
+        if _tokenizer_file(drafter) != (_tokenizer_file(target) or True):
+            own = _tokenizer(drafter)
+            foreign = None if _same_ids(vocabulary, own.get_vocab()) else vocabulary_of(own, drafter.end_tokens)
+    length_head = find_length_head(config.routing.predictor, target.spec, draft) if config.routing.predictor else None
     end_tokens = {*target.end_tokens, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
     return Pair(
-        Models(target.spec, draft.spec if draft else None, vocab_size, foreign),
+        Models(target.spec, draft, vocab_size, foreign, length_head),
         tokenizer,
         vocabulary_of(tokenizer, end_tokens),
         target.sampling_defaults,

@@ -20,7 +20,7 @@ class Variant:
         if self.config is None:
             return str(self.url)
         moves_drafter = self.config.speculation.overlaps and self.config.draft.placement == "auto"
-        return f"{self.config.model_dump_json(exclude={'speculation'})} {moves_drafter}"
+        return f"{self.config.model_dump_json(exclude={'speculation': True, 'routing': {'policy'}})} {moves_drafter}"
 
 
 def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:

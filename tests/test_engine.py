@@ -93,23 +93,9 @@ def test_a_bad_request_is_refused_before_anything_runs(engine, prompts, params, 
         engine.generate(prompts, params)
 
 
-def test_tensor_parallel_ranks_with_a_dedicated_drafter_then_their_deaths(models):
-    target, draft = {"model": models.target, "tensor_parallel": 2}, {"model": models.good, "placement": "dedicated"}
-    with Engine(target, draft, speculation=CONSTANT, progress=False) as engine:
-        ranks, drafter = engine._connection.ask("workers")
-        assert len(set(ray.get([actor.pid.remote() for actor in (*ranks, drafter)]))) == 3
-        speculative = engine.generate(PROMPTS, PARAMS)
-        assert all(output.stats.accepted_tokens for output in speculative)
-
-        ray.kill(drafter)
-        alone = [engine.generate(prompt, PARAMS)[0] for prompt in PROMPTS]
-        assert [answer(output) for output in alone] == [answer(output) for output in speculative]
-        assert alone[-1].stats.drafted_tokens == 0
-
-        ray.kill(ranks[1])
-        eventually(lambda: engine._connection.ask("status").error)
-        with pytest.raises(EngineError, match="died"):
-            engine.generate("the")
+def test_a_closed_engine_says_so(models):
+    with Engine(models.target, "none", progress=False) as engine:
+        assert [each.state for each in engine.replicas()] == ["up"]
     with pytest.raises(EngineError, match="closed"):
         engine.generate("the")
 

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from rayspec.errors import EngineError, RayspecError
+
+
+class WorkerLost(EngineError):
+    """An actor died, or took so long that it counts as dead."""
 
 
 def result(call: Any, seconds: float, doing: str) -> Any:
@@ -32,8 +36,8 @@ def _translated(seconds: float, doing: str) -> Iterator[None]:
             raise error.cause from None
         raise EngineError(f"An actor failed while {doing}: {error.cause!r}") from error
     except TimeoutError:
-        raise EngineError(f"No answer in {seconds:g} s while {doing}. If that is normal, raise `timeouts`.") from None
-    except ActorDiedError as error:
-        raise EngineError(f"An actor died while {doing}. Look for an out-of-memory kill in Ray's logs.") from error
+        raise WorkerLost(f"No answer in {seconds:g} s while {doing}. If that is normal, raise `timeouts`.") from None
+    except RayActorError as error:
+        raise WorkerLost(f"An actor died while {doing}. Look for an out-of-memory kill in Ray's logs.") from error
     except RayError as error:
-        raise EngineError(f"Ray failed while {doing}: {str(error).splitlines()[0]}") from error
+        raise WorkerLost(f"Ray failed while {doing}: {str(error).splitlines()[0]}") from error

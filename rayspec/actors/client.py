@@ -1,4 +1,4 @@
-"""Sends requests to a coordinator, and hands each one's events to its listener."""
+"""Sends requests to a router, and hands each one's events to its listener."""
 
 import threading
 import time
@@ -7,11 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rayspec.actors.calls import result
+import ray
+
+from rayspec.actors.calls import WorkerLost, result
+from rayspec.actors.mailboxes import POLL_SECONDS
 from rayspec.errors import EngineError, RayspecError
 from rayspec.protocol import Event, Stats, Submission, decode, encode
 
-_SILENCE_SECONDS = 120  # a coordinator answers every poll within a few seconds, with news or without
+_RESTARTED = "The engine's router was restarted, and lost this request. Send it again."
 
 Listener = Callable[[Event], None]
 
@@ -27,8 +30,10 @@ class _Open:
 class Client:
     """Safe to use from any thread. Listeners are called on the client's own, and must not block."""
 
-    def __init__(self, coordinator: Any) -> None:
-        self._coordinator = coordinator
+    def __init__(self, router: Any, stall_seconds: float) -> None:
+        self._silence = 2 * stall_seconds + POLL_SECONDS  # a router answers every poll, with news or without
+        self._life = ""
+        self._router = router
         self._id = uuid.uuid4().hex
         self._open: dict[str, _Open] = {}
         self._changed = threading.Condition()
@@ -41,7 +46,7 @@ class Client:
         with self._changed:
             if self._closed:
                 raise EngineError("This engine is closed. Create a new one.")
-            now, call = time.perf_counter(), self._coordinator.submit.remote(self._id, encode(submissions))
+            now, call = time.perf_counter(), self._router.submit.remote(self._id, encode(submissions))
             self._open.update((submission.id, _Open(listener, call, now)) for submission in submissions)
             self._changed.notify()
 
@@ -50,12 +55,12 @@ class Client:
         with self._changed:
             dropped = {each: self._open.pop(each) for each in request_ids if each in self._open}
             if dropped:
-                self._coordinator.abort.remote(list(dropped), next(iter(dropped.values())).submit_call)
+                self._router.abort.remote(list(dropped), next(iter(dropped.values())).submit_call)
 
     def close(self) -> None:
         with self._changed:
             if self._open:
-                self._coordinator.abort.remote(list(self._open), list(self._open.values())[-1].submit_call)
+                self._router.abort.remote(list(self._open), list(self._open.values())[-1].submit_call)
             self._closed = True
             self._changed.notify()
         self._fail_all("The engine was closed while this request ran.")
@@ -69,12 +74,34 @@ class Client:
                 if self._closed:
                     return
             try:
-                events = decode(result(self._coordinator.poll.remote(self._id), _SILENCE_SECONDS, "generating"))
+                life, news = result(self._router.poll.remote(self._id), self._silence, "generating")
             except Exception as error:
+                if isinstance(error, WorkerLost) and isinstance(error.__context__, TimeoutError) and not self._closed:
+                    ray.kill(self._router, no_restart=False)  # it hangs, and Ray will start another
                 self._fail_all(str(error) if isinstance(error, RayspecError) else f"Lost the engine: {error!r}")
                 continue
-            for event in events:
+            for event in (events := decode(news)):
                 self._deliver(event)
+            if life != self._life or not events:
+                self._life = life
+                self._fail_forgotten()
+
+    def _fail_forgotten(self) -> None:
+        """A restarted router knows nothing of what was submitted to the one before it."""
+        with self._changed:
+            calls = {request_id: request.submit_call for request_id, request in self._open.items()}
+        held = {call: self._is_held(call) for call in set(calls.values())}
+        for request_id, call in calls.items():
+            if not held[call]:
+                self._deliver(Event(request_id, finish_reason="error", error=_RESTARTED, stats=Stats()))
+
+    def _is_held(self, submit_call: Any) -> bool:
+        try:
+            return ray.get(submit_call, timeout=0) == self._life
+        except TimeoutError:
+            return True
+        except ray.exceptions.RayError:
+            return False
 
     def _deliver(self, event: Event) -> None:
         with self._changed:

@@ -1,47 +1,47 @@
-"""The actor that drives one replica: it sends the scheduler's jobs to the workers and posts the results."""
+"""The actor that drives one replica: it sends the scheduler's jobs to the workers, and keeps the news."""
 
 import asyncio
-import logging
+import os
 import time
 from collections import deque
-from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from tokenizers import Tokenizer
 
+from rayspec.actors.calls import WorkerLost, results
 from rayspec.actors.group import Loaded, WorkerGroup
-from rayspec.actors.mailboxes import Mailboxes
+from rayspec.actors.mailboxes import Mailbox
+from rayspec.actors.parcels import Parcels
+from rayspec.actors.status import Load
+from rayspec.actors.tasks import Tasks, back_off
 from rayspec.actors.topology import Topology
 from rayspec.config import Config
-from rayspec.errors import EngineError, RayspecError
-from rayspec.protocol import DraftJob, Event, Stats, Vocabulary, decode, encode
+from rayspec.errors import RayspecError
+from rayspec.protocol import DraftJob, Event, Stats, Submission, Vocabulary, decode, encode
 from rayspec.roofline import first_guess
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.scheduler import Scheduler, Ticket
 from rayspec.scheduling.speculator import Speculator, possible_overlaps
 from rayspec.scheduling.timeline import Interval
-from rayspec.scheduling.totals import Totals
 from rayspec.text import TextStream
-
-logger = logging.getLogger(__name__)
 
 _PATROL_SECONDS = 1.0
 _RECORDED_JOBS = 100_000
+_SLOWNESS = 10  # times its predicted time that a job may take, beside `timeouts.stall`
+_WARM_UP_JOBS = 200  # on a GPU they compile kernels and capture graphs, so they may take `timeouts.job`
+_HEALTHY_SECONDS = 60  # a drafter that lasted so long is replaced without a pause
 
 
 @dataclass(slots=True, frozen=True)
-class Status:
-    error: str | None  # why the replica cannot serve
-    running: int
-    waiting: int
-    target_cache_usage: float
-    draft_cache_usage: float
-    totals: Totals
+class Failure:
+    cause: str
+    running: list[str] | None  # the requests that were in the failed job, if that is known
 
 
 class Coordinator:
-    """Owns its workers, so they and their devices go when it does."""
+    """Owns its workers, so they go when it does. It replaces a dedicated drafter; all else is the router's to mend."""
 
     _scheduler: Scheduler
 
@@ -50,66 +50,62 @@ class Coordinator:
         self._topology = topology
         self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer)
         self._group = WorkerGroup(config, topology, vocabulary)
-        self._mailboxes = Mailboxes()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._error: str | None = None
+        self._parcels = Parcels(self._group)
+        self._news = Mailbox()
+        self._tasks = Tasks(lambda error: self._break(Failure(f"The coordinator failed: {error!r}.", None)))
+        self._failure: Failure | None = None
+        self._draft_error: str | None = None
+        self._draft_pauses, self._drafter_since = back_off(), time.monotonic()
         self._timeline: deque[Interval] | None = None
-        self._published: asyncio.Future[tuple[str, bytes]] = asyncio.Future()
+        self._expected: dict[Ticket, float] = {}  # seconds, for each job in flight
+        self._jobs_sent = 0
 
-    async def place(self) -> None:
-        await self._group.place()
+    async def place(self) -> int:
+        return await self._group.place()
 
-    async def load(self) -> Loaded:
-        config, topology = self._config, self._topology
+    async def start(self) -> None:
+        await self._group.start()
+
+    async def load(self, blocks: int) -> Loaded:
+        config, topology, self._group.blocks = self._config, self._topology, blocks
         loaded = await self._group.load()
-        draft_positions = topology.draft.max_positions if topology.draft else 0
-        limits = config.limits(
-            topology.target.device, self._group.blocks, loaded.max_model_len, draft_positions, topology.drafter
-        )
+        positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
+        limits = config.limits(topology.target.device, blocks, *positions, topology.drafter, topology.predictor)
         costs = first_guess(topology.target), first_guess(topology.draft) if topology.draft else None
-        speculator = Speculator(
-            config.resolved_speculation(), *costs, possible_overlaps(topology.draft_bundle is not None, limits.drafter)
-        )
-        self._scheduler = Scheduler(limits, speculator, time.monotonic)
-        self._spawn(self._patrol())
+        overlaps = possible_overlaps(topology.draft_bundle is not None, limits.drafter)
+        self._scheduler = Scheduler(limits, Speculator(config.resolved_speculation(), *costs, overlaps), time.monotonic)
+        self._tasks.spawn(self._patrol())
         return loaded
 
-    async def publish(self, version: str, description: bytes) -> None:
-        """Keep what other programs need to connect by name."""
-        self._published.set_result((version, description))
-
-    async def published(self) -> tuple[str, bytes]:
-        return await asyncio.shield(self._published)
-
-    async def submit(self, client: str, submissions: bytes) -> None:
-        for submission in decode(submissions):
-            self._mailboxes.expect(client, submission.id)
+    async def order(self, stops: list[str], starts: bytes, parcels: dict[str, list[Any]]) -> None:
+        """The router sends one at a time."""
+        for request_id in stops:
+            self._scheduler.abort(request_id)
+            self._parcels.discard(request_id)
+        submissions, events = decode(starts), []
+        await self._parcels.fetch(submissions, parcels, self._config.timeouts.stall / 2)
+        for submission in submissions:
             try:
-                if self._error:
-                    raise EngineError(self._error)
-                self._scheduler.add(submission, TextStream(self._tokenizer, submission))
+                self._scheduler.add(submission, self._text(submission))
             except RayspecError as error:
-                self._mailboxes.post([Event(submission.id, finish_reason="error", error=str(error), stats=Stats())])
-        self._advance([])
+                events.append(Event(submission.id, finish_reason="error", error=str(error), stats=Stats()))
+        self._advance(events)
 
-    async def abort(self, request_ids: list[str], _after: None = None) -> None:
-        """Pass the `submit` call as `_after`, and Ray will not let this one overtake it."""
-        self._end(request_ids)
+    async def poll(self) -> tuple[bytes, dict[str, list[Any]], Failure | None]:
+        events = await self._news.collect()
+        return encode(events), self._parcels.take_packed(), self._failure
 
-    async def poll(self, client: str) -> bytes:
-        return encode(await self._mailboxes.collect(client))
-
-    async def status(self) -> Status:
+    async def report(self) -> Load:
         residency = self._scheduler.residency
-        running = sum(not request.finished for request in residency.running)
+        running = min(self._scheduler.limits.max_running, sum(not request.finished for request in residency.running))
         target, draft = (
             1 - pool.free / pool.size if pool.size else 0.0 for pool in (residency.target_pool, residency.draft_pool)
         )
-        waiting = len(self._scheduler.requests) - running
-        return Status(self._error, running, waiting, target, draft, self._scheduler.totals)
+        return Load(
+            running, len(self._scheduler.requests) - running, target, draft, self._draft_error, self._scheduler.totals
+        )
 
     async def retune(self, speculation: Speculation) -> None:
-        """Lets a benchmark compare settings on the same loaded weights."""
         self._scheduler.speculator.tune(speculation)
 
     async def timeline(self) -> list[Interval]:
@@ -120,54 +116,99 @@ class Coordinator:
     async def workers(self) -> tuple[list[Any], Any]:
         return self._group.ranks, self._group.drafter
 
-    async def close(self) -> None:
-        self._group.stop()
+    async def pid(self) -> int:
+        return os.getpid()
+
+    def _text(self, submission: Submission) -> TextStream:
+        text = TextStream(self._tokenizer, submission)
+        for token in submission.output:
+            text.push(token, may_stop=False)
+        text.take(final=False)  # the client has it
+        return text
 
     def _advance(self, events: list[Event]) -> None:
-        # Jobs go out first: the workers are waiting, and the clients can be told while they compute.
-        for ticket in self._scheduler.next_jobs():
-            self._spawn(self._finish(ticket, self._group.send(ticket.job)))
-        self._mailboxes.post(events)
+        self._parcels.pack(events)  # before any job can reuse the blocks
+        # Jobs go out first: the workers are waiting, and the router can be told while they compute.
+        for ticket in [] if self._failure else self._scheduler.next_jobs():
+            unpacking = self._parcels.unpack(ticket)
+            self._tasks.spawn(self._finish(ticket, self._group.send(ticket.job) + unpacking, self._time_limit(ticket)))
+        self._news.post(events)
 
-    async def _finish(self, ticket: Ticket, calls: list[Any]) -> None:
+    def _time_limit(self, ticket: Ticket) -> float:
+        """It allows for long prompts, and for the jobs ahead in the queue."""
+        timeouts = self._config.timeouts
+        self._expected[ticket] = self._scheduler.speculator.expected_seconds(ticket.job)
+        self._jobs_sent += 1
+        if self._jobs_sent <= _WARM_UP_JOBS and self._topology.target.device == "cuda":
+            return timeouts.job
+        return min(timeouts.job, timeouts.stall + _SLOWNESS * sum(self._expected.values()))
+
+    async def _finish(self, ticket: Ticket, calls: list[Any], seconds: float) -> None:
         try:
-            reply = await self._group.receive(calls)
+            reply = await self._group.receive(calls, seconds)
         except RayspecError as error:
-            if isinstance(ticket.job, DraftJob):
-                logger.error("The drafter failed, so decoding goes on without it: %s", error)
-                self._scheduler.speculator.drafter_up = False
+            if isinstance(ticket.job, DraftJob) and (self._topology.draft_bundle or not isinstance(error, WorkerLost)):
+                self._lose_drafter(str(error))
+                self._advance(self._scheduler.fail(ticket, str(error)))
             else:
-                self._break(str(error))
-            self._advance(self._scheduler.fail(ticket, str(error)))
+                self._break(Failure(str(error), [request.id for request in ticket.requests]))
         else:
             if self._timeline is not None:
                 self._timeline.append(Interval.of(ticket, reply, time.monotonic()))
             self._advance(self._scheduler.complete(ticket, reply))
+        finally:
+            del self._expected[ticket]
 
     async def _patrol(self) -> None:
-        while not self._error:
+        """Finds a worker that has died or hung with no job to show it."""
+        self._tasks.spawn(self._watch_drafter())
+        while not self._failure:
             await asyncio.sleep(_PATROL_SECONDS)
-            self._end(self._mailboxes.abandoned(), "The client stopped asking for this request's tokens.")
-            if not self._scheduler.requests:
-                try:
-                    await self._group.check_target()
-                except RayspecError as error:
-                    self._break(str(error))
+            if not self._expected and (cause := await self._silence(self._group.ranks)):
+                self._break(Failure(cause, []))
 
-    def _end(self, request_ids: list[str], error: str | None = None) -> None:
-        self._advance([event for each in request_ids for event in self._scheduler.abort(each, error)])
+    async def _watch_drafter(self) -> None:
+        while self._topology.draft_bundle:
+            await asyncio.sleep(_PATROL_SECONDS)
+            drafter, busy = self._group.drafter, any(isinstance(each.job, DraftJob) for each in self._expected)
+            if (
+                not (busy or self._draft_error)
+                and (cause := await self._silence([drafter]))
+                and drafter is self._group.drafter
+            ):
+                self._lose_drafter(cause)
 
-    def _break(self, cause: str) -> None:
-        self._error = self._error or f"{cause} Restart the engine."
-        self._end(list(self._scheduler.requests), self._error)
+    async def _silence(self, actors: list[Any]) -> str | None:
+        try:
+            await results([actor.pid.remote() for actor in actors], self._config.timeouts.stall, "idle")
+        except RayspecError as error:
+            return str(error)
+        return None
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
+    def _lose_drafter(self, cause: str) -> None:
+        if not self._draft_error:
+            self._draft_error, self._scheduler.speculator.drafter_up = cause, False
+            self._tasks.spawn(self._restore_drafter())
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.error("The coordinator failed", exc_info=error)
-            self._break(f"The coordinator failed: {error!r}.")
+    async def _restore_drafter(self) -> None:
+        """Decoding goes on meanwhile, without its guesses. A colocated one that only raised is tried again as it is."""
+        if self._topology.draft_bundle:
+            ray.kill(self._group.drafter)
+        if time.monotonic() - self._drafter_since > _HEALTHY_SECONDS:
+            self._draft_pauses = back_off()
+        while self._draft_error:
+            await asyncio.sleep(next(self._draft_pauses))
+            try:
+                if self._topology.draft_bundle:
+                    await self._group.replace_drafter()
+            except RayspecError as error:
+                self._draft_error = str(error)
+                continue
+            while any(isinstance(each.job, DraftJob) for each in self._expected):
+                await asyncio.sleep(0.05)  # their time limits bound this
+            self._scheduler.residency.forget_drafts()
+            self._draft_error, self._drafter_since, self._scheduler.speculator.drafter_up = None, time.monotonic(), True
+
+    def _break(self, failure: Failure) -> None:
+        self._failure = self._failure or failure
+        self._news.wake()

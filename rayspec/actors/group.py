@@ -1,20 +1,19 @@
 """One replica's workers: the target's ranks in a placement group, and the drafter."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayspec.actors.calls import results
 from rayspec.actors.memory import cache_blocks
+from rayspec.actors.reservations import reserve
 from rayspec.actors.topology import Topology
 from rayspec.actors.worker import Worker
 from rayspec.config import Config
-from rayspec.errors import ResourceError
-from rayspec.protocol import BLOCK_SIZE, DraftJob, Job, Reply, Vocabulary, decode, encode
+from rayspec.protocol import BLOCK_SIZE, DraftJob, Job, Reply, VerifyReply, Vocabulary, decode, encode
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,56 +26,62 @@ class Loaded:
 
 class WorkerGroup:
     def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._config = config
         self.topology = topology
-        self._reservations: list[PlacementGroup] = []
         self.ranks: list[Any] = []
         self.drafter: Any = None
         self.blocks = 0
+        self._config = config
+        self._vocabulary = vocabulary
+        self._reservations: dict[str, PlacementGroup] = {}
+
+    @property
+    def holders(self) -> list[Any]:
+        """The workers that keep something in the target's blocks."""
+        return self.ranks + [self.drafter] * (
+            self.topology.drafter == "eagle" and self.topology.draft_bundle is not None
+        )
 
     async def start(self) -> None:
         topology = self.topology
         strategy = "STRICT_PACK" if topology.one_node else "PACK"
-        self.ranks = await self._start([topology.rank_bundle] * topology.target.ranks, strategy)
+        self.ranks = await self._start("target", [topology.rank_bundle] * topology.target.ranks, strategy)
         if topology.draft:
-            (self.drafter,) = (
-                await self._start([topology.draft_bundle], "PACK") if topology.draft_bundle else self.ranks[:1]
-            )
+            await self._start_drafter()
         if topology.target.device == "cuda":
-            seats = await results([each.seat.remote() for each in self.ranks], self._config.timeouts.job, "starting")
-            calls = [
-                actor.see.remote([gpu for other, gpu in seats if other == node])
-                for actor, (node, _) in zip(self.ranks, seats, strict=True)
-            ]
-            await results(calls, self._config.timeouts.job, "starting")
+            seats = await self._ask([each.seat.remote() for each in self.ranks])
+            visible = [[gpu for other, gpu in seats if other == node] for node, _ in seats]
+            await self._ask([actor.see.remote(gpus) for actor, gpus in zip(self.ranks, visible, strict=True)])
 
-    async def place(self) -> None:
+    async def place(self) -> int:
         """Start the actors and size the cache. Fails before any weights are fetched if they cannot fit."""
         await self.start()
         tenants = [(actor, self.topology.target, rank) for rank, actor in enumerate(self.ranks)]
         tenants += [(self.drafter, self.topology.draft, 0)] if self.topology.draft else []
-        calls = [actor.memory.remote(plan.device) for actor, plan, _ in tenants]
-        memories = await results(calls, self._config.timeouts.job, "starting the workers")
-        self.blocks = cache_blocks(
-            self._config, [(m, *tenant[1:]) for m, tenant in zip(memories, tenants, strict=True)]
-        )
+        memories = await self._ask([actor.memory.remote(plan.device) for actor, plan, _ in tenants])
+        housed = [(memory, *tenant[1:]) for memory, tenant in zip(memories, tenants, strict=True)]
+        self.blocks = cache_blocks(self._config, housed, self.topology.sharing)
+        return self.blocks
 
     async def load(self) -> Loaded:
         topology, timeouts = self.topology, self._config.timeouts
-        (rendezvous,) = await results([self.ranks[0].rendezvous.remote(topology.one_node)], timeouts.job, "starting")
+        (rendezvous,) = await self._ask([self.ranks[0].rendezvous.remote(topology.one_node)])
         calls = [
             actor.load_target.remote(topology.target, self._vocabulary, self.blocks, rank, rendezvous, timeouts.job)
             for rank, actor in enumerate(self.ranks)
         ]
-        if topology.draft:
-            calls.append(self.drafter.load_draft.remote(topology.draft, self._vocabulary, self.blocks))
-        reports = await results(calls, timeouts.load, "loading the models")
+        reports = await results(calls + self._load_drafter(), timeouts.load, "loading the models")
         cache_tokens = self.blocks * BLOCK_SIZE
         warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
         if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
             warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
         return Loaded(min(topology.target.max_positions, cache_tokens), cache_tokens, reports[0][0], tuple(warnings))
+
+    async def replace_drafter(self) -> None:
+        """A dedicated one."""
+        if old := self._reservations.pop("drafter", None):
+            remove_placement_group(old)
+        await self._start_drafter()
+        await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
 
     def send(self, job: Job) -> list[Any]:
         payload = encode(job)
@@ -84,30 +89,30 @@ class WorkerGroup:
             return [self.drafter.draft.remote(payload)]
         return [actor.verify.remote(payload) for actor in self.ranks]
 
-    async def receive(self, calls: list[Any]) -> Reply:
-        reply: Reply = decode((await results(calls, self._config.timeouts.job, "running the model"))[0])
+    async def receive(self, calls: list[Any], seconds: float | None = None) -> Reply:
+        reply: Reply = decode((await results(calls, seconds or self._config.timeouts.job, "running the model"))[0])
+        if isinstance(reply, VerifyReply) and reply.features:
+            self.drafter.remember.remote(encode(reply.features))  # ahead of any draft job that needs them
         return reply
-
-    async def check_target(self) -> None:
-        await results([actor.pid.remote() for actor in self.ranks], self._config.timeouts.job, "idle")
 
     def stop(self) -> None:
         """Removing a placement group kills its actors."""
         while self._reservations:
-            remove_placement_group(self._reservations.pop())
+            remove_placement_group(self._reservations.popitem()[1])
 
-    async def _start(self, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
-        reservation = placement_group(bundles, strategy)
-        self._reservations.append(reservation)
-        seconds = self._config.timeouts.placement
-        try:
-            await asyncio.wait_for(reservation.ready(), seconds)
-        except TimeoutError:
-            free = {name: amount for name, amount in ray.available_resources().items() if name in ("CPU", "GPU")}
-            raise ResourceError(
-                f"Ray could not reserve {len(bundles)} x {bundles[0]} in {seconds:g} s; {free or 'nothing'} is free. "
-                "Free some devices, ask for fewer, or raise timeouts.placement."
-            ) from None
+    async def _ask(self, calls: list[Any]) -> list[Any]:
+        return await results(calls, self._config.timeouts.job, "starting the workers")
+
+    async def _start_drafter(self) -> None:
+        bundle = self.topology.draft_bundle
+        (self.drafter,) = await self._start("drafter", [bundle], "PACK") if bundle else self.ranks[:1]
+
+    def _load_drafter(self) -> list[Any]:
+        plan = self.topology.draft
+        return [self.drafter.load_draft.remote(plan, self._vocabulary, self.blocks)] if plan else []
+
+    async def _start(self, role: str, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
+        reservation = self._reservations[role] = await reserve(bundles, strategy, self._config.timeouts.placement)
         return [
             ray.remote(Worker)
             .options(

@@ -1,28 +1,47 @@
-"""Holds each client's events until it polls, so that one call carries a whole round's news."""
+"""Holds events until they are polled for, so that one call carries a whole round's news."""
 
 import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from rayspec.protocol import Event
 
 POLL_SECONDS = 2.0
 _ABANDONED_SECONDS = 60.0
-_FORGOTTEN_SECONDS = 3600.0
+_FORGOTTEN_SECONDS = 600.0
 
 
-@dataclass(slots=True)
-class _Mailbox:
-    events: list[Event] = field(default_factory=list)
-    filled: asyncio.Event = field(default_factory=asyncio.Event)
-    seen: float = field(default_factory=time.monotonic)
+class Mailbox:
+    def __init__(self) -> None:
+        self.seen = time.monotonic()
+        self._events: list[Event] = []
+        self._filled = asyncio.Event()
+
+    def post(self, events: list[Event]) -> None:
+        if events:
+            self._events += events
+            self.wake()
+
+    def wake(self) -> None:
+        self._filled.set()
+
+    async def collect(self) -> list[Event]:
+        """Answers within `POLL_SECONDS`, with news or without."""
+        self.seen = time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await self._filled.wait()
+        self._filled.clear()
+        events, self._events = self._events, []
+        return events
 
 
 class Mailboxes:
+    """One for each client."""
+
     def __init__(self) -> None:
-        self._boxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
+        self._boxes: defaultdict[str, Mailbox] = defaultdict(Mailbox)
         self._owners: dict[str, str] = {}  # request id to client id
 
     def expect(self, client: str, request_id: str) -> None:
@@ -31,21 +50,11 @@ class Mailboxes:
 
     def post(self, events: list[Event]) -> None:
         for event in events:
-            box = self._boxes[
-                self._owners.pop(event.request_id) if event.finish_reason else self._owners[event.request_id]
-            ]
-            box.events.append(event)
-            box.filled.set()
+            owner = self._owners.pop(event.request_id) if event.finish_reason else self._owners[event.request_id]
+            self._boxes[owner].post([event])
 
     async def collect(self, client: str) -> list[Event]:
-        box = self._boxes[client]
-        box.seen = time.monotonic()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
-                await box.filled.wait()
-        box.filled.clear()
-        events, box.events = box.events, []
-        return events
+        return await self._boxes[client].collect()
 
     def abandoned(self) -> list[str]:
         """The requests whose client has stopped polling."""

@@ -31,13 +31,16 @@ def free_host_bytes() -> int:
         return free
 
 
-def cache_blocks(config: Config, tenants: list[tuple[Memory, ModelPlan, int]]) -> int:
-    """The blocks in each model's pool, given where each rank of each model lives. The target comes first."""
+def cache_blocks(config: Config, tenants: list[tuple[Memory, ModelPlan, int]], sharing: int = 1) -> int:
+    """The blocks in each model's pool, given where each rank of each model lives. The target comes first.
+
+    `sharing` replicas divide that memory among them.
+    """
     target = tenants[0][1]
     working = _WORKING_BYTES[target.device]
     shared = defaultdict(list)
     for memory, plan, rank in tenants:
-        shared[memory.name].append((memory.free_bytes, plan.weight_bytes(), plan.kv_bytes_per_token(rank)))
+        shared[memory.name].append((memory.free_bytes // sharing, plan.weight_bytes(), plan.kv_bytes_per_token(rank)))
 
     asked = config.target.kv_cache_tokens
     least = asked or config.target.max_model_len or BLOCK_SIZE

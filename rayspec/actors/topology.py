@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rayspec.actors.cluster import Node
 from rayspec.config import Config
 from rayspec.errors import ConfigError, ResourceError
+from rayspec.models.length_file import LengthFile
 from rayspec.models.spec import ModelSpec
 from rayspec.protocol import Vocabulary
 from rayspec.workers.plan import ModelPlan
@@ -21,6 +22,7 @@ class Models:
     draft: ModelSpec | None
     vocab_size: int  # the ids that both the tokenizer and the target know
     foreign: Vocabulary | None = None  # the drafter's, if its tokenizer is another
+    length_head: LengthFile | None = None
 
 
 @dataclass(slots=True, frozen=True)
@@ -31,10 +33,20 @@ class Topology:
     draft_bundle: dict[str, float] | None  # None if the drafter lives in rank 0's process
     one_node: bool
     warnings: tuple[str, ...] = ()
+    sharing: int = 1  # replicas that may share a node's memory
+
+    def for_prefill(self) -> "Topology":
+        """A prefill replica needs no drafter, but for an EAGLE-3 head's features and predictions."""
+        return self if self.target.head else dataclasses.replace(self, draft=None, draft_bundle=None)
 
     @property
     def drafter(self) -> str:
-        return "foreign" if self.draft and self.draft.foreign else "model"
+        return "eagle" if self.target.head else "foreign" if self.draft and self.draft.foreign else "model"
+
+    @property
+    def predictor(self) -> str | None:
+        """Whose state the length head reads."""
+        return "target" if self.target.length_head else "draft" if self.draft and self.draft.length_head else None
 
 
 def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: bool) -> Topology:
@@ -45,6 +57,8 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
         draft.placement == "dedicated"
         or (draft.placement == "auto" and (config.speculation.overlaps or _spare_device(config, nodes, device)))
     )
+    replicas = config.replicas + config.prefill_replicas
+    drafters = dedicated * (replicas if models.draft and models.draft.eagle else config.replicas)
     rank_threads, draft_threads = _threads(config, nodes, dedicated) if device == "cpu" else (1, 1)
 
     def bundle(threads: int) -> dict[str, float]:
@@ -56,16 +70,16 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
             raise ConfigError(
                 "target.threads and draft.threads apply to the CPU. Remove them, or set target.device=cpu."
             )
-        _require("GPUs", ranks + dedicated, gpus, config, dedicated)
+        _require("GPUs", replicas * ranks + drafters, gpus, config, dedicated)
     elif target.matmul == "cublas":
         raise ConfigError("target.matmul=cublas needs a GPU. Remove it, or set target.device=cuda.")
     else:
         needed, cores = (
-            ranks * rank_threads + dedicated * draft_threads,
+            replicas * ranks * rank_threads + drafters * draft_threads,
             sum(math.ceil(node.cpus - 0.5) for node in nodes),
         )
         if embedded and target.threads == draft.threads == "auto" and cores < needed <= 2 * cores:
-            warnings.append(f"{needed} workers share {cores} cores, which is slow. Lower target.tensor_parallel.")
+            warnings.append(f"{needed} workers share {cores} cores, which is slow. Lower replicas or tensor_parallel.")
         else:
             _require("CPUs", needed, cores, config, dedicated)
 
@@ -87,10 +101,22 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
             int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu"),
         )
     )
+    files = {models.length_head.reads: models.length_head.path} if models.length_head else {}
+    head = models.draft if models.draft and models.draft.eagle else None
+    target_plan = dataclasses.replace(target_plan, head=head, length_head=files.get("target"))
+    draft_plan = draft_plan and dataclasses.replace(draft_plan, length_head=files.get("draft"))
     rank_bundle = bundle(rank_threads)
     one_node = any(n.cpus >= ranks * rank_bundle["CPU"] and n.gpus >= ranks * rank_bundle.get("GPU", 0) for n in nodes)
     draft_bundle = bundle(draft_threads) if dedicated else None
-    topology = Topology(target_plan, draft_plan, rank_bundle, draft_bundle, one_node, tuple(warnings))
+    topology = Topology(
+        target_plan,
+        draft_plan,
+        rank_bundle,
+        draft_bundle,
+        one_node,
+        tuple(warnings),
+        _sharing(config, nodes) if device == "cpu" else 1,
+    )
     if config.speculation.overlap == "ahead" and topology.drafter != "model":
         raise ConfigError(
             "speculation.overlap=ahead needs a whole draft model with the target's tokenizer. Use batches or auto."
@@ -102,16 +128,26 @@ def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:
     """A drafter gets only what the target would not use: on CPU, a core is worth more to the target."""
     ranks, threads = config.target.tensor_parallel, config.target.threads
     if device == "cuda":
-        return sum(math.floor(node.gpus) for node in nodes) > ranks
+        return sum(math.floor(node.gpus) for node in nodes) >= (ranks + 1) * config.most_replicas
     taken = ranks * (_MAX_AUTO_THREADS if threads == "auto" else threads)
     wanted = max(1, taken // 4) if config.draft.threads == "auto" else config.draft.threads
-    return max(math.ceil(node.cpus - 0.5) for node in nodes) >= taken + wanted
+    return _cores_each(config, nodes) >= taken + wanted
+
+
+def _sharing(config: Config, nodes: list[Node]) -> int:
+    """How many replicas the roomiest node is to hold, once the engine has all that it may have."""
+    cores = [math.ceil(node.cpus - 0.5) for node in nodes]
+    return max(1, math.ceil(config.most_replicas * max(cores) / max(1, sum(cores))))
+
+
+def _cores_each(config: Config, nodes: list[Node]) -> int:
+    return math.ceil(max(node.cpus for node in nodes) - 0.5) // _sharing(config, nodes)
 
 
 def _threads(config: Config, nodes: list[Node], dedicated: bool) -> tuple[int, int]:
     """Threads for each rank and for the drafter. `auto` shares out the roomiest node."""
     ranks, rank_threads, draft_threads = config.target.tensor_parallel, config.target.threads, config.draft.threads
-    cores = math.ceil(max(node.cpus for node in nodes) - 0.5)
+    cores = _cores_each(config, nodes)
     if dedicated and draft_threads == "auto":
         spare = cores // 4 if rank_threads == "auto" else cores - ranks * rank_threads
         draft_threads = max(1, min(spare, _MAX_AUTO_THREADS // 4))
@@ -130,7 +166,12 @@ def _threads(config: Config, nodes: list[Node], dedicated: bool) -> tuple[int, i
 def _require(devices: str, needed: int, free: int, config: Config, dedicated: bool) -> None:
     if needed > free:
         actors = f"{config.target.tensor_parallel} target rank(s)" + (" and a dedicated drafter" if dedicated else "")
-        fixes = ["add nodes"] + ["lower target.tensor_parallel"] * (config.target.tensor_parallel > 1)
+        actors += f", in each of {config.replicas} replicas," * (config.replicas > 1)
+        fixes = (
+            ["add nodes"]
+            + ["lower replicas"] * (config.replicas + config.prefill_replicas > 1)
+            + ["lower target.tensor_parallel"] * (config.target.tensor_parallel > 1)
+        )
         fixes += ["set draft.placement=colocated"] * dedicated
         fixes += ["lower target.threads" if devices == "CPUs" else "set target.device=cpu"]
         raise ResourceError(

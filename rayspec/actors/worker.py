@@ -7,7 +7,7 @@ imports this module too, which is why torch is imported only inside the methods.
 import os
 import socket
 import uuid
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -20,10 +20,17 @@ if TYPE_CHECKING:
     from rayspec.workers.drafter import Drafter
     from rayspec.workers.verifier import Verifier
 
+_FETCH_SECONDS = 10
+
 
 class Worker:
     _verifier: "Verifier"
     _drafter: "Drafter"
+
+    def __init__(self) -> None:
+        self._eagle: Any = None  # the drafter, if it is an EAGLE-3 head
+        self._paged: list[Any] = []  # every tensor here that the target's blocks index, blocks first
+        self._parcels: dict[str, list[Any]] = {}
 
     def pid(self) -> int:
         return os.getpid()
@@ -63,13 +70,13 @@ class Worker:
     ) -> tuple[str, list[str]]:
         """Returns the kernels' name, and warnings."""
         from rayspec.models.collectives import Ranks
-        from rayspec.workers.loading import kernels_for, load_decoder
-        from rayspec.workers.sampling import Sampler
-        from rayspec.workers.verifier import Verifier
+        from rayspec.workers.loading import kernels_for, load_verifier
 
         kernels, warnings = kernels_for(plan, rank)
         Ranks(rank, plan.ranks).join(rendezvous, plan.device, seconds)
-        self._verifier = Verifier(load_decoder(plan, kernels, blocks, rank), Sampler(kernels, vocabulary))
+        self._verifier = load_verifier(plan, kernels, blocks, vocabulary, rank)
+        cache = self._verifier.decoder.cache
+        self._paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
         return kernels.name, warnings
 
     def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> tuple[str, list[str]]:
@@ -77,10 +84,45 @@ class Worker:
 
         kernels, warnings = kernels_for(plan, 0)
         self._drafter = load_drafter(plan, kernels, blocks, vocabulary)
+        if plan.spec.eagle:
+            self._eagle = self._drafter
+            self._paged.append(self._eagle.features)
         return kernels.name, warnings
 
     def verify(self, job: bytes) -> bytes:
-        return encode(self._verifier.verify(decode(job)))
+        reply = self._verifier.verify(decode(job))
+        if self._eagle and reply.features:
+            self._eagle.remember(reply.features)
+            reply.features = None
+        return encode(reply)
+
+    def remember(self, features: bytes) -> None:
+        self._eagle.remember(decode(features))
 
     def draft(self, job: bytes) -> bytes:
         return encode(self._drafter.draft(decode(job)))
+
+    def states(self, tokens: list[int], prompt_length: int, taps: tuple[int, ...], draft: bool) -> dict[str, Any]:
+        from rayspec.workers.states import read_states
+
+        return read_states(self._verifier, self._eagle if draft else None, tokens, prompt_length, taps)
+
+    # A prompt's KV goes from a prefill replica's worker to its twin in a decode replica.
+
+    def pack(self, blocks: list[int]) -> list[Any]:
+        import torch
+
+        return [tensor[blocks].cpu().contiguous().view(torch.uint8).numpy() for tensor in self._paged]
+
+    def receive(self, request_id: str, reference: list[Any]) -> None:
+        """The reference is in a list, or Ray would hold up every later call until it has the parcel."""
+        parcel = ray.get(reference[0], timeout=_FETCH_SECONDS)
+        self._parcels[request_id] = [array.copy() for array in parcel]  # or it would hold the object store's memory
+
+    def unpack(self, request_id: str, first: int, blocks: list[int]) -> None:
+        """Write the parcel's blocks from `first` on, and forget it."""
+        import torch
+
+        parcel = self._parcels.pop(request_id, [])
+        for tensor, array in zip(self._paged, parcel, strict=True) if blocks else ():
+            tensor[blocks] = torch.from_numpy(array[first : first + len(blocks)]).view(tensor.dtype).to(tensor.device)

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import json
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
-
-from tqdm import tqdm
 
 from rayspec.api.errors import ApiError
 from rayspec.api.service import Service
@@ -21,6 +22,7 @@ from rayspec.config import Config
 from rayspec.connection import Connection
 from rayspec.errors import ConfigError, EngineError, RayspecError
 from rayspec.launch import launch
+from rayspec.progress import progress_bar
 from rayspec.records import read_records
 
 _BATCHES_AHEAD = 2  # lines in flight, in full batches: enough that the engine never waits
@@ -34,6 +36,8 @@ class BatchJob:
     defaults: dict[str, Any]  # sampling fields for the lines that lack them
     served_names: list[str]
     _failed: int = 0
+    _written: int = 0
+    _stopping: bool = False
 
     def run(self, address: str | None) -> None:
         with contextlib.ExitStack() as undo:
@@ -46,12 +50,13 @@ class BatchJob:
                 connection = undo.enter_context(
                     contextlib.closing(Connection(launch(self.config, address, True, undo)))
                 )
-                redraw = 0.2 if sys.stderr.isatty() else 10
-                with tqdm(total=ledger.total, initial=ledger.answered, unit="line", mininterval=redraw) as bar:
+                with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
                     asyncio.run(self._answer_all(self._unanswered(file, ledger), connection, output, bar))
-        answered = ledger.total - ledger.answered - self._failed
+        answered = self._written - self._failed
         summary = f"{answered} answered, {self._failed} failed, {ledger.answered} done before"
         print(f"{self.destination}: {summary}", file=sys.stderr)
+        if left := ledger.total - ledger.answered - self._written:
+            raise EngineError(f"Stopped by SIGTERM with {left} lines left. Run the command again to go on.")
 
     @property
     def _run_id(self) -> str:
@@ -90,12 +95,15 @@ class BatchJob:
         service = Service(connection.launched, self.served_names)
 
         async def work() -> None:
-            for line in lines:
+            for line in itertools.takewhile(lambda _: not self._stopping, lines):
                 outcome = await self._answer(line, service, connection)
                 output.append(line.result(self._run_id, outcome))
                 self._failed += isinstance(outcome, ApiError)
+                self._written += 1
                 bar.update()
 
+        if threading.current_thread() is threading.main_thread():  # the lines in flight are finished first
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, setattr, self, "_stopping", True)
         await asyncio.gather(*(work() for _ in range(_BATCHES_AHEAD * connection.launched.capacity)))
 
     async def _answer(self, line: Line, service: Service, connection: Connection) -> dict[str, Any] | ApiError:

@@ -14,6 +14,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rayspec.errors import ConfigError, RayspecError
+from rayspec.files import require_lasting
 
 _UPLOAD_SECONDS = 30
 _UPLOAD_SHARE = 0.05  # of the time, at most
@@ -129,11 +130,7 @@ class OutputFile:
         return copy
 
     def _open_local(self) -> IO[bytes]:
-        if "runtime_resources" in Path(self._path).parts:
-            raise ConfigError(
-                f"{self.location} is inside this Ray job's temporary folder, and would vanish with it. "
-                "Give an absolute path on shared storage, or a URI such as s3://bucket/results.jsonl."
-            )
+        require_lasting(Path(self._path))
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise ConfigError(f"{self.location} is not a regular file. Give a file, which a rerun can resume.")
         os.makedirs(os.path.dirname(self._path), exist_ok=True)

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from rayspec.bench.runner import Cell, Plan
-from rayspec.figures import print_rows
+from rayspec.figures import half_width, latency_figures, print_rows
 from rayspec.simulation.profile import Profile, fit_profile
 from rayspec.version import __version__
 
@@ -31,6 +31,10 @@ _COLUMNS = (
     ("target s", "target_seconds", "{:.1f}"),
     ("draft busy", "draft_busy", "{:.0%}"),
     ("target busy", "target_busy", "{:.0%}"),
+    ("short mean s", "short_mean", "{:.1f}"),
+    ("short P99 s", "short_p99", "{:.1f}"),
+    ("±", "short_p99_interval", "{:.1f}"),
+    ("long P99 s", "long_p99", "{:.1f}"),
     ("same text", "same_text", "{:.0%}"),
 )
 
@@ -45,9 +49,10 @@ def summarise(plan: Plan, cells: list[Cell]) -> dict[str, Any]:
         "cpu": _cpu(),
         "prompts": len(plan.prompts),
         "repeats": plan.repeats,
+        "rate": plan.rate,
         "sampling": plan.params.model_dump(exclude_unset=True),
         "variants": {v.name: v.config.model_dump(exclude_unset=True) if v.config else v.url for v in plan.variants},
-        "results": [_row(cell, firsts[cell.concurrency]) for cell in cells],
+        "results": [_row(cell, firsts[cell.concurrency]) | (_latencies(cell) if plan.rate else {}) for cell in cells],
     }
 
 
@@ -68,7 +73,8 @@ def profile(cells: list[Cell]) -> Profile:
 
 def _row(cell: Cell, first: Cell) -> dict[str, Any]:
     stats = [answer.stats for answer in cell.answers]
-    ours = cell.variant.config is not None
+    ours = cell.variant.config
+    device_seconds = cell.seconds * (ours.replicas + ours.prefill_replicas if ours else 1)
     return {
         "variant": cell.variant.name,
         "concurrency": cell.concurrency,
@@ -87,10 +93,20 @@ def _row(cell: Cell, first: Cell) -> dict[str, Any]:
         "lengths": [[each.prompt_tokens, each.generated_tokens] for each in stats],
         "draft_seconds": cell.busy_seconds("drafter") if ours else None,
         "target_seconds": cell.busy_seconds("target") if ours else None,
-        "draft_busy": cell.busy_seconds("drafter") / cell.seconds if ours else None,
-        "target_busy": cell.busy_seconds("target") / cell.seconds if ours else None,
+        "draft_busy": cell.busy_seconds("drafter") / device_seconds if ours else None,
+        "target_busy": cell.busy_seconds("target") / device_seconds if ours else None,
         "same_text": statistics.mean(a.text == b.text for a, b in zip(cell.answers, first.answers, strict=True)),
     }
+
+
+def _latencies(cell: Cell) -> dict[str, Any]:
+    """Means over the turns."""
+    turns = [
+        latency_figures([(each.stats.generated_tokens, each.stats.total_seconds) for each in turn])
+        for turn in cell.turns
+    ]
+    means = {key: statistics.fmean(each[key] for each in turns) for key in turns[0]}
+    return means | {"short_p99_interval": half_width([each["short_p99"] for each in turns]), "turns": turns}
 
 
 def _seconds_per_token(cell: Cell) -> float | None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import sys
 import time
 import uuid
 from dataclasses import dataclass, field
+from random import Random
 
 from rayspec.actors.topology import Topology
 from rayspec.bench.subjects import Answer, EngineSubject, ServerSubject, Subject
@@ -25,6 +27,7 @@ class Plan:
     repeats: int
     together: bool  # load every variant's models at once
     address: str | None
+    rate: float | None = None  # requests a second, arriving at random, in place of a fixed number of clients
 
 
 @dataclass(slots=True)
@@ -35,6 +38,7 @@ class Cell:
     concurrency: int
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
+    turns: list[list[Answer]] = field(default_factory=list)
     timeline: list[Interval] = field(default_factory=list)
     topology: Topology | None = None
 
@@ -55,7 +59,7 @@ def run(plan: Plan) -> list[Cell]:
                 for number, prompts in enumerate(turns * plan.repeats, 1):
                     print(f"Concurrency {concurrency}: turn {number} of {len(turns) * plan.repeats}", file=sys.stderr)
                     for cell in rivals if number % 2 else reversed(rivals):
-                        _measure(subjects[cell.variant.host], cell, prompts, plan.params)
+                        _measure(subjects[cell.variant.host], cell, prompts, plan, number)
     return cells
 
 
@@ -68,20 +72,27 @@ def _start(variant: Variant, plan: Plan, stack: contextlib.ExitStack) -> Subject
     return subject
 
 
-def _measure(subject: Subject, cell: Cell, prompts: list[Conversation], params: SamplingParams) -> None:
-    async def closed_loop() -> list[Answer]:
+def _measure(subject: Subject, cell: Cell, prompts: list[Conversation], plan: Plan, turn: int) -> None:
+    """With a rate, each turn has an order and arrival times of its own, the same for every variant."""
+    random, params = Random(turn), plan.params
+    prompts = random.sample(prompts, len(prompts)) if plan.rate else prompts
+    arrivals = list(itertools.accumulate(random.expovariate(plan.rate) if plan.rate else 0 for _ in prompts))
+
+    async def send_all() -> list[Answer]:
         slots = asyncio.Semaphore(cell.concurrency)
 
-        async def one(prompt: Conversation) -> Answer:
+        async def one(prompt: Conversation, arrival: float) -> Answer:
+            await asyncio.sleep(arrival)
             async with slots:  # a salt of its own keeps the prefix cache out of the measurement
                 return await subject.answer(prompt, params.model_copy(update={"cache_salt": uuid.uuid4().hex}))
 
-        return await asyncio.gather(*map(one, prompts))
+        return await asyncio.gather(*map(one, prompts, arrivals))
 
     subject.select(cell.variant)
     subject.timeline()
     began = time.perf_counter()
-    cell.answers += asyncio.run(closed_loop())
+    cell.turns.append(asyncio.run(send_all()))
+    cell.answers += cell.turns[-1]
     cell.seconds += time.perf_counter() - began
     cell.timeline += subject.timeline()
     cell.topology = subject.topology

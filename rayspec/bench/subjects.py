@@ -45,14 +45,14 @@ class EngineSubject:
 
     def select(self, variant: Variant) -> None:
         if variant.config:
-            self._engine._connection.ask("retune", variant.config.resolved_speculation())
+            self._engine._connection.ask("retune", variant.config)
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         output = join([piece async for piece in self._engine.astream(messages, params)])
         return Answer(output.text, output.stats or Stats())
 
     def timeline(self) -> list[Interval]:
-        return self._engine._connection.ask("timeline")
+        return [each for timeline in self._engine._connection.ask("timelines").values() for each in timeline]
 
 
 class ServerSubject:

@@ -22,6 +22,7 @@ def bench(
         ),
     ] = None,
     concurrency: Annotated[str, typer.Option(help="Requests at once; several as 1,4,16.")] = "1",
+    rate: Annotated[float | None, typer.Option(min=1e-6, help="Or random arrivals, this many a second.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use this many prompts, spread over categories.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
@@ -40,24 +41,28 @@ def bench(
 ) -> None:
     """Compare the speed of several configurations, or of OpenAI-compatible servers."""
     from rayspec.bench import report, runner
-    from rayspec.bench.workload import read_prompts
     from rayspec.files import require_replaceable
     from rayspec.params import SamplingParams
     from rayspec.simulation.profile import PROFILE_FORMAT
     from rayspec.trace import TRACE_FORMAT, write_trace
     from rayspec.variants import parse_variants
+    from rayspec.workload import read_prompts
 
     for path, mark in (output, report.FORMAT), (trace, TRACE_FORMAT), (profile, PROFILE_FORMAT):
         if path:
             require_replaceable(path, mark)
+    if rate and concurrency != "1":
+        raise ConfigError("Give either --rate or --concurrency.")
+    conversations = read_prompts(prompts, limit)
     plan = runner.Plan(
         variants=parse_variants(variants or _DEFAULT_VARIANTS, options.settings_from(config, target, draft, overrides)),
-        prompts=read_prompts(prompts, limit),
-        concurrencies=options.counts("--concurrency", concurrency),
+        prompts=conversations,
+        concurrencies=[len(conversations)] if rate else options.counts("--concurrency", concurrency),
         params=SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, ignore_eos=ignore_eos),
         repeats=repeats,
         together=together,
         address=address,
+        rate=rate,
     )
     if max(plan.concurrencies) > len(plan.prompts):
         raise ConfigError(f"{len(plan.prompts)} prompts cannot fill --concurrency {concurrency}. Give more prompts.")

@@ -37,6 +37,13 @@ def run(device: torch.device) -> Iterator[tuple[str, str | None]]:
     for trial in trials:
         for name, problem in disagreements(TritonKernels(device), trial).items():
             yield f"{name} matches its twin in {trial.dtype}", problem
+    if not on_gpu:
+        kernels = TritonKernels(device)
+        kernels.one_tile = kernels.invariant = False
+        yield (
+            "linear matches its twin in every tile shape",
+            disagreements(kernels, Trial(torch.float16, context=40, experts=False))["linear"],
+        )
     dense = (
         shaped("bfloat16", 3, 1024, 2048, 16, 2, 128, 5000) if on_gpu else shaped("float16", 1, 32, 48, 3, 1, 16, 60)
     )

@@ -38,7 +38,8 @@ def gpu_kernels(device: torch.device, trial: Trial, cublas: bool) -> tuple[Kerne
     if problems["linear"] and not kernels.one_tile:
         kernels.one_tile = True
         warnings.append(
-            f"The Triton kernel linear failed its check ({problems['linear']}), so it uses only its smallest tile, and prompts are slower."
+            f"The Triton kernel linear failed its check ({problems['linear']}), "
+            "so it uses only its smallest tile, and prompts are slower."
         )
         problems = disagreements(kernels, trial)
     for name, problem in problems.items():

@@ -1,8 +1,10 @@
 """Reads slices of tensors from safetensors files."""
 
+import pickle
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,6 +21,16 @@ class Tensors(Protocol):
     def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor: ...
 
     def require_all_read(self, harmless: tuple[str, ...]) -> None: ...
+
+
+class _Pickled(dict[str, Tensor]):
+    """A torch file, read as `safe_open` reads its own. Nothing in it but tensors is unpickled."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(torch.load(path, "cpu", weights_only=True, mmap=True))
+
+    def get_slice(self, name: str) -> Tensor:
+        return self[name]
 
 
 class Checkpoint:
@@ -39,9 +51,9 @@ class Checkpoint:
         if self._mapped_bytes > _MAPPED_BYTES:
             self._mapped, self._mapped_bytes = {}, 0
         stored = self._open(self._files[tensor]).get_slice(tensor)
-        if tuple(stored.get_shape()) != shape:
+        if (actual := tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())) != shape:
             raise ModelError(
-                f"{tensor} in {self.name} has shape {stored.get_shape()}, but config.json implies {list(shape)}. "
+                f"{tensor} in {self.name} has shape {list(actual)}, but config.json implies {list(shape)}. "
                 "Use the config that was saved with these weights."
             )
         self._unread.discard(tensor)
@@ -60,7 +72,7 @@ class Checkpoint:
     def _open(self, path: Path) -> Any:
         if path not in self._mapped:
             try:
-                self._mapped[path] = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
+                self._mapped[path] = _Pickled(path) if path.suffix == ".bin" else safe_open(path, framework="pt")
+            except (SafetensorError, OSError, RuntimeError, pickle.UnpicklingError) as error:
                 raise ModelError(f"Cannot read {path} ({error}). Delete it and download it again.") from error
         return self._mapped[path]

@@ -26,9 +26,20 @@ class Decoder(PagedModel):
         self.weights = weights
         self.recordable = ranks.size == 1 or kernels.asynchronous  # only a CUDA graph can hold collectives
         self._ranks = ranks
+        self._taps: tuple[int, ...] = ()
         self._shard = shards[ranks.rank]
         self._vocabulary_widths = [len(shard.vocabulary) for shard in shards]
         self._reaches = [Reach(window) if window else Reach() for window in spec.windows or [None] * spec.layers]
+
+    def tap(self, layers: tuple[int, ...]) -> None:
+        """From now on, keep the residual stream as it enters these layers."""
+        if layers != self._taps:
+            self._taps = layers
+            self._passes.clear()
+
+    def tapped(self, rows: int) -> Tensor:
+        """[rows, taps * hidden] of the last pass."""
+        return self.workspace.buffer("taps", rows, len(self._taps) * self.spec.hidden_size)
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         columns = hidden.new_empty(len(hidden), self.weights.head.outputs)
@@ -42,6 +53,8 @@ class Decoder(PagedModel):
         self._ranks.sum(residual)
         for index, layer in enumerate(self.weights.layers):
             kernels.add_and_norm(residual, update if index else None, layer.attention_norm, epsilon, normed)
+            for place in (place for place, tap in enumerate(self._taps) if tap == index):
+                kernels.copy(residual, self.tapped(len(residual)).chunk(len(self._taps), dim=1)[place])
             self._attend(index, prepared, normed, update)
             kernels.add_and_norm(residual, update, layer.mlp_norm, epsilon, normed)
             self._feed_forward(layer, normed, update)

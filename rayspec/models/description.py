@@ -31,11 +31,11 @@ class Description:
 
 def describe(model: str, dtype: str = "auto") -> Description:
     source, revision, folder = locate(model)
-    raw = _read_json(folder / "config.json")
+    raw = read_json(folder / "config.json")
     spec = spec_of(model, _config(model, folder, raw), dtype)
     spec = dataclasses.replace(spec, source=source, revision=revision)
     path = folder / "generation_config.json"
-    generation = _read_json(path) if path.is_file() else {}
+    generation = read_json(path) if path.is_file() else {}
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     return Description(spec, folder, _end_tokens(raw, generation), defaults)
 
@@ -151,7 +151,7 @@ def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
     return tuple(sorted(tokens))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

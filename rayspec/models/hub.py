@@ -5,8 +5,9 @@ import os
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from rayspec.errors import ModelError
@@ -16,6 +17,14 @@ _OTHER_FORMATS = ["*/*"]
 _LOOKUP_SECONDS = 40
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_PICKLED = "pytorch_model.bin"  # SafeAILab publishes its EAGLE-3 heads so
+
+
+def is_eagle_config(config: dict[str, Any]) -> bool:
+    return (
+        "draft_vocab_size" in config
+        or "eagle3" in str([config.get(key) for key in ("architectures", "speculators_model_type")]).lower()
+    )
 
 
 def locate(model: str) -> tuple[str, str | None, Path]:
@@ -43,6 +52,9 @@ def weight_files(source: str, revision: str | None, *, progress: bool = False) -
     if not folder.is_dir():
         raise ModelError(f"The folder {source} is missing on this node. Put the model on shared storage.")
     names = [_SINGLE]
+    if _is_head(folder) and not (folder / _SINGLE).is_file() and not (folder / _INDEX).is_file():
+        pickled = (folder / _PICKLED).is_file() or (revision and not _on_hub(source, _SINGLE, revision))
+        names = [_PICKLED] if pickled else names
     if (folder / _INDEX).is_file() and not (folder / _SINGLE).is_file():
         try:
             names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
@@ -73,7 +85,22 @@ def _cached(model: str, revision: str | None = None) -> Path | None:
     folder = Path(config).parent
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
     has_weights = (folder / _SINGLE).is_file() or (folder / _INDEX).is_file()
-    return folder if has_tokenizer and has_weights else None
+    whole = has_weights or (folder / _PICKLED).is_file() if _is_head(folder) else has_tokenizer and has_weights
+    return folder if whole else None
+
+
+def _is_head(folder: Path) -> bool:
+    try:
+        return is_eagle_config(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError):
+        return False
+
+
+def _on_hub(model: str, name: str, revision: str) -> bool:
+    try:
+        return file_exists(model, name, revision=revision)
+    except Exception as error:
+        raise _explain(model, error) from error
 
 
 def _fetch_description(model: str, revision: str | None = None) -> Path:

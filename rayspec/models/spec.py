@@ -21,6 +21,21 @@ class Quantization:
 
 
 @dataclass(slots=True, frozen=True)
+class Eagle:
+    """What makes a model an EAGLE-3 head."""
+
+    target: "ModelSpec"
+    prefix: str  # of its layer's tensors
+    taps: tuple[int, ...]  # the target's layers whose inputs are its features
+    draft_vocab_size: int = 0
+    norms_each_feature: bool = False
+    norms_all_features: bool = False
+    norms_residual: bool = False
+    norms_state: bool = False  # before the next step reads it
+    norms_logits: bool = True  # the state on its way to the output head
+
+
+@dataclass(slots=True, frozen=True)
 class ModelSpec:
     source: str  # a hub name or an absolute folder
     revision: str | None  # the hub commit, so that every node loads the same weights
@@ -41,6 +56,7 @@ class ModelSpec:
     windows: tuple[int | None, ...] = ()  # for each layer, if any has a sliding window
     experts: Experts | None = None
     quantization: Quantization | None = None
+    eagle: Eagle | None = None
     fallback: bool = False  # transformers' own model runs, on our attention and matmul
 
     @property

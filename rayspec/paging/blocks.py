@@ -77,6 +77,10 @@ class BlockPool:
                 self._hashes[lane.blocks[index]] = hashes[index]
             lane.published = index + 1
 
+    def forget_prefixes(self) -> None:
+        self._blank += self._evictable
+        self._evictable, self._by_hash, self._hashes = OrderedDict(), {}, {}
+
     def _take(self) -> int:
         if self._blank:
             block = self._blank.pop()

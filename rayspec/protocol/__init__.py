@@ -7,6 +7,7 @@ from rayspec.protocol.jobs import (
     DraftItem,
     DraftJob,
     DraftReply,
+    Features,
     Job,
     Reply,
     Segment,
@@ -16,4 +17,4 @@ from rayspec.protocol.jobs import (
     VerifyReply,
 )
 from rayspec.protocol.requests import Event, Logprob, Parcel, Sampling, Stats, Submission, TokenSequence, Vocabulary
-from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length
+from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length, slots_of

@@ -29,10 +29,12 @@ def decode(data: bytes) -> Any:
 
 @functools.cache
 def _schema(kind: type) -> tuple[int, Callable[[object], object]]:
-    return _MESSAGES.index(kind), operator.attrgetter(*(each.name for each in dataclasses.fields(kind)))
+    names = [each.name for each in dataclasses.fields(kind)]
+    read = operator.attrgetter(*names)
+    return _MESSAGES.index(kind), read if len(names) > 1 else lambda message: (read(message),)
 
 
 def _to_extension(message: object) -> msgpack.ExtType:
     kind: type = type(message)
-    code, fields = _schema(kind)  # every message has two fields or more, so they come as a tuple
+    code, fields = _schema(kind)
     return msgpack.ExtType(code, encode(fields(message)))

@@ -23,6 +23,7 @@ class DraftItem:
     history: list[int] | None = None  # every token up to the segment's end, if sampling needs it
     lead: int = 0  # leading guesses that stand for the target's own token, and that the rule passes over
     sequence: str = ""  # the request, for a drafter that keeps a cache of its own
+    target_blocks: list[int] = field(default_factory=list)  # where an EAGLE-3 head finds the features
 
 
 @dataclass(slots=True)
@@ -30,6 +31,7 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)  # each guess's share of the softmax of the noisy scores
     runners_up: list[int] = field(default_factory=list)  # the second choices, if the job asked for them
+    remaining: float | None = None  # a length head's prediction
 
 
 @dataclass(slots=True)
@@ -47,6 +49,15 @@ class Verdict:
     logprobs: list[Logprob] = field(default_factory=list)
     label_logprobs: list[Logprob] = field(default_factory=list)
     error: str | None = None
+    remaining: float | None = None  # a probe's prediction
+
+
+@dataclass(slots=True)
+class Features:
+    """What an EAGLE-3 head needs of a pass of the target."""
+
+    slots: list[int]
+    values: bytes  # bfloat16 [slots, hidden]
 
 
 @dataclass(slots=True)
@@ -75,6 +86,7 @@ class VerifyReply:
     verdicts: list[Verdict]
     seconds: float
     began: float = 0.0
+    features: Features | None = None
 
 
 Job = DraftJob | VerifyJob

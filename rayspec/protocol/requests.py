@@ -47,11 +47,10 @@ class Sampling:
 
 @dataclass(slots=True, frozen=True)
 class Parcel:
-    """The KV of a prompt, waiting in a prefill replica's blocks."""
+    """The KV of a prompt, as it left a prefill replica's blocks."""
 
     request_id: str
-    target_blocks: list[int]
-    draft_blocks: list[int]
+    blocks: list[int]
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from rayspec.scheduling.residency import Residency
 from rayspec.scheduling.speculator import Plan, Speculator
 
 _DRAFT_CHUNKS = 4  # the drafter is small, so it may catch up on this many prompt chunks in one job
+_PREDICTION_TOKENS = 16
 
 
 @dataclass(slots=True)
@@ -26,6 +27,10 @@ class Entry:
         request.draft.computed = segment.start + len(segment.tokens)
         if self.item.guesses:
             request.proposal = Proposal.of(draft)
+        if self.item.target_blocks:
+            request.proposal.cached = 0  # an EAGLE-3 head runs accepted guesses again, on the target's real features
+        if draft.remaining is not None:
+            request.remaining = draft.remaining
 
 
 def propose(requests: list[Request], plan: Plan, speculator: Speculator, residency: Residency) -> list[Entry]:
@@ -33,13 +38,15 @@ def propose(requests: list[Request], plan: Plan, speculator: Speculator, residen
     asking = []
     for request, proposal in zip(requests, speculator.look_up(requests, plan), strict=True):
         request.drafted = True
-        if proposal:
+        unpredicted = residency.limits.predictor == "draft" and request.remaining is None
+        if proposal and not unpredicted:
             del proposal.tokens[residency.reserve_verification(request, len(proposal.tokens)) :]
             request.proposal = proposal
         elif plan.rounds.draft:
             asking.append(request)
     entries, budget = [], _DRAFT_CHUNKS * residency.limits.prompt_chunk
     for request, wanted in zip(asking, speculator.policy.guesses(asking, plan.rounds, plan.forecast), strict=True):
+        wanted = wanted or int(residency.limits.predictor == "draft" and _prediction_due(request))
         guesses = wanted and residency.reserve_guesses(request, wanted)
         start, length = request.draft.computed, len(request.tokens)
         end = min(length, start + budget + 2)  # a drafter in step is at most two tokens behind
@@ -47,6 +54,8 @@ def propose(requests: list[Request], plan: Plan, speculator: Speculator, residen
             continue
         budget -= max(0, end - start - 2)
         item = _filling(request, end)
+        if residency.limits.drafter == "eagle":
+            item.target_blocks = list(request.target.blocks)
         if end == length:
             item.guesses, item.sampling, item.history = guesses, request.submission.sampling, request.history()
             if residency.limits.drafter == "foreign":
@@ -63,6 +72,11 @@ def follow_prompts(chunks: list[tuple[Request, int]], residency: Residency) -> l
             end = min(end, request.draft.computed + _DRAFT_CHUNKS * residency.limits.prompt_chunk)
             entries += [Entry(request, _filling(request, end))] if request.draft.computed < end else []
     return entries
+
+
+def _prediction_due(request: Request) -> bool:
+    """The length head needs the drafter's state, even while guessing does not pay."""
+    return request.remaining is None or request.draft_lag > _PREDICTION_TOKENS
 
 
 def _filling(request: Request, end: int) -> DraftItem:

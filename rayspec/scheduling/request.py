@@ -12,6 +12,8 @@ from rayspec.scheduling.ngram import NgramIndex
 
 _HORIZON = 256
 
+Seniority = tuple[int, float, int]  # priority, arrival put off by the predicted length, and a serial; lower goes first
+
 
 class Text(Protocol):
     """The request's output as text; see `rayspec.text.TextStream`."""
@@ -52,7 +54,7 @@ class Branch:
 class Request:
     submission: Submission
     text: Text | None
-    seniority: tuple[int, int]  # priority, then arrival; lower goes first
+    seniority: Seniority
     tokens: list[int]  # prompt and output; append-only
     stats: Stats
     arrived: float
@@ -61,6 +63,8 @@ class Request:
     ngrams: NgramIndex = field(default_factory=NgramIndex)
     target: Lane = field(default_factory=Lane)
     draft: Lane = field(default_factory=Lane)
+    remaining: float | None = None  # a length head's latest prediction
+    imported_from: int | None = None  # the first block that a parcel is still to fill
     draft_length: int = 0  # for a policy that keeps one for each request
     drafted: bool = False  # the drafter has had its turn since the last verification
     jobs: int = 0  # in flight
@@ -108,7 +112,9 @@ class Request:
 
     def commit(self, verdict: Verdict) -> Event:
         """Append the verdict's tokens one at a time, up to the first that ends the request."""
-        event = Event(self.id, prompt_logprobs=self.prompt_logprobs if self.scoring_prompt else None)
+        event = Event(
+            self.id, remaining=self.remaining, prompt_logprobs=self.prompt_logprobs if self.scoring_prompt else None
+        )
         reason = None if self.output_left else "length"
         for token in verdict.tokens:
             if reason:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.paging.blocks import BlockPool, Lane
-from rayspec.protocol import BLOCK_SIZE
-from rayspec.scheduling.request import Proposal, Request
+from rayspec.protocol import BLOCK_SIZE, blocks_for
+from rayspec.scheduling.request import Proposal, Request, Seniority
 from rayspec.scheduling.totals import Totals
+
+_MOST_SCOUTED = 256
 
 
 @dataclass(slots=True, frozen=True)
@@ -20,6 +22,8 @@ class Limits:
     prompt_chunk: int = 256  # prompt tokens in one job
     prefix_cache: bool = True
     drafter: str = "model"  # or foreign, with another tokenizer, or eagle
+    predictor: str | None = None  # whose state a length head reads: the target's or the draft's
+    ageing: float = 2.0  # predicted tokens that a second of waiting makes up for
 
 
 class Residency:
@@ -30,7 +34,7 @@ class Residency:
         self.running: list[Request] = []  # most senior first
         self._totals = totals
         self._clock = clock
-        self._waiting: list[tuple[tuple[int, int], Request]] = []  # a heap; ended requests are skipped
+        self._waiting: list[tuple[Seniority, Request]] = []  # a heap; ended requests are skipped
         self._starved = False
 
     def enqueue(self, request: Request) -> None:
@@ -40,18 +44,24 @@ class Residency:
         """Start the most senior waiting request, if all its tokens fit and no running one lacks room."""
         while self._waiting and self._waiting[0][1].finished:
             heapq.heappop(self._waiting)
-        if not self._waiting or self._starved or len(self.running) >= self.limits.max_running:
+        if not self._waiting or self._starved:
             return None
         request = self._waiting[0][1]
+        if len(self.running) >= self.limits.max_running and not self._may_scout(request):
+            return None
         # The last token is always run, for its logits; so is every prompt token still to be scored.
         reusable = len(request.prompt_logprobs) if request.scoring_prompt else len(request.tokens) - 1
         self._reuse(self.target_pool, request.target, request, reusable)
         if not self.target_pool.grow(request.target, len(request.tokens)):
             self.target_pool.release(request.target)
             return None
+        if request.submission.parcel:
+            request.imported_from, request.submission.parcel = request.target.published, None
+            request.target.computed = max(request.target.computed, len(request.submission.prompt))
         if not request.stats.preemptions:
-            request.stats.cached_tokens = request.target.computed
             request.stats.queue_seconds = self._clock() - request.arrived
+        if not (request.stats.preemptions or request.submission.output):
+            request.stats.cached_tokens = request.target.computed
             self._totals.prompt_tokens += request.stats.prompt_tokens
             self._totals.cached_tokens += request.stats.cached_tokens
         heapq.heappop(self._waiting)
@@ -61,15 +71,34 @@ class Residency:
     def ready(self) -> list[Request]:
         """The idle running requests that have room for their tokens, made if need be at juniors' cost."""
         self._starved = False
-        ready = []
+        ready, places = [], self.limits.max_running
+        if self.limits.predictor:
+            self.running.sort(key=lambda each: each.seniority)
         for request in self.running:  # preemption pops only requests behind this one
-            if request.jobs:
+            ranked = request.remaining is not None or request.stats.rounds > 0  # a scouted one is, after its prompt
+            places -= ranked
+            if request.jobs or (ranked and places < 0):
                 continue
             if len(request.target.blocks) * BLOCK_SIZE >= len(request.tokens) or self._make_room(request):
                 ready.append(request)
             else:
                 self._starved = True
         return ready
+
+    def rank(self, request: Request, remaining: float | None) -> None:
+        """Shortest predicted first. A request is passed only by those that arrive soon enough after it."""
+        priority, _, number = request.seniority
+        delay = min(remaining, request.output_left) / self.limits.ageing if remaining is not None else 0.0
+        request.seniority = priority, request.arrived + delay, number
+
+    def forget_drafts(self) -> None:
+        """The drafter has lost its cache. None of its jobs may be in flight."""
+        self.draft_pool = BlockPool(self.draft_pool.size)
+        for request in self.running:
+            request.draft, request.branches = Lane(), []
+            request.proposal.cached, request.proposal.from_model = 0, False
+        if self.limits.drafter == "eagle":
+            self.target_pool.forget_prefixes()  # their features went with it
 
     def reserve_guesses(self, request: Request, guesses: int) -> int:
         """Make room in both lanes for up to `guesses`, from free blocks alone. Returns how many fit."""
@@ -92,6 +121,8 @@ class Residency:
 
     def settle(self, request: Request) -> None:
         """After a job: share what is computed, and give back what only rejected guesses needed."""
+        if request.remaining is not None and request.submission.predicted is not None:
+            self.rank(request, request.remaining)
         for pool, lane in (self.target_pool, request.target), (self.draft_pool, request.draft):
             if self.limits.prefix_cache and lane.computed // BLOCK_SIZE > lane.published:
                 pool.publish(lane, request.hashes())
@@ -105,6 +136,12 @@ class Residency:
         self.target_pool.release(request.target)
         self.draft_pool.release(request.draft)
         request.proposal, request.drafted = Proposal(), False
+
+    def _may_scout(self, request: Request) -> bool:
+        """A length head predicts only after the prompt. So prompts are read ahead, and then wait for a place."""
+        wanted = self.limits.predictor and request.submission.predicted is not None
+        spare = self.target_pool.free - blocks_for(len(request.tokens)) > self.target_pool.size // 2
+        return bool(wanted) and spare and len(self.running) < self.limits.max_running + _MOST_SCOUTED
 
     def _make_room(self, request: Request) -> bool:
         while not self.target_pool.grow(request.target, len(request.tokens)):

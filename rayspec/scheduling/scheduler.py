@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from rayspec.errors import RequestError
@@ -12,6 +12,7 @@ from rayspec.protocol import (
     DraftReply,
     Event,
     Job,
+    Parcel,
     Reply,
     Segment,
     Stats,
@@ -20,6 +21,7 @@ from rayspec.protocol import (
     VerifyItem,
     VerifyJob,
     VerifyReply,
+    blocks_for,
 )
 from rayspec.scheduling import ahead, drafting
 from rayspec.scheduling.drafting import Entry
@@ -37,6 +39,7 @@ class Ticket:
     requests: list[Request]  # each once; in a verify job, one for each item
     entries: list[Entry] = field(default_factory=list)  # in a draft job, one for each item
     sent: float | None = None  # None if it was queued behind another job
+    imports: list[tuple[str, int, list[int]]] = field(default_factory=list)  # parcels to unpack first: see `_imports`
 
 
 class Scheduler:
@@ -62,11 +65,11 @@ class Scheduler:
             )
         if submission.id in self.requests:
             raise RequestError(f"The request id {submission.id} is in use. Give each request its own.")
-        seniority = submission.priority, next(self._arrivals)
-        request = Request(
-            submission, text, seniority, list(submission.prompt), Stats(prompt_tokens=length), self._clock()
-        )
+        stats = Stats(prompt_tokens=length, generated_tokens=len(submission.output))
+        seniority = submission.priority, 0.0, next(self._arrivals)
+        request = Request(submission, text, seniority, submission.prompt + submission.output, stats, self._clock())
         self.requests[request.id] = request
+        self.residency.rank(request, submission.predicted)
         self.residency.enqueue(request)
 
     def abort(self, request_id: str, error: str | None = None) -> list[Event]:
@@ -81,7 +84,9 @@ class Scheduler:
 
     def next_jobs(self) -> list[Ticket]:
         """Send them in this order. Each worker must run its jobs in the order that it gets them."""
-        decoding = [each for each in self.residency.running if each.decoding and not each.finished]
+        decoding = [each for each in self.residency.running if each.decoding and not each.finished][
+            : self.limits.max_running
+        ]
         plan = self.speculator.plan(decoding)
         if plan.forecast.overlap == "batches":
             return self._two_batches(plan, len(decoding))
@@ -102,16 +107,14 @@ class Scheduler:
                 request.stats.target_seconds += reply.seconds
                 if not request.finished and (event := self._take_verdict(request, item, verdict)):
                     events.append(event)
-        self._retire(ticket)
-        return events
+        return events + self._retire(ticket)
 
     def fail(self, ticket: Ticket, error: str) -> list[Event]:
         """A failed draft costs only its guesses. A failed verification ends its requests."""
         events = []
         if isinstance(ticket.job, VerifyJob):
             events = [event for request in ticket.requests for event in self.abort(request.id, error)]
-        self._retire(ticket)
-        return events
+        return events + self._retire(ticket)
 
     def _one_batch(self, plan: Plan) -> list[Ticket]:
         """Draft, and then verify. With `ahead`, the drafter works on during the verification."""
@@ -164,7 +167,7 @@ class Scheduler:
         self.speculator.trim(decoding, self.limits.prompt_chunk - budget, plan)
         items = [_verify_item(each, len(each.tokens)) for each in decoding]
         items += itertools.starmap(_verify_item, chunks.items())
-        return self._send(Ticket(VerifyJob(items), [*decoding, *chunks]), self._verifying)
+        return self._send(Ticket(VerifyJob(items), [*decoding, *chunks], imports=_imports(chunks)), self._verifying)
 
     def _prompts_for_drafter(self) -> list[Entry]:
         if self.limits.drafter != "model":
@@ -202,6 +205,7 @@ class Scheduler:
             self.totals.count_proposal(len(proposal.tokens), accepted)
             self.speculator.observe_verdict(request, verdict.tokens)
             request.proposal = Proposal()
+        request.remaining = request.remaining if verdict.remaining is None else verdict.remaining
         event = request.commit(verdict)
         self.totals.generated_tokens += len(event.token_ids)
         accepted = min(accepted, len(event.token_ids))  # a stop can cut the run short
@@ -212,9 +216,9 @@ class Scheduler:
             del self.requests[request.id]
         return event
 
-    def _retire(self, ticket: Ticket) -> None:
+    def _retire(self, ticket: Ticket) -> list[Event]:
         (self._drafting if isinstance(ticket.job, DraftJob) else self._verifying).remove(ticket)
-        turn = next(self._turns)
+        turn, events = next(self._turns), []
         for request in ticket.requests:
             request.jobs -= 1
             if request.jobs:
@@ -222,13 +226,44 @@ class Scheduler:
             if request.branches:
                 self._count_ahead(request, ahead.resolve(request, self.residency))
             request.turn = turn
+            if request.submission.hand_over and request.decoding and not request.finished:
+                events += self._hand_over(request)
             self.residency.settle(request)
+        return events
+
+    def _hand_over(self, request: Request) -> list[Event]:
+        """A prefill replica's work ends with the first token, and with the length head's prediction."""
+        if self.limits.predictor == "draft" and not (request.drafted or request.stats.rounds):
+            return []
+        del self.requests[request.id]
+        request.finished, blocks = True, request.target.blocks[: blocks_for(len(request.submission.prompt))]
+        return [
+            Event(
+                request.id,
+                finish_reason="handover",
+                stats=request.stats,
+                remaining=request.remaining,
+                parcel=Parcel(request.id, blocks),
+            )
+        ]
 
     def _count_ahead(self, request: Request, hit: bool) -> None:
         if not request.finished:
             for counts in request.stats, self.totals:
                 counts.ahead_rounds += 1
                 counts.ahead_hits += hit
+
+
+def _imports(requests: Iterable[Request]) -> list[tuple[str, int, list[int]]]:
+    """For each request that came with its prompt's KV: its id, the parcel's first block that it needs, and where to."""
+    imports = []
+    for request in requests:
+        if (first := request.imported_from) is not None:
+            imports.append(
+                (request.id, first, request.target.blocks[first : blocks_for(len(request.submission.prompt))])
+            )
+            request.imported_from = None
+    return imports
 
 
 def _share(waiting: list[Request], count: int, own_jobs: list[Ticket], others_jobs: list[Ticket]) -> list[Request]:

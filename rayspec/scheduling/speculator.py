@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rayspec.protocol import DraftJob, DraftRule, Job, Reply, VerifyJob, VerifyReply
 from rayspec.scheduling import tetris
 from rayspec.scheduling.acceptance import Acceptance, match_bin
-from rayspec.scheduling.costs import CostLearner, PassCost, shapes_of
+from rayspec.scheduling.costs import CostLearner, PassCost, read_cost, shapes_of
 from rayspec.scheduling.feedback import Feedback
 from rayspec.scheduling.policies import POLICIES
 from rayspec.scheduling.policies.policy import Speculation
@@ -122,6 +122,14 @@ class Speculator:
                 proposals, tetris.select(survivals, self.settings.token_budget, price), strict=True
             ):
                 del proposal.tokens[kept:]
+
+    def expected_seconds(self, job: Job) -> float:
+        """At most, about."""
+        learner = self._draft if isinstance(job, DraftJob) and self._draft else self._target
+        rows = sum(len(item.segment.tokens) for item in job.items)
+        context = sum(read_cost(item.segment.start, len(item.segment.tokens)) for item in job.items)
+        steps = max(item.guesses for item in job.items) if isinstance(job, DraftJob) else 0
+        return learner.cost.seconds(rows, context) + steps * learner.cost.seconds(len(job.items), context)
 
     def observe_verdict(self, request: Request, tokens: list[int]) -> None:
         proposal, accepted = request.proposal, len(tokens) - 1

@@ -1,6 +1,7 @@
 """What a scheduler has done since it started."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, fields
 
 
 @dataclass(slots=True)
@@ -23,3 +24,9 @@ class Totals:
         self.accepted_by_position += [0] * (guesses - len(self.accepted_by_position))
         for position in range(accepted):
             self.accepted_by_position[position] += 1
+
+    def add(self, other: "Totals") -> None:
+        for name in (each.name for each in fields(self) if each.name != "accepted_by_position"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        both = itertools.zip_longest(self.accepted_by_position, other.accepted_by_position, fillvalue=0)
+        self.accepted_by_position = [sum(pair) for pair in both]

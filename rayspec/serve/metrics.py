@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rayspec.actors.coordinator import Status
+from rayspec.actors.status import Status
 from rayspec.errors import RayspecError
 from rayspec.outputs import Output
 from rayspec.protocol import Stats
@@ -107,6 +107,10 @@ class Metrics:
             yield self._family(GaugeMetricFamily, *gauge)
         for counter in _counters(status):
             yield self._family(CounterMetricFamily, *counter)
+        states = GaugeMetricFamily("rayspec:replicas", "Replicas in each state.", labels=["model_name", "state"])
+        for state in "starting", "up", "degraded", "recovering":
+            states.add_metric([self._model, state], sum(each.state == state for each in status.replicas))
+        yield states
         name = "rayspec:spec_decode_num_accepted_tokens_per_pos"
         by_position = CounterMetricFamily(
             name, "Accepted guesses by place in a draft.", labels=["model_name", "position"]
@@ -132,6 +136,7 @@ def _gauges(status: Status) -> list[tuple[str, str, float]]:
             "The share of the target's cache that requests hold, up to 1.",
             status.target_cache_usage,
         ),
+        ("predicted_work_tokens", "Predicted tokens outstanding.", status.predicted_work),
         ("draft_kv_cache_usage_perc", "The same for the drafter's cache.", status.draft_cache_usage),
     ]
 
@@ -149,6 +154,7 @@ def _counters(status: Status) -> list[tuple[str, str, float]]:
         ("spec_decode_num_accepted_tokens", "Guesses that were accepted.", sum(totals.accepted_by_position)),
         ("ahead_rounds", "Rounds during which the next draft was prepared.", totals.ahead_rounds),
         ("ahead_hits", "Those whose outcome had been foreseen.", totals.ahead_hits),
+        ("replays", "Times that a request went on in another place.", status.replays),
         ("draft_busy_seconds", "Time in draft jobs.", totals.draft_seconds),
         ("verify_busy_seconds", "Time in the target's jobs.", totals.verify_seconds),
     ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from rayspec.api.errors import ApiError
 from rayspec.api.requests import parse_json
 from rayspec.api.service import Json, Service
 from rayspec.connection import Connection
-from rayspec.errors import EngineError, RayspecError
+from rayspec.errors import RayspecError
 from rayspec.outputs import Output
 from rayspec.serve.gate import Gate
 from rayspec.serve.metrics import Metrics
@@ -74,9 +75,8 @@ class _Endpoints:
 
     async def health(self, _: Request) -> Response:
         status = await self._connection.status()
-        if status.error:
-            raise EngineError(status.error)
-        return json_response({"status": "ok", "version": __version__})
+        body = {"status": status.state, "version": __version__, "replicas": [*map(dataclasses.asdict, status.replicas)]}
+        return json_response(body | ApiError(503, status.error).body(), 503) if status.error else json_response(body)
 
     async def metrics(self, _: Request) -> Response:
         status = None

@@ -74,7 +74,7 @@ class World:
     def _advance(self, site: Site) -> None:
         for ticket in site.scheduler.next_jobs():
             device = int(site.dedicated and isinstance(ticket.job, DraftJob))
-            reply = site.workers.run(ticket.job)
+            reply = self._work(site, ticket)
             reply.began = max(self.now + site.overhead / 2, site.free_at[device])
             site.free_at[device] = reply.began + reply.seconds
             self.at(site.free_at[device] + site.overhead / 2, partial(self._finish, site, ticket, reply))
@@ -83,5 +83,11 @@ class World:
         if self.sites.get(site.replica.id) is site:
             if site.timeline is not None:
                 site.timeline.append(Interval.of(ticket, reply, self.now))
-            self.dispatcher.receive(site.replica.id, site.scheduler.complete(ticket, reply))
-            self._advance(site)
+            self._report(site, site.scheduler.complete(ticket, reply))
+
+    def _work(self, site: Site, ticket: Ticket) -> Reply:
+        return site.workers.run(ticket.job)
+
+    def _report(self, site: Site, events: list[Event]) -> None:
+        self.dispatcher.receive(site.replica.id, events)
+        self._advance(site)

@@ -8,14 +8,19 @@ from rayspec.kernels.selection import cpu_kernels, gpu_kernels
 from rayspec.models.checkpoint import Checkpoint, Tensors
 from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
+from rayspec.models.eagle import EagleDecoder, Projector
 from rayspec.models.hub import weight_files
+from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
+from rayspec.models.spec import ModelSpec
 from rayspec.models.weights import WeightLoader
 from rayspec.protocol import Vocabulary
 from rayspec.workers.drafter import Drafter
+from rayspec.workers.eagle import EagleDrafter
 from rayspec.workers.foreign import ForeignDrafter
 from rayspec.workers.plan import ModelPlan
 from rayspec.workers.sampling import Sampler
+from rayspec.workers.verifier import Verifier
 
 
 def kernels_for(plan: ModelPlan, rank: int) -> tuple[Kernels, list[str]]:
@@ -45,8 +50,32 @@ def decoder_from(tensors: Tensors, plan: ModelPlan, kernels: Kernels, blocks: in
     return Decoder(plan.spec, weights, kernels, plan.shards, Ranks(rank, plan.ranks), blocks, plan.max_positions)
 
 
+def load_verifier(plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vocabulary, rank: int = 0) -> Verifier:
+    decoder, sampler, projector = load_decoder(plan, kernels, blocks, rank), Sampler(kernels, vocabulary), None
+    if rank:
+        return Verifier(decoder, sampler)
+    if plan.head and plan.head.eagle and isinstance(decoder, Decoder):
+        decoder.tap(plan.head.eagle.taps)
+        projector = Projector(_checkpoint(plan.head), plan.head, plan.head.eagle, kernels)
+    return Verifier(decoder, sampler, projector, _length_head(plan, kernels))
+
+
 def load_drafter(plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vocabulary) -> Drafter:
-    model, sampler = load_decoder(plan, kernels, blocks), Sampler(kernels, vocabulary)
+    spec, sampler = plan.spec, Sampler(kernels, vocabulary)
+    if eagle := spec.eagle:
+        tensors = _checkpoint(spec)
+        embedding = tensors if "embed_tokens.weight" in tensors else _checkpoint(eagle.target)
+        head = EagleDecoder(tensors, embedding, spec, eagle, kernels, plan.int8, blocks, plan.max_positions)
+        return EagleDrafter(head, sampler, blocks, plan.vocab_size, _length_head(plan, kernels))
+    model = load_decoder(plan, kernels, blocks)
     if plan.foreign:
         return ForeignDrafter(model, sampler, vocabulary, plan.foreign, blocks, plan.max_positions)
     return Drafter(model, sampler)
+
+
+def _checkpoint(spec: ModelSpec) -> Checkpoint:
+    return Checkpoint(spec.source, weight_files(spec.source, spec.revision))
+
+
+def _length_head(plan: ModelPlan, kernels: Kernels) -> LengthHead | None:
+    return LengthHead.load(plan.length_head, kernels.device) if plan.length_head else None

@@ -19,6 +19,8 @@ class ModelPlan:
     ranks: int = 1
     int8: bool = False
     cublas: bool = False
+    length_head: str | None = None  # the file of one that reads this model's state
+    head: ModelSpec | None = None  # an EAGLE-3 head that reads this model's features
     foreign: Vocabulary | None = None  # a drafter's own, if its tokenizer is not the target's
 
     @property
@@ -32,4 +34,5 @@ class ModelPlan:
         return int(spec.layer_parameters() * layer_element + spec.embedding_parameters * element) // self.ranks
 
     def kv_bytes_per_token(self, rank: int) -> int:
-        return self.spec.kv_bytes_per_token(len(self.shards[rank].kv_heads))
+        features = 2 * self.spec.hidden_size if self.spec.eagle else 0
+        return self.spec.kv_bytes_per_token(len(self.shards[rank].kv_heads)) + features

@@ -4,10 +4,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from rayspec.models.decoder import Decoder
+from rayspec.models.eagle import Projector
+from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
-from rayspec.protocol import Verdict, VerifyItem, VerifyJob, VerifyReply
+from rayspec.protocol import Features, Segment, Verdict, VerifyItem, VerifyJob, VerifyReply, slots_of
 from rayspec.workers.sampling import Sampler, Slot
 
 _LOGIT_ROWS = 192  # held at one time; a row of a large vocabulary is over half a megabyte
@@ -29,9 +33,13 @@ class _Row:
 
 
 class Verifier:
-    def __init__(self, decoder: PagedModel, sampler: Sampler) -> None:
+    def __init__(
+        self, decoder: PagedModel, sampler: Sampler, projector: Projector | None = None, probe: LengthHead | None = None
+    ) -> None:
         self.decoder = decoder
         self._sampler = sampler
+        self._projector = projector
+        self._probe = probe
 
     def verify(self, job: VerifyJob) -> VerifyReply:
         """The verdicts are filled in on rank 0 only."""
@@ -47,8 +55,19 @@ class Verifier:
                 self._read(logits, some)
         for item, verdict in zip(job.items, verdicts, strict=True):
             _keep_agreed(item, verdict)
+        if self._probe:
+            _predict(self._probe, hidden, rows)
+        features = self.features([item.segment for item in job.items])
         self.decoder.wait()
-        return VerifyReply(verdicts, time.perf_counter() - stopwatch, began)
+        return VerifyReply(verdicts, time.perf_counter() - stopwatch, began, features)
+
+    def features(self, segments: list[Segment]) -> Features | None:
+        """Of the pass that has just run, if an EAGLE-3 head drafts."""
+        if not (self._projector and isinstance(self.decoder, Decoder)):
+            return None
+        slots = [slot for each in segments for slot in slots_of(each.block_table, each.start, len(each.tokens))]
+        values = self._projector.project(self.decoder.tapped(len(slots))).to(torch.bfloat16).cpu()
+        return Features(slots, values.view(torch.uint8).numpy().tobytes())
 
     def _read(self, logits: Tensor, rows: list[_Row]) -> None:
         slots = [row.slot for row in rows if row.slot]
@@ -63,6 +82,21 @@ class Verifier:
             row.verdict.tokens.append(tokens[index])
             if sampling.logprobs is not None:
                 row.verdict.logprobs.append(self._sampler.logprob(raw[index], tokens[index], sampling.logprobs))
+
+
+def _predict(probe: LengthHead, hidden: Tensor, rows: list[_Row]) -> None:
+    """From the row that gave each verdict's last token."""
+    lasts = [
+        (row, row.slot.position + 1 - row.item.sampling.prompt_length)
+        for row in rows
+        if row.slot
+        and row.slot.position
+        == row.item.segment.start + len(row.item.segment.tokens) - row.item.picks + len(row.verdict.tokens)
+    ]
+    if lasts:
+        predictions = probe.predict(hidden[[row.index for row, _ in lasts]], [generated for _, generated in lasts])
+        for (row, _), remaining in zip(lasts, predictions, strict=True):
+            row.verdict.remaining = remaining
 
 
 def _guesses(item: VerifyItem) -> list[int]:

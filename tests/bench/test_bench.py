@@ -4,9 +4,9 @@ import operator
 import pytest
 
 from rayspec import ConfigError
-from rayspec.bench.workload import read_prompts
 from rayspec.simulation.profile import read_profile
 from rayspec.variants import parse_variants
+from rayspec.workload import read_prompts
 from tests.support.commands import run
 
 

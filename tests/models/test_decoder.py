@@ -37,8 +37,8 @@ SHAPES = {
     "mistral": {"family": "mistral", "sliding_window": 9},
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"family": "qwen3"},
-    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 21, "norm_topk_prob": True},
-    "qwen3_moe_mixed": EXPERTS | {"moe_intermediate_size": 21, "mlp_only_layers": [0]},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 20, "norm_topk_prob": True},
+    "qwen3_moe_mixed": EXPERTS | {"moe_intermediate_size": 20, "mlp_only_layers": [0]},
 }
 WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "head_dim": 16}
 QUANTIZED = {

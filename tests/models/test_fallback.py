@@ -56,7 +56,7 @@ def test_windows_scales_and_caps_are_honoured(tmp_path, family, shape):
     ("family", "shape", "message"),
     [
         ("gemma2", {}, "soft cap"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
+        ("gpt_oss", {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     ],
 )

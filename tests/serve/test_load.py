@@ -59,17 +59,31 @@ def test_only_serves_own_port_is_off_loopback(server):
     assert all("ServeReplica" in name and status == "LISTEN" for name, status, *_ in server.command.foreign_sockets())
 
 
-def test_a_dead_target_sends_an_error_event_and_fails_health(roomy):
+def test_streams_and_health_through_failures_and_sigterm(roomy):
     with serving("--target", roomy) as server:
-        stream = server.client.completions.create(
-            model="", prompt="a", max_tokens=65000, stream=True, extra_body={"ignore_eos": True}
-        )
-        next(stream)
+
+        def stream(tokens):
+            options = {"max_tokens": tokens, "seed": 1, "stream": True, "extra_body": {"ignore_eos": True}}
+            chunks = server.client.completions.create(model="", prompt="a", **options)
+            return next(chunks).choices[0].text, chunks
+
+        def rest(first, chunks):
+            return first + "".join(each.choices[0].text for each in chunks)
+
+        expected, started = rest(*stream(2000)), stream(2000)
         os.kill(*server.pids("Worker"), signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="died"):
-            list(stream)
-        assert (server.request("/health")[0], server.metric("healthy")) == (503, 0)
-        assert server.request("/v1/completions", {"prompt": "a", "stream": True})[0] == 503
+        assert eventually(lambda: json.loads(server.request("/health")[2]).get("error"))["type"] == "server_error"
+        assert (server.metric("healthy"), server.metric("replicas", state="recovering")) == (0, 1)
+        assert rest(*started) == expected and server.healthy() and server.metric("replays_total") == 1
+
+        for actor, error in ("Router", openai.APIError), ("ServeReplica", Exception):
+            started = stream(65000)
+            os.kill(*server.pids(actor), signal.SIGKILL)
+            with pytest.raises(error):
+                rest(*started)
+            eventually(server.healthy, 90)
+
+        started = stream(2000)
         server.command.process.terminate()
-        assert server.command.process.wait(90) == 0
+        assert rest(*started) == expected and server.command.process.wait(90) == 0
         eventually(lambda: not server.command.family(), 5)

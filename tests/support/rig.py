@@ -1,5 +1,6 @@
 """The real scheduler and workers in one process, without Ray."""
 
+import dataclasses
 import functools
 from collections import defaultdict
 
@@ -7,6 +8,7 @@ from transformers import AutoTokenizer
 
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe
+from rayspec.models.eagle_config import describe_head
 from rayspec.outputs import join, piece_of
 from rayspec.pairing import vocabulary_of
 from rayspec.params import SamplingParams
@@ -16,7 +18,7 @@ from rayspec.scheduling.residency import Limits
 from rayspec.text import TextStream
 from rayspec.workers.drafter import Drafter
 from rayspec.workers.foreign import ForeignDrafter
-from rayspec.workers.loading import load_decoder
+from rayspec.workers.loading import load_decoder, load_drafter, load_verifier
 from rayspec.workers.plan import ModelPlan
 from rayspec.workers.sampling import Sampler
 from rayspec.workers.verifier import Verifier
@@ -48,7 +50,14 @@ class Rig:
         model = decoder(target, "target", False, dtype)
         self.verifier = Verifier(model, Sampler(model.kernels, self.encoder.vocabulary))
         self.drafter = draft
-        if isinstance(draft, str):
+        if isinstance(draft, str) and (head := describe_head(draft, model.spec)):
+            plan = ModelPlan(model.spec, "cpu", 2, self.encoder.vocab_size, POSITIONS, head=head)
+            self.verifier = load_verifier(plan, model.kernels, BLOCKS, self.encoder.vocabulary)
+            self.drafter = load_drafter(
+                dataclasses.replace(plan, spec=head, int8=int8), model.kernels, BLOCKS, self.encoder.vocabulary
+            )
+            limits["drafter"] = "eagle"
+        elif isinstance(draft, str):
             model, own = decoder(draft, "draft", int8, dtype), encoder(draft).vocabulary
             self.drafter = Drafter(model, sampler := Sampler(model.kernels, self.encoder.vocabulary))
             if encoder(draft).tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab():
@@ -70,7 +79,10 @@ class Rig:
         while tickets := tickets + self.scheduler.next_jobs():
             ticket = tickets.pop(0)
             work = self.drafter.draft if isinstance(ticket.job, DraftJob) else self.verifier.verify
-            for event in self.scheduler.complete(ticket, decode(encode(work(decode(encode(ticket.job)))))):
+            reply = decode(encode(work(decode(encode(ticket.job)))))
+            if getattr(reply, "features", None):
+                self.drafter.remember(reply.features)
+            for event in self.scheduler.complete(ticket, reply):
                 events[event.request_id].append(event)
         assert not self.scheduler.requests
         return [[piece_of(submission, event) for event in events[submission.id]] for submission in submissions]

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from rayspec.protocol import Event, Stats, Submission
 from rayspec.scheduling.routing.policies import ROUTING_POLICIES
@@ -40,6 +40,7 @@ class Orders:
 
     stops: list[str] = field(default_factory=list)
     starts: list[Submission] = field(default_factory=list)
+    parcels: dict[str, list[Any]] = field(default_factory=dict)  # where each start's parcel is, for who carries it
 
 
 class Dispatcher:
@@ -50,13 +51,15 @@ class Dispatcher:
         self.replicas: dict[int, Replica] = {}  # those that are up
         self.unplaced: dict[str, Routed] = {}
         self.replays = 0
-        self._routing = routing
-        self._predictor = predictor
         self._clock = clock
-        self._choose = ROUTING_POLICIES[routing.policy](routing.prompt_weight)
         self._attempts = itertools.count()
         self._orders: dict[int, Orders] = {}
         self._events: list[Event] = []
+        self.tune(routing, predictor)
+
+    def tune(self, routing: Routing, predictor: Predictor) -> None:
+        self._routing, self._predictor = routing, predictor
+        self._choose = ROUTING_POLICIES[routing.policy](routing.prompt_weight)
 
     @property
     def work(self) -> float:
@@ -84,7 +87,7 @@ class Dispatcher:
         self.replicas[replica.id] = replica
 
     def replica_lost(self, replica_id: int, cause: str, running: Collection[str] | None = None) -> None:
-        """`running` holds the attempts that were in the failed job, if that is known."""
+        """`running` holds the attempts that were in the failed job, if that is known. To drain one, give none."""
         replica = self.replicas.pop(replica_id, None)
         for request in list(replica.requests.values()) if replica else []:
             if running is None or request.attempt in running:
@@ -95,17 +98,15 @@ class Dispatcher:
                 self.abort(request.submission.id, f"A worker failed {times} while it ran this request. {cause}")
         self._orders.pop(replica_id, None)
 
-    def drain(self, replica_id: int) -> None:
-        """Move its requests, and send it no more."""
-        if replica := self.replicas.get(replica_id):
-            replica.draining = True
-            for request in list(replica.requests.values()):
-                self._move(request)
-
     def expire(self, cause: str) -> None:
         """End the requests that have waited too long for a replica."""
         seconds = self._routing.recovery_seconds
-        for request in [each for each in self.unplaced.values() if self._clock() - each.unplaced_since > seconds]:
+        serving = any(not each.prefill_only for each in self.replicas.values())
+        for request in (
+            []
+            if serving
+            else [each for each in self.unplaced.values() if self._clock() - each.unplaced_since > seconds]
+        ):
             self.abort(request.submission.id, f"No replica could take this request for {seconds:g} s. {cause}")
 
     def take_orders(self) -> dict[int, Orders]:
@@ -120,7 +121,7 @@ class Dispatcher:
 
     def _place(self) -> None:
         """A request that was in two crashes in a row runs alone, so that the next one shows whether it is the cause."""
-        open_replicas = [each for each in self.replicas.values() if not each.draining]
+        open_replicas = self.replicas.values()
         decoding = [each for each in open_replicas if not each.prefill_only]
         suspect = next((each for each in self.unplaced.values() if each.suspect), None)
         if suspect and decoding and not any(each.quarantined for each in decoding):

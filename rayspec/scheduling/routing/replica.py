@@ -39,7 +39,6 @@ class Replica:
     id: int
     cache_tokens: int
     prefill_only: bool = False
-    draining: bool = False
     work: float = 0.0  # predicted, in output tokens
     requests: dict[str, Routed] = field(default_factory=dict)  # by attempt
     _prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # what its cache probably holds

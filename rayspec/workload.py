@@ -1,7 +1,8 @@
-"""The prompts of a benchmark."""
+"""The prompts of a benchmark or a training run."""
 
 import itertools
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from rayspec.errors import ConfigError
@@ -9,22 +10,33 @@ from rayspec.prompts import Conversation, is_conversation
 from rayspec.records import read_records
 
 
-def read_prompts(path: Path, limit: int | None) -> list[Conversation]:
+@dataclass(slots=True, frozen=True)
+class Labelled:
+    messages: Conversation
+    source: str  # the file's name
+    place: str
+
+
+def read_labelled(path: Path, limit: int | None) -> list[Labelled]:
     """Conversations taken from each category in turn, so that a small limit still covers them all."""
-    categories: defaultdict[str, list[Conversation]] = defaultdict(list)
+    categories: defaultdict[str, list[Labelled]] = defaultdict(list)
     try:
         with path.open("rb") as file:
             for record in read_records(file, str(path)):
-                prompt = record.value.get("prompt")
+                prompt, place = record.value.get("prompt"), f"{path}, line {record.line}"
                 messages = record.value.get(
                     "messages", [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
                 )
                 if not is_conversation(messages):
                     problem = record.error or 'no prompt. Give a "prompt" string or a "messages" list'
-                    raise ConfigError(f"{path}, line {record.line}: {problem}.")
-                categories[str(record.value.get("category"))].append(messages)
+                    raise ConfigError(f"{place}: {problem}.")
+                categories[str(record.value.get("category"))].append(Labelled(messages, path.stem, place))
     except OSError as error:
         raise ConfigError(f"Cannot read the prompt file {path}: {error.strerror}. Check the path.") from None
     if not categories:
         raise ConfigError(f'{path} has no prompts. Write one {{"prompt": "..."}} a line.')
     return [each for row in itertools.zip_longest(*categories.values()) for each in row if each][:limit]
+
+
+def read_prompts(path: Path, limit: int | None) -> list[Conversation]:
+    return [each.messages for each in read_labelled(path, limit)]

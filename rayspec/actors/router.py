@@ -1,0 +1,239 @@
+"""The actor that clients talk to. It owns the replicas, and keeps each request's tokens so that any can go on."""
+
+import asyncio
+import copy
+import dataclasses
+import itertools
+import os
+import pickle
+import time
+import uuid
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+from rayspec.actors.group import Loaded
+from rayspec.actors.mailboxes import Mailboxes
+from rayspec.actors.status import Status
+from rayspec.actors.supervisor import Fleet, Supervisor
+from rayspec.actors.tasks import Tasks
+from rayspec.actors.topology import Topology
+from rayspec.config import Config
+from rayspec.errors import ConfigError, EngineError
+from rayspec.protocol import Vocabulary, decode, encode
+from rayspec.roofline import first_guess
+from rayspec.scheduling.routing.dispatcher import Dispatcher
+from rayspec.scheduling.routing.online import OnlinePredictor
+from rayspec.scheduling.timeline import Interval
+
+_PATROL_SECONDS = 1.0
+_NAMESPACE = "rayspec"
+
+
+@dataclasses.dataclass(slots=True)
+class _Saved:
+    """What a restarted router needs. It is kept in Ray's own store."""
+
+    blocks: int
+    replicas: int
+    published: tuple[str, bytes] | None = None
+
+
+class Router:
+    """If it dies, Ray starts it again, and it rebuilds its replicas. The requests that it held are lost."""
+
+    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
+        self._config, self._topology = config, topology
+        self._life = uuid.uuid4().hex
+        self._key = ray.get_runtime_context().get_actor_id() or ""
+        self._dispatcher = Dispatcher(
+            config.resolved_routing(first_guess(topology.target)), OnlinePredictor(), time.monotonic
+        )
+        self._fleet = Fleet(config, vocabulary, self._dispatcher, self._flush)
+        self._mailboxes = Mailboxes()
+        self._supervisors: dict[int, Supervisor] = {}
+        self._supervision: dict[int, asyncio.Task[None]] = {}
+        self._ids = itertools.count()
+        self._tasks = Tasks(lambda _: os._exit(1))  # a restart is the one way back to a known state
+        self._autoscaler = config.autoscaler()
+        self._published: tuple[str, bytes] | None = None
+        self._is_published = asyncio.Event()
+        if stored := internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE):
+            self._resume(pickle.loads(stored))
+
+    # Starting and stopping
+
+    async def place(self) -> None:
+        supervisors = self._enlist_all(self._config.replicas)
+        self._fleet.blocks = min(await asyncio.gather(*(each.place() for each in supervisors)))
+
+    async def load(self) -> Loaded:
+        loaded = await asyncio.gather(*(each.load() for each in self._supervisors.values()))
+        self._begin()
+        return loaded[0]
+
+    async def publish(self, version: str, description: bytes) -> None:
+        """Keep what other programs need to connect by name."""
+        self._published = version, description
+        self._is_published.set()
+        self._save()
+
+    async def published(self) -> tuple[str, bytes] | None:
+        await self._is_published.wait()
+        return self._published
+
+    async def close(self) -> None:
+        self._tasks.cancel()
+        internal_kv._internal_kv_del(self._key, namespace=_NAMESPACE)
+        for supervisor in self._supervisors.values():
+            supervisor.dismantle()
+
+    # Requests
+
+    async def submit(self, client: str, submissions: bytes) -> str:
+        """Returns which life of the router holds them."""
+        for submission in decode(submissions):
+            self._mailboxes.expect(client, submission.id)
+            self._dispatcher.add(submission)
+        self._flush()
+        return self._life
+
+    async def abort(self, request_ids: list[str], _after: object = None) -> None:
+        """Pass the `submit` call as `_after`, and Ray will not let this one overtake it."""
+        for request_id in request_ids:
+            self._dispatcher.abort(request_id)
+        self._flush()
+
+    async def poll(self, client: str) -> tuple[str, bytes]:
+        return self._life, encode(await self._mailboxes.collect(client))
+
+    # Replicas
+
+    async def add_replica(self) -> int:
+        """Returns once it serves."""
+        supervisor = self._enlist(prefill_only=False)
+        try:
+            await supervisor.build()
+        except BaseException:
+            self._supervisors.pop(supervisor.id, None)
+            raise
+        self._supervise(supervisor)
+        return supervisor.id
+
+    async def remove_replica(self, replica_id: int | None) -> int:
+        """Its requests go on elsewhere. With no id, one that is down goes, or else the least busy."""
+        replicas, decoding = self._dispatcher.replicas, self._decoding()
+        if replica_id is None:
+            replica_id = min(
+                decoding, key=lambda each: (each.up, replicas[each.id].work if each.up else 0, -each.id)
+            ).id
+        if replica_id not in self._supervision:
+            raise ConfigError(f"There is no replica {replica_id!r} to remove. The ids are {list(self._supervision)}.")
+        if all(each.id == replica_id for each in decoding):
+            raise ConfigError("This is the last replica that decodes. Add another first, or close the engine.")
+        self._supervision.pop(replica_id).cancel()
+        self._supervisors.pop(replica_id).dismantle()
+        self._save()
+        return replica_id
+
+    async def status(self) -> Status:
+        reports = await asyncio.gather(*(each.report() for each in self._supervisors.values()))
+        loads, totals = [load for _, load in reports], copy.deepcopy(self._fleet.retired)
+        for load in loads:
+            totals.add(load.totals)
+        return Status(
+            replicas=[info for info, _ in reports],
+            running=sum(each.running for each in loads),
+            waiting=sum(each.waiting for each in loads) + len(self._dispatcher.unplaced),
+            target_cache_usage=sum(each.target_cache_usage for each in loads) / max(1, len(loads)),
+            draft_cache_usage=sum(each.draft_cache_usage for each in loads) / max(1, len(loads)),
+            predicted_work=self._dispatcher.work,
+            replays=self._dispatcher.replays,
+            totals=totals,
+        )
+
+    # For rayspec's own tools
+
+    async def retune(self, config: Config) -> None:
+        """Lets a benchmark compare settings on the same loaded weights. What was learnt of lengths is forgotten."""
+        self._dispatcher.tune(config.resolved_routing(first_guess(self._topology.target)), OnlinePredictor())
+        await asyncio.gather(*(each.call("retune", config.resolved_speculation()) for each in self._up()))
+
+    async def timelines(self) -> dict[int, list[Interval]]:
+        """Each replica's jobs since the last call. Recording starts with the first."""
+        return {each.id: await each.call("timeline") for each in self._up()}
+
+    async def coordinators(self) -> dict[int, Any]:
+        return {each.id: each.coordinator for each in self._up()}
+
+    async def workers(self) -> tuple[list[Any], Any]:
+        """The ranks and the drafter of one replica."""
+        if not self._up():
+            raise EngineError("No replica is up. Try again.")
+        return await self._up()[-1].call("workers")
+
+    async def pid(self) -> int:
+        return os.getpid()
+
+    def _up(self) -> list[Supervisor]:
+        return [each for each in self._supervisors.values() if each.up]
+
+    def _decoding(self) -> list[Supervisor]:
+        return [each for each in self._supervisors.values() if not each.prefill_only and each.id in self._supervision]
+
+    def _enlist_all(self, replicas: int) -> list[Supervisor]:
+        return [
+            self._enlist(prefill_only=n < self._config.prefill_replicas)
+            for n in range(self._config.prefill_replicas + replicas)
+        ]
+
+    def _enlist(self, prefill_only: bool) -> Supervisor:
+        topology = self._topology.for_prefill() if prefill_only else self._topology
+        supervisor = Supervisor(self._fleet, next(self._ids), topology, prefill_only)
+        self._supervisors[supervisor.id] = supervisor
+        return supervisor
+
+    def _resume(self, saved: _Saved) -> None:
+        self._fleet.blocks, self._published = saved.blocks, saved.published
+        if saved.published:
+            self._is_published.set()
+        for supervisor in self._enlist_all(saved.replicas):
+            supervisor.error = "The router was restarted."
+        asyncio.get_event_loop().call_soon_threadsafe(self._begin)
+
+    def _begin(self) -> None:
+        for supervisor in self._supervisors.values():
+            self._supervise(supervisor)
+        self._tasks.spawn(self._patrol())
+
+    def _supervise(self, supervisor: Supervisor) -> None:
+        self._supervision[supervisor.id] = self._tasks.spawn(supervisor.supervise())
+        self._save()
+
+    def _save(self) -> None:
+        saved = _Saved(self._fleet.blocks, len(self._decoding()), self._published)
+        internal_kv._internal_kv_put(self._key, pickle.dumps(saved), namespace=_NAMESPACE)
+
+    def _flush(self) -> None:
+        parcels = self._fleet.parcels
+        for replica_id, orders in self._dispatcher.take_orders().items():
+            moving = [(each.id, each.parcel.request_id) for each in orders.starts if each.parcel]
+            orders.parcels = {attempt: parcels[earlier] for attempt, earlier in moving if earlier in parcels}
+            self._supervisors[replica_id].order(orders)
+        parcels.clear()  # a request that finds no replica at once computes its prompt again
+        self._mailboxes.post(self._dispatcher.take_events())
+
+    async def _patrol(self) -> None:
+        while True:
+            await asyncio.sleep(_PATROL_SECONDS)
+            for request_id in self._mailboxes.abandoned():
+                self._dispatcher.abort(request_id, "The client stopped asking for this request's tokens.")
+            self._dispatcher.expire(next((each.error for each in self._supervisors.values() if each.error), ""))
+            self._flush()
+            if self._autoscaler:
+                step = self._autoscaler.step(time.monotonic(), self._dispatcher.work, len(self._decoding()))
+                if step > 0:
+                    self._supervise(self._enlist(prefill_only=False))
+                elif step < 0:
+                    await self.remove_replica(None)

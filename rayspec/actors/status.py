@@ -1,0 +1,51 @@
+"""How an engine and its replicas are doing."""
+
+from dataclasses import dataclass, field
+
+from rayspec.scheduling.totals import Totals
+
+
+@dataclass(slots=True, frozen=True)
+class Load:
+    """Of one replica."""
+
+    running: int = 0
+    waiting: int = 0
+    target_cache_usage: float = 0.0
+    draft_cache_usage: float = 0.0
+    draft_error: str | None = None  # why it decodes without its drafter
+    totals: Totals = field(default_factory=Totals)
+
+
+@dataclass(slots=True, frozen=True)
+class ReplicaInfo:
+    id: int
+    role: str  # decode or prefill
+    state: str  # starting, up, degraded (its drafter is down) or recovering
+    requests: int
+    restarts: int
+    error: str | None  # why it is degraded or recovering
+
+
+@dataclass(slots=True, frozen=True)
+class Status:
+    replicas: list[ReplicaInfo]
+    running: int
+    waiting: int
+    target_cache_usage: float
+    draft_cache_usage: float
+    predicted_work: float
+    replays: int
+    totals: Totals
+
+    @property
+    def state(self) -> str:
+        """ok; degraded, if it serves with less than it should have; or recovering, if requests must wait."""
+        if not any(each.role == "decode" and each.state in ("up", "degraded") for each in self.replicas):
+            return "recovering"
+        return "degraded" if any(each.state in ("degraded", "recovering") for each in self.replicas) else "ok"
+
+    @property
+    def error(self) -> str | None:
+        causes = [each.error for each in self.replicas if each.error]
+        return f"No replica is up yet. {causes[0] if causes else ''}".strip() if self.state == "recovering" else None

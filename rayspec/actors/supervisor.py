@@ -1,0 +1,158 @@
+"""Keeps one replica alive, inside the router: starts it, carries its orders and news, and rebuilds it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from rayspec.actors.calls import results
+from rayspec.actors.coordinator import Coordinator, Failure
+from rayspec.actors.group import Loaded
+from rayspec.actors.mailboxes import POLL_SECONDS
+from rayspec.actors.reservations import sweep
+from rayspec.actors.status import Load, ReplicaInfo
+from rayspec.actors.tasks import back_off
+from rayspec.actors.topology import Topology
+from rayspec.config import Config
+from rayspec.errors import RayspecError
+from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode, encode
+from rayspec.scheduling.routing.dispatcher import Dispatcher, Orders
+from rayspec.scheduling.routing.replica import Replica
+from rayspec.scheduling.totals import Totals
+
+_REPORT_SECONDS = 2.0
+_NEWS_SECONDS = 0.02  # the least time between polls: faster rounds are reported together, which saves the cores
+_HEALTHY_SECONDS = 10  # a replica that lasted so long is rebuilt without a pause
+
+
+@dataclass(slots=True)
+class Fleet:
+    """What a router's supervisors share."""
+
+    config: Config
+    vocabulary: Vocabulary
+    dispatcher: Dispatcher
+    changed: Callable[[], None]  # to call after each use of the dispatcher
+    blocks: int = 0  # the same in every replica, so that any can take any request
+    parcels: dict[str, list[Any]] = field(default_factory=dict)  # on their way between replicas
+    retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, replica_id: int, topology: Topology, prefill_only: bool) -> None:
+        self.id = replica_id
+        self.prefill_only = prefill_only
+        self.coordinator: Any = None
+        self.up = False
+        self.error: str | None = None
+        self._fleet, self._topology, self._timeouts = fleet, topology, fleet.config.timeouts
+        self._load = Load()
+        self._restarts = 0
+        self._orders: asyncio.Queue[Orders] = asyncio.Queue()
+
+    async def place(self) -> int:
+        """The blocks that would fit."""
+        self._create()
+        return await self.call("place", seconds=2 * self._timeouts.placement + self._timeouts.job)
+
+    async def load(self) -> Loaded:
+        loaded: Loaded = await self.call("load", self._fleet.blocks, seconds=self._timeouts.load + self._timeouts.job)
+        self.up, self.error, self._orders = True, None, asyncio.Queue()
+        self._fleet.dispatcher.replica_up(Replica(self.id, self._fleet.blocks * BLOCK_SIZE, self.prefill_only))
+        self._fleet.changed()
+        return loaded
+
+    async def build(self) -> None:
+        try:
+            self._create()
+            await self.call("start", seconds=2 * self._timeouts.placement + self._timeouts.job)
+            await self.load()
+        except BaseException:
+            self.dismantle()
+            raise
+
+    async def supervise(self) -> None:
+        """Until it is cancelled."""
+        pauses = back_off()
+        while True:
+            if self.up:
+                since, failure = time.monotonic(), await self._serve()
+                pauses = back_off() if time.monotonic() - since > _HEALTHY_SECONDS else pauses
+                self.error, self._restarts = failure.cause, self._restarts + 1
+                self.dismantle(failure)
+            await asyncio.sleep(next(pauses))
+            try:
+                await self.build()
+            except RayspecError as error:
+                self.error = str(error)
+
+    def order(self, orders: Orders) -> None:
+        self._orders.put_nowait(orders)
+
+    def dismantle(self, failure: Failure | None = None) -> None:
+        """Its requests go back to the dispatcher. Without a failure, none of them is to blame."""
+        self.up = False
+        self._fleet.dispatcher.replica_lost(
+            self.id, failure.cause if failure else "", failure.running if failure else []
+        )
+        self._fleet.retired.add(self._load.totals)
+        self._load = Load()
+        self._fleet.changed()
+        if coordinator := self.coordinator:
+            self.coordinator = None
+            ray.kill(coordinator)
+            sweep([coordinator._actor_id.hex()])
+
+    async def report(self) -> tuple[ReplicaInfo, Load]:
+        """A coordinator that is slow to answer is reported as it last was."""
+        with contextlib.suppress(RayspecError):
+            asked, load = self.coordinator, await self.call("report", seconds=_REPORT_SECONDS) if self.up else Load()
+            self._load = load if asked is self.coordinator else self._load
+        error, replica = self.error or self._load.draft_error, self._fleet.dispatcher.replicas.get(self.id)
+        state = ("degraded" if error else "up") if self.up else "recovering" if error else "starting"
+        role, requests = "prefill" if self.prefill_only else "decode", len(replica.requests) if replica else 0
+        return ReplicaInfo(self.id, role, state, requests, self._restarts, error), self._load
+
+    async def call(self, method: str, *arguments: object, seconds: float | None = None) -> Any:
+        calls = [getattr(self.coordinator, method).remote(*arguments)]
+        return (await results(calls, seconds or self._timeouts.stall + POLL_SECONDS, f"running replica {self.id}"))[0]
+
+    def _create(self) -> None:
+        sweep()
+        fleet = self._fleet
+        self.coordinator = (
+            ray.remote(Coordinator).options(num_cpus=0).remote(fleet.config, self._topology, fleet.vocabulary)
+        )
+
+    async def _serve(self) -> Failure:
+        loops = [asyncio.create_task(self._listen()), asyncio.create_task(self._send_orders())]
+        try:
+            done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        except RayspecError as error:
+            return Failure(str(error), None)
+        finally:
+            for loop in loops:
+                loop.cancel()
+
+    async def _listen(self) -> Failure:
+        while True:
+            began = time.monotonic()
+            events, parcels, failure = await self.call("poll")
+            self._fleet.parcels |= parcels
+            self._fleet.dispatcher.receive(self.id, decode(events))
+            self._fleet.changed()
+            if failure:
+                return failure
+            if (early := began + _NEWS_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(early)
+
+    async def _send_orders(self) -> Failure:
+        """One call at a time, since an async actor may run calls out of order."""
+        while True:
+            orders = await self._orders.get()
+            await self.call("order", orders.stops, encode(orders.starts), orders.parcels)

@@ -1,0 +1,69 @@
+"""Reads the config of an EAGLE-3 head, in SafeAILab's, SpecForge's or speculators' layout."""
+
+import dataclasses
+from typing import Any
+
+from transformers import AutoConfig
+
+from rayspec.errors import ModelError
+from rayspec.models.description import read_json, spec_of
+from rayspec.models.hub import is_eagle_config, locate
+from rayspec.models.spec import Eagle, ModelSpec
+
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    return tuple(max(0, min(layers - 1, tap)) for tap in (2, layers // 2, layers - 3))
+
+
+def describe_head(model: str, target: ModelSpec) -> ModelSpec | None:
+    """None if the model is not an EAGLE-3 head."""
+    source, revision, folder = locate(model)
+    raw = read_json(folder / "config.json")
+    if not is_eagle_config(raw):
+        return None
+    if target.fallback:
+        raise ModelError(
+            f"{target.source} runs through transformers, which gives an EAGLE-3 head no features. Use a draft model."
+        )
+    fields = dict(raw.get("transformer_layer_config", raw))
+    family = "qwen3" if "transformer_layer_config" in raw and fields.get("model_type") == "qwen3" else "llama"
+    fields.pop("model_type", None)
+    try:
+        spec = spec_of(model, AutoConfig.for_model(family, **fields), target.dtype)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
+    eagle = _speculators(raw, target) if "transformer_layer_config" in raw else _flat(raw, target)
+    made_for = raw.get("target_hidden_size") or spec.hidden_size
+    if made_for != target.hidden_size or not all(0 <= tap < target.layers for tap in eagle.taps):
+        raise ModelError(
+            f"{model} reads layers {list(eagle.taps)} of a target {made_for} wide, and {target.source} has "
+            f"{target.layers} layers {target.hidden_size} wide. Use a head trained for this target."
+        )
+    if spec.layers != 1:
+        raise ModelError(f"{model} has {spec.layers} layers. Use an EAGLE-3 head with one.")
+    eagle = dataclasses.replace(eagle, draft_vocab_size=raw.get("draft_vocab_size") or spec.vocab_size)
+    # A head's own context is only the length that it was trained at.
+    return dataclasses.replace(spec, source=source, revision=revision, max_positions=target.max_positions, eagle=eagle)
+
+
+def _flat(raw: dict[str, Any], target: ModelSpec) -> Eagle:
+    outputs = (raw.get("eagle_config") or {}).get(
+        "eagle_aux_hidden_state_layer_ids"
+    )  # SpecForge counts layers' outputs
+    taps = tuple(each + 1 for each in outputs) if outputs else default_taps(target.layers)
+    return Eagle(
+        target, "midlayer", taps, norms_each_feature=bool(raw.get("fc_norm")), norms_logits=raw.get("norm_output", True)
+    )
+
+
+def _speculators(raw: dict[str, Any], target: ModelSpec) -> Eagle:
+    return Eagle(
+        target,
+        "layers.0",
+        tuple(raw.get("eagle_aux_hidden_state_layer_ids") or default_taps(target.layers)),
+        norms_each_feature=bool(raw.get("fc_norm")),
+        norms_all_features=bool(raw.get("norm_before_fc")),
+        norms_residual=bool(raw.get("norm_before_residual")),
+        norms_state=bool(raw.get("norm_output")),
+        norms_logits=not raw.get("norm_output"),
+    )

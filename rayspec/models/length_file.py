@@ -1,0 +1,44 @@
+"""Finds and checks a trained length head, without loading it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from rayspec.errors import ModelError
+from rayspec.models.spec import ModelSpec
+
+FORMAT = "rayspec-length-head"
+FORMAT_VERSION = 1
+FILES = {"draft": "length_head.safetensors", "target": "probe.safetensors"}  # by whose state it reads
+
+
+@dataclass(slots=True, frozen=True)
+class LengthFile:
+    path: str
+    reads: str
+
+
+def find_length_head(name: str, target: ModelSpec, draft: ModelSpec | None) -> LengthFile:
+    """`name` is a file, or a folder from `rayspec train`, whose probe is taken unless an EAGLE-3 head drafts."""
+    path, eagle = Path(name).expanduser().resolve(), draft is not None and draft.eagle is not None
+    if path.is_dir():
+        path /= FILES["draft" if eagle and (path / FILES["draft"]).is_file() else "target"]
+    advice = "Give routing.predictor the folder that `rayspec train` wrote, or a head in it."
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            width = file.get_slice("centre").get_shape()[0] if metadata.get("format") == FORMAT else None
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read the length head {path} ({error}). {advice}") from None
+    if width is None:
+        raise ModelError(f"{path} is not a length head. {advice}")
+    if metadata["version"] != str(FORMAT_VERSION):
+        raise ModelError(f"{path} has version {metadata['version']} of its format. Upgrade rayspec.")
+    if metadata["reads"] == "draft" and not eagle:
+        raise ModelError(
+            f"{path} reads an EAGLE-3 head's state. Set draft.model to that head, or use {FILES['target']}."
+        )
+    if width != (draft if draft and metadata["reads"] == "draft" else target).hidden_size:
+        raise ModelError(f"{path} was trained for {metadata['target']}. Train one for {target.source}.")
+    return LengthFile(str(path), metadata["reads"])
