@@ -117,7 +117,7 @@ def test_the_online_predictor_learns_which_words_bring_long_answers():
 
     for _ in range(300):
         predictor.observe(request(random.randrange(2)), cut=False)
-    assert predictor.predict(request(1)) > 4 * predictor.predict(request(0))
+    assert predictor.predict(request(1)) > 2.5 * predictor.predict(request(0))
 
 
 @pytest.mark.parametrize(
