@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/rayspec generate "Explain how a hash table works, with a short example in Python." --max-tokens 200
 
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

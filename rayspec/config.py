@@ -1,11 +1,10 @@
-"""The engine's settings, from a YAML file, `key.path=value` overrides and keyword arguments."""
+"""The engine's settings."""
 
 import copy
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -18,7 +17,6 @@ from pydantic import (
 )
 
 from rayspec.errors import ConfigError
-from rayspec.files import open_text
 from rayspec.scheduling.costs import PassCost
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.residency import Limits
@@ -139,7 +137,7 @@ class Config(Strict):
     @model_validator(mode="after")
     def _drafter_suits_speculation(self) -> Self:
         speculation, draft = self.speculation, self.draft_model
-        if speculation.overlaps and (not self.has_draft_model or self.draft.placement == "colocated"):
+        if speculation.overlaps and (draft == "ngram" or self.draft.placement == "colocated"):
             raise ValueError(
                 f"speculation.overlap={speculation.overlap} needs a draft model on a device of its own. "
                 "Name one in draft.model, with draft.placement=dedicated, or remove the overlap."
@@ -243,57 +241,3 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
             merged[key] = copy.copy(value)
     return merged
-
-
-def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        with open(path, "rb") as file:
-            text = open_text(file).read()
-        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        advice = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
-        raise ConfigError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.{advice}") from None
-    if len(documents) != 1 or not all(isinstance(each, dict) for each in documents):
-        raise ConfigError(f"{path} must hold one YAML mapping, with sections such as `target:` and `draft:`.")
-    return documents[0]
-
-
-def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """Settings from strings like `speculation.length=4`."""
-    layers = []
-    for assignment in assignments:
-        path, equals, text = (part.strip() for part in assignment.partition("="))
-        if not (path and equals and text):
-            raise ConfigError(f"Cannot read the setting {assignment!r}. Write it like speculation.length=4.")
-        try:
-            value = yaml.load(text, _Loader)
-        except yaml.YAMLError:
-            value = text
-        for key in reversed(path.split(".")):
-            value = {key: value}
-        layers.append(value)
-    return merge(*layers)
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads 010 as ten. PyYAML alone keeps the last key and reads eight."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"the key {key.value} appears twice; keep one"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_decimal(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdigit() else int(self.construct_yaml_int(node))
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)

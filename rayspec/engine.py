@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from typing import Any, Self
 
 from rayspec.actors.status import ReplicaInfo
-from rayspec.config import Model, build_config, merge, model_settings, read_settings
+from rayspec.config import Model, build_config, merge, model_settings
 from rayspec.connection import Connection
 from rayspec.errors import EngineError, RequestError
 from rayspec.launch import Launched, attach, launch, stop
@@ -16,6 +16,7 @@ from rayspec.outputs import Output, gather
 from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation, Prompt, is_conversation
 from rayspec.protocol import Submission
+from rayspec.settings_text import read_settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

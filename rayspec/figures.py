@@ -31,13 +31,13 @@ def half_width(values: Sequence[float]) -> float | None:
 
 
 def latency_figures(answers: Sequence[tuple[int, float]]) -> dict[str, float]:
-    """From each answer's length and latency. Short ones are the shorter half, and long ones the longest tenth."""
-    lengths = [length for length, _ in answers]
-    median, ninetieth = percentile(lengths, 50), percentile(lengths, 90)
-    short = [seconds for length, seconds in answers if length <= median]
+    """From each answer's length and latency. Short ones are the shortest quarter, and long ones the longest tenth."""
+    quarter, median, ninetieth = (percentile([length for length, _ in answers], percent) for percent in (25, 50, 90))
+    short = [seconds for length, seconds in answers if length <= quarter]
     return {
         "short_mean": statistics.fmean(short),
         "short_p99": percentile(short, 99),
+        "shorter_half_p99": percentile([seconds for length, seconds in answers if length <= median], 99),
         "long_p99": percentile([seconds for length, seconds in answers if length >= ninetieth], 99),
     }
 

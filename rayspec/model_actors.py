@@ -40,7 +40,11 @@ class ModelActors:
             launched = launch(config, address, progress, undo, owner=TargetActor)
             self._encoder = launched.encoder
             self.target: Any = launched.actor
-            self.draft: Any = ray.remote(DraftActor).options(num_cpus=0).remote(self.target.group.remote())
+            self.draft: Any = (
+                ray.remote(DraftActor)
+                .options(num_cpus=0)
+                .remote(self.target.group.remote(), config.draft_model == "ngram")
+            )
             undo.callback(lambda actor: ray.is_initialized() and ray.kill(actor), self.draft)
             self._finalizer = weakref.finalize(self, undo.pop_all().close)
 

@@ -4,8 +4,9 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from rayspec.config import Config, build_config, parse_overrides
+from rayspec.config import Config, build_config
 from rayspec.errors import ConfigError
+from rayspec.settings_text import parse_overrides
 
 
 @dataclass(slots=True, frozen=True)

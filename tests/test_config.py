@@ -1,7 +1,8 @@
 import pytest
 
 from rayspec import ConfigError, RequestError, SamplingParams
-from rayspec.config import DEFAULT_DRAFT, DEFAULT_TARGET, build_config, parse_overrides, read_settings
+from rayspec.config import DEFAULT_DRAFT, DEFAULT_TARGET, build_config
+from rayspec.settings_text import parse_overrides, read_settings
 
 TEXT = "# café\ntarget:\n  model: owner/big\n\n  tensor_parallel: 2\nspeculation:\n  length: 010\nreward:\n"
 
@@ -10,7 +11,7 @@ def test_later_layers_override_key_by_key():
     config = build_config(
         {"target": {"model": "a", "threads": 2}}, {"target": "b"}, parse_overrides(["draft.model=none"])
     )
-    assert (config.target_model, config.target.threads, config.draft_model) == ("b", 2, "none")
+    assert (config.target_model, config.target.threads, config.draft_model) == ("b", 2, "ngram")
 
 
 def test_the_default_pair_applies_only_without_a_target():

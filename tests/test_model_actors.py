@@ -25,3 +25,8 @@ def test_a_loop_of_ones_own_gives_the_plain_answer_even_as_caches_are_evicted(cl
                 ray.get(actors.target.verify.remote(*arguments))
         with pytest.raises(RequestError, match="cannot honour stop"):
             actors.sequence("a", SamplingParams(stop="x"))
+
+
+def test_a_target_given_alone_drafts_by_lookup(cluster, models):
+    with ModelActors(models.target, progress=False) as actors:
+        assert ray.get(actors.draft.propose.remote([actors.sequence([5, 6, 7, 8, 5, 6])], 3)) == [[7, 8, 5]]

@@ -9,8 +9,9 @@ from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
 from rayspec import ConfigError
-from rayspec.config import build_config, read_settings
+from rayspec.config import build_config
 from rayspec.serve import build_app
+from rayspec.settings_text import read_settings
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,9 +6,10 @@ from typing import Any
 from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.topology import Topology
 from rayspec.config import Config
-from rayspec.errors import EngineError, RequestError
+from rayspec.errors import ConfigError, EngineError, RequestError
 from rayspec.paging.sequence_cache import Need, SequenceCache
 from rayspec.protocol import DraftItem, DraftJob, TokenSequence, VerifyItem, VerifyJob, Vocabulary
+from rayspec.scheduling.ngram import NgramIndex
 
 # A cache is updated and its job sent with no await between them, and workers run jobs in order. So calls may overlap.
 
@@ -42,6 +43,8 @@ class TargetActor:
         return [verdict.tokens for verdict in reply.verdicts]
 
     async def place(self) -> None:
+        if self._group.topology.drafter == "eagle":
+            raise ConfigError("An EAGLE-3 head reads the target's cache, so it is no actor of its own. Use Engine.")
         await self._group.place()
 
     async def load(self) -> Loaded:
@@ -57,7 +60,8 @@ class TargetActor:
 
 
 class DraftActor:
-    def __init__(self, group: WorkerGroup) -> None:
+    def __init__(self, group: WorkerGroup, lookup: bool) -> None:
+        self._lookup = lookup
         self._group = group
         self._cache = SequenceCache(group.blocks)
         self._positions = group.topology.draft.max_positions if group.topology.draft else 0
@@ -67,6 +71,8 @@ class DraftActor:
         if not isinstance(length, int) or length < 0:
             raise RequestError(f"The draft length must be a whole number from 0 (got {length!r}).")
         _check(sequences, [each.tokens for each in sequences], self._group.topology.target.vocab_size)
+        if self._lookup:
+            return [NgramIndex().propose(each.tokens, min(length, each.tokens_left - 1))[0] for each in sequences]
         counts = {e.id: min(length, e.tokens_left - 1, self._positions + 1 - len(e.tokens)) for e in sequences}
         wanted = [each for each in sequences if counts[each.id] > 0]
         drafts = {}

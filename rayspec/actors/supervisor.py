@@ -26,6 +26,7 @@ from rayspec.scheduling.totals import Totals
 
 _REPORT_SECONDS = 2.0
 _NEWS_SECONDS = 0.02  # the least time between polls: faster rounds are reported together, which saves the cores
+_STARTS_A_CALL = 1000  # so that a coordinator that is given a great many still answers its polls
 _HEALTHY_SECONDS = 10  # a replica that lasted so long is rebuilt without a pause
 
 
@@ -155,4 +156,7 @@ class Supervisor:
         """One call at a time, since an async actor may run calls out of order."""
         while True:
             orders = await self._orders.get()
-            await self.call("order", orders.stops, encode(orders.starts), orders.parcels)
+            for first in range(0, len(orders.starts) or 1, _STARTS_A_CALL):
+                starts = orders.starts[first : first + _STARTS_A_CALL]
+                parcels = {each.id: orders.parcels[each.id] for each in starts if each.id in orders.parcels}
+                await self.call("order", [] if first else orders.stops, encode(starts), parcels)

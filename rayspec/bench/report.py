@@ -34,6 +34,7 @@ _COLUMNS = (
     ("short mean s", "short_mean", "{:.1f}"),
     ("short P99 s", "short_p99", "{:.1f}"),
     ("±", "short_p99_interval", "{:.1f}"),
+    ("shorter half P99 s", "shorter_half_p99", "{:.1f}"),
     ("long P99 s", "long_p99", "{:.1f}"),
     ("same text", "same_text", "{:.0%}"),
 )

@@ -28,7 +28,8 @@ def settings_from(
     file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None, trace: Path | None = None
 ) -> dict[str, Any]:
     """Checked settings: the file, then --target and --draft, then --set."""
-    from rayspec.config import build_config, merge, model_settings, parse_overrides, read_settings
+    from rayspec.config import build_config, merge, model_settings
+    from rayspec.settings_text import parse_overrides, read_settings
 
     settings = merge(
         read_settings(file) if file else {},

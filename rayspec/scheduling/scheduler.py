@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rayspec.errors import RequestError
@@ -14,7 +14,6 @@ from rayspec.protocol import (
     Job,
     Parcel,
     Reply,
-    Segment,
     Stats,
     Submission,
     Verdict,
@@ -29,6 +28,7 @@ from rayspec.scheduling.request import Proposal, Request, Text
 from rayspec.scheduling.residency import Limits, Residency
 from rayspec.scheduling.speculator import Plan, Speculator
 from rayspec.scheduling.totals import Totals
+from rayspec.scheduling.verifying import imports_of, verify_item
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +39,7 @@ class Ticket:
     requests: list[Request]  # each once; in a verify job, one for each item
     entries: list[Entry] = field(default_factory=list)  # in a draft job, one for each item
     sent: float | None = None  # None if it was queued behind another job
-    imports: list[tuple[str, int, list[int]]] = field(default_factory=list)  # parcels to unpack first: see `_imports`
+    imports: list[tuple[str, int, list[int]]] = field(default_factory=list)  # parcels to unpack first: see `imports_of`
 
 
 class Scheduler:
@@ -165,9 +165,9 @@ class Scheduler:
             chunks[request] = min(len(request.tokens), request.target.computed + budget)
             budget -= chunks[request] - request.target.computed
         self.speculator.trim(decoding, self.limits.prompt_chunk - budget, plan)
-        items = [_verify_item(each, len(each.tokens)) for each in decoding]
-        items += itertools.starmap(_verify_item, chunks.items())
-        return self._send(Ticket(VerifyJob(items), [*decoding, *chunks], imports=_imports(chunks)), self._verifying)
+        items = [verify_item(each, len(each.tokens)) for each in decoding]
+        items += itertools.starmap(verify_item, chunks.items())
+        return self._send(Ticket(VerifyJob(items), [*decoding, *chunks], imports=imports_of(chunks)), self._verifying)
 
     def _prompts_for_drafter(self) -> list[Entry]:
         if self.limits.drafter != "model":
@@ -254,18 +254,6 @@ class Scheduler:
                 counts.ahead_hits += hit
 
 
-def _imports(requests: Iterable[Request]) -> list[tuple[str, int, list[int]]]:
-    """For each request that came with its prompt's KV: its id, the parcel's first block that it needs, and where to."""
-    imports = []
-    for request in requests:
-        if (first := request.imported_from) is not None:
-            imports.append(
-                (request.id, first, request.target.blocks[first : blocks_for(len(request.submission.prompt))])
-            )
-            request.imported_from = None
-    return imports
-
-
 def _share(waiting: list[Request], count: int, own_jobs: list[Ticket], others_jobs: list[Ticket]) -> list[Request]:
     """What a worker takes now. A full half may queue behind its running job; less goes only to an idle worker."""
     if len(waiting) >= count // 2:
@@ -273,12 +261,3 @@ def _share(waiting: list[Request], count: int, own_jobs: list[Ticket], others_jo
     # Three small batches would go round for ever. The two smallest hold at most two thirds: join those.
     coming = sum(each.decoding for each in others_jobs[0].requests) if others_jobs else 0
     return [] if own_jobs or (coming and 3 * (len(waiting) + coming) <= 2 * count) else waiting
-
-
-def _verify_item(request: Request, end: int) -> VerifyItem:
-    """Run the target up to token `end`, and over the proposal if that is the last."""
-    start, last, guesses = request.target.computed, end == len(request.tokens), request.proposal.tokens
-    segment = Segment(request.tokens[start:end] + guesses, start, list(request.target.blocks))
-    labels = request.tokens[start + 1 : end + 1] if request.scoring_prompt else []
-    picks, history = (len(guesses) + 1, request.history()) if last else (0, None)
-    return VerifyItem(segment, request.submission.sampling, picks, history, labels)

@@ -9,12 +9,13 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, ValidationError, field_validator
 from ray import serve
 
-from rayspec.config import Config, build_config, merge, parse_overrides, read_settings
+from rayspec.config import Config, build_config, merge
 from rayspec.connection import Connection
 from rayspec.errors import ConfigError
 from rayspec.launch import Launched, attach, launch
 from rayspec.serve.gate import Gate, digest
 from rayspec.serve.routes import build_routes
+from rayspec.settings_text import parse_overrides, read_settings
 from rayspec.validation import Strict, explain
 
 # Overload is answered by our own gate, with OpenAI's body. Serve's default of 5 would cap the batch.

@@ -4,8 +4,9 @@ from rayspec import ResourceError
 from rayspec.actors.cluster import Node
 from rayspec.actors.memory import Memory, cache_blocks
 from rayspec.actors.topology import Models, plan_topology
-from rayspec.config import build_config, parse_overrides
+from rayspec.config import build_config
 from rayspec.models.description import describe
+from rayspec.settings_text import parse_overrides
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Short simulations with made-up costs."""
 
-from rayspec.config import build_config, parse_overrides
+from rayspec.config import build_config
+from rayspec.settings_text import parse_overrides
 from rayspec.simulation import hardware, report
 from rayspec.simulation.experiment import Load, run_experiment
 from rayspec.simulation.profile import Costs, Guesses, Profile
