@@ -19,7 +19,7 @@ from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster, free_nodes
 from rayspec.actors.group import Loaded
 from rayspec.actors.reservations import sweep
-from rayspec.actors.router import Router
+from rayspec.actors.router import Router, deposit
 from rayspec.actors.topology import Models, Topology, plan_topology
 from rayspec.config import Config, TimeoutsConfig
 from rayspec.errors import ConfigError, RayspecError, ResourceError
@@ -68,9 +68,11 @@ def launch(
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
         options = {} if name is None else names.claim(name, cluster.embedded)
-        options |= {"max_restarts": -1} if owner is Router else {}
         topology = _await_topology(config, pair.models, cluster)
-        actor = ray.remote(owner).options(num_cpus=0, **options).remote(config, topology, pair.vocabulary)
+        arguments: tuple[Any, ...] = config, topology, pair.vocabulary
+        if owner is Router:
+            options, arguments = options | {"max_restarts": -1}, (deposit(*arguments),)
+        actor = ray.remote(owner).options(num_cpus=0, **options).remote(*arguments)
         ownership = undo.enter_context(contextlib.ExitStack())
         ownership.callback(stop, actor)
         result(actor.place.remote(), 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")

@@ -11,7 +11,7 @@ def test_later_layers_override_key_by_key():
     config = build_config(
         {"target": {"model": "a", "threads": 2}}, {"target": "b"}, parse_overrides(["draft.model=none"])
     )
-    assert (config.target_model, config.target.threads, config.draft_model) == ("b", 2, "ngram")
+    assert (config.target_model, config.target.threads, config.draft_model) == ("b", 2, "none")
 
 
 def test_the_default_pair_applies_only_without_a_target():

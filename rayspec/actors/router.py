@@ -10,7 +10,6 @@ import time
 import uuid
 from typing import Any
 
-import ray
 from ray.experimental import internal_kv
 
 from rayspec.actors.group import Loaded
@@ -40,13 +39,22 @@ class _Saved:
     published: tuple[str, bytes] | None = None
 
 
+def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
+    """Large constructor arguments would belong to the driver, and a restart would fail once that has gone."""
+    key = uuid.uuid4().hex
+    internal_kv._internal_kv_put(key, pickle.dumps((config, topology, vocabulary)), namespace=_NAMESPACE)
+    return key
+
+
 class Router:
     """If it dies, Ray starts it again, and it rebuilds its replicas. The requests that it held are lost."""
 
-    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
+    def __init__(self, key: str) -> None:
+        """`key` is from `deposit`."""
+        config, topology, vocabulary = pickle.loads(internal_kv._internal_kv_get(key, namespace=_NAMESPACE))
         self._config, self._topology = config, topology
         self._life = uuid.uuid4().hex
-        self._key = ray.get_runtime_context().get_actor_id() or ""
+        self._keys = key, f"{key}/saved"
         self._dispatcher = Dispatcher(
             config.resolved_routing(first_guess(topology.target)), OnlinePredictor(), time.monotonic
         )
@@ -59,7 +67,7 @@ class Router:
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None
         self._is_published = asyncio.Event()
-        if stored := internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE):
+        if stored := internal_kv._internal_kv_get(self._keys[1], namespace=_NAMESPACE):
             self._resume(pickle.loads(stored))
 
     # Starting and stopping
@@ -85,7 +93,8 @@ class Router:
 
     async def close(self) -> None:
         self._tasks.cancel()
-        internal_kv._internal_kv_del(self._key, namespace=_NAMESPACE)
+        for key in self._keys:
+            internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
         for supervisor in self._supervisors.values():
             supervisor.dismantle()
 
@@ -213,7 +222,7 @@ class Router:
 
     def _save(self) -> None:
         saved = _Saved(self._fleet.blocks, len(self._decoding()), self._published)
-        internal_kv._internal_kv_put(self._key, pickle.dumps(saved), namespace=_NAMESPACE)
+        internal_kv._internal_kv_put(self._keys[1], pickle.dumps(saved), namespace=_NAMESPACE)
 
     def _flush(self) -> None:
         parcels = self._fleet.parcels

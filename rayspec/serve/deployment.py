@@ -21,6 +21,7 @@ from rayspec.validation import Strict, explain
 # Overload is answered by our own gate, with OpenAI's body. Serve's default of 5 would cap the batch.
 _SERVE_REQUEST_LIMIT = 100_000
 _ATTACH_SECONDS = 3600
+DRAIN_SECONDS = 600
 
 
 class ServerOptions(Strict):
@@ -86,7 +87,7 @@ def bind(source: Config | str | Launched, options: ServerOptions) -> Any:
         serve.ingress()(_Server),
         name="rayspec",
         max_ongoing_requests=_SERVE_REQUEST_LIMIT,
-        graceful_shutdown_timeout_s=600,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
         ray_actor_options={"num_cpus": 0},
         logging_config={"enable_access_log": False},
     )

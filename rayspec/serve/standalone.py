@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 import ray
 from ray import serve
@@ -14,7 +15,7 @@ from ray.serve.exceptions import RayServeException
 from rayspec.config import Config
 from rayspec.errors import ResourceError
 from rayspec.launch import launch, stop
-from rayspec.serve.deployment import ServerOptions, bind
+from rayspec.serve.deployment import DRAIN_SECONDS, ServerOptions, bind
 
 logger = logging.getLogger("rayspec")
 
@@ -40,9 +41,18 @@ def run_server(config: Config, address: str | None, host: str, port: int, option
         print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
         try:
             terminated.wait()
+            _drain()
         except KeyboardInterrupt:
             stop(launched.actor)
             raise
+
+
+def _drain() -> None:
+    """`serve.shutdown` would stop the proxy under the running streams. Deleting the application waits for them."""
+    serve.delete("rayspec", _blocking=False)
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while "rayspec" in serve.status().applications and time.monotonic() < deadline:
+        time.sleep(0.25)
 
 
 def _require_free(host: str, port: int) -> None:

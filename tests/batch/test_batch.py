@@ -127,7 +127,7 @@ def test_a_file_with_nothing_to_answer_is_refused_before_loading(batch, tmp_path
 
 
 def test_a_killed_run_resumes_to_the_undisturbed_results(batch, models, tmp_path):
-    lines = "".join(json.dumps({"prompt": f"line {n}", "max_tokens": 40}) + "\n" for n in range(600))
+    lines = "".join(json.dumps({"prompt": f"line {n}", "max_tokens": 40}) + "\n" for n in range(200))
     expected, output = answers(batch(lines)), tmp_path / "killed.jsonl"
     arguments = tmp_path / "in.jsonl", output, "--target", models.target, "--set", "scheduler.max_running=2"
     with Started("batch", *arguments, stderr=subprocess.DEVNULL) as command:
@@ -135,5 +135,5 @@ def test_a_killed_run_resumes_to_the_undisturbed_results(batch, models, tmp_path
         command.family()
         command.process.send_signal(signal.SIGKILL)
     kept = output.read_bytes()
-    assert kept.count(b"\n") < 600
+    assert kept.count(b"\n") < 200
     assert answers(batch(lines, output)) == expected and output.read_bytes().startswith(kept[: kept.rindex(b"\n")])

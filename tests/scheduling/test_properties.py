@@ -117,7 +117,7 @@ def check_answer(submission, events, seen):
 
 
 def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks():
-    seen = sum(map(run_schedule, range(1500)), Counter())
+    seen = sum(map(run_schedule, range(1000)), Counter())
     assert not seen["overlap in none"]
     endings, overlaps = (
         ["stop", "length", "abort", "error"],

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -19,8 +20,10 @@ BIN = Path(sys.executable).parent
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the system hands out, where Ray's own servers could take it first."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(12000))) as server:
+            return server.getsockname()[1]
 
 
 def listening(port):
