@@ -50,11 +50,19 @@ class _Server:
                 source = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
             connection = Connection(source)
             undo.callback(connection.close)
-            self._routes = build_routes(connection, names, Gate(key, source.capacity + max_queued))
+            self._gate = Gate(key, source.capacity + max_queued)
+            self._routes = build_routes(connection, names, self._gate)
             self._undo = undo.pop_all()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._routes
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return once the running ones have been sent. The caller limits the wait."""
+        self._gate.closed = True
+        while self._gate.busy:
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(1)  # for the last bytes to pass the proxy
 
     def __del__(self) -> None:
         if hasattr(self, "_undo"):

@@ -24,6 +24,11 @@ class Gate:
         self._key = key or (digest(local_key) if local_key else None)
         self._max_sequences = max_sequences
         self._sequences = 0
+        self.closed = False
+
+    @property
+    def busy(self) -> bool:
+        return self._sequences > 0
 
     def authenticate(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -41,7 +46,12 @@ class Gate:
                 return bytes(body)
         raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Split the request.", "body_too_large")
 
+    def require_open(self) -> None:
+        if self.closed:
+            raise ApiError(503, "The server is shutting down. Send the request to another.", "shutting_down")
+
     def require_room(self) -> None:
+        self.require_open()
         if self._sequences >= self._max_sequences:
             raise ApiError(429, "The server's queue is full. Try again shortly, or raise --max-queued.", "queue_full")
 

@@ -74,6 +74,7 @@ class _Endpoints:
         return json_response({"object": "list", "data": [*map(self._service.model_card, self._service.names)]})
 
     async def health(self, _: Request) -> Response:
+        self._gate.require_open()
         status = await self._connection.status()
         body = {"status": status.state, "version": __version__, "replicas": [*map(dataclasses.asdict, status.replicas)]}
         return json_response(body | ApiError(503, status.error).body(), 503) if status.error else json_response(body)

@@ -6,10 +6,10 @@ import signal
 import socket
 import sys
 import threading
-import time
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from rayspec.config import Config
@@ -31,28 +31,22 @@ def run_server(config: Config, address: str | None, host: str, port: int, option
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         undo.callback(serve.shutdown)
-        try:
-            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=quiet)
-            serve.run(bind(launched, options), name="rayspec", logging_config=quiet)
-        except (RayServeException, RuntimeError) as error:
-            raise ResourceError(f"Ray Serve did not start on {host}:{port}: {str(error).splitlines()[-1]}") from error
         terminated = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        try:
+            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=quiet)
+            handle = serve.run(bind(launched, options), name="rayspec", logging_config=quiet)
+        except (RayServeException, RuntimeError) as error:
+            raise ResourceError(f"Ray Serve did not start on {host}:{port}: {str(error).splitlines()[-1]}") from error
         print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
         try:
             terminated.wait()
-            _drain()
+            handle.drain.remote().result(timeout_s=DRAIN_SECONDS)  # `serve.shutdown` would cut the running streams
+        except (TimeoutError, RayError) as error:
+            logger.warning("Stopping before every request has finished: %r", error)
         except KeyboardInterrupt:
             stop(launched.actor)
             raise
-
-
-def _drain() -> None:
-    """`serve.shutdown` would stop the proxy under the running streams. Deleting the application waits for them."""
-    serve.delete("rayspec", _blocking=False)
-    deadline = time.monotonic() + DRAIN_SECONDS
-    while "rayspec" in serve.status().applications and time.monotonic() < deadline:
-        time.sleep(0.25)
 
 
 def _require_free(host: str, port: int) -> None:

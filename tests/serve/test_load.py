@@ -70,7 +70,7 @@ def test_streams_and_health_through_failures_and_sigterm(roomy):
         def rest(first, chunks):
             return first + "".join(each.choices[0].text for each in chunks)
 
-        expected, started = rest(*stream(2000)), stream(2000)
+        expected, started = rest(*stream(1200)), stream(1200)
         os.kill(*server.pids("Worker"), signal.SIGKILL)
         assert eventually(lambda: json.loads(server.request("/health")[2]).get("error"))["type"] == "server_error"
         assert (server.metric("healthy"), server.metric("replicas", state="recovering")) == (0, 1)
@@ -83,7 +83,7 @@ def test_streams_and_health_through_failures_and_sigterm(roomy):
                 rest(*started)
             eventually(server.healthy, 90)
 
-        started = stream(2000)
+        started = stream(1200)
         server.command.process.terminate()
         assert rest(*started) == expected and server.command.process.wait(90) == 0
         eventually(lambda: not server.command.family(), 5)

@@ -22,7 +22,10 @@ BIN = Path(sys.executable).parent
 def free_port():
     """Below the range that the system hands out, where Ray's own servers could take it first."""
     while True:
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(12000))) as server:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(12000))) as server,
+        ):
             return server.getsockname()[1]
 
 
