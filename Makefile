@@ -6,10 +6,12 @@ BIN := .venv/bin
 setup: .venv/installed
 
 # torch goes first and alone, so that a wheel that pip can find locally wins over a download.
+# Bytecode is compiled here, on every core: pip would use one, and PYTHONDONTWRITEBYTECODE would leave it to each start.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c constraints.txt torch
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 demo: setup

@@ -19,7 +19,7 @@ from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster, free_nodes
 from rayspec.actors.group import Loaded
 from rayspec.actors.reservations import sweep
-from rayspec.actors.router import Router, deposit
+from rayspec.actors.router import ROUTER_OPTIONS, Router, deposit
 from rayspec.actors.topology import Models, Topology, plan_topology
 from rayspec.config import Config, TimeoutsConfig
 from rayspec.errors import ConfigError, RayspecError, ResourceError
@@ -71,7 +71,7 @@ def launch(
         topology = _await_topology(config, pair.models, cluster)
         arguments: tuple[Any, ...] = config, topology, pair.vocabulary
         if owner is Router:
-            options, arguments = options | {"max_restarts": -1}, (deposit(*arguments),)
+            options, arguments = options | ROUTER_OPTIONS, (deposit(*arguments),)
         actor = ray.remote(owner).options(num_cpus=0, **options).remote(*arguments)
         ownership = undo.enter_context(contextlib.ExitStack())
         ownership.callback(stop, actor)

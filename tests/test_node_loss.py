@@ -12,6 +12,8 @@ def test_streams_go_on_when_a_node_is_removed_and_its_replica_returns_on_a_new_o
         nodes({"num_cpus": 0}, {"num_cpus": 1}, {"num_cpus": 1}) as (cluster, started),
         Engine(models.target, replicas=2, **SETTINGS) as engine,
     ):
+        router = ray._private.state.actors(engine._connection.launched.actor._actor_id.hex())
+        assert router["Address"]["NodeID"] == started[0].node_id
         ranks = [ray.get(each.workers.remote())[0][0] for each in engine._connection.ask("coordinators").values()]
         assert {ray.get(rank.seat.remote())[0] for rank in ranks} == {node.node_id for node in started[1:]}
         outputs = disturbed(engine, lambda: cluster.remove_node(started[1], allow_graceful=False), "prompt")

@@ -26,6 +26,8 @@ from rayspec.scheduling.routing.dispatcher import Dispatcher
 from rayspec.scheduling.routing.online import OnlinePredictor
 from rayspec.scheduling.timeline import Interval
 
+# It lives on the head, the one node whose loss nothing survives in any case.
+ROUTER_OPTIONS = {"max_restarts": -1, "resources": {"node:__internal_head__": 0.001}}
 _PATROL_SECONDS = 1.0
 _NAMESPACE = "rayspec"
 

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from rayspec.api.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+_DISCARDED_BYTES = 4 * MAX_BODY_BYTES
 
 
 def digest(key: str) -> bytes:
@@ -36,15 +37,20 @@ class Gate:
             raise ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
 
     async def read(self, request: Request) -> bytes:
-        declared, body = request.headers.get("content-length", ""), bytearray()
-        if not declared.isdigit() or int(declared) <= MAX_BODY_BYTES:
+        """A body that is too large is read on, up to a point: a client that is still sending would miss the answer."""
+        declared, body, size = request.headers.get("content-length", ""), bytearray(), 0
+        if declared.isdigit() and int(declared) > _DISCARDED_BYTES:
+            size = int(declared)
+        else:
             async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
+                size += len(part)
+                if size > _DISCARDED_BYTES:
                     break
-            else:
-                return bytes(body)
-        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Split the request.", "body_too_large")
+                body += part if size <= MAX_BODY_BYTES else b""
+        if size > MAX_BODY_BYTES:
+            message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Split the request."
+            raise ApiError(413, message, "body_too_large")
+        return bytes(body)
 
     def require_open(self) -> None:
         if self.closed:
