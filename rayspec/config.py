@@ -17,6 +17,8 @@ from pydantic import (
 )
 
 from rayspec.errors import ConfigError
+from rayspec.protocol import Guidance
+from rayspec.reward.function import RewardFunction
 from rayspec.scheduling.costs import PassCost
 from rayspec.scheduling.policies.policy import Speculation
 from rayspec.scheduling.residency import Limits
@@ -104,8 +106,30 @@ class AutoscalingConfig(Strict):
 
 
 class RewardConfig(Strict):
-    model: None = None
-    threshold: float = 0.7
+    model: Name | None = None  # a process reward model, or target
+    function: Name | RewardFunction | None = None
+    threshold: NonNegativeFloat = 0.7
+    delimiter: Name = "\n\n"
+    longest_step: PositiveInt = 256
+
+    @model_validator(mode="after")
+    def _one_reward(self) -> Self:
+        if self.model and self.function:
+            raise ValueError("give either model or function.")
+        if not self.on and (unused := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"{min(unused)} needs a reward. Name reward.model or reward.function, or remove it.")
+        return self
+
+    @property
+    def on(self) -> bool:
+        return self.model is not None or self.function is not None
+
+    @property
+    def has_actor(self) -> bool:
+        return self.on and self.model != "target"
+
+    def guidance(self) -> Guidance | None:
+        return Guidance(self.threshold, self.delimiter, self.longest_step) if self.on else None
 
 
 class Config(Strict):
@@ -148,6 +172,19 @@ class Config(Strict):
             )
         if not self.has_draft_model and speculation.lookup == (draft == "none"):
             raise ValueError(f"speculation.lookup contradicts draft.model={draft}. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _reward_is_possible(self) -> Self:
+        if self.reward.on and not self.has_draft_model:
+            raise ValueError("Reward-guided decoding needs a draft model to write the steps. Name one in draft.model.")
+        obstacles = {
+            "speculation.overlap": self.speculation.overlaps,
+            "prefill_replicas": self.prefill_replicas,
+            "routing.predictor": self.routing.predictor,
+        }
+        for key in (key for key, present in obstacles.items() if present and self.reward.on):
+            raise ValueError(f"{key} does not work with reward-guided decoding. Remove it, or the reward.")
         return self
 
     @model_validator(mode="after")
@@ -239,5 +276,5 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 value = os.fspath(value)
             elif isinstance(value, Mapping):
                 value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
-            merged[key] = copy.copy(value)
+            merged[key] = value if callable(value) else copy.copy(value)
     return merged

@@ -14,7 +14,7 @@ from rayspec.errors import EngineError, RequestError
 from rayspec.launch import Launched, attach, launch, stop
 from rayspec.outputs import Output, gather
 from rayspec.params import SamplingParams
-from rayspec.prompts import Conversation, Prompt, is_conversation
+from rayspec.prompts import Conversation, Prompt, is_conversation, require_conversation
 from rayspec.protocol import Submission
 from rayspec.settings_text import read_settings
 
@@ -68,7 +68,7 @@ class Engine:
 
     def chat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         """Answer one conversation or many, through the model's chat template."""
-        return self.generate(self._chat_prompts(messages), params)
+        return self.generate(_conversations(messages), params)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
         """Yield the answer to a text, token ids or a conversation in pieces. Closing the iterator aborts it."""
@@ -79,7 +79,7 @@ class Engine:
         return gather(len(submissions), [each async for each in self._connection.apieces(submissions)])
 
     async def achat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
-        return await self.agenerate(self._chat_prompts(messages), params)
+        return await self.agenerate(_conversations(messages), params)
 
     async def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Output, None]:
         async with contextlib.aclosing(self._connection.apieces(self._submissions([prompt], params))) as pieces:
@@ -122,10 +122,6 @@ class Engine:
         undo.callback(self._connection.close)
         self._finalizer = weakref.finalize(self, undo.pop_all().close)
 
-    def _chat_prompts(self, messages: Any) -> list[list[int]]:
-        many = isinstance(messages, Iterable) and not is_conversation(messages)
-        return [self._encoder.encode_chat(each) for each in (messages if many else [messages])]
-
     def _submissions(self, prompts: Any, params: Params) -> list[Submission]:
         prompts = (
             [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
@@ -135,4 +131,9 @@ class Engine:
         each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"Give one SamplingParams, or a list with one for each of the {len(prompts)} prompts.")
-        return [self._encoder.submission(self._encoder.encode(p), one) for p, one in zip(prompts, each, strict=True)]
+        return [self._encoder.submission(self._encoder.encode(p), one, p) for p, one in zip(prompts, each, strict=True)]
+
+
+def _conversations(messages: Any) -> list[Conversation]:
+    many = isinstance(messages, Iterable) and not is_conversation(messages)
+    return [*map(require_conversation, messages if many else [messages])]

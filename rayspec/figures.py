@@ -1,12 +1,15 @@
 """Statistics, tables and plots for the commands that report measurements."""
 
 import math
+import platform
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy
+import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -28,6 +31,14 @@ def half_width(values: Sequence[float]) -> float | None:
         return None
     factor = _STUDENT_95[freedom - 1] if freedom <= len(_STUDENT_95) else 1.96 + 2.7 / freedom
     return factor * statistics.stdev(values) / math.sqrt(len(values))
+
+
+def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% interval of a proportion. It holds near zero too."""
+    z, share = 1.96, successes / trials
+    centre, spread = share + z**2 / (2 * trials), z * math.sqrt(share * (1 - share) / trials + z**2 / (4 * trials**2))
+    low, high = ((centre + sign * spread) / (1 + z**2 / trials) for sign in (-1, 1))
+    return max(0.0, low), min(1.0, high)
 
 
 def latency_figures(answers: Sequence[tuple[int, float]]) -> dict[str, float]:
@@ -62,3 +73,11 @@ def save_plot(figure: Any, path: Path, mark: str) -> None:
 
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, dpi=110, metadata={"Title": mark})
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
+    name, family = (re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE) for key in ("model name", "cpu family"))
+    vectors = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
+    details = [f"family {family[1]}"] if family else []
+    return ", ".join([name[1] if name else platform.processor(), *details, vectors, f"{psutil.cpu_count()} cores"])

@@ -77,7 +77,7 @@ def launch(
         ownership.callback(stop, actor)
         result(actor.place.remote(), 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")
     if cluster.embedded:  # on a real cluster each node fetches for itself, and the driver needs no weights
-        for spec in filter(None, (pair.models.target, pair.models.draft)):
+        for spec in filter(None, (pair.models.target, pair.models.draft, pair.models.reward)):
             weight_files(spec.source, spec.revision, progress=progress)
     with _stage("Loading the weights", progress):
         loaded: Loaded = result(actor.load.remote(), config.timeouts.load + config.timeouts.job, "loading")
@@ -87,7 +87,9 @@ def launch(
         drafter = f"drafter {config.draft_model}" if config.draft_model != "none" else "no drafter"
         where = f"{topology.target.device}, {loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens"
         print(f"Ready: {config.target_model} with {drafter} ({where})", file=sys.stderr)
-    encoder = PromptEncoder(pair.tokenizer, pair.models.vocab_size, pair.vocabulary, loaded.max_model_len)
+    encoder = PromptEncoder(
+        pair.tokenizer, pair.models.vocab_size, pair.vocabulary, loaded.max_model_len, config.reward.guidance()
+    )
     launched = Launched(
         actor,
         encoder,

@@ -19,6 +19,7 @@ class Output:
     prompt_token_ids: list[int]
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
+    lossy: bool = False  # reward-guided, and so not the target's own answer
 
 
 def piece_of(submission: Submission, event: Event) -> Output:
@@ -33,6 +34,7 @@ def piece_of(submission: Submission, event: Event) -> Output:
         submission.prompt,
         event.logprobs,
         event.prompt_logprobs,
+        submission.guidance is not None,
     )
 
 
@@ -47,6 +49,7 @@ def join(pieces: Sequence[Output]) -> Output:
         last.prompt_token_ids,
         None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
         first.prompt_logprobs,
+        first.lossy,
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, ValidationError, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, ValidationError, field_validator, model_validator
 
 from rayspec.errors import RequestError
 from rayspec.validation import Strict, explain
@@ -59,6 +59,7 @@ class SamplingParams(Strict):
     skip_special_tokens: bool = True
     logprobs: _Top | None = None
     prompt_logprobs: _Top | None = None
+    reward_threshold: NonNegativeFloat | None = None
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 

@@ -1,5 +1,6 @@
 """Turns prompts and sampling parameters into checked submissions."""
 
+import dataclasses
 import numbers
 import secrets
 import uuid
@@ -10,7 +11,7 @@ from typing import Any
 from rayspec.errors import RequestError
 from rayspec.grammar import compile_grammar
 from rayspec.params import SamplingParams
-from rayspec.protocol import Sampling, Submission, Vocabulary
+from rayspec.protocol import Guidance, Sampling, Submission, Vocabulary
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
@@ -24,6 +25,7 @@ class PromptEncoder:
     vocab_size: int
     vocabulary: Vocabulary
     max_model_len: int
+    guidance: Guidance | None = None  # the engine's `reward` settings
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -39,8 +41,7 @@ class PromptEncoder:
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_chat(self, messages: Conversation, /, **template_options: Any) -> list[int]:
-        if not is_conversation(messages) or not all(isinstance(message.get("role"), str) for message in messages):
-            raise RequestError('A chat is a non-empty list of messages like {"role": "user", "content": "Hello"}.')
+        require_conversation(messages)
         if not self.tokenizer.chat_template:
             raise RequestError("This model has no chat template. Give it a plain prompt (on the command line: --raw).")
         options = {"add_generation_prompt": True} | template_options | {"tokenize": False}
@@ -51,7 +52,8 @@ class PromptEncoder:
             raise RequestError(f"The model's chat template refused these messages: {error}") from error
         return self.encode_text(text, add_special_tokens=False)
 
-    def submission(self, prompt: list[int], params: SamplingParams) -> Submission:
+    def submission(self, prompt: list[int], params: SamplingParams, source: Prompt | None = None) -> Submission:
+        """`source` is what the tokens were made from."""
         room = self.max_model_len - len(prompt)
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
@@ -99,7 +101,24 @@ class PromptEncoder:
             skip_special_tokens=params.skip_special_tokens,
             priority=params.priority,
             cache_salt=params.cache_salt,
+            guidance=self._guidance(params, source or prompt),
         )
+
+    def _guidance(self, params: SamplingParams, source: Any) -> Guidance | None:
+        """No reward is above 1, so such a threshold leaves the target alone, which is exact decoding."""
+        asked = params.reward_threshold
+        if self.guidance is None and asked is not None:
+            raise RequestError("reward_threshold: this engine has no reward. Start it with reward.model, or remove it.")
+        if self.guidance is None or (threshold := self.guidance.threshold if asked is None else asked) > 1:
+            return None
+        if params.logprobs is not None or params.prompt_logprobs is not None:
+            raise RequestError(
+                "A reward-guided answer has no logprobs of the target. Remove them, or set reward_threshold=2."
+            )
+        if is_conversation(source):
+            source = content_of(next((each for each in reversed(source) if each["role"] == "user"), source[-1]))
+        problem = source if isinstance(source, str) else self.tokenizer.decode(source, skip_special_tokens=True)
+        return dataclasses.replace(self.guidance, threshold=threshold, problem=problem)
 
     def _spellings(self, words: Iterable[str]) -> list[list[int]]:
         """Each word's tokens at the start of a text, and after a space unless the space is a token itself."""
@@ -117,6 +136,12 @@ class PromptEncoder:
 
 def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and all(isinstance(each, Mapping) for each in prompt)
+
+
+def require_conversation(messages: Any) -> Conversation:
+    if not is_conversation(messages) or not all(isinstance(message.get("role"), str) for message in messages):
+        raise RequestError('A chat is a non-empty list of messages like {"role": "user", "content": "Hello"}.')
+    return messages
 
 
 def content_of(message: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The configurations that one benchmark or simulation compares."""
+"""The configurations that one benchmark, evaluation or simulation compares."""
 
 import shlex
 from dataclasses import dataclass
@@ -6,33 +6,48 @@ from typing import Any
 
 from rayspec.config import Config, build_config
 from rayspec.errors import ConfigError
+from rayspec.params import SamplingParams
 from rayspec.settings_text import parse_overrides
+
+_TUNABLE: Any = {"speculation": True, "routing": {"policy"}, "reward": {"threshold"}}  # on a running engine
 
 
 @dataclass(slots=True, frozen=True)
 class Variant:
+    """An engine to start."""
+
     name: str
-    config: Config | None = None  # an engine to start, or else
-    url: str | None = None  # a server that is already running
+    config: Config
 
     @property
     def host(self) -> str:
         """Equal for variants that can take turns on the same loaded models."""
-        if self.config is None:
-            return str(self.url)
         moves_drafter = self.config.speculation.overlaps and self.config.draft.placement == "auto"
-        return f"{self.config.model_dump_json(exclude={'speculation': True, 'routing': {'policy'}})} {moves_drafter}"
+        return f"{self.config.model_dump_json(exclude=_TUNABLE)} {moves_drafter}"
+
+    def params(self, common: SamplingParams) -> SamplingParams:
+        """With the one setting that goes by request."""
+        reward = self.config.reward
+        return common.model_copy(update={"reward_threshold": reward.threshold}) if reward.on else common
 
 
-def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
+@dataclass(slots=True, frozen=True)
+class Server:
+    """An OpenAI-compatible one that is already running."""
+
+    name: str
+    host: str  # its URL
+
+
+def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant | Server]:
     """Each text is `NAME`, `NAME: key=value ...` or `NAME: URL`."""
-    variants: list[Variant] = []
+    variants: list[Variant | Server] = []
     for text in texts:
         name, _, rest = (part.strip() for part in text.partition(":"))
         if not name or "=" in name or rest.startswith("//") or name in (variant.name for variant in variants):
             raise ConfigError(f"The variant {text!r} needs a name of its own. Write it like 'plain: draft.model=none'.")
         if rest.startswith(("http://", "https://")):
-            variants.append(Variant(name, url=rest.rstrip("/").removesuffix("/v1")))
+            variants.append(Server(name, rest.rstrip("/").removesuffix("/v1")))
             continue
         try:
             words = shlex.split(rest)
@@ -40,3 +55,12 @@ def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
             raise ConfigError(f"Cannot read the variant {text!r}: {error}.") from None
         variants.append(Variant(name, build_config(base, parse_overrides(words))))
     return variants
+
+
+def engine_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
+    variants = parse_variants(texts, base)
+    for server in (each for each in variants if not isinstance(each, Variant)):
+        raise ConfigError(
+            f"The variant {server.name} is not a rayspec engine, which this command needs. Give settings."
+        )
+    return [each for each in variants if isinstance(each, Variant)]

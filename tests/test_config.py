@@ -30,6 +30,8 @@ def test_the_default_pair_applies_only_without_a_target():
         ("target.tensor_parallel=0", "greater than 0"),
         ("speculation.length=yes", "true and false are not allowed"),
         ("speculation.length", "Write it like"),
+        ("reward.threshold=0.5", "threshold needs a reward"),
+        ("reward={model: target, function: a}", "either model or function"),
     ],
 )
 def test_a_wrong_setting_says_what_to_change(setting, message):
@@ -74,3 +76,9 @@ def test_an_ambiguous_file_is_refused(tmp_path, content, message):
 def test_wrong_sampling_parameters_are_named(values, message):
     with pytest.raises(RequestError, match=message):
         SamplingParams(**values)
+
+
+@pytest.mark.parametrize("setting", ["draft.model=ngram", "speculation.overlap=ahead", "prefill_replicas=1"])
+def test_a_reward_refuses_what_it_cannot_work_with(setting):
+    with pytest.raises(ConfigError, match="eward-guided decoding"):
+        build_config(parse_overrides(["reward.model=target", setting]))

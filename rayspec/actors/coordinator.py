@@ -1,6 +1,7 @@
 """The actor that drives one replica: it sends the scheduler's jobs to the workers, and keeps the news."""
 
 import asyncio
+import functools
 import os
 import time
 from collections import deque
@@ -22,6 +23,7 @@ from rayspec.errors import RayspecError
 from rayspec.protocol import DraftJob, Event, Stats, Submission, Vocabulary, decode, encode
 from rayspec.roofline import first_guess
 from rayspec.scheduling.policies.policy import Speculation
+from rayspec.scheduling.rsd import GuidedScheduler, Scoring
 from rayspec.scheduling.scheduler import Scheduler, Ticket
 from rayspec.scheduling.speculator import Speculator, possible_overlaps
 from rayspec.scheduling.timeline import Interval
@@ -72,8 +74,12 @@ class Coordinator:
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
         limits = config.limits(topology.target.device, blocks, *positions, topology.drafter, topology.predictor)
         costs = first_guess(topology.target), first_guess(topology.draft) if topology.draft else None
-        overlaps = possible_overlaps(topology.draft_bundle is not None, limits.drafter)
-        self._scheduler = Scheduler(limits, Speculator(config.resolved_speculation(), *costs, overlaps), time.monotonic)
+        overlaps = possible_overlaps(topology.draft_bundle is not None and not config.reward.on, limits.drafter)
+        speculator = Speculator(config.resolved_speculation(), *costs, overlaps)
+        self._scheduler = Scheduler(limits, speculator, time.monotonic)
+        if config.reward.on:
+            text = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
+            self._scheduler = GuidedScheduler(limits, speculator, time.monotonic, text, not config.reward.has_actor)
         self._tasks.spawn(self._patrol())
         return loaded
 
@@ -132,7 +138,17 @@ class Coordinator:
         for ticket in [] if self._failure else self._scheduler.next_jobs():
             unpacking = self._parcels.unpack(ticket)
             self._tasks.spawn(self._finish(ticket, self._group.send(ticket.job) + unpacking, self._time_limit(ticket)))
+        if isinstance(self._scheduler, GuidedScheduler) and (scoring := self._scheduler.next_scoring()):
+            self._tasks.spawn(self._score(self._scheduler, scoring))
         self._news.post(events)
+
+    async def _score(self, scheduler: GuidedScheduler, scoring: Scoring) -> None:
+        try:
+            scores = await self._group.score(scoring.items)
+        except RayspecError as error:
+            self._break(Failure(str(error), [request.id for request in scoring.requests]))
+        else:
+            self._advance(scheduler.complete_scoring(scoring, scores))
 
     def _time_limit(self, ticket: Ticket) -> float:
         """It allows for long prompts, and for the jobs ahead in the queue."""
@@ -147,7 +163,8 @@ class Coordinator:
         try:
             reply = await self._group.receive(calls, seconds)
         except RayspecError as error:
-            if isinstance(ticket.job, DraftJob) and (self._topology.draft_bundle or not isinstance(error, WorkerLost)):
+            dispensable = isinstance(ticket.job, DraftJob) and not self._config.reward.on
+            if dispensable and (self._topology.draft_bundle or not isinstance(error, WorkerLost)):
                 self._lose_drafter(str(error))
                 self._advance(self._scheduler.fail(ticket, str(error)))
             else:
@@ -186,7 +203,9 @@ class Coordinator:
         return None
 
     def _lose_drafter(self, cause: str) -> None:
-        if not self._draft_error:
+        if self._config.reward.on:  # going on without it would change the answers
+            self._break(Failure(cause, []))
+        elif not self._draft_error:
             self._draft_error, self._scheduler.speculator.drafter_up = cause, False
             self._tasks.spawn(self._restore_drafter())
 

@@ -1,4 +1,4 @@
-"""One replica's workers: the target's ranks in a placement group, and the drafter."""
+"""One replica's workers: the target's ranks in a placement group, the drafter and a reward."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,18 @@ from rayspec.actors.reservations import reserve
 from rayspec.actors.topology import Topology
 from rayspec.actors.worker import Worker
 from rayspec.config import Config
-from rayspec.protocol import BLOCK_SIZE, DraftJob, Job, Reply, VerifyReply, Vocabulary, decode, encode
+from rayspec.protocol import (
+    BLOCK_SIZE,
+    DraftJob,
+    Job,
+    Reply,
+    RewardItem,
+    Score,
+    VerifyReply,
+    Vocabulary,
+    decode,
+    encode,
+)
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,6 +40,7 @@ class WorkerGroup:
         self.topology = topology
         self.ranks: list[Any] = []
         self.drafter: Any = None
+        self.reward: Any = None
         self.blocks = 0
         self._config = config
         self._vocabulary = vocabulary
@@ -47,6 +59,10 @@ class WorkerGroup:
         self.ranks = await self._start("target", [topology.rank_bundle] * topology.target.ranks, strategy)
         if topology.draft:
             await self._start_drafter()
+        if topology.reward and topology.reward.device == "cuda":
+            (self.reward,) = await self._start("reward", [topology.rank_bundle], "PACK")
+        elif self._config.reward.has_actor:
+            self.reward = _worker(self._reservations["target"], 0, {"CPU": 0})
         if topology.target.device == "cuda":
             seats = await self._ask([each.seat.remote() for each in self.ranks])
             visible = [[gpu for other, gpu in seats if other == node] for node, _ in seats]
@@ -57,6 +73,7 @@ class WorkerGroup:
         await self.start()
         tenants = [(actor, self.topology.target, rank) for rank, actor in enumerate(self.ranks)]
         tenants += [(self.drafter, self.topology.draft, 0)] if self.topology.draft else []
+        tenants += [(self.reward, self.topology.reward, 0)] if self.topology.reward else []
         memories = await self._ask([actor.memory.remote(plan.device) for actor, plan, _ in tenants])
         housed = [(memory, *tenant[1:]) for memory, tenant in zip(memories, tenants, strict=True)]
         self.blocks = cache_blocks(self._config, housed, self.topology.sharing)
@@ -69,6 +86,11 @@ class WorkerGroup:
             actor.load_target.remote(topology.target, self._vocabulary, self.blocks, rank, rendezvous, timeouts.job)
             for rank, actor in enumerate(self.ranks)
         ]
+        if self.reward:
+            reward = self._config.reward
+            calls.append(
+                self.reward.load_reward.remote(topology.reward or reward.function, self.blocks, reward.delimiter)
+            )
         reports = await results(calls + self._load_drafter(), timeouts.load, "loading the models")
         cache_tokens = self.blocks * BLOCK_SIZE
         warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
@@ -95,6 +117,10 @@ class WorkerGroup:
             self.drafter.remember.remote(encode(reply.features))  # ahead of any draft job that needs them
         return reply
 
+    async def score(self, items: list[RewardItem]) -> list[Score]:
+        calls = [self.reward.score.remote(encode(items))]
+        return decode((await results(calls, self._config.timeouts.job, "scoring a step"))[0])
+
     def stop(self) -> None:
         """Removing a placement group kills its actors."""
         while self._reservations:
@@ -113,13 +139,10 @@ class WorkerGroup:
 
     async def _start(self, role: str, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
         reservation = self._reservations[role] = await reserve(bundles, strategy, self._config.timeouts.placement)
-        return [
-            ray.remote(Worker)
-            .options(
-                num_cpus=bundle["CPU"],
-                num_gpus=bundle.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(reservation, index),
-            )
-            .remote()
-            for index, bundle in enumerate(bundles)
-        ]
+        return [_worker(reservation, index, bundle) for index, bundle in enumerate(bundles)]
+
+
+def _worker(reservation: PlacementGroup, index: int, bundle: dict[str, float]) -> Any:
+    strategy = PlacementGroupSchedulingStrategy(reservation, index)
+    options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0), "scheduling_strategy": strategy}
+    return ray.remote(Worker).options(**options).remote()

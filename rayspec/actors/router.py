@@ -10,6 +10,7 @@ import time
 import uuid
 from typing import Any
 
+from ray import cloudpickle
 from ray.experimental import internal_kv
 
 from rayspec.actors.group import Loaded
@@ -44,7 +45,7 @@ class _Saved:
 def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
     """Large constructor arguments would belong to the driver, and a restart would fail once that has gone."""
     key = uuid.uuid4().hex
-    internal_kv._internal_kv_put(key, pickle.dumps((config, topology, vocabulary)), namespace=_NAMESPACE)
+    internal_kv._internal_kv_put(key, cloudpickle.dumps((config, topology, vocabulary)), namespace=_NAMESPACE)
     return key
 
 

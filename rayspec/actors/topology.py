@@ -23,6 +23,7 @@ class Models:
     vocab_size: int  # the ids that both the tokenizer and the target know
     foreign: Vocabulary | None = None  # the drafter's, if its tokenizer is another
     length_head: LengthFile | None = None
+    reward: ModelSpec | None = None
 
 
 @dataclass(slots=True, frozen=True)
@@ -34,6 +35,7 @@ class Topology:
     one_node: bool
     warnings: tuple[str, ...] = ()
     sharing: int = 1  # replicas that may share a node's memory
+    reward: ModelPlan | None = None  # a process reward model; on CPU it shares the first rank's cores
 
     def for_prefill(self) -> "Topology":
         """A prefill replica needs no drafter, but for an EAGLE-3 head's features and predictions."""
@@ -70,7 +72,7 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
             raise ConfigError(
                 "target.threads and draft.threads apply to the CPU. Remove them, or set target.device=cpu."
             )
-        _require("GPUs", replicas * ranks + drafters, gpus, config, dedicated)
+        _require("GPUs", replicas * (ranks + bool(models.reward)) + drafters, gpus, config, dedicated)
     elif target.matmul == "cublas":
         raise ConfigError("target.matmul=cublas needs a GPU. Remove it, or set target.device=cuda.")
     else:
@@ -98,9 +100,13 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
             foreign=models.foreign,
             max_positions=min(positions, models.draft.max_positions),
             ranks=1,
-            int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu"),
+            int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu" and not config.reward.on),
         )
     )
+    reward = models.reward
+    reward_plan = ModelPlan(reward, device, rank_threads, reward.vocab_size, reward.max_positions) if reward else None
+    if config.reward.on:
+        warnings.append("Reward-guided decoding is lossy: the answers are not the target's own.")
     files = {models.length_head.reads: models.length_head.path} if models.length_head else {}
     head = models.draft if models.draft and models.draft.eagle else None
     target_plan = dataclasses.replace(target_plan, head=head, length_head=files.get("target"))
@@ -116,6 +122,7 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
         one_node,
         tuple(warnings),
         _sharing(config, nodes) if device == "cpu" else 1,
+        reward_plan,
     )
     if config.speculation.overlap == "ahead" and topology.drafter != "model":
         raise ConfigError(
@@ -128,7 +135,9 @@ def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:
     """A drafter gets only what the target would not use: on CPU, a core is worth more to the target."""
     ranks, threads = config.target.tensor_parallel, config.target.threads
     if device == "cuda":
-        return sum(math.floor(node.gpus) for node in nodes) >= (ranks + 1) * config.most_replicas
+        return (
+            sum(math.floor(node.gpus) for node in nodes) >= (ranks + 1 + config.reward.has_actor) * config.most_replicas
+        )
     taken = ranks * (_MAX_AUTO_THREADS if threads == "auto" else threads)
     wanted = max(1, taken // 4) if config.draft.threads == "auto" else config.draft.threads
     return _cores_each(config, nodes) >= taken + wanted
@@ -166,6 +175,7 @@ def _threads(config: Config, nodes: list[Node], dedicated: bool) -> tuple[int, i
 def _require(devices: str, needed: int, free: int, config: Config, dedicated: bool) -> None:
     if needed > free:
         actors = f"{config.target.tensor_parallel} target rank(s)" + (" and a dedicated drafter" if dedicated else "")
+        actors += " and a reward model" * (devices == "GPUs" and config.reward.model not in (None, "target"))
         actors += f", in each of {config.replicas} replicas," * (config.replicas > 1)
         fixes = (
             ["add nodes"]

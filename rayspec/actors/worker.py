@@ -1,4 +1,4 @@
-"""The actor that holds a target rank, a drafter, or both.
+"""The actor that holds a target rank, a drafter or both, or a reward.
 
 It is synchronous: an async actor could reorder calls, and so the ranks' collectives. The coordinator
 imports this module too, which is why torch is imported only inside the methods.
@@ -14,6 +14,8 @@ import ray
 from rayspec.actors.memory import Memory, free_host_bytes
 from rayspec.errors import ResourceError
 from rayspec.protocol import Vocabulary, decode, encode
+from rayspec.reward.function import FunctionReward, RewardFunction
+from rayspec.reward.interface import Reward
 from rayspec.workers.plan import ModelPlan
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ _FETCH_SECONDS = 10
 class Worker:
     _verifier: "Verifier"
     _drafter: "Drafter"
+    _reward: Reward
 
     def __init__(self) -> None:
         self._eagle: Any = None  # the drafter, if it is an EAGLE-3 head
@@ -88,6 +91,22 @@ class Worker:
             self._eagle = self._drafter
             self._paged.append(self._eagle.features)
         return kernels.name, warnings
+
+    def load_reward(
+        self, source: ModelPlan | RewardFunction | str, blocks: int, delimiter: str
+    ) -> tuple[str, list[str]]:
+        if not isinstance(source, ModelPlan):
+            self._reward = FunctionReward(source)
+            return "", []
+        from rayspec.reward.model import ModelReward
+        from rayspec.workers.loading import kernels_for
+
+        kernels, warnings = kernels_for(source, 0)
+        self._reward = ModelReward(source, kernels, blocks, delimiter)
+        return kernels.name, warnings
+
+    def score(self, items: bytes) -> bytes:
+        return encode(self._reward.score(decode(items)))
 
     def verify(self, job: bytes) -> bytes:
         reply = self._verifier.verify(decode(job))

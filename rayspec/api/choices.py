@@ -28,6 +28,8 @@ class Choice(ABC):
             choice["prompt_logprobs"] = self._logprobs.for_prompt(piece.prompt_logprobs)
         if piece.finish_reason:
             choice["seed"] = piece.seed
+        if piece.lossy:
+            choice |= {"lossy": True} | ({"drafter_tokens": piece.stats.drafter_tokens} if piece.stats else {})
         self._first = False
         return choice
 

@@ -14,6 +14,7 @@ from rayspec.api.tools import Toolbox
 from rayspec.errors import RequestError
 from rayspec.launch import Launched
 from rayspec.params import SamplingParams
+from rayspec.prompts import Prompt
 from rayspec.protocol import Submission
 
 MAX_SEQUENCES = 4096  # prompts times n
@@ -44,7 +45,7 @@ class Service:
             fields["skip_special_tokens"] = False
         params = self._params({"max_tokens": None} | fields, request.top_logprobs if request.logprobs else None)
         self._refuse_at_a_glance(request, sum(len(str(message.get("content"))) for message in request.messages))
-        submissions = self._submissions(request, toolbox.prompt(), params)
+        submissions = self._submissions(request, request.messages, toolbox.prompt(), params)
         choices: list[Choice] = [
             ChatChoice(request, self._encoder.vocabulary, toolbox.parser(), toolbox.max_calls) for _ in submissions
         ]
@@ -65,7 +66,7 @@ class Service:
         submissions: list[Submission] = []
         choices: list[Choice] = []
         for prompt in prompts:
-            submissions += self._submissions(request, self._tokens(request, prompt), params)
+            submissions += self._submissions(request, prompt, self._tokens(request, prompt), params)
             echo = self._echo(request, prompt, submissions[-1].prompt) if request.echo else None
             choices += [CompletionChoice(request, self._encoder.vocabulary, echo) for _ in range(request.n)]
         return Call(request, model, submissions, choices)
@@ -95,6 +96,7 @@ class Service:
 
     def model_card(self, name: str) -> Json:
         card = {"id": self.model_name(name), "object": "model", "created": self._started, "owned_by": "rayspec"}
+        card |= {"lossy": True} if self._encoder.guidance else {}
         return card | {"root": self._target, "max_model_len": self._encoder.max_model_len}
 
     def model_name(self, asked: str | None) -> str:
@@ -114,12 +116,14 @@ class Service:
             raise RequestError("prompt: give a string, a list of token ids, or a list of either.")
         return prompt
 
-    def _submissions(self, request: requests.Generation, prompt: list[int], params: SamplingParams) -> list[Submission]:
+    def _submissions(
+        self, request: requests.Generation, source: Prompt, prompt: list[int], params: SamplingParams
+    ) -> list[Submission]:
         """One for each choice. Choice i has the seed plus i."""
         context, asked, kept = self._encoder.max_model_len, params.max_tokens, request.truncate_prompt_tokens
         if kept is not None:
             prompt = prompt[max(0, len(prompt) - (kept if kept >= 0 else context - (asked or 1))) :]
-        first = self._encoder.submission(prompt, params)
+        first = self._encoder.submission(prompt, params, source)
         if asked and first.max_tokens < asked:
             raise RequestError(
                 f"This model's maximum context length is {context} tokens, and you asked for {len(prompt)} in the "

@@ -60,10 +60,11 @@ class BatchJob:
 
     @property
     def _run_id(self) -> str:
-        """Equal for runs whose answers belong in one file. The drafter cannot change an answer."""
-        return hashlib.sha256(
-            json.dumps([self.config.target_model, self.defaults], sort_keys=True).encode()
-        ).hexdigest()[:12]
+        """Equal for runs whose answers belong in one file. Only under a reward can the drafter change an answer."""
+        config = self.config
+        lossy = [config.draft_model, config.draft.quantize, config.reward.model_dump()] if config.reward.on else []
+        identity = json.dumps([config.target_model, self.defaults, *lossy], sort_keys=True)
+        return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
     def _survey(self, file: IO[bytes], ledger: Ledger) -> None:
         """Count the lines, and refuse a file of which no line could be answered."""

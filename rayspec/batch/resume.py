@@ -34,7 +34,7 @@ def resume(output: OutputFile, ledger: Ledger, run: str) -> None:
         if result.status == 200 and not known:
             raise _unrelated(output.location, "holds an answer to a line that the input does not have")
         if result.status == 200 and result.run != run:
-            raise _unrelated(output.location, "holds answers from another model or other sampling flags")
+            raise _unrelated(output.location, "holds answers from another model, reward or sampling flags")
         lines, matches = lines + 1, matches + known
         if _stands(result, ledger, run):
             ledger.mark_answered(result.key)

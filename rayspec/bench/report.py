@@ -1,16 +1,12 @@
 """A benchmark's results as JSON and as a table."""
 
-import platform
-import re
 import statistics
-from pathlib import Path
 from typing import Any
 
-import psutil
-
 from rayspec.bench.runner import Cell, Plan
-from rayspec.figures import half_width, latency_figures, print_rows
+from rayspec.figures import cpu_name, half_width, latency_figures, print_rows
 from rayspec.simulation.profile import Profile, fit_profile
+from rayspec.variants import Variant
 from rayspec.version import __version__
 
 FORMAT = "rayspec-bench"
@@ -27,6 +23,7 @@ _COLUMNS = (
     ("tokens a round", "tokens_per_round", "{:.2f}"),
     ("acceptance", "acceptance", "{:.0%}"),
     ("foreseen", "ahead_hit_rate", "{:.0%}"),
+    ("lossy: drafter wrote", "drafter_share", "{:.0%}"),
     ("draft s", "draft_seconds", "{:.1f}"),
     ("target s", "target_seconds", "{:.1f}"),
     ("draft busy", "draft_busy", "{:.0%}"),
@@ -47,12 +44,14 @@ def summarise(plan: Plan, cells: list[Cell]) -> dict[str, Any]:
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "rayspec": __version__,
-        "cpu": _cpu(),
+        "cpu": cpu_name(),
         "prompts": len(plan.prompts),
         "repeats": plan.repeats,
         "rate": plan.rate,
         "sampling": plan.params.model_dump(exclude_unset=True),
-        "variants": {v.name: v.config.model_dump(exclude_unset=True) if v.config else v.url for v in plan.variants},
+        "variants": {
+            v.name: v.config.model_dump(exclude_unset=True) if isinstance(v, Variant) else v.host for v in plan.variants
+        },
         "results": [_row(cell, firsts[cell.concurrency]) | (_latencies(cell) if plan.rate else {}) for cell in cells],
     }
 
@@ -69,12 +68,12 @@ def print_table(summary: dict[str, Any]) -> None:
 def profile(cells: list[Cell]) -> Profile:
     topology = next(cell.topology for cell in cells if cell.topology)
     timeline = [interval for cell in cells for interval in cell.timeline]
-    return fit_profile(timeline, topology.target, topology.draft, topology.draft_bundle is not None, _cpu())
+    return fit_profile(timeline, topology.target, topology.draft, topology.draft_bundle is not None, cpu_name())
 
 
 def _row(cell: Cell, first: Cell) -> dict[str, Any]:
     stats = [answer.stats for answer in cell.answers]
-    ours = cell.variant.config
+    ours = cell.variant.config if isinstance(cell.variant, Variant) else None
     device_seconds = cell.seconds * (ours.replicas + ours.prefill_replicas if ours else 1)
     return {
         "variant": cell.variant.name,
@@ -91,6 +90,9 @@ def _row(cell: Cell, first: Cell) -> dict[str, Any]:
         ),
         "acceptance": _ratio(sum(each.accepted_tokens for each in stats), sum(each.drafted_tokens for each in stats)),
         "ahead_hit_rate": _ratio(sum(each.ahead_hits for each in stats), sum(each.ahead_rounds for each in stats)),
+        "drafter_share": _ratio(
+            sum(each.drafter_tokens for each in stats), sum(each.generated_tokens for each in stats if each.steps)
+        ),
         "lengths": [[each.prompt_tokens, each.generated_tokens] for each in stats],
         "draft_seconds": cell.busy_seconds("drafter") if ours else None,
         "target_seconds": cell.busy_seconds("target") if ours else None,
@@ -122,11 +124,3 @@ def _throughput(cell: Cell) -> float:
 
 def _ratio(above: float | None, below: float | None) -> float | None:
     return above / below if above is not None and below else None
-
-
-def _cpu() -> str:
-    info = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
-    name, family = (re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE) for key in ("model name", "cpu family"))
-    vectors = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
-    details = [f"family {family[1]}"] if family else []
-    return ", ".join([name[1] if name else platform.processor(), *details, vectors, f"{psutil.cpu_count()} cores"])

@@ -15,12 +15,12 @@ from rayspec.engine import Engine
 from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation
 from rayspec.scheduling.timeline import Interval
-from rayspec.variants import Variant
+from rayspec.variants import Server, Variant
 
 
 @dataclass(slots=True, frozen=True)
 class Plan:
-    variants: list[Variant]
+    variants: list[Variant | Server]
     prompts: list[Conversation]
     concurrencies: list[int]
     params: SamplingParams
@@ -34,7 +34,7 @@ class Plan:
 class Cell:
     """Everything measured for one variant at one concurrency."""
 
-    variant: Variant
+    variant: Variant | Server
     concurrency: int
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
@@ -63,9 +63,9 @@ def run(plan: Plan) -> list[Cell]:
     return cells
 
 
-def _start(variant: Variant, plan: Plan, stack: contextlib.ExitStack) -> Subject:
-    subject: Subject = ServerSubject(str(variant.url))
-    if variant.config:
+def _start(variant: Variant | Server, plan: Plan, stack: contextlib.ExitStack) -> Subject:
+    subject: Subject = ServerSubject(variant.host)
+    if isinstance(variant, Variant):
         settings = variant.config.model_dump(exclude_unset=True)
         subject = EngineSubject(stack.enter_context(Engine(address=plan.address, **settings)))
     asyncio.run(subject.answer([{"role": "user", "content": "Count to ten."}], SamplingParams(max_tokens=8)))  # warm up
@@ -75,6 +75,9 @@ def _start(variant: Variant, plan: Plan, stack: contextlib.ExitStack) -> Subject
 def _measure(subject: Subject, cell: Cell, prompts: list[Conversation], plan: Plan, turn: int) -> None:
     """With a rate, each turn has an order and arrival times of its own, the same for every variant."""
     random, params = Random(turn), plan.params
+    if isinstance(cell.variant, Variant) and isinstance(subject, EngineSubject):
+        params = cell.variant.params(params)
+        subject.retune(cell.variant.config)
     prompts = random.sample(prompts, len(prompts)) if plan.rate else prompts
     arrivals = list(itertools.accumulate(random.expovariate(plan.rate) if plan.rate else 0 for _ in prompts))
 
@@ -88,7 +91,6 @@ def _measure(subject: Subject, cell: Cell, prompts: list[Conversation], plan: Pl
 
         return await asyncio.gather(*map(one, prompts, arrivals))
 
-    subject.select(cell.variant)
     subject.timeline()
     began = time.perf_counter()
     cell.turns.append(asyncio.run(send_all()))

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import aiohttp
 
 from rayspec.actors.topology import Topology
+from rayspec.config import Config
 from rayspec.engine import Engine
 from rayspec.errors import EngineError
 from rayspec.outputs import join
@@ -16,7 +17,6 @@ from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation
 from rayspec.protocol import Stats
 from rayspec.scheduling.timeline import Interval
-from rayspec.variants import Variant
 
 _TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=600)
 
@@ -30,8 +30,6 @@ class Answer:
 class Subject(Protocol):
     topology: Topology | None
 
-    def select(self, variant: Variant) -> None: ...
-
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer: ...
 
     def timeline(self) -> list[Interval]:
@@ -43,9 +41,8 @@ class EngineSubject:
         self._engine = engine
         self.topology: Topology | None = engine._connection.launched.topology
 
-    def select(self, variant: Variant) -> None:
-        if variant.config:
-            self._engine._connection.ask("retune", variant.config)
+    def retune(self, config: Config) -> None:
+        self._engine._connection.ask("retune", config)
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         output = join([piece async for piece in self._engine.astream(messages, params)])
@@ -62,9 +59,6 @@ class ServerSubject:
         self._url = url
         self.topology: Topology | None = None
         self._model: str | None = None
-
-    def select(self, variant: Variant) -> None:
-        pass
 
     def timeline(self) -> list[Interval]:
         return []

@@ -45,7 +45,7 @@ def bench(
     from rayspec.params import SamplingParams
     from rayspec.simulation.profile import PROFILE_FORMAT
     from rayspec.trace import TRACE_FORMAT, write_trace
-    from rayspec.variants import parse_variants
+    from rayspec.variants import Variant, parse_variants
     from rayspec.workload import read_prompts
 
     for path, mark in (output, report.FORMAT), (trace, TRACE_FORMAT), (profile, PROFILE_FORMAT):
@@ -66,7 +66,7 @@ def bench(
     )
     if max(plan.concurrencies) > len(plan.prompts):
         raise ConfigError(f"{len(plan.prompts)} prompts cannot fill --concurrency {concurrency}. Give more prompts.")
-    if profile and len({variant.host for variant in plan.variants if variant.config}) != 1:
+    if profile and len({variant.host for variant in plan.variants if isinstance(variant, Variant)}) != 1:
         raise ConfigError("A profile describes one engine. Give variants that differ only under `speculation`.")
     cells = runner.run(plan)
     summary = report.summarise(plan, cells)

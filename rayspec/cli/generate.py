@@ -42,7 +42,9 @@ def generate(
             if not as_json:
                 print(output.text, end="\n" if output.stats else "", flush=True)
             if output.stats and as_json:
-                fields = {name: getattr(output, name) for name in ("text", "token_ids", "finish_reason", "seed")}
+                fields = {
+                    name: getattr(output, name) for name in ("text", "token_ids", "finish_reason", "seed", "lossy")
+                }
                 print(json.dumps(fields | {"stats": _as_dict(output.stats)}), flush=True)
             elif output.stats:
                 print(_summary(output.stats) + (f", seed {output.seed}" if temperature else ""), file=sys.stderr)
@@ -54,6 +56,11 @@ def _as_dict(stats: "Stats") -> dict[str, float]:
 
 
 def _summary(stats: "Stats") -> str:
+    if stats.steps:
+        return (
+            f"{stats.generated_tokens} tokens, {stats.tokens_per_second:.1f} tokens a second; "
+            f"lossy: the drafter wrote {stats.drafter_tokens} of them"
+        )
     return (
         f"{stats.generated_tokens} tokens, {stats.tokens_per_second:.1f} tokens a second, "
         f"acceptance {stats.acceptance:.0%} ({stats.accepted_tokens} of {stats.drafted_tokens} drafted), "

@@ -9,6 +9,7 @@ import typer
 
 from rayspec.cli.batch import batch
 from rayspec.cli.bench import bench
+from rayspec.cli.evaluate import evaluate
 from rayspec.cli.generate import generate
 from rayspec.cli.serve import serve
 from rayspec.cli.simulate import simulate
@@ -20,6 +21,7 @@ from rayspec.version import __version__
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, batch, serve, bench, simulate, train, soak):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def _print_version(wanted: bool) -> None:

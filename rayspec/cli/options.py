@@ -24,19 +24,21 @@ ServedNames = Annotated[
 ]
 
 
+def layered(file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None) -> dict[str, Any]:
+    """The file, then --target and --draft, then --set. A variant may still complete them, so they are unchecked."""
+    from rayspec.config import merge, model_settings
+    from rayspec.settings_text import parse_overrides, read_settings
+
+    return merge(read_settings(file) if file else {}, model_settings(target, draft), parse_overrides(overrides or []))
+
+
 def settings_from(
     file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None, trace: Path | None = None
 ) -> dict[str, Any]:
-    """Checked settings: the file, then --target and --draft, then --set."""
-    from rayspec.config import build_config, merge, model_settings
-    from rayspec.settings_text import parse_overrides, read_settings
+    """Checked settings."""
+    from rayspec.config import build_config
 
-    settings = merge(
-        read_settings(file) if file else {},
-        model_settings(target, draft),
-        parse_overrides(overrides or []),
-        {"trace": trace} if trace else {},
-    )
+    settings = layered(file, target, draft, overrides) | ({"trace": str(trace)} if trace else {})
     build_config(settings)
     return settings
 

@@ -51,7 +51,7 @@ def simulate(
     from rayspec.simulation.profile import read_profile
     from rayspec.simulation.traffic import read_traffic
     from rayspec.trace import TRACE_FORMAT, write_trace
-    from rayspec.variants import parse_variants
+    from rayspec.variants import engine_variants
 
     if bool(profile) == bool(gpu) or (profile and acceptance) or (concurrency and speed != 1):
         raise ConfigError("Give either --profile, or --gpu with its --acceptance; and either --speed or --concurrency.")
@@ -68,11 +68,9 @@ def simulate(
         else partial(hardware.estimated, str(gpu), acceptance or 0.75)
     )
     rows, timelines = [], dict[str, Any]()
-    for variant in parse_variants(
+    for variant in engine_variants(
         variants or _DEFAULT_VARIANTS, options.settings_from(config, target, draft, overrides)
     ):
-        if variant.config is None:
-            raise ConfigError(f"The variant {variant.name} is a server, which cannot be simulated. Give settings.")
         machine = hardware_for(variant.config)
         for count in options.counts("--replicas", replicas) if replicas else [variant.config.replicas]:
             print(f"Simulating {variant.name} x {count}", file=sys.stderr)

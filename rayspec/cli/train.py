@@ -46,6 +46,8 @@ def train(
     if fit != Fit.joint and (epochs or draft_vocab or devices):
         raise ConfigError("--epochs, --draft-vocab and --devices are for --fit joint. Remove them.")
     settings = options.settings_from(config, target, draft, overrides)
+    if build_config(settings).reward.on:
+        raise ConfigError("Heads are trained on the target's own answers. Remove the reward settings.")
     labelled = [each for path in prompts for each in read_labelled(path, limit)]
 
     from rayspec.training.recipe import Recipe

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -38,6 +38,19 @@ def describe(model: str, dtype: str = "auto") -> Description:
     generation = read_json(path) if path.is_file() else {}
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     return Description(spec, folder, _end_tokens(raw, generation), defaults)
+
+
+def load_tokenizer(model: Description) -> Any:
+    advice = "Save the tokenizer beside the weights, with its tokenizer.json."
+    if not any((model.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ModelError(f"{model.spec.source} has no tokenizer. {advice}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    except Exception as error:
+        raise ModelError(f"Cannot load the tokenizer of {model.spec.source} ({error!s:.200}). {advice}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError(f"The tokenizer of {model.spec.source} is not one of the tokenizers library. {advice}")
+    return tokenizer
 
 
 def spec_of(model: str, config: Any, dtype: str) -> ModelSpec:

@@ -17,7 +17,8 @@ _OTHER_FORMATS = ["*/*"]
 _LOOKUP_SECONDS = 40
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_PICKLED = "pytorch_model.bin"  # SafeAILab publishes its EAGLE-3 heads so
+_PICKLED = "pytorch_model.bin"  # SafeAILab's EAGLE-3 heads and Skywork's reward models are published so
+_LAYOUTS = (_SINGLE, _INDEX, _PICKLED, f"{_PICKLED}.index.json")
 
 
 def is_eagle_config(config: dict[str, Any]) -> bool:
@@ -47,23 +48,15 @@ def locate(model: str) -> tuple[str, str | None, Path]:
 
 
 def weight_files(source: str, revision: str | None, *, progress: bool = False) -> list[Path]:
-    """The safetensors files of a located model, downloaded if need be."""
+    """The weight files of a located model, downloaded if need be."""
     folder = Path(source) if revision is None else _cached(source, revision) or _fetch_description(source, revision)
     if not folder.is_dir():
         raise ModelError(f"The folder {source} is missing on this node. Put the model on shared storage.")
-    names = [_SINGLE]
-    if _is_head(folder) and not (folder / _SINGLE).is_file() and not (folder / _INDEX).is_file():
-        pickled = (folder / _PICKLED).is_file() or (revision and not _on_hub(source, _SINGLE, revision))
-        names = [_PICKLED] if pickled else names
-    if (folder / _INDEX).is_file() and not (folder / _SINGLE).is_file():
-        try:
-            names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise ModelError(f"{folder / _INDEX} is damaged ({error}). Download the model again.") from error
+    names = _weight_names(source, revision, folder)
     for name in names:
         if (folder / name).is_file():
             continue
-        advice = "rayspec reads safetensors; convert other formats with save_pretrained."
+        advice = "rayspec reads safetensors and torch files; convert other formats with save_pretrained."
         if revision is None:
             raise ModelError(f"{source} has no {name}. {advice}")
         try:
@@ -75,6 +68,19 @@ def weight_files(source: str, revision: str | None, *, progress: bool = False) -
     return [folder / name for name in names]
 
 
+def _weight_names(source: str, revision: str | None, folder: Path) -> list[str]:
+    """An index comes with the config, but weights only when they are asked for, so a hub may have to be asked."""
+    layout = next((name for name in _LAYOUTS if (folder / name).is_file()), None)
+    if revision and layout in (None, _LAYOUTS[-1]) and not any(folder.glob("pytorch_model-*.bin")):
+        layout = _SINGLE if _on_hub(source, _SINGLE, revision) else layout or _PICKLED
+    if not (layout and layout.endswith(".json")):
+        return [layout or _SINGLE]
+    try:
+        return sorted(set(json.loads((folder / layout).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise ModelError(f"{folder / layout} is damaged ({error}). Download the model again.") from error
+
+
 def _cached(model: str, revision: str | None = None) -> Path | None:
     try:  # not hf_hub_download, which contacts the hub even with local_files_only
         config = try_to_load_from_cache(model, "config.json", revision=revision)
@@ -84,9 +90,8 @@ def _cached(model: str, revision: str | None = None) -> Path | None:
         return None
     folder = Path(config).parent
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    has_weights = (folder / _SINGLE).is_file() or (folder / _INDEX).is_file()
-    whole = has_weights or (folder / _PICKLED).is_file() if _is_head(folder) else has_tokenizer and has_weights
-    return folder if whole else None
+    has_weights = any((folder / name).is_file() for name in _LAYOUTS)
+    return folder if has_weights and (has_tokenizer or _is_head(folder)) else None
 
 
 def _is_head(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """What every model shares: ragged segments in, hidden states out, over a paged KV cache."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from rayspec.kernels.interface import Kernels, Layout
 from rayspec.models.spec import ModelSpec
 from rayspec.models.workspace import Workspace
 from rayspec.protocol import Segment
+
+_MOST_ROWS = 512
 
 
 @dataclass(slots=True)
@@ -38,6 +41,20 @@ class PagedModel(ABC):
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         """Write the segments' KV and return their final hidden states [rows, hidden], valid until the next call."""
         return self.run(self.prepare(segments))[: sum(len(segment.tokens) for segment in segments)]
+
+    def last_states(self, segments: Sequence[Segment]) -> Tensor:
+        """Each segment's last hidden state. However long they are, a pass has few rows."""
+        states, waiting = [], list(segments)
+        while waiting:
+            rows = itertools.accumulate(len(each.tokens) for each in waiting)
+            if ends := list(itertools.takewhile(lambda end: end <= _MOST_ROWS, rows)):
+                states.append(self.forward(waiting[: len(ends)])[[end - 1 for end in ends]])
+                del waiting[: len(ends)]
+            else:
+                long = waiting[0]
+                self.forward([Segment(long.tokens[:_MOST_ROWS], long.start, long.block_table)])
+                waiting[0] = Segment(long.tokens[_MOST_ROWS:], long.start + _MOST_ROWS, long.block_table)
+        return torch.cat(states)
 
     def prepare(self, segments: Sequence[Segment]) -> Pass:
         rows = self.kernels.padded(sum(len(segment.tokens) for segment in segments))

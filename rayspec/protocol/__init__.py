@@ -10,11 +10,23 @@ from rayspec.protocol.jobs import (
     Features,
     Job,
     Reply,
+    RewardItem,
+    Score,
     Segment,
     Verdict,
     VerifyItem,
     VerifyJob,
     VerifyReply,
 )
-from rayspec.protocol.requests import Event, Logprob, Parcel, Sampling, Stats, Submission, TokenSequence, Vocabulary
+from rayspec.protocol.requests import (
+    Event,
+    Guidance,
+    Logprob,
+    Parcel,
+    Sampling,
+    Stats,
+    Submission,
+    TokenSequence,
+    Vocabulary,
+)
 from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length, slots_of

@@ -89,5 +89,18 @@ class VerifyReply:
     features: Features | None = None
 
 
+@dataclass(slots=True)
+class RewardItem:
+    sequence: str
+    problem: str
+    steps: list[str]  # without their delimiters; the last is the one to score
+
+
+@dataclass(slots=True)
+class Score:
+    reward: float = 0.0
+    error: str | None = None
+
+
 Job = DraftJob | VerifyJob
 Reply = DraftReply | VerifyReply

@@ -53,6 +53,16 @@ class Parcel:
     blocks: list[int]
 
 
+@dataclass(slots=True, frozen=True)
+class Guidance:
+    """Makes a request reward-guided, and so lossy."""
+
+    threshold: float
+    delimiter: str
+    longest_step: int
+    problem: str = ""  # the prompt without its chat template
+
+
 @dataclass(slots=True)
 class Submission:
     id: str
@@ -68,6 +78,7 @@ class Submission:
     predicted: float | None = None  # tokens still to come; without it, the queue is first come, first served
     hand_over: bool = False  # stop after the first token, and keep the KV for another replica
     parcel: Parcel | None = None
+    guidance: Guidance | None = None
 
 
 @dataclass(slots=True)
@@ -118,6 +129,8 @@ class Stats:
     rounds: int = 0  # target passes that gave tokens, after the one that ended the prompt
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    steps: int = 0  # of a reward-guided answer
+    drafter_tokens: int = 0  # those in the steps that the drafter wrote
     preemptions: int = 0
     replays: int = 0  # times that it went on elsewhere, or after a crash
     ahead_rounds: int = 0  # rounds during which the next draft was prepared
@@ -138,7 +151,9 @@ class Stats:
 
     @property
     def tokens_per_second(self) -> float:
-        """The decoding rate, from the first token to the last."""
+        """From the first token to the last. A guided answer starts with a whole step, so all its time counts."""
+        if self.steps:
+            return self.generated_tokens / self.total_seconds if self.total_seconds else 0.0
         seconds = self.total_seconds - self.first_token_seconds
         return (self.generated_tokens - 1) / seconds if self.rounds and seconds > 0 else 0.0
 
@@ -155,5 +170,6 @@ class Event:
     finish_reason: str | None = None  # stop, length, abort or error; from a replica, also handover
     error: str | None = None
     stats: Stats | None = None
+    drafter_tokens: int | None = None  # if the tokens are a step of a guided answer: all of them, or none
     remaining: float | None = None  # the length head's prediction
     parcel: Parcel | None = None

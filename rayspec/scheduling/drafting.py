@@ -7,7 +7,7 @@ from rayspec.scheduling.request import Branch, Proposal, Request
 from rayspec.scheduling.residency import Residency
 from rayspec.scheduling.speculator import Plan, Speculator
 
-_DRAFT_CHUNKS = 4  # the drafter is small, so it may catch up on this many prompt chunks in one job
+DRAFT_CHUNKS = 4  # the drafter is small, so it may catch up on this many prompt chunks in one job
 _PREDICTION_TOKENS = 16
 
 
@@ -44,7 +44,7 @@ def propose(requests: list[Request], plan: Plan, speculator: Speculator, residen
             request.proposal = proposal
         elif plan.rounds.draft:
             asking.append(request)
-    entries, budget = [], _DRAFT_CHUNKS * residency.limits.prompt_chunk
+    entries, budget = [], DRAFT_CHUNKS * residency.limits.prompt_chunk
     for request, wanted in zip(asking, speculator.policy.guesses(asking, plan.rounds, plan.forecast), strict=True):
         wanted = wanted or int(residency.limits.predictor == "draft" and _prediction_due(request))
         guesses = wanted and residency.reserve_guesses(request, wanted)
@@ -69,7 +69,7 @@ def follow_prompts(chunks: list[tuple[Request, int]], residency: Residency) -> l
     entries = []
     for request, end in chunks:
         if residency.reserve_guesses(request, 1):
-            end = min(end, request.draft.computed + _DRAFT_CHUNKS * residency.limits.prompt_chunk)
+            end = min(end, request.draft.computed + DRAFT_CHUNKS * residency.limits.prompt_chunk)
             entries += [Entry(request, _filling(request, end))] if request.draft.computed < end else []
     return entries
 

@@ -17,6 +17,9 @@ class Feedback:
         delivered, expected = self._sums[forecast.mode]
         return forecast.rate * (delivered + _PRIOR_ROUNDS) / (expected + _PRIOR_ROUNDS)
 
+    def skip_round(self) -> None:
+        self._last = None
+
     def observe(self, forecast: Forecast, tokens: int | None, now: float) -> None:
         """A verification has come back. `tokens` is None if it also read prompts, which no forecast covers."""
         last, self._last = self._last, (forecast.mode, now)

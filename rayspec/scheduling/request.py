@@ -32,6 +32,7 @@ class Proposal:
     runners_up: list[int] = field(default_factory=list)
     cached: int = 0  # leading guesses whose KV is in the draft lane
     from_model: bool = False
+    step: int = 0  # leading guesses that make a whole step of a guided request
 
     @classmethod
     def of(cls, draft: Draft, first: int = 0) -> "Proposal":
@@ -50,6 +51,16 @@ class Branch:
     draft: Draft | None = None
 
 
+@dataclass(slots=True)
+class Step:
+    """The step that a reward-guided request has reached. Until it is judged, a drafter's step is the proposal."""
+
+    news: Event  # held back until the step is whole
+    longest: int
+    drafters: bool  # it is the drafter's turn
+    scored_by_target: bool
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     submission: Submission
@@ -60,6 +71,7 @@ class Request:
     arrived: float
     proposal: Proposal = field(default_factory=Proposal)
     branches: list[Branch] = field(default_factory=list)
+    step: Step | None = None
     ngrams: NgramIndex = field(default_factory=NgramIndex)
     target: Lane = field(default_factory=Lane)
     draft: Lane = field(default_factory=Lane)
@@ -84,7 +96,24 @@ class Request:
     @property
     def decoding(self) -> bool:
         """Only the newest generated token is unknown to the target."""
-        return self.target.computed == len(self.tokens) - 1 and self.stats.generated_tokens > 0
+        return self.target.computed == len(self.tokens) - 1 and self.stats.generated_tokens > 0 and not self.stepping
+
+    @property
+    def stepping(self) -> bool:
+        """The drafter is writing a step."""
+        return self.step is not None and self.step.drafters
+
+    @property
+    def room(self) -> int:
+        """The tokens that its blocks must hold. Unlike guesses, a step may not be cut short for lack of memory."""
+        return len(self.tokens) + (self.step.longest if self.step and self.step.drafters else 0)
+
+    @property
+    def due(self) -> int:
+        """The leading tokens that the target is to read now."""
+        if self.step and self.step.drafters:
+            return len(self.tokens) - 1 if self.step.scored_by_target else 0
+        return len(self.tokens)
 
     @property
     def horizon(self) -> int:

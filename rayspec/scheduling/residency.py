@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,7 +53,7 @@ class Residency:
         # The last token is always run, for its logits; so is every prompt token still to be scored.
         reusable = len(request.prompt_logprobs) if request.scoring_prompt else len(request.tokens) - 1
         self._reuse(self.target_pool, request.target, request, reusable)
-        if not self.target_pool.grow(request.target, len(request.tokens)):
+        if not self.target_pool.grow(request.target, request.room):
             self.target_pool.release(request.target)
             return None
         if request.submission.parcel:
@@ -79,7 +80,7 @@ class Residency:
             places -= ranked
             if request.jobs or (ranked and places < 0):
                 continue
-            if len(request.target.blocks) * BLOCK_SIZE >= len(request.tokens) or self._make_room(request):
+            if len(request.target.blocks) * BLOCK_SIZE >= request.room or self._make_room(request):
                 ready.append(request)
             else:
                 self._starved = True
@@ -111,6 +112,19 @@ class Residency:
             self.draft_pool.grow(request.draft, length + guesses - 1)
         return guesses
 
+    def reserve_step(self, request: Request) -> bool:
+        """Make room in the drafter's lane for a whole step, at the cost of idle juniors' lanes if need be."""
+        if not request.draft.blocks:
+            self._reuse(self.draft_pool, request.draft, request, len(request.tokens) - 1)
+        juniors = itertools.takewhile(lambda each: each is not request, reversed(self.running))
+        while not self.draft_pool.grow(request.draft, request.room - 1):
+            junior = next((each for each in juniors if each.draft.blocks and not each.jobs), None)
+            if junior is None:
+                return False
+            self.draft_pool.release(junior.draft)
+            junior.proposal.cached = 0
+        return True
+
     def reserve_verification(self, request: Request, guesses: int) -> int:
         """The same in the target's lane alone."""
         length = len(request.tokens)
@@ -126,7 +140,7 @@ class Residency:
         for pool, lane in (self.target_pool, request.target), (self.draft_pool, request.draft):
             if self.limits.prefix_cache and lane.computed // BLOCK_SIZE > lane.published:
                 pool.publish(lane, request.hashes())
-            pool.shrink(lane, len(request.tokens) + len(request.proposal.tokens))
+            pool.shrink(lane, max(request.room, len(request.tokens) + len(request.proposal.tokens)))
         if request.finished:
             self.release(request)
 
@@ -144,7 +158,7 @@ class Residency:
         return bool(wanted) and spare and len(self.running) < self.limits.max_running + _MOST_SCOUTED
 
     def _make_room(self, request: Request) -> bool:
-        while not self.target_pool.grow(request.target, len(request.tokens)):
+        while not self.target_pool.grow(request.target, request.room):
             if self._drop_a_proposal():
                 continue
             junior = self.running[-1]
@@ -159,7 +173,7 @@ class Residency:
     def _drop_a_proposal(self) -> bool:
         """Guesses are cheaper to lose than a request's cache."""
         for request in reversed(self.running):
-            if not request.jobs and (len(request.target.blocks) - 1) * BLOCK_SIZE >= len(request.tokens):
+            if not request.jobs and (len(request.target.blocks) - 1) * BLOCK_SIZE >= request.room:
                 request.proposal = Proposal()
                 self.settle(request)
                 return True

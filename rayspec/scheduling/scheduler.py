@@ -39,6 +39,7 @@ class Ticket:
     requests: list[Request]  # each once; in a verify job, one for each item
     entries: list[Entry] = field(default_factory=list)  # in a draft job, one for each item
     sent: float | None = None  # None if it was queued behind another job
+    queue: "list[Ticket]" = field(default_factory=list)  # the jobs of its kind that are in flight
     imports: list[tuple[str, int, list[int]]] = field(default_factory=list)  # parcels to unpack first: see `imports_of`
 
 
@@ -162,12 +163,16 @@ class Scheduler:
         prompts = itertools.chain([each for each in ready if not each.decoding], iter(self.residency.admit, None))
         chunks, budget = {}, self.limits.prompt_chunk
         while budget and (request := next(prompts, None)):
-            chunks[request] = min(len(request.tokens), request.target.computed + budget)
-            budget -= chunks[request] - request.target.computed
+            if request.due > request.target.computed:
+                chunks[request] = min(request.due, request.target.computed + budget)
+                budget -= chunks[request] - request.target.computed
         self.speculator.trim(decoding, self.limits.prompt_chunk - budget, plan)
-        items = [verify_item(each, len(each.tokens)) for each in decoding]
-        items += itertools.starmap(verify_item, chunks.items())
-        return self._send(Ticket(VerifyJob(items), [*decoding, *chunks], imports=imports_of(chunks)), self._verifying)
+        items = self._verify_items({each: len(each.tokens) for each in decoding} | chunks, ready)
+        ticket = Ticket(VerifyJob(list(items.values())), list(items), imports=imports_of(chunks))
+        return self._send(ticket, self._verifying)
+
+    def _verify_items(self, ends: dict[Request, int], ready: list[Request]) -> dict[Request, VerifyItem]:
+        return {request: verify_item(request, end) for request, end in ends.items()}
 
     def _prompts_for_drafter(self) -> list[Entry]:
         if self.limits.drafter != "model":
@@ -187,6 +192,7 @@ class Scheduler:
         for request in ticket.requests:
             request.jobs += 1
         ticket.sent = None if in_flight else self._clock()
+        ticket.queue = in_flight
         in_flight.append(ticket)
         return [ticket]
 
@@ -217,7 +223,7 @@ class Scheduler:
         return event
 
     def _retire(self, ticket: Ticket) -> list[Event]:
-        (self._drafting if isinstance(ticket.job, DraftJob) else self._verifying).remove(ticket)
+        ticket.queue.remove(ticket)
         turn, events = next(self._turns), []
         for request in ticket.requests:
             request.jobs -= 1

@@ -143,13 +143,18 @@ class Speculator:
         """`sent` is None if the job was queued behind another."""
         self._jobs_since_plan += 1
         if self._plan and isinstance(job, VerifyJob) and isinstance(reply, VerifyReply):
-            decoding = job.items[-1].picks == len(job.items[-1].segment.tokens)  # prompts come last
+            last = job.items[-1]  # prompts and steps come last
+            decoding = last.picks == len(last.segment.tokens) and not last.labels
             tokens = sum(len(verdict.tokens) for verdict in reply.verdicts) if decoding else None
             self._feedback.observe(self._plan.forecast, tokens, now)
         if learner := self._draft if isinstance(job, DraftJob) else self._target:
             learner.observe(shapes_of(job, reply), reply.seconds)
             if sent is not None:
                 learner.observe_overhead(now - sent - reply.seconds)
+
+    def observe_other_work(self) -> None:
+        """This round's time includes a job that no forecast covers."""
+        self._feedback.skip_round()
 
     def _row_price(self, plan: Plan, rows: float) -> float:
         return plan.forecast.rate * plan.forecast.verify_weight * self._target.cost.row_slope(rows)

@@ -56,6 +56,8 @@ class _NoisyPredictor:
 
 
 def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, traced: bool = False) -> Outcome:
+    if config.reward.on:
+        raise ConfigError("A trace has no text for a reward to score. Remove the reward settings.")
     longest = max(each.prompt + each.output for each in load.arrivals)
     if longest > hardware.max_positions:
         raise ConfigError(

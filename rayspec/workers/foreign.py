@@ -18,8 +18,6 @@ from rayspec.protocol.runs import Run
 from rayspec.workers.drafter import Drafter, spread
 from rayspec.workers.sampling import Sampler
 
-_CHUNK = 512  # tokens of a long history in one pass
-
 
 class ForeignDrafter(Drafter):
     def __init__(
@@ -57,16 +55,9 @@ class ForeignDrafter(Drafter):
                 runs.append(Run(item, item.sampling, draft))
                 needs.append(need)
                 free -= blocks_for(need.room)
-        lasts = []
-        for segment in self._cache.place(needs):
-            while len(segment.tokens) > _CHUNK:
-                self.model.forward([Segment(segment.tokens[:_CHUNK], segment.start, segment.block_table)])
-                segment = Segment(segment.tokens[_CHUNK:], segment.start + _CHUNK, segment.block_table)
-            lasts.append(segment)
-        self._places = {need.sequence: segment for need, segment in zip(needs, lasts, strict=True)}
-        if not runs:
-            return [], torch.empty(0)
-        return runs, self.model.forward(lasts)[torch.tensor([len(each.tokens) for each in lasts]).cumsum(0) - 1]
+        segments = self._cache.place(needs)
+        self._places = {need.sequence: segment for need, segment in zip(needs, segments, strict=True)}
+        return runs, self.model.last_states(segments) if runs else torch.empty(0)
 
     def _segment(self, run: Run) -> Segment:
         place, guesses = self._places[run.item.sequence], run.draft.tokens

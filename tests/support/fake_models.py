@@ -6,6 +6,7 @@ from rayspec.protocol import BLOCK_SIZE, Draft, DraftJob, DraftReply, Logprob, V
 from rayspec.protocol.runs import Run, still_going
 from rayspec.scheduling.costs import PassCost
 from rayspec.scheduling.policies.policy import Speculation
+from rayspec.scheduling.rsd import GuidedScheduler
 from rayspec.scheduling.scheduler import Scheduler
 from rayspec.scheduling.speculator import Speculator, possible_overlaps
 
@@ -13,15 +14,12 @@ VOCABULARY = 40
 END = 0
 
 
-def scheduler_for(limits, clock=float, **settings):
+def scheduler_for(limits, clock=float, guided=None, **settings):
+    """`guided` is how to decode tokens, and whether the target scores."""
     draft = PassCost(0.002, 0.0002, 0, 0.2) if limits.draft_positions else None
-    return Scheduler(
-        limits,
-        Speculator(
-            Speculation(**settings), PassCost(0.03, 0.001, 0, 0.1), draft, possible_overlaps(True, limits.drafter)
-        ),
-        clock,
-    )
+    overlaps = possible_overlaps(not guided, limits.drafter)
+    speculator = Speculator(Speculation(**settings), PassCost(0.03, 0.001, 0, 0.1), draft, overlaps)
+    return GuidedScheduler(limits, speculator, clock, *guided) if guided else Scheduler(limits, speculator, clock)
 
 
 def prefix_hashes(tokens):

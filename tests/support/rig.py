@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from transformers import AutoTokenizer
 
+from rayspec.config import RewardConfig
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe
 from rayspec.models.eagle_config import describe_head
@@ -14,7 +15,9 @@ from rayspec.pairing import vocabulary_of
 from rayspec.params import SamplingParams
 from rayspec.prompts import PromptEncoder
 from rayspec.protocol import DraftJob, decode, encode
+from rayspec.reward.function import FunctionReward
 from rayspec.scheduling.residency import Limits
+from rayspec.scheduling.rsd import Scoring
 from rayspec.text import TextStream
 from rayspec.workers.drafter import Drafter
 from rayspec.workers.foreign import ForeignDrafter
@@ -45,8 +48,13 @@ def decoder(model, role="target", int8=False, dtype="auto"):
 
 
 class Rig:
-    def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", speculation=None, **limits):
-        self.encoder = encoder(target)
+    def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", speculation=None, reward=None, **limits):
+        self.encoder, self.reward, guided = encoder(target), None, None
+        if reward:
+            config = RewardConfig(**reward)
+            self.encoder = dataclasses.replace(self.encoder, guidance=config.guidance())
+            self.reward = config.function and FunctionReward(config.function)
+            guided = self.encoder.tokenizer.decode, not self.reward
         model = decoder(target, "target", False, dtype)
         self.verifier = Verifier(model, Sampler(model.kernels, self.encoder.vocabulary))
         self.drafter = draft
@@ -65,18 +73,23 @@ class Rig:
                 limits["drafter"] = "foreign"
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
         settings = {"length": length} | (speculation or {})
-        self.scheduler = scheduler_for(Limits(**defaults | limits), **settings)
+        self.scheduler = scheduler_for(Limits(**defaults | limits), guided=guided, **settings)
 
     def stream(self, prompts, params):
         """Each prompt's pieces."""
         each = params if isinstance(params, list) else [params] * len(prompts)
         submissions = [
-            self.encoder.submission(self.encoder.encode(p), one) for p, one in zip(prompts, each, strict=True)
+            self.encoder.submission(self.encoder.encode(p), one, p) for p, one in zip(prompts, each, strict=True)
         ]
         for submission in submissions:
             self.scheduler.add(submission, TextStream(self.encoder.tokenizer.backend_tokenizer, submission))
         events, tickets = defaultdict(list), []
-        while tickets := tickets + self.scheduler.next_jobs():
+        while tickets := tickets + self.scheduler.next_jobs() + self._scorings():
+            if isinstance(tickets[0], Scoring):
+                scoring = tickets.pop(0)
+                for event in self.scheduler.complete_scoring(scoring, self.reward.score(scoring.items)):
+                    events[event.request_id].append(event)
+                continue
             ticket = tickets.pop(0)
             work = self.drafter.draft if isinstance(ticket.job, DraftJob) else self.verifier.verify
             reply = decode(encode(work(decode(encode(ticket.job)))))
@@ -86,6 +99,9 @@ class Rig:
                 events[event.request_id].append(event)
         assert not self.scheduler.requests
         return [[piece_of(submission, event) for event in events[submission.id]] for submission in submissions]
+
+    def _scorings(self):
+        return [scoring] if self.reward and (scoring := self.scheduler.next_scoring()) else []
 
     def generate(self, prompts, params):
         return [join(pieces) for pieces in self.stream(prompts, params)]

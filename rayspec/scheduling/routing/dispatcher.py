@@ -153,6 +153,8 @@ class Dispatcher:
         submission = request.submission
         submission.output += event.token_ids
         event.request_id, request.prompt_work = submission.id, 0.0
+        if event.drafter_tokens is not None:
+            request.steps, request.drafter_tokens = request.steps + 1, request.drafter_tokens + event.drafter_tokens
         if event.remaining is not None:
             request.predicted = len(submission.output) + event.remaining
         if len(submission.output) >= request.struck_at + _HEADWAY:
@@ -187,7 +189,7 @@ class Dispatcher:
     def _end(self, request: Routed, event: Event) -> None:
         del self.requests[request.submission.id], self.unplaced[request.submission.id]
         if stats := event.stats:
-            stats.replays = request.replays
+            stats.replays, stats.steps, stats.drafter_tokens = request.replays, request.steps, request.drafter_tokens
             if before := request.handed_over:
                 stats.cached_tokens, stats.queue_seconds = before.cached_tokens, before.queue_seconds
                 stats.target_seconds += before.target_seconds

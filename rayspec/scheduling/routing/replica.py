@@ -22,6 +22,8 @@ class Routed:
     strikes: int = 0  # crashes that it was part of since it last made headway
     struck_at: int = 0  # the length of its output at the last of them
     replays: int = 0
+    steps: int = 0  # of a guided answer, over all its attempts
+    drafter_tokens: int = 0
     handed_over: Stats | None = None  # what the prefill replica reported
 
     @property

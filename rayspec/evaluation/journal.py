@@ -1,0 +1,66 @@
+"""All that an evaluation has measured, each result under a key made of all that it depends on."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rayspec.errors import ConfigError
+
+FORMAT = "rayspec-eval"
+FORMAT_VERSION = 1
+
+
+class Journal:
+    """A run that differs in anything measures that part anew, and loses nothing of an earlier one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "journal.jsonl"
+        self._results: dict[str, Any] = {}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(folder / "journal.lock", timeout=0)
+            self._lock.acquire()
+            self._read()
+        except Timeout:
+            raise ConfigError(f"Another run is writing to {folder}. Wait for it, or choose another --output.") from None
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from None
+
+    def get(self, *parts: object) -> Any:
+        return self._results.get(_key(parts))
+
+    def put(self, *parts: object, result: object) -> None:
+        self._results[_key(parts)] = result
+        self._append({"key": _key(parts), "result": result})
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _read(self) -> None:
+        data = self._path.read_bytes() if self._path.exists() else b""
+        if not data:
+            self._append({"format": FORMAT, "version": FORMAT_VERSION})
+            return
+        whole = data[: data.rfind(b"\n") + 1]  # a crash can tear the last line
+        try:
+            head, *lines = map(json.loads, whole.splitlines())
+            if head["format"] != FORMAT or head["version"] > FORMAT_VERSION:
+                raise ValueError(head)
+            self._results = {line["key"]: line["result"] for line in lines}
+        except (ValueError, LookupError, TypeError):
+            raise ConfigError(
+                f"{self._path} is damaged, or no journal that this rayspec reads. Upgrade, or choose another --output."
+            ) from None
+        os.truncate(self._path, len(whole))
+
+    def _append(self, line: dict[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+def _key(parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
