@@ -32,7 +32,7 @@ _PACKAGES = (
     "print(sys.version, sorted(f'{each.name} {each.version}' for each in m.distributions()))"
 )
 _START_SECONDS = 60
-_WATCH_SECONDS = 0.1
+_WATCH_SECONDS = 0.5
 _MOST_PROCESSES = 64
 
 
