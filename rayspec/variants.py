@@ -9,6 +9,7 @@ from rayspec.errors import ConfigError
 from rayspec.params import SamplingParams
 from rayspec.settings_text import parse_overrides
 
+_TRANSFORMERS_KEYS = ("target.model", "target.dtype", "draft.model", "speculation.length")
 _TUNABLE: Any = {"speculation": True, "routing": {"policy"}, "reward": {"threshold"}}  # on a running engine
 
 
@@ -39,9 +40,24 @@ class Server:
     host: str  # its URL
 
 
-def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant | Server]:
-    """Each text is `NAME`, `NAME: key=value ...` or `NAME: URL`."""
-    variants: list[Variant | Server] = []
+@dataclass(slots=True, frozen=True)
+class Transformers:
+    """transformers' own `generate`, assisted if there is a draft model."""
+
+    name: str
+    config: Config
+
+    @property
+    def host(self) -> str:
+        return f"transformers {self.name}"
+
+
+Contender = Variant | Server | Transformers
+
+
+def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Contender]:
+    """Each text is `NAME`, `NAME: key=value ...`, `NAME: URL` or `NAME: transformers key=value ...`."""
+    variants: list[Contender] = []
     for text in texts:
         name, _, rest = (part.strip() for part in text.partition(":"))
         if not name or "=" in name or rest.startswith("//") or name in (variant.name for variant in variants):
@@ -53,7 +69,12 @@ def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Variant | Ser
             words = shlex.split(rest)
         except ValueError as error:
             raise ConfigError(f"Cannot read the variant {text!r}: {error}.") from None
-        variants.append(Variant(name, build_config(base, parse_overrides(words))))
+        if words[:1] != ["transformers"]:
+            variants.append(Variant(name, build_config(base, parse_overrides(words))))
+            continue
+        for word in (each for each in words[1:] if each.partition("=")[0] not in _TRANSFORMERS_KEYS):
+            raise ConfigError(f"transformers cannot honour {word}. Give it only {', '.join(_TRANSFORMERS_KEYS)}.")
+        variants.append(Transformers(name, build_config(base, parse_overrides(words[1:]))))
     return variants
 
 

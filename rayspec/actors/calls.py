@@ -15,6 +15,14 @@ class WorkerLost(EngineError):
     """An actor died, or took so long that it counts as dead."""
 
 
+def actor_died(doing: str) -> WorkerLost:
+    return WorkerLost(f"An actor died while {doing}. Look for an out-of-memory kill in Ray's logs.")
+
+
+def actor_failed(doing: str, cause: str) -> EngineError:
+    return EngineError(f"An actor failed while {doing}: {cause}")
+
+
 def result(call: Any, seconds: float, doing: str) -> Any:
     with _translated(seconds, doing):
         return ray.get(call, timeout=seconds)
@@ -34,10 +42,10 @@ def _translated(seconds: float, doing: str) -> Iterator[None]:
     except RayTaskError as error:
         if isinstance(error.cause, RayspecError):
             raise error.cause from None
-        raise EngineError(f"An actor failed while {doing}: {error.cause!r}") from error
+        raise actor_failed(doing, repr(error.cause)) from error
     except TimeoutError:
         raise WorkerLost(f"No answer in {seconds:g} s while {doing}. If that is normal, raise `timeouts`.") from None
     except RayActorError as error:
-        raise WorkerLost(f"An actor died while {doing}. Look for an out-of-memory kill in Ray's logs.") from error
+        raise actor_died(doing) from error
     except RayError as error:
         raise WorkerLost(f"Ray failed while {doing}: {str(error).splitlines()[0]}") from error

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import os
 import time
 from collections import deque
@@ -71,6 +72,7 @@ class Coordinator:
     async def load(self, blocks: int) -> Loaded:
         config, topology, self._group.blocks = self._config, self._topology, blocks
         loaded = await self._group.load()
+        await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
         limits = config.limits(topology.target.device, blocks, *positions, topology.drafter, topology.predictor)
         costs = first_guess(topology.target), first_guess(topology.draft) if topology.draft else None
@@ -81,6 +83,7 @@ class Coordinator:
             text = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
             self._scheduler = GuidedScheduler(limits, speculator, time.monotonic, text, not config.reward.has_actor)
         self._tasks.spawn(self._patrol())
+        gc.freeze()  # or each full collection would walk all that was imported, in the middle of a round
         return loaded
 
     async def order(self, stops: list[str], starts: bytes, parcels: dict[str, list[Any]]) -> None:

@@ -8,10 +8,11 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayspec.actors.calls import results
+from rayspec.actors.channel import Channel
 from rayspec.actors.memory import cache_blocks
 from rayspec.actors.reservations import reserve
 from rayspec.actors.topology import Topology
-from rayspec.actors.worker import Worker
+from rayspec.actors.worker import JOBS, Worker
 from rayspec.config import Config
 from rayspec.protocol import (
     BLOCK_SIZE,
@@ -44,6 +45,7 @@ class WorkerGroup:
         self.blocks = 0
         self._config = config
         self._vocabulary = vocabulary
+        self._channels: dict[Any, Channel] = {}  # by worker
         self._reservations: dict[str, PlacementGroup] = {}
 
     @property
@@ -100,21 +102,30 @@ class WorkerGroup:
 
     async def replace_drafter(self) -> None:
         """A dedicated one."""
+        self._channels.pop(self.drafter, None)
         if old := self._reservations.pop("drafter", None):
             remove_placement_group(old)
         await self._start_drafter()
         await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
+        await self.open_channels([self.drafter])
+
+    async def open_channels(self, workers: list[Any]) -> None:
+        """To those on this node. Parcels go by Ray calls, which jobs may not overtake, so with them jobs do too."""
+        for worker in [] if self._config.prefill_replicas else dict.fromkeys(filter(None, workers)):
+            (path,) = await self._ask([worker.open_channel.remote()])
+            if path and (channel := await Channel.connect(path)):
+                self._channels[worker] = channel
 
     def send(self, job: Job) -> list[Any]:
         payload = encode(job)
         if isinstance(job, DraftJob):
-            return [self.drafter.draft.remote(payload)]
-        return [actor.verify.remote(payload) for actor in self.ranks]
+            return [self._call(self.drafter, "draft", payload)]
+        return [self._call(actor, "verify", payload) for actor in self.ranks]
 
     async def receive(self, calls: list[Any], seconds: float | None = None) -> Reply:
         reply: Reply = decode((await results(calls, seconds or self._config.timeouts.job, "running the model"))[0])
         if isinstance(reply, VerifyReply) and reply.features:
-            self.drafter.remember.remote(encode(reply.features))  # ahead of any draft job that needs them
+            self._call(self.drafter, "remember", encode(reply.features))  # ahead of any draft job that needs them
         return reply
 
     async def score(self, items: list[RewardItem]) -> list[Score]:
@@ -125,6 +136,10 @@ class WorkerGroup:
         """Removing a placement group kills its actors."""
         while self._reservations:
             remove_placement_group(self._reservations.popitem()[1])
+
+    def _call(self, worker: Any, method: str, payload: bytes) -> Any:
+        channel = self._channels.get(worker)
+        return channel.call(JOBS.index(method), payload) if channel else getattr(worker, method).remote(payload)
 
     async def _ask(self, calls: list[Any]) -> list[Any]:
         return await results(calls, self._config.timeouts.job, "starting the workers")

@@ -4,6 +4,7 @@ It is synchronous: an async actor could reorder calls, and so the ranks' collect
 imports this module too, which is why torch is imported only inside the methods.
 """
 
+import gc
 import os
 import socket
 import uuid
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from rayspec.actors.channel import listen
 from rayspec.actors.memory import Memory, free_host_bytes
 from rayspec.errors import ResourceError
 from rayspec.protocol import Vocabulary, decode, encode
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from rayspec.workers.drafter import Drafter
     from rayspec.workers.verifier import Verifier
 
+JOBS = ("verify", "draft", "remember")  # the methods that a channel carries
 _FETCH_SECONDS = 10
 
 
@@ -108,6 +111,10 @@ class Worker:
     def score(self, items: bytes) -> bytes:
         return encode(self._reward.score(decode(items)))
 
+    def open_channel(self) -> str | None:
+        gc.freeze()  # the models are loaded: see `Coordinator.load`
+        return listen([getattr(self, name) for name in JOBS])
+
     def verify(self, job: bytes) -> bytes:
         reply = self._verifier.verify(decode(job))
         if self._eagle and reply.features:
@@ -115,8 +122,9 @@ class Worker:
             reply.features = None
         return encode(reply)
 
-    def remember(self, features: bytes) -> None:
+    def remember(self, features: bytes) -> bytes:
         self._eagle.remember(decode(features))
+        return b""
 
     def draft(self, job: bytes) -> bytes:
         return encode(self._drafter.draft(decode(job)))

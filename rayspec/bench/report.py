@@ -6,7 +6,7 @@ from typing import Any
 from rayspec.bench.runner import Cell, Plan
 from rayspec.figures import cpu_name, half_width, latency_figures, print_rows
 from rayspec.simulation.profile import Profile, fit_profile
-from rayspec.variants import Variant
+from rayspec.variants import Server, Variant
 from rayspec.version import __version__
 
 FORMAT = "rayspec-bench"
@@ -50,7 +50,7 @@ def summarise(plan: Plan, cells: list[Cell]) -> dict[str, Any]:
         "rate": plan.rate,
         "sampling": plan.params.model_dump(exclude_unset=True),
         "variants": {
-            v.name: v.config.model_dump(exclude_unset=True) if isinstance(v, Variant) else v.host for v in plan.variants
+            v.name: v.host if isinstance(v, Server) else v.config.model_dump(exclude_unset=True) for v in plan.variants
         },
         "results": [_row(cell, firsts[cell.concurrency]) | (_latencies(cell) if plan.rate else {}) for cell in cells],
     }

@@ -15,12 +15,12 @@ from rayspec.engine import Engine
 from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation
 from rayspec.scheduling.timeline import Interval
-from rayspec.variants import Server, Variant
+from rayspec.variants import Contender, Server, Transformers, Variant
 
 
 @dataclass(slots=True, frozen=True)
 class Plan:
-    variants: list[Variant | Server]
+    variants: list[Contender]
     prompts: list[Conversation]
     concurrencies: list[int]
     params: SamplingParams
@@ -34,7 +34,7 @@ class Plan:
 class Cell:
     """Everything measured for one variant at one concurrency."""
 
-    variant: Variant | Server
+    variant: Contender
     concurrency: int
     answers: list[Answer] = field(default_factory=list)
     seconds: float = 0.0
@@ -63,9 +63,15 @@ def run(plan: Plan) -> list[Cell]:
     return cells
 
 
-def _start(variant: Variant | Server, plan: Plan, stack: contextlib.ExitStack) -> Subject:
-    subject: Subject = ServerSubject(variant.host)
-    if isinstance(variant, Variant):
+def _start(variant: Contender, plan: Plan, stack: contextlib.ExitStack) -> Subject:
+    subject: Subject
+    if isinstance(variant, Server):
+        subject = ServerSubject(variant.host)
+    elif isinstance(variant, Transformers):
+        from rayspec.bench.assisted import TransformersSubject  # torch takes seconds to import
+
+        subject = TransformersSubject(variant.config)
+    else:
         settings = variant.config.model_dump(exclude_unset=True)
         subject = EngineSubject(stack.enter_context(Engine(address=plan.address, **settings)))
     asyncio.run(subject.answer([{"role": "user", "content": "Count to ten."}], SamplingParams(max_tokens=8)))  # warm up

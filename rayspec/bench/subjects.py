@@ -3,8 +3,9 @@
 import json
 import os
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import aiohttp
 
@@ -27,19 +28,21 @@ class Answer:
     stats: Stats
 
 
-class Subject(Protocol):
-    topology: Topology | None
+class Subject(ABC):
+    topology: Topology | None = None
 
+    @abstractmethod
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer: ...
 
     def timeline(self) -> list[Interval]:
         """The jobs since the last call, if they are known."""
+        return []
 
 
-class EngineSubject:
+class EngineSubject(Subject):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.topology: Topology | None = engine._connection.launched.topology
+        self.topology = engine._connection.launched.topology
 
     def retune(self, config: Config) -> None:
         self._engine._connection.ask("retune", config)
@@ -52,16 +55,12 @@ class EngineSubject:
         return [each for timeline in self._engine._connection.ask("timelines").values() for each in timeline]
 
 
-class ServerSubject:
+class ServerSubject(Subject):
     """Streams chat completions. Tokens are counted from the usage chunk, since a chunk can hold several."""
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self.topology: Topology | None = None
         self._model: str | None = None
-
-    def timeline(self) -> list[Interval]:
-        return []
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         key = os.environ.get("RAYSPEC_API_KEY")

@@ -18,7 +18,7 @@ def bench(
         list[str] | None,
         typer.Option(
             "--variant",
-            help="'NAME: key=value ...' or 'NAME: URL'. Can be repeated. Default: plain against speculative.",
+            help="'NAME: key=value ...', 'NAME: URL' or 'NAME: transformers'. Default: plain against speculative.",
         ),
     ] = None,
     concurrency: Annotated[str, typer.Option(help="Requests at once; several as 1,4,16.")] = "1",
@@ -45,7 +45,7 @@ def bench(
     from rayspec.params import SamplingParams
     from rayspec.simulation.profile import PROFILE_FORMAT
     from rayspec.trace import TRACE_FORMAT, write_trace
-    from rayspec.variants import Variant, parse_variants
+    from rayspec.variants import Transformers, Variant, parse_variants
     from rayspec.workload import read_prompts
 
     for path, mark in (output, report.FORMAT), (trace, TRACE_FORMAT), (profile, PROFILE_FORMAT):
@@ -66,6 +66,8 @@ def bench(
     )
     if max(plan.concurrencies) > len(plan.prompts):
         raise ConfigError(f"{len(plan.prompts)} prompts cannot fill --concurrency {concurrency}. Give more prompts.")
+    if max(plan.concurrencies) > 1 and any(isinstance(variant, Transformers) for variant in plan.variants):
+        raise ConfigError("transformers' assisted generation answers one request at a time. Use --concurrency 1.")
     if profile and len({variant.host for variant in plan.variants if isinstance(variant, Variant)}) != 1:
         raise ConfigError("A profile describes one engine. Give variants that differ only under `speculation`.")
     cells = runner.run(plan)

@@ -95,6 +95,7 @@ class Kernels(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.seconds = 0.0  # spent inside the kernels, if the back end can tell
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Long-lived memory."""

@@ -36,7 +36,7 @@ class BlockPool:
     def grow(self, lane: Lane, tokens: int) -> bool:
         """Make the lane hold `tokens`, or change nothing and return False."""
         missing = blocks_for(tokens) - len(lane.blocks)
-        if missing > self.free:
+        if missing > 0 and missing > self.free:
             return False
         for _ in range(missing):
             lane.blocks.append(self._take())
@@ -44,7 +44,7 @@ class BlockPool:
 
     def shrink(self, lane: Lane, tokens: int) -> None:
         """Release the blocks beyond `tokens`, last first, so that a prefix outlives its continuations."""
-        while len(lane.blocks) > blocks_for(tokens):
+        for _ in range(len(lane.blocks) - blocks_for(tokens)):
             block = lane.blocks.pop()
             self._holders[block] -= 1
             if self._holders[block] == 0:

@@ -79,6 +79,7 @@ class DraftReply:
     drafts: list[Draft]
     seconds: float
     began: float = 0.0  # on the worker's wall clock
+    kernel_seconds: float = 0.0
 
 
 @dataclass(slots=True)
@@ -86,6 +87,7 @@ class VerifyReply:
     verdicts: list[Verdict]
     seconds: float
     began: float = 0.0
+    kernel_seconds: float = 0.0
     features: Features | None = None
 
 

@@ -35,22 +35,22 @@ class Entry:
 
 def propose(requests: list[Request], plan: Plan, speculator: Speculator, residency: Residency) -> list[Entry]:
     """Give these decoding requests their turn: a proposal from lookup at once, an item for the drafter, or nothing."""
-    asking = []
+    asking, predicts = [], residency.limits.predictor == "draft"
     for request, proposal in zip(requests, speculator.look_up(requests, plan), strict=True):
         request.drafted = True
-        unpredicted = residency.limits.predictor == "draft" and request.remaining is None
-        if proposal and not unpredicted:
+        if proposal and not (predicts and request.remaining is None):
             del proposal.tokens[residency.reserve_verification(request, len(proposal.tokens)) :]
             request.proposal = proposal
         elif plan.rounds.draft:
             asking.append(request)
     entries, budget = [], DRAFT_CHUNKS * residency.limits.prompt_chunk
     for request, wanted in zip(asking, speculator.policy.guesses(asking, plan.rounds, plan.forecast), strict=True):
-        wanted = wanted or int(residency.limits.predictor == "draft" and _prediction_due(request))
-        guesses = wanted and residency.reserve_guesses(request, wanted)
+        wanted = wanted or int(predicts and _prediction_due(request))
+        if not (guesses := wanted and residency.reserve_guesses(request, wanted)):
+            continue
         start, length = request.draft.computed, len(request.tokens)
         end = min(length, start + budget + 2)  # a drafter in step is at most two tokens behind
-        if not guesses or (end < length and not budget):
+        if end < length and not budget:
             continue
         budget -= max(0, end - start - 2)
         item = _filling(request, end)

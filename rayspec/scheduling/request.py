@@ -57,7 +57,6 @@ class Step:
 
     news: Event  # held back until the step is whole
     longest: int
-    drafters: bool  # it is the drafter's turn
     scored_by_target: bool
 
 
@@ -72,6 +71,7 @@ class Request:
     proposal: Proposal = field(default_factory=Proposal)
     branches: list[Branch] = field(default_factory=list)
     step: Step | None = None
+    stepping: bool = False  # it is the drafter's turn to write that step
     ngrams: NgramIndex = field(default_factory=NgramIndex)
     target: Lane = field(default_factory=Lane)
     draft: Lane = field(default_factory=Lane)
@@ -84,6 +84,10 @@ class Request:
     finished: bool = False
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     _hashes: list[bytes] = field(default_factory=list)
+    _needs_history: bool = False
+
+    def __post_init__(self) -> None:
+        self._needs_history = self.submission.sampling.needs_history
 
     @property
     def id(self) -> str:
@@ -99,19 +103,14 @@ class Request:
         return self.target.computed == len(self.tokens) - 1 and self.stats.generated_tokens > 0 and not self.stepping
 
     @property
-    def stepping(self) -> bool:
-        """The drafter is writing a step."""
-        return self.step is not None and self.step.drafters
-
-    @property
     def room(self) -> int:
         """The tokens that its blocks must hold. Unlike guesses, a step may not be cut short for lack of memory."""
-        return len(self.tokens) + (self.step.longest if self.step and self.step.drafters else 0)
+        return len(self.tokens) + (self.step.longest if self.stepping and self.step else 0)
 
     @property
     def due(self) -> int:
         """The leading tokens that the target is to read now."""
-        if self.step and self.step.drafters:
+        if self.stepping and self.step:
             return len(self.tokens) - 1 if self.step.scored_by_target else 0
         return len(self.tokens)
 
@@ -129,7 +128,7 @@ class Request:
         return self.submission.sampling.prompt_logprobs is not None and not self.stats.generated_tokens
 
     def history(self) -> list[int] | None:
-        return list(self.tokens) if self.submission.sampling.needs_history else None
+        return list(self.tokens) if self._needs_history else None
 
     def hashes(self) -> list[bytes]:
         """For each full block, a digest of the salt and every token up to the block's end."""

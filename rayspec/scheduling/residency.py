@@ -137,10 +137,12 @@ class Residency:
         """After a job: share what is computed, and give back what only rejected guesses needed."""
         if request.remaining is not None and request.submission.predicted is not None:
             self.rank(request, request.remaining)
+        kept = request.room if request.stepping else len(request.tokens) + len(request.proposal.tokens)
         for pool, lane in (self.target_pool, request.target), (self.draft_pool, request.draft):
-            if self.limits.prefix_cache and lane.computed // BLOCK_SIZE > lane.published:
+            if lane.computed // BLOCK_SIZE > lane.published and self.limits.prefix_cache:
                 pool.publish(lane, request.hashes())
-            pool.shrink(lane, max(request.room, len(request.tokens) + len(request.proposal.tokens)))
+            if (len(lane.blocks) - 1) * BLOCK_SIZE >= kept:
+                pool.shrink(lane, kept)
         if request.finished:
             self.release(request)
 

@@ -100,7 +100,8 @@ class GuidedScheduler(Scheduler):
         if guidance := request.submission.guidance:
             longest = min(guidance.longest_step, request.output_left)
             fits = longest > 0 and len(request.tokens) + longest - 1 <= self.limits.draft_positions
-            request.step = Step(Event(request.id), longest, fits, self._target_scores and guidance.threshold > 0)
+            request.step = Step(Event(request.id), longest, self._target_scores and guidance.threshold > 0)
+            request.stepping = fits
             if not fits:
                 _refuse_step(request)
 
@@ -134,7 +135,7 @@ class GuidedScheduler(Scheduler):
 
     def _keep_guesses_within_step(self, request: Request) -> None:
         """Then only a verdict's last token can end the target's step."""
-        if (step := request.step) and not step.drafters:
+        if (step := request.step) and not request.stepping:
             written, guesses = step.news.token_ids, request.proposal.tokens
             if length := step_length(written + guesses, step.longest, request.submission, self._decode):
                 del guesses[length - len(written) - 1 :]
@@ -143,11 +144,11 @@ class GuidedScheduler(Scheduler):
         step = request.step
         if not (step and item.picks):
             return super()._take_verdict(request, item, verdict)
-        if step.drafters:
+        if request.stepping:
             if _is_enough(request, math.exp(statistics.fmean(each.logprob for each in verdict.label_logprobs))):
                 request.target.computed += item.picks
                 return self._keep_step(request)
-            step.drafters, item = False, dataclasses.replace(item, labels=[])
+            request.stepping, item = False, dataclasses.replace(item, labels=[])
         event, news = super()._take_verdict(request, item, verdict) or Event(request.id), step.news
         request.proposal = Proposal()
         event.token_ids, event.text, step.news = news.token_ids + event.token_ids, news.text + event.text, event
@@ -166,7 +167,7 @@ class GuidedScheduler(Scheduler):
     def _review(self, request: Request) -> list[Event]:
         """Finds the end of the drafter's step. At a threshold of zero no reward is needed to keep it."""
         events = []
-        while request.step and request.step.drafters and not (request.finished or request.proposal.step):
+        while request.step and request.stepping and not (request.finished or request.proposal.step):
             proposal = request.proposal
             proposal.step = step_length(proposal.tokens, request.step.longest, request.submission, self._decode)
             if not (proposal.step and _is_enough(request, 0.0)):
@@ -208,7 +209,5 @@ def _is_enough(request: Request, reward: float) -> bool:
 
 def _refuse_step(request: Request) -> None:
     """It is the target's turn. The drafter runs the last token again, for its first guess."""
-    if request.step:
-        request.step.drafters = False
-    request.proposal = Proposal()
+    request.stepping, request.proposal = False, Proposal()
     request.draft.computed = min(request.draft.computed, len(request.tokens) - 1)

@@ -100,6 +100,9 @@ class Speculator:
             tokens, matched = request.ngrams.propose(
                 request.tokens, min(self.policy.limit(request), request.output_left - 1)
             )
+            if not tokens:
+                proposals.append(None)
+                continue
             bins = [match_bin(matched + position) for position in range(len(tokens))]
             chances = [chance for chance in acceptance.survivals(bins) if chance > price]
             if self.policy.priced:

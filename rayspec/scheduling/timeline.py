@@ -13,6 +13,7 @@ class Interval:
     name: str
     began: float
     seconds: float
+    kernel_seconds: float  # zero unless they are the native CPU kernels
     overhead: float | None  # the rest of the time from sending to the reply, unless the job was queued
     requests: int
     shapes: list[Shape]
@@ -36,6 +37,7 @@ class Interval:
             name,
             reply.began,
             reply.seconds,
+            reply.kernel_seconds,
             overhead,
             len(ticket.requests),
             shapes_of(ticket.job, reply),

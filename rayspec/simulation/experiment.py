@@ -14,7 +14,7 @@ from rayspec.scheduling.scheduler import Scheduler
 from rayspec.scheduling.speculator import Speculator, possible_overlaps
 from rayspec.simulation.hardware import Hardware
 from rayspec.simulation.traffic import Arrival
-from rayspec.simulation.workers import END, RIGHT, SimulatedWorkers
+from rayspec.simulation.workers import END, PROMPT, SimulatedWorkers
 from rayspec.simulation.world import Site, World
 
 
@@ -72,7 +72,7 @@ def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, tr
         sampling = Sampling(arrival.output, arrival.prompt, stop_token_ids=[END])
         outcome.timings.append(Timing(arrival.output, time))
         world.submit(
-            time, Submission(str(number), [RIGHT] * arrival.prompt, sampling, hardware.max_positions - arrival.prompt)
+            time, Submission(str(number), [PROMPT] * arrival.prompt, sampling, hardware.max_positions - arrival.prompt)
         )
 
     def listen(event: Event) -> None:

@@ -20,13 +20,13 @@ from rayspec.protocol.runs import Run, still_going
 from rayspec.scheduling.costs import shapes_of
 from rayspec.simulation.profile import Profile
 
-RIGHT, WRONG, END = 1, 2, 3
+PROMPT, WRONG, END = 1, 2, 3
 _RUNNER_UP_CHANCE = 0.45  # of being the target's pick, when the first choice is not
 _ENTROPY_SCALE = 2.2  # nats of entropy for each nat of the best token's surprise
 
 
 class SimulatedWorkers:
-    """A request's seed is the length of its answer, and every token before the end is `RIGHT`."""
+    """A request's seed is the length of its answer, and no token of an answer repeats."""
 
     def __init__(self, profile: Profile, random: Random) -> None:
         self._random = random
@@ -62,7 +62,7 @@ class SimulatedWorkers:
 
 
 def _token(sampling: Sampling, position: int) -> int:
-    return END if position - sampling.prompt_length + 1 >= sampling.seed else RIGHT
+    return END if position - sampling.prompt_length + 1 >= sampling.seed else END + position
 
 
 def _verdict(item: VerifyItem) -> Verdict:

@@ -6,7 +6,6 @@ the end. On the CPU, and for requests whose sampling needs the host, a burst is 
 
 import itertools
 import math
-import time
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from rayspec.models.paged import PagedModel, Pass
 from rayspec.protocol import Draft, DraftItem, DraftJob, DraftReply, Segment
 from rayspec.protocol.runs import Run, still_going
 from rayspec.workers.sampling import Sampler, Slot, draw_at
+from rayspec.workers.stopwatch import Stopwatch
 
 _GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)
 
@@ -26,7 +26,7 @@ class Drafter:
         self._sampler = sampler
 
     def draft(self, job: DraftJob) -> DraftReply:
-        began, stopwatch = time.time(), time.perf_counter()
+        stopwatch = Stopwatch(self.model.kernels)
         drafts = [Draft() for _ in job.items]
         runs, hidden = self._begin(job, drafts)
         for burst in itertools.count():
@@ -37,7 +37,7 @@ class Drafter:
             if len(runs := still_going(runs, job.rule)) < len(rows):
                 hidden = hidden[[rows[id(run)] for run in runs]]
         self.model.wait()
-        return DraftReply(drafts, time.perf_counter() - stopwatch, began)
+        return DraftReply(drafts, *stopwatch.read())
 
     def _steps(self, job: DraftJob, runs: list[Run], burst: int) -> int:
         if not self.model.kernels.asynchronous or any(run.sampling.needs_host for run in runs):

@@ -1,6 +1,5 @@
 """Runs the target over prompts and guesses. It picks at each position exactly as it would alone."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
 from rayspec.protocol import Features, Segment, Verdict, VerifyItem, VerifyJob, VerifyReply, slots_of
 from rayspec.workers.sampling import Sampler, Slot
+from rayspec.workers.stopwatch import Stopwatch
 
 _LOGIT_ROWS = 192  # held at one time; a row of a large vocabulary is over half a megabyte
 _NO_TOKEN = (
@@ -43,7 +43,7 @@ class Verifier:
 
     def verify(self, job: VerifyJob) -> VerifyReply:
         """The verdicts are filled in on rank 0 only."""
-        began, stopwatch = time.time(), time.perf_counter()
+        stopwatch = Stopwatch(self.decoder.kernels)
         hidden = self.decoder.forward([item.segment for item in job.items])
         verdicts = [Verdict() for _ in job.items]
         rows = list(_rows(job.items, verdicts))
@@ -59,7 +59,7 @@ class Verifier:
             _predict(self._probe, hidden, rows)
         features = self.features([item.segment for item in job.items])
         self.decoder.wait()
-        return VerifyReply(verdicts, time.perf_counter() - stopwatch, began, features)
+        return VerifyReply(verdicts, *stopwatch.read(), features)
 
     def features(self, segments: list[Segment]) -> Features | None:
         """Of the pass that has just run, if an EAGLE-3 head drafts."""

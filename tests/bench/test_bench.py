@@ -1,13 +1,16 @@
+import asyncio
 import json
 import operator
 
 import pytest
 
-from rayspec import ConfigError
+from rayspec import ConfigError, SamplingParams
+from rayspec.bench.assisted import TransformersSubject
 from rayspec.simulation.profile import read_profile
 from rayspec.variants import parse_variants
 from rayspec.workload import read_prompts
 from tests.support.commands import run
+from tests.support.rig import Rig
 
 
 @pytest.fixture
@@ -62,3 +65,14 @@ def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
 
 def test_bench_overwrites_no_other_file(prompts):
     assert "is not a rayspec-bench file" in run("bench", prompts, "--output", prompts).stderr
+
+
+def test_transformers_is_a_baseline_with_and_without_its_assistant(models):
+    base = {"target": {"model": models.target, "dtype": "float32"}, "draft": models.good}
+    plain, assisted = parse_variants(["a: transformers draft.model=none", "b: transformers speculation.length=3"], base)
+    chat, params = [{"role": "user", "content": "hello"}], SamplingParams(temperature=0, max_tokens=30)
+    one, other = (asyncio.run(TransformersSubject(each.config).answer(chat, params)) for each in (plain, assisted))
+    assert one.text == other.text == Rig(models.target, dtype="float32").generate([chat], params)[0].text
+    assert one.stats.tokens_per_round == 1 < other.stats.tokens_per_round
+    with pytest.raises(ConfigError, match="cannot honour replicas"):
+        parse_variants(["a: transformers replicas=2"], base)

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import time
 from collections.abc import Callable
 
 import torch
@@ -104,13 +105,18 @@ class NativeKernels(Kernels):
             self._recording = None
         program = b"".join(operation for operation, _ in recording)
         # The closure holds `recording`, and with it every tensor that the program points into.
-        return lambda: self._library.run(program, len(recording), self.threads)
+        return lambda: self._run(program, len(recording))
+
+    def _run(self, program: bytes, operations: int) -> None:
+        began = time.perf_counter()
+        self._library.run(program, operations, self.threads)
+        self.seconds += time.perf_counter() - began
 
     def _call(self, kernel: str, *arguments: _Argument) -> None:
         address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
         operation = b"".join(map(_field, (address, *arguments))).ljust(_OPERATION_BYTES, b"\0")
         if self._recording is None:
-            self._library.run(operation, 1, self.threads)
+            self._run(operation, 1)
         else:
             self._recording.append((operation, arguments))
 

@@ -1,0 +1,84 @@
+"""Where a round's time goes, and how near plain decoding comes to streaming the weights. For the CPU.
+
+Usage: python benchmarks/rounds.py PROMPTS.jsonl
+"""
+
+import ctypes
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from rayspec import Engine, SamplingParams
+from rayspec.config import build_config
+from rayspec.figures import cpu_name
+from rayspec.kernels.cpu.arena import Arena
+from rayspec.workload import read_prompts
+
+PATTERNS = list(itertools.product([1, 2, 4], [0, 16, 64]))  # streams a thread, and lines fetched ahead
+
+
+class Stream:
+    """As many bytes as the target's weights, on huge pages as they are, read in the fastest of several ways."""
+
+    def __init__(self, plan):
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_name("stream.c"), f"{folder}/stream.so"
+            subprocess.run(["cc", "-O2", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True, timeout=60)
+            self._read = ctypes.CDLL(library).stream
+        self._read.argtypes = [ctypes.c_int64] * 5
+        self._memory, self._threads = Arena().zeros((plan.weight_bytes(),), torch.uint8).fill_(1), plan.threads
+        self._best = min(PATTERNS, key=lambda pattern: statistics.median(self._time(pattern) for _ in range(3)))
+
+    def seconds(self):
+        return statistics.fmean(self._time(self._best) for _ in range(8))
+
+    def _time(self, pattern):
+        began = time.perf_counter()
+        self._read(self._memory.data_ptr(), len(self._memory) // 64, self._threads, *pattern)
+        return time.perf_counter() - began
+
+
+def count_rounds(timeline, parts):
+    """A round runs from the end of one verification to the end of the next."""
+    ends = [index for index, job in enumerate(timeline) if job.name == "verify"]
+    for before, last in itertools.pairwise(ends):
+        jobs = timeline[before + 1 : last + 1]
+        seconds = jobs[-1].began + jobs[-1].seconds - timeline[before].began - timeline[before].seconds
+        parts.update({"rounds": 1, "between jobs": seconds - sum(job.seconds for job in jobs)})
+        for job in jobs:
+            parts.update(
+                {f"{job.actor} kernels": job.kernel_seconds, "workers' Python": job.seconds - job.kernel_seconds}
+            )
+
+
+def main():
+    parts, streams, tokens = {"plain": Counter(), "default": Counter()}, [], []
+    with Engine(target={"kv_cache_tokens": 4096}) as engine:
+        connection = engine._connection
+        stream = Stream(connection.launched.topology.target)
+        for prompt in read_prompts(Path(sys.argv[1]), 8):
+            streams.append(stream.seconds())
+            for name, length, most in ("plain", 0, 24), ("default", None, 64):
+                connection.ask("retune", build_config({"speculation": {"length": length}}))
+                connection.ask("timelines")
+                stats = engine.chat(prompt, SamplingParams(temperature=0, max_tokens=most))[0].stats
+                count_rounds(connection.ask("timelines")[0], parts[name])
+                tokens += [1 / stats.tokens_per_second] if length == 0 else []
+    streaming, plain = statistics.fmean(streams), statistics.fmean(tokens)
+    print(f"{cpu_name()}\nstream {1e3 * streaming:.1f} ms, plain {1e3 * plain:.1f} ms a token: {streaming / plain:.1%}")
+    for name, seconds in parts.items():
+        rounds = seconds.pop("rounds")
+        outside = (seconds["between jobs"] + seconds["workers' Python"]) / seconds.total()
+        each = ", ".join(f"{part} {1e3 * total / rounds:.1f}" for part, total in sorted(seconds.items()))
+        print(f"{name}, ms a round: {each}; {outside:.1%} outside the kernels")
+
+
+if __name__ == "__main__":
+    main()

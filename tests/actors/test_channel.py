@@ -1,0 +1,29 @@
+import asyncio
+import os
+
+import pytest
+
+from rayspec import EngineError
+from rayspec.actors.calls import WorkerLost
+from rayspec.actors.channel import Channel, listen
+
+
+def leave(_):
+    raise SystemExit
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_answers_keep_their_order_through_failures_until_the_worker_goes():
+    async def use(path):
+        assert os.stat(os.path.dirname(path)).st_mode & 0o077 == 0
+        channel, large = await Channel.connect(path), b"x" * 5_000_000
+        calls = [channel.call(*each) for each in [(0, b"a"), (0, b"b"), (1, b"?"), (0, large), (2, b""), (0, b"c")]]
+        calls.pop(1).cancel()
+        first, failed, third, *lost = await asyncio.gather(*calls, return_exceptions=True)
+        assert (first, third) == (b"A", large.upper()) and type(failed) is EngineError and "ValueError" in str(failed)
+        assert [*map(type, lost)] == [WorkerLost] * 2
+        with pytest.raises(WorkerLost):
+            await channel.call(0, b"d")
+        assert await Channel.connect(path) is None
+
+    asyncio.run(use(listen([bytes.upper, int, leave])))
