@@ -21,7 +21,7 @@ from rayspec.figures import cpu_name
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.workload import read_prompts
 
-PATTERNS = list(itertools.product([1, 2, 4], [0, 16, 64]))  # streams a thread, and lines fetched ahead
+PATTERNS = list(itertools.product([1, 4, 8], [0, 8, 32]))  # streams a thread, and lines fetched ahead
 
 
 class Stream:

@@ -30,6 +30,7 @@ class NativeKernels(Kernels):
         self.threads = threads
         self._library = load_library(machine_flags)
         self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
+        self._library.plane_bytes.restype = ctypes.c_int64
         self._panel: int = self._library.panel_width()
         self._arena = Arena()
         self._recording: list[tuple[bytes, tuple[_Argument, ...]]] | None = None
@@ -38,10 +39,12 @@ class NativeKernels(Kernels):
         return self._arena.zeros(shape, dtype)
 
     def arrange(self, matrix: Tensor) -> Tensor:
-        outputs, inputs = matrix.shape
-        panels = self.zeros((-(-outputs // self._panel), inputs, self._panel), matrix.dtype)
-        self._call("pack", matrix.contiguous(), panels, _STORAGE[matrix.dtype], outputs, inputs)
-        return panels
+        """[planes, their elements]: see panels.h."""
+        storage = _STORAGE[matrix.dtype]
+        size = self._library.plane_bytes(storage, *matrix.shape)
+        planes = self.zeros((self._library.plane_count(), size // matrix.itemsize), matrix.dtype)
+        self._call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
+        return planes
 
     def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
         """In a panel, a byte holds two columns half a panel apart. The zeros are kept as minus zero times scale."""
@@ -132,7 +135,8 @@ def _field(argument: _Argument) -> bytes:
 def _weight(weight: Weight) -> tuple[_Argument, ...]:
     tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order
     storage = _INT4 if weight.group_size else _STORAGE[weight.data.dtype]
-    return *tensors, storage, weight.outputs, weight.inputs, weight.width, weight.group_size
+    plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
+    return *tensors, storage, weight.outputs, weight.inputs, weight.width, weight.group_size, plane_bytes
 
 
 def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:

@@ -22,6 +22,7 @@
 #define GROUP_VECTORS (GROUP / LANES)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLL _Pragma("GCC unroll 1")
 
 typedef int64_t i64;
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -83,6 +84,16 @@ INLINE floats fused(floats a, floats b, floats c) {
   return c;
 #else
   return a * b + c;
+#endif
+}
+
+// `fused`, kept in the sum's own register. With all 16 in use, the compiler would move sums about and spill them.
+INLINE floats accumulate(floats sum, floats a, floats b) {
+#if LANES == 8
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fused(a, b, sum);
 #endif
 }
 
