@@ -9,7 +9,8 @@ from typing import Any, Self
 from rayspec.actors.calls import result, results
 from rayspec.actors.client import Client
 from rayspec.actors.status import Status
-from rayspec.launch import Launched
+from rayspec.config import Config
+from rayspec.launch import Launched, launch
 from rayspec.outputs import Output, piece_of
 from rayspec.protocol import Event, Submission
 
@@ -22,6 +23,11 @@ class Connection:
         self.launched = launched
         self.encoder = launched.encoder
         self._client = Client(launched.actor, launched.timeouts.stall)
+
+    @classmethod
+    def to_new_engine(cls, config: Config, address: str | None, undo: contextlib.ExitStack) -> Self:
+        """For a command: it shows progress, and ends with `undo`."""
+        return undo.enter_context(contextlib.closing(cls(launch(config, address, True, undo))))
 
     def pieces(self, submissions: list[Submission]) -> Generator[tuple[int, Output], None, None]:
         """Each piece with its submission's index. Closing the generator aborts what is unfinished."""

@@ -1,14 +1,11 @@
-"""Statistics, tables and plots for the commands that report measurements."""
+"""Tables, plots and the CPU's name, for the commands that report measurements."""
 
-import math
 import platform
 import re
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy
 import psutil
 from rich import box
 from rich.console import Console
@@ -16,41 +13,6 @@ from rich.table import Table
 
 from rayspec.errors import ConfigError
 from rayspec.files import require_replaceable
-
-_STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom, from 1
-
-
-def percentile(values: Sequence[float], percent: float) -> float:
-    return float(numpy.percentile(values, percent))
-
-
-def half_width(values: Sequence[float]) -> float | None:
-    """Of the 95% confidence interval of the mean."""
-    freedom = len(values) - 1
-    if freedom < 1:
-        return None
-    factor = _STUDENT_95[freedom - 1] if freedom <= len(_STUDENT_95) else 1.96 + 2.7 / freedom
-    return factor * statistics.stdev(values) / math.sqrt(len(values))
-
-
-def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% interval of a proportion. It holds near zero too."""
-    z, share = 1.96, successes / trials
-    centre, spread = share + z**2 / (2 * trials), z * math.sqrt(share * (1 - share) / trials + z**2 / (4 * trials**2))
-    low, high = ((centre + sign * spread) / (1 + z**2 / trials) for sign in (-1, 1))
-    return max(0.0, low), min(1.0, high)
-
-
-def latency_figures(answers: Sequence[tuple[int, float]]) -> dict[str, float]:
-    """From each answer's length and latency. Short ones are the shortest quarter, and long ones the longest tenth."""
-    quarter, median, ninetieth = (percentile([length for length, _ in answers], percent) for percent in (25, 50, 90))
-    short = [seconds for length, seconds in answers if length <= quarter]
-    return {
-        "short_mean": statistics.fmean(short),
-        "short_p99": percentile(short, 99),
-        "shorter_half_p99": percentile([seconds for length, seconds in answers if length <= median], 99),
-        "long_p99": percentile([seconds for length, seconds in answers if length >= ninetieth], 99),
-    }
 
 
 def print_rows(columns: Sequence[tuple[str, str, str]], rows: Sequence[Mapping[str, Any]]) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 import ray
 
 from rayspec.actors.calls import result
+from rayspec.actors.router import NAMESPACE
 from rayspec.errors import ConfigError, EngineError
 from rayspec.version import __version__
-
-NAMESPACE = "rayspec"
 
 
 def claim(name: str, embedded: bool) -> dict[str, Any]:

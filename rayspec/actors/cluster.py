@@ -1,6 +1,7 @@
 """This process's one connection to Ray, shared by its engines."""
 
 import logging
+import math
 import os
 import socket
 import threading
@@ -20,6 +21,11 @@ class Node:
 
     cpus: float
     gpus: float
+
+    @property
+    def cores(self) -> int:
+        """Whole ones. Actors that reserve only a sliver do not cost one."""
+        return math.ceil(self.cpus - 0.5)
 
 
 class Cluster:

@@ -50,9 +50,8 @@ class Parcels:
         calls = []
         for request_id, first, blocks in ticket.imports:
             self._received.discard(request_id)
-            calls += [each.unpack.remote(request_id, first, blocks) for each in self._group.holders][
-                : len(self._group.ranks)
-            ]
+            unpacking = [each.unpack.remote(request_id, first, blocks) for each in self._group.holders]
+            calls += unpacking[: len(self._group.ranks)]
         return calls
 
     def discard(self, request_id: str) -> None:

@@ -30,7 +30,7 @@ from rayspec.scheduling.timeline import Interval
 # It lives on the head, the one node whose loss nothing survives in any case.
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": {"node:__internal_head__": 0.001}}
 _PATROL_SECONDS = 1.0
-_NAMESPACE = "rayspec"
+NAMESPACE = "rayspec"  # of named engines, and in Ray's store
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,7 +45,7 @@ class _Saved:
 def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
     """Large constructor arguments would belong to the driver, and a restart would fail once that has gone."""
     key = uuid.uuid4().hex
-    internal_kv._internal_kv_put(key, cloudpickle.dumps((config, topology, vocabulary)), namespace=_NAMESPACE)
+    internal_kv._internal_kv_put(key, cloudpickle.dumps((config, topology, vocabulary)), namespace=NAMESPACE)
     return key
 
 
@@ -54,7 +54,7 @@ class Router:
 
     def __init__(self, key: str) -> None:
         """`key` is from `deposit`."""
-        config, topology, vocabulary = pickle.loads(internal_kv._internal_kv_get(key, namespace=_NAMESPACE))
+        config, topology, vocabulary = pickle.loads(internal_kv._internal_kv_get(key, namespace=NAMESPACE))
         self._config, self._topology = config, topology
         self._life = uuid.uuid4().hex
         self._keys = key, f"{key}/saved"
@@ -70,7 +70,7 @@ class Router:
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None
         self._is_published = asyncio.Event()
-        if stored := internal_kv._internal_kv_get(self._keys[1], namespace=_NAMESPACE):
+        if stored := internal_kv._internal_kv_get(self._keys[1], namespace=NAMESPACE):
             self._resume(pickle.loads(stored))
 
     # Starting and stopping
@@ -97,7 +97,7 @@ class Router:
     async def close(self) -> None:
         self._tasks.cancel()
         for key in self._keys:
-            internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+            internal_kv._internal_kv_del(key, namespace=NAMESPACE)
         for supervisor in self._supervisors.values():
             supervisor.dismantle()
 
@@ -225,7 +225,7 @@ class Router:
 
     def _save(self) -> None:
         saved = _Saved(self._fleet.blocks, len(self._decoding()), self._published)
-        internal_kv._internal_kv_put(self._keys[1], pickle.dumps(saved), namespace=_NAMESPACE)
+        internal_kv._internal_kv_put(self._keys[1], pickle.dumps(saved), namespace=NAMESPACE)
 
     def _flush(self) -> None:
         parcels = self._fleet.parcels

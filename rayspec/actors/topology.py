@@ -76,41 +76,15 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
     elif target.matmul == "cublas":
         raise ConfigError("target.matmul=cublas needs a GPU. Remove it, or set target.device=cuda.")
     else:
-        needed, cores = (
-            replicas * ranks * rank_threads + drafters * draft_threads,
-            sum(math.ceil(node.cpus - 0.5) for node in nodes),
-        )
+        needed, cores = replicas * ranks * rank_threads + drafters * draft_threads, sum(node.cores for node in nodes)
         if embedded and target.threads == draft.threads == "auto" and cores < needed <= 2 * cores:
             warnings.append(f"{needed} workers share {cores} cores, which is slow. Lower replicas or tensor_parallel.")
         else:
             _require("CPUs", needed, cores, config, dedicated)
 
-    positions = target.max_model_len or models.target.max_positions
-    target_plan = ModelPlan(
-        models.target, device, rank_threads, models.vocab_size, positions, ranks, cublas=target.matmul == "cublas"
-    )
-    draft_plan = (
-        None
-        if models.draft is None
-        else dataclasses.replace(
-            target_plan,
-            spec=models.draft,
-            threads=draft_threads,
-            vocab_size=models.draft.vocab_size if models.foreign else min(models.vocab_size, models.draft.vocab_size),
-            foreign=models.foreign,
-            max_positions=min(positions, models.draft.max_positions),
-            ranks=1,
-            int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu" and not config.reward.on),
-        )
-    )
-    reward = models.reward
-    reward_plan = ModelPlan(reward, device, rank_threads, reward.vocab_size, reward.max_positions) if reward else None
     if config.reward.on:
         warnings.append("Reward-guided decoding is lossy: the answers are not the target's own.")
-    files = {models.length_head.reads: models.length_head.path} if models.length_head else {}
-    head = models.draft if models.draft and models.draft.eagle else None
-    target_plan = dataclasses.replace(target_plan, head=head, length_head=files.get("target"))
-    draft_plan = draft_plan and dataclasses.replace(draft_plan, length_head=files.get("draft"))
+    target_plan, draft_plan, reward_plan = _model_plans(config, models, device, rank_threads, draft_threads)
     rank_bundle = bundle(rank_threads)
     one_node = any(n.cpus >= ranks * rank_bundle["CPU"] and n.gpus >= ranks * rank_bundle.get("GPU", 0) for n in nodes)
     draft_bundle = bundle(draft_threads) if dedicated else None
@@ -131,6 +105,38 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
     return topology
 
 
+def _model_plans(
+    config: Config, models: Models, device: str, rank_threads: int, draft_threads: int
+) -> tuple[ModelPlan, ModelPlan | None, ModelPlan | None]:
+    """The target's, the drafter's and the reward model's."""
+    target, draft, ranks = config.target, config.draft, config.target.tensor_parallel
+    positions = target.max_model_len or models.target.max_positions
+    target_plan = ModelPlan(
+        models.target, device, rank_threads, models.vocab_size, positions, ranks, cublas=target.matmul == "cublas"
+    )
+    draft_plan = (
+        None
+        if models.draft is None
+        else dataclasses.replace(
+            target_plan,
+            spec=models.draft,
+            threads=draft_threads,
+            vocab_size=models.draft.vocab_size if models.foreign else min(models.vocab_size, models.draft.vocab_size),
+            foreign=models.foreign,
+            max_positions=min(positions, models.draft.max_positions),
+            ranks=1,
+            int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu" and not config.reward.on),
+        )
+    )
+    reward = models.reward
+    reward_plan = ModelPlan(reward, device, rank_threads, reward.vocab_size, reward.max_positions) if reward else None
+    files = {models.length_head.reads: models.length_head.path} if models.length_head else {}
+    head = models.draft if models.draft and models.draft.eagle else None
+    target_plan = dataclasses.replace(target_plan, head=head, length_head=files.get("target"))
+    draft_plan = draft_plan and dataclasses.replace(draft_plan, length_head=files.get("draft"))
+    return target_plan, draft_plan, reward_plan
+
+
 def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:
     """A drafter gets only what the target would not use: on CPU, a core is worth more to the target."""
     ranks, threads = config.target.tensor_parallel, config.target.threads
@@ -145,12 +151,12 @@ def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:
 
 def _sharing(config: Config, nodes: list[Node]) -> int:
     """How many replicas the roomiest node is to hold, once the engine has all that it may have."""
-    cores = [math.ceil(node.cpus - 0.5) for node in nodes]
+    cores = [node.cores for node in nodes]
     return max(1, math.ceil(config.most_replicas * max(cores) / max(1, sum(cores))))
 
 
 def _cores_each(config: Config, nodes: list[Node]) -> int:
-    return math.ceil(max(node.cpus for node in nodes) - 0.5) // _sharing(config, nodes)
+    return max(node.cores for node in nodes) // _sharing(config, nodes)
 
 
 def _threads(config: Config, nodes: list[Node], dedicated: bool) -> tuple[int, int]:

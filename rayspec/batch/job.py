@@ -21,7 +21,6 @@ from rayspec.batch.storage import OutputFile, open_input
 from rayspec.config import Config
 from rayspec.connection import Connection
 from rayspec.errors import ConfigError, EngineError, RayspecError
-from rayspec.launch import launch
 from rayspec.progress import progress_bar
 from rayspec.records import read_records
 
@@ -47,9 +46,7 @@ class BatchJob:
             output = undo.enter_context(contextlib.closing(OutputFile(self.destination, self.source)))
             resume(output, ledger, self._run_id)
             if ledger.answered < ledger.total:
-                connection = undo.enter_context(
-                    contextlib.closing(Connection(launch(self.config, address, True, undo)))
-                )
+                connection = Connection.to_new_engine(self.config, address, undo)
                 with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
                     asyncio.run(self._answer_all(self._unanswered(file, ledger), connection, output, bar))
         answered = self._written - self._failed

@@ -47,9 +47,8 @@ def open_input(location: str) -> IO[bytes]:
         if store is None and os.path.isfile(path) and not path.endswith(".gz"):
             return open(path, "rb")
         copy = tempfile.TemporaryFile()  # noqa: SIM115
-        with (store or LocalFileSystem()).open(
-            path if os.path.exists(path) or store else location, "rb", compression="infer"
-        ) as file:
+        source = path if store or os.path.exists(path) else location  # /dev/stdin resolves to no path if it is a pipe
+        with (store or LocalFileSystem()).open(source, "rb", compression="infer") as file:
             shutil.copyfileobj(file, copy)
         return copy
 

@@ -4,7 +4,8 @@ import statistics
 from typing import Any
 
 from rayspec.bench.runner import Cell, Plan
-from rayspec.figures import cpu_name, half_width, latency_figures, print_rows
+from rayspec.estimates import half_width, latency_figures
+from rayspec.figures import cpu_name, print_rows
 from rayspec.simulation.profile import Profile, fit_profile
 from rayspec.variants import Server, Variant
 from rayspec.version import __version__

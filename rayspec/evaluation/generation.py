@@ -13,7 +13,6 @@ from rayspec.connection import Connection
 from rayspec.errors import ConfigError
 from rayspec.evaluation.ds1000 import Problem
 from rayspec.evaluation.journal import Journal
-from rayspec.launch import launch
 from rayspec.outputs import Output, join
 from rayspec.params import SamplingParams
 from rayspec.progress import progress_bar
@@ -76,7 +75,7 @@ def _turn(stored: dict[str, Any]) -> Turn:
 def _start(config: Config, plan: Plan, undo: contextlib.ExitStack) -> Connection:
     if plan.share_prompts and not config.scheduler.prefix_cache:
         raise ConfigError("--share-prompts works through the prefix cache. Remove scheduler.prefix_cache=false.")
-    return undo.enter_context(contextlib.closing(Connection(launch(config, plan.address, True, undo))))
+    return Connection.to_new_engine(config, plan.address, undo)
 
 
 def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: list[Problem], journal: Journal) -> None:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rayspec.estimates import half_width, wilson_interval
 from rayspec.evaluation.ds1000 import Problem
 from rayspec.evaluation.generation import Turn
 from rayspec.evaluation.journal import FORMAT
-from rayspec.figures import half_width, print_rows, save_plot, wilson_interval
+from rayspec.figures import print_rows, save_plot
 
 _COLUMNS = (
     ("variant", "variant", "{}"),

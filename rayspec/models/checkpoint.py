@@ -1,4 +1,4 @@
-"""Reads slices of tensors from safetensors files."""
+"""Reads slices of tensors from safetensors and torch files."""
 
 import pickle
 from pathlib import Path
@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rayspec.errors import ModelError
+from rayspec.models.hub import weight_files
+from rayspec.models.spec import ModelSpec
 
 _MAPPED_BYTES = 256 << 20  # a mapped page stays resident until its file is closed
 
@@ -40,6 +42,10 @@ class Checkpoint:
         self._mapped_bytes = 0
         self._files = {tensor: path for path in files for tensor in self._open(path).keys()}  # noqa: SIM118
         self._unread = set(self._files)
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> "Checkpoint":
+        return cls(spec.source, weight_files(spec.source, spec.revision))
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self._files

@@ -91,9 +91,8 @@ class WeightLoader:
         read, first, bias = self.checkpoint.read, projections[0], None
         if f"{first.name}.bias" in self.checkpoint:
             bias = torch.cat([read(f"{each.name}.bias", (each.outputs,), each.rows) for each in projections])
-        shared = (
-            first.columns is not None and first.columns.start > 0
-        )  # the ranks' results are summed: one adds the bias
+        # Ranks that split the columns sum their results, so only the first adds the bias.
+        shared = first.columns is not None and first.columns.start > 0
         matrix = self._joined([self._matrix(each) for each in projections], first.name)
         return self.kernels.weight(matrix, None if shared else bias, int8=self.int8)
 
@@ -124,11 +123,8 @@ class WeightLoader:
         return self.kernels.weight(self._joined(matrices, experts[0][0].name), int8=self.int8)
 
     def _matrix(self, projection: Projection) -> Tensor | Int4:
-        name, shape, parts = (
-            projection.name,
-            (projection.outputs, projection.inputs),
-            (projection.rows, projection.columns),
-        )
+        name, shape = projection.name, (projection.outputs, projection.inputs)
+        parts = projection.rows, projection.columns
         dtype, scheme = getattr(torch, self.spec.dtype), self.spec.quantization
         if scheme and f"{name}.qweight" in self.checkpoint:
             return read_int4(self.checkpoint, name, scheme, shape, parts, dtype, self.kernels.device)

@@ -57,10 +57,8 @@ class Workspace:
             self._copied.record()
 
     def _allocate(self, rows: int, table_entries: int) -> None:
-        self._rows, self._table_entries = (
-            rows + -rows % 4,
-            table_entries,
-        )  # Triton compiles anew for an unaligned tensor
+        self._rows = rows + -rows % 4  # Triton compiles anew for an unaligned tensor
+        self._table_entries = table_entries
         self._staging = torch.zeros(4 * self._rows + table_entries, dtype=torch.int32, pin_memory=bool(self._copied))
         self._inputs = self._staging.to(self._device)
         self._buffers: dict[tuple[str, int], Tensor] = {}

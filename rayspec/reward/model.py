@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from rayspec.kernels.interface import Kernels
 from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.description import describe, load_tokenizer
-from rayspec.models.hub import weight_files
 from rayspec.paging.sequence_cache import Need, SequenceCache
 from rayspec.protocol import RewardItem, Score, blocks_for
 from rayspec.reward.layouts import layout_of
@@ -18,7 +17,7 @@ class ModelReward:
 
     def __init__(self, plan: ModelPlan, kernels: Kernels, blocks: int, delimiter: str) -> None:
         spec = plan.spec
-        checkpoint = Checkpoint(spec.source, weight_files(spec.source, spec.revision))
+        checkpoint = Checkpoint.of(spec)
         tokenizer = load_tokenizer(describe(spec.source))
         self._layout = layout_of(checkpoint, kernels, tokenizer, spec.hidden_size, delimiter)
         self._decoder = decoder_from(checkpoint, plan, kernels, blocks)

@@ -85,9 +85,8 @@ class Scheduler:
 
     def next_jobs(self) -> list[Ticket]:
         """Send them in this order. Each worker must run its jobs in the order that it gets them."""
-        decoding = [each for each in self.residency.running if each.decoding and not each.finished][
-            : self.limits.max_running
-        ]
+        decoding = [each for each in self.residency.running if each.decoding and not each.finished]
+        del decoding[self.limits.max_running :]
         plan = self.speculator.plan(decoding)
         if plan.forecast.overlap == "batches":
             return self._two_batches(plan, len(decoding))

@@ -54,13 +54,8 @@ def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
         (Memory(f"{gpu} {rank}", int(device.memory)), topology.target, rank) for rank in range(topology.target.ranks)
     ]
     if topology.draft:
-        tenants.append(
-            (
-                Memory(f"{gpu} {'for the drafter' if topology.draft_bundle else 0}", int(device.memory)),
-                topology.draft,
-                0,
-            )
-        )
+        seat = "for the drafter" if topology.draft_bundle else 0
+        tenants.append((Memory(f"{gpu} {seat}", int(device.memory)), topology.draft, 0))
     profile = Profile(
         source=f"{config.target_model} on {gpu}, from its data sheet, with acceptance {acceptance:g} assumed",
         on_cpu=False,

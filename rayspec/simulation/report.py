@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rayspec.figures import half_width, latency_figures, percentile, print_rows, save_plot
+from rayspec.estimates import half_width, latency_figures, percentile
+from rayspec.figures import print_rows, save_plot
 from rayspec.simulation.experiment import Outcome
 
 FORMAT = "rayspec-simulation"

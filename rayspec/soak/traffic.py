@@ -62,10 +62,8 @@ class Traffic:
         async with contextlib.aclosing(self.engine.astream(case.prompt, case.params)) as stream:
             async for piece in stream:
                 pieces.append(piece)
-                self.longest_pause, last = (
-                    max(self.longest_pause, time.monotonic() - (last or time.monotonic())),
-                    time.monotonic(),
-                )
+                now = time.monotonic()
+                self.longest_pause, last = max(self.longest_pause, now - (last or now)), now
                 if len(pieces) == patience and not piece.finish_reason:
                     break
         got, expected = join(pieces), case.expected

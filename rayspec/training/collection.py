@@ -8,7 +8,6 @@ from rayspec.actors.calls import result
 from rayspec.config import Config
 from rayspec.connection import Connection
 from rayspec.errors import RequestError
-from rayspec.launch import launch
 from rayspec.outputs import gather
 from rayspec.params import SamplingParams
 from rayspec.progress import progress_bar
@@ -36,7 +35,7 @@ def collect(
     if not missing:
         return
     with contextlib.ExitStack() as undo:
-        connection = undo.enter_context(contextlib.closing(Connection(launch(config, address, True, undo))))
+        connection = Connection.to_new_engine(config, address, undo)
         done = len(prompts) - sum(map(len, missing.values()))
         bar = undo.enter_context(progress_bar("Answering", len(prompts), done, "prompt"))
         for first, indices in missing.items():
@@ -56,9 +55,9 @@ def collect(
                 )
                 for i, o in zip(submissions, outputs, strict=True)
             ]
-            ranks, states = connection.ask("workers")[0], []
+            states = []
             for example in examples:
-                states.append(_states(ranks, example, taps, recipe.fit == "length", config.timeouts.job))
+                states.append(read_states(connection, example, taps, draft=recipe.fit == "length"))
                 bar.update()
             write_shard(paths[first], examples, states)
 
@@ -80,6 +79,7 @@ def _submission(
         return None
 
 
-def _states(ranks: list[Any], example: Example, taps: tuple[int, ...], draft: bool, seconds: float) -> dict[str, Any]:
+def read_states(connection: Connection, example: Example, taps: tuple[int, ...], draft: bool) -> dict[str, Any]:
+    ranks, _ = connection.ask("workers")
     calls = [rank.states.remote(example.tokens, example.prompt_length, taps, draft) for rank in ranks]
-    return result(calls, seconds, "reading hidden states")[0]
+    return result(calls, connection.launched.timeouts.job, "reading hidden states")[0]

@@ -14,7 +14,6 @@ from torch.nn import functional
 from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.collectives import Ranks
 from rayspec.models.eagle_config import default_taps
-from rayspec.models.hub import weight_files
 from rayspec.models.length_file import FILES
 from rayspec.models.length_head import LengthHead, length_loss
 from rayspec.models.spec import ModelSpec
@@ -63,10 +62,7 @@ def train_jointly(recipe: Recipe, target: ModelSpec, device: torch.device, ranks
 
 
 def build_network(recipe: Recipe, target: ModelSpec, examples: list[Example]) -> EagleNetwork:
-    checkpoint, shape = (
-        Checkpoint(target.source, weight_files(target.source, target.revision)),
-        (target.vocab_size, target.hidden_size),
-    )
+    checkpoint, shape = Checkpoint.of(target), (target.vocab_size, target.hidden_size)
     embedding = checkpoint.read("model.embed_tokens.weight", shape).clone()
     head = embedding if target.tied_embeddings else checkpoint.read("lm_head.weight", shape)
     counts = Counter(token for each in examples for token in each.tokens[each.prompt_length :])

@@ -35,12 +35,8 @@ def head_spec(target: ModelSpec) -> ModelSpec:
 class _Layer(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        hidden, inner, queries, keys = (
-            spec.hidden_size,
-            spec.intermediate_size,
-            spec.heads * spec.head_size,
-            spec.kv_heads * spec.head_size,
-        )
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         attention = {
             "q": (2 * hidden, queries),
             "k": (2 * hidden, keys),

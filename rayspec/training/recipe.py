@@ -34,10 +34,8 @@ class Recipe:
         require_lasting(self.output)
         fixed = {key: value for key, value in dataclasses.asdict(self).items() if key not in ("output", "devices")}
         digest = hashlib.sha256(json.dumps([each.messages for each in prompts]).encode()).hexdigest()
-        wanted, path = (
-            {"version": FORMAT_VERSION, **fixed, "draft": draft, "prompts": digest},
-            self.output / "training.json",
-        )
+        wanted = {"version": FORMAT_VERSION, **fixed, "draft": draft, "prompts": digest}
+        path = self.output / "training.json"
         try:
             if path.is_file():
                 found = json.loads(path.read_bytes())

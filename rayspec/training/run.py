@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster
 from rayspec.config import build_config
 from rayspec.connection import Connection
 from rayspec.errors import ConfigError, ModelError
 from rayspec.figures import print_rows
-from rayspec.launch import launch
 from rayspec.models.description import describe
 from rayspec.models.eagle_config import default_taps, describe_head
 from rayspec.models.length_file import FILES
@@ -21,7 +19,7 @@ from rayspec.models.length_head import LengthHead
 from rayspec.outputs import gather
 from rayspec.params import SamplingParams
 from rayspec.training import evaluation
-from rayspec.training.collection import collect
+from rayspec.training.collection import collect, read_states
 from rayspec.training.devices import train_on_devices
 from rayspec.training.examples import Example, read_shards
 from rayspec.training.lengths import fit_length_head
@@ -49,14 +47,8 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
     with contextlib.ExitStack() as undo:
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
-        collect(
-            recipe,
-            prompts,
-            config,
-            address,
-            default_taps(target.layers) if recipe.fit == "joint" else (),
-            target.hidden_size,
-        )
+        taps = default_taps(target.layers) if recipe.fit == "joint" else ()
+        collect(recipe, prompts, config, address, taps, target.hidden_size)
         examples = read_shards(recipe.states)
         learnt, held_out = ([each for each in examples if each.held_out == side] for side in (False, True))
         if not (learnt and held_out):
@@ -93,7 +85,7 @@ def _try_head(
         settings, {"draft": {"model": recipe.output, "placement": "colocated"}, "speculation": speculation}
     )
     with contextlib.ExitStack() as undo:
-        connection = undo.enter_context(contextlib.closing(Connection(launch(config, address, True, undo))))
+        connection = Connection.to_new_engine(config, address, undo)
         params = SamplingParams(
             max_tokens=min(128, recipe.max_tokens), temperature=recipe.temperature, seed=recipe.seed
         )
@@ -101,10 +93,7 @@ def _try_head(
             connection.encoder.submission(e.tokens[: e.prompt_length], params) for e in held_out[:_DRAFTED_PROMPTS]
         ]
         stats = [each.stats for each in gather(len(submissions), connection.pieces(submissions)) if each.stats]
-        ranks, states = connection.ask("workers")[0], {}
-        for each in held_out:
-            calls = [rank.states.remote(each.tokens, each.prompt_length, (), True) for rank in ranks]
-            states[each.index] = result(calls, config.timeouts.job, "reading hidden states")[0]["draft"]
+        states = {each.index: read_states(connection, each, (), draft=True)["draft"] for each in held_out}
     return sum(each.generated_tokens - 1 for each in stats) / max(1, sum(each.rounds for each in stats)), states
 
 

@@ -12,7 +12,6 @@ from rayspec.models.eagle import EagleDecoder, Projector
 from rayspec.models.hub import weight_files
 from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
-from rayspec.models.spec import ModelSpec
 from rayspec.models.weights import WeightLoader
 from rayspec.protocol import Vocabulary
 from rayspec.workers.drafter import Drafter
@@ -56,25 +55,21 @@ def load_verifier(plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vo
         return Verifier(decoder, sampler)
     if plan.head and plan.head.eagle and isinstance(decoder, Decoder):
         decoder.tap(plan.head.eagle.taps)
-        projector = Projector(_checkpoint(plan.head), plan.head, plan.head.eagle, kernels)
+        projector = Projector(Checkpoint.of(plan.head), plan.head, plan.head.eagle, kernels)
     return Verifier(decoder, sampler, projector, _length_head(plan, kernels))
 
 
 def load_drafter(plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vocabulary) -> Drafter:
     spec, sampler = plan.spec, Sampler(kernels, vocabulary)
     if eagle := spec.eagle:
-        tensors = _checkpoint(spec)
-        embedding = tensors if "embed_tokens.weight" in tensors else _checkpoint(eagle.target)
+        tensors = Checkpoint.of(spec)
+        embedding = tensors if "embed_tokens.weight" in tensors else Checkpoint.of(eagle.target)
         head = EagleDecoder(tensors, embedding, spec, eagle, kernels, plan.int8, blocks, plan.max_positions)
         return EagleDrafter(head, sampler, blocks, plan.vocab_size, _length_head(plan, kernels))
     model = load_decoder(plan, kernels, blocks)
     if plan.foreign:
         return ForeignDrafter(model, sampler, vocabulary, plan.foreign, blocks, plan.max_positions)
     return Drafter(model, sampler)
-
-
-def _checkpoint(spec: ModelSpec) -> Checkpoint:
-    return Checkpoint(spec.source, weight_files(spec.source, spec.revision))
 
 
 def _length_head(plan: ModelPlan, kernels: Kernels) -> LengthHead | None:

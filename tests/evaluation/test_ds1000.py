@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 
 from rayspec import ConfigError
+from rayspec.estimates import wilson_interval
 from rayspec.evaluation.ds1000 import code_of, read_problems, shuffled
 from rayspec.evaluation.journal import Journal
 from rayspec.evaluation.sandbox import Sandbox
 from rayspec.evaluation.scoring import Scorer
-from rayspec.figures import wilson_interval
 from tests.support.commands import run
 
 RUNS = "def test_execution(code):\n    scope = {}\n    exec(code, scope)\n    assert scope['result'] == 3\n"

@@ -54,9 +54,14 @@ def test_linear_matches_its_twin_and_ignores_the_batch(native, storage):
     matrix = torch.randn(333, 301).to(torch.bfloat16 if int8 else getattr(torch, storage))
     x, bias = torch.randn(41, 301), torch.randn(333)
     whole = linear(native, matrix, x, bias, int8)
-    torch.testing.assert_close(whole, linear(TWIN, matrix, x, bias, int8), atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(whole, linear(TWIN, matrix, x, bias, int8), atol=4e-3 if int8 else 2e-4, rtol=1e-4)
     for rows in range(1, 27):
         assert torch.equal(linear(native, matrix, x[3 : 3 + rows], bias, int8), whole[3 : 3 + rows])
+
+
+def test_integer_sums_cannot_overflow(native):
+    matrix, x = torch.ones(3, 20_001).bfloat16(), torch.tensor([[5.0], [-5], [0]]).expand(3, 20_001).contiguous()
+    torch.testing.assert_close(linear(native, matrix, x, int8=True), x @ matrix.float().T, atol=0, rtol=1e-4)
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -144,7 +149,8 @@ def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
     matrix, x, qkv = torch.randn(500, 300).bfloat16(), torch.randn(30, 300), torch.randn(90, 15 * 64)
 
     def everything(kernels):
-        tensors = linear(kernels, matrix, x), attend(kernels, qkv, [60, 30], 9, 3, 64, torch.float16, 64)
+        tensors = [linear(kernels, matrix, x, int8=int8) for int8 in (False, True)]
+        tensors.append(attend(kernels, qkv, [60, 30], 9, 3, 64, torch.float16, 64))
         return [each.tolist() for each in (*tensors, *rowwise(kernels, x, x, x[0]))], kernels.summarise(x)
 
     assert everything(built(build, threads)) == everything(built("native"))

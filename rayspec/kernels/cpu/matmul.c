@@ -1,6 +1,7 @@
 // out = x @ weight^T, on weights packed in panels.
 //
-// Each output is a single chain of fused multiply-adds in input order, whatever tile computes it.
+// Each output is a single chain of fused multiply-adds in input order, whatever tile computes it. With INT8 weights,
+// which only drafters have, each row is rounded to 16-bit integers, and the sum is exact.
 #include "panels.h"
 
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // two accumulators a row must stay in registers
@@ -17,6 +18,7 @@ typedef struct {
   Linear linear;
   i64 tiles;
   float *interleaved;  // for each tile, [width, its rows]
+  float *row_scales;   // for INT8
 } Product;
 
 INLINE i64 tile_start(const Product *p, i64 tile) { return p->linear.rows * tile / p->tiles; }
@@ -37,7 +39,27 @@ static void interleave(const void *context, i64 tile) {
       for (i64 k = start, end = smaller(start + 256, inputs); k < end; k++) to[k * rows + row] = from[row * inputs + k];
 }
 
-// One input of one panel.
+// Does the work of `interleave` too. The rows are scaled so that no sum can overflow.
+static void quantise(const void *context, i64 tile) {
+  const Product *p = context;
+  const i64 inputs = p->linear.weight.inputs, first = tile_start(p, tile), rows = tile_start(p, tile + 1) - first;
+  const float largest = smaller(INT16_MAX, INT32_MAX / INT8_MAX / inputs);
+  int16_t *to = (int16_t *)(p->interleaved + first * p->linear.weight.width);
+  for (i64 row = 0; row < rows; row++) {
+    const float *from = p->linear.x + (first + row) * inputs;
+    floats peaks = splat(1e-30f);
+    for (i64 k = 0; k < inputs; k += LANES)
+      peaks = maximum((floats)((words)load_some(from + k, inputs - k, 0) & 0x7fffffff), peaks);
+    const float scale = p->row_scales[first + row] = lane_maximum(peaks) / largest;
+    for (i64 k = 0; k < inputs; k += LANES) {
+      ints rounded = (ints)(load_some(from + k, inputs - k, 0) / scale + 0x1.8p23f);  // it is left in the low bits
+      for (i64 i = 0; i < LANES && k + i < inputs; i += 2)
+        to[(k + i) * rows + 2 * row] = rounded[i], to[(k + i) * rows + 2 * row + 1] = rounded[i + 1];
+    }
+  }
+}
+
+// One step of one panel.
 INLINE void add_products(const int storage, const int rows, const Weight *weight, i64 group, const char *w,
                          const float *x, floats sums[][2]) {
   floats low, high;
@@ -47,20 +69,28 @@ INLINE void add_products(const int storage, const int rows, const Weight *weight
     low = fused(low, load(scales), load(offsets)), high = fused(high, load(scales + LANES), load(offsets + LANES));
   }
   UNROLL for (int row = 0; row < rows; row++) {
-    floats value = splat(x[row]);
-    sums[row][0] = accumulate(sums[row][0], value, low);
-    sums[row][1] = accumulate(sums[row][1], value, high);
+    if (storage == INT8) {
+      shorts pair = (shorts)((ints){0} + ((const int32_t *)x)[row]);
+      sums[row][0] = (floats)accumulate_pairs((ints)sums[row][0], pair, (shorts)low);
+      sums[row][1] = (floats)accumulate_pairs((ints)sums[row][1], pair, (shorts)high);
+    } else {
+      sums[row][0] = accumulate(sums[row][0], splat(x[row]), low);
+      sums[row][1] = accumulate(sums[row][1], splat(x[row]), high);
+    }
   }
 }
 
-static void write_panel(const Linear *a, float results[][PANEL], i64 first, i64 rows, i64 panel) {
-  const Weight *weight = &a->weight;
+static void write_panel(const Product *p, float results[][PANEL], i64 first, i64 rows, i64 panel) {
+  const Weight *weight = &p->linear.weight;
   for (i64 lane = 0; lane < PANEL; lane += LANES) {
     i64 column = panel * PANEL + lane, left = weight->outputs - column;
-    floats scale = weight->storage == INT8 ? load_some(weight->scales + column, left, 1) : splat(1);
     floats bias = weight->bias ? load_some(weight->bias + column, left, 0) : splat(0);
-    for (i64 row = 0; row < rows; row++)
-      store_some(a->out + (first + row) * weight->outputs + column, load(results[row] + lane) * scale + bias, left);
+    for (i64 row = 0; row < rows; row++) {
+      floats sum = load(results[row] + lane);
+      if (weight->storage == INT8)
+        sum = to_floats((ints)sum) * load_some(weight->scales + column, left, 1) * p->row_scales[first + row];
+      store_some(p->linear.out + (first + row) * weight->outputs + column, sum + bias, left);
+    }
   }
 }
 
@@ -92,7 +122,7 @@ INLINE void multiply_tile(const int storage, const int rows, const Product *p, i
 
   float results[TILE_ROWS][PANEL];
   UNROLL for (int row = 0; row < rows; row++) store(results[row], sums[row][0]), store(results[row] + LANES, sums[row][1]);
-  write_panel(&p->linear, results, first, rows, panel);
+  write_panel(p, results, first, rows, panel);
 }
 
 #define TILE_OF(rows) \
@@ -117,9 +147,10 @@ void linear(const Linear *a) {
   static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel, int8_panel, int4_panel};
   const Weight *weight = &a->weight;
   Product product = {*a, divide_up(a->rows, TILE_ROWS), (float *)a->x};
-  if (a->rows > 1 || weight->order) {
-    product.interleaved = scratch(FOR_OPERATION, a->rows * weight->width * sizeof(float));
-    parallel(interleave, &product, product.tiles, a->rows * weight->inputs * 4);
+  if (a->rows > 1 || weight->order || weight->storage == INT8) {
+    product.interleaved = scratch(FOR_OPERATION, a->rows * (weight->width + 1) * sizeof(float));
+    product.row_scales = product.interleaved + a->rows * weight->width;
+    parallel(weight->storage == INT8 ? quantise : interleave, &product, product.tiles, a->rows * weight->inputs * 4);
   }
   parallel(by_storage[weight->storage], &product, divide_up(weight->outputs, PANEL),
            a->rows * weight->inputs * weight->outputs);

@@ -40,9 +40,11 @@ class NativeKernels(Kernels):
 
     def arrange(self, matrix: Tensor) -> Tensor:
         """[planes, their elements]: see panels.h."""
-        storage = _STORAGE[matrix.dtype]
+        storage, dtype = _STORAGE[matrix.dtype], matrix.dtype
+        if dtype == torch.int8:  # two inputs to an element
+            matrix = torch.nn.functional.pad(matrix, (0, matrix.shape[1] % 2)).contiguous().view(torch.int16)
         size = self._library.plane_bytes(storage, *matrix.shape)
-        planes = self.zeros((self._library.plane_count(), size // matrix.itemsize), matrix.dtype)
+        planes = self.zeros((self._library.plane_count(), size // dtype.itemsize), dtype)
         self._call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
         return planes
 
@@ -135,8 +137,9 @@ def _field(argument: _Argument) -> bytes:
 def _weight(weight: Weight) -> tuple[_Argument, ...]:
     tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order
     storage = _INT4 if weight.group_size else _STORAGE[weight.data.dtype]
+    width = (weight.inputs + 1) // 2 if weight.data.dtype == torch.int8 else weight.width
     plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
-    return *tensors, storage, weight.outputs, weight.inputs, weight.width, weight.group_size, plane_bytes
+    return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes
 
 
 def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:

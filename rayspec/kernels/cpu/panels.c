@@ -41,8 +41,7 @@ static void pack_panel(const void *context, i64 panel) {
   const Pack *a = context;
   if (a->storage == FLOAT32) pack_elements(FLOAT32, a, panel);
   else if (a->storage == BFLOAT16) pack_elements(BFLOAT16, a, panel);
-  else if (a->storage == FLOAT16) pack_elements(FLOAT16, a, panel);
-  else pack_elements(INT8, a, panel);
+  else pack_elements(FLOAT16, a, panel);  // or pairs of INT8
 }
 
 void pack(const Pack *a) { parallel(pack_panel, a, divide_up(a->outputs, PANEL), a->outputs * a->inputs); }
@@ -64,12 +63,17 @@ static void embed_row(const void *context, i64 row) {
     memset(out, 0, weight->inputs * sizeof(float));
     return;
   }
-  const char *w = weight->panels + token / PANEL * panel_bytes(weight->storage, weight->inputs);
-  float scale = weight->scales ? weight->scales[token] : 1;
+  const char *w = weight->panels + token / PANEL * panel_bytes(weight->storage, weight->width);
+  const i64 column = token % PANEL;
   for (i64 k = 0; k < weight->inputs; k++) {
-    floats halves[2];
-    widen(weight->storage, w + step_offset(weight->storage, weight->plane_bytes, k), &halves[0], &halves[1]);
-    out[k] = halves[token % PANEL / LANES][token % LANES] * scale;
+    if (weight->storage == INT8) {
+      const int8_t *step = (const int8_t *)w + step_offset(INT8, weight->plane_bytes, k / 2);
+      out[k] = step[2 * column + k % 2] * weight->scales[token];
+    } else {
+      floats halves[2];
+      widen(weight->storage, w + step_offset(weight->storage, weight->plane_bytes, k), &halves[0], &halves[1]);
+      out[k] = halves[column / LANES][column % LANES];
+    }
   }
 }
 

@@ -19,7 +19,7 @@ typedef struct {
   i64 storage, outputs, inputs, width, group_size, plane_bytes;
 } Weight;
 
-// A step is one input of a panel. 4-bit weights are packed by native.py, in one plane.
+// A step is one input of a panel, or two for INT8; a weight is `width` steps wide. native.py packs INT4, in one plane.
 INLINE int step_bytes(int storage) { return storage == INT4 ? LANES : PANEL * element_size(storage); }
 INLINE int planes_of(int storage) { return storage == INT4 ? 1 : PLANES; }
 INLINE int steps_a_turn(int storage) { return storage == INT4 ? 1 : divide_up(LINE, step_bytes(storage)); }
@@ -35,6 +35,7 @@ INLINE i64 step_offset(int storage, i64 plane_bytes, uint64_t input) {
   return turn % planes * plane_bytes + (turn / planes * steps + input % steps) * step_bytes(storage);
 }
 
+// For INT8 a lane is no float, but holds two 16-bit integers.
 INLINE void widen(int storage, const char *from, floats *low, floats *high) {
   if (storage == BFLOAT16) {
     words pairs = (words)load(from);
@@ -49,7 +50,7 @@ INLINE void widen(int storage, const char *from, floats *low, floats *high) {
   } else if (storage == FLOAT16) {
     *low = load_halves(from), *high = load_halves(from + 2 * LANES);
   } else if (storage == INT8) {
-    *low = to_floats(load_bytes(from)), *high = to_floats(load_bytes(from + LANES));
+    *low = (floats)load_byte_pairs(from), *high = (floats)load_byte_pairs(from + 2 * LANES);
   } else if (storage == INT4) {
     ints pairs = load_bytes(from);
     *low = to_floats(pairs & 15), *high = to_floats(pairs >> 4 & 15);

@@ -28,13 +28,14 @@ typedef int64_t i64;
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
 enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
-INLINE i64 element_size(int storage) { return storage == FLOAT32 ? 4 : storage == INT8 ? 1 : 2; }
+INLINE i64 element_size(int storage) { return storage == FLOAT32 ? 4 : 2; }  // INT8 goes in pairs
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
@@ -119,6 +120,31 @@ INLINE ints load_bytes(const void *from) {
   ints wide;
   for (int i = 0; i < LANES; i++) wide[i] = ((const int8_t *)from)[i];
   return wide;
+#endif
+}
+
+INLINE shorts load_byte_pairs(const void *from) {
+#if LANES == 16
+  return (shorts)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+#elif LANES == 8
+  return (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+#else
+  shorts wide;
+  for (int i = 0; i < 2 * LANES; i++) wide[i] = ((const int8_t *)from)[i];
+  return wide;
+#endif
+}
+
+// Each lane of the sum gains the products of the two pairs that lie in it.
+INLINE ints accumulate_pairs(ints sum, shorts a, shorts b) {
+#if LANES == 16
+  return sum + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif LANES == 8
+  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sum;
+#else
+  for (int i = 0; i < LANES; i++) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sum;
 #endif
 }
 

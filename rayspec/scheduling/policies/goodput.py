@@ -48,9 +48,8 @@ class Goodput(Policy):
         if not (rounds.draft and requests):
             return [0] * len(requests)
         longest = self.longest if forecast.overlap == "none" else forecast.length  # or the drafter would fall behind
-        saved = max(
-            1 / rounds.forecast("none", 0).rate - 1 / forecast.rate, _LEAST_SAVING / forecast.rate
-        )  # seconds a token
+        plain = 1 / rounds.forecast("none", 0).rate  # seconds a token
+        saved = max(plain - 1 / forecast.rate, _LEAST_SAVING / forecast.rate)
         catch_up = 0.0 if forecast.overlap == "batches" else rounds.draft.row  # half a batch is wasted without guesses
         worth = [forecast.length > 0 and (each.draft_lag - 2) * catch_up <= saved * each.horizon for each in requests]
         return [longest * each for each in worth] if any(worth) else self._probe(requests, rounds, rounds.draft.row)

@@ -101,12 +101,9 @@ class Dispatcher:
     def expire(self, cause: str) -> None:
         """End the requests that have waited too long for a replica."""
         seconds = self._routing.recovery_seconds
-        serving = any(not each.prefill_only for each in self.replicas.values())
-        for request in (
-            []
-            if serving
-            else [each for each in self.unplaced.values() if self._clock() - each.unplaced_since > seconds]
-        ):
+        if any(not each.prefill_only for each in self.replicas.values()):
+            return
+        for request in [each for each in self.unplaced.values() if self._clock() - each.unplaced_since > seconds]:
             self.abort(request.submission.id, f"No replica could take this request for {seconds:g} s. {cause}")
 
     def take_orders(self) -> dict[int, Orders]:
