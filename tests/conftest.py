@@ -9,6 +9,13 @@ from tests.support import tiny
 os.environ.pop("RAY_ADDRESS", None)  # tests never touch a cluster that they did not start
 torch.set_num_threads(1)
 
+LONGEST_FILES = {"test_own_cluster", "test_train", "test_recovery", "test_load", "test_generate", "test_triton"}
+
+
+def pytest_collection_modifyitems(items):
+    """Short files go last, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):

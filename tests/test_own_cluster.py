@@ -23,27 +23,19 @@ def head():
         yield started
 
 
-def test_a_submitted_job_refuses_an_output_that_would_vanish_and_writes_a_lasting_one(head, models, tmp_path):
-    work = tmp_path / "work"
-    shutil.copytree(ROOT / "rayspec", work / "rayspec", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "examples/requests.jsonl", work)
-
-    def submit(output):
-        command = "python", "-m", "rayspec", "batch", "requests.jsonl", output, "--target", models.target
-        return head.run("ray", "job", "submit", "--address", head.dashboard, "--working-dir", work, "--", *command)
-
-    refused = submit("results.jsonl")
+def test_a_submitted_job_refuses_an_output_that_would_vanish(head, tmp_path):
+    shutil.copytree(ROOT / "rayspec", tmp_path / "rayspec", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "examples/requests.jsonl", tmp_path)
+    command = "python", "-m", "rayspec", "batch", "requests.jsonl", "results.jsonl"
+    refused = head.run("ray", "job", "submit", "--address", head.dashboard, "--working-dir", tmp_path, "--", *command)
     assert refused.returncode == 1 and "would vanish" in refused.stdout
-    assert submit(tmp_path / "results.jsonl").returncode == 0
-    results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
-    assert [each["response"]["status_code"] for each in results] == [200] * 3
 
 
 def test_the_batch_job_example(head, models, tmp_path):
     output = tmp_path / "results.jsonl"
     result = head.run("python", ROOT / "examples/batch_job.py", head.dashboard, output, "--target", models.target)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(output.read_text().splitlines()) == 3
+    assert [json.loads(line)["response"]["status_code"] for line in output.read_text().splitlines()] == [200] * 3
 
 
 @pytest.mark.parametrize(

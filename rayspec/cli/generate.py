@@ -42,9 +42,8 @@ def generate(
             if not as_json:
                 print(output.text, end="\n" if output.stats else "", flush=True)
             if output.stats and as_json:
-                fields = {
-                    name: getattr(output, name) for name in ("text", "token_ids", "finish_reason", "seed", "lossy")
-                }
+                names = ["text", "token_ids", "finish_reason", "seed", *["lossy"] * output.lossy]
+                fields = {name: getattr(output, name) for name in names}
                 print(json.dumps(fields | {"stats": _as_dict(output.stats)}), flush=True)
             elif output.stats:
                 print(_summary(output.stats) + (f", seed {output.seed}" if temperature else ""), file=sys.stderr)

@@ -9,7 +9,7 @@ from rayspec.bench.assisted import TransformersSubject
 from rayspec.simulation.profile import read_profile
 from rayspec.variants import parse_variants
 from rayspec.workload import read_prompts
-from tests.support.commands import run
+from tests.support.commands import invoke, run
 from tests.support.rig import Rig
 
 
@@ -49,7 +49,7 @@ def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
         "--profile",
         tmp_path / "profile.json",
     )
-    result = run(
+    result = invoke(
         "bench", prompts, *pair, "--concurrency", "1,3", "--max-tokens", 24, "--ignore-eos", "--output", output
     )
     assert "first token ms" in result.stdout and "tokens a round" in result.stdout, result.stderr

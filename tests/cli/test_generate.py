@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from rayspec import SamplingParams
-from tests.support.commands import Started, run
+from rayspec import RayspecError, SamplingParams
+from tests.support.commands import Started, invoke, run
 from tests.support.rig import SMALL, Rig
 from tests.support.waiting import eventually
 
@@ -95,19 +95,29 @@ def closed_port():
     [
         ("--target owner/missing", "Check the name"),
         ("--target owner/gated", "Accept its terms"),
-        ("--target ./nowhere", "is not a folder"),
-        ("--target {model} --set target.tensor_parallel=10", "Use at most 9"),
-        ("--target {model} --set target.device=cuda", "need 1 GPUs"),
-        ("--target {model} --address 127.0.0.1:{port}", "Cannot join Ray"),
         ("--set speculation.lenght=3", "Did you mean speculation.length?"),
         ("--config nowhere.yaml", "Cannot read the config file"),
         ("--temperature -1", "temperature"),
     ],
 )
-def test_bad_input_gets_a_short_error(models, hub, closed_port, arguments, message):
-    arguments = arguments.format(model=models.target, port=closed_port).split()
-    result = run("generate", "hello", *arguments, env={"HF_ENDPOINT": hub, "CUDA_VISIBLE_DEVICES": ""})
+def test_bad_input_gets_a_short_error(hub, arguments, message):
+    result = run("generate", "hello", *arguments.split(), env={"HF_ENDPOINT": hub})
     last = result.stderr.splitlines()[-1]
     assert (result.returncode, result.stdout) == (1, "")
     assert last.startswith("error: ") and message in last
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--target ./nowhere", "is not a folder"),
+        ("--target {model} --set target.tensor_parallel=10", "Use at most 9"),
+        ("--target {model} --set target.device=cuda", "need 1 GPUs"),
+        ("--target {model} --address 127.0.0.1:{port}", "Cannot join Ray"),
+    ],
+)
+def test_an_engine_that_cannot_start_names_the_cause(models, closed_port, monkeypatch, arguments, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(RayspecError, match=message):
+        invoke("generate", "hello", *arguments.format(model=models.target, port=closed_port).split())

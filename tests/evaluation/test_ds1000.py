@@ -11,7 +11,7 @@ from rayspec.evaluation.ds1000 import code_of, read_problems, shuffled
 from rayspec.evaluation.journal import Journal
 from rayspec.evaluation.sandbox import Sandbox
 from rayspec.evaluation.scoring import Scorer
-from tests.support.commands import run
+from tests.support.commands import invoke, run
 
 RUNS = "def test_execution(code):\n    scope = {}\n    exec(code, scope)\n    assert scope['result'] == 3\n"
 NO_LOOP = "def test_string(code):\n    assert 'for' not in code\n"
@@ -83,12 +83,12 @@ def test_the_command_needs_leave_then_reports_and_resumes(models, data, tmp_path
     command = ["eval", "ds1000", "--data", data, "--output", tmp_path / "out", "--max-tokens", 20, "--share-prompts"]
     command += ["--target", models.target, "--draft", models.good, "--set", "reward.longest_step=4"]
     assert "--run-code" in run(*command).stderr and not (tmp_path / "out").exists()
-    first = run(*command, "--run-code")
+    first = invoke(*command, "--run-code")
     assert "3 reference solutions pass. 1 fail" in first.stdout and "RSD 0.5" in first.stdout, first.stderr
     rows = {row["variant"]: row for row in json.loads((tmp_path / "out/results.json").read_text())["results"]}
     assert [row["kind"] for row in rows.values()] == ["exact"] * 2 + ["lossy"] * 4
     assert rows["speculative"]["same_text"] == 1 == rows["drafter"]["drafter_share"] > rows["drafter"]["same_text"]
     assert {name: rate["passed"] for name, rate in rows["plain"]["pass_at_1"].items()} == {"all": 1, "A": 1, "B": 0}
     assert (tmp_path / "out/plot.png").stat().st_size > 5000
-    again = run(*command, "--run-code")
+    again = invoke(*command, "--run-code")
     assert again.stdout == first.stdout and "Loading" not in again.stderr

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -35,15 +34,14 @@ def test_twins_padding_and_speculation_agree(gpus):
 
 
 @pytest.mark.timeout(700)
-def test_every_kernel_compiles_within_each_architectures_shared_memory():
+@pytest.mark.parametrize("architecture", [89, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 90))])
+def test_every_kernel_compiles_within_each_architectures_shared_memory(architecture):
     source = "".join(path.read_text() for path in (ROOT / "rayspec/kernels/gpu").glob("*.py"))
-    with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda each: python("-m", "tests.support.compile_kernels", each), SHARED_BYTES))
-    for result, limit in zip(results, SHARED_BYTES.values(), strict=True):
-        assert result.returncode == 0, result.stderr[-3000:]
-        compiled = json.loads(result.stdout)
-        assert {each["name"] for each in compiled} == set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", source))
-        assert [each for each in compiled if not each["bytes"] or each["shared"] > limit or each["fused"]] == []
+    result, limit = python("-m", "tests.support.compile_kernels", architecture), SHARED_BYTES[architecture]
+    assert result.returncode == 0, result.stderr[-3000:]
+    compiled = json.loads(result.stdout)
+    assert {each["name"] for each in compiled} == set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", source))
+    assert [each for each in compiled if not each["bytes"] or each["shared"] > limit or each["fused"]] == []
 
 
 def test_a_kernel_that_fails_its_check_gives_way_to_its_twin():

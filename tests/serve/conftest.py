@@ -10,7 +10,7 @@ def roomy(tmp_path_factory):
     return tiny.save(tiny.model(max_position_embeddings=65536), tmp_path_factory.mktemp("roomy"))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server(roomy):
     models = "--target", roomy, "--draft", roomy, "--served-model-name", "tiny", "--set", "speculation.policy=constant"
     with serving(*models, "--max-queued", 24, "--set", "scheduler.max_running=8") as started:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.server import KEY, serving
+from tests.support.server import KEY
 from tests.support.waiting import eventually
 
 ENDLESS = {"prompt": "the", "max_tokens": 65000, "ignore_eos": True}
@@ -59,31 +59,31 @@ def test_only_serves_own_port_is_off_loopback(server):
     assert all("ServeReplica" in name and status == "LISTEN" for name, status, *_ in server.command.foreign_sockets())
 
 
-def test_streams_and_health_through_failures_and_sigterm(roomy):
-    with serving("--target", roomy) as server:
+def test_streams_and_health_through_failures_and_sigterm(server):
+    """It ends the server, so it comes last."""
 
-        def stream(tokens):
-            options = {"max_tokens": tokens, "seed": 1, "stream": True, "extra_body": {"ignore_eos": True}}
-            chunks = server.client.completions.create(model="", prompt="a", **options)
-            return next(chunks).choices[0].text, chunks
+    def stream(tokens):
+        options = {"max_tokens": tokens, "seed": 1, "stream": True, "extra_body": {"ignore_eos": True}}
+        chunks = server.client.completions.create(model="", prompt="a", **options)
+        return next(chunks).choices[0].text, chunks
 
-        def rest(first, chunks):
-            return first + "".join(each.choices[0].text for each in chunks)
+    def rest(first, chunks):
+        return first + "".join(each.choices[0].text for each in chunks)
 
-        expected, started = rest(*stream(1200)), stream(1200)
-        os.kill(*server.pids("Worker"), signal.SIGKILL)
-        assert eventually(lambda: json.loads(server.request("/health")[2]).get("error"))["type"] == "server_error"
-        assert (server.metric("healthy"), server.metric("replicas", state="recovering")) == (0, 1)
-        assert rest(*started) == expected and server.healthy() and server.metric("replays_total") == 1
+    expected, started = rest(*stream(800)), stream(800)
+    os.kill(*server.pids("Worker"), signal.SIGKILL)
+    assert eventually(lambda: json.loads(server.request("/health")[2]).get("error"))["type"] == "server_error"
+    assert (server.metric("healthy"), server.metric("replicas", state="recovering")) == (0, 1)
+    assert rest(*started) == expected and server.healthy() and server.metric("replays_total") == 1
 
-        for actor, error in ("Router", openai.APIError), ("ServeReplica", Exception):
-            started = stream(65000)
-            os.kill(*server.pids(actor), signal.SIGKILL)
-            with pytest.raises(error):
-                rest(*started)
-            eventually(server.healthy, 90)
+    for actor, error in ("Router", openai.APIError), ("ServeReplica", Exception):
+        started = stream(65000)
+        os.kill(*server.pids(actor), signal.SIGKILL)
+        with pytest.raises(error):
+            rest(*started)
+        eventually(server.healthy, 90)
 
-        started = stream(1200)
-        server.command.process.terminate()
-        assert rest(*started) == expected and server.command.process.wait(90) == 0
-        eventually(lambda: not server.command.family(), 5)
+    started = stream(800)
+    server.command.process.terminate()
+    assert rest(*started) == expected and server.command.process.wait(90) == 0
+    eventually(lambda: not server.command.family(), 5)

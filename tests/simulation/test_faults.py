@@ -147,8 +147,9 @@ def run_schedule(seed):
     return world.seen + Counter(replayed=world.dispatcher.replays)
 
 
-def test_every_request_ends_once_with_the_plain_answer_and_no_block_leaks():
-    seen = sum(map(run_schedule, range(2000)), Counter())
+@pytest.mark.parametrize("schedules", [400, pytest.param(2000, marks=pytest.mark.slow)])
+def test_every_request_ends_once_with_the_plain_answer_and_no_block_leaks(schedules):
+    seen = sum(map(run_schedule, range(schedules)), Counter())
     for situation in (
         "drafter",
         "rank",
@@ -161,7 +162,7 @@ def test_every_request_ends_once_with_the_plain_answer_and_no_block_leaks():
         "preempted",
         "accepted",
     ):
-        assert seen[situation] > 100, f"the schedules seldom reach {situation}"
+        assert seen[situation] > schedules / 20, f"the schedules seldom reach {situation}"
 
 
 def test_a_replay_that_forgets_the_delivered_tokens_is_caught(monkeypatch):

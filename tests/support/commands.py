@@ -8,6 +8,9 @@ import subprocess
 import sys
 
 import psutil
+from typer.testing import CliRunner
+
+from rayspec.cli.main import app
 
 RAYSPEC = [sys.executable, "-m", "rayspec"]
 
@@ -17,6 +20,11 @@ def run(*arguments, env=None, seconds=240, program=RAYSPEC, **options):
     return subprocess.run(
         command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=seconds, **options
     )
+
+
+def invoke(*arguments):
+    """In this process, which saves seconds of imports. Errors are raised."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def _hear_interrupts():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rayspec import Engine, ModelError, SamplingParams
+from rayspec import ConfigError, Engine, ModelError, SamplingParams
 from rayspec.models.collectives import Ranks
 from rayspec.models.description import describe
 from rayspec.models.length_file import find_length_head
@@ -18,7 +18,7 @@ from rayspec.training.examples import read_shards
 from rayspec.training.recipe import Recipe
 from rayspec.workers.states import read_states
 from tests.support import eagle, tiny
-from tests.support.commands import run
+from tests.support.commands import invoke, run
 from tests.support.rig import Rig, answer
 
 TARGET = eagle.TARGET
@@ -92,15 +92,17 @@ def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkey
     assert torch.equal(train("cut"), whole) and len(calls) < 17
 
 
+@pytest.mark.usefixtures("cluster")
 def test_a_length_head_can_be_fitted_alone_and_other_folders_are_left(trained, tmp_path):
     target, head, command = trained
-    result = run(*command, "--output", tmp_path / "alone", "--fit", "length", "--draft", head, "--limit", 40)
-    assert "length head, running" in result.stdout, result.stderr[-3000:]
+    result = invoke(*command, "--output", tmp_path / "alone", "--fit", "length", "--draft", head, "--limit", 40)
+    assert "length head, running" in result.stdout
     assert find_length_head(str(tmp_path / "alone"), describe(target).spec, None).reads == "target"
     with pytest.raises(ModelError, match="EAGLE-3 head's state"):
         find_length_head(str(head / "length_head.safetensors"), describe(target).spec, None)
-    assert "holds a run with other" in run(*command, "--output", head).stderr
-    assert "is not empty" in run(*command, "--output", target).stderr
+    for folder, message in (head, "holds a run with other"), (target, "is not empty"):
+        with pytest.raises(ConfigError, match=message):
+            invoke(*command, "--output", folder)
 
 
 def test_a_cut_answer_counts_as_at_least_so_long():
@@ -121,7 +123,8 @@ def test_the_online_predictor_learns_which_words_bring_long_answers():
 
 
 @pytest.mark.parametrize(
-    ("placement", "ranks", "predictor"), [("colocated", 2, "length_head"), ("dedicated", 1, "probe")]
+    ("placement", "ranks", "predictor"),
+    [pytest.param("colocated", 2, "length_head", marks=pytest.mark.slow), ("dedicated", 1, "probe")],
 )
 def test_the_head_is_exact_and_as_good_across_a_prefill_and_decode_split(trained, placement, ranks, predictor):
     target, head, _ = trained
