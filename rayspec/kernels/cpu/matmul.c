@@ -4,8 +4,8 @@
 // which only drafters have, each row is rounded to 16-bit integers, and the sum is exact.
 #include "panels.h"
 
-#define TILE_ROWS (LANES == 16 ? 12 : 6)  // two accumulators a row must stay in registers
-#define STREAM_AHEAD 3072                 // bytes, over all planes
+#define TILE_ROWS (LANES == 16 ? 12 : 6)           // two accumulators a row must stay in registers
+#define STREAM_AHEAD (LANES == 16 ? 10240 : 3072)  // bytes over all planes; tuned on Zen 4 and on Zen 3
 
 typedef struct {
   Weight weight;
