@@ -114,6 +114,7 @@ INLINE void multiply_tile(const int storage, const int rows, const Product *p, i
       ROLL for (int turn = 0; turn < planes; turn++, w += plane) {
         __builtin_prefetch(w + ahead, 0, 2);
         if (step > LINE) __builtin_prefetch(w + ahead + LINE, 0, 2);
+        if (rows > 10) __builtin_prefetch(x + 256);  // a prompt's rows outgrow the L2 cache
         UNROLL for (int k = 0; k < steps; k++, x += rows) add_products(storage, rows, weight, group, w + k * step, x, sums);
       }
     ROLL for (i64 k = 0; k < left; k++, x += rows)
