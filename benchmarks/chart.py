@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 PANELS = {
     "One request, decoding": lambda row: 1 / row["seconds_per_token"],
     "Reading a 512-token prompt": lambda row: sum(prompt for prompt, _ in row["lengths"]) / row["seconds"],
-    "16 requests, prompts included": lambda row: row["throughput"],
+    "16 requests at once": lambda row: row["throughput"],
 }
 
 if __name__ == "__main__":
