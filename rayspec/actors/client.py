@@ -1,5 +1,6 @@
 """Sends requests to a router, and hands each one's events to its listener."""
 
+import contextvars
 import threading
 import time
 import uuid
@@ -27,6 +28,11 @@ class _Open:
     first_token: float | None = None
 
 
+def _unparented(method: Any, *arguments: object) -> Any:
+    """Ray cancels a task's calls along with it, and Serve cancels on a hang-up. That must not take the abort."""
+    return contextvars.Context().run(method.remote, *arguments)
+
+
 class Client:
     """Safe to use from any thread. Listeners are called on the client's own, and must not block."""
 
@@ -46,7 +52,7 @@ class Client:
         with self._changed:
             if self._closed:
                 raise EngineError("This engine is closed. Create a new one.")
-            now, call = time.perf_counter(), self._router.submit.remote(self._id, encode(submissions))
+            now, call = time.perf_counter(), _unparented(self._router.submit, self._id, encode(submissions))
             self._open.update((submission.id, _Open(listener, call, now)) for submission in submissions)
             self._changed.notify()
 
@@ -55,7 +61,7 @@ class Client:
         with self._changed:
             dropped = {each: self._open.pop(each) for each in request_ids if each in self._open}
             if dropped:
-                self._router.abort.remote(list(dropped), next(iter(dropped.values())).submit_call)
+                _unparented(self._router.abort, list(dropped), next(iter(dropped.values())).submit_call)
 
     def close(self) -> None:
         with self._changed:

@@ -1,5 +1,6 @@
 """Hang-ups, overload and failures."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -15,32 +16,31 @@ from tests.support.waiting import eventually
 ENDLESS = {"prompt": "the", "max_tokens": 65000, "ignore_eos": True}
 
 
-def send(server, **body):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    connection.request("POST", "/v1/completions", json.dumps(ENDLESS | body), {"Authorization": f"Bearer {KEY}"})
-    return connection
+@contextlib.contextmanager
+def asking(server, **body):
+    """Hangs up at the end."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(ENDLESS | body), {"Authorization": f"Bearer {KEY}"})
+        yield
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_hang_up_frees_a_request_running_or_queued(server, stream):
     aborted = server.metric("request_success_total", finished_reason="abort")
-    running = send(server, n=8, stream=stream)
-    eventually(lambda: server.metric("num_requests_running") == 8)
-    queued = send(server, stream=stream)
-    eventually(lambda: server.metric("num_requests_waiting") == 1)
-    queued.close()
-    eventually(lambda: server.metric("num_requests_waiting") == 0, 10)
-    running.close()
-    eventually(server.idle, 10)
+    with asking(server, n=8, stream=stream):
+        eventually(lambda: server.metric("num_requests_running") == 8)
+        with asking(server, stream=stream):
+            eventually(lambda: server.metric("num_requests_waiting") == 1)
+        eventually(lambda: server.metric("num_requests_waiting") == 0)
+    eventually(server.idle)
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 9
 
 
 def test_a_full_queue_answers_429_and_then_recovers(server):
-    filling = send(server, n=32)
-    eventually(lambda: server.metric("num_requests_waiting") == 24)
-    status, headers, text = server.request("/v1/completions", {"prompt": "a", "stream": True})
+    with asking(server, n=32):
+        eventually(lambda: server.metric("num_requests_waiting") == 24)
+        status, headers, text = server.request("/v1/completions", {"prompt": "a", "stream": True})
     assert (status, headers["retry-after"], json.loads(text)["error"]["type"]) == (429, "1", "rate_limit_error")
-    filling.close()
     eventually(server.idle)
     assert server.request("/v1/completions", {"prompt": "a"})[0] == 200
 
