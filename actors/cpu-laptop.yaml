@@ -1,4 +1,5 @@
-# One process holds both models, which take turns on all the cores. About 6 GB of memory.
+# Needs a CPU and 6 GB of free memory.
+# One process holds both models, which take turns on all the cores.
 target:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   device: cpu

@@ -1,4 +1,6 @@
-# A 4-bit target on four GPUs, 24 GB or more each, and the drafter on a fifth. The drafter is gated: set HF_TOKEN.
+# Needs 5 GPUs of 24 GB.
+# A 4-bit target is on four GPUs of one node, and the drafter is on the fifth.
+# The drafter is gated, so every node needs HF_TOKEN.
 target:
   model: casperhansen/llama-3.3-70b-instruct-awq
   device: cuda

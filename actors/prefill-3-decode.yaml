@@ -1,4 +1,5 @@
-# Four GPUs: one replica reads prompts and predicts their answers' lengths, and three decode.
+# Needs 4 GPUs of 48 GB.
+# One replica prefills prompts and predicts their answers' lengths, and three decode.
 # The head and its length predictor are from `rayspec train --target Qwen/Qwen3-8B --output /mnt/shared/qwen3-8b-head`.
 target:
   model: Qwen/Qwen3-8B

@@ -1,4 +1,5 @@
-# The target on four GPUs of one node, 24 GB or more each, and the drafter on a fifth, which can be on another node.
+# Needs 5 GPUs of 24 GB.
+# The target is on four GPUs of one node. The drafter is on the fifth, which can be on another node.
 target:
   model: Qwen/Qwen3-32B
   device: cuda

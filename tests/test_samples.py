@@ -1,70 +1,42 @@
-"""Every YAML file in actors/ and clusters/ is valid, by Ray's own schema where it has one."""
+"""Every file in actors/ fits on the devices that it names. The files in clusters/ are tested in tests/deploy."""
 
-from pathlib import Path
+import re
 
 import pytest
-import yaml
-from ray.autoscaler._private.util import fillout_defaults, validate_config
-from ray.runtime_env import RuntimeEnv
-from ray.serve.schema import ServeDeploySchema
 
 from rayspec import ConfigError
+from rayspec.actors.cluster import Node
 from rayspec.config import build_config
+from rayspec.errors import ResourceError
 from rayspec.serve import build_app
 from rayspec.settings_text import read_settings
+from tests.deploy.sizing import GPU_FREE_BYTES, ROOT, cache_tokens, topology_on
 
-ROOT = Path(__file__).parents[1]
+NEEDS = re.compile(r"# Needs (?P<devices>(?:(?P<gpus>\d+) GPUs? of|a CPU and) (?P<gb>\d+) GB[a-z ]*)\.\n")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("actors/*.yaml")), ids=lambda path: path.name)
-def test_actor_files(path):
-    assert build_config(read_settings(path)).target.model
-    assert path.name in (path.parent / "README.md").read_text()
+def test_an_actor_file_holds_its_full_context_on_the_devices_that_it_names(path):
+    needs = NEEDS.match(path.read_text())
+    assert needs, "The first line must name the devices, like '# Needs 1 GPU of 24 GB.'"
+    assert f"| `{path.name}` | {needs['devices']} |" in (path.parent / "README.md").read_text()
+
+    config, gpus, gb = build_config(read_settings(path)), int(needs["gpus"] or 0), int(needs["gb"])
+    topology = topology_on(config, [Node(8, gpus)])
+    assert topology.target.device == ("cuda" if gpus else "cpu")
+    tokens = cache_tokens(config, topology, GPU_FREE_BYTES[gb] if gpus else gb * 10**9)
+    assert tokens >= (config.target.kv_cache_tokens or topology.target.max_positions)
 
 
-def check_serve(config):
-    schema = ServeDeploySchema.model_validate(config)
-    assert "host" in config["http_options"]  # the schema's default is every interface
-    for application in schema.applications:
-        assert application.import_path == "rayspec.serve:build_app"
-        build_app(application.args)
+def test_a_context_that_is_too_long_for_the_card_does_not_fit():
+    config = build_config(read_settings(ROOT / "actors/one-gpu.yaml"), {"target": {"max_model_len": 16384}})
+    with pytest.raises(ResourceError, match="max_model_len"):
+        cache_tokens(config, topology_on(config, [Node(8, 1)]), GPU_FREE_BYTES[24])
 
 
-def check_pods(cluster):
-    for group in cluster["headGroupSpec"], *cluster["workerGroupSpecs"]:
-        pod = group["template"]["spec"]
-        mounted = {mount["name"] for container in pod["containers"] for mount in container["volumeMounts"]}
-        assert mounted == {volume["name"] for volume in pod["volumes"]}
-
-
-def check_service(resource):
-    check_serve(yaml.safe_load(resource["spec"]["serveConfigV2"]))
-    check_pods(resource["spec"]["rayClusterConfig"])
-
-
-def check_job(resource):
-    check_environment(yaml.safe_load(resource["spec"]["runtimeEnvYAML"]))
-    check_pods(resource["spec"]["rayClusterSpec"])
-
-
-def check_environment(config):
-    assert set(config) <= RuntimeEnv.known_fields
-    RuntimeEnv(**config)
-
-
-CHECKS = {
-    "launcher.yaml": lambda config: validate_config(fillout_defaults(config)),
-    "serve.yaml": check_serve,
-    "ray-service.yaml": check_service,
-    "ray-job.yaml": check_job,
-    "runtime-env.yaml": check_environment,
-}
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("clusters/*.yaml")), ids=lambda path: path.name)
-def test_cluster_files(path):
-    CHECKS[path.name](yaml.safe_load(path.read_text()))
-    assert path.name in (path.parent / "README.md").read_text()
+def test_the_one_gpu_file_needs_no_context_limit_on_the_larger_card():
+    config = build_config(read_settings(ROOT / "actors/one-gpu.yaml"), {"target": {"max_model_len": None}})
+    assert cache_tokens(config, topology_on(config, [Node(8, 1)]), GPU_FREE_BYTES[48]) >= 40960
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,44 @@
+"""Sizes settings against devices with the engine's own planning, from the configs in examples/models."""
+
+import dataclasses
+from pathlib import Path
+
+from rayspec.actors.memory import Memory, cache_blocks
+from rayspec.actors.topology import Models, plan_topology
+from rayspec.models.description import describe
+from rayspec.models.eagle_config import default_taps
+from rayspec.models.spec import Eagle
+from rayspec.protocol import BLOCK_SIZE
+from rayspec.training.network import head_spec
+
+ROOT = Path(__file__).parents[2]
+
+# Free bytes by a card's nominal GB. With ECC on, torch sees 21.9 GiB of an L4 or an A10G and 44.3 GiB of an L40S.
+# The CUDA context takes up to 0.5 GiB of that.
+GPU_FREE_BYTES = {24: int(21.4 * 2**30), 48: int(43.8 * 2**30)}
+
+
+def spec(model):
+    folder = model.rpartition("/")[2].lower().replace("-instruct", "")
+    return describe(str(ROOT / "examples/models" / folder)).spec
+
+
+def topology_on(config, nodes):
+    target = spec(config.target_model)
+    if config.draft_model.endswith("-head"):  # the shape that `rayspec train` gives it
+        draft = dataclasses.replace(head_spec(target), eagle=Eagle(target, "midlayer", default_taps(target.layers)))
+    else:
+        draft = spec(config.draft_model)
+    return plan_topology(config, Models(target, draft, target.vocab_size), nodes, embedded=False)
+
+
+def cache_tokens(config, topology, free_bytes):
+    """The KV cache's size when each GPU, or the one host, has `free_bytes`. Raises ResourceError if nothing fits."""
+
+    def memory(gpu):
+        return Memory(f"GPU {gpu}" if topology.target.device == "cuda" else "the host", free_bytes)
+
+    ranks = topology.target.ranks
+    tenants = [(memory(rank), topology.target, rank) for rank in range(ranks)]
+    tenants.append((memory(ranks if topology.draft_bundle else 0), topology.draft, 0))
+    return cache_blocks(config, tenants, topology.sharing) * BLOCK_SIZE
