@@ -1,4 +1,7 @@
-# First: kubectl create secret generic rayspec --from-literal=RAYSPEC_API_KEY=... --from-literal=HF_TOKEN=...
+# Serves Qwen3-32B on five GPUs, whose pods start when the engine asks for them.
+# Needs KubeRay 1.6 or later, the image from clusters/Dockerfile, and GPUs of 24 GB or more with NVIDIA driver 580 or later.
+# KubeRay adds the probes and /dev/shm. First create the secret:
+#   kubectl create secret generic rayspec --from-literal=RAYSPEC_API_KEY=... --from-literal=HF_TOKEN=...
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -15,33 +18,54 @@ spec:
         args:
           target: {model: Qwen/Qwen3-32B, device: cuda, tensor_parallel: 4}
           draft: {model: Qwen/Qwen3-1.7B, placement: dedicated}
+          timeouts: {placement: 1800}  # a GPU node may have to boot and pull the image
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # KubeRay creates the token, and gives it to every pod
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {idleTimeoutSeconds: 900}  # keeps the pods, and their downloads, while an engine restarts
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0", num-gpus: "0"}  # keeps models off the head
       template:
         spec:
           containers:
             - name: head
               image: YOUR_REGISTRY/rayspec
               envFrom: [{secretRef: {name: rayspec}}]
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
               resources:
-                limits: {cpu: "4", memory: 16Gi}
-              volumeMounts: [{name: shm, mountPath: /dev/shm}]
-          volumes: [{name: shm, emptyDir: {medium: Memory}}]
+                limits: {cpu: "4", memory: 16Gi, ephemeral-storage: 20Gi}
     workerGroupSpecs:
-      - groupName: gpus
-        replicas: 1
-        minReplicas: 1
+      - groupName: target
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 1
         rayStartParams: {}
         template:
           spec:
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: worker
                 image: YOUR_REGISTRY/rayspec
                 envFrom: [{secretRef: {name: rayspec}}]
-                resources:
-                  limits: {cpu: "16", memory: 128Gi, nvidia.com/gpu: "5"}
-                volumeMounts: [{name: shm, mountPath: /dev/shm}]
-            volumes: [{name: shm, emptyDir: {medium: Memory}}]
+                ports: [{name: serve, containerPort: 8000}]
+                resources:  # the pod downloads 66 GB of weights
+                  limits: {cpu: "16", memory: 128Gi, ephemeral-storage: 120Gi, nvidia.com/gpu: "4"}
+      - groupName: draft
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 1
+        rayStartParams: {}
+        template:
+          spec:
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: worker
+                image: YOUR_REGISTRY/rayspec
+                envFrom: [{secretRef: {name: rayspec}}]
+                ports: [{name: serve, containerPort: 8000}]
+                resources:  # the pod downloads 4 GB of weights
+                  limits: {cpu: "3", memory: 16Gi, ephemeral-storage: 20Gi, nvidia.com/gpu: "1"}
