@@ -39,6 +39,7 @@ Name = Annotated[str, Field(min_length=1)]
 
 class TargetConfig(Strict):
     model: Name | None = None
+    revision: Name | None = None
     tensor_parallel: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -50,6 +51,7 @@ class TargetConfig(Strict):
 
 class DraftConfig(Strict):
     model: Name | None = None
+    revision: Name | None = None
     placement: Literal["auto", "dedicated", "colocated"] = "auto"
     quantize: Literal["auto", "none", "int8"] = "auto"
     threads: PositiveInt | Auto = "auto"
@@ -170,6 +172,8 @@ class Config(Strict):
             raise ValueError(
                 "svip reads a draft model's entropy, and ngram has none. Name a draft.model, or another policy."
             )
+        if self.draft.revision and not self.has_draft_model:
+            raise ValueError(f"draft.revision is for a hub model, and draft.model is {draft}. Remove it.")
         if not self.has_draft_model and speculation.lookup == (draft == "none"):
             raise ValueError(f"speculation.lookup contradicts draft.model={draft}. Remove it.")
         return self
@@ -267,9 +271,13 @@ def model_settings(target: Model | None, draft: Model | None) -> dict[str, Any]:
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers override earlier ones, key by key. A key like `target.model` is the key in its section."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
+            if isinstance(key, str) and "." in key:
+                key, _, inner = key.partition(".")
+                value = {inner: value}
             if key in ("target", "draft") and isinstance(value, str | os.PathLike):
                 value = {"model": value}
             if isinstance(value, os.PathLike):

@@ -32,12 +32,15 @@ class Connection:
     def pieces(self, submissions: list[Submission]) -> Generator[tuple[int, Output], None, None]:
         """Each piece with its submission's index. Closing the generator aborts what is unfinished."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with _Batch(self._client, submissions) as batch:
+        with _Batch(self._client, submissions, self.launched.fingerprint) as batch:
             self._client.submit(submissions, events.put)
             while batch.unfinished:
                 yield batch.read(events.get())  # the client's time limits bound this wait
 
-    async def apieces(self, submissions: list[Submission]) -> AsyncGenerator[tuple[int, Output], None]:
+    async def apieces(
+        self, submissions: list[Submission], window: int | None = None
+    ) -> AsyncGenerator[tuple[int, Output], None]:
+        """The async form. With a `window`, at most so many are in the engine at once, so that others get a turn."""
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -45,9 +48,13 @@ class Connection:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        with _Batch(self._client, submissions) as batch:
-            self._client.submit(submissions, listen)
+        window, sent = window or len(submissions), 0
+        with _Batch(self._client, submissions, self.launched.fingerprint) as batch:
             while batch.unfinished:
+                running = len(batch.unfinished) - (len(submissions) - sent)
+                if sent < len(submissions) and running <= window // 2:
+                    self._client.submit(more := submissions[sent : sent + window - running], listen)
+                    sent += len(more)
                 yield batch.read(await events.get())
 
     def ask(self, method: str, *arguments: object, seconds: float = _ASK_SECONDS) -> Any:
@@ -58,20 +65,22 @@ class Connection:
 
     def close(self) -> None:
         self._client.close()
+        self.encoder.grammars.close()
 
 
 class _Batch:
     """The requests of one call. Those unfinished when the call ends are aborted."""
 
-    def __init__(self, client: Client, submissions: list[Submission]) -> None:
+    def __init__(self, client: Client, submissions: list[Submission], fingerprint: str) -> None:
         self._client = client
+        self._fingerprint = fingerprint
         self.unfinished = {submission.id: (index, submission) for index, submission in enumerate(submissions)}
 
     def read(self, event: Event) -> tuple[int, Output]:
         index, submission = self.unfinished[event.request_id]
         if event.finish_reason:
             del self.unfinished[event.request_id]
-        return index, piece_of(submission, event)
+        return index, piece_of(submission, event, self._fingerprint)
 
     def __enter__(self) -> Self:
         return self

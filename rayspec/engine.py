@@ -1,6 +1,7 @@
 """The Python API."""
 
 import contextlib
+import logging
 import numbers
 import os
 import weakref
@@ -17,6 +18,8 @@ from rayspec.params import SamplingParams
 from rayspec.prompts import Conversation, Prompt, is_conversation, require_conversation
 from rayspec.protocol import Submission
 from rayspec.settings_text import read_settings
+
+logger = logging.getLogger("rayspec")
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -92,7 +95,11 @@ class Engine:
     def add_replica(self) -> int:
         """Start one more replica while serving. Returns its id once it is up."""
         timeouts = self._connection.launched.timeouts
-        return self._connection.ask("add_replica", seconds=2 * (timeouts.placement + timeouts.job) + timeouts.load)
+        seconds = 2 * (timeouts.placement + timeouts.job) + timeouts.load
+        replica, warnings = self._connection.ask("add_replica", seconds=seconds)
+        for warning in warnings:
+            logger.warning("Replica %d: %s", replica, warning)
+        return replica
 
     def remove_replica(self, replica: int | None = None) -> int:
         """Move a replica's requests to the others and stop it. By default the least busy goes. Returns its id."""
@@ -131,7 +138,11 @@ class Engine:
         each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"Give one SamplingParams, or a list with one for each of the {len(prompts)} prompts.")
-        return [self._encoder.submission(self._encoder.encode(p), one, p) for p, one in zip(prompts, each, strict=True)]
+        encoder, distinct = self._encoder, {id(one): one for one in each}
+        prepared = {key: encoder.prepare(one) for key, one in distinct.items()}
+        return [
+            encoder.submission(encoder.encode(p), prepared[id(one)], p) for p, one in zip(prompts, each, strict=True)
+        ]
 
 
 def _conversations(messages: Any) -> list[Conversation]:

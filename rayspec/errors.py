@@ -23,3 +23,7 @@ class RequestError(RayspecError, ValueError):
 
 class EngineError(RayspecError):
     """The engine is closed, or failed while it ran a request."""
+
+
+class DeadEndError(RequestError, EngineError):
+    """A request's own settings left it no token to pick, which showed only while it ran."""

@@ -1,29 +1,29 @@
 """Opens the text files that users bring, and guards the ones that they have."""
 
-import codecs
 import io
+import json
 import os
 from pathlib import Path
 from typing import IO
 
 from rayspec.errors import ConfigError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_OTHER_FORMATS = {  # by their first bytes
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"PK\x03\x04": "an Excel workbook or another zip archive",
+    b"\x28\xb5\x2f\xfd": "a Zstandard file",
+}
 
 
-def open_text(file: IO[bytes], errors: str = "strict") -> io.TextIOWrapper:
+def open_text(file: IO[bytes], name: object, errors: str = "strict") -> io.TextIOWrapper:
     """Read a seekable file as UTF-8, UTF-16 or UTF-32, with or without a mark, and with any line ends."""
-    start = file.read(4)
+    start = file.read(8)
     file.seek(0)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
-    if encoding is None and b"\0" in start[:2]:  # no mark, but our formats all start with an ASCII character
-        encoding = f"utf-{32 if start.count(0) == 3 else 16}-{'le' if start[0] else 'be'}"
-    return io.TextIOWrapper(file, encoding or "utf-8-sig", errors)
+    for kind in (kind for mark, kind in _OTHER_FORMATS.items() if start.startswith(mark)):
+        raise ConfigError(f"{name} is {kind}, which rayspec does not support. Export its content as text.")
+    return io.TextIOWrapper(file, json.detect_encoding(start), errors)
 
 
 def require_replaceable(path: Path, mark: str) -> None:

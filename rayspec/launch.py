@@ -5,28 +5,33 @@ import dataclasses
 import logging
 import os
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from rich.console import Console
 
 from rayspec import names
 from rayspec.actors.calls import result
-from rayspec.actors.cluster import Cluster, free_nodes
+from rayspec.actors.cluster import Cluster
+from rayspec.actors.devices import await_topology
 from rayspec.actors.group import Loaded
 from rayspec.actors.reservations import sweep
 from rayspec.actors.router import ROUTER_OPTIONS, Router, deposit
-from rayspec.actors.topology import Models, Topology, plan_topology
+from rayspec.actors.topology import Topology
 from rayspec.config import Config, TimeoutsConfig
-from rayspec.errors import ConfigError, RayspecError, ResourceError
+from rayspec.errors import ConfigError, RayspecError
 from rayspec.files import require_replaceable
+from rayspec.models.digests import digest_of
 from rayspec.models.hub import weight_files
 from rayspec.prompts import PromptEncoder
 from rayspec.trace import TRACE_FORMAT, write_trace
+from rayspec.workers.plan import ModelPlan
+
+if TYPE_CHECKING:
+    from rayspec.pairing import Pair
 
 logger = logging.getLogger("rayspec")
 
@@ -42,6 +47,7 @@ class Launched:
     capacity: int  # the requests that can run at once
     topology: Topology
     timeouts: TimeoutsConfig
+    fingerprint: str
 
 
 def launch(
@@ -68,7 +74,7 @@ def launch(
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
         options = {} if name is None else names.claim(name, cluster.embedded)
-        topology = _await_topology(config, pair.models, cluster)
+        topology, device_reason = await_topology(config, pair.models, cluster.embedded)
         arguments: tuple[Any, ...] = config, topology, pair.vocabulary
         if owner is Router:
             options, arguments = options | ROUTER_OPTIONS, (deposit(*arguments),)
@@ -83,10 +89,9 @@ def launch(
         loaded: Loaded = result(actor.load.remote(), config.timeouts.load + config.timeouts.job, "loading")
     for warning in loaded.warnings:
         logger.warning(warning)
+    logger.info(ready := _ready_line(config, topology, loaded, device_reason))
     if progress:
-        drafter = f"drafter {config.draft_model}" if config.draft_model != "none" else "no drafter"
-        where = f"{topology.target.device}, {loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens"
-        print(f"Ready: {config.target_model} with {drafter} ({where})", file=sys.stderr)
+        print(ready, file=sys.stderr)
     encoder = PromptEncoder(
         pair.tokenizer, pair.models.vocab_size, pair.vocabulary, loaded.max_model_len, config.reward.guidance()
     )
@@ -98,6 +103,7 @@ def launch(
         config.scheduler.max_running * (config.most_replicas - config.prefill_replicas),
         topology,
         config.timeouts,
+        _fingerprint(config, pair, loaded),
     )
     if config.trace:
         result(actor.timelines.remote(), config.timeouts.job, "starting the trace")
@@ -116,17 +122,27 @@ def attach(name: str, address: str | None, seconds: float, undo: contextlib.Exit
     return dataclasses.replace(launched, actor=actor)
 
 
-def _await_topology(config: Config, models: Models, cluster: Cluster) -> Topology:
-    """Devices that another engine has just given up take a moment to show as free."""
-    deadline = time.monotonic() + (0 if cluster.embedded else min(10, config.timeouts.placement))
-    while True:
-        sweep()
-        try:
-            return plan_topology(config, models, free_nodes(), cluster.embedded)
-        except ResourceError:
-            if time.monotonic() >= deadline:
-                raise
-        time.sleep(0.25)
+def _ready_line(config: Config, topology: Topology, loaded: Loaded, device_reason: str) -> str:
+    def named(model: str, plan: ModelPlan | None) -> str:
+        return f"{model} (run through transformers)" if plan and plan.spec.fallback else model
+
+    drafter = f"drafter {named(config.draft_model, topology.draft)}" if config.draft_model != "none" else "no drafter"
+    return (
+        f"Ready: {named(config.target_model, topology.target)} with {drafter}, on {topology.target.device} because "
+        f"{device_reason} ({loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens)"
+    )
+
+
+def _fingerprint(config: Config, pair: "Pair", loaded: Loaded) -> str:
+    """Adds what the front end decides to the replicas' identity."""
+    reward = config.reward.model_dump(exclude={"model", "function"}) if config.reward.on else None
+    function = config.reward.function
+    if callable(function):
+        function = f"{function.__module__}:{getattr(function, '__qualname__', type(function).__qualname__)}"
+    text = pair.vocabulary.tokenizer, pair.tokenizer.chat_template, pair.tokenizer.special_tokens_map
+    return "fp_" + digest_of(
+        loaded.identity, text, pair.vocabulary.end_tokens, pair.sampling_defaults, reward, function
+    )
 
 
 def _save_trace(actor: Any, path: Path) -> None:

@@ -39,6 +39,7 @@ class ModelActors:
         with contextlib.ExitStack() as undo:
             launched = launch(config, address, progress, undo, owner=TargetActor)
             self._encoder = launched.encoder
+            undo.callback(self._encoder.grammars.close)
             self.target: Any = launched.actor
             self.draft: Any = (
                 ray.remote(DraftActor)

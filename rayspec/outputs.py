@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rayspec.errors import EngineError
+from rayspec.errors import DeadEndError, EngineError
 from rayspec.protocol import Event, Logprob, Stats, Submission
 
 
@@ -20,11 +20,12 @@ class Output:
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
     lossy: bool = False  # reward-guided, and so not the target's own answer
+    fingerprint: str = ""  # of all that decides the tokens besides the request
 
 
-def piece_of(submission: Submission, event: Event) -> Output:
+def piece_of(submission: Submission, event: Event, fingerprint: str = "") -> Output:
     if event.error:
-        raise EngineError(event.error)
+        raise (DeadEndError if event.bad_request else EngineError)(event.error)
     return Output(
         event.text,
         event.token_ids,
@@ -35,6 +36,7 @@ def piece_of(submission: Submission, event: Event) -> Output:
         event.logprobs,
         event.prompt_logprobs,
         submission.guidance is not None,
+        fingerprint,
     )
 
 
@@ -50,6 +52,7 @@ def join(pieces: Sequence[Output]) -> Output:
         None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
         first.prompt_logprobs,
         first.lossy,
+        first.fingerprint,
     )
 
 

@@ -25,7 +25,7 @@ class Pair:
 
 
 def read_pair(config: Config) -> Pair:
-    target = describe(config.target_model, config.target.dtype)
+    target = describe(config.target_model, config.target.dtype, config.target.revision)
     tokenizer = load_tokenizer(target)
     vocabulary = tokenizer.get_vocab()
     vocab_size = min(target.spec.vocab_size, max(vocabulary.values()) + 1)
@@ -35,9 +35,10 @@ def read_pair(config: Config) -> Pair:
             f"target.max_model_len is {config.target.max_model_len}, but {config.target_model} has "
             f"{target.spec.max_positions} positions. Use at most that."
         )
-    draft, foreign = describe_head(config.draft_model, target.spec) if config.has_draft_model else None, None
+    draft = describe_head(config.draft_model, target.spec, config.draft.revision) if config.has_draft_model else None
+    foreign = None
     if config.has_draft_model and draft is None:
-        drafter = describe(config.draft_model)
+        drafter = describe(config.draft_model, revision=config.draft.revision)
         draft = drafter.spec
         if _tokenizer_file(drafter) != (_tokenizer_file(target) or True):
             own = load_tokenizer(drafter)

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from rayspec.errors import RequestError
 from rayspec.validation import Strict, explain
@@ -22,7 +29,7 @@ class StructuredOutputs(Strict):
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None  # Lark or GBNF
 
     @model_validator(mode="after")
@@ -39,20 +46,22 @@ class SamplingParams(Strict):
     """How to generate. The names and their meanings are vLLM's."""
 
     max_tokens: NonNegativeInt | None = 256
-    min_tokens: NonNegativeInt = 0
+    min_tokens: Annotated[int, Field(ge=0, lt=2**63)] = 0
     temperature: Annotated[float, Field(ge=0, le=1e6)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
-    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
-    stop: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS)] = ()
-    stop_token_ids: tuple[NonNegativeInt, ...] = ()
-    allowed_token_ids: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
-    bad_words: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS)] = ()
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, fail_fast=True
+    )
+    stop: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)] = ()
+    stop_token_ids: Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)] = ()
+    allowed_token_ids: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, fail_fast=True)] | None = None
+    bad_words: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)] = ()
     structured_outputs: StructuredOutputs | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -63,7 +72,7 @@ class SamplingParams(Strict):
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:

@@ -4,14 +4,15 @@ import dataclasses
 import numbers
 import secrets
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.errors import RequestError
-from rayspec.grammar import compile_grammar
+from rayspec.frontend.cancellation import stop_if_cancelled
+from rayspec.frontend.grammars import GrammarCompiler
 from rayspec.params import SamplingParams
-from rayspec.protocol import Guidance, Sampling, Submission, Vocabulary
+from rayspec.protocol import Guidance, PackedRules, Sampling, Submission, TokenRules, Vocabulary
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
@@ -20,12 +21,25 @@ _GREEDY_BELOW = 1e-5
 
 
 @dataclass(slots=True, frozen=True)
+class PreparedParams:
+    """Sampling parameters, checked and compiled once for all the prompts that they apply to."""
+
+    params: SamplingParams
+    sampling: Sampling  # without its seed and its prompt's length
+    stop: list[str]
+
+
+@dataclass(slots=True)
 class PromptEncoder:
     tokenizer: Any  # from transformers
     vocab_size: int
     vocabulary: Vocabulary
     max_model_len: int
     guidance: Guidance | None = None  # the engine's `reward` settings
+    grammars: GrammarCompiler = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.grammars = GrammarCompiler(self.vocabulary)
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -37,24 +51,60 @@ class PromptEncoder:
         return [int(token) for token in prompt]  # type: ignore[arg-type]
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        stop_if_cancelled()
         _require_unicode("The prompt", text)
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_chat(self, messages: Conversation, /, **template_options: Any) -> list[int]:
+        return self.encode_text(self.render_chat(messages, **template_options), add_special_tokens=False)
+
+    def render_chat(self, messages: Conversation, /, **template_options: Any) -> str:
         require_conversation(messages)
         if not self.tokenizer.chat_template:
             raise RequestError("This model has no chat template. Give it a plain prompt (on the command line: --raw).")
         options = {"add_generation_prompt": True} | template_options | {"tokenize": False}
         flattened = [{**message, "content": content_of(message)} for message in messages]
         try:
-            text = self.tokenizer.apply_chat_template(flattened, **options)
+            text: str = self.tokenizer.apply_chat_template(flattened, **options)
         except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError(f"The model's chat template refused these messages: {error}") from error
-        return self.encode_text(text, add_special_tokens=False)
+            raise RequestError(f"The model's chat template refused these messages: {error!s:.500}") from error
+        return text
 
-    def submission(self, prompt: list[int], params: SamplingParams, source: Prompt | None = None) -> Submission:
-        """`source` is what the tokens were made from."""
-        room = self.max_model_len - len(prompt)
+    def prepare(self, params: SamplingParams) -> PreparedParams:
+        for name, ids in (
+            ("logit_bias", params.logit_bias),
+            ("stop_token_ids", params.stop_token_ids),
+            ("allowed_token_ids", params.allowed_token_ids or ()),
+        ):
+            self.require_known(name, ids)
+        _require_unicode(
+            "A stop string, a bad word or the cache salt", "".join([*params.stop, *params.bad_words, params.cache_salt])
+        )
+        stop_token_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else self.vocabulary.end_tokens)})
+        sampling = Sampling(
+            seed=0,
+            prompt_length=0,
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            top_k=max(params.top_k, 0) if params.top_p else 1,  # a `top_p` of zero keeps only the likeliest
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            min_tokens=params.min_tokens,
+            stop_token_ids=stop_token_ids,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            rules=self._rules(params, stop_token_ids),
+        )
+        return PreparedParams(params, sampling, list(params.stop))
+
+    def submission(
+        self, prompt: list[int], settings: SamplingParams | PreparedParams, source: Prompt | None = None
+    ) -> Submission:
+        """`source` is what the tokens were made from. For several prompts, `prepare` their settings first."""
+        prepared = settings if isinstance(settings, PreparedParams) else self.prepare(settings)
+        params, room = prepared.params, self.max_model_len - len(prompt)
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if room < (params.max_tokens != 0):
@@ -62,47 +112,39 @@ class PromptEncoder:
                 f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has "
                 f"{len(prompt)}, which leaves no room for an answer. Shorten the prompt."
             )
-        for name, ids in (
-            ("prompt", prompt),
-            ("logit_bias", params.logit_bias),
-            ("stop_token_ids", params.stop_token_ids),
-            ("allowed_token_ids", params.allowed_token_ids or ()),
-        ):
-            self.require_known(name, ids)
-        _require_unicode("A stop string or the cache salt", "".join(params.stop) + params.cache_salt)
-        sampling = Sampling(
-            seed=secrets.randbits(53) if params.seed is None else params.seed,  # 53 bits survive JavaScript's JSON
-            prompt_length=len(prompt),
-            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
-            top_k=max(params.top_k, 0),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=params.logit_bias,
-            min_tokens=params.min_tokens,
-            stop_token_ids=sorted({*params.stop_token_ids, *(() if params.ignore_eos else self.vocabulary.end_tokens)}),
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
-            allowed_token_ids=list(params.allowed_token_ids) if params.allowed_token_ids else None,
-            bad_words=self._spellings(params.bad_words),
-            grammar=compile_grammar(*params.structured_outputs.given().popitem(), self.vocabulary)
-            if params.structured_outputs
-            else None,
-        )
+        self.require_known("prompt", prompt)
+        seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive JavaScript's JSON
         return Submission(
             id=uuid.uuid4().hex,
             prompt=prompt,
-            sampling=sampling,
+            sampling=dataclasses.replace(prepared.sampling, seed=seed, prompt_length=len(prompt)),
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
-            stop=list(params.stop),
+            stop=prepared.stop,
             include_stop_str_in_output=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
+            continues_prompt=not is_conversation(source),
             priority=params.priority,
             cache_salt=params.cache_salt,
             guidance=self._guidance(params, source or prompt),
         )
+
+    def require_known(self, name: str, tokens: Collection[int]) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name} holds the token id {token!s:.40}. Use ids from 0 to {self.vocab_size - 1}.")
+
+    def _rules(self, params: SamplingParams, stop_token_ids: list[int]) -> PackedRules | None:
+        rules = TokenRules(
+            params.logit_bias,
+            sorted(set(params.allowed_token_ids or ())),
+            self._spellings(params.bad_words),
+            stop_token_ids if params.min_tokens else [],
+        )
+        if params.structured_outputs:
+            rules.grammar = self.grammars.compile(*params.structured_outputs.given().popitem())
+        if params.max_tokens != 0:
+            _require_a_choice(rules)
+        return None if rules == TokenRules() else rules.pack()
 
     def _guidance(self, params: SamplingParams, source: Any) -> Guidance | None:
         """No reward is above 1, so such a threshold leaves the target alone, which is exact decoding."""
@@ -128,10 +170,18 @@ class PromptEncoder:
             spellings += [bare] if spaced[1:] == bare else [bare, spaced]
         return [tokens for tokens in spellings if tokens]
 
-    def require_known(self, name: str, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(f"{name} holds the token id {token}. Use ids from 0 to {self.vocab_size - 1}.")
+
+def _require_a_choice(rules: TokenRules) -> None:
+    """Refuse the settings under which not even a first token could be picked."""
+    if not rules.allowed_token_ids:
+        return
+    left = set(rules.allowed_token_ids) - {word[0] for word in rules.bad_words if len(word) == 1}
+    if not left:
+        raise RequestError("bad_words: they forbid every token of allowed_token_ids. Remove one, or allow another.")
+    if rules.grammar is None and left <= set(rules.held_back):
+        raise RequestError(
+            "min_tokens: every token of allowed_token_ids would end the answer. Allow another, or remove min_tokens."
+        )
 
 
 def is_conversation(prompt: object) -> bool:
@@ -145,16 +195,25 @@ def require_conversation(messages: Any) -> Conversation:
 
 
 def content_of(message: Mapping[str, Any]) -> str:
+    """A message's text. A call may come without any, and so may a tool's result."""
     content = message.get("content")
-    if isinstance(content, str) or (content is None and message["role"] == "assistant"):
+    if isinstance(content, str) or (content is None and message["role"] in ("assistant", "tool")):
         return content or ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise RequestError(
-        "A message's content must be a string or a list of text parts. Images and audio are not supported."
-    )
+    if not isinstance(content, list):
+        raise RequestError(
+            f"The content of a {message['role']!r:.40} message must be a string or a list of text parts."
+        )
+    return "\n".join(map(_text_of, content))
+
+
+def _text_of(part: object) -> str:
+    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+    if not isinstance(text, str):
+        raise RequestError(
+            'A message holds a part that is not text. Give only text parts, like {"type": "text", "text": "Hello"}: '
+            "images, audio and files are not supported."
+        )
+    return text
 
 
 def _require_unicode(name: str, text: str) -> None:

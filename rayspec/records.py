@@ -1,11 +1,15 @@
 """Reads JSON Lines, or one JSON array, a record at a time."""
 
+import contextlib
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
+
+import ijson
+from ijson.backends.python import Lexer
 
 from rayspec.errors import ConfigError
 from rayspec.files import open_text
@@ -14,7 +18,7 @@ MAX_RECORD_CHARACTERS = 32 << 20
 
 _PADDING = " \t\r\n\ufeff\x1a\xa0"  # joined files keep their marks, and DOS tools end with Ctrl-Z
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_STRUCTURE = re.compile(r'"(?:[^"\\]|\\.)*+"|["\[\]{},]', re.DOTALL)
+_DEPTHS = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,7 +31,7 @@ class Record:
 def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
     """A bad record is yielded with its error, and the rest follow."""
     file.seek(0)
-    text = open_text(file, errors="surrogateescape")
+    text = open_text(file, name, errors="surrogateescape")
     try:
         start = text.read(1 << 16).lstrip(_PADDING)
         text.seek(0)
@@ -65,36 +69,42 @@ def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
 
 
 def _elements(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """Split an array at its top-level commas, holding one element at a time."""
-    before, _, held = text.read(1 << 16).partition("[")
-    line, start = 1 + before.count("\n"), 0
-    while True:
-        end = _element_end(held, start)
-        if end is None:
-            more = text.read(max(1 << 16, len(held) - start))
-            if not more or len(held) - start > MAX_RECORD_CHARACTERS:
-                raise ConfigError(
-                    f"{name}: the JSON array breaks off after line {line}. Check its brackets and quotes."
-                )
-            held, start = held[start:] + more, 0
-            continue
-        element = held[start:end]
-        if source := element.lstrip(_PADDING):
-            yield line + element.count("\n", 0, len(element) - len(source)), source
-        line, start = line + element.count("\n"), end + 1
-        if held[end] != ",":
-            if (held[start:] + text.read(1 << 16)).strip(_PADDING):
-                raise ConfigError(f"{name}: more follows the JSON array that ends on line {line}. Join them into one.")
-            return
+    """Each element of an array, with its line.
+
+    ijson's parser would end the whole file at one element with a NaN, a stray comma or a wrong byte. So only its
+    lexer is used, and each element is parsed as a line is.
+    """
+    element: list[str] = []
+    depth, first_line, closed = 0, 1, False
+    for line, lexeme in _lexemes(text):
+        if closed:
+            raise ConfigError(f"{name}: more follows the JSON array, on line {line}. Join them into one.")
+        depth += (step := _DEPTHS.get(mark := lexeme.lstrip(), 0))
+        closed = depth == 0
+        if closed or (depth == 1 and (mark == "," or step > 0)):
+            if element:
+                yield first_line, "".join(element)
+            element = []
+        else:
+            first_line = first_line if element else line
+            element.append(lexeme)
+    if not closed:
+        raise ConfigError(f"{name}: the JSON array breaks off after line {first_line}. Check its brackets and quotes.")
 
 
-def _element_end(held: str, start: int) -> int | None:
-    depth = 0
-    for match in _STRUCTURE.finditer(held, start):
-        mark = match[0]
-        if mark == '"':
-            return None  # the string goes on in the next read
-        if mark in ("]", "}", ",") and not depth:
-            return match.start()
-        depth += (mark in ("[", "{")) - (mark in ("]", "}"))
-    return None
+def _lexemes(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """Each with its line, and with a space before it if it had any. An unclosed string ends them."""
+    found, line, end, unlexed = ijson.sendable_list(), 1, 0, 0
+    lexer = Lexer(found)
+    try:
+        while unlexed <= MAX_RECORD_CHARACTERS and (part := text.readline(1 << 16)):
+            lexer.send(part)
+            for start, lexeme in found:
+                if lexeme not in _PADDING:
+                    yield line, " " * (start > end) + lexeme
+                end = start + len(lexeme)
+            line, unlexed = line + part.endswith("\n"), 0 if found else unlexed + len(part)
+            found.clear()
+    finally:
+        with contextlib.suppress(ijson.IncompleteJSONError):
+            lexer.close()

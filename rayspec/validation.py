@@ -1,17 +1,29 @@
 """A pydantic base class whose errors are short and suggest the nearest key."""
 
 import difflib
+import itertools
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 _MOST_PROBLEMS = 8
+_SLIP = 0.8  # how like a known key an unknown one must be, to be taken for a typing slip
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_unknown_keys(cls, value: Any) -> Any:
+        """pydantic would build an error for each of a million unknown keys. The first few refuse the input as well."""
+        if not isinstance(value, dict) or len(value) <= len(cls.model_fields) + _MOST_PROBLEMS:
+            return value
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        unknown = itertools.islice((key for key in value if key not in known), _MOST_PROBLEMS)
+        return {key: value[key] for key in (*(key for key in known if key in value), *unknown)}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -28,10 +40,10 @@ def explain(error: ValidationError, model: type[BaseModel], also: Iterable[str] 
     known = [*_keys(model), *also]
     problems: dict[str, list[str]] = {}
     given: dict[str, object] = {}
-    for problem in error.errors()[:_MOST_PROBLEMS]:
-        path = ".".join(map(str, problem["loc"]))
+    for problem in error.errors(include_url=False)[:_MOST_PROBLEMS]:
+        path = ".".join(f"{part!s:.80}" for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
-            problems[path] = [f"unknown key. {_suggestion(path, known)}"]
+            problems[path] = [_unknown_key(path, known)]
             continue
         # pydantic appends the name of each alternative of a union to the path.
         key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=path)
@@ -46,14 +58,16 @@ def explain(error: ValidationError, model: type[BaseModel], also: Iterable[str] 
     )
 
 
-def _suggestion(path: str, known: list[str]) -> str:
+def _unknown_key(path: str, known: list[str]) -> str:
     section, _, name = path.rpartition(".")
     siblings = {key.rpartition(".")[2]: key for key in known if key.rpartition(".")[0] == section}
     anywhere = {key.rpartition(".")[2]: key for key in reversed(known)} | siblings
-    for names, cutoff in (siblings, 0.7), (anywhere, 0.6):
-        if near := difflib.get_close_matches(name, names, 1, cutoff):
-            return f"Did you mean {names[near[0]]}?"
-    return f"Use one of {', '.join(siblings)}." if 0 < len(siblings) < 16 else "Remove it."
+    for names in siblings, anywhere:
+        swapped = [each for each in names if sorted(each) == sorted(name.lower())]
+        if near := swapped or difflib.get_close_matches(name.lower(), names, 1, _SLIP):
+            return f"unknown key. Did you mean {names[near[0]]}?"
+    advice = f"Use one of {', '.join(siblings)}." if 0 < len(siblings) < 16 else "Remove it."
+    return f"rayspec does not support this key. {advice}"
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:

@@ -25,10 +25,11 @@ def test_the_default_pair_applies_only_without_a_target():
         ("speculation.lenght=3", "Did you mean speculation.length"),
         ("tensor_parallel=2", "Did you mean target.tensor_parallel"),
         ("target.tensor_parallel_size=2", "Did you mean target.tensor_parallel"),
-        ("draft.zzz=1", "Use one of model, placement"),
+        ("draft.zzz=1", "Use one of model, revision, placement"),
         ("target.threads=many", r"target.threads: .*integer.*'auto' \(got 'many'\)"),
         ("target.tensor_parallel=0", "greater than 0"),
         ("speculation.length=yes", "true and false are not allowed"),
+        ("draft={model: ngram, revision: main}", "draft.revision is for a hub model"),
         ("speculation.length", "Write it like"),
         ("reward.threshold=0.5", "threshold needs a reward"),
         ("reward={model: target, function: a}", "either model or function"),
@@ -52,6 +53,11 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, encoding, l
     [
         (b"target:\n  model: a\ntarget:\n  threads: 1\n", "line 3: the key target appears twice"),
         (b"target:\n\tmodel: a\n", "not tabs"),
+        (b"target.model: a\ntarget:\n  model: b\n", "the key target.model appears twice"),
+        (b"target.model: a\ntarget: b\n", "the key target.model appears twice"),
+        (b"replicas: 1\ntrace: 2024-13-45\n", "line 2: YAML takes 2024-13-45 for a timestamp.* quotes"),
+        (b"replicas: 0x_\n", "line 1: YAML takes 0x_"),
+        (b"target: &a\n  model: *a\n", "alias"),
         (b"- a\n", "one YAML mapping"),
         (b"replicas: 1\n---\nreplicas: 1\n", "one YAML mapping"),
         (b"target:\n  model: caf\xe9\n", "Save it as UTF-8"),
@@ -68,7 +74,8 @@ def test_an_ambiguous_file_is_refused(tmp_path, content, message):
     [
         ({"temprature": 1}, "Did you mean temperature"),
         ({"temperature": float("nan")}, "finite"),
-        ({"top_p": 0}, "top_p: should be greater than 0"),
+        ({"top_p": -0.1}, "top_p: should be greater than or equal to 0"),
+        ({"min_tokens": 10**30, "max_tokens": None}, "min_tokens: should be less than"),
         ({"stop": [""]}, "stop"),
         ({"min_tokens": 9, "max_tokens": 3}, "raise max_tokens"),
     ],
@@ -82,3 +89,16 @@ def test_wrong_sampling_parameters_are_named(values, message):
 def test_a_reward_refuses_what_it_cannot_work_with(setting):
     with pytest.raises(ConfigError, match="eward-guided decoding"):
         build_config(parse_overrides(["reward.model=target", setting]))
+
+
+def test_a_file_may_spell_keys_as_the_settings_table_does(tmp_path):
+    (tmp_path / "c.yaml").write_text("target.model: owner/big\ntarget:\n  threads: 2\nspeculation.length: 3\n")
+    config = build_config(read_settings(tmp_path / "c.yaml"), {"draft.model": "ngram"})
+    assert (config.target_model, config.target.threads, config.speculation.length) == ("owner/big", 2, 3)
+
+
+@pytest.mark.parametrize("key", ["target.lora", "verbosity", "quantization", "target.seed"])
+def test_an_unsupported_key_is_not_taken_for_a_typing_slip(key):
+    with pytest.raises(ConfigError, match=f"{key}: rayspec does not support this key") as refusal:
+        build_config(parse_overrides([f"{key}=1"]))
+    assert "Did you mean" not in str(refusal.value)

@@ -1,6 +1,8 @@
 """The Python API on real Ray actors."""
 
 import asyncio
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -100,6 +102,7 @@ def test_a_closed_engine_says_so(models):
         engine.generate("the")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", ["target", "draft"])
 def test_embedding_padding_may_differ_within_a_pair(models, plain, tmp_path, padded):
     wide = tiny.save(tiny.padded(tiny.model(), 128), tmp_path)
@@ -110,6 +113,7 @@ def test_embedding_padding_may_differ_within_a_pair(models, plain, tmp_path, pad
     assert outputs[0].stats.acceptance > 0.5
 
 
+@pytest.mark.slow
 def test_a_drafter_with_two_ids_swapped_still_helps(models, plain, tmp_path):
     tiny.save(tiny.model(), tmp_path)
     file = tmp_path / "tokenizer.json"
@@ -127,3 +131,41 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(tmp
     with pytest.raises(ResourceError, match=r"does not fit: .* needs \d+\.\d GB"):
         Engine(tmp_path, progress=False)
     eventually(lambda: ray.available_resources()["CPU"] >= reserved)
+
+
+def test_a_client_whose_poll_times_out_harms_no_other_and_loses_nothing(engine, plain, monkeypatch):
+    router, wait, timeouts = engine._connection.ask("pid"), ray.wait, []
+
+    def late_once(calls, **options):
+        return wait(calls, **options) if timeouts else (timeouts.append(0) or [], calls)
+
+    monkeypatch.setattr(ray, "wait", late_once)
+    assert [answer(each) for each in engine.generate(PROMPTS, PARAMS)] == plain[:3]
+    assert timeouts and engine._connection.ask("pid") == router
+
+
+def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_job(engine):
+    (rank,), _ = engine._connection.ask("workers")
+
+    def watch(worker):
+        from rayspec.workers import rules
+
+        original, worker.threads = rules.CompiledRules, []
+        rules.CompiledRules = lambda *each: worker.threads.append(threading.current_thread().name) or original(*each)
+
+    ray.get(rank.__ray_call__.remote(watch))
+    outputs = engine.generate(PROMPTS, SamplingParams(structured_outputs={"regex": "a{3}"}))
+    assert [each.text for each in outputs] == ["aaa"] * 3
+    threads = ray.get(rank.__ray_call__.remote(lambda worker: worker.threads))
+    assert [name.partition("_")[0] for name in threads] == ["rayspec-rules"] * 2  # the target's and the drafter's
+
+
+def test_the_fingerprint_follows_what_decides_the_tokens(engine, models, tmp_path):
+    def fingerprint(model, draft="none", **target):
+        with Engine({"model": model, **target}, draft, progress=False) as other:
+            return other.generate("a", PARAMS)[0].fingerprint
+
+    ours, copy = next(engine.stream("a", PARAMS)).fingerprint, shutil.copytree(models.target, tmp_path / "copy")
+    assert fingerprint(copy, threads=1, kv_cache_tokens=64) == ours
+    tiny.edit_json(copy / "generation_config.json", eos_token_id=[2, 3])
+    assert len({ours, fingerprint(copy), fingerprint(models.target, tensor_parallel=2)}) == 3

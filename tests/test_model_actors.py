@@ -1,7 +1,7 @@
 import pytest
 import ray
 
-from rayspec import ModelActors, RequestError, SamplingParams
+from rayspec import EngineError, ModelActors, RequestError, SamplingParams
 from tests.support.rig import Rig
 
 
@@ -30,3 +30,27 @@ def test_a_loop_of_ones_own_gives_the_plain_answer_even_as_caches_are_evicted(cl
 def test_a_target_given_alone_drafts_by_lookup(cluster, models):
     with ModelActors(models.target, progress=False) as actors:
         assert ray.get(actors.draft.propose.remote([actors.sequence([5, 6, 7, 8, 5, 6])], 3)) == [[7, 8, 5]]
+
+
+def test_a_call_that_failed_can_be_made_again(cluster, models):
+    params = SamplingParams(seed=2, max_tokens=1)
+    with ModelActors(models.target, models.good, progress=False) as actors:
+        sequence = actors.sequence("the quick brown fox jumps over", params.model_copy(update={"max_tokens": 9}))
+
+        def fail_once(actor):
+            def send(_):
+                del actor._group.send
+                raise EngineError("the job was lost")
+
+            actor._group.send = send
+
+        calls = {actors.target: lambda: actors.target.verify.remote([sequence], [[]])}
+        calls[actors.draft] = lambda: actors.draft.propose.remote([sequence], 4)
+        for actor, call in calls.items():
+            ray.get(actor.__ray_call__.remote(fail_once))
+            with pytest.raises(EngineError, match="lost"):
+                ray.get(call())
+        again = [ray.get(call()) for call in calls.values()]
+        sequence.id = "fresh"
+        assert again == [ray.get(call()) for call in calls.values()]
+        assert again[0] == [Rig(models.target).generate([sequence.tokens], params)[0].token_ids]

@@ -1,3 +1,4 @@
+import pytest
 import ray
 
 from rayspec import Engine
@@ -7,6 +8,7 @@ from tests.support.waiting import eventually
 from tests.test_recovery import PARAMS, PROMPTS, SETTINGS, disturbed, whole
 
 
+@pytest.mark.slow
 def test_streams_go_on_when_a_node_is_removed_and_its_replica_returns_on_a_new_one(models):
     with (
         nodes({"num_cpus": 0}, {"num_cpus": 1}, {"num_cpus": 1}) as (cluster, started),

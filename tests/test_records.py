@@ -22,7 +22,9 @@ def read(content):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+)
 def test_every_form_gives_the_same_records(form, encoding):
     assert [record.value for record in read(FORMS[form].encode(encoding))] == VALUES
 
@@ -42,3 +44,15 @@ def test_array_elements_have_their_line_numbers():
 def test_a_cut_or_repeated_array_is_an_error(content):
     with pytest.raises(ConfigError, match="JSON array"):
         read(content)
+
+
+def test_an_array_reads_as_its_elements_would_on_lines():
+    elements = [b'{"a": NaN, "b": -Infinity}', b'{"seed": 18446744073709551615, "p": 0.1}', b'{"a": "\\ud800"}']
+    elements += [b'{"a": 1 2}', b'{"a": "caf\xe9"}', b"3", b'{"a": [{"b": "]"}]}']
+    array, lines = read(b"[" + b",\n".join(elements) + b",\n]\x1a"), read(b"\n".join(elements))
+    assert repr(array) == repr(lines) and [each.error is None for each in array] == [True] * 3 + [False] * 3 + [True]
+
+
+def test_a_parquet_file_is_named_as_one():
+    with pytest.raises(ConfigError, match="f is a Parquet file, which rayspec does not support"):
+        read(b"PAR1\x15\x04\x15\xe0")

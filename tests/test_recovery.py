@@ -1,6 +1,8 @@
 """Real actors are killed and paused, by the ids that they give, and every stream stays what it would have been."""
 
 import asyncio
+import json
+import shutil
 import signal
 from random import Random
 
@@ -8,7 +10,7 @@ import psutil
 import pytest
 import ray
 
-from rayspec import ConfigError, Engine, EngineError, SamplingParams
+from rayspec import ConfigError, Engine, EngineError, ModelError, SamplingParams
 from rayspec.outputs import join
 from rayspec.soak.faults import Fault, strike
 from tests.support import tiny
@@ -67,6 +69,7 @@ def plain(models):
     return [answer(each) for each in Rig(models.target).generate(PROMPTS, PARAMS)]
 
 
+@pytest.mark.slow
 def test_one_replica_with_two_ranks_and_overlap(models):
     target, speculation = {"model": models.target, "tensor_parallel": 2}, {"policy": "constant", "overlap": "batches"}
     with Engine(target, models.good, speculation=speculation, **SETTINGS) as engine:
@@ -106,19 +109,34 @@ def retried(engine):
         return None
 
 
-def test_a_replica_that_cannot_start_says_why_and_comes_back_when_it_can(tmp_path):
-    model, weights = tiny.save(tiny.model(), tmp_path), tmp_path / "model.safetensors"
-    with Engine(model, timeouts={"recovery": 3}, progress=False) as engine:
+def test_a_replica_that_cannot_start_or_has_other_weights_says_why_and_comes_back_when_it_can(tmp_path):
+    model, weights, trace = tiny.save(tiny.model(), tmp_path), tmp_path / "model.safetensors", tmp_path / "trace"
+    other, repeating = tiny.save(tiny.model(seed=1), tmp_path / "other"), [5, 6, 7] * 9
+    settings = {"timeouts": {"recovery": 3}, "speculation": {"policy": "constant"}, "trace": trace, "progress": False}
+    with Engine(model, **settings) as engine:
+        before = engine.generate([repeating], PARAMS[3])[0]
         weights.rename(tmp_path / "away")
         strike(engine, Fault("rank", "killed"), Random(0))
         eventually(lambda: "has no model.safetensors" in (engine.replicas()[0].error or ""), 60)
         with pytest.raises(EngineError, match=r"No replica could take this request for 3 s.* has no model.safetensors"):
             engine.generate("the")
-        (tmp_path / "away").rename(weights)
-        eventually(lambda: whole(engine), 60)
-        assert engine.generate("the", PARAMS[3])[0].token_ids
+
+        shutil.copy(f"{other}/model.safetensors", weights)
+        with pytest.raises(ModelError, match="differs from the engine's earlier replicas in the target's weights"):
+            engine.add_replica()
+        eventually(lambda: "differs from" in (engine.replicas()[0].error or ""), 60)
+
+        (tmp_path / "away").replace(weights)
+        eventually(lambda: whole(engine), 90)
+        after = engine.generate([repeating], PARAMS[3])[0]
+        assert (after.token_ids, after.fingerprint) == (before.token_ids, before.fingerprint)
+        drafted = engine._connection.ask("status").totals.drafted_tokens
+        assert drafted == before.stats.drafted_tokens + after.stats.drafted_tokens > after.stats.drafted_tokens
+    jobs = [each["name"] for each in json.loads(trace.read_text())["traceEvents"]]
+    assert (jobs.count("prompt"), jobs.count("verify")) == (2, before.stats.rounds + after.stats.rounds)
 
 
+@pytest.mark.slow
 def test_autoscaling_follows_the_predicted_work(models, plain):
     bounds = {"max_replicas": 2, "work_per_replica": 300, "up_seconds": 0, "down_seconds": 1}
     with Engine(models.target, autoscaling=bounds, scheduler={"max_running": 1}, progress=False) as engine:

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
@@ -38,3 +39,19 @@ def test_a_sentencepiece_continuation_keeps_its_leading_space():
     tokenizer = Tokenizer(models.WordLevel({"▁Hello": 0, "▁world": 1}, unk_token="▁Hello"))
     tokenizer.decoder = decoders.Metaspace()
     assert "".join(pieces([1], 1, tokenizer, prompt=[0])) == " world"
+
+
+@pytest.mark.parametrize(
+    ("stops", "options", "text"),
+    [
+        (["<|im_start|>"], {}, "a\n"),
+        (["\n<|im_start|>us"], {}, "a"),
+        (["<|im_start|>us"], {"include_stop_str_in_output": True}, "a\n<|im_start|>us"),
+        (["<|im_start|>x", "start"], {}, "a\nuser"),
+        (["\nuser"], {}, "a"),
+        (["<|im_start|>"], {"skip_special_tokens": False}, "a\n"),
+    ],
+)
+@pytest.mark.parametrize("group", [1, 9])
+def test_a_stop_string_may_spell_a_special_token(stops, options, text, group):
+    assert "".join(pieces(TOKENIZER.encode("a\n<|im_start|>user").ids, group, stop=stops, **options)) == text

@@ -4,6 +4,7 @@ import contextvars
 import threading
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import ray
 
 from rayspec.actors.calls import WorkerLost, result
 from rayspec.actors.mailboxes import POLL_SECONDS
+from rayspec.actors.watchdog import restart_if_hung
 from rayspec.errors import EngineError, RayspecError
 from rayspec.protocol import Event, Stats, Submission, decode, encode
 
@@ -38,6 +40,7 @@ class Client:
 
     def __init__(self, router: Any, stall_seconds: float) -> None:
         self._silence = 2 * stall_seconds + POLL_SECONDS  # a router answers every poll, with news or without
+        self._stall = stall_seconds
         self._life = ""
         self._router = router
         self._id = uuid.uuid4().hex
@@ -57,16 +60,13 @@ class Client:
             self._changed.notify()
 
     def abort(self, request_ids: list[str]) -> None:
-        """Takes requests of one `submit`, and passes over those that have ended."""
+        """Passes over those that have ended."""
         with self._changed:
-            dropped = {each: self._open.pop(each) for each in request_ids if each in self._open}
-            if dropped:
-                _unparented(self._router.abort, list(dropped), next(iter(dropped.values())).submit_call)
+            self._send_aborts({each: self._open.pop(each) for each in request_ids if each in self._open})
 
     def close(self) -> None:
         with self._changed:
-            if self._open:
-                self._router.abort.remote(list(self._open), list(self._open.values())[-1].submit_call)
+            self._send_aborts(self._open)
             self._closed = True
             self._changed.notify()
         self._fail_all("The engine was closed while this request ran.")
@@ -80,10 +80,10 @@ class Client:
                 if self._closed:
                     return
             try:
-                life, news = result(self._router.poll.remote(self._id), self._silence, "generating")
+                life, news = self._poll()
             except Exception as error:
-                if isinstance(error, WorkerLost) and isinstance(error.__context__, TimeoutError) and not self._closed:
-                    ray.kill(self._router, no_restart=False)  # it hangs, and Ray will start another
+                with self._changed:
+                    self._send_aborts({} if self._closed else self._open)  # the router may still be running them
                 self._fail_all(str(error) if isinstance(error, RayspecError) else f"Lost the engine: {error!r}")
                 continue
             for event in (events := decode(news)):
@@ -91,6 +91,21 @@ class Client:
             if life != self._life or not events:
                 self._life = life
                 self._fail_forgotten()
+
+    def _poll(self) -> tuple[str, bytes]:
+        """A late answer is waited for once more if the router is sound, since it holds tokens that come only once."""
+        call = self._router.poll.remote(self._id)
+        answered, _ = ray.wait([call], timeout=self._silence)
+        if not (answered or self._closed) and restart_if_hung(self._router, self._stall):
+            raise WorkerLost("The engine's router gave no answer, and was restarted. Send the request again.")
+        return result(call, self._silence, "generating")
+
+    def _send_aborts(self, requests: dict[str, _Open]) -> None:
+        by_call = defaultdict(list)
+        for request_id, request in requests.items():
+            by_call[request.submit_call].append(request_id)
+        for submit_call, request_ids in by_call.items():
+            _unparented(self._router.abort, request_ids, submit_call)
 
     def _fail_forgotten(self) -> None:
         """A restarted router knows nothing of what was submitted to the one before it."""

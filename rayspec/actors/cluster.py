@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import socket
 import threading
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from dataclasses import dataclass
 import ray
 
 from rayspec.actors.embedded import EmbeddedRay
+from rayspec.actors.ray_internals import free_resources_by_node, warn_of_other_version
 from rayspec.errors import ResourceError
 
 _CONNECT_SECONDS = 10
+_OTHER_MAKERS = re.compile(r"accelerator_type:((?:AMD|Intel|Apple|MXC).*|M\d(?:-.*)?)")  # Ray counts theirs as GPUs too
 
 
 @dataclass(slots=True, frozen=True)
@@ -20,7 +23,8 @@ class Node:
     """The devices of a node that nothing has reserved."""
 
     cpus: float
-    gpus: float
+    gpus: float  # NVIDIA's
+    unusable_gpus: str | None = None  # why its other GPUs are left out
 
     @property
     def cores(self) -> int:
@@ -35,6 +39,7 @@ class Cluster:
     _current: "Cluster | None" = None
 
     def __init__(self, address: str | None) -> None:
+        warn_of_other_version()
         self._users = 0
         self._address = address
         self._ours = not ray.is_initialized()
@@ -79,8 +84,13 @@ class Cluster:
 
 
 def free_nodes() -> list[Node]:
-    available = ray._private.state.available_resources_per_node()
-    return [Node(free.get("CPU", 0), free.get("GPU", 0)) for free in available.values()]
+    return [*map(node_of, free_resources_by_node())]
+
+
+def node_of(free: dict[str, float]) -> Node:
+    if other := next(filter(None, map(_OTHER_MAKERS.fullmatch, free)), None):
+        return Node(free.get("CPU", 0), 0, f"the GPU is an {other[1]}, and rayspec runs only on NVIDIA's")
+    return Node(free.get("CPU", 0), free.get("GPU", 0))
 
 
 def _connect(address: str) -> None:

@@ -1,11 +1,11 @@
 """The actor that drives one replica: it sends the scheduler's jobs to the workers, and keeps the news."""
 
 import asyncio
+import copy
 import functools
 import gc
 import os
 import time
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,10 @@ from tokenizers import Tokenizer
 
 from rayspec.actors.calls import WorkerLost, results
 from rayspec.actors.group import Loaded, WorkerGroup
+from rayspec.actors.identity import Identity
 from rayspec.actors.mailboxes import Mailbox
 from rayspec.actors.parcels import Parcels
+from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.status import Load
 from rayspec.actors.tasks import Tasks, back_off
 from rayspec.actors.topology import Topology
@@ -28,10 +30,10 @@ from rayspec.scheduling.rsd import GuidedScheduler, Scoring
 from rayspec.scheduling.scheduler import Scheduler, Ticket
 from rayspec.scheduling.speculator import Speculator, possible_overlaps
 from rayspec.scheduling.timeline import Interval
+from rayspec.scheduling.totals import Totals
 from rayspec.text import TextStream
 
 _PATROL_SECONDS = 1.0
-_RECORDED_JOBS = 100_000
 _SLOWNESS = 10  # times its predicted time that a job may take, beside `timeouts.stall`
 _WARM_UP_JOBS = 200  # on a GPU they compile kernels and capture graphs, so they may take `timeouts.job`
 _HEALTHY_SECONDS = 60  # a drafter that lasted so long is replaced without a pause
@@ -41,6 +43,17 @@ _HEALTHY_SECONDS = 60  # a drafter that lasted so long is replaced without a pau
 class Failure:
     cause: str
     running: list[str] | None  # the requests that were in the failed job, if that is known
+
+
+@dataclass(slots=True, frozen=True)
+class News:
+    """The answer to a poll. The counts and the timeline come with the events, so that a crash loses none of them."""
+
+    events: bytes
+    parcels: dict[str, list[Any]]
+    failure: Failure | None
+    totals: Totals
+    intervals: list[Interval]
 
 
 class Coordinator:
@@ -56,10 +69,11 @@ class Coordinator:
         self._parcels = Parcels(self._group)
         self._news = Mailbox()
         self._tasks = Tasks(lambda error: self._break(Failure(f"The coordinator failed: {error!r}.", None)))
+        self._rules = RuleLoader(self._samplers, self._admit, self._tasks, config.timeouts.stall)
         self._failure: Failure | None = None
         self._draft_error: str | None = None
         self._draft_pauses, self._drafter_since = back_off(), time.monotonic()
-        self._timeline: deque[Interval] | None = None
+        self._timeline: list[Interval] | None = None  # since the last poll, if it is recorded
         self._expected: dict[Ticket, float] = {}  # seconds, for each job in flight
         self._jobs_sent = 0
 
@@ -69,9 +83,10 @@ class Coordinator:
     async def start(self) -> None:
         await self._group.start()
 
-    async def load(self, blocks: int) -> Loaded:
+    async def load(self, blocks: int, identity: Identity, traced: bool) -> Loaded:
         config, topology, self._group.blocks = self._config, self._topology, blocks
-        loaded = await self._group.load()
+        self._timeline = [] if traced else None
+        loaded = await self._group.load(identity)
         await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
         limits = config.limits(topology.target.device, blocks, *positions, topology.drafter, topology.predictor)
@@ -90,19 +105,17 @@ class Coordinator:
         """The router sends one at a time."""
         for request_id in stops:
             self._scheduler.abort(request_id)
+            self._rules.held.pop(request_id, None)
             self._parcels.discard(request_id)
-        submissions, events = decode(starts), []
+        submissions = decode(starts)
         await self._parcels.fetch(submissions, parcels, self._config.timeouts.stall / 2)
-        for submission in submissions:
-            try:
-                self._scheduler.add(submission, self._text(submission))
-            except RayspecError as error:
-                events.append(Event(submission.id, finish_reason="error", error=str(error), stats=Stats()))
-        self._advance(events)
+        self._admit([each for each in submissions if not self._rules.holds(each)])
 
-    async def poll(self) -> tuple[bytes, dict[str, list[Any]], Failure | None]:
+    async def poll(self) -> News:
         events = await self._news.collect()
-        return encode(events), self._parcels.take_packed(), self._failure
+        intervals = await self.timeline() if self._timeline else []
+        totals = copy.deepcopy(self._scheduler.totals)  # Ray encodes the answer later, on another thread
+        return News(encode(events), self._parcels.take_packed(), self._failure, totals, intervals)
 
     async def report(self) -> Load:
         residency = self._scheduler.residency
@@ -110,16 +123,16 @@ class Coordinator:
         target, draft = (
             1 - pool.free / pool.size if pool.size else 0.0 for pool in (residency.target_pool, residency.draft_pool)
         )
-        return Load(
-            running, len(self._scheduler.requests) - running, target, draft, self._draft_error, self._scheduler.totals
-        )
+        waiting = len(self._scheduler.requests) - running + len(self._rules.held)
+        off = self._scheduler.speculator.off_reason if running or self._draft_error else None
+        return Load(running, waiting, target, draft, self._draft_error, off)
 
     async def retune(self, speculation: Speculation) -> None:
         self._scheduler.speculator.tune(speculation)
 
     async def timeline(self) -> list[Interval]:
-        """The jobs since the last call. Recording starts with the first."""
-        recorded, self._timeline = list(self._timeline or []), deque(maxlen=_RECORDED_JOBS)
+        """The jobs that no poll has reported. Recording starts with the first call."""
+        recorded, self._timeline = self._timeline or [], []
         return recorded
 
     async def workers(self) -> tuple[list[Any], Any]:
@@ -127,6 +140,20 @@ class Coordinator:
 
     async def pid(self) -> int:
         return os.getpid()
+
+    def _samplers(self) -> list[Any]:
+        drafter = [self._group.drafter] if self._topology.draft_bundle and not self._draft_error else []
+        return [self._group.ranks[0], *drafter]
+
+    def _admit(self, submissions: list[Submission]) -> None:
+        events = []
+        for submission in submissions:
+            try:
+                self._scheduler.add(submission, self._text(submission))
+            except RayspecError as error:
+                refusal = Event(submission.id, finish_reason="error", error=str(error), bad_request=True, stats=Stats())
+                events.append(refusal)
+        self._advance(events)
 
     def _text(self, submission: Submission) -> TextStream:
         text = TextStream(self._tokenizer, submission)
@@ -184,6 +211,7 @@ class Coordinator:
         self._tasks.spawn(self._watch_drafter())
         while not self._failure:
             await asyncio.sleep(_PATROL_SECONDS)
+            self._rules.drop_unused(each.submission for each in self._scheduler.requests.values())
             if not self._expected and (cause := await self._silence(self._group.ranks)):
                 self._break(Failure(cause, []))
 
@@ -223,6 +251,7 @@ class Coordinator:
             try:
                 if self._topology.draft_bundle:
                     await self._group.replace_drafter()
+                    await self._rules.reload(self._group.drafter)
             except RayspecError as error:
                 self._draft_error = str(error)
                 continue

@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants
 
 from rayspec.actors import undertaker
+from rayspec.actors.ray_internals import forget_token, set_cluster_mode
 
 _OBJECT_STORE_BYTES = 256 << 20  # jobs are small enough to travel inside the call itself
 _EXIT_SECONDS = 5
@@ -53,11 +53,10 @@ class EmbeddedRay:
         self._home = Path(tempfile.mkdtemp(prefix="rayspec-"))
         self._roots: list[psutil.Process] = []
         self._undertaker: subprocess.Popen[bytes] | None = None
-        self._cluster_mode = ray_constants.ENABLE_RAY_CLUSTER
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable for this when it was imported
+        self._cluster_mode = set_cluster_mode(False)
         try:
             with _environment(loopback_environment(self._home)), self._adopting():
-                _forget_token()
+                forget_token()
                 ray.init(
                     "local",
                     include_dashboard=False,
@@ -91,8 +90,8 @@ class EmbeddedRay:
                 self._undertaker.kill()
                 self._undertaker.communicate(timeout=_EXIT_SECONDS)
             _await_exit(processes)
-            ray_constants.ENABLE_RAY_CLUSTER = self._cluster_mode
-            _forget_token()
+            set_cluster_mode(self._cluster_mode)
+            forget_token()
             shutil.rmtree(self._home, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -120,11 +119,6 @@ def _await_exit(processes: list[psutil.Process]) -> None:
         with contextlib.suppress(psutil.Error):
             if all(process.status() == psutil.STATUS_ZOMBIE for process in processes):
                 return
-
-
-def _forget_token() -> None:
-    """Ray caches its auth token for the life of the process, but each cluster has its own."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextlib.contextmanager

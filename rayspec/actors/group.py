@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayspec.actors.calls import results
 from rayspec.actors.channel import Channel
+from rayspec.actors.identity import Identity, require_same
 from rayspec.actors.memory import cache_blocks
 from rayspec.actors.reservations import reserve
 from rayspec.actors.topology import Topology
@@ -34,6 +35,7 @@ class Loaded:
     kv_cache_tokens: int
     kernels: str
     warnings: tuple[str, ...]
+    identity: Identity
 
 
 class WorkerGroup:
@@ -81,8 +83,11 @@ class WorkerGroup:
         self.blocks = cache_blocks(self._config, housed, self.topology.sharing)
         return self.blocks
 
-    async def load(self) -> Loaded:
-        topology, timeouts = self.topology, self._config.timeouts
+    async def load(self, expected: Identity | None = None) -> Loaded:
+        """`expected` is the identity of the engine's other replicas. Other weights are refused before they are read."""
+        topology, timeouts, others = self.topology, self._config.timeouts, "the engine's earlier replicas"
+        before = await self._identify({})
+        require_same(expected or {}, before, "This replica", others)
         (rendezvous,) = await self._ask([self.ranks[0].rendezvous.remote(topology.one_node)])
         calls = [
             actor.load_target.remote(topology.target, self._vocabulary, self.blocks, rank, rendezvous, timeouts.job)
@@ -94,11 +99,18 @@ class WorkerGroup:
                 self.reward.load_reward.remote(topology.reward or reward.function, self.blocks, reward.delimiter)
             )
         reports = await results(calls + self._load_drafter(), timeouts.load, "loading the models")
+        seats = [(actor, "target") for actor in self.ranks] + [(self.reward, "reward")] * bool(self.reward)
+        seats += [(self.drafter, "drafter")] * bool(topology.draft)
+        identity = await self._identify({seat: kernels for seat, (kernels, _) in zip(seats, reports, strict=True)})
+        require_same(before, identity, "The model that was loaded", "the one that was there before loading")
+        require_same(expected or {}, identity, "This replica", others)
         cache_tokens = self.blocks * BLOCK_SIZE
         warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
         if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
             warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
-        return Loaded(min(topology.target.max_positions, cache_tokens), cache_tokens, reports[0][0], tuple(warnings))
+        return Loaded(
+            min(topology.target.max_positions, cache_tokens), cache_tokens, reports[0][0], tuple(warnings), identity
+        )
 
     async def replace_drafter(self) -> None:
         """A dedicated one."""
@@ -136,6 +148,19 @@ class WorkerGroup:
         """Removing a placement group kills its actors."""
         while self._reservations:
             remove_placement_group(self._reservations.popitem()[1])
+
+    async def _identify(self, kernels: dict[tuple[Any, str], str]) -> Identity:
+        """Of each model that decides tokens, which a drafter does only under a reward. All ranks must agree."""
+        topology = self.topology
+        models = [(actor, "target", topology.target) for actor in self.ranks]
+        models += [(self.drafter, "drafter", topology.draft)] if topology.draft and self._config.reward.on else []
+        models += [(self.reward, "reward", topology.reward)] if topology.reward else []
+        calls = [actor.identify.remote(plan, role, kernels.get((actor, role))) for actor, role, plan in models]
+        identity: Identity = {}
+        for found in await results(calls, self._config.timeouts.load, "fetching and identifying the weights"):
+            require_same(identity, found, "One rank", "another")
+            identity |= found
+        return identity
 
     def _call(self, worker: Any, method: str, payload: bytes) -> Any:
         channel = self._channels.get(worker)

@@ -31,6 +31,17 @@ def free_host_bytes() -> int:
         return free
 
 
+def local_gpu_problem() -> str | None:
+    """Why torch in this process cannot use a GPU that Ray has counted."""
+    import torch
+
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is not a CUDA build"
+    if not torch.cuda.is_available():
+        return f"torch needs an NVIDIA GPU with a driver for CUDA {torch.version.cuda}, and finds none"
+    return None
+
+
 def cache_blocks(config: Config, tenants: list[tuple[Memory, ModelPlan, int]], sharing: int = 1) -> int:
     """The blocks in each model's pool, given where each rank of each model lives. The target comes first.
 

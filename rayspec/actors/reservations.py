@@ -7,6 +7,7 @@ from collections.abc import Collection
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
+from rayspec.actors.ray_internals import actor_is_dead
 from rayspec.errors import ResourceError
 
 _PREFIX = "rayspec"
@@ -22,7 +23,7 @@ async def reserve(bundles: list[dict[str, float]], strategy: str, seconds: float
         free = {name: amount for name, amount in ray.available_resources().items() if name in ("CPU", "GPU")}
         raise ResourceError(
             f"Ray could not reserve {len(bundles)} x {bundles[0]} in {seconds:g} s; {free or 'nothing'} is free. "
-            "Free some devices, ask for fewer, or raise timeouts.placement."
+            "Free some devices, ask for fewer, or raise timeouts.placement if nodes are still to come."
         ) from None
     return reservation
 
@@ -37,4 +38,4 @@ def sweep(dying: Collection[str] = ()) -> None:
 
 
 def _is_dead(actor_id: str) -> bool:
-    return actor_id != "None" and ray._private.state.actors(actor_id).get("State", "DEAD") == "DEAD"
+    return actor_id != "None" and actor_is_dead(actor_id)

@@ -1,6 +1,7 @@
 """The actor that clients talk to. It owns the replicas, and keeps each request's tokens so that any can go on."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -11,16 +12,17 @@ import uuid
 from typing import Any
 
 from ray import cloudpickle
-from ray.experimental import internal_kv
 
 from rayspec.actors.group import Loaded
+from rayspec.actors.identity import Identity
 from rayspec.actors.mailboxes import Mailboxes
+from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
 from rayspec.actors.status import Status
 from rayspec.actors.supervisor import Fleet, Supervisor
 from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
 from rayspec.config import Config
-from rayspec.errors import ConfigError, EngineError
+from rayspec.errors import ConfigError, EngineError, RayspecError
 from rayspec.protocol import Vocabulary, decode, encode
 from rayspec.roofline import first_guess
 from rayspec.scheduling.routing.dispatcher import Dispatcher
@@ -28,7 +30,7 @@ from rayspec.scheduling.routing.online import OnlinePredictor
 from rayspec.scheduling.timeline import Interval
 
 # It lives on the head, the one node whose loss nothing survives in any case.
-ROUTER_OPTIONS = {"max_restarts": -1, "resources": {"node:__internal_head__": 0.001}}
+ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
 _PATROL_SECONDS = 1.0
 NAMESPACE = "rayspec"  # of named engines, and in Ray's store
 
@@ -39,13 +41,15 @@ class _Saved:
 
     blocks: int
     replicas: int
+    identity: Identity
+    traced: bool
     published: tuple[str, bytes] | None = None
 
 
 def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
     """Large constructor arguments would belong to the driver, and a restart would fail once that has gone."""
     key = uuid.uuid4().hex
-    internal_kv._internal_kv_put(key, cloudpickle.dumps((config, topology, vocabulary)), namespace=NAMESPACE)
+    store_put(NAMESPACE, key, cloudpickle.dumps((config, topology, vocabulary)))
     return key
 
 
@@ -54,7 +58,7 @@ class Router:
 
     def __init__(self, key: str) -> None:
         """`key` is from `deposit`."""
-        config, topology, vocabulary = pickle.loads(internal_kv._internal_kv_get(key, namespace=NAMESPACE))
+        config, topology, vocabulary = pickle.loads(store_get(NAMESPACE, key))
         self._config, self._topology = config, topology
         self._life = uuid.uuid4().hex
         self._keys = key, f"{key}/saved"
@@ -70,7 +74,7 @@ class Router:
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None
         self._is_published = asyncio.Event()
-        if stored := internal_kv._internal_kv_get(self._keys[1], namespace=NAMESPACE):
+        if stored := store_get(NAMESPACE, self._keys[1]):
             self._resume(pickle.loads(stored))
 
     # Starting and stopping
@@ -82,7 +86,7 @@ class Router:
     async def load(self) -> Loaded:
         loaded = await asyncio.gather(*(each.load() for each in self._supervisors.values()))
         self._begin()
-        return loaded[0]
+        return dataclasses.replace(loaded[-1], warnings=tuple(dict.fromkeys(w for one in loaded for w in one.warnings)))
 
     async def publish(self, version: str, description: bytes) -> None:
         """Keep what other programs need to connect by name."""
@@ -97,7 +101,7 @@ class Router:
     async def close(self) -> None:
         self._tasks.cancel()
         for key in self._keys:
-            internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+            store_delete(NAMESPACE, key)
         for supervisor in self._supervisors.values():
             supervisor.dismantle()
 
@@ -122,16 +126,16 @@ class Router:
 
     # Replicas
 
-    async def add_replica(self) -> int:
-        """Returns once it serves."""
+    async def add_replica(self) -> tuple[int, tuple[str, ...]]:
+        """Returns its id and its warnings, once it serves."""
         supervisor = self._enlist(prefill_only=False)
         try:
-            await supervisor.build()
+            loaded = await supervisor.build()
         except BaseException:
             self._supervisors.pop(supervisor.id, None)
             raise
         self._supervise(supervisor)
-        return supervisor.id
+        return supervisor.id, loaded.warnings
 
     async def remove_replica(self, replica_id: int | None) -> int:
         """Its requests go on elsewhere. With no id, one that is down goes, or else the least busy."""
@@ -152,8 +156,8 @@ class Router:
     async def status(self) -> Status:
         reports = await asyncio.gather(*(each.report() for each in self._supervisors.values()))
         loads, totals = [load for _, load in reports], copy.deepcopy(self._fleet.retired)
-        for load in loads:
-            totals.add(load.totals)
+        for supervisor in self._supervisors.values():
+            totals.add(supervisor.totals)
         return Status(
             replicas=[info for info, _ in reports],
             running=sum(each.running for each in loads),
@@ -163,6 +167,7 @@ class Router:
             predicted_work=self._dispatcher.work,
             replays=self._dispatcher.replays,
             totals=totals,
+            drafting_off=[each.drafting_off for each in loads if each.drafting_off],
         )
 
     # For rayspec's own tools
@@ -174,7 +179,13 @@ class Router:
 
     async def timelines(self) -> dict[int, list[Interval]]:
         """Each replica's jobs since the last call. Recording starts with the first."""
-        return {each.id: await each.call("timeline") for each in self._up()}
+        self._fleet.traced, timelines = True, self._fleet.timelines
+        self._save()
+        for supervisor in self._up():
+            with contextlib.suppress(RayspecError):  # what it reported before it failed is kept
+                latest = await supervisor.call("timeline")
+                timelines[supervisor.id] += latest
+        return {replica: list(timelines.pop(replica)) for replica in sorted(timelines)}
 
     async def coordinators(self) -> dict[int, Any]:
         return {each.id: each.coordinator for each in self._up()}
@@ -208,6 +219,7 @@ class Router:
 
     def _resume(self, saved: _Saved) -> None:
         self._fleet.blocks, self._published = saved.blocks, saved.published
+        self._fleet.identity, self._fleet.traced = saved.identity, saved.traced
         if saved.published:
             self._is_published.set()
         for supervisor in self._enlist_all(saved.replicas):
@@ -224,8 +236,10 @@ class Router:
         self._save()
 
     def _save(self) -> None:
-        saved = _Saved(self._fleet.blocks, len(self._decoding()), self._published)
-        internal_kv._internal_kv_put(self._keys[1], pickle.dumps(saved), namespace=NAMESPACE)
+        saved = _Saved(
+            self._fleet.blocks, len(self._decoding()), self._fleet.identity, self._fleet.traced, self._published
+        )
+        store_put(NAMESPACE, self._keys[1], pickle.dumps(saved))
 
     def _flush(self) -> None:
         parcels = self._fleet.parcels

@@ -6,7 +6,7 @@ from typing import Any
 from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.topology import Topology
 from rayspec.config import Config
-from rayspec.errors import ConfigError, EngineError, RequestError
+from rayspec.errors import ConfigError, DeadEndError, EngineError, RequestError
 from rayspec.paging.sequence_cache import Need, SequenceCache
 from rayspec.protocol import DraftItem, DraftJob, TokenSequence, VerifyItem, VerifyJob, Vocabulary
 from rayspec.scheduling.ngram import NgramIndex
@@ -30,16 +30,17 @@ class TargetActor:
         proposals = [list(run[: each.tokens_left - 1]) for each, run in zip(sequences, guesses, strict=True)]
         runs = [each.tokens + proposal for each, proposal in zip(sequences, proposals, strict=True)]
         _check(sequences, runs, self._vocab_size)
-        segments = self._cache.place(
-            [Need(e.id, run, len(run), len(run) - len(e.tokens) + 1) for e, run in zip(sequences, runs, strict=True)]
-        )
-        items = [
-            VerifyItem(segment, each.sampling, len(proposal) + 1, each.tokens)
-            for each, proposal, segment in zip(sequences, proposals, segments, strict=True)
+        needs = [
+            Need(e.id, run, len(run), len(run) - len(e.tokens) + 1) for e, run in zip(sequences, runs, strict=True)
         ]
-        reply: Any = await self._group.receive(self._group.send(VerifyJob(items)))
-        if errors := [verdict.error for verdict in reply.verdicts if verdict.error]:
-            raise EngineError(errors[0])
+        with self._cache.placed(needs) as segments:
+            items = [
+                VerifyItem(segment, each.sampling, len(proposal) + 1, each.tokens)
+                for each, proposal, segment in zip(sequences, proposals, segments, strict=True)
+            ]
+            reply: Any = await self._group.receive(self._group.send(VerifyJob(items, may_defer=False)))
+        if failed := next((verdict for verdict in reply.verdicts if verdict.error), None):
+            raise (DeadEndError if failed.bad_request else EngineError)(failed.error)
         return [verdict.tokens for verdict in reply.verdicts]
 
     async def place(self) -> None:
@@ -77,12 +78,13 @@ class DraftActor:
         wanted = [each for each in sequences if counts[each.id] > 0]
         drafts = {}
         if wanted:
-            segments = self._cache.place([Need(e.id, e.tokens, len(e.tokens) + counts[e.id] - 1) for e in wanted])
-            items = [
-                DraftItem(segment, counts[each.id], each.sampling, each.tokens, sequence=each.id)
-                for each, segment in zip(wanted, segments, strict=True)
-            ]
-            reply: Any = await self._group.receive(self._group.send(DraftJob(items)))
+            needs = [Need(each.id, each.tokens, len(each.tokens) + counts[each.id] - 1) for each in wanted]
+            with self._cache.placed(needs) as segments:
+                items = [
+                    DraftItem(segment, counts[each.id], each.sampling, each.tokens, sequence=each.id)
+                    for each, segment in zip(wanted, segments, strict=True)
+                ]
+                reply: Any = await self._group.receive(self._group.send(DraftJob(items)))
             drafts = {each.id: draft.tokens for each, draft in zip(wanted, reply.drafts, strict=True)}
         return [drafts.get(each.id, []) for each in sequences]
 

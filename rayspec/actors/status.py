@@ -1,6 +1,6 @@
 """How an engine and its replicas are doing."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rayspec.scheduling.totals import Totals
 
@@ -14,7 +14,7 @@ class Load:
     target_cache_usage: float = 0.0
     draft_cache_usage: float = 0.0
     draft_error: str | None = None  # why it decodes without its drafter
-    totals: Totals = field(default_factory=Totals)
+    drafting_off: str | None = None  # why it makes no drafts: one of `OFF_REASONS`
 
 
 @dataclass(slots=True, frozen=True)
@@ -37,6 +37,7 @@ class Status:
     predicted_work: float
     replays: int
     totals: Totals
+    drafting_off: list[str]  # the reason of each replica that makes no drafts
 
     @property
     def state(self) -> str:

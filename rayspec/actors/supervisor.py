@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +12,11 @@ from typing import Any
 import ray
 
 from rayspec.actors.calls import results
-from rayspec.actors.coordinator import Coordinator, Failure
+from rayspec.actors.coordinator import Coordinator, Failure, News
 from rayspec.actors.group import Loaded
+from rayspec.actors.identity import Identity, require_same
 from rayspec.actors.mailboxes import POLL_SECONDS
+from rayspec.actors.ray_internals import actor_id
 from rayspec.actors.reservations import sweep
 from rayspec.actors.status import Load, ReplicaInfo
 from rayspec.actors.tasks import back_off
@@ -22,8 +26,12 @@ from rayspec.errors import RayspecError
 from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode, encode
 from rayspec.scheduling.routing.dispatcher import Dispatcher, Orders
 from rayspec.scheduling.routing.replica import Replica
+from rayspec.scheduling.timeline import Interval
 from rayspec.scheduling.totals import Totals
 
+logger = logging.getLogger("rayspec")
+
+_RECORDED_JOBS = 100_000
 _REPORT_SECONDS = 2.0
 _NEWS_SECONDS = 0.02  # the least time between polls: faster rounds are reported together, which saves the cores
 _STARTS_A_CALL = 1000  # so that a coordinator that is given a great many still answers its polls
@@ -41,6 +49,11 @@ class Fleet:
     blocks: int = 0  # the same in every replica, so that any can take any request
     parcels: dict[str, list[Any]] = field(default_factory=dict)  # on their way between replicas
     retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
+    identity: Identity = field(default_factory=dict)  # that of the first replica to load, which all must have
+    traced: bool = False
+    timelines: defaultdict[int, deque[Interval]] = field(  # by replica, over all its lives
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=_RECORDED_JOBS))
+    )
 
 
 class Supervisor:
@@ -50,6 +63,7 @@ class Supervisor:
         self.coordinator: Any = None
         self.up = False
         self.error: str | None = None
+        self.totals = Totals()  # of its present coordinator, as of the last poll
         self._fleet, self._topology, self._timeouts = fleet, topology, fleet.config.timeouts
         self._load = Load()
         self._restarts = 0
@@ -61,17 +75,20 @@ class Supervisor:
         return await self.call("place", seconds=2 * self._timeouts.placement + self._timeouts.job)
 
     async def load(self) -> Loaded:
-        loaded: Loaded = await self.call("load", self._fleet.blocks, seconds=self._timeouts.load + self._timeouts.job)
+        fleet, seconds = self._fleet, self._timeouts.load + self._timeouts.job
+        loaded: Loaded = await self.call("load", fleet.blocks, fleet.identity, fleet.traced, seconds=seconds)
+        require_same(fleet.identity, loaded.identity, f"Replica {self.id}", "the engine's other replicas")
+        fleet.identity = loaded.identity
         self.up, self.error, self._orders = True, None, asyncio.Queue()
         self._fleet.dispatcher.replica_up(Replica(self.id, self._fleet.blocks * BLOCK_SIZE, self.prefill_only))
         self._fleet.changed()
         return loaded
 
-    async def build(self) -> None:
+    async def build(self) -> Loaded:
         try:
             self._create()
             await self.call("start", seconds=2 * self._timeouts.placement + self._timeouts.job)
-            await self.load()
+            return await self.load()
         except BaseException:
             self.dismantle()
             raise
@@ -87,7 +104,8 @@ class Supervisor:
                 self.dismantle(failure)
             await asyncio.sleep(next(pauses))
             try:
-                await self.build()
+                for warning in (await self.build()).warnings:
+                    logger.warning("Replica %d: %s", self.id, warning)
             except RayspecError as error:
                 self.error = str(error)
 
@@ -100,13 +118,13 @@ class Supervisor:
         self._fleet.dispatcher.replica_lost(
             self.id, failure.cause if failure else "", failure.running if failure else []
         )
-        self._fleet.retired.add(self._load.totals)
-        self._load = Load()
+        self._fleet.retired.add(self.totals)
+        self._load, self.totals = Load(), Totals()
         self._fleet.changed()
         if coordinator := self.coordinator:
             self.coordinator = None
             ray.kill(coordinator)
-            sweep([coordinator._actor_id.hex()])
+            sweep([actor_id(coordinator)])
 
     async def report(self) -> tuple[ReplicaInfo, Load]:
         """A coordinator that is slow to answer is reported as it last was."""
@@ -143,12 +161,14 @@ class Supervisor:
     async def _listen(self) -> Failure:
         while True:
             began = time.monotonic()
-            events, parcels, failure = await self.call("poll")
-            self._fleet.parcels |= parcels
-            self._fleet.dispatcher.receive(self.id, decode(events))
+            news: News = await self.call("poll")
+            self.totals = news.totals
+            self._fleet.timelines[self.id] += news.intervals
+            self._fleet.parcels |= news.parcels
+            self._fleet.dispatcher.receive(self.id, decode(news.events))
             self._fleet.changed()
-            if failure:
-                return failure
+            if news.failure:
+                return news.failure
             if (early := began + _NEWS_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(early)
 

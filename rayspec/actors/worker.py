@@ -8,20 +8,24 @@ import gc
 import os
 import socket
 import uuid
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from rayspec.actors.channel import listen
-from rayspec.actors.memory import Memory, free_host_bytes
+from rayspec.actors.identity import Identity
+from rayspec.actors.memory import Memory, free_host_bytes, local_gpu_problem
 from rayspec.errors import ResourceError
-from rayspec.protocol import Vocabulary, decode, encode
+from rayspec.grammar import load_token_table
+from rayspec.protocol import PackedRules, Vocabulary, decode, encode
 from rayspec.reward.function import FunctionReward, RewardFunction
 from rayspec.reward.interface import Reward
 from rayspec.workers.plan import ModelPlan
 
 if TYPE_CHECKING:
     from rayspec.workers.drafter import Drafter
+    from rayspec.workers.rules import RuleCache
     from rayspec.workers.verifier import Verifier
 
 JOBS = ("verify", "draft", "remember")  # the methods that a channel carries
@@ -37,6 +41,7 @@ class Worker:
         self._eagle: Any = None  # the drafter, if it is an EAGLE-3 head
         self._paged: list[Any] = []  # every tensor here that the target's blocks index, blocks first
         self._parcels: dict[str, list[Any]] = {}
+        self._rule_caches: list[RuleCache] = []  # of the models here
 
     def pid(self) -> int:
         return os.getpid()
@@ -56,17 +61,15 @@ class Worker:
             return Memory(node, free_host_bytes())
         import torch
 
-        if not torch.cuda.is_available():
-            raise ResourceError(
-                f"torch on {node} cannot use its GPU. Install a CUDA build of torch, or set target.device=cpu."
-            )
+        if problem := local_gpu_problem():
+            raise ResourceError(f"The GPU of {node} cannot be used: {problem}. Correct that, or set target.device=cpu.")
         return Memory(f"GPU {ray.get_gpu_ids()[0]} of {node}", torch.cuda.mem_get_info()[0])
 
     def rendezvous(self, one_node: bool) -> str:
         """Where the ranks meet. torch's TCP store listens on every interface, so one node uses a file."""
         if one_node:
-            session = ray._private.worker._global_node.get_session_dir_path()
-            return f"file://{session}/ranks-{uuid.uuid4().hex}"
+            context = ray.get_runtime_context()
+            return f"file://{context.get_temp_dir()}/{context.get_session_name()}/ranks-{uuid.uuid4().hex}"
         with socket.socket() as probe:
             probe.bind((ray.util.get_node_ip_address(), 0))
             return "tcp://{}:{}".format(*probe.getsockname())
@@ -81,6 +84,9 @@ class Worker:
         kernels, warnings = kernels_for(plan, rank)
         Ranks(rank, plan.ranks).join(rendezvous, plan.device, seconds)
         self._verifier = load_verifier(plan, kernels, blocks, vocabulary, rank)
+        self._rule_caches.append(self._verifier.sampler.rules)
+        if rank == 0:
+            load_token_table(vocabulary)
         cache = self._verifier.decoder.cache
         self._paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
         return kernels.name, warnings
@@ -90,6 +96,8 @@ class Worker:
 
         kernels, warnings = kernels_for(plan, 0)
         self._drafter = load_drafter(plan, kernels, blocks, vocabulary)
+        self._rule_caches.append(self._drafter.sampler.rules)
+        load_token_table(vocabulary)
         if plan.spec.eagle:
             self._eagle = self._drafter
             self._paged.append(self._eagle.features)
@@ -110,6 +118,27 @@ class Worker:
 
     def score(self, items: bytes) -> bytes:
         return encode(self._reward.score(decode(items)))
+
+    def identify(self, plan: ModelPlan, role: str, kernels: str | None) -> Identity:
+        """The model as this node has it, and once it is loaded, what it runs on. Fetches the weights if need be."""
+        from rayspec.models.digests import model_digest
+        from rayspec.workers.loading import arithmetic_of
+
+        identity = {f"the {role}'s weights and config": model_digest(plan.spec)}
+        return identity | ({f"the {role}'s kernels and device": arithmetic_of(plan, kernels)} if kernels else {})
+
+    def start_rules(self, rules: PackedRules) -> bool:
+        """Start compiling them in the background. Returns what `compiling_rules` does."""
+        for cache in self._rule_caches:
+            cache.start(rules)
+        return self.compiling_rules(rules.key)
+
+    def compiling_rules(self, key: str) -> bool:
+        return any(cache.compiling(key) for cache in self._rule_caches)
+
+    def retain_rules(self, needed: Collection[str]) -> None:
+        for cache in self._rule_caches:
+            cache.retain(needed)
 
     def open_channel(self) -> str | None:
         gc.freeze()  # the models are loaded: see `Coordinator.load`

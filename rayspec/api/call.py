@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rayspec.api.choices import Choice
@@ -12,7 +12,9 @@ from rayspec.protocol import Stats, Submission
 
 
 class Call:
-    def __init__(self, request: Generation, model: str, submissions: list[Submission], choices: list[Choice]) -> None:
+    def __init__(
+        self, request: Generation, model: str, fingerprint: str, submissions: list[Submission], choices: list[Choice]
+    ) -> None:
         self.request = request
         self.submissions = submissions  # n for each prompt
         self._choices = choices
@@ -22,15 +24,22 @@ class Call:
             "object": ("chat.completion.chunk" if request.stream else "chat.completion") if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": fingerprint,
         }
         self._held: list[list[Output]] = [[] for _ in submissions]
         self._generated = 0
         self._stats: dict[int, Stats] = {}
 
-    def response(self, pieces: Iterable[tuple[int, Output]]) -> dict[str, Any]:
-        choices = [self._write(index, output) for index, output in enumerate(gather(len(self.submissions), pieces))]
-        shared = {key: choices[0][key] for key in ("prompt_token_ids", "prompt_logprobs") if key in choices[0]}
-        in_chat = shared if isinstance(self.request, ChatRequest) else {}  # where vLLM puts them
+    def response(
+        self, pieces: Iterable[tuple[int, Output]], finish: Callable[[dict[str, Any]], object] = lambda choice: choice
+    ) -> dict[str, Any]:
+        """`finish` is applied to each choice as it is made, so that a server can hold them as text."""
+        choices, in_chat = [], {}
+        for index, output in enumerate(gather(len(self.submissions), pieces)):
+            choice = self._write(index, output)
+            if not index and isinstance(self.request, ChatRequest):  # where vLLM puts them
+                in_chat = {key: choice[key] for key in ("prompt_token_ids", "prompt_logprobs") if key in choice}
+            choices.append(finish(choice))
         return self._head | {"choices": choices, "usage": self._usage()} | in_chat
 
     def chunks(self, index: int, piece: Output) -> list[dict[str, Any]]:

@@ -6,10 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from rayspec.api.logprobs import LogprobWriter
+from rayspec.api.offsets import Echo, TextOffsets
 from rayspec.api.requests import Generation
 from rayspec.api.tool_parsers import ToolParser
 from rayspec.outputs import Output
-from rayspec.protocol import Logprob, Vocabulary
+from rayspec.prompts import PromptEncoder
+from rayspec.protocol import Logprob, Submission, Vocabulary
+from rayspec.text import Detokenizer
 
 
 class Choice(ABC):
@@ -42,19 +45,29 @@ class Choice(ABC):
 
 
 class CompletionChoice(Choice):
-    def __init__(self, request: Generation, vocabulary: Vocabulary, echo: str | None) -> None:
-        super().__init__(request, vocabulary)
-        self._echo = echo
+    def __init__(self, request: Generation, encoder: PromptEncoder, submission: Submission, echo: Echo | None) -> None:
+        super().__init__(request, encoder.vocabulary)
+        self._tokenizer, self._submission, self._echo = encoder.tokenizer.backend_tokenizer, submission, echo
+        self._length = len(echo.text) if echo else 0  # of the text so far
 
     def _fields(self, piece: Output) -> dict[str, Any]:
-        text, tokens = piece.text, piece.token_ids
-        logprobs: list[Logprob | None] = [*(piece.logprobs or [])]
-        if self._first and self._echo is not None:
-            text, tokens = self._echo + text, piece.prompt_token_ids + tokens
-            logprobs = [None, *(piece.prompt_logprobs or []), *logprobs]
+        echo = self._echo if self._first else None
+        text = echo.text + piece.text if echo else piece.text
         if piece.logprobs is None:
             return {"text": text}
-        return {"text": text, "logprobs": self._logprobs.for_completion(tokens, logprobs)}
+        tokens, offsets = piece.token_ids, self._offsets.of(piece.token_ids)
+        logprobs: list[Logprob | None] = [*piece.logprobs]
+        self._length += len(piece.text)
+        if piece.finish_reason:  # a stop string is cut from the text, but its tokens stay
+            offsets = [min(offset, self._length) for offset in offsets]
+        if echo:
+            tokens, offsets = piece.prompt_token_ids + tokens, echo.offsets + offsets
+            logprobs = [None, *(piece.prompt_logprobs or []), *logprobs]
+        return {"text": text, "logprobs": self._logprobs.for_completion(tokens, logprobs, offsets)}
+
+    @cached_property
+    def _offsets(self) -> TextOffsets:
+        return TextOffsets(self._tokenizer, Detokenizer.of_answer(self._tokenizer, self._submission), self._length)
 
 
 class ChatChoice(Choice):

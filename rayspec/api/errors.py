@@ -21,7 +21,9 @@ class ApiError(RayspecError):
         if not isinstance(error, RequestError):
             return cls(503, message, "engine_error")
         key = re.match(r"([\w.]+): ", message)
-        return cls(400, message, "context_length_exceeded" if "context length" in message else None, key and key[1])
+        return cls(
+            400, message, "context_length_exceeded" if "maximum context length" in message else None, key and key[1]
+        )
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")

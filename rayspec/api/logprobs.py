@@ -1,6 +1,5 @@
 """Logprobs in the shapes that clients read."""
 
-import codecs
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +10,9 @@ _FLOOR = -9999.0  # JSON has no minus infinity
 
 
 class LogprobWriter:
-    """For one choice, whose text offsets it keeps."""
-
     def __init__(self, vocabulary: Vocabulary, as_ids: bool) -> None:
         self._table = token_table(vocabulary)
         self._as_ids = as_ids
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
 
     def for_chat(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
         content = [
@@ -26,11 +21,9 @@ class LogprobWriter:
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, tokens: Sequence[int], logprobs: Sequence[Logprob | None]) -> dict[str, Any]:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self._table.decode_bytes([token])))
+    def for_completion(
+        self, tokens: Sequence[int], logprobs: Sequence[Logprob | None], offsets: list[int]
+    ) -> dict[str, Any]:
         return {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [each and max(each.logprob, _FLOOR) for each in logprobs],

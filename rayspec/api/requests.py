@@ -1,25 +1,22 @@
 """The bodies that clients send. Every field is honoured, or cannot change the answer, or is refused."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
+from rayspec.api.limits import MAX_CHOICES, MAX_KEYS, MAX_LISTS, MAX_MESSAGES, MAX_NESTING, MAX_TOOLS, MAX_VALUES
 from rayspec.errors import RequestError
 from rayspec.params import MAX_LOGPROBS, SamplingParams
 from rayspec.validation import Strict, explain
-
-MAX_NESTING = 100
-MAX_CHOICES = 128
-MAX_TOOLS = 512
 
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
     *("prediction", "request_id", "cache_prompt", "spaces_between_special_tokens", "guided_decoding_backend"),
 }
 # Options that rayspec lacks, and the value with which each does nothing.
-_NEUTRAL = {"use_beam_search": False, "length_penalty": 1, "suffix": "", "modalities": ["text"]}
+_NEUTRAL = {"use_beam_search": False, "length_penalty": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 SAMPLING_KEYS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs"}
 
@@ -88,6 +85,12 @@ class CompletionRequest(Generation):
     logprobs: _Top | None = None
     add_special_tokens: bool = True
 
+    @field_validator("logprobs", mode="wrap")
+    @classmethod
+    def _off(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Clients that also speak the chat API send false."""
+        return None if value is False else validate(value)
+
 
 class Function(Strict):
     name: Annotated[str, Field(min_length=1)]
@@ -102,8 +105,8 @@ class Tool(Strict):
 
 
 class Conversational(Body):
-    messages: list[dict[str, Any]] = Field(default_factory=list)
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    messages: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -114,8 +117,8 @@ class Conversational(Body):
 class ChatRequest(Generation, Conversational):
     logprobs: bool = False
     top_logprobs: _Top = 0
-    add_special_tokens: Literal[False] = False
-    echo: Literal[False] = False
+    add_special_tokens: bool = False
+    echo: bool = False
 
 
 class TokenizeRequest(Conversational):
@@ -125,10 +128,21 @@ class TokenizeRequest(Conversational):
 
 
 class DetokenizeRequest(Body):
-    tokens: list[int]
+    tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
+    """Parsing holds Python's global lock, and so every stream. Counting the punctuation first bounds its time."""
+    for kind, marks, most in (
+        ("values", b",", MAX_VALUES),
+        ("keys", b":", MAX_KEYS),
+        ("lists and objects", b"[{", MAX_LISTS),
+    ):
+        if len(data) > most and sum(map(data.count, marks)) > most:
+            counted = " and ".join(marks.decode())
+            raise RequestError(
+                f"The body has more than {most} {kind}, counted by each {counted} in it. Split the request."
+            )
     try:
         body = json.loads(data)
     except RecursionError:

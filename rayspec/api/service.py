@@ -10,14 +10,15 @@ from rayspec.api import requests
 from rayspec.api.call import Call
 from rayspec.api.choices import ChatChoice, Choice, CompletionChoice
 from rayspec.api.errors import ApiError
+from rayspec.api.limits import MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS, MAX_SEQUENCES, BoundedTokenizer
+from rayspec.api.offsets import Echo
 from rayspec.api.tools import Toolbox
 from rayspec.errors import RequestError
+from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.launch import Launched
 from rayspec.params import SamplingParams
-from rayspec.prompts import Prompt
+from rayspec.prompts import PreparedParams, Prompt
 from rayspec.protocol import Submission
-
-MAX_SEQUENCES = 4096  # prompts times n
 
 Json = dict[str, Any]
 
@@ -30,26 +31,31 @@ class Service:
         self._encoder = launched.encoder
         self._defaults = launched.sampling_defaults
         self._started = int(time.time())
-        longest_token = max(map(len, self._encoder.tokenizer.get_vocab()))
-        self._most_characters = longest_token * self._encoder.max_model_len
+        self._fingerprint = launched.fingerprint
+        self._tokenizer = BoundedTokenizer(self._encoder)
 
     def chat(self, body: Json) -> Call:
         request = requests.ChatRequest.read(body)
         model, fields = self.model_name(request.model), requests.sampling_fields(request, body)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs: set logprobs to true as well.")
+        if request.echo:
+            raise RequestError("echo: a chat cannot return its prompt. Remove it, or use /v1/completions.")
         toolbox = Toolbox(request, self._encoder)
         if structure := toolbox.structure(request.response_format.required_schema()):
             requests.constrain(fields, structure)
         if toolbox.needs_special_tokens():
             fields["skip_special_tokens"] = False
         params = self._params({"max_tokens": None} | fields, request.top_logprobs if request.logprobs else None)
-        self._refuse_at_a_glance(request, sum(len(str(message.get("content"))) for message in request.messages))
-        submissions = self._submissions(request, request.messages, toolbox.prompt(), params)
+        prompt = self._fitted(request, params, self._encode(request, toolbox.prompt(), request.add_special_tokens))
+        _require_few_logprobs(request, params, len(prompt))
+        submissions = self._submissions(request, request.messages, prompt, self._encoder.prepare(params))
+        for submission in submissions:
+            submission.continues_prompt = request.continue_final_message
         choices: list[Choice] = [
             ChatChoice(request, self._encoder.vocabulary, toolbox.parser(), toolbox.max_calls) for _ in submissions
         ]
-        return Call(request, model, submissions, choices)
+        return Call(request, model, self._fingerprint, submissions, choices)
 
     def completion(self, body: Json) -> Call:
         request = requests.CompletionRequest.read(body)
@@ -63,23 +69,23 @@ class Service:
         prompts = list(request.prompt) if many else [request.prompt]
         if len(prompts) * request.n > MAX_SEQUENCES:
             raise RequestError(f"prompt: prompts times n may be at most {MAX_SEQUENCES}. Split the request.")
-        submissions: list[Submission] = []
-        choices: list[Choice] = []
-        for prompt in prompts:
-            submissions += self._submissions(request, prompt, self._tokens(request, prompt), params)
-            echo = self._echo(request, prompt, submissions[-1].prompt) if request.echo else None
-            choices += [CompletionChoice(request, self._encoder.vocabulary, echo) for _ in range(request.n)]
-        return Call(request, model, submissions, choices)
+        tokens = self._prompt_tokens(request, params, prompts)
+        prepared, submissions, choices = self._encoder.prepare(params), list[Submission](), list[Choice]()
+        for prompt, ids in zip(prompts, tokens, strict=True):
+            stop_if_cancelled()
+            submissions += (own := self._submissions(request, prompt, ids, prepared))
+            echo = self._echo(request, prompt, ids) if request.echo else None
+            choices += [CompletionChoice(request, self._encoder, submission, echo) for submission in own]
+        return Call(request, model, self._fingerprint, submissions, choices)
 
     def tokenize(self, body: Json) -> Json:
         request = requests.TokenizeRequest.read(body)
         self.model_name(request.model)
-        if (request.prompt is None) == (not request.messages) or (request.messages and request.add_special_tokens):
-            raise RequestError("Give either a prompt, or messages without add_special_tokens.")
-        if request.prompt is None:
-            tokens = Toolbox(request, self._encoder).prompt()
-        else:
-            tokens = self._encoder.encode_text(request.prompt, request.add_special_tokens is not False)
+        if (request.prompt is None) == (not request.messages):
+            raise RequestError("Give either a prompt or messages.")
+        text = Toolbox(request, self._encoder).prompt() if request.prompt is None else request.prompt
+        special = request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens
+        tokens = self._tokenizer.encode(text, special, must_fit=False)
         names = self._encoder.tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
         return {
             "count": len(tokens),
@@ -92,7 +98,8 @@ class Service:
         request = requests.DetokenizeRequest.read(body)
         self.model_name(request.model)
         self._encoder.require_known("tokens", request.tokens)
-        return {"prompt": self._decode(request.tokens)}
+        # The batch form releases Python's global lock.
+        return {"prompt": self._encoder.tokenizer.backend_tokenizer.decode_batch([request.tokens], False)[0]}
 
     def model_card(self, name: str) -> Json:
         card = {"id": self.model_name(name), "object": "model", "created": self._started, "owned_by": "rayspec"}
@@ -108,45 +115,63 @@ class Service:
     def _params(self, fields: Mapping[str, Any], logprobs: int | None) -> SamplingParams:
         return SamplingParams(**{**self._defaults, **fields}, logprobs=logprobs)
 
-    def _tokens(self, request: requests.CompletionRequest, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            self._refuse_at_a_glance(request, len(prompt))
-            return self._encoder.encode_text(prompt, request.add_special_tokens)
-        if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
-            raise RequestError("prompt: give a string, a list of token ids, or a list of either.")
-        return prompt
+    def _prompt_tokens(
+        self, request: requests.CompletionRequest, params: SamplingParams, prompts: list[Any]
+    ) -> list[list[int]]:
+        tokens, total = [], 0
+        for prompt in prompts:
+            stop_if_cancelled()
+            if isinstance(prompt, str):
+                prompt = self._encode(request, prompt, request.add_special_tokens)
+            elif not isinstance(prompt, list) or set(map(type, prompt)) - {int}:
+                raise RequestError("prompt: give a string, a list of token ids, or a list of either.")
+            tokens.append(self._fitted(request, params, prompt))
+            if (total := total + len(prompt)) > MAX_PROMPT_TOKENS and len(prompts) > 1:
+                raise RequestError(
+                    f"prompt: the prompts may have {MAX_PROMPT_TOKENS} tokens in all. Split the request."
+                )
+        _require_few_logprobs(request, params, sum(map(len, tokens)))
+        return tokens
 
-    def _submissions(
-        self, request: requests.Generation, source: Prompt, prompt: list[int], params: SamplingParams
-    ) -> list[Submission]:
-        """One for each choice. Choice i has the seed plus i."""
+    def _encode(self, request: requests.Generation, text: str, add_special_tokens: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens, must_fit=request.truncate_prompt_tokens is None)
+
+    def _fitted(self, request: requests.Generation, params: SamplingParams, prompt: list[int]) -> list[int]:
+        """The prompt, truncated if the request asks for that. It is refused if `max_tokens` would not fit after it."""
         context, asked, kept = self._encoder.max_model_len, params.max_tokens, request.truncate_prompt_tokens
         if kept is not None:
             prompt = prompt[max(0, len(prompt) - (kept if kept >= 0 else context - (asked or 1))) :]
-        first = self._encoder.submission(prompt, params, source)
-        if asked and first.max_tokens < asked:
+        if asked and len(prompt) + asked > context:
             raise RequestError(
                 f"This model's maximum context length is {context} tokens, and you asked for {len(prompt)} in the "
-                f"prompt and {asked} in the answer. Shorten the prompt or lower max_tokens."
+                f"prompt and {asked!s:.40} in the answer. Shorten the prompt or lower max_tokens."
             )
+        return prompt
+
+    def _submissions(
+        self, request: requests.Generation, source: Prompt, prompt: list[int], prepared: PreparedParams
+    ) -> list[Submission]:
+        """One for each choice. Choice i has the seed plus i."""
+        first = self._encoder.submission(prompt, prepared, source)
         samplings = (
             dataclasses.replace(first.sampling, seed=_wrapped(first.sampling.seed + i)) for i in range(request.n)
         )
         return [dataclasses.replace(first, id=uuid.uuid4().hex, sampling=sampling) for sampling in samplings]
 
-    def _refuse_at_a_glance(self, request: requests.Generation, characters: int) -> None:
-        """Tokenizing megabytes takes seconds."""
-        if characters > self._most_characters and request.truncate_prompt_tokens is None:
-            raise RequestError(
-                f"This model's maximum context length is {self._encoder.max_model_len} tokens, and the prompt has "
-                f"{characters} characters. Shorten the prompt."
-            )
+    def _echo(self, request: requests.CompletionRequest, prompt: Any, tokens: list[int]) -> Echo:
+        tokenizer, with_offsets = self._encoder.tokenizer, request.logprobs is not None
+        if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
+            return Echo.of_text(tokenizer, prompt, request.add_special_tokens, with_offsets)
+        return Echo.of_tokens(tokenizer.backend_tokenizer, tokens, with_offsets)
 
-    def _echo(self, request: requests.Generation, prompt: Any, tokens: list[int]) -> str:
-        return prompt if isinstance(prompt, str) and request.truncate_prompt_tokens is None else self._decode(tokens)
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._encoder.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False)
+def _require_few_logprobs(request: requests.Generation, params: SamplingParams, prompt_tokens: int) -> None:
+    top = params.prompt_logprobs
+    if top is not None and (values := prompt_tokens * request.n * (top + 1)) > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"The prompts' logprobs would be {values} values, and the limit is {MAX_PROMPT_LOGPROBS}. "
+            "Ask for fewer of the likeliest tokens, lower n, or split the request."
+        )
 
 
 def _wrapped(seed: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 from rayspec.api.requests import Conversational, Function, Tool
 from rayspec.api.tool_parsers import CLOSE, OPEN, HermesParser, LlamaParser, ToolParser
 from rayspec.errors import RequestError
-from rayspec.grammar import laid_out, token_table
+from rayspec.frontend.schemas import enforceable
+from rayspec.grammar import token_table
 from rayspec.prompts import PromptEncoder, content_of
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -33,7 +34,7 @@ class Toolbox:
             raise RequestError("tool_choice: it asks for a tool that `tools` does not list. Add the tool.")
         self.max_calls = 1 if self._llama or isinstance(choice, Tool) or not request.parallel_tool_calls else None
 
-    def prompt(self) -> list[int]:
+    def prompt(self) -> str:
         request = self._request
         continuing = request.continue_final_message
         options = request.chat_template_kwargs | {
@@ -50,7 +51,7 @@ class Toolbox:
             messages = _spelled_out(messages, tools)
         elif tools:
             options["tools"] = tools
-        return self._encoder.encode_chat(messages, **options)
+        return self._encoder.render_chat(messages, **options)
 
     def parser(self) -> ToolParser | None:
         names = {function.name for function in self._allowed}
@@ -72,7 +73,7 @@ class Toolbox:
             "start: call" + ("" if self.max_calls else ' ("\\n" call)*') + other,
             f"call: {opening}({' | '.join(f'call_{index}' for index in range(len(self._allowed)))}){closing}",
             r"TEXT: /\s*[^\s{](?s:.*)/" if self._llama else f"TEXT: /(?s:.+)/ & ~/(?s:.*){OPEN}(?s:.*)/",
-            f"answer: %json {json.dumps(laid_out(answer or {}))}",
+            f"answer: %json {json.dumps(enforceable(answer or {}))}",
             *(self._rules(index, function) for index, function in enumerate(self._allowed)),
         ]
         return {"grammar": "%llguidance {}\n" + "\n".join(rules)}
@@ -80,7 +81,7 @@ class Toolbox:
     def _rules(self, index: int, function: Function) -> str:
         key = "parameters" if self._llama else "arguments"
         head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
-        schema = laid_out({"type": "object"} | (function.parameters or _NO_PARAMETERS))
+        schema = enforceable({"type": "object"} | (function.parameters or _NO_PARAMETERS))
         return f'call_{index}: {json.dumps(head)} arguments_{index} "}}"\narguments_{index}: %json {json.dumps(schema)}'
 
     def _tag(self, text: str) -> str:
@@ -92,7 +93,7 @@ class Toolbox:
 
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:
     """Templates know no developer role, take a key's presence for a call, and expect arguments as objects."""
-    message = {key: value for key, value in message.items() if value is not None and value != []}
+    message = {key: value for key, value in message.items() if value is not None and (value != [] or key == "content")}
     if message.get("role") == "developer":
         message["role"] = "system"
     if "tool_calls" in message:

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import logging
 import signal
 import sys
 import threading
@@ -15,14 +16,16 @@ from typing import IO, Any
 from rayspec.api.errors import ApiError
 from rayspec.api.service import Service
 from rayspec.batch.ledger import Ledger
-from rayspec.batch.lines import Line, body_of
-from rayspec.batch.resume import resume
+from rayspec.batch.lines import Line, body_of, ignored_options
+from rayspec.batch.resume import EarlierRun
 from rayspec.batch.storage import OutputFile, open_input
 from rayspec.config import Config
 from rayspec.connection import Connection
 from rayspec.errors import ConfigError, EngineError, RayspecError
 from rayspec.progress import progress_bar
 from rayspec.records import read_records
+
+logger = logging.getLogger("rayspec")
 
 _BATCHES_AHEAD = 2  # lines in flight, in full batches: enough that the engine never waits
 
@@ -44,9 +47,15 @@ class BatchJob:
             ledger = undo.enter_context(contextlib.closing(Ledger()))
             self._survey(file, ledger)
             output = undo.enter_context(contextlib.closing(OutputFile(self.destination, self.source)))
-            resume(output, ledger, self._run_id)
-            if ledger.answered < ledger.total:
-                connection = Connection.to_new_engine(self.config, address, undo)
+            earlier = EarlierRun(output, ledger, self._run_id)
+            earlier.read()
+            connection = (
+                Connection.to_new_engine(self.config, address, undo) if ledger.answered < ledger.total else None
+            )
+            if connection:
+                earlier.require_fingerprint(connection.launched.fingerprint)
+            earlier.repair()
+            if connection:
                 with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
                     asyncio.run(self._answer_all(self._unanswered(file, ledger), connection, output, bar))
         answered = self._written - self._failed
@@ -66,8 +75,10 @@ class BatchJob:
     def _survey(self, file: IO[bytes], ledger: Ledger) -> None:
         """Count the lines, and refuse a file of which no line could be answered."""
         served, usable, other, problem = (None, "", self.config.target_model, *self.served_names), False, None, None
+        warnings: dict[str, str] = {}
         for record in read_records(file, self.source):
             ledger.add(record)
+            warnings = ignored_options(record) | warnings
             model = body_of(record).get("model")
             usable |= model in served and not record.error
             other = other or (None if model in served else model)
@@ -79,6 +90,8 @@ class BatchJob:
             )
         if not usable:
             raise ConfigError(f"{self.source} has no requests ({problem or 'it is empty. Write one object a line'}).")
+        for warning in warnings.values():
+            logger.warning("%s, %s", self.source, warning)
 
     def _unanswered(self, file: IO[bytes], ledger: Ledger) -> Iterator[Line]:
         for number, record in enumerate(read_records(file, self.source), 1):
@@ -95,7 +108,7 @@ class BatchJob:
         async def work() -> None:
             for line in itertools.takewhile(lambda _: not self._stopping, lines):
                 outcome = await self._answer(line, service, connection)
-                output.append(line.result(self._run_id, outcome))
+                output.append(line.result(self._run_id, connection.launched.fingerprint, outcome))
                 self._failed += isinstance(outcome, ApiError)
                 self._written += 1
                 bar.update()

@@ -2,8 +2,9 @@
 
 import json
 import sqlite3
+from typing import Any
 
-from rayspec.batch.lines import Line, fingerprint
+from rayspec.batch.lines import Line, content_digest, given_id
 from rayspec.records import Record
 
 
@@ -12,24 +13,29 @@ class Ledger:
         self.total = self.answered = 0
         self._database = sqlite3.connect("")  # a temporary file
         self._database.executescript(
-            "CREATE TABLE lines (number INTEGER PRIMARY KEY, key TEXT UNIQUE, repeats INTEGER, answered INTEGER);"
-            "CREATE TABLE copies (fingerprint TEXT PRIMARY KEY, count INTEGER);"
+            "CREATE TABLE lines (number INTEGER PRIMARY KEY, key TEXT UNIQUE, line INTEGER, custom_id TEXT,"
+            " repeats INTEGER, answered INTEGER);"
+            "CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER);"
             "CREATE TABLE names (custom_id TEXT PRIMARY KEY, line INTEGER);"
         )
 
     def add(self, record: Record) -> None:
-        run, digest, repeats = self._database.execute, fingerprint(record), None
-        run("INSERT INTO copies VALUES (?, 1) ON CONFLICT (fingerprint) DO UPDATE SET count = count + 1", (digest,))
-        (copy,) = run("SELECT count FROM copies WHERE fingerprint = ?", (digest,)).fetchone()
-        if record.value.get("custom_id") is not None:
-            name = json.dumps(record.value["custom_id"])
-            if not run("INSERT OR IGNORE INTO names VALUES (?, ?)", (name, record.line)).rowcount:
-                (repeats,) = run("SELECT line FROM names WHERE custom_id = ?", (name,)).fetchone()
+        run, digest, given, repeats = self._database.execute, content_digest(record), given_id(record), None
         self.total += 1
-        run("INSERT INTO lines VALUES (?, ?, ?, 0)", (self.total, f"{digest}_{copy}", repeats))
+        run("INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1", (digest,))
+        (copy,) = run("SELECT count FROM copies WHERE digest = ?", (digest,)).fetchone()
+        name = json.dumps(f"request-{self.total}" if given is None else given)
+        if not run("INSERT OR IGNORE INTO names VALUES (?, ?)", (name, record.line)).rowcount:
+            (repeats,) = run("SELECT line FROM names WHERE custom_id = ?", (name,)).fetchone()
+        run("INSERT INTO lines VALUES (?, ?, ?, ?, ?, 0)", (self.total, f"{digest}_{copy}", record.line, name, repeats))
 
     def has(self, key: str) -> bool:
         return self._database.execute("SELECT 1 FROM lines WHERE key = ?", (key,)).fetchone() is not None
+
+    def place_of(self, key: str) -> tuple[int, Any]:
+        """The line number and the `custom_id` of the record with this key."""
+        line, name = self._database.execute("SELECT line, custom_id FROM lines WHERE key = ?", (key,)).fetchone()
+        return line, json.loads(name)
 
     def mark_answered(self, key: str) -> None:
         update = "UPDATE lines SET answered = 1 WHERE key = ? AND NOT answered"
@@ -37,10 +43,16 @@ class Ledger:
 
     def unanswered(self, number: int, record: Record) -> Line | None:
         """The line for the file's record of this number. Raises LookupError if that is not the record added."""
-        row = self._database.execute("SELECT key, repeats, answered FROM lines WHERE number = ?", (number,)).fetchone()
-        if row is None or not row[0].startswith(fingerprint(record)):
+        query = "SELECT key, custom_id, repeats, answered FROM lines WHERE number = ?"
+        row = self._database.execute(query, (number,)).fetchone()
+        if row is None or not row[0].startswith(content_digest(record)):
             raise LookupError(number)
-        return None if row[2] else Line(record, number, row[0], row[1])
+        key, name, repeats, answered = row
+        return None if answered else Line(record, json.loads(name), key, repeats)
+
+    def repeats(self, key: str) -> bool:
+        """True if an earlier record has this one's id."""
+        return self._database.execute("SELECT repeats FROM lines WHERE key = ?", (key,)).fetchone()[0] is not None
 
     def close(self) -> None:
         self._database.close()

@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +11,28 @@ from typing import Any
 from rayspec.api.errors import ApiError
 from rayspec.api.requests import ChatRequest, CompletionRequest, Generation
 from rayspec.errors import RequestError
+from rayspec.prompts import is_conversation
 from rayspec.records import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULT_START = b'{"id": "batch_req_'
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _PLAIN_MAX_TOKENS = 256
 _OPTIONS = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *Generation.passed_on}
+# Other programs' options. They could also be a data set's own columns, so they are copied, with a warning.
+_FOREIGN_OPTIONS = {
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length", "num_predict", "n_predict"), "max_tokens"),
+    **dict.fromkeys(("system", "system_prompt", "instructions"), "a system message in messages"),
+    **dict.fromkeys(("do_sample", "num_beams"), "temperature"),
+    **dict.fromkeys(("sampling_params", "generation_config", "options", "parameters"), "fields of the line itself"),
+    "stop_sequences": "stop",
+    "num_return_sequences": "n",
+    "repeat_penalty": "repetition_penalty",
+}
 
 
-def fingerprint(record: Record) -> str:
+def content_digest(record: Record) -> str:
     """The same however the file was saved."""
     return hashlib.sha256(json.dumps([record.value, record.error], sort_keys=True).encode()).hexdigest()[:24]
 
@@ -30,12 +42,43 @@ def body_of(record: Record) -> Mapping[str, Any]:
     return body if isinstance(body, Mapping) else {}
 
 
+def given_id(record: Record) -> Any:
+    """The line's `custom_id`, or else its `id`. None if it has neither."""
+    given = (_plain_json(record.value.get(key)) for key in ("custom_id", "id"))
+    return next((each for each in given if each is not None), None)
+
+
+def ignored_options(record: Record) -> dict[str, str]:
+    """A warning for each key of the line that looks like an option and is none."""
+    return {
+        key: f"line {record.line}: {key} is no option, and is only copied to the result. Use {_FOREIGN_OPTIONS[key]}."
+        for key, value in record.value.items()
+        if key in _FOREIGN_OPTIONS and value is not None
+    }
+
+
+def renumbered(result: dict[str, Any], line: int, custom_id: Any) -> dict[str, Any]:
+    """An earlier run's result, for the place that its line has in the input now."""
+    error = result.get("error")
+    error = error and error | {"message": re.sub(r"^line \d+", f"line {line}", error["message"])}
+    return result | {"custom_id": custom_id, "error": error, "line": line}
+
+
+def _plain_json(value: Any) -> Any:
+    """Python reads and writes NaN and Infinity, which JSON lacks. They become null."""
+    return (
+        json.loads(json.dumps(value), parse_constant=lambda _: None)
+        if isinstance(value, float | list | dict)
+        else value
+    )
+
+
 @dataclass(slots=True, frozen=True)
 class Line:
     record: Record
-    number: int  # among the records, from 1
-    key: str  # the fingerprint, and which of the records with that fingerprint this is
-    repeats: int | None  # the earlier line that has the same custom_id
+    custom_id: Any
+    key: str  # the digest of its content, and which of the records with that digest this is
+    repeats: int | None  # the earlier line that has the same id
 
     def request(self, defaults: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         """The route and the body."""
@@ -43,7 +86,7 @@ class Line:
             raise ApiError(400, f"{self.record.error}.", "invalid_json")
         if self.repeats:
             raise ApiError(
-                400, f"line {self.repeats} has the same custom_id. Give each its own.", "duplicate_custom_id"
+                400, f"line {self.repeats} has the same custom_id or id. Give each its own.", "duplicate_custom_id"
             )
         url, body = self._enveloped() if self._has_envelope else self._plain()
         if body.get("stream"):
@@ -54,20 +97,19 @@ class Line:
             implied["max_tokens"] = _PLAIN_MAX_TOKENS
         return url, {**implied, **defaults, **{key: value for key, value in body.items() if value is not None}}
 
-    def result(self, run: str, outcome: dict[str, Any] | ApiError) -> bytes:
-        value, error = self.record.value, None
-        status, body = 200, outcome
+    def result(self, run: str, fingerprint: str, outcome: dict[str, Any] | ApiError) -> bytes:
+        status, body, error = 200, outcome, None
         if isinstance(outcome, ApiError):
             status, body = outcome.status, outcome.body()
             error = {"code": outcome.code or "invalid_request", "message": f"line {self.record.line}: {outcome}"}
         result = {
             "id": f"batch_req_{self.key}",
-            "custom_id": value.get("custom_id", value.get("id", f"request-{self.number}")),
+            "custom_id": self.custom_id,
             "response": {"status_code": status, "request_id": self.key, "body": body},
             "error": error,
             "line": self.record.line,
-            **({"extra": extra} if not self._has_envelope and (extra := self._extra()) else {}),
-            "rayspec": {"version": FORMAT_VERSION, "run": run},
+            **({"extra": _plain_json(extra)} if not self._has_envelope and (extra := self._extra()) else {}),
+            "rayspec": {"version": FORMAT_VERSION, "run": run, "fingerprint": fingerprint},
         }
         return json.dumps(result).encode() + b"\n"
 
@@ -77,8 +119,9 @@ class Line:
 
     def _enveloped(self) -> tuple[str, dict[str, Any]]:
         value = self.record.value
-        url = "/v1/" + str(value.get("url")).removeprefix("/").removeprefix("v1/")
-        if url not in (_CHAT, _COMPLETIONS) or str(value.get("method", "POST")).upper() != "POST":
+        implied = _CHAT if body_of(self.record).get("messages") is not None else _COMPLETIONS
+        url = "/v1/" + str(value.get("url") or implied).removeprefix("/").removeprefix("v1/")
+        if url not in (_CHAT, _COMPLETIONS) or str(value.get("method") or "POST").upper() != "POST":
             raise ApiError(400, f"give the method POST, and the url {_CHAT} or {_COMPLETIONS}.", "invalid_url")
         if not isinstance(value["body"], dict):
             raise RequestError("body: give a JSON object.")
@@ -87,12 +130,17 @@ class Line:
     def _plain(self) -> tuple[str, dict[str, Any]]:
         body = {key: value for key, value in self.record.value.items() if key in _OPTIONS and value is not None}
         for key in self._extra():
-            if near := difflib.get_close_matches(key.strip().lower(), _OPTIONS, 1, 0.87):
+            if key not in _OPTIONS and (near := difflib.get_close_matches(key.strip().lower(), _OPTIONS, 1, 0.87)):
                 raise RequestError(f"{key}: unknown key. Did you mean {near[0]}?")
         if not {"prompt", "messages"} & set(body):
             raise RequestError('nothing to answer. Give a "prompt", "messages", or OpenAI\'s "url" and "body".')
-        return _CHAT if "messages" in body else _COMPLETIONS, body
+        if "messages" not in body and not is_conversation(body["prompt"]):
+            return _COMPLETIONS, body
+        prompt = body.pop("prompt", None)
+        return _CHAT, {"messages": prompt} | body
 
     def _extra(self) -> dict[str, Any]:
-        """A plain line's own columns, which are copied to its result."""
-        return {key: value for key, value in self.record.value.items() if key not in (*_OPTIONS, "custom_id")}
+        """A plain line's own columns, which are copied to its result. Beside messages, a prompt is one of them."""
+        value = self.record.value
+        extra = {key: each for key, each in value.items() if key not in (*_OPTIONS, "custom_id")}
+        return extra | ({"prompt": value["prompt"]} if None not in (value.get("prompt"), value.get("messages")) else {})

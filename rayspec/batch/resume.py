@@ -2,10 +2,12 @@
 
 import codecs
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from rayspec.batch.ledger import Ledger
-from rayspec.batch.lines import FORMAT_VERSION, RESULT_START
+from rayspec.batch.lines import FORMAT_VERSION, RESULT_START, renumbered
 from rayspec.batch.storage import OutputFile
 from rayspec.errors import ConfigError
 
@@ -15,53 +17,88 @@ class _Result:
     key: str
     status: int
     run: str
-    version: int
+    fingerprint: str | None  # version 1 has none
+    value: dict[str, Any]
 
 
-def resume(output: OutputFile, ledger: Ledger, run: str) -> None:
-    """Mark what is answered. Drop a torn last line, and the errors that a rerun may not repeat.
+@dataclass(slots=True)
+class EarlierRun:
+    """Call `read`, then `require_fingerprint` if there is more to answer. Only `repair` changes the output."""
 
-    Nothing is changed unless every line is a result for this input and these settings.
-    """
-    lines = matches = dropped = 0
-    for line in output.lines():
-        if not (result := _read(line, output.location)):
-            dropped += 1
-            continue
-        known = ledger.has(result.key)
-        if result.version > FORMAT_VERSION:
-            raise ConfigError(f"{output.location} was written by a later rayspec. Upgrade, or choose another name.")
-        if result.status == 200 and not known:
-            raise _unrelated(output.location, "holds an answer to a line that the input does not have")
-        if result.status == 200 and result.run != run:
-            raise _unrelated(output.location, "holds answers from another model, reward or sampling flags")
-        lines, matches = lines + 1, matches + known
-        if _stands(result, ledger, run):
-            ledger.mark_answered(result.key)
-        dropped += not (_stands(result, ledger, run) and line.endswith(b"\n"))
-    if lines and not matches:
-        raise _unrelated(output.location, "holds the results of another input")
-    if dropped:
-        results = ((line, _read(line, output.location)) for line in output.lines())
-        output.replace(line.rstrip() + b"\n" for line, result in results if result and _stands(result, ledger, run))
+    output: OutputFile
+    ledger: Ledger
+    run: str
+    _fingerprints: set[str] = field(default_factory=set)
+    _needs_repair: bool = False
 
+    def read(self) -> None:
+        """Mark what is answered. Refuse an output unless every line is a result for this input and these settings."""
+        lines, matches, location = 0, 0, self.output.location
+        for line in self.output.lines():
+            result = _read(line, location)
+            self._needs_repair |= self._repaired(line, result) != line
+            if not result:
+                continue
+            known = self.ledger.has(result.key)
+            if result.status == 200 and not known:
+                raise _unrelated(location, "holds an answer to a line that the input does not have")
+            if result.status == 200 and result.run != self.run:
+                raise _unrelated(location, "holds answers from another model, reward or sampling flags")
+            lines, matches = lines + 1, matches + known
+            if self._stands(result):
+                self.ledger.mark_answered(result.key)
+            if result.status == 200 and result.fingerprint:
+                self._fingerprints.add(result.fingerprint)
+        if lines and not matches:
+            raise _unrelated(location, "holds the results of another input")
 
-def _stands(result: _Result, ledger: Ledger, run: str) -> bool:
-    return result.status in (200, 400) and result.run == run and ledger.has(result.key)
+    def require_fingerprint(self, fingerprint: str) -> None:
+        if others := self._fingerprints - {fingerprint}:
+            raise _unrelated(
+                self.output.location,
+                f"holds answers with the fingerprint {min(others)}, and this engine has {fingerprint}: its weights, "
+                "tokenizer, dtype, tensor-parallel size or kernels differ",
+            )
+
+    def repair(self) -> None:
+        """Drop a torn last line and the errors that a rerun may not repeat. Renumber the lines that have moved."""
+        if self._needs_repair:
+            self.output.replace(self._repaired_lines())
+
+    def _repaired_lines(self) -> Iterator[bytes]:
+        return (self._repaired(line, _read(line, self.output.location)) for line in self.output.lines())
+
+    def _repaired(self, line: bytes, result: _Result | None) -> bytes:
+        if not (result and self._stands(result)):
+            return b""
+        value = renumbered(result.value, *self.ledger.place_of(result.key))
+        if value != result.value:
+            return json.dumps(value).encode() + b"\n"
+        return line if line.endswith(b"\n") else line.rstrip(b"\0").rstrip() + b"\n"
+
+    def _stands(self, result: _Result) -> bool:
+        if not (result.status in (200, 400) and result.run == self.run and self.ledger.has(result.key)):
+            return False
+        duplicate = (result.value.get("error") or {}).get("code") == "duplicate_custom_id"
+        return not duplicate or self.ledger.repeats(result.key)  # the other line may have been corrected
 
 
 def _read(line: bytes, location: str) -> _Result | None:
     """None for a blank or torn line. After a power cut, a file can end in zeros."""
     text = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0").strip()
     try:
-        value = json.loads(text)
-        ours = value["rayspec"]
-        return _Result(value["response"]["request_id"], value["response"]["status_code"], ours["run"], ours["version"])
+        value = json.loads(text, parse_constant=lambda _: None)  # version 1 could hold NaN
+        ours, response = value["rayspec"], value["response"]
+        later = ours["version"] > FORMAT_VERSION
+        result = _Result(response["request_id"], response["status_code"], ours["run"], ours.get("fingerprint"), value)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         torn = isinstance(error, ValueError) and RESULT_START.startswith(text[: len(RESULT_START)])
         if torn:
             return None
         raise _unrelated(location, "exists and is not the output of rayspec batch") from None
+    if later:
+        raise ConfigError(f"{location} was written by a later rayspec. Upgrade, or choose another name.")
+    return result
 
 
 def _unrelated(location: str, problem: str) -> ConfigError:

@@ -30,10 +30,11 @@ class TransformersSubject(Subject):
     def __init__(self, config: Config) -> None:
         if config.draft_model == "ngram":
             raise ConfigError("The transformers baseline takes a draft model or none. Set draft.model.")
-        self._target = _load(config.target_model, config)
-        self._tokenizer = AutoTokenizer.from_pretrained(config.target_model)
+        self._target = _load(config.target_model, config.target.revision, config)
+        self._tokenizer = AutoTokenizer.from_pretrained(config.target_model, revision=config.target.revision)
         length = config.speculation.length
-        self._draft = _load(config.draft_model, config) if config.has_draft_model and length != 0 else None
+        assisted = config.has_draft_model and length != 0
+        self._draft = _load(config.draft_model, config.draft.revision, config) if assisted else None
         if self._draft and length:
             self._draft.generation_config.update(num_assistant_tokens=length, assistant_confidence_threshold=0.0)
 
@@ -55,9 +56,9 @@ class TransformersSubject(Subject):
         return Answer(self._tokenizer.decode(tokens[length:], skip_special_tokens=True), stats)
 
 
-def _load(name: str, config: Config) -> Any:
+def _load(name: str, revision: str | None, config: Config) -> Any:
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=config.target.dtype)
+        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=config.target.dtype)
     except (OSError, ValueError) as error:
         raise ModelError(f"transformers cannot load {name} ({error!s:.200}). Check the name.") from error
     return model.to("cuda" if config.target.device != "cpu" and torch.cuda.is_available() else "cpu")

@@ -42,7 +42,7 @@ def generate(
             if not as_json:
                 print(output.text, end="\n" if output.stats else "", flush=True)
             if output.stats and as_json:
-                names = ["text", "token_ids", "finish_reason", "seed", *["lossy"] * output.lossy]
+                names = ["text", "token_ids", "finish_reason", "seed", "fingerprint", *["lossy"] * output.lossy]
                 fields = {name: getattr(output, name) for name in names}
                 print(json.dumps(fields | {"stats": _as_dict(output.stats)}), flush=True)
             elif output.stats:

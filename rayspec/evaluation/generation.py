@@ -57,7 +57,7 @@ def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str,
                 for number, group in enumerate(groups):
                     due = [each for each in rivals if journal.get(_key(plan, each, group)) is None]
                     if due:
-                        connection = connection or _start(rivals[0].config, plan, undo)
+                        connection = connection or _start(rivals[0].config, plan, journal, undo)
                         _take_turns(connection, plan, due[:: -1 if number % 2 else 1], group, journal)
                     bar.update(len(rivals))
     return {each.name: [_turn(journal.get(_key(plan, each, group))) for group in groups] for each in plan.variants}
@@ -72,10 +72,15 @@ def _turn(stored: dict[str, Any]) -> Turn:
     return Turn(stored["seconds"], [Answer(**each) for each in stored["answers"]])
 
 
-def _start(config: Config, plan: Plan, undo: contextlib.ExitStack) -> Connection:
+def _start(config: Config, plan: Plan, journal: Journal, undo: contextlib.ExitStack) -> Connection:
     if plan.share_prompts and not config.scheduler.prefix_cache:
         raise ConfigError("--share-prompts works through the prefix cache. Remove scheduler.prefix_cache=false.")
-    return Connection.to_new_engine(config, plan.address, undo)
+    connection = Connection.to_new_engine(config, plan.address, undo)
+    key, fingerprint = ("fingerprint", config.model_dump(exclude_defaults=True)), connection.launched.fingerprint
+    if journal.get(*key) not in (None, fingerprint):
+        raise ConfigError("The journal holds answers of these models with other weights. Choose another --output.")
+    journal.put(*key, result=fingerprint)
+    return connection
 
 
 def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: list[Problem], journal: Journal) -> None:

@@ -45,6 +45,7 @@ def gpu_kernels(device: torch.device, trial: Trial, cublas: bool) -> tuple[Kerne
     for name, problem in problems.items():
         if problem:
             setattr(kernels, name, functools.partial(getattr(ReferenceKernels, name), kernels))
+            kernels.name += f" (torch's {name})"
             kernels.graphs = False  # a twin reads tensors on the host, which a graph cannot
             warnings.append(
                 f"The Triton kernel {name} failed its check ({problem}), so its torch twin runs: it is {_LOSS}."

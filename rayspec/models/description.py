@@ -1,5 +1,6 @@
 """Reads a model's config, through transformers, into a `ModelSpec`."""
 
+import copy
 import dataclasses
 import json
 from dataclasses import dataclass
@@ -7,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
 from rayspec.errors import ModelError
-from rayspec.models.hub import locate
+from rayspec.models.digests import digest_of
+from rayspec.models.hub import TOKENIZER_FILES, locate
 from rayspec.models.spec import Experts, ModelSpec, Quantization
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length, so cached keys would go stale.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+# Keys of a config that say where it came from, or that only generation reads.
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "eos_token_id", "pad_token_id")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -29,20 +34,23 @@ class Description:
     sampling_defaults: dict[str, float]  # what its makers recommend
 
 
-def describe(model: str, dtype: str = "auto") -> Description:
-    source, revision, folder = locate(model)
+def describe(model: str, dtype: str = "auto", revision: str | None = None) -> Description:
+    source, commit, folder = locate(model, revision)
     raw = read_json(folder / "config.json")
     spec = spec_of(model, _config(model, folder, raw), dtype)
-    spec = dataclasses.replace(spec, source=source, revision=revision)
+    config_digest = digest_of({key: value for key, value in raw.items() if key not in _INCIDENTAL_KEYS})
+    spec = dataclasses.replace(spec, source=source, revision=commit, config_digest=config_digest)
+    # As in transformers, config.json has a say in generation only if there is no generation config.
     path = folder / "generation_config.json"
-    generation = read_json(path) if path.is_file() else {}
+    generation: dict[str, Any] = read_json(path) if path.is_file() else {"eos_token_id": raw.get("eos_token_id")}
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    return Description(spec, folder, _end_tokens(raw, generation), defaults)
+    ends = generation.get("eos_token_id")
+    return Description(spec, folder, tuple(sorted({ends} if isinstance(ends, int) else set(ends or ()))), defaults)
 
 
 def load_tokenizer(model: Description) -> Any:
     advice = "Save the tokenizer beside the weights, with its tokenizer.json."
-    if not any((model.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((model.folder / name).is_file() for name in TOKENIZER_FILES):
         raise ModelError(f"{model.spec.source} has no tokenizer. {advice}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
@@ -71,7 +79,7 @@ def spec_of(model: str, config: Any, dtype: str) -> ModelSpec:
         or (1 if getattr(config, "multi_query", False) else heads),
         head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
         vocab_size=config.vocab_size,
-        max_positions=config.max_position_embeddings,
+        max_positions=_context_length(config),
         norm_epsilon=getattr(config, "rms_norm_eps", 0.0),
         rope_frequencies=(),
         tied_embeddings=config.tie_word_embeddings,
@@ -82,7 +90,7 @@ def spec_of(model: str, config: Any, dtype: str) -> ModelSpec:
     )
     if spec.fallback:
         _require_fallback_works(spec, config)
-        return spec
+        return dataclasses.replace(spec, fallback_parameters=_count_parameters(model, config))
     frequencies, scale = _rope(model, config, spec.head_size)
     return dataclasses.replace(
         spec, rope_frequencies=tuple(frequencies.tolist()), rope_scale=scale, experts=_experts(config)
@@ -114,6 +122,27 @@ def _require_fallback_works(spec: ModelSpec, config: Any) -> None:
     for obstacle, present in obstacles.items():
         if present:
             raise ModelError(f"{spec.source} has {obstacle}, which the transformers fallback lacks. Use another model.")
+
+
+def _context_length(config: Any) -> int:
+    """RoPE scaling stretches the original context, whether or not `max_position_embeddings` was raised to match."""
+    rope, stated = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
+    if rope.get("rope_type") not in ("yarn", "linear"):
+        return stated
+    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
+
+
+def _count_parameters(model: str, config: Any) -> tuple[int, int]:
+    """The checkpoint's parameters in linear layers, and all its others. No weights are needed to count them."""
+    try:
+        with torch.device("meta"):
+            built = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    except Exception as error:  # any model's code can raise anything
+        raise ModelError(f"transformers cannot build {model} from its config: {error!s:.300}") from error
+    counts = {True: 0, False: 0}
+    for module in built.modules():
+        counts[type(module) in (torch.nn.Linear, Conv1D)] += sum(each.numel() for each in module.parameters(False))
+    return counts[True], counts[False]
 
 
 def _experts(config: Any) -> Experts | None:
@@ -154,14 +183,6 @@ def _rope(model: str, config: Any, head_size: int) -> tuple[torch.Tensor, float]
     if kind not in _FIXED_ROPE_SCALINGS:
         raise ModelError(f"{model} uses {kind!r} RoPE scaling. Use a model with {', '.join(_FIXED_ROPE_SCALINGS)}.")
     return ROPE_INIT_FUNCTIONS[kind](config)
-
-
-def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
-    tokens: set[int] = set()
-    for source in configs:
-        value = source.get("eos_token_id")
-        tokens.update([value] if isinstance(value, int) else value or [])
-    return tuple(sorted(tokens))
 
 
 def read_json(path: Path) -> dict[str, Any]:

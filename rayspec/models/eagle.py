@@ -14,7 +14,7 @@ from rayspec.models.decoder import Decoder
 from rayspec.models.paged import Pass
 from rayspec.models.sharding import shards
 from rayspec.models.spec import Eagle, ModelSpec
-from rayspec.models.weights import Projection, WeightLoader, Weights
+from rayspec.models.weights import Projection, WeightLoader, Weights, embedding_names
 
 
 def _loader(tensors: Tensors, spec: ModelSpec, kernels: Kernels, int8: bool) -> WeightLoader:
@@ -63,7 +63,7 @@ class EagleDecoder(Decoder):
             embedding = loader.weight(Projection("embed_tokens", spec.vocab_size, hidden))
         else:
             embedding = _loader(targets_tensors, spec, kernels, int8).weight(
-                Projection("model.embed_tokens", eagle.target.vocab_size, hidden)
+                Projection(embedding_names(targets_tensors, eagle.target)[0], eagle.target.vocab_size, hidden)
             )
         head = loader.weight(Projection("lm_head", eagle.draft_vocab_size, hidden))
         weights = Weights(embedding, [loader.layer(eagle.prefix, 2 * hidden)], loader.norm("norm"), head)
@@ -83,7 +83,7 @@ class EagleDecoder(Decoder):
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """Over the draft vocabulary."""
-        if self._eagle.norms_logits:
+        if not self._eagle.norms_state:
             state, hidden = hidden, torch.empty_like(hidden)
             self.kernels.add_and_norm(state, None, self.weights.final_norm, self.spec.norm_epsilon, hidden)
         return super().logits(hidden)

@@ -15,9 +15,9 @@ def default_taps(layers: int) -> tuple[int, ...]:
     return tuple(max(0, min(layers - 1, tap)) for tap in (2, layers // 2, layers - 3))
 
 
-def describe_head(model: str, target: ModelSpec) -> ModelSpec | None:
+def describe_head(model: str, target: ModelSpec, revision: str | None = None) -> ModelSpec | None:
     """None if the model is not an EAGLE-3 head."""
-    source, revision, folder = locate(model)
+    source, commit, folder = locate(model, revision)
     raw = read_json(folder / "config.json")
     if not is_eagle_config(raw):
         return None
@@ -32,7 +32,7 @@ def describe_head(model: str, target: ModelSpec) -> ModelSpec | None:
         spec = spec_of(model, AutoConfig.for_model(family, **fields), target.dtype)
     except (ValueError, TypeError) as error:
         raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
-    eagle = _speculators(raw, target) if "transformer_layer_config" in raw else _flat(raw, target)
+    eagle = _eagle(raw, target, spec.vocab_size)
     made_for = raw.get("target_hidden_size") or spec.hidden_size
     if made_for != target.hidden_size or not all(0 <= tap < target.layers for tap in eagle.taps):
         raise ModelError(
@@ -41,29 +41,22 @@ def describe_head(model: str, target: ModelSpec) -> ModelSpec | None:
         )
     if spec.layers != 1:
         raise ModelError(f"{model} has {spec.layers} layers. Use an EAGLE-3 head with one.")
-    eagle = dataclasses.replace(eagle, draft_vocab_size=raw.get("draft_vocab_size") or spec.vocab_size)
     # A head's own context is only the length that it was trained at.
-    return dataclasses.replace(spec, source=source, revision=revision, max_positions=target.max_positions, eagle=eagle)
+    return dataclasses.replace(spec, source=source, revision=commit, max_positions=target.max_positions, eagle=eagle)
 
 
-def _flat(raw: dict[str, Any], target: ModelSpec) -> Eagle:
-    outputs = (raw.get("eagle_config") or {}).get(
-        "eagle_aux_hidden_state_layer_ids"
-    )  # SpecForge counts layers' outputs
-    taps = tuple(each + 1 for each in outputs) if outputs else default_taps(target.layers)
-    return Eagle(
-        target, "midlayer", taps, norms_each_feature=bool(raw.get("fc_norm")), norms_logits=raw.get("norm_output", True)
-    )
-
-
-def _speculators(raw: dict[str, Any], target: ModelSpec) -> Eagle:
+def _eagle(raw: dict[str, Any], target: ModelSpec, vocab_size: int) -> Eagle:
+    """The switches mean the same in every layout, as in vLLM and SGLang. Only the layers are numbered differently."""
+    flat, options = "transformer_layer_config" not in raw, raw | (raw.get("eagle_config") or {})
+    layers = (raw.get("eagle_config") or {} if flat else raw).get("eagle_aux_hidden_state_layer_ids") or ()
+    taps = tuple(each + 1 if flat else each for each in layers)  # SpecForge counts layers' outputs
     return Eagle(
         target,
-        "layers.0",
-        tuple(raw.get("eagle_aux_hidden_state_layer_ids") or default_taps(target.layers)),
-        norms_each_feature=bool(raw.get("fc_norm")),
-        norms_all_features=bool(raw.get("norm_before_fc")),
-        norms_residual=bool(raw.get("norm_before_residual")),
-        norms_state=bool(raw.get("norm_output")),
-        norms_logits=not raw.get("norm_output"),
+        "midlayer" if flat else "layers.0",
+        taps or default_taps(target.layers),
+        raw.get("draft_vocab_size") or vocab_size,
+        norms_each_feature=bool(options.get("fc_norm")),
+        norms_all_features=bool(options.get("norm_before_fc")),
+        norms_residual=bool(options.get("norm_before_residual")),
+        norms_state=bool(options.get("norm_output")),
     )

@@ -1,24 +1,42 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import json
+import logging
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import errors, file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    file_exists,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from rayspec.errors import ModelError
 
+logger = logging.getLogger("rayspec")
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one of them will do
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _OTHER_FORMATS = ["*/*"]
+_ADAPTER = "is a PEFT adapter, and rayspec does not support adapters. Merge it into its base model first"
+_GGUF = "is in the GGUF format, which rayspec does not support. Use the model's safetensors checkpoint"
 _LOOKUP_SECONDS = 40
+_DESCRIPTION_SECONDS = 600
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _PICKLED = "pytorch_model.bin"  # SafeAILab's EAGLE-3 heads and Skywork's reward models are published so
 _LAYOUTS = (_SINGLE, _INDEX, _PICKLED, f"{_PICKLED}.index.json")
+
+_Result = TypeVar("_Result")
 
 
 def is_eagle_config(config: dict[str, Any]) -> bool:
@@ -28,22 +46,25 @@ def is_eagle_config(config: dict[str, Any]) -> bool:
     )
 
 
-def locate(model: str) -> tuple[str, str | None, Path]:
-    """A model's source and revision for `ModelSpec`, and a folder with its config and tokenizer.
+def locate(model: str, revision: str | None = None) -> tuple[str, str | None, Path]:
+    """A model's source and hub commit for `ModelSpec`, and a folder with its config and tokenizer.
 
-    A cached model is used as it is: a warm start needs no network, and the answers do not change
+    A cached model stays at its commit: a warm start needs no network, and the answers do not change
     because the hub's copy did.
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise ModelError(f"The folder {model} has no config.json. Give the folder that save_pretrained wrote.")
+        _require_model_folder(model, folder, revision)
         return str(folder.resolve()), None, folder
+    if folder.suffix == ".gguf":
+        raise ModelError(f"{model} {_GGUF}.")
     if folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise ModelError(f"{model} is not a folder. Give a folder with config.json, or a hub name like owner/model.")
-    folder = _cached(model) or _fetch_description(model)
+    if cached := _cached(model, revision):
+        _complete_description(model, cached)
+    folder = cached or _fetch_description(model, revision)
     if not (folder / "config.json").is_file():
-        raise ModelError(f"{model} has no config.json. Use a repository in the transformers format.")
+        raise _no_config(model)
     return model, folder.name, folder
 
 
@@ -68,6 +89,46 @@ def weight_files(source: str, revision: str | None, *, progress: bool = False) -
     return [folder / name for name in names]
 
 
+def _require_model_folder(model: str, folder: Path, revision: str | None) -> None:
+    if revision is not None:
+        raise ModelError(f"{model} is a folder, and only a hub model has a revision. Remove the revision.")
+    if (folder / "adapter_config.json").is_file() and not any((folder / name).is_file() for name in _LAYOUTS):
+        raise ModelError(f"{model} {_ADAPTER}, with `merge_and_unload`, and save that to a new folder.")
+    if not (folder / "config.json").is_file():
+        problem = _GGUF if any(folder.glob("*.gguf")) else "has no config.json. Give what save_pretrained wrote"
+        raise ModelError(f"The folder {model} {problem}.")
+
+
+def _complete_description(model: str, folder: Path) -> None:
+    """Fetch the files that a cached commit lacks. Another program may have taken only those that it needs."""
+    if not (missing := _missing_description(model, folder)):
+        return
+    try:
+        _within(_LOOKUP_SECONDS, lambda: _fetch_description(model, folder.name))
+        # With the hub out of reach, its client returns the folder as it is.
+        missing = _missing_description(model, folder)
+    except (ModelError, TimeoutError) as error:
+        logger.debug("Cannot complete %s", model, exc_info=error)
+    if missing:
+        logger.warning(
+            "The cached copy of %s lacks %s, and the hub is out of reach, so it runs without.",
+            model,
+            " and ".join(missing),
+        )
+
+
+def _missing_description(model: str, folder: Path) -> list[str]:
+    try:
+        listed = [each.path for each in get_cached_repo_tree(model, revision=folder.name) if "/" not in each.path]
+        wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in _DESCRIPTION_FILES)]
+    except errors.CachedRepoTreeNotFoundError:  # the hub's listing is unknown, so expect what a chat model has
+        settings = folder / "tokenizer_config.json"
+        inline = settings.is_file() and b'"chat_template"' in settings.read_bytes()
+        wanted = [settings.name, "generation_config.json", *["chat_template.jinja"] * (not inline)]
+        wanted = [] if _is_head(folder) else wanted
+    return [name for name in wanted if try_to_load_from_cache(model, name, revision=folder.name) is None]
+
+
 def _weight_names(source: str, revision: str | None, folder: Path) -> list[str]:
     """An index comes with the config, but weights only when they are asked for, so a hub may have to be asked."""
     layout = next((name for name in _LAYOUTS if (folder / name).is_file()), None)
@@ -89,7 +150,7 @@ def _cached(model: str, revision: str | None = None) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    has_tokenizer = any((folder / name).is_file() for name in TOKENIZER_FILES)
     has_weights = any((folder / name).is_file() for name in _LAYOUTS)
     return folder if has_weights and (has_tokenizer or _is_head(folder)) else None
 
@@ -109,23 +170,33 @@ def _on_hub(model: str, name: str, revision: str) -> bool:
 
 
 def _fetch_description(model: str, revision: str | None = None) -> Path:
-    found: Future[str] = Future()
+    def fetch_config() -> str:
+        return Path(hf_hub_download(model, "config.json", revision=revision, tqdm_class=_Hidden)).parent.name
 
-    def look_up() -> None:
+    def fetch_rest(commit: str) -> Path:
+        patterns: dict[str, Any] = {"allow_patterns": _DESCRIPTION_FILES, "ignore_patterns": _OTHER_FORMATS}
+        return Path(snapshot_download(model, revision=commit, **patterns))
+
+    try:
+        commit = _within(_LOOKUP_SECONDS, fetch_config)
+        with disable_progress_bars():
+            return _within(_DESCRIPTION_SECONDS, lambda: fetch_rest(commit))
+    except Exception as error:
+        raise _explain(model, error) from error
+
+
+def _within(seconds: float, work: Callable[[], _Result]) -> _Result:
+    """On a dead network the hub client retries for minutes, and offers no overall limit."""
+    found: Future[_Result] = Future()
+
+    def run() -> None:
         try:
-            found.set_result(hf_hub_download(model, "config.json", revision=revision, tqdm_class=_Hidden))
+            found.set_result(work())
         except Exception as error:
             found.set_exception(error)
 
-    # On a dead network the hub client retries for minutes, and offers no overall limit.
-    threading.Thread(target=look_up, daemon=True).start()
-    try:
-        commit = Path(found.result(_LOOKUP_SECONDS)).parent.name
-        with disable_progress_bars():
-            patterns = {"allow_patterns": _DESCRIPTION_FILES, "ignore_patterns": _OTHER_FORMATS}
-            return Path(snapshot_download(model, revision=commit, **patterns))  # type: ignore[call-overload]
-    except Exception as error:
-        raise _explain(model, error) from error
+    threading.Thread(target=run, daemon=True).start()
+    return found.result(seconds)
 
 
 def _explain(model: str, error: Exception) -> ModelError:
@@ -134,13 +205,22 @@ def _explain(model: str, error: Exception) -> ModelError:
         return ModelError(f"{model} is gated. Accept its terms at {page}, then run `hf auth login` or set HF_TOKEN.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return ModelError(f"{model} is no folder and no model on the hub. Check the name; if private, set HF_TOKEN.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(f"{model} has no such revision. Give a branch, a tag or a whole commit id from its hub page.")
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return ModelError(f"{model} has no config.json. Use a repository in the transformers format.")
+        return _no_config(model)
     cause = str(error.__cause__ or error).strip().splitlines() or ["no answer in time"]
     offline = ", unset HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else ""
     return ModelError(
         f"Could not get {model} from the hub ({cause[0][:160]}). "
         f"Check the name, HF_TOKEN and the network{offline}, or give a local folder."
+    )
+
+
+def _no_config(model: str) -> ModelError:
+    return ModelError(
+        f"{model} has no config.json. Use a whole model in the transformers format: "
+        "rayspec does not support PEFT adapters or GGUF files."
     )
 
 

@@ -31,8 +31,7 @@ class Eagle:
     norms_each_feature: bool = False
     norms_all_features: bool = False
     norms_residual: bool = False
-    norms_state: bool = False  # before the next step reads it
-    norms_logits: bool = True  # the state on its way to the output head
+    norms_state: bool = False  # before the next step reads it; the output head always reads it normed
 
 
 @dataclass(slots=True, frozen=True)
@@ -58,6 +57,8 @@ class ModelSpec:
     quantization: Quantization | None = None
     eagle: Eagle | None = None
     fallback: bool = False  # transformers' own model runs, on our attention and matmul
+    fallback_parameters: tuple[int, int] = (0, 0)  # its own count: in linear layers, and elsewhere, as in experts
+    config_digest: str = ""
 
     @property
     def kv_dtype(self) -> str:

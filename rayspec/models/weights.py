@@ -14,6 +14,8 @@ from rayspec.models.quantized import read_int4
 from rayspec.models.sharding import Shard
 from rayspec.models.spec import Experts, ModelSpec
 
+_COMPARED_ROWS = 4096
+
 
 @dataclass(slots=True, frozen=True)
 class Layer:
@@ -57,8 +59,9 @@ class WeightLoader:
 
     def load(self) -> Weights:
         spec, shape = self.spec, (self.spec.vocab_size, self.spec.hidden_size, self.shard.vocabulary)
-        embedding = self.weight(Projection("model.embed_tokens", *shape))
-        head = embedding if spec.tied_embeddings else self.weight(Projection("lm_head", *shape))
+        embedding_name, head_name = embedding_names(self.checkpoint, spec)
+        embedding = self.weight(Projection(embedding_name, *shape))
+        head = embedding if head_name == embedding_name else self.weight(Projection(head_name, *shape))
         sparse = spec.experts.layers if spec.experts else ()
         layers = [
             self.layer(f"model.layers.{index}", spec.hidden_size, index in sparse) for index in range(spec.layers)
@@ -146,6 +149,25 @@ class WeightLoader:
         if size > len(self._staging) or (self._staging.dtype, self._staging.device) != (first.dtype, first.device):
             self._staging = first.new_empty(size)
         return torch.cat(matrices, out=self._staging[:size].view(-1, first.shape[1]))
+
+
+def embedding_names(checkpoint: Tensors, spec: ModelSpec) -> tuple[str, str]:
+    """The matrices to load as the embedding and as the output head.
+
+    As in transformers, the checkpoint outranks `tie_word_embeddings`: two matrices that differ are not tied.
+    """
+    embedding, head, shape = "model.embed_tokens", "lm_head", (spec.vocab_size, spec.hidden_size)
+    if not spec.tied_embeddings:
+        return embedding, head
+    if f"{head}.weight" not in checkpoint:
+        return embedding, embedding
+    if f"{embedding}.weight" not in checkpoint:
+        return head, head
+    for start in range(0, spec.vocab_size, _COMPARED_ROWS):
+        rows = range(start, min(start + _COMPARED_ROWS, spec.vocab_size))
+        if not torch.equal(*(checkpoint.read(f"{name}.weight", shape, rows) for name in (embedding, head))):
+            return embedding, head
+    return embedding, embedding
 
 
 def _blank_rows(like: Tensor | Int4, rows: int) -> Tensor | Int4:

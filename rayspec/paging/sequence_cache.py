@@ -1,7 +1,8 @@
 """KV blocks for callers who schedule for themselves."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rayspec.errors import RequestError
@@ -24,8 +25,12 @@ class SequenceCache:
         self._pool = BlockPool(blocks)
         self._held: OrderedDict[str, tuple[Lane, list[int]]] = OrderedDict()
 
-    def place(self, needs: Sequence[Need]) -> list[Segment]:
-        """The segments that bring each sequence's cache up to its tokens."""
+    @contextlib.contextmanager
+    def placed(self, needs: Sequence[Need]) -> Iterator[list[Segment]]:
+        """Gives the segments that bring each sequence's cache up to its tokens. Run them inside the block.
+
+        Their tokens count as cached only once the block ends without an error.
+        """
         if sum(blocks_for(need.room) for need in needs) > self._pool.size:
             raise RequestError(
                 f"These sequences do not fit in a cache of {self._pool.size * BLOCK_SIZE} tokens together. "
@@ -34,11 +39,14 @@ class SequenceCache:
         held = [self._held.pop(need.sequence, (Lane(), [])) for need in needs]
         for (lane, _), need in zip(held, needs, strict=True):
             self._pool.shrink(lane, need.room)
-        segments = []
+        segments, written = [], []
         for (lane, cached), need in zip(held, needs, strict=True):
             while not self._pool.grow(lane, need.room):
                 self._pool.release(self._held.popitem(last=False)[1][0])
             start = min(shared_length(cached, need.tokens), len(need.tokens) - need.outputs)
             segments.append(Segment(need.tokens[start:], start, list(lane.blocks)))
-            self._held[need.sequence] = lane, list(need.tokens)
-        return segments
+            written.append(need.tokens[:start])
+            self._held[need.sequence] = lane, written[-1]
+        yield segments
+        for tokens, segment in zip(written, segments, strict=True):
+            tokens += segment.tokens  # if a later call has placed the sequence again, this list is no longer held

@@ -29,4 +29,5 @@ from rayspec.protocol.requests import (
     TokenSequence,
     Vocabulary,
 )
+from rayspec.protocol.rules import PackedRules, TokenRules
 from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length, slots_of

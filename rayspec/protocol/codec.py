@@ -1,4 +1,8 @@
-"""The msgpack encoding of every dataclass in this package."""
+"""The msgpack encoding of every dataclass in this package.
+
+The sequences of a request have the same prompt and settings. A message holds each such value once, and the
+sequences that it decodes to share it again.
+"""
 
 import dataclasses
 import functools
@@ -9,6 +13,7 @@ from typing import Any
 import msgpack
 
 from rayspec.protocol import draft_rule, jobs, requests
+from rayspec.protocol.rules import PackedRules
 
 _MESSAGES: list[type] = [
     kind
@@ -16,25 +21,62 @@ _MESSAGES: list[type] = [
     for kind in vars(module).values()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
 ]
+_FIRST_USE, _LATER_USE = 126, 127  # the extension codes of a shared value
+_SHARED_FIELDS = {requests.Submission: ("prompt", "stop"), requests.Sampling: ("stop_token_ids", "rules")}
+_SHORT = 8  # a list of at most this length is cheaper to repeat
 
 
 def encode(message: object) -> bytes:
     """Encode a message, or a list of them."""
-    return msgpack.packb(message, default=_to_extension)
+    return _Encoder().pack(message)
 
 
 def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=lambda code, fields: _MESSAGES[code](*decode(fields)), strict_map_key=False)
+    return _Decoder().unpack(data)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self._numbers: dict[object, int] = {}
+
+    def pack(self, message: object) -> bytes:
+        return msgpack.packb(message, default=self._extension)
+
+    def _extension(self, message: object) -> msgpack.ExtType:
+        kind: type = type(message)
+        code, read, shared = _schema(kind)
+        values = read(message)
+        for index in shared:
+            if (value := values[index]) and (isinstance(value, PackedRules) or len(value) > _SHORT):
+                values = (*values[:index], self._share(value), *values[index + 1 :])
+        return msgpack.ExtType(code, self.pack(values))
+
+    def _share(self, value: object) -> msgpack.ExtType:
+        identity = value.key if isinstance(value, PackedRules) else id(value)
+        if identity in self._numbers:
+            return msgpack.ExtType(_LATER_USE, self.pack(self._numbers[identity]))
+        number = self._numbers[identity] = len(self._numbers)
+        return msgpack.ExtType(_FIRST_USE, self.pack((number, value)))
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        self._shared: dict[int, object] = {}
+
+    def unpack(self, data: bytes) -> Any:
+        return msgpack.unpackb(data, ext_hook=self._extension, strict_map_key=False)
+
+    def _extension(self, code: int, data: bytes) -> object:
+        content = self.unpack(data)
+        if code < _FIRST_USE:
+            return _MESSAGES[code](*content)
+        return self._shared[content] if code == _LATER_USE else self._shared.setdefault(*content)
 
 
 @functools.cache
-def _schema(kind: type) -> tuple[int, Callable[[object], object]]:
+def _schema(kind: type) -> tuple[int, Callable[[object], tuple[Any, ...]], list[int]]:
+    """A message's extension code, a reader of its fields, and the indices of those that are shared."""
     names = [each.name for each in dataclasses.fields(kind)]
     read = operator.attrgetter(*names)
-    return _MESSAGES.index(kind), read if len(names) > 1 else lambda message: (read(message),)
-
-
-def _to_extension(message: object) -> msgpack.ExtType:
-    kind: type = type(message)
-    code, fields = _schema(kind)
-    return msgpack.ExtType(code, encode(fields(message)))
+    shared = [names.index(name) for name in _SHARED_FIELDS.get(kind, ())]
+    return _MESSAGES.index(kind), read if len(names) > 1 else lambda message: (read(message),), shared

@@ -49,6 +49,7 @@ class Verdict:
     logprobs: list[Logprob] = field(default_factory=list)
     label_logprobs: list[Logprob] = field(default_factory=list)
     error: str | None = None
+    bad_request: bool = False  # the error is the request's own fault
     remaining: float | None = None  # a probe's prediction
 
 
@@ -67,11 +68,13 @@ class DraftJob:
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV blocks, source and destination, done first
     runners_up: bool = False
     typical_length: int = 1  # a GPU makes this many guesses before the host looks at any
+    may_defer: bool = True  # a draft may end early because its grammar's masks are slow
 
 
 @dataclass(slots=True)
 class VerifyJob:
     items: list[VerifyItem]
+    may_defer: bool = True  # a verdict may have fewer tokens, or none, because its grammar's masks are slow
 
 
 @dataclass(slots=True)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from rayspec.protocol.rules import PackedRules
+
 
 @dataclass(slots=True, frozen=True)
 class Vocabulary:
@@ -22,14 +24,11 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     stop_token_ids: list[int] = field(default_factory=list)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[list[int]] = field(default_factory=list)
-    grammar: str | None = None  # for llguidance
+    rules: PackedRules | None = None
 
     @property
     def penalised(self) -> bool:
@@ -38,11 +37,11 @@ class Sampling:
     @property
     def needs_host(self) -> bool:
         """Picking a token takes more than the kernels."""
-        return self.needs_history or bool(self.logit_bias or self.min_tokens or self.allowed_token_ids)
+        return self.penalised or self.rules is not None
 
     @property
     def needs_history(self) -> bool:
-        return self.penalised or bool(self.grammar or self.bad_words)
+        return self.penalised or (self.rules is not None and (self.rules.has_grammar or self.rules.has_bad_words))
 
 
 @dataclass(slots=True, frozen=True)
@@ -72,6 +71,7 @@ class Submission:
     stop: list[str] = field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    continues_prompt: bool = True  # false for a new chat message, whose text is decoded by itself
     priority: int = 0
     cache_salt: str = ""
     output: list[int] = field(default_factory=list)  # already generated and delivered, if the request has moved
@@ -169,6 +169,7 @@ class Event:
     prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
     finish_reason: str | None = None  # stop, length, abort or error; from a replica, also handover
     error: str | None = None
+    bad_request: bool = False  # the error is the request's own fault, and would happen again
     stats: Stats | None = None
     drafter_tokens: int | None = None  # if the tokens are a step of a guided answer: all of them, or none
     remaining: float | None = None  # the length head's prediction

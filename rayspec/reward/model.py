@@ -18,7 +18,7 @@ class ModelReward:
     def __init__(self, plan: ModelPlan, kernels: Kernels, blocks: int, delimiter: str) -> None:
         spec = plan.spec
         checkpoint = Checkpoint.of(spec)
-        tokenizer = load_tokenizer(describe(spec.source))
+        tokenizer = load_tokenizer(describe(spec.source, revision=spec.revision))
         self._layout = layout_of(checkpoint, kernels, tokenizer, spec.hidden_size, delimiter)
         self._decoder = decoder_from(checkpoint, plan, kernels, blocks)
         self._cache, self._blocks, self._positions = SequenceCache(blocks), blocks, plan.max_positions
@@ -38,5 +38,6 @@ class ModelReward:
         return [Score(rewards.get(item.sequence, 0.0)) for item in items]
 
     def _run(self, needs: list[Need]) -> dict[str, float]:
-        rewards = self._layout.rewards(self._decoder.last_states(self._cache.place(needs)))
+        with self._cache.placed(needs) as segments:
+            rewards = self._layout.rewards(self._decoder.last_states(segments))
         return {need.sequence: reward for need, reward in zip(needs, rewards, strict=True)}

@@ -75,3 +75,8 @@ class Acceptance:
         self._mean.fade(0.7)
         for average in self._bins[:_MODEL_BINS]:
             average.fade(0.95)
+
+    def doubt_matches(self) -> None:
+        """The same before a probe of lookup."""
+        for average in self._bins[_MODEL_BINS:]:
+            average.fade(0.5)

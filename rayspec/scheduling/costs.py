@@ -67,6 +67,18 @@ class CostLearner:
         floor, row, context = (math.exp(error * s / max(1, e)) for s, e in zip(shares, self._evidence, strict=True))
         cost.floor, cost.row, cost.context_token = cost.floor * floor, cost.row * row, cost.context_token * context
 
+    def observe_probe(self, shape: Shape, guesses: int, seconds: float) -> None:
+        """Learn from a pass that had a few guesses, when the others have none.
+
+        Passes of one size cannot tell the floor from the time a row, so a wrong split would last. If this pass was
+        faster than predicted, move time from the rows to the floor, leaving the time of a plain pass as it is.
+        """
+        cost, rows = self.cost, self.cost.weighed_rows(shape) - guesses
+        plain, ratio = cost.seconds(rows), seconds / cost.job_seconds([shape])
+        if ratio < 1 and rows > 0:
+            cost.row *= max(0.5, ratio)
+            cost.floor = (plain**3 - (cost.row * rows) ** 3) ** (1 / 3)
+
     def observe_overhead(self, seconds: float) -> None:
         self.cost.overhead += (min(max(seconds, 0), 3 * self.cost.overhead + 1e-4) - self.cost.overhead) / self.memory
 

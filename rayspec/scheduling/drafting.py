@@ -65,12 +65,14 @@ def propose(requests: list[Request], plan: Plan, speculator: Speculator, residen
 
 
 def follow_prompts(chunks: list[tuple[Request, int]], residency: Residency) -> list[Entry]:
-    """Items that let the drafter read each prompt, up to the given end, while the target does."""
-    entries = []
+    """Items that let the drafter read each prompt, up to the given end, while the target does. They share a budget."""
+    entries, budget = [], DRAFT_CHUNKS * residency.limits.prompt_chunk
     for request, end in chunks:
-        if residency.reserve_guesses(request, 1):
-            end = min(end, request.draft.computed + DRAFT_CHUNKS * residency.limits.prompt_chunk)
-            entries += [Entry(request, _filling(request, end))] if request.draft.computed < end else []
+        if budget and residency.reserve_guesses(request, 1):
+            start = request.draft.computed
+            if rows := min(max(0, end - start), budget):
+                entries.append(Entry(request, _filling(request, start + rows)))
+                budget -= rows
     return entries
 
 

@@ -32,6 +32,7 @@ class Proposal:
     runners_up: list[int] = field(default_factory=list)
     cached: int = 0  # leading guesses whose KV is in the draft lane
     from_model: bool = False
+    probe: bool = False  # it is verified to learn from, whatever it costs
     step: int = 0  # leading guesses that make a whole step of a guided request
 
     @classmethod
@@ -77,6 +78,7 @@ class Request:
     draft: Lane = field(default_factory=Lane)
     remaining: float | None = None  # a length head's latest prediction
     imported_from: int | None = None  # the first block that a parcel is still to fill
+    lost_features: bool = False  # the EAGLE-3 head lacks the features of some of its tokens
     draft_length: int = 0  # for a policy that keeps one for each request
     drafted: bool = False  # the drafter has had its turn since the last verification
     jobs: int = 0  # in flight
@@ -154,6 +156,7 @@ class Request:
         if reason:
             return self.end(event, reason)
         if verdict.error:
+            event.bad_request = verdict.bad_request
             return self.end(event, "error", verdict.error)
         event.text = self.text.take(final=False) if self.text else ""
         return event

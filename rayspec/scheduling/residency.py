@@ -100,6 +100,8 @@ class Residency:
             request.proposal.cached, request.proposal.from_model = 0, False
         if self.limits.drafter == "eagle":
             self.target_pool.forget_prefixes()  # their features went with it
+            for request in (*self.running, *(each for _, each in self._waiting if each.submission.parcel)):
+                request.lost_features = True  # so none of its blocks may be shared
 
     def reserve_guesses(self, request: Request, guesses: int) -> int:
         """Make room in both lanes for up to `guesses`, from free blocks alone. Returns how many fit."""
@@ -139,7 +141,7 @@ class Residency:
             self.rank(request, request.remaining)
         kept = request.room if request.stepping else len(request.tokens) + len(request.proposal.tokens)
         for pool, lane in (self.target_pool, request.target), (self.draft_pool, request.draft):
-            if lane.computed // BLOCK_SIZE > lane.published and self.limits.prefix_cache:
+            if lane.computed // BLOCK_SIZE > lane.published and self.limits.prefix_cache and not request.lost_features:
                 pool.publish(lane, request.hashes())
             if (len(lane.blocks) - 1) * BLOCK_SIZE >= kept:
                 pool.shrink(lane, kept)
@@ -151,7 +153,7 @@ class Residency:
             self.running.remove(request)
         self.target_pool.release(request.target)
         self.draft_pool.release(request.draft)
-        request.proposal, request.drafted = Proposal(), False
+        request.proposal, request.drafted, request.lost_features = Proposal(), False, False
 
     def _may_scout(self, request: Request) -> bool:
         """A length head predicts only after the prompt. So prompts are read ahead, and then wait for a place."""

@@ -120,7 +120,7 @@ class GuidedScheduler(Scheduler):
                     item.sampling = request.submission.sampling
                     item.history = known if item.sampling.needs_history else None
         requests = [entry.request for entry in entries]
-        job = DraftJob([entry.item for entry in entries], typical_length=_STEP_GUESSES)
+        job = DraftJob([entry.item for entry in entries], typical_length=_STEP_GUESSES, may_defer=False)
         return self._send(Ticket(job, requests, entries), self._stepping)
 
     def _verify_items(self, ends: dict[Request, int], ready: list[Request]) -> dict[Request, VerifyItem]:

@@ -201,6 +201,11 @@ class Scheduler:
         if not item.picks:
             request.target.computed += len(item.segment.tokens)
             return None
+        if not (verdict.tokens or verdict.error):  # it was deferred, so the last token runs again
+            request.target.computed = len(request.tokens) - 1
+            request.draft.computed = min(request.draft.computed, request.target.computed)
+            request.proposal, request.drafted = Proposal(), False
+            return None
         length, stats, proposal = len(request.tokens), request.stats, request.proposal
         accepted = max(0, len(verdict.tokens) - 1)
         stats.rounds += stats.generated_tokens > 0

@@ -8,12 +8,17 @@ from rayspec.scheduling import tetris
 from rayspec.scheduling.acceptance import Acceptance, match_bin
 from rayspec.scheduling.costs import CostLearner, PassCost, read_cost, shapes_of
 from rayspec.scheduling.feedback import Feedback
+from rayspec.scheduling.lookup_probes import PROBE_GUESSES, LookupProbes
 from rayspec.scheduling.policies import POLICIES
-from rayspec.scheduling.policies.policy import Speculation
+from rayspec.scheduling.policies.policy import MAX_LENGTH, Speculation
 from rayspec.scheduling.request import Proposal, Request
 from rayspec.scheduling.rounds import Forecast, Rounds
 
+OFF_REASONS = ("disabled", "drafter_down", "cost", "acceptance", "no_match")
+
 _REPLAN_JOBS = 4
+_FAIR_ACCEPTANCE = 0.5  # if guesses this good are not worth making, their cost is the reason
+_SURPRISE = 0.8  # of its predicted time, a probe that takes less is followed by another soon
 _STAYING = 0.07  # a change of mode empties the pipeline, or lets the drafter fall behind
 _PRICING_GAIN = 0.15  # of guessing only where it pays, over a constant length; found with the simulator
 _STRONG_MATCH = 0.8  # under a fixed policy, the acceptance at which a match is used before the draft model
@@ -49,6 +54,22 @@ class Speculator:
         self._plan: Plan | None = None
         self._feedback = Feedback()
         self._jobs_since_plan = 0
+        self._probes = LookupProbes()
+        self._probing = False  # the verification in flight holds a probe, and no prompt
+        self._lookup_off: str | None = None  # why lookup gave nothing in the last round
+
+    @property
+    def off_reason(self) -> str | None:
+        """Why nothing is being drafted, as one of `OFF_REASONS`. None if something is."""
+        if not (self.policy.longest and (self._draft or self.settings.lookup)):
+            return "disabled"
+        if self._draft and not self.drafter_up:
+            return "drafter_down"
+        if self._plan is None or self._plan.forecast.length or (self.settings.lookup and not self._lookup_off):
+            return None
+        if self._draft:
+            return "cost" if self.acceptance.mean >= _FAIR_ACCEPTANCE else "acceptance"
+        return self._lookup_off
 
     def plan(self, decoding: list[Request]) -> Plan:
         count, plan = max(1, len(decoding)), self._plan
@@ -87,36 +108,57 @@ class Speculator:
 
     def look_up(self, requests: list[Request], plan: Plan) -> list[Proposal | None]:
         """For each request, a proposal from its own tokens, if that is better than asking the draft model."""
+        if not (self.settings.lookup and requests):
+            return [None] * len(requests)
+        proposals = self._worthwhile_matches(requests, plan)
+        self._probes.note_round(drafted=any(proposals) or plan.forecast.length > 0)
+        for index, request in enumerate(requests) if self._probes.due else ():
+            if probe := self._match(request, PROBE_GUESSES):
+                probe.probe, proposals[index] = True, probe
+                self._probes.note_probe()
+                self.acceptance.doubt_matches()
+                break
+        return proposals
+
+    def _match(self, request: Request, guesses: int) -> Proposal | None:
+        most = min(guesses, self.policy.limit(request), request.output_left - 1)
+        tokens, matched = request.ngrams.propose(request.tokens, most)
+        return Proposal(tokens, [match_bin(matched + position) for position in range(len(tokens))]) if tokens else None
+
+    def _worthwhile_matches(self, requests: list[Request], plan: Plan) -> list[Proposal | None]:
         rounds, forecast, acceptance = plan.rounds, plan.forecast, self.acceptance
         price = self._row_price(plan, forecast.batch * (1 + forecast.length)) if self.policy.priced else 0.0
-        if not self.settings.lookup or price > acceptance.chances[-1]:
+        refusal = "cost" if price >= _FAIR_ACCEPTANCE else "acceptance"
+        if price > acceptance.chances[-1]:
+            self._lookup_off = refusal
             return [None] * len(requests)
+        self._lookup_off = "no_match"
         model = sum(acceptance.mean**position - price for position in range(1, forecast.length + 1))
         model -= (
             forecast.rate * forecast.draft_weight * rounds.drafting(forecast.batch, forecast.length) / forecast.batch
         )
         proposals: list[Proposal | None] = []
         for request in requests:
-            tokens, matched = request.ngrams.propose(
-                request.tokens, min(self.policy.limit(request), request.output_left - 1)
-            )
-            if not tokens:
+            if not (match := self._match(request, MAX_LENGTH)):
                 proposals.append(None)
                 continue
-            bins = [match_bin(matched + position) for position in range(len(tokens))]
+            tokens, bins, self._lookup_off = match.tokens, match.bins, refusal
             chances = [chance for chance in acceptance.survivals(bins) if chance > price]
             if self.policy.priced:
                 better = sum(chances) - price * len(chances) > max(0.0, model)
             else:
                 better = bool(chances) and (not rounds.draft or chances[0] >= _STRONG_MATCH)
             proposals.append(Proposal(tokens[: len(chances)], bins[: len(chances)]) if better else None)
+        if any(proposals):
+            self._lookup_off = None
         return proposals
 
     def trim(self, requests: list[Request], other_rows: int, plan: Plan) -> None:
         """Cut these requests' proposals down to the guesses that are worth a row of the next verification."""
         proposals = [each.proposal for each in requests if each.proposal.tokens]
-        probing = not plan.forecast.length and any(each.from_model for each in proposals)
+        probing = not plan.forecast.length and any(each.from_model or each.probe for each in proposals)
         priced = self.policy.priced and not probing
+        self._probing = probing and not other_rows
         if proposals and (priced or self.settings.token_budget is not None):
             rows = other_rows + len(requests)
             survivals = [self.acceptance.survivals(each.bins[: len(each.tokens)]) for each in proposals]
@@ -137,6 +179,12 @@ class Speculator:
     def observe_verdict(self, request: Request, tokens: list[int]) -> None:
         proposal, accepted = request.proposal, len(tokens) - 1
         self.acceptance.observe(proposal.bins, len(proposal.tokens), accepted)
+        if (
+            proposal.probe
+            and accepted == len(proposal.tokens)
+            and self.acceptance.chances[proposal.bins[0]] < _FAIR_ACCEPTANCE
+        ):
+            self._probes.note_surprise()
         if proposal.tokens:
             self.policy.observe(request, accepted)
         if accepted < min(len(proposal.tokens), len(proposal.runners_up)):
@@ -150,6 +198,8 @@ class Speculator:
             decoding = last.picks == len(last.segment.tokens) and not last.labels
             tokens = sum(len(verdict.tokens) for verdict in reply.verdicts) if decoding else None
             self._feedback.observe(self._plan.forecast, tokens, now)
+            if self._probing and decoding:
+                self._observe_probe(job, reply)
         if learner := self._draft if isinstance(job, DraftJob) else self._target:
             learner.observe(shapes_of(job, reply), reply.seconds)
             if sent is not None:
@@ -158,6 +208,12 @@ class Speculator:
     def observe_other_work(self) -> None:
         """This round's time includes a job that no forecast covers."""
         self._feedback.skip_round()
+
+    def _observe_probe(self, job: VerifyJob, reply: VerifyReply) -> None:
+        (shape,), self._probing = shapes_of(job, reply), False
+        if reply.seconds < _SURPRISE * self._target.cost.job_seconds([shape]):
+            self._probes.note_surprise()
+            self._target.observe_probe(shape, sum(item.picks - 1 for item in job.items), reply.seconds)
 
     def _row_price(self, plan: Plan, rows: float) -> float:
         return plan.forecast.rate * plan.forecast.verify_weight * self._target.cost.row_slope(rows)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -45,7 +46,7 @@ class _Server:
     ) -> None:
         with contextlib.ExitStack() as undo:
             if isinstance(source, Config):
-                source = await asyncio.to_thread(launch, source, None, False, undo)
+                source = await asyncio.to_thread(launch, source, None, True, undo)
             elif isinstance(source, str):
                 source = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
             connection = Connection(source)
@@ -53,6 +54,7 @@ class _Server:
             self._gate = Gate(key, source.capacity + max_queued)
             self._routes = build_routes(connection, names, self._gate)
             self._undo = undo.pop_all()
+        gc.freeze()  # or a large body would make each full collection walk all that was imported
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._routes

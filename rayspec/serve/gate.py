@@ -1,5 +1,6 @@
 """Who gets in: the API key, the size of a body, and the bounded queue."""
 
+import asyncio
 import contextlib
 import hashlib
 import hmac
@@ -12,6 +13,7 @@ from rayspec.api.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
 _DISCARDED_BYTES = 4 * MAX_BODY_BYTES
+_READ_SECONDS = 300
 
 
 def digest(key: str) -> bytes:
@@ -23,7 +25,7 @@ class Gate:
     def __init__(self, key: bytes | None, max_sequences: int) -> None:
         local_key = os.environ.get("RAYSPEC_API_KEY")  # a cluster may give the secret to its nodes alone
         self._key = key or (digest(local_key) if local_key else None)
-        self._max_sequences = max_sequences
+        self.max_sequences = max_sequences
         self._sequences = 0
         self.closed = False
 
@@ -37,6 +39,13 @@ class Gate:
             raise ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
 
     async def read(self, request: Request) -> bytes:
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                return await self._read(request)
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive in {_READ_SECONDS} s. Send it again.") from None
+
+    async def _read(self, request: Request) -> bytes:
         """A body that is too large is read on, up to a point: a client that is still sending would miss the answer."""
         declared, body, size = request.headers.get("content-length", ""), bytearray(), 0
         if declared.isdigit() and int(declared) > _DISCARDED_BYTES:
@@ -58,7 +67,7 @@ class Gate:
 
     def require_room(self) -> None:
         self.require_open()
-        if self._sequences >= self._max_sequences:
+        if self._sequences >= self.max_sequences:
             raise ApiError(429, "The server's queue is full. Try again shortly, or raise --max-queued.", "queue_full")
 
     @contextlib.contextmanager

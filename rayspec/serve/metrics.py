@@ -14,6 +14,7 @@ from rayspec.actors.status import Status
 from rayspec.errors import RayspecError
 from rayspec.outputs import Output
 from rayspec.protocol import Stats
+from rayspec.scheduling.speculator import OFF_REASONS
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
@@ -111,6 +112,12 @@ class Metrics:
         for state in "starting", "up", "degraded", "recovering":
             states.add_metric([self._model, state], sum(each.state == state for each in status.replicas))
         yield states
+        off = GaugeMetricFamily(
+            "rayspec:drafting_off", "Replicas that draft nothing, by reason.", labels=["model_name", "reason"]
+        )
+        for reason in OFF_REASONS:
+            off.add_metric([self._model, reason], status.drafting_off.count(reason))
+        yield off
         name = "rayspec:spec_decode_num_accepted_tokens_per_pos"
         by_position = CounterMetricFamily(
             name, "Accepted guesses by place in a draft.", labels=["model_name", "position"]

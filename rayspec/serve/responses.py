@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from starlette.responses import Response
@@ -15,6 +15,7 @@ from rayspec.errors import RayspecError
 from rayspec.outputs import Output
 
 _KEEP_ALIVE_SECONDS = 15
+_PART_ITEMS = 512
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -22,9 +23,13 @@ _STREAM_HEADERS = [
 ]
 
 
+class _Encoded(str):
+    """JSON text. Millions of logprobs kept as objects would make each garbage collection a pause."""
+
+
 def json_response(body: Any, status: int = 200) -> Response:
     headers = {"retry-after": "1"} if status in (429, 503) else {"www-authenticate": "Bearer"} if status == 401 else {}
-    return Response(_encode(body), status, headers, "application/json")
+    return Response(_encode_in_parts(body).encode(), status, headers, "application/json")
 
 
 def error_response(error: RayspecError) -> Response:
@@ -43,7 +48,7 @@ class CallResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Serve cancels a handler whose client has gone, but has lost that signal in races. So listen as well.
-        tasks = [asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(_hang_up(receive))]
+        tasks = [asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(hang_up(receive))]
         if self._call.request.stream:
             tasks.append(asyncio.create_task(self._keep_alive(send)))
         try:
@@ -57,17 +62,27 @@ class CallResponse(Response):
         try:
             async with contextlib.aclosing(self._pieces) as pieces:
                 if not self._call.request.stream:
-                    body = await asyncio.to_thread(self._call.response, [each async for each in pieces])
-                    await json_response(body)(scope, receive, send)
+                    whole = [each async for each in pieces]
+                    response = await asyncio.to_thread(self._whole_response, whole)
+                    await response(scope, receive, send)
                     return
                 async for index, piece in pieces:
-                    await self._send(send, b"".join(map(_event, self._call.chunks(index, piece))))
+                    if piece.prompt_logprobs:  # as large as the prompt, so it is written off the event loop
+                        await self._send(send, await asyncio.to_thread(self._events, index, piece, _encode_in_parts))
+                    else:
+                        await self._send(send, self._events(index, piece, _encode))
         except RayspecError as error:
             if not self._started:
                 await error_response(error)(scope, receive, send)
                 return
-            await self._send(send, _event(ApiError.of(error).body()))
+            await self._send(send, _event(_encode(ApiError.of(error).body())))
         await self._send(send, b"data: [DONE]\n\n", last=True)
+
+    def _whole_response(self, pieces: list[tuple[int, Output]]) -> Response:
+        return json_response(self._call.response(pieces, lambda choice: _Encoded(_encode_in_parts(choice))))
+
+    def _events(self, index: int, piece: Output, encode: Callable[[Any], str]) -> bytes:
+        return b"".join(_event(encode(chunk)) for chunk in self._call.chunks(index, piece))
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
@@ -82,15 +97,30 @@ class CallResponse(Response):
             await send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-async def _hang_up(receive: Receive) -> None:
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-def _event(body: Any) -> bytes:
-    return b"data: " + _encode(body) + b"\n\n"
+def _event(data: str) -> bytes:
+    return f"data: {data}\n\n".encode()
 
 
-def _encode(body: Any) -> bytes:
+def _encode(body: Any) -> str:
     """ASCII only: some clients take U+2028 for the end of a line."""
-    return json.dumps(body, separators=(",", ":")).encode()
+    return json.dumps(body, separators=(",", ":"))
+
+
+def _encode_in_parts(value: Any, key: str = "") -> str:
+    """The same as `_encode`, in many short calls. One long call would hold Python's global lock, and every stream."""
+    if isinstance(value, _Encoded):
+        return value
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_encode(name)}:{_encode_in_parts(each, name)}" for name, each in value.items()) + "}"
+    if key == "choices":
+        return "[" + ",".join(map(_encode_in_parts, value)) + "]"
+    if isinstance(value, list):
+        return (
+            "[" + ",".join(_encode(value[n : n + _PART_ITEMS])[1:-1] for n in range(0, len(value), _PART_ITEMS)) + "]"
+        )
+    return _encode(value)

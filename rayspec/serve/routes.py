@@ -1,10 +1,8 @@
 """The HTTP routes."""
 
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -15,13 +13,15 @@ from starlette.routing import Route
 
 from rayspec.api.call import Call
 from rayspec.api.errors import ApiError
-from rayspec.api.requests import parse_json
+from rayspec.api.limits import MAX_CHOICES
 from rayspec.api.service import Json, Service
 from rayspec.connection import Connection
 from rayspec.errors import RayspecError
+from rayspec.grammar import load_token_table
 from rayspec.outputs import Output
 from rayspec.serve.gate import Gate
 from rayspec.serve.metrics import Metrics
+from rayspec.serve.preparation import Preparer
 from rayspec.serve.responses import CallResponse, error_response, json_response
 from rayspec.version import __version__
 
@@ -30,6 +30,7 @@ _Endpoint = Callable[[Request], Awaitable[Response]]
 
 def build_routes(connection: Connection, served_names: list[str], gate: Gate) -> Starlette:
     service = Service(connection.launched, served_names)
+    load_token_table(connection.encoder.vocabulary)
     server = _Endpoints(connection, service, gate)
     routes = [
         *(Route(path, server.generation(prepare), methods=["POST"]) for path, prepare in service.routes.items()),
@@ -49,13 +50,16 @@ class _Endpoints:
         self._connection = connection
         self._service = service
         self._gate = gate
+        self._preparer = Preparer(gate)
         self._metrics = Metrics(service.names[0])
+        # Of one call's sequences, this many are in the engine at a time: enough to keep it full.
+        self._window = max(MAX_CHOICES, 2 * connection.launched.capacity)
 
     def generation(self, prepare: Callable[[Json], Call]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
             self._gate.authenticate(request)
             self._gate.require_room()  # before the work of tokenizing
-            call = await self._prepared(request, prepare)
+            call = await self._preparer.run(request, prepare)
             return CallResponse(call, self._run(call))
 
         return endpoint
@@ -63,7 +67,7 @@ class _Endpoints:
     def lookup(self, answer: Callable[[Json], Json]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
             self._gate.authenticate(request)
-            return json_response(await self._prepared(request, answer))
+            return await self._preparer.run(request, lambda body: json_response(answer(body)))
 
         return endpoint
 
@@ -85,14 +89,10 @@ class _Endpoints:
             status = await self._connection.status()
         return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
 
-    async def _prepared(self, request: Request, prepare: Callable[[Json], Any]) -> Any:
-        """Tokenizing and compiling a schema run on a thread, so that they hold up no stream."""
-        data = await self._gate.read(request)
-        return await asyncio.to_thread(lambda: prepare(parse_json(data)))
-
     async def _run(self, call: Call) -> AsyncGenerator[tuple[int, Output], None]:
-        with self._gate.holding(len(call.submissions)), self._metrics.watching(len(call.submissions)) as observe:
-            async with contextlib.aclosing(self._connection.apieces(call.submissions)) as pieces:
+        count = len(call.submissions)
+        with self._gate.holding(min(count, self._window)), self._metrics.watching(count) as observe:
+            async with contextlib.aclosing(self._connection.apieces(call.submissions, self._window)) as pieces:
                 async for index, piece in pieces:
                     observe(index, piece)
                     yield index, piece
@@ -103,5 +103,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
         advice = "The routes for generation are POST /v1/chat/completions and POST /v1/completions."
         error = ApiError(error.status_code, f"{request.method} {request.url.path:.200}: {error.detail}. {advice}")
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(400, "The connection closed before the body was whole.")
+        error = ApiError(400, "The connection closed before the answer.")
     return error_response(error if isinstance(error, RayspecError) else ApiError(500, f"The server failed: {error!r}"))

@@ -47,8 +47,9 @@ def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
 
     if config.draft_model == "ngram":
         raise ConfigError("Lookup depends on the text, so it cannot be simulated. Name a --draft model, or none.")
-    device, target = _data_sheet(gpu), describe(config.target_model, config.target.dtype).spec
-    models = Models(target, describe(config.draft_model).spec if config.has_draft_model else None, target.vocab_size)
+    device, target = _data_sheet(gpu), describe(config.target_model, config.target.dtype, config.target.revision).spec
+    draft = describe(config.draft_model, revision=config.draft.revision).spec if config.has_draft_model else None
+    models = Models(target, draft, target.vocab_size)
     topology = plan_topology(config, models, [Node(1024, 1024)], embedded=False)
     tenants = [
         (Memory(f"{gpu} {rank}", int(device.memory)), topology.target, rank) for rank in range(topology.target.ranks)

@@ -36,6 +36,7 @@ def collect(
         return
     with contextlib.ExitStack() as undo:
         connection = Connection.to_new_engine(config, address, undo)
+        recipe.require_fingerprint(connection.launched.fingerprint)
         done = len(prompts) - sum(map(len, missing.values()))
         bar = undo.enter_context(progress_bar("Answering", len(prompts), done, "prompt"))
         for first, indices in missing.items():

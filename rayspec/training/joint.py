@@ -17,6 +17,7 @@ from rayspec.models.eagle_config import default_taps
 from rayspec.models.length_file import FILES
 from rayspec.models.length_head import LengthHead, length_loss
 from rayspec.models.spec import ModelSpec
+from rayspec.models.weights import embedding_names
 from rayspec.progress import progress_bar
 from rayspec.training.examples import Example, read_shards
 from rayspec.training.network import EagleNetwork, head_spec
@@ -63,8 +64,11 @@ def train_jointly(recipe: Recipe, target: ModelSpec, device: torch.device, ranks
 
 def build_network(recipe: Recipe, target: ModelSpec, examples: list[Example]) -> EagleNetwork:
     checkpoint, shape = Checkpoint.of(target), (target.vocab_size, target.hidden_size)
-    embedding = checkpoint.read("model.embed_tokens.weight", shape).clone()
-    head = embedding if target.tied_embeddings else checkpoint.read("lm_head.weight", shape)
+    embedding_name, head_name = embedding_names(checkpoint, target)
+    embedding, head = (
+        checkpoint.read(f"{embedding_name}.weight", shape).clone(),
+        checkpoint.read(f"{head_name}.weight", shape),
+    )
     counts = Counter(token for each in examples for token in each.tokens[each.prompt_length :])
     ids = torch.tensor(sorted(token for token, _ in counts.most_common(recipe.draft_vocab)))
     taps = torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:64]]).float()

@@ -29,6 +29,15 @@ class Recipe:
     def states(self) -> Path:
         return self.output / "states"
 
+    def require_fingerprint(self, fingerprint: str) -> None:
+        """Keep the engine's fingerprint beside the states, so that no run goes on with another target's answers."""
+        path = self.states / "fingerprint.txt"
+        if path.is_file() and any(self.states.glob("*.safetensors")) and path.read_text() != fingerprint:
+            raise ConfigError(
+                f"{self.output} holds the answers of a target with other weights or settings. Choose another folder."
+            )
+        path.write_text(fingerprint)
+
     def claim(self, prompts: list[Labelled], draft: str | None) -> None:
         """Start the folder, or check that it holds this same run."""
         require_lasting(self.output)

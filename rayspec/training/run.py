@@ -37,8 +37,9 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
             f"Training needs at least {_LEAST_PROMPTS} prompts, and has {len(prompts)}. Thousands do better."
         )
     config = build_config(settings, {"draft": {"placement": "colocated"}})
-    target, head = describe(config.target_model).spec, config.draft_model if recipe.fit == "length" else None
-    if head and not (config.has_draft_model and describe_head(head, target)):
+    target = describe(config.target_model, revision=config.target.revision).spec
+    head = config.draft_model if recipe.fit == "length" else None
+    if head and not (config.has_draft_model and describe_head(head, target, config.draft.revision)):
         raise ConfigError("--fit length reads an EAGLE-3 head's state. Name the head with --draft, or use --fit probe.")
     if target.fallback and recipe.fit == "joint":
         raise ModelError(f"{target.source} runs through transformers, which gives a head no features. Use --fit probe.")
@@ -82,7 +83,8 @@ def _try_head(
     """In a real engine: the tokens a round, and then the head's states."""
     speculation = {"policy": "constant", "length": _GUESSES, "overlap": "none", "lookup": False}
     config = build_config(
-        settings, {"draft": {"model": recipe.output, "placement": "colocated"}, "speculation": speculation}
+        settings,
+        {"draft": {"model": recipe.output, "revision": None, "placement": "colocated"}, "speculation": speculation},
     )
     with contextlib.ExitStack() as undo:
         connection = Connection.to_new_engine(config, address, undo)

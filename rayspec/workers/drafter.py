@@ -23,7 +23,7 @@ _GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)
 class Drafter:
     def __init__(self, model: PagedModel, sampler: Sampler) -> None:
         self.model = model
-        self._sampler = sampler
+        self.sampler = sampler
 
     def draft(self, job: DraftJob) -> DraftReply:
         stopwatch = Stopwatch(self.model.kernels)
@@ -65,7 +65,9 @@ class Drafter:
             if job.rule.max_entropy < math.inf:
                 kernels.summarise_into(logits, summaries[step, 0])
             if steps == 1:
-                self._sampler.adjust(logits, [Slot(run.sampling, run.position, run.history()) for run in runs])
+                self.sampler.adjust(
+                    logits, [Slot(run.sampling, run.position, run.history()) for run in runs], job.may_defer
+                )
             kernels.pick_into(logits, draws[step * count : (step + 1) * count], picks[step, 0])
             kernels.summarise_into(logits, summaries[step, 1])
             if greedy is not None:
@@ -80,8 +82,8 @@ class Drafter:
     def _begin(self, job: DraftJob, drafts: list[Draft]) -> tuple[list[Run], Tensor]:
         """Run the items' segments. Returns the runs that want guesses, and the last hidden state of each."""
         self.model.copy_blocks(job.copies)
-        runs, rows = runs_of(job.items, drafts, [item.segment for item in job.items])
-        return runs, self.model.forward([item.segment for item in job.items])[rows]
+        runs, indices = runs_of(job.items, drafts)
+        return runs, self.model.last_states([item.segment for item in job.items])[indices]
 
     def _segment(self, run: Run) -> Segment:
         return run.segment()
@@ -99,12 +101,11 @@ class Drafter:
         return logits
 
 
-def runs_of(items: list[DraftItem], drafts: list[Draft], segments: list[Segment]) -> tuple[list[Run], list[int]]:
-    """The runs that want guesses, and each one's last row in a pass over the segments."""
-    ends = itertools.accumulate(len(segment.tokens) for segment in segments)
+def runs_of(items: list[DraftItem], drafts: list[Draft]) -> tuple[list[Run], list[int]]:
+    """The runs that want guesses, and each one's index among the items."""
     runs = {
-        end - 1: Run(item, item.sampling, draft)
-        for item, draft, end in zip(items, drafts, ends, strict=True)
+        index: Run(item, item.sampling, draft)
+        for index, (item, draft) in enumerate(zip(items, drafts, strict=True))
         if item.guesses and item.sampling
     }
     return list(runs.values()), list(runs)

@@ -1,5 +1,7 @@
 """Drafts with an EAGLE-3 head."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -42,8 +44,9 @@ class EagleDrafter(Drafter):
         return self.model.run(prepared)[: len(slots)]
 
     def _begin(self, job: DraftJob, drafts: list[Draft]) -> tuple[list[Run], Tensor]:
-        runs, rows = runs_of(job.items, drafts, [item.segment for item in job.items])
-        hidden = self.states(job.items)[rows]
+        runs, indices = runs_of(job.items, drafts)
+        ends = list(itertools.accumulate(len(item.segment.tokens) for item in job.items))
+        hidden = self.states(job.items)[[ends[index] - 1 for index in indices]]
         if self._length_head and runs:
             generated = [run.position - run.sampling.prompt_length for run in runs]
             for run, remaining in zip(runs, self._length_head.predict(hidden, generated), strict=True):

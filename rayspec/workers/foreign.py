@@ -55,9 +55,9 @@ class ForeignDrafter(Drafter):
                 runs.append(Run(item, item.sampling, draft))
                 needs.append(need)
                 free -= blocks_for(need.room)
-        segments = self._cache.place(needs)
-        self._places = {need.sequence: segment for need, segment in zip(needs, segments, strict=True)}
-        return runs, self.model.last_states(segments) if runs else torch.empty(0)
+        with self._cache.placed(needs) as segments:
+            self._places = {need.sequence: segment for need, segment in zip(needs, segments, strict=True)}
+            return runs, self.model.last_states(segments) if runs else torch.empty(0)
 
     def _segment(self, run: Run) -> Segment:
         place, guesses = self._places[run.item.sequence], run.draft.tokens

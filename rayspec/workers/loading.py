@@ -1,5 +1,7 @@
 """Builds kernels and models from a plan."""
 
+from importlib.metadata import version
+
 import torch
 
 from rayspec.kernels.interface import Kernels
@@ -31,6 +33,20 @@ def kernels_for(plan: ModelPlan, rank: int) -> tuple[Kernels, list[str]]:
     heads = len(shard.heads), len(shard.kv_heads), spec.head_size
     trial = Trial(getattr(torch, spec.dtype), storages, *heads, context=2200, experts=spec.experts is not None)
     return gpu_kernels(torch.device("cuda", 0), trial, plan.cublas)
+
+
+def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
+    """All that decides the last bits of a model's logits besides its weights. `kernels` is their name.
+
+    The native kernels give the same bits on any CPU and with any libraries. Nothing else is known to.
+    """
+    parts = [f"{kernels} kernels", f"{plan.ranks} rank(s)", "float32 activations"]
+    parts += ["int8 weights"] * plan.int8 + ["cuBLAS"] * plan.cublas
+    libraries = ["transformers"] * plan.spec.fallback + ["triton"] * kernels.startswith("triton")
+    if libraries or kernels != "native":
+        device = torch.cuda.get_device_name(0) if plan.device == "cuda" else torch.backends.cpu.get_cpu_capability()
+        parts += [device, *(f"{name} {version(name)}" for name in ("torch", *libraries))]
+    return ", ".join(parts)
 
 
 def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, rank: int = 0) -> PagedModel:

@@ -28,8 +28,11 @@ class ModelPlan:
         return shards(self.spec, self.ranks, self.vocab_size)
 
     def weight_bytes(self) -> int:
-        """Of one rank, about."""
+        """An estimate of the memory that one rank's weights take."""
         spec, element = self.spec, 1 if self.int8 else self.spec.element_bytes
+        if spec.fallback:  # all but its linear layers are held in float32
+            linear, other = spec.fallback_parameters
+            return linear * element + other * 4
         layer_element = _INT4_BYTES if spec.quantization else element
         return int(spec.layer_parameters() * layer_element + spec.embedding_parameters * element) // self.ranks
 

@@ -1,16 +1,21 @@
 """Turns logits into tokens, in the same way for the drafter and the target."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from rayspec.errors import RequestError
 from rayspec.kernels.interface import Draw, Kernels
 from rayspec.kernels.noise import noise_key
 from rayspec.protocol import Logprob, Sampling, Vocabulary
-from rayspec.workers.constraints import Constraints
+from rayspec.workers.constraints import Grammar
+from rayspec.workers.rules import CompiledRules, RuleCache
+
+_MASK_SECONDS = 0.25  # of CPU time, for all the grammars' masks of one step; a usual mask takes under a millisecond
 
 
 @dataclass(slots=True)
@@ -20,33 +25,63 @@ class Slot:
     sampling: Sampling
     position: int
     history: list[int] | None  # every earlier token, guesses included, if the sampling needs them
+    problem: str | None = None  # why its grammar allowed no token
+    deferred: bool = False  # there was no time for its grammar's mask, so it must be filled in a later step
 
 
 class Sampler:
     def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
         self._kernels = kernels
-        self._constraints = Constraints(vocabulary)
+        self.rules = RuleCache(vocabulary)
 
-    def pick(self, logits: Tensor, slots: Sequence[Slot]) -> list[int]:
+    def pick(self, logits: Tensor, slots: Sequence[Slot], may_defer: bool = False) -> list[int]:
         """Each row's token, or -1 where none is allowed. Leaves the noisy scores in `logits`."""
-        self.adjust(logits, slots)
+        self.adjust(logits, slots, may_defer)
         return self._kernels.pick(logits, [draw_at(slot.sampling, slot.position) for slot in slots])
 
-    def adjust(self, logits: Tensor, slots: Sequence[Slot]) -> None:
-        """Apply what needs the host: bias, penalties and masks."""
-        for index, slot in enumerate(slots):
-            sampling, history = slot.sampling, slot.history or []
-            if sampling.logit_bias:
-                _add_bias(logits[index], sampling.logit_bias)
-            if sampling.penalised:
-                _penalise(logits[index], sampling, history)
-            if banned := _banned(slot):
-                logits[index, [token for token in banned if token < logits.shape[1]]] = -math.inf
-            if sampling.allowed_token_ids:
-                _keep_only(logits[index], sampling.allowed_token_ids)
-            if sampling.grammar:
-                forbidden = self._constraints.forbidden(sampling, history, logits.shape[1])
-                logits[index].masked_fill_(forbidden.to(logits.device), -math.inf)
+    def adjust(self, logits: Tensor, slots: Sequence[Slot], may_defer: bool = False) -> None:
+        """Apply what needs the host: bias, penalties and masks.
+
+        With `may_defer`, the masks have a time budget, and the quickest grammars go first. Rows that are left over
+        allow no token. So a slow grammar slows its own requests, and changes no answer.
+        """
+        rows = [
+            (logits[index], slot, slot.sampling.rules and self.rules.get(slot.sampling.rules))
+            for index, slot in enumerate(slots)
+            if slot.sampling.needs_host
+        ]
+        rows.sort(key=lambda each: each[2].grammar.mean_seconds if each[2] and each[2].grammar else 0.0)
+        spent = 0.0
+        for row, slot, rules in rows:
+            if may_defer and rules and rules.grammar and spent > _MASK_SECONDS:
+                slot.deferred = True
+                row.fill_(-math.inf)
+                continue
+            began = time.thread_time()
+            if rules and len(rules.biased):
+                _add_bias(row, rules)
+            if slot.sampling.penalised:
+                _penalise(row, slot.sampling, slot.history or [])
+            for _, forbid in _masks(rules, slot) if rules else ():
+                forbid(row)
+            if rules and rules.grammar:
+                rules.grammar.note_seconds(seconds := time.thread_time() - began)
+                spent += seconds
+
+    def dead_end(self, slot: Slot, width: int) -> str | None:
+        """Why the request's settings allow no token in this slot. None if they allow one."""
+        if slot.problem or not slot.sampling.rules:
+            return slot.problem
+        row, applied = torch.zeros(width), []
+        for name, forbid in _masks(self.rules.get(slot.sampling.rules), slot):
+            before = int(row.isfinite().sum())
+            forbid(row)
+            applied += [name] * (int(row.isfinite().sum()) < before)
+            if not row.isfinite().any():
+                generated = slot.position - slot.sampling.prompt_length
+                left = f" that is left by {' and '.join(applied[:-1])}" if applied[:-1] else ""
+                return f"{name}: after {generated} tokens of the answer, it forbids every token{left}. Loosen it."
+        return None
 
     def logprob(self, logits: Tensor, token: int, top: int) -> Logprob:
         """From one row of raw logits."""
@@ -66,25 +101,47 @@ def draw_at(sampling: Sampling, position: int) -> Draw:
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, log_min_p, key)
 
 
-def _banned(slot: Slot) -> list[int]:
-    """The end tokens before `min_tokens`, and the tokens that would complete a bad word."""
+def _masks(rules: CompiledRules, slot: Slot) -> Iterator[tuple[str, Callable[[Tensor], object]]]:
+    """Each setting that forbids tokens in this slot, by name, with a function that applies it to a row of logits."""
     sampling = slot.sampling
-    early = slot.position - sampling.prompt_length < sampling.min_tokens
-    output = slot.history[sampling.prompt_length :] if slot.history and sampling.bad_words else []
-    endings = [word[-1] for word in sampling.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
-    return endings + sampling.stop_token_ids * early
+    if len(rules.allowed):
+        yield "allowed_token_ids", lambda row: _keep_only(row, rules.allowed)
+    if grammar := rules.grammar:
+        yield "structured_outputs", lambda row: _follow(row, grammar, slot)
+    if endings := rules.bad_endings((slot.history or [])[sampling.prompt_length :]):
+        yield "bad_words", lambda row: _forbid(row, torch.tensor(endings))
+    if slot.position - sampling.prompt_length < sampling.min_tokens:
+        yield "min_tokens", lambda row: _hold_back(row, rules)
+
+
+def _follow(row: Tensor, grammar: Grammar, slot: Slot) -> None:
+    try:
+        row.masked_fill_(grammar.forbidden(slot.sampling, slot.history or [], len(row)).to(row.device), -math.inf)
+    except RequestError as error:
+        slot.problem = str(error)
+        row.fill_(-math.inf)
+
+
+def _hold_back(row: Tensor, rules: CompiledRules) -> None:
+    """Forbid the stop tokens, unless a grammar has left nothing else: a complete structure outranks `min_tokens`."""
+    rest = _forbid(row.clone(), rules.held_back)
+    row.copy_(torch.where(rest.max() > -math.inf, rest, row) if rules.grammar else rest)
 
 
 # A drafter's vocabulary can be the smaller one, so these pass over ids beyond the row.
 
 
-def _add_bias(row: Tensor, bias: dict[int, float]) -> None:
-    tokens = [token for token in bias if token < len(row)]
-    row[tokens] += row.new_tensor([bias[token] for token in tokens])
+def _add_bias(row: Tensor, rules: CompiledRules) -> None:
+    known = rules.biased < len(row)
+    row[rules.biased[known].to(row.device)] += rules.biases[known].to(row.device)
 
 
-def _keep_only(row: Tensor, allowed: list[int]) -> None:
-    tokens = [token for token in allowed if token < len(row)]
+def _forbid(row: Tensor, tokens: Tensor) -> Tensor:
+    return row.index_fill_(0, tokens[tokens < len(row)].to(row.device), -math.inf)
+
+
+def _keep_only(row: Tensor, allowed: Tensor) -> None:
+    tokens = allowed[allowed < len(row)].to(row.device)
     kept = row[tokens]
     row.fill_(-math.inf)[tokens] = kept
 

@@ -15,10 +15,7 @@ from rayspec.workers.sampling import Sampler, Slot
 from rayspec.workers.stopwatch import Stopwatch
 
 _LOGIT_ROWS = 192  # held at one time; a row of a large vocabulary is over half a megabyte
-_NO_TOKEN = (
-    "No token can be picked: the settings forbid them all, the grammar is too complex, "
-    "or the model's logits are not finite."
-)
+_NOT_FINITE = "The model's logits are not finite. Check the checkpoint, or try another target.dtype."
 
 
 @dataclass(slots=True)
@@ -37,9 +34,10 @@ class Verifier:
         self, decoder: PagedModel, sampler: Sampler, projector: Projector | None = None, probe: LengthHead | None = None
     ) -> None:
         self.decoder = decoder
-        self._sampler = sampler
+        self.sampler = sampler
         self._projector = projector
         self._probe = probe
+        self._width = 0  # of the logits
 
     def verify(self, job: VerifyJob) -> VerifyReply:
         """The verdicts are filled in on rank 0 only."""
@@ -52,9 +50,11 @@ class Verifier:
             some = rows[first : first + _LOGIT_ROWS]
             logits = self.decoder.logits(hidden[[row.index for row in some]])
             if logits is not None:
-                self._read(logits, some)
+                self._read(logits, some, job.may_defer)
         for item, verdict in zip(job.items, verdicts, strict=True):
             _keep_agreed(item, verdict)
+            if verdict.tokens and verdict.tokens[-1] < 0:
+                self._drop_last(verdict, rows)
         if self._probe:
             _predict(self._probe, hidden, rows)
         features = self.features([item.segment for item in job.items])
@@ -69,19 +69,29 @@ class Verifier:
         values = self._projector.project(self.decoder.tapped(len(slots))).to(torch.bfloat16).cpu()
         return Features(slots, values.view(torch.uint8).numpy().tobytes())
 
-    def _read(self, logits: Tensor, rows: list[_Row]) -> None:
+    def _drop_last(self, verdict: Verdict, rows: list[_Row]) -> None:
+        """Drop the verdict's last pick, which found no token. That is an error unless its slot was deferred."""
+        last = len(verdict.tokens) - 1
+        del verdict.tokens[last:], verdict.logprobs[last:]
+        slot = [row.slot for row in rows if row.slot and row.verdict is verdict][last]
+        if not slot.deferred:
+            cause = self.sampler.dead_end(slot, self._width)
+            verdict.error, verdict.bad_request = cause or _NOT_FINITE, cause is not None
+
+    def _read(self, logits: Tensor, rows: list[_Row], may_defer: bool) -> None:
+        self._width = logits.shape[1]
         slots = [row.slot for row in rows if row.slot]
         raw = logits.clone() if any(slot.sampling.logprobs is not None for slot in slots) else logits
-        tokens = self._sampler.pick(logits[: len(slots)], slots) if slots else []
+        tokens = self.sampler.pick(logits[: len(slots)], slots, may_defer) if slots else []
         for index, row in enumerate(rows):
             sampling = row.item.sampling
             if row.label is not None:
-                scored = self._sampler.logprob(raw[index], row.label, sampling.prompt_logprobs or 0)
+                scored = self.sampler.logprob(raw[index], row.label, sampling.prompt_logprobs or 0)
                 row.verdict.label_logprobs.append(scored)
                 continue
             row.verdict.tokens.append(tokens[index])
             if sampling.logprobs is not None:
-                row.verdict.logprobs.append(self._sampler.logprob(raw[index], tokens[index], sampling.logprobs))
+                row.verdict.logprobs.append(self.sampler.logprob(raw[index], tokens[index], sampling.logprobs))
 
 
 def _predict(probe: LengthHead, hidden: Tensor, rows: list[_Row]) -> None:
@@ -125,6 +135,3 @@ def _keep_agreed(item: VerifyItem, verdict: Verdict) -> None:
             break
         accepted += 1
     del verdict.tokens[accepted + 1 :], verdict.logprobs[accepted + 1 :]
-    if verdict.tokens and verdict.tokens[-1] < 0:
-        del verdict.tokens[accepted:], verdict.logprobs[accepted:]
-        verdict.error = _NO_TOKEN

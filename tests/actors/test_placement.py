@@ -1,6 +1,7 @@
 import asyncio
 import os
 
+import pytest
 import ray
 
 from rayspec.actors.cluster import free_nodes
@@ -14,6 +15,7 @@ from tests.support.nodes import nodes
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 def test_four_ranks_share_a_node_and_the_drafter_takes_the_fifth_gpu():
     config = build_config(read_settings("actors/qwen3-32b-tp4.yaml"))
     models = Models(*(describe(f"examples/models/qwen3-{size}").spec for size in ("32b", "1.7b")), 151669)

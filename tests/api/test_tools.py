@@ -73,7 +73,7 @@ def rig(request, tmp_path_factory):
 def answers(rig, **body):
     request = ChatRequest.read({"messages": [{"role": "user", "content": "hi"}], "tools": TOOLS} | body)
     box = Toolbox(request, rig.encoder)
-    assert "weather" in rig.encoder.tokenizer.decode(box.prompt())
+    assert "weather" in box.prompt()
     options = {"structured_outputs": box.structure(request.response_format.required_schema()), "temperature": 3}
     params = [
         SamplingParams(seed=seed, skip_special_tokens=not box.needs_special_tokens(), max_tokens=300, **options)

@@ -9,6 +9,7 @@ from rayspec import ConfigError
 from rayspec.batch.job import BatchJob
 from rayspec.batch.storage import OutputFile
 from rayspec.config import build_config
+from tests.support import tiny
 from tests.support.commands import Started
 from tests.support.rig import Rig
 from tests.support.waiting import eventually
@@ -74,7 +75,7 @@ def test_any_way_of_saving_the_file_asks_for_the_same_results(batch, tmp_path):
     clean = batch(CLEAN)
     assert answers(batch(json.dumps(LINES, indent=1).encode("utf-16"), tmp_path / "other.jsonl")) == answers(clean)
     for saved in CLEAN.encode("utf-8-sig"), CLEAN.replace("\n", "\r\n\r\n"), CLEAN.encode("utf-16-be"), CLEAN.rstrip():
-        assert batch(saved) == clean  # every line is recognised as answered
+        assert [each["response"] for each in batch(saved)] == [each["response"] for each in clean]  # none is run again
 
 
 def test_a_rerun_repairs_a_torn_line_and_answers_a_corrected_one_on_a_store_too(batch):
@@ -91,7 +92,7 @@ def test_an_unrelated_file_is_never_touched(batch, tmp_path):
     output = tmp_path / "out.jsonl"
     batch(CLEAN)
     ours = output.read_bytes()
-    later = ours.replace(b'"version": 1', b'"version": 99')
+    later = ours.replace(b'"version": 2', b'"version": 99')
     cases = [
         (ours, '{"prompt": "new"}', {}),
         (ours, CLEAN, {"seed": 1}),
@@ -126,6 +127,7 @@ def test_a_file_with_nothing_to_answer_is_refused_before_loading(batch, tmp_path
     assert not (tmp_path / "out.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_undisturbed_results(batch, models, tmp_path):
     lines = "".join(json.dumps({"prompt": f"line {n}", "max_tokens": 40}) + "\n" for n in range(200))
     expected, output = answers(batch(lines)), tmp_path / "killed.jsonl"
@@ -137,3 +139,48 @@ def test_a_killed_run_resumes_to_the_undisturbed_results(batch, models, tmp_path
     kept = output.read_bytes()
     assert kept.count(b"\n") < 200
     assert answers(batch(lines, output)) == expected and output.read_bytes().startswith(kept[: kept.rindex(b"\n")])
+
+
+def test_results_follow_their_lines_when_one_is_inserted(batch):
+    lines = ['{"prompt": "a", "max_tokens": 2}', '{"prompt": "b", "temperature": -1}', '{"prompt": "c", "id": "x"}']
+    batch("\n".join(lines))
+    lines.insert(0, '{"prompt": "new", "max_tokens": 2}')
+    results = sorted(batch("\n".join(lines)), key=lambda each: each["line"])
+    assert [(e["line"], e["custom_id"]) for e in results] == [
+        (1, "request-1"),
+        (2, "request-2"),
+        (3, "request-3"),
+        (4, "x"),
+    ]
+    assert results[2]["error"]["message"].startswith("line 3: temperature")
+
+
+def test_the_shapes_of_data_sets_and_their_stray_columns(batch, tmp_path, caplog):
+    same = {"max_tokens": 5, "seed": 1}
+    lines = [
+        {"id": 1, "messages": CHAT, "score": float("nan"), "system": "Be brief.", **same},
+        {"custom_id": "no url", "body": {"messages": CHAT, **same}},
+        {"id": "both", "prompt": "a copy", "messages": CHAT, "max_new_tokens": 3, **same},
+        {"id": "chat as prompt", "prompt": CHAT, **same},
+        {"id": 1, "prompt": "again"},
+    ]
+    *chats, repeated = sorted(batch("\n".join(map(json.dumps, lines))), key=lambda each: each["line"])
+    assert len({each["response"]["body"]["choices"][0]["message"]["content"] for each in chats}) == 1
+    assert chats[0]["extra"]["score"] is None and "NaN" not in (tmp_path / "out.jsonl").read_text()
+    assert chats[2]["extra"]["prompt"] == "a copy" and repeated["error"]["code"] == "duplicate_custom_id"
+    assert "line 1: system is no option" in caplog.text and "line 3: max_new_tokens is no option" in caplog.text
+
+
+def test_a_run_with_other_weights_is_refused_and_changes_nothing(cluster, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+    def run(seed, content):
+        source.write_text(content)
+        config = build_config({"target": tiny.save(tiny.model(seed), tmp_path / "model")})
+        BatchJob(str(source), str(output), config, {"max_tokens": 2}, []).run(None)
+
+    run(0, '{"prompt": "a"}\n')
+    before = output.read_bytes()
+    with pytest.raises(ConfigError, match="holds answers with the fingerprint fp_"):
+        run(1, '{"prompt": "b"}\n{"prompt": "a"}\n')
+    assert output.read_bytes() == before

@@ -38,12 +38,12 @@ def test_the_wheel_holds_one_package_and_generates_on_the_native_kernels_outside
     chats = [[{"role": "user", "content": prompt}] for prompt in ("one", "two")]
     expected = Rig(models.target).generate(chats, SamplingParams(max_tokens=20, temperature=0.8, seed=5))
     for line, output in zip(map(json.loads, result.stdout.splitlines()), expected, strict=True):
-        assert list(line) == ["text", "token_ids", "finish_reason", "seed", "stats"]
+        assert list(line) == ["text", "token_ids", "finish_reason", "seed", "fingerprint", "stats"]
         assert (line["text"], line["token_ids"], line["seed"]) == (output.text, output.token_ids, 5)
         assert {"drafted_tokens", "accepted_tokens", "draft_seconds", "target_seconds"} <= set(line["stats"])
 
 
-@pytest.mark.parametrize("ending", ["finish", signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", ["finish", pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_the_embedded_ray_stays_on_loopback_and_leaves_nothing_behind(ending):
     tokens, ranks = (60, 2) if ending == "finish" else (5000, 1)
     arguments = "--target", SMALL, "--raw", "--max-tokens", tokens, "--set", f"target.tensor_parallel={ranks}"

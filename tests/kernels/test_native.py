@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -211,3 +212,14 @@ def test_without_a_compiler_the_twins_run_and_the_loss_is_named(monkeypatch, tmp
     kernels, (warning,) = cpu_kernels(1)
     assert kernels.name == "torch"
     assert "no-such-compiler" in warning and "slower" in warning
+
+
+@pytest.mark.parametrize("kept", [0, 20_000])
+def test_a_damaged_library_in_the_cache_is_built_again(tmp_path, monkeypatch, kept):
+    whole = Path(NativeKernels(1)._library._name)
+    (folder := tmp_path / "rayspec").mkdir()
+    shutil.copy(whole.with_suffix(".sha256"), folder)
+    (folder / whole.name).write_bytes(whole.read_bytes()[:kept])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert NativeKernels(1)._library._name == str(folder / whole.name)
+    assert (folder / whole.name).stat().st_size == whole.stat().st_size

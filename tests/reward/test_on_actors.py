@@ -19,6 +19,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 STEPS = {"delimiter": "e", "longest_step": 6, "threshold": 0.5}
 
 
+@pytest.mark.slow
 def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
     oracle, params = TinyRewardModel("skywork", tmp_path), SamplingParams(seed=1, max_tokens=400, ignore_eos=True)
     problems = set()

@@ -4,6 +4,7 @@ import pytest
 
 from rayspec.errors import RequestError
 from rayspec.protocol import Sampling, Submission
+from rayspec.scheduling.drafting import DRAFT_CHUNKS
 from rayspec.scheduling.residency import Limits
 from tests.support.fake_models import FakeWorkers, scheduler_for
 
@@ -53,3 +54,14 @@ def test_a_salt_keeps_prefixes_apart():
     for name, salt in ("first", ""), ("salted", "x"), ("same", ""):
         scheduler.add(submission(name, 40, cache_salt=salt))
     assert [each.cached_tokens for each in finish(scheduler).values()] == [0, 0, 32]
+
+
+def test_a_draft_job_has_one_budget_for_all_the_prompts_that_it_catches_up_on():
+    scheduler = scheduler_for(Limits(999, 999, 999, prompt_chunk=64), length=2, overlap="batches")
+    scheduler.add(submission("first", 641))
+    finish(scheduler)
+    scheduler.residency.forget_drafts()  # now only the target has the prefix
+    for number in range(12):
+        scheduler.add(submission(str(number), 641))
+    rows = [sum(len(item.segment.tokens) for item in ticket.job.items) for ticket in scheduler.next_jobs()]
+    assert rows == [12, DRAFT_CHUNKS * 64]

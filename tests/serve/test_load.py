@@ -45,6 +45,15 @@ def test_a_full_queue_answers_429_and_then_recovers(server):
     assert server.request("/v1/completions", {"prompt": "a"})[0] == 200
 
 
+def test_a_call_with_thousands_of_sequences_enters_the_engine_a_part_at_a_time(server):
+    with asking(server, prompt=["the"] * 32, n=128):
+        eventually(lambda: server.metric("num_requests_running") == 8)
+        assert server.metric("num_requests_waiting") == 120
+    eventually(server.idle)
+    _, _, text = server.request("/v1/completions", {"prompt": ["a", "b", "c"], "n": 100, "max_tokens": 1, "seed": 0})
+    assert [(each["index"], each["seed"]) for each in json.loads(text)["choices"]] == [(n, n % 100) for n in range(300)]
+
+
 def test_two_hundred_clients_are_each_answered_or_refused(server):
     body = ENDLESS | {"max_tokens": 100, "seed": 1}
     with ThreadPoolExecutor(200) as pool:

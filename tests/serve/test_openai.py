@@ -3,6 +3,7 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -71,6 +72,7 @@ def test_joined_chunks_equal_the_unstreamed_answer_even_amid_broken_characters(s
     whole = chat(server, **options)
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **options)
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
+    assert {chunk.system_fingerprint for chunk in [*chunks, last]} == {whole.system_fingerprint} != {None}
     assert (last.choices, last.usage.completion_tokens) == ([], whole.usage.completion_tokens)
     assert len({choice.message.content for choice in whole.choices}) == 3
     for choice in whole.choices:
@@ -180,6 +182,7 @@ def test_models_tokenize_and_metrics(server, plain):
     usage = chat(server, max_tokens=20).usage
     growth = [server.metric(name) - value for name, value in zip(names, before, strict=True)]
     assert growth == [usage.completion_tokens, usage.completion_tokens_details.accepted_prediction_tokens, 1]
+    assert server.metric("drafting_off", reason="cost") == 0
     assert server.metric("spec_decode_num_accepted_tokens_per_pos_total", position="0") > 0
     assert min(server.metric("draft_busy_seconds_total"), server.metric("verify_busy_seconds_total")) > 0
 
@@ -193,7 +196,11 @@ def test_models_tokenize_and_metrics(server, plain):
         ({"n": 129}, 400, "128"),
         ({"stop": ["x"] * 257}, 400, "256"),
         ({"max_tokens": 65536}, 400, "This model's maximum context length is 65536"),
-        ({"messages": [{"role": "user", "content": "x" * 2_000_000}]}, 400, "2000000 characters"),
+        (
+            {"messages": [{"role": "user", "content": "x" * 2_000_000}]},
+            400,
+            "maximum context length is 65536 tokens, and the prompt has more",
+        ),
         ({"messages": []}, 400, "non-empty"),
         ({"use_beam_search": True}, 400, "does not support"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
@@ -204,7 +211,7 @@ def test_models_tokenize_and_metrics(server, plain):
             400,
             "Cannot use this schema or grammar",
         ),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, 400, "uniqueItems"),
+        ({"guided_json": {"type": "array", "contains": {}}}, 400, "contains"),
         ({"guided_json": {"description": "x" * 2**20}}, 400, "the limit is"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, 400, "two constraints"),
         ({"metadata": json.loads("[" * 101 + "]" * 101)}, 400, "nested"),
@@ -232,6 +239,8 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     posts = ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"]
     assert [server.request(path, {}, key="")[0] for path in posts] == [401] * 4
     assert [server.request(path, key="")[0] for path in ("/health", "/metrics", "/v1/other")] == [200, 200, 404]
+    for path in "/-/routes", "/-/healthz":  # Serve's proxy answers these itself
+        assert server.request(path, key="")[0] == 200 and path in Path("docs/serving.md").read_text()
 
 
 def test_the_openai_example(server):

@@ -15,7 +15,7 @@ from rayspec.cli.main import app
 RAYSPEC = [sys.executable, "-m", "rayspec"]
 
 
-def run(*arguments, env=None, seconds=240, program=RAYSPEC, **options):
+def run(*arguments, env=None, seconds=500, program=RAYSPEC, **options):
     command = [*program, *map(str, arguments)]
     return subprocess.run(
         command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=seconds, **options

@@ -31,7 +31,11 @@ LAYOUTS = {
     ),
     "specforge_norms": (
         SPECFORGE | {"fc_norm": True, "norm_output": False},
-        {"theta": 5e5, "each": True, "raw_logits": True},
+        {"theta": 5e5, "each": True},
+    ),
+    "flat_norms": (
+        SPECFORGE | {"norm_output": True, "norm_before_fc": True, "norm_before_residual": True},
+        {"theta": 5e5, "normed_state": True, "all": True, "normed_residual": True},
     ),
     "speculators": (
         SPECULATORS
@@ -130,6 +134,6 @@ def plain_logits(target, weights, meaning, tokens, guesses):
             )
         )[-1]
         results.append(torch.full((VOCABULARY,), -torch.inf))
-        results[-1][weights["t2d"]] = linear(h if meaning.get("raw_logits") else norm(h, "norm"), "lm_head")
+        results[-1][weights["t2d"]] = linear(norm(h, "norm"), "lm_head")
         states = torch.cat([states, (norm(h, "norm") if meaning.get("normed_state") else h)[None]])
     return torch.stack(results)

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import psutil
 import ray
-from ray._private import ray_constants
 from ray.cluster_utils import Cluster
 
 from rayspec.actors import embedded, undertaker
+from rayspec.actors.ray_internals import forget_token, set_cluster_mode
 
 
 @contextlib.contextmanager
 def nodes(*resources):
     """The first is the head. Gives the cluster and its nodes."""
-    before, mode = set(psutil.Process().children()), ray_constants.ENABLE_RAY_CLUSTER
+    before = set(psutil.Process().children())
     with tempfile.TemporaryDirectory() as home:
         variables = embedded.loopback_environment(Path(home)) | {
             "RAY_AUTH_MODE": "token",
             "RAY_health_check_initial_delay_ms": "0",
         }
         with embedded._environment(variables):
-            ray_constants.ENABLE_RAY_CLUSTER = False
-            embedded._forget_token()
+            mode = set_cluster_mode(False)
+            forget_token()
             cluster = Cluster(shutdown_at_exit=False)
             try:
                 common = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 100 << 20}
@@ -36,5 +36,5 @@ def nodes(*resources):
                 ray.shutdown()
                 cluster.shutdown()
                 undertaker.kill_all(processes)
-                ray_constants.ENABLE_RAY_CLUSTER = mode
-                embedded._forget_token()
+                set_cluster_mode(mode)
+                forget_token()

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 from collections import defaultdict
+from types import SimpleNamespace
 
 from transformers import AutoTokenizer
 
+from rayspec.api.service import Service
 from rayspec.config import RewardConfig
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe
@@ -81,6 +83,15 @@ class Rig:
         submissions = [
             self.encoder.submission(self.encoder.encode(p), one, p) for p, one in zip(prompts, each, strict=True)
         ]
+        return self.run(submissions)
+
+    def respond(self, route, body):
+        """What the server would answer."""
+        launched = SimpleNamespace(model="tiny", encoder=self.encoder, sampling_defaults={}, fingerprint="fp")
+        call = Service(launched).routes[route](body)
+        return call.response((i, piece) for i, pieces in enumerate(self.run(call.submissions)) for piece in pieces)
+
+    def run(self, submissions):
         for submission in submissions:
             self.scheduler.add(submission, TextStream(self.encoder.tokenizer.backend_tokenizer, submission))
         events, tickets = defaultdict(list), []

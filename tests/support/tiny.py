@@ -1,5 +1,10 @@
 """Tiny random checkpoints in the real layout."""
 
+import io
+import json
+from pathlib import Path
+
+import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -72,3 +77,25 @@ def save(built, folder, dtype=torch.bfloat16, with_tokenizer=None, **options):
     built.to(dtype).save_pretrained(folder, **options)
     (with_tokenizer or tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def save_with_sentencepiece(folder, **settings):
+    """A model whose only tokenizer file is `tokenizer.model`, unless there are settings to save beside it."""
+    trained, text = io.BytesIO(), [*CORPUS, *["Hello world"] * 9]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=331,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    model().save_pretrained(folder)
+    (Path(folder) / "tokenizer.model").write_bytes(trained.getvalue())
+    if settings:
+        (Path(folder) / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))

@@ -42,6 +42,7 @@ def recipe_for(target, folder, epochs=1):
     return Recipe(folder, target, "joint", 24, 0.0, 0, epochs, 300, 1)
 
 
+@pytest.mark.slow
 def test_a_trained_head_drafts_and_is_reported_on(trained):
     _, head, _ = trained
     report = json.loads((head / "report.json").read_text())
@@ -52,6 +53,7 @@ def test_a_trained_head_drafts_and_is_reported_on(trained):
     assert [row["predictor"] for row in report["lengths"]] == names
 
 
+@pytest.mark.slow
 def test_the_unrolled_network_computes_what_the_engine_does(trained, tmp_path):
     target, head, _ = trained
     example = max(examples := read_shards(head / "states"), key=lambda each: each.length)
@@ -73,6 +75,7 @@ def test_the_unrolled_network_computes_what_the_engine_does(trained, tmp_path):
     torch.testing.assert_close(torch.stack(seen), torch.stack(unrolled), atol=0.15, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkeypatch):
     target, head, _ = trained
     monkeypatch.setattr(joint, "_SAVE_SECONDS", 0)
@@ -92,6 +95,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkey
     assert torch.equal(train("cut"), whole) and len(calls) < 17
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_a_length_head_can_be_fitted_alone_and_other_folders_are_left(trained, tmp_path):
     target, head, command = trained
@@ -124,8 +128,9 @@ def test_the_online_predictor_learns_which_words_bring_long_answers():
 
 @pytest.mark.parametrize(
     ("placement", "ranks", "predictor"),
-    [pytest.param("colocated", 2, "length_head", marks=pytest.mark.slow), ("dedicated", 1, "probe")],
+    [("colocated", 2, "length_head"), ("dedicated", 1, "probe")],
 )
+@pytest.mark.slow
 def test_the_head_is_exact_and_as_good_across_a_prefill_and_decode_split(trained, placement, ranks, predictor):
     target, head, _ = trained
     chats = [json.loads(line)["messages"] for line in (head / "held_out.jsonl").read_text().splitlines()]

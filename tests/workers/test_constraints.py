@@ -3,6 +3,8 @@ import re
 import pytest
 
 from rayspec import RequestError, SamplingParams
+from rayspec.workers import sampling
+from rayspec.workers.constraints import Grammar
 from tests.support import tiny
 from tests.support.rig import Rig, answer
 
@@ -23,6 +25,30 @@ def test_a_grammar_is_exact_under_speculation_and_preemption(models, drafter):
     assert sum(output.stats.preemptions for output in outputs) > 0
     if drafter == "target":
         assert all(output.stats.accepted_tokens == output.stats.drafted_tokens for output in outputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"speculation": {"overlap": "none"}, "blocks": 16},
+        {"speculation": {"overlap": "batches"}},
+        {"speculation": {"overlap": "ahead"}},
+        {"reward": {"model": "target", "threshold": 0.2, "longest_step": 6}},
+    ],
+    ids=["none", "batches", "ahead", "reward"],
+)
+def test_masks_that_overrun_a_steps_budget_are_deferred_and_no_answer_changes(models, monkeypatch, options):
+    scored = {"logprobs": None} if "reward" in options else {"prompt_logprobs": 0}
+    params = [each.model_copy(update={"max_tokens": 20} | scored) for each in PARAMS[:12]]
+    prompts = ["the fox " * n for n in range(1, 13)]
+    expected = Rig(models.target, models.good, **options).generate(prompts, params)
+
+    rig, masks, most = Rig(models.target, models.good, **options), [], []
+    forbidden, verify = Grammar.forbidden, rig.verifier.verify
+    monkeypatch.setattr(sampling, "_MASK_SECONDS", 0)
+    monkeypatch.setattr(Grammar, "forbidden", lambda *arguments: masks.append(0) or forbidden(*arguments))
+    rig.verifier.verify = lambda job: (masks.clear(), verify(job), most.append(len(masks)))[1]
+    assert [*map(answer, rig.generate(prompts, params))] == [*map(answer, expected)] and max(most) == 1
 
 
 def test_allowed_tokens_and_bad_words(models):

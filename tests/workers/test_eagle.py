@@ -57,3 +57,27 @@ def test_a_head_for_another_target_is_refused(models, tmp_path):
     eagle.save_head(tmp_path / "head", "specforge")
     with pytest.raises(ModelError, match="trained for this target"):
         describe_head(str(tmp_path / "head"), describe(models.target).spec)
+
+
+def test_a_prefix_read_across_the_heads_restart_drafts_as_well_as_any(target, tmp_path):
+    weights = eagle.save_head(tmp_path / "head", "specforge")
+    allowed = weights["t2d"].nonzero().flatten().tolist()[5:9]
+    prompt, options = list(range(20, 120)), {"max_tokens": 60, "allowed_token_ids": allowed, "temperature": 2}
+
+    def drafts_after(restart):
+        rig, jobs, drafts = Rig(target, str(tmp_path / "head"), 3, prompt_chunk=40), [], []
+        next_jobs, draft = rig.scheduler.next_jobs, rig.drafter.draft
+
+        def restarting():
+            if jobs.append(0) or (restart and len(jobs) == 2):  # after the prompt's first chunk
+                rig.drafter.features.zero_()
+                rig.scheduler.residency.forget_drafts()
+            return next_jobs()
+
+        rig.scheduler.next_jobs = restarting
+        rig.one(prompt, **options)
+        rig.drafter.draft = lambda job: drafts.append(draft(job)) or drafts[-1]
+        rig.one(prompt, **options)
+        return [reply.drafts for reply in drafts]
+
+    assert drafts_after(restart=True) == drafts_after(restart=False)

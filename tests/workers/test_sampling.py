@@ -72,7 +72,7 @@ def test_min_tokens_and_ignore_eos_hold_off_the_end_token(rig):
 
 
 def test_forbidding_every_token_fails_that_request(rig):
-    with pytest.raises(EngineError, match="No token can be picked"):
+    with pytest.raises(EngineError, match=r"min_tokens: .* forbids every token"):
         rig.one(PROMPT, min_tokens=2, stop_token_ids=range(331))
 
 

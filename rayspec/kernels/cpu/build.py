@@ -1,6 +1,5 @@
 """Compiles the C kernels for this CPU and caches the library."""
 
-import contextlib
 import ctypes
 import hashlib
 import os
@@ -8,11 +7,11 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from rayspec.cache_folder import cache_folder
 from rayspec.errors import RayspecError
 
 _SOURCES = Path(__file__).parent
@@ -31,12 +30,13 @@ def load_library(machine_flags: str | None = None) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((flags, _cpu_features())).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    library = _cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
+    library = cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
     try:
-        if not library.exists():
-            with FileLock(f"{library}.lock", timeout=_COMPILE_SECONDS):
-                if not library.exists():
-                    _compile(flags, library)
+        with FileLock(f"{library}.lock", timeout=_COMPILE_SECONDS):
+            checksum = library.with_suffix(".sha256")  # loading a damaged library can kill the process
+            if not (library.exists() and checksum.exists() and checksum.read_bytes() == _checksum(library)):
+                _compile(flags, library)
+                checksum.write_bytes(_checksum(library))
         return ctypes.CDLL(str(library))
     except (OSError, Timeout, subprocess.TimeoutExpired) as error:
         raise BuildError(str(error)) from error
@@ -54,11 +54,8 @@ def _compile(flags: list[str], library: Path) -> None:
     unfinished.replace(library)
 
 
-def _cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayspec"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="rayspec-"))
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
 
 
 def _cpu_features() -> str:

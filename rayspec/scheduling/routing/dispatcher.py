@@ -55,6 +55,7 @@ class Dispatcher:
         self._attempts = itertools.count()
         self._orders: dict[int, Orders] = {}
         self._events: list[Event] = []
+        self._last_added: tuple[Submission | None, list[int]] = None, []
         self.tune(routing, predictor)
 
     def tune(self, routing: Routing, predictor: Predictor) -> None:
@@ -67,7 +68,10 @@ class Dispatcher:
         return sum(each.work for each in self.replicas.values()) + sum(e.remaining for e in self.unplaced.values())
 
     def add(self, submission: Submission) -> None:
-        prefixes = prefixes_of(submission) if self._routing.prefix_cache else []
+        last, prefixes = self._last_added  # the choices of a request come in a row, and share their prompt
+        if not (last and last.prompt is submission.prompt and last.cache_salt == submission.cache_salt):
+            prefixes = prefixes_of(submission) if self._routing.prefix_cache else []
+        self._last_added = submission, prefixes
         request = Routed(submission, prefixes, self._predictor.predict(submission), unplaced_since=self._clock())
         self.requests[submission.id] = self.unplaced[submission.id] = request
 

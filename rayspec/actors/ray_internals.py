@@ -1,0 +1,62 @@
+"""Every use of Ray that has no public form. Check each against a new Ray, and raise the bound in pyproject.toml."""
+
+import logging
+from typing import Any
+
+import ray
+from ray._private import ray_constants, state
+from ray.experimental import internal_kv
+
+logger = logging.getLogger("rayspec")
+
+CHECKED_VERSION = "2.61"
+ON_HEAD = {"node:__internal_head__": 0.001}  # the resources of a task or an actor that must run there
+
+
+def warn_of_other_version() -> None:
+    """A job that uploads rayspec's source runs on whichever Ray the cluster has."""
+    if not ray.__version__.startswith(f"{CHECKED_VERSION}."):
+        logger.warning(
+            "rayspec uses private parts of Ray %s, and this is Ray %s. If it fails, install 'ray[serve]==%s.*'.",
+            CHECKED_VERSION,
+            ray.__version__,
+            CHECKED_VERSION,
+        )
+
+
+def free_resources_by_node() -> list[dict[str, float]]:
+    return list(state.available_resources_per_node().values())
+
+
+def actor_id(actor: Any) -> str:
+    return actor._actor_id.hex()
+
+
+def actor_is_dead(actor_id: str) -> bool:
+    """Ray's public state API would need the dashboard."""
+    return state.actors(actor_id).get("State", "DEAD") == "DEAD"
+
+
+def store_put(namespace: str, key: str, value: bytes) -> None:
+    """The store is the head's, so a value outlives the program and the actor that wrote it."""
+    internal_kv._internal_kv_put(key, value, namespace=namespace)
+
+
+def store_get(namespace: str, key: str) -> bytes:
+    """Empty if there is no such key."""
+    return internal_kv._internal_kv_get(key, namespace=namespace) or b""
+
+
+def store_delete(namespace: str, key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=namespace)
+
+
+def set_cluster_mode(enabled: bool) -> bool:
+    """Returns what it was. Outside cluster mode Ray stays on loopback; it reads the variable only when imported."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, enabled
+    return before
+
+
+def forget_token() -> None:
+    """Ray caches its auth token for the life of the process, but each cluster has its own."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,69 @@
+"""Has a replica's workers compile a request's grammar before the request is admitted, so that no step waits for it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rayspec.actors.calls import results
+from rayspec.actors.tasks import Tasks
+from rayspec.errors import RayspecError
+from rayspec.protocol import PackedRules, Submission
+
+_SMALL_BYTES = 4096  # smaller rules with no grammar take a job less time than asking would
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
+
+
+class RuleLoader:
+    """A worker compiles whatever a job needs and it lacks, so a failure here is left for that job to find."""
+
+    def __init__(
+        self, workers: Callable[[], list[Any]], admit: Callable[[list[Submission]], None], tasks: Tasks, seconds: float
+    ) -> None:
+        """`workers` gives those that sample, and `admit` is called with the submissions whose rules are ready."""
+        self.held: dict[str, Submission] = {}
+        self._workers, self._admit, self._tasks, self._seconds = workers, admit, tasks, seconds
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._loaded: dict[str, PackedRules] = {}
+
+    def holds(self, submission: Submission) -> bool:
+        """Hold the submission back, and return True, if its rules have yet to be compiled."""
+        rules = submission.sampling.rules
+        if rules is None or rules.key in self._loaded or not (rules.has_grammar or len(rules.data) > _SMALL_BYTES):
+            return False
+        self.held[submission.id] = submission
+        if rules.key not in self._loading:
+            self._loading[rules.key] = self._tasks.spawn(self._load(rules))
+        return True
+
+    def drop_unused(self, admitted: Iterable[Submission]) -> None:
+        """Let the workers forget the rules that no request has any more."""
+        if not (known := self._loaded.keys() | self._loading.keys()):
+            return
+        needed = {each.sampling.rules.key for each in (*admitted, *self.held.values()) if each.sampling.rules}
+        for key in known - needed:
+            self._loaded.pop(key, None)
+            if task := self._loading.pop(key, None):
+                task.cancel()
+        for worker in self._workers() if known - needed else ():
+            worker.retain_rules.remote(needed)
+
+    async def reload(self, worker: Any) -> None:
+        """For a worker that has taken another's place."""
+        await asyncio.gather(*(self._compile(worker, rules) for rules in list(self._loaded.values())))
+
+    async def _load(self, rules: PackedRules) -> None:
+        await asyncio.gather(*(self._compile(worker, rules) for worker in self._workers()))
+        del self._loading[rules.key]
+        self._loaded[rules.key] = rules
+        self._admit([self.held.pop(each.id) for each in list(self.held.values()) if each.sampling.rules == rules])
+
+    async def _compile(self, worker: Any, rules: PackedRules) -> None:
+        """The worker compiles on a thread and is polled, because a call that waited would hold up its jobs."""
+        deadline, pause = time.monotonic() + self._seconds, _FIRST_PAUSE
+        with contextlib.suppress(RayspecError):
+            call = worker.start_rules.remote(rules)
+            while (await results([call], self._seconds, "compiling a grammar"))[0] and time.monotonic() < deadline:
+                await asyncio.sleep(pause)
+                call, pause = worker.compiling_rules.remote(rules.key), min(2 * pause, _LONGEST_PAUSE)

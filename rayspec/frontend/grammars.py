@@ -1,0 +1,128 @@
+"""Compiles a request's structured output into a llguidance grammar, or refuses it."""
+
+import functools
+import json
+import multiprocessing
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+from rayspec.errors import RequestError, ResourceError
+from rayspec.frontend.cancellation import wait_unless_cancelled
+from rayspec.frontend.schemas import enforceable
+from rayspec.grammar import PARSER_LIMITS
+from rayspec.protocol import Vocabulary
+
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+COMPILE_SECONDS = 1.0  # of CPU time, so that a busy machine refuses no more than an idle one
+
+_PROCESSES = 2
+_WAIT_SECONDS = 120
+_REMEMBERED = 64  # grammars
+
+
+class GrammarCompiler:
+    """Runs `grammar_process.py`, started on first use. Safe to share between threads, and to pickle."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._idle: list[_Process] = []
+        self._turns = threading.Semaphore(_PROCESSES)
+        self._compiled = functools.lru_cache(_REMEMBERED)(self._compile)
+
+    def __reduce__(self) -> tuple[type, tuple[Vocabulary]]:
+        return GrammarCompiler, (self._vocabulary,)
+
+    def compile(self, kind: str, source: Any) -> str:
+        """`kind` is a key of `StructuredOutputs`."""
+        try:
+            if kind == "json_object":
+                kind, source = "json", {"type": "object"}
+            if kind == "json":
+                _require_short(source if isinstance(source, str) else json.dumps(source, ensure_ascii=False))
+                source = enforceable(json.loads(source) if isinstance(source, str) else source)
+            text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
+            _require_short(text)
+            return self._compiled(kind, text)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RequestError(f"Cannot use this schema or grammar: {error!s:.400}. Correct or simplify it.") from None
+
+    def close(self) -> None:
+        """End the processes. A later call starts another."""
+        self._idle = []
+
+    def _compile(self, kind: str, text: str) -> str:
+        if not wait_unless_cancelled(lambda seconds: self._turns.acquire(timeout=seconds), _WAIT_SECONDS):
+            raise ResourceError("Too many other schemas are waiting to be compiled. Try again.")
+        try:
+            process = self._take_process()
+            grammar, problem = process.ask(kind, text)
+            self._idle.append(process)
+        finally:
+            self._turns.release()
+        if grammar is None:
+            raise ValueError(problem.strip().partition("\n")[0])
+        return grammar
+
+    def _take_process(self) -> "_Process":
+        try:
+            while not (process := self._idle.pop()).alive:
+                pass
+        except IndexError:
+            return _Process(self._vocabulary)
+        return process
+
+
+class _Process:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("grammar_process.py")), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._stop = weakref.finalize(self, _stop, self._child)
+        self._unsent = [(vocabulary.tokenizer, list(vocabulary.end_tokens), PARSER_LIMITS, COMPILE_SECONDS)]
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def ask(self, kind: str, text: str) -> Any:
+        """After an exception, the process is gone."""
+        try:
+            for message in *self._unsent, (kind, text):
+                self._connection.send(message)
+            self._unsent = []
+            if not wait_unless_cancelled(self._connection.poll, _WAIT_SECONDS):
+                raise ResourceError(f"The grammar compiler gave no answer in {_WAIT_SECONDS} s. Try again.")
+            return self._connection.recv()
+        except (EOFError, OSError):
+            status = self._child.wait(_WAIT_SECONDS)
+            if status == -signal.SIGPROF:
+                raise ValueError(f"it takes more than the limit of {COMPILE_SECONDS:g} s to compile and try") from None
+            raise ValueError(
+                f"it is too large or too deeply nested, and ended the compiler (status {status})"
+            ) from None
+        except BaseException:
+            self._stop()
+            raise
+
+
+def _stop(child: "subprocess.Popen[bytes]") -> None:
+    child.kill()
+    child.wait(_WAIT_SECONDS)
+
+
+def _require_short(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"it has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}")
+    text.encode()  # raises for half of a surrogate pair

@@ -1,0 +1,31 @@
+"""A replica that would run on other kernels is refused, and the start line says how a model runs."""
+
+import pytest
+import ray
+
+from rayspec import Engine, ModelError
+from rayspec.actors.group import WorkerGroup
+from rayspec.config import build_config
+from tests.support import tiny
+
+
+@pytest.mark.slow
+def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
+    model = tiny.save(tiny.model(hidden_act="gelu"), tmp_path / "model")
+    with Engine(model) as engine:
+        assert f"{model} (run through transformers) with drafter ngram, on cpu because" in capsys.readouterr().err
+        launched = engine._connection.launched
+        identity = ray.get(launched.actor.__ray_call__.remote(lambda router: router._fleet.identity))
+
+        @ray.remote(num_cpus=0, runtime_env={"env_vars": {"CC": "missing", "XDG_CACHE_HOME": str(tmp_path)}})
+        class NodeWithoutCompiler:
+            async def load(self):
+                group = WorkerGroup(build_config(), launched.topology, launched.encoder.vocabulary)
+                try:
+                    await group.place()
+                    await group.load(identity)
+                finally:
+                    group.stop()
+
+        with pytest.raises(ModelError, match=r"in the target's kernels and device \(torch kernels.*not native kernels"):
+            ray.get(NodeWithoutCompiler.remote().load.remote(), timeout=120)

@@ -1,0 +1,93 @@
+"""A model's folder is read as transformers reads it."""
+
+import json
+
+import pytest
+import sentencepiece
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from rayspec import ModelError
+from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.models.description import describe, load_tokenizer
+from rayspec.workers.loading import load_decoder
+from tests.models.test_decoder import expected, logits, plan_for
+from tests.support import ranks, tiny
+from tests.support.rig import Rig
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize("stored", ["a head that differs", "an equal head", "only a head"])
+def test_the_checkpoint_outranks_the_flag_for_tied_embeddings(tmp_path, stored):
+    model = tiny.save(tiny.model(tie_word_embeddings=True), tmp_path, torch.float32)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors[HEAD] = tensors.pop(EMBEDDING) if stored == "only a head" else tensors[EMBEDDING].clone()
+    if stored == "a head that differs":
+        tensors[HEAD][[7, 300]] = tensors[HEAD][[300, 7]]
+    save_file({name: each.clone() for name, each in tensors.items()}, tmp_path / "new", {"format": "pt"})
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    torch.testing.assert_close(logits(model), expected(model), atol=1e-3, rtol=0)
+    weights = load_decoder(plan_for(model), NativeKernels(1), 1).weights
+    assert (weights.head is weights.embedding) == (stored != "a head that differs")
+
+
+@pytest.mark.parametrize("generation", [{"eos_token_id": 2}, {"eos_token_id": [2, 5]}, {"top_k": 3}, None])
+def test_the_generation_config_outranks_the_config(tmp_path, generation):
+    model, path = tiny.save(tiny.model(eos_token_id=28), tmp_path), tmp_path / "generation_config.json"
+    path.write_text(json.dumps(generation | {"do_sample": True})) if generation else path.unlink()
+    ends = AutoModelForCausalLM.from_pretrained(model).generation_config.eos_token_id or []
+    assert list(describe(model).end_tokens) == (ends if isinstance(ends, list) else [ends])
+    assert (28 in describe(model).end_tokens) == (generation is None)
+
+
+@pytest.mark.parametrize(
+    ("rope", "stated", "context"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 64, 256),
+        ({"rope_type": "yarn", "factor": 4.0}, 64, 256),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256, 256),
+        ({"rope_type": "linear", "factor": 2.0}, 64, 128),
+    ],
+)
+def test_rope_scaling_stretches_the_context(tmp_path, rope, stated, context):
+    built = tiny.model(max_position_embeddings=stated, rope_parameters=rope)
+    model, tokens = tiny.save(built, tmp_path, torch.float32), list(range(100))
+    assert describe(model).spec.max_positions == context
+    found = ranks.logits_of(load_decoder(plan_for(model), NativeKernels(1), 8), tokens, 100)
+    torch.testing.assert_close(found, built(torch.tensor([tokens])).logits[0].detach(), atol=1e-3, rtol=0)
+
+
+def test_a_folder_whose_only_tokenizer_file_is_sentencepieces(tmp_path):
+    model = tiny.save_with_sentencepiece(tmp_path)
+    oracle = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    assert load_tokenizer(describe(model)).encode("Hello world", add_special_tokens=False) == oracle.encode(
+        "Hello world"
+    )
+    assert len(Rig(model).one("Hello world", max_tokens=3, ignore_eos=True).token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "given", "message"),
+    [("adapter_config.json", "", "PEFT adapter"), ("model.gguf", "", "GGUF"), ("model.gguf", "model.gguf", "GGUF")],
+)
+def test_other_kinds_of_checkpoint_are_named(tmp_path, file, given, message):
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(ModelError, match=f"{message}.* not support"):
+        describe(str(tmp_path / given))
+
+
+def test_a_folder_has_no_revision(models):
+    with pytest.raises(ModelError, match="Remove the revision"):
+        describe(models.target, revision="main")
+
+
+def test_the_fallbacks_memory_counts_every_expert(tmp_path):
+    model = tiny.save(
+        tiny.model(family="mixtral", intermediate_size=96, num_local_experts=16, num_experts_per_tok=2), tmp_path
+    )
+    tensors, plan = load_file(tmp_path / "model.safetensors"), plan_for(model)
+    assert sum(plan.spec.fallback_parameters) == sum(each.numel() for each in tensors.values())
+    held = sum(each.nbytes for each in load_decoder(plan, NativeKernels(1), 2)._model.parameters())
+    assert held < plan.weight_bytes() < 1.2 * held

@@ -1,0 +1,98 @@
+"""The hub's cache as another program left it, against a stand-in for the hub."""
+
+import hashlib
+import http.server
+import json
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, hf_api
+
+from rayspec import ModelError
+from rayspec.models.description import describe, load_tokenizer
+from rayspec.models.hub import weight_files
+from tests.support import tiny
+
+NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """It has two commits, which differ in their end token."""
+    folders = {
+        commit: Path(tiny.save(tiny.model(eos_token_id=end), tmp_path / commit)) for commit, end in ((OLD, 5), (NEW, 6))
+    }
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            kind, revision, *name = self.path.partition("?")[0].partition(f"{NAME}/")[2].split("/")
+            commit = server.refs.get(revision, revision)
+            if commit not in folders:
+                return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            files = {each.name: each.read_bytes() for each in folders[commit].iterdir()}
+            ids = {each: hashlib.sha1(data).hexdigest() for each, data in files.items()}
+            if kind == "tree":
+                listing = [{"type": "file", "path": each, "size": len(files[each]), "oid": ids[each]} for each in files]
+                return self.reply(200, json.dumps(listing).encode(), {})
+            if name[0] not in files:
+                return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": ids[name[0]]})
+
+        do_HEAD = do_GET
+
+        def reply(self, status, body, headers):
+            self.send_response(status)
+            for header in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.refs = [], {"main": OLD, "v1": OLD}
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fill_cache_partly():
+    for name in "config.json", "tokenizer.json", "model.safetensors":
+        huggingface_hub.hf_hub_download(NAME, name)
+
+
+def test_what_a_cached_commit_lacks_is_fetched_once_from_that_commit(hub):
+    fill_cache_partly()
+    hub.refs["main"] = NEW
+    found = describe(NAME)
+    assert (found.spec.revision, found.end_tokens, load_tokenizer(found).chat_template) == (
+        OLD,
+        (5,),
+        tiny.CHAT_TEMPLATE,
+    )
+    hub.asked.clear()
+    assert describe(NAME) == found and hub.asked == []
+
+
+def test_offline_it_runs_with_a_warning_that_names_what_is_missing(hub, monkeypatch, caplog):
+    fill_cache_partly()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert describe(NAME).spec.revision == OLD and "generation_config.json and chat_template.jinja" in caplog.text
+
+
+def test_a_revision_pins_the_model(hub):
+    hub.refs["main"] = NEW
+    specs = [describe(NAME, revision=revision).spec for revision in (None, "v1", OLD)]
+    assert [each.revision for each in specs] == [NEW, OLD, OLD]
+    assert weight_files(NAME, specs[1].revision)[0].parent.name == OLD
+    with pytest.raises(ModelError, match="no such revision"):
+        describe(NAME, revision="v9")

@@ -1,0 +1,120 @@
+"""Random request bodies: mostly sound fields in odd combinations, and some values of the wrong kind or size."""
+
+from rayspec.api.requests import HARMLESS
+
+_TEXTS = [
+    "",
+    " ",
+    "a",
+    "X",
+    "the fox",
+    "你好🙂",
+    "\0",
+    "\ud800",
+    "<|im_end|>",
+    "<|im_start|>",
+    "{{ x }}",
+    "(",
+    "a" * 2000,
+]
+_NUMBERS = [0, 1, 2, 3, -1, 58, 330, 331, 0.5, 1e-30, 1e300, 2**31, 2**63, 2**64, -(2**63) - 1, 10**30, float("nan")]
+_SCHEMAS = [
+    {},
+    {"type": "object", "properties": {"a": {"type": "string", "format": "path"}}, "required": ["a"]},
+    {"type": "array", "items": {"$ref": "#"}, "minItems": 1},
+    {"$ref": "#/$defs/missing"},
+    {"$ref": "#"},
+    {"enum": []},
+    {"type": "integer", "minimum": 5, "maximum": 1},
+    {"type": "number", "multipleOf": 0, "maximum": 1e308},
+    {"type": "string", "pattern": "(?=a)"},
+    {"x-guidance": {"whitespace_pattern": "("}},
+]
+_GRAMMARS = ['root ::= "a" root', 'start: "a" | <[2]>', 'start: ""', "start: <[999]>", "start: /a/ start?", "start: x"]
+
+
+def junk(random, depth=2):
+    kind = random.randrange(6 if depth else 4)
+    if kind < 4:
+        return random.choice([_TEXTS, _NUMBERS, _NUMBERS, [None, True, False, [], {}]][kind])
+    items = [junk(random, depth - 1) for _ in range(random.randrange(4))]
+    return items if kind == 4 else {random.choice([*_TEXTS, "role", "type", "self", "json"]): each for each in items}
+
+
+def spoiled(random, value):
+    """The value with one part, at any depth, replaced by junk."""
+    if not (isinstance(value, dict | list) and value) or random.random() < 0.25:
+        return junk(random)
+    copy = value.copy()
+    key = random.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy[key] = spoiled(random, value[key])
+    return copy
+
+
+def body_for(route, random):
+    pick = random.choice
+
+    def some(values):
+        return [pick(values) for _ in range(random.randrange(1, 4))]
+
+    ids, words, flag = [0, 1, 2, 58, 59, 330], ["X", "XX", " ", "e", "<|im_end|>", "你"], [True, False]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": pick(["{}", "", "{", {"a": 1}])}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": pick(_SCHEMAS), "strict": pick(flag)}}
+    turns = [
+        {"role": pick(["user", "system", "developer"]), "content": pick(_TEXTS)},
+        {"role": "user", "content": [{"type": "text", "text": "a"}]},
+        {"role": "assistant", "content": pick([None, "", "a"]), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": pick([[], None, "a"])},
+    ]
+    chat = {
+        "tools": [tool],
+        "tool_choice": pick(["none", "auto", "required", tool]),
+        "parallel_tool_calls": pick(flag),
+        "continue_final_message": pick(flag),
+        "add_generation_prompt": pick(flag),
+        "add_special_tokens": pick(flag),
+        "chat_template_kwargs": {pick(["x", "tokenize", "messages", "return_dict", "documents"]): junk(random)},
+    }
+    generation = {
+        "n": pick([1, 2, 3]),
+        "stream": pick(flag),
+        "stream_options": {"include_usage": True, "continuous_usage_stats": pick(flag)},
+        "stream_interval": pick([1, 3]),
+        "min_tokens": pick([0, 1, 4]),
+        "temperature": pick([0, 1e-5, 1, 1e6]),
+        "top_k": pick([-1, 1, 2**31 - 1]),
+        "top_p": pick([0, 1e-30, 0.5]),
+        "min_p": pick([0, 1e-300, 1]),
+        "seed": pick([0, -(2**63), 2**64 - 1]),
+        "repetition_penalty": pick([1e-3, 1e3]),
+        "frequency_penalty": pick([-2, 2]),
+        "logit_bias": {str(each): pick([-100, 100]) for each in some(ids)},
+        "stop": some(words),
+        "stop_token_ids": some(ids),
+        "allowed_token_ids": some(ids),
+        "bad_words": some(words),
+        "ignore_eos": pick(flag),
+        "include_stop_str_in_output": pick(flag),
+        "skip_special_tokens": pick(flag),
+        "prompt_logprobs": pick([0, 100]),
+        "truncate_prompt_tokens": pick([-1, 0, 1]),
+        "priority": pick([-(2**63), 1]),
+        "cache_salt": pick(_TEXTS),
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": pick(_SCHEMAS)}},
+        "structured_outputs": pick([{"json": pick(_SCHEMAS)}, {"choice": some(_TEXTS)}, {"regex": pick(_TEXTS)}]),
+        "guided_grammar": pick(_GRAMMARS),
+        pick(sorted(HARMLESS)): junk(random),
+    }
+    prompt, limit = pick([pick(_TEXTS), "the", some(ids), [some(ids), "a"]]), {"max_tokens": pick([0, 1, 5, 5])}
+    needed, optional = {
+        "/v1/completions": ({"prompt": prompt} | limit, generation | {"echo": True, "logprobs": pick([0, 100])}),
+        "/v1/chat/completions": ({"messages": some(turns)} | limit, generation | chat | {"logprobs": True}),
+        "/tokenize": (pick([{"prompt": prompt}, {"messages": some(turns)}]), chat | {"return_token_strs": True}),
+        "/detokenize": ({"tokens": some(ids)}, {"model": "tiny"}),
+    }[route]
+    body = needed | dict(random.sample(list(optional.items()), min(len(optional), random.randrange(7))))
+    body = spoiled(random, body) if random.random() < 0.5 else body
+    endless = isinstance(body, dict) and "max_tokens" in needed and body.get("max_tokens") in (None, 58, 330, 331)
+    return body | limit if endless else body
