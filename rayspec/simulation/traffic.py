@@ -45,8 +45,9 @@ def _rows(path: Path, lines: list[str]) -> list[tuple[float, int, int]]:
             headings = next(csv.reader([heading], delimiter=delimiter), [])
             if columns := _columns(headings):
                 rows = dict(_cells_by_line(path, lines, skipped, delimiter, columns))
+                values = [_row(f"{path}, line {line}", cells, columns) for line, cells in rows.items()]
                 _require_aligned(path, rows, len(_without_blank_end(headings)), len(headings))
-                return [_row(f"{path}, line {line}", cells, columns) for line, cells in rows.items()]
+                return values
     raise ConfigError(f"{path} lacks the headings. Start it with TIMESTAMP,ContextTokens,GeneratedTokens.")
 
 
