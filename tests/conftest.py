@@ -9,7 +9,16 @@ from tests.support import tiny
 os.environ.pop("RAY_ADDRESS", None)  # tests never touch a cluster that they did not start
 torch.set_num_threads(1)
 
-LONGEST_FILES = {"test_own_cluster", "test_train", "test_recovery", "test_load", "test_generate", "test_triton"}
+LONGEST_FILES = {
+    "test_own_cluster",
+    "test_train",
+    "test_recovery",
+    "test_load",
+    "test_generate",
+    "test_triton",
+    "test_any_body",
+    "test_exactness",
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -95,6 +95,7 @@ def test_a_bad_request_is_refused_before_anything_runs(engine, prompts, params, 
         engine.generate(prompts, params)
 
 
+@pytest.mark.slow
 def test_a_closed_engine_says_so(models):
     with Engine(models.target, "none", progress=False) as engine:
         assert [each.state for each in engine.replicas()] == ["up"]
@@ -160,6 +161,7 @@ def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_job(e
     assert [name.partition("_")[0] for name in threads] == ["rayspec-rules"] * 2  # the target's and the drafter's
 
 
+@pytest.mark.slow
 def test_the_fingerprint_follows_what_decides_the_tokens(engine, models, tmp_path):
     def fingerprint(model, draft="none", **target):
         with Engine({"model": model, **target}, draft, progress=False) as other:

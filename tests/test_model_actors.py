@@ -27,11 +27,13 @@ def test_a_loop_of_ones_own_gives_the_plain_answer_even_as_caches_are_evicted(cl
             actors.sequence("a", SamplingParams(stop="x"))
 
 
+@pytest.mark.slow
 def test_a_target_given_alone_drafts_by_lookup(cluster, models):
     with ModelActors(models.target, progress=False) as actors:
         assert ray.get(actors.draft.propose.remote([actors.sequence([5, 6, 7, 8, 5, 6])], 3)) == [[7, 8, 5]]
 
 
+@pytest.mark.slow
 def test_a_call_that_failed_can_be_made_again(cluster, models):
     params = SamplingParams(seed=2, max_tokens=1)
     with ModelActors(models.target, models.good, progress=False) as actors:

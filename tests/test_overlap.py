@@ -13,7 +13,11 @@ PARAMS = SamplingParams(temperature=0.7, seed=1, max_tokens=24, ignore_eos=True,
 
 @pytest.mark.parametrize(
     ("overlap", "prompts"),
-    [pytest.param("none", PROMPTS, marks=pytest.mark.slow), ("batches", PROMPTS), ("ahead", PROMPTS[:1])],
+    [
+        pytest.param("none", PROMPTS, marks=pytest.mark.slow),
+        ("batches", PROMPTS),
+        pytest.param("ahead", PROMPTS[:1], marks=pytest.mark.slow),
+    ],
 )
 def test_the_trace_shows_whether_drafting_and_verifying_ran_at_the_same_time(cluster, tmp_path, overlap, prompts):
     speculation, path = {"policy": "constant", "length": 3, "overlap": overlap}, tmp_path / "trace.json"

@@ -16,6 +16,8 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def head():
@@ -41,7 +43,6 @@ def test_the_batch_job_example(head, models, tmp_path):
 @pytest.mark.parametrize(
     ("example", "shown"), [("python_api.py", "tokens a round"), ("raw_actors.py", "guesses accepted")]
 )
-@pytest.mark.slow
 def test_the_python_examples(head, models, example, shown):
     result = head.run("python", ROOT / "examples" / example, models.target, models.good)
     assert result.returncode == 0 and shown in result.stdout, result.stderr
@@ -78,7 +79,6 @@ with Engine.connect("kept") as engine:
     eventually(lambda: head.free_cpus() == 2)
 
 
-@pytest.mark.slow
 def test_serve_deploy_with_the_sample_file_then_frees_everything(head, models, tmp_path):
     config, server = yaml.safe_load((ROOT / "clusters/serve.yaml").read_text()), Server(free_port())
     config["http_options"]["port"] = server.port

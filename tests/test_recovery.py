@@ -17,7 +17,7 @@ from tests.support import tiny
 from tests.support.rig import Rig, answer
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 PROMPTS = ["the quick brown fox " * 9, "naïve café, 你好", "def fib(n):", "1, 2, 3"]
 PARAMS = [
@@ -69,7 +69,6 @@ def plain(models):
     return [answer(each) for each in Rig(models.target).generate(PROMPTS, PARAMS)]
 
 
-@pytest.mark.slow
 def test_one_replica_with_two_ranks_and_overlap(models):
     target, speculation = {"model": models.target, "tensor_parallel": 2}, {"policy": "constant", "overlap": "batches"}
     with Engine(target, models.good, speculation=speculation, **SETTINGS) as engine:
@@ -136,7 +135,6 @@ def test_a_replica_that_cannot_start_or_has_other_weights_says_why_and_comes_bac
     assert (jobs.count("prompt"), jobs.count("verify")) == (2, before.stats.rounds + after.stats.rounds)
 
 
-@pytest.mark.slow
 def test_autoscaling_follows_the_predicted_work(models, plain):
     bounds = {"max_replicas": 2, "work_per_replica": 300, "up_seconds": 0, "down_seconds": 1}
     with Engine(models.target, autoscaling=bounds, scheduler={"max_running": 1}, progress=False) as engine:

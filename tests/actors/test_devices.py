@@ -26,6 +26,7 @@ def choose(models):
     return chosen
 
 
+@pytest.mark.slow
 def test_it_asks_for_the_gpus_that_a_cluster_may_add_and_waits_for_them(choose):
     with nodes({"num_cpus": 1, "labels": {"ray.io/node-group": "head"}}) as (cluster, _):
         assert choose() == ("cpu", "no GPU came in 1 s")

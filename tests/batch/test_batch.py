@@ -71,6 +71,7 @@ def test_lines_are_answered_and_bad_ones_do_not_sink_the_rest(batch, models):
         assert result["error"]["message"].startswith(f"line {number}: ") and message in result["error"]["message"]
 
 
+@pytest.mark.slow
 def test_any_way_of_saving_the_file_asks_for_the_same_results(batch, tmp_path):
     clean = batch(CLEAN)
     assert answers(batch(json.dumps(LINES, indent=1).encode("utf-16"), tmp_path / "other.jsonl")) == answers(clean)
@@ -78,6 +79,7 @@ def test_any_way_of_saving_the_file_asks_for_the_same_results(batch, tmp_path):
         assert [each["response"] for each in batch(saved)] == [each["response"] for each in clean]  # none is run again
 
 
+@pytest.mark.slow
 def test_a_rerun_repairs_a_torn_line_and_answers_a_corrected_one_on_a_store_too(batch):
     source, output = "memory://batch/in.jsonl", "memory://batch/out.jsonl"
     first = batch(CLEAN + '{"custom_id": "late"}', output, source)
@@ -141,6 +143,7 @@ def test_a_killed_run_resumes_to_the_undisturbed_results(batch, models, tmp_path
     assert answers(batch(lines, output)) == expected and output.read_bytes().startswith(kept[: kept.rindex(b"\n")])
 
 
+@pytest.mark.slow
 def test_results_follow_their_lines_when_one_is_inserted(batch):
     lines = ['{"prompt": "a", "max_tokens": 2}', '{"prompt": "b", "temperature": -1}', '{"prompt": "c", "id": "x"}']
     batch("\n".join(lines))

@@ -37,6 +37,7 @@ def test_variants_that_differ_only_in_speculation_share_an_engine():
         parse_variants(["draft.model=none"], {})
 
 
+@pytest.mark.slow
 def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
     output = tmp_path / "results.json"
     pair = (

@@ -79,6 +79,7 @@ def test_intervals_are_wilsons(successes):
     assert wilson_interval(successes, 120) == pytest.approx(tuple(expected), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_command_needs_leave_then_reports_and_resumes(models, data, tmp_path):
     command = ["eval", "ds1000", "--data", data, "--output", tmp_path / "out", "--max-tokens", 20, "--share-prompts"]
     command += ["--target", models.target, "--draft", models.good, "--set", "reward.longest_step=4"]

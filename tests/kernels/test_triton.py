@@ -27,6 +27,7 @@ def python(*arguments, **options):
         pytest.param("0", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]),
     ],
 )
+@pytest.mark.slow
 def test_twins_padding_and_speculation_agree(gpus):
     result = python("-c", WITHOUT_RAY, env={"CUDA_VISIBLE_DEVICES": gpus})
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]

@@ -14,12 +14,11 @@ from rayspec.outputs import join
 from tests.support.rewards import TinyRewardModel
 from tests.support.rig import Rig, answer
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "the quick brown fox"}]
 STEPS = {"delimiter": "e", "longest_step": 6, "threshold": 0.5}
 
 
-@pytest.mark.slow
 def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
     oracle, params = TinyRewardModel("skywork", tmp_path), SamplingParams(seed=1, max_tokens=400, ignore_eos=True)
     problems = set()

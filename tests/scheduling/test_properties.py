@@ -116,8 +116,9 @@ def check_answer(submission, events, seen):
     seen.update(accepted=stats.accepted_tokens, rejected=stats.drafted_tokens - stats.accepted_tokens)
 
 
-def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks():
-    seen = sum(map(run_schedule, range(1000)), Counter())
+@pytest.mark.parametrize("schedules", [300, pytest.param(1000, marks=pytest.mark.slow)])
+def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks(schedules):
+    seen = sum(map(run_schedule, range(schedules)), Counter())
     assert not seen["overlap in none"]
     endings, overlaps = (
         ["stop", "length", "abort", "error"],
@@ -134,7 +135,7 @@ def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks():
         "foreseen",
         "unforeseen",
     ):
-        assert seen[situation] > 100, f"the schedules seldom reach {situation}"
+        assert seen[situation] > schedules / 10, f"the schedules seldom reach {situation}"
 
 
 PLANTED = {

@@ -11,6 +11,7 @@ from rayspec.scheduling.costs import CostLearner, PassCost, Shape
 from rayspec.scheduling.ngram import NgramIndex
 from rayspec.simulation.traffic import Arrival
 from rayspec.simulation.workers import SimulatedWorkers
+from tests.support.cases import grid
 from tests.support.simulated import profile, simulate, throughput
 
 CONSTANT = "speculation.policy=constant"
@@ -20,8 +21,7 @@ def verified_rows(outcome):
     return [(each.requests, each.shapes[0].rows) for each in outcome.sites[0].timeline if each.name == "verify"]
 
 
-@pytest.mark.parametrize("concurrency", [1, 4, 16])
-@pytest.mark.parametrize("acceptance", [0.02, 0.75])
+@pytest.mark.parametrize(("concurrency", "acceptance"), grid([1, 4, 16], [0.02, 0.75], quick=[(1, 0.02), (4, 0.75)]))
 def test_auto_keeps_up_with_the_best_constant_length(concurrency, acceptance):
     costs = profile(acceptance=acceptance)
     fixed = [throughput(costs, CONSTANT, f"speculation.length={k}", concurrency=concurrency) for k in (0, 1, 2, 3, 5)]

@@ -10,14 +10,15 @@ import pytest
 from tests.support.bodies import body_for
 
 ROUTES = [*["/v1/completions", "/v1/chat/completions"] * 4, "/tokenize", "/detokenize"]
+SEEDS = range(8000)
 
 
 def refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
 
-@pytest.mark.parametrize("seeds", [range(800), pytest.param(range(800, 8000), marks=pytest.mark.slow)], ids=len)
-def test_any_body_gets_200_or_a_4xx(server, seeds):
+@pytest.mark.slow
+def test_any_body_gets_200_or_a_4xx(server):
     def outcome(seed):
         body = body_for(route := ROUTES[seed % len(ROUTES)], Random(seed))
         status, headers, text = server.request(route, json.dumps(body).encode())
@@ -32,7 +33,7 @@ def test_any_body_gets_200_or_a_4xx(server, seeds):
         )
 
     with ThreadPoolExecutor(6) as clients:
-        statuses = Counter(clients.map(outcome, seeds))
+        statuses = Counter(clients.map(outcome, SEEDS))
     assert [each for each in statuses if isinstance(each, str)] == []
-    assert min(statuses[200], statuses[400]) > len(seeds) / 5
+    assert min(statuses[200], statuses[400]) > len(SEEDS) / 5
     assert json.loads(server.request("/health")[2])["replicas"][0]["restarts"] == 0

@@ -147,7 +147,7 @@ def run_schedule(seed):
     return world.seen + Counter(replayed=world.dispatcher.replays)
 
 
-@pytest.mark.parametrize("schedules", [400, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("schedules", [150, pytest.param(2000, marks=pytest.mark.slow)])
 def test_every_request_ends_once_with_the_plain_answer_and_no_block_leaks(schedules):
     seen = sum(map(run_schedule, range(schedules)), Counter())
     for situation in (

@@ -58,6 +58,7 @@ def test_a_profile_of_a_later_version_is_refused(tmp_path):
         read_profile(tmp_path / "profile.json")
 
 
+@pytest.mark.slow
 def test_the_command_names_the_fewest_devices_and_draws_them(tmp_path):
     (tmp_path / "trace.csv").write_text(
         "time,prompt_tokens,output_tokens\n" + "".join(f"{2 * n},100,100\n" for n in range(60))

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from rayspec import SamplingParams
 from rayspec.protocol import Draft, DraftReply
 from tests.support import tiny
+from tests.support.cases import grid
 from tests.support.rig import Rig, answer
 
 SETTINGS = [
@@ -20,6 +21,7 @@ SETTINGS = [
     {"temperature": 0, "repetition_penalty": 1.3, "prompt_logprobs": 2},
     {"temperature": 0.7, "frequency_penalty": 1, "presence_penalty": 0.5, "logit_bias": {40: 6}, "min_tokens": 9},
 ]
+DRAFTERS = ["good", "target", "junk"]
 _random = Random(0)
 _stem = [_random.randrange(3, 331) for _ in range(50)]
 PROMPTS = [_stem[: _random.randrange(50)] + [_random.randrange(3, 331)] * _random.randint(1, 9) for _ in range(30)]
@@ -33,21 +35,30 @@ def plain(models):
     return [answer(output) for output in rig.generate(PROMPTS, PARAMS)]
 
 
-@pytest.fixture(params=["good", "target", "junk"])
+@pytest.fixture(params=DRAFTERS)
 def drafter(request, models):
     return getattr(models, request.param)
 
 
-@pytest.mark.parametrize("length", [1, 4, 8])
-@pytest.mark.parametrize("at_once", [1, 8])
+@pytest.mark.parametrize(
+    ("drafter", "length", "at_once"),
+    grid(DRAFTERS, [1, 4, 8], [1, 8], quick=[("good", 4, 1), ("good", 8, 8), ("target", 8, 8), ("junk", 1, 8)]),
+    indirect=["drafter"],
+)
 def test_any_drafter_length_and_batch(models, plain, drafter, length, at_once):
     outputs = Rig(models.target, drafter, length, int8=length == 4, max_running=at_once).generate(PROMPTS, PARAMS)
     assert [answer(output) for output in outputs] == plain
     assert sum(output.stats.drafted_tokens for output in outputs) > 500
 
 
-@pytest.mark.parametrize("policy", ["auto", "constant", "heuristic", "svip"])
-@pytest.mark.parametrize("overlap", ["auto", "none", "batches", "ahead"])
+@pytest.mark.parametrize(
+    ("policy", "overlap"),
+    grid(
+        ["auto", "constant", "heuristic", "svip"],
+        ["auto", "none", "batches", "ahead"],
+        quick=[("auto", "auto"), ("constant", "ahead"), ("heuristic", "none"), ("svip", "batches")],
+    ),
+)
 def test_any_policy_and_overlap(models, plain, policy, overlap):
     speculation = {"policy": policy, "overlap": overlap, "lookup": policy == "auto", "token_budget": 9}
     for limits in {"max_running": 2}, {"blocks": 14, "prompt_chunk": 24}:
@@ -56,7 +67,7 @@ def test_any_policy_and_overlap(models, plain, policy, overlap):
         assert rig.scheduler.totals.drafts > 0
 
 
-@pytest.mark.parametrize("drafter", ["good", "target"], indirect=True)
+@pytest.mark.parametrize("drafter", [pytest.param("good", marks=pytest.mark.slow), "target"], indirect=True)
 def test_a_draft_made_ahead_is_the_draft_that_would_have_been_made(models, drafter):
     serial, ahead = (
         Rig(models.target, drafter, 3, speculation={"overlap": overlap}, max_running=1).generate(PROMPTS, PARAMS)
@@ -74,7 +85,7 @@ def test_lookup_needs_no_model(models):
     assert sum(each.stats.accepted_tokens for each in outputs) > 300
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 16])
+@pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 7, 16])
 def test_any_chunking_cold_and_cached(models, plain, chunk):
     rig = Rig(models.target, models.good, prompt_chunk=chunk)
     cold, cached = rig.generate(PROMPTS, PARAMS), rig.generate(PROMPTS, PARAMS)
@@ -82,7 +93,11 @@ def test_any_chunking_cold_and_cached(models, plain, chunk):
     assert sum(output.stats.cached_tokens for output in cached) > sum(output.stats.cached_tokens for output in cold)
 
 
-@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize(
+    ("drafter", "prefix_cache"),
+    grid(DRAFTERS, [False, True], quick=[("good", True), ("target", False)]),
+    indirect=["drafter"],
+)
 def test_preemption(models, plain, drafter, prefix_cache):
     rig = Rig(models.target, drafter, blocks=14, prompt_chunk=24, prefix_cache=prefix_cache)
     outputs = rig.generate(PROMPTS, PARAMS)
