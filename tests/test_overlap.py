@@ -11,14 +11,8 @@ PROMPTS = ["1, 2, 3,", "def fib(n):", "Once upon a time", "The capital of"]
 PARAMS = SamplingParams(temperature=0.7, seed=1, max_tokens=24, ignore_eos=True, logprobs=1)
 
 
-@pytest.mark.parametrize(
-    ("overlap", "prompts"),
-    [
-        pytest.param("none", PROMPTS, marks=pytest.mark.slow),
-        ("batches", PROMPTS),
-        pytest.param("ahead", PROMPTS[:1], marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize(("overlap", "prompts"), [("none", PROMPTS), ("batches", PROMPTS), ("ahead", PROMPTS[:1])])
+@pytest.mark.slow
 def test_the_trace_shows_whether_drafting_and_verifying_ran_at_the_same_time(cluster, tmp_path, overlap, prompts):
     speculation, path = {"policy": "constant", "length": 3, "overlap": overlap}, tmp_path / "trace.json"
     target, draft = {"model": SMALL, "kv_cache_tokens": 1024}, {"model": SMALL, "placement": "dedicated"}

@@ -158,6 +158,7 @@ def test_results_follow_their_lines_when_one_is_inserted(batch):
     assert results[2]["error"]["message"].startswith("line 3: temperature")
 
 
+@pytest.mark.slow
 def test_the_shapes_of_data_sets_and_their_stray_columns(batch, tmp_path, caplog):
     same = {"max_tokens": 5, "seed": 1}
     lines = [

@@ -44,9 +44,8 @@ def test_the_wheel_holds_one_package_and_generates_on_the_native_kernels_outside
         assert {"drafted_tokens", "accepted_tokens", "draft_seconds", "target_seconds"} <= set(line["stats"])
 
 
-@pytest.mark.parametrize(
-    "ending", ["finish", *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGINT, signal.SIGKILL))]
-)
+@pytest.mark.parametrize("ending", ["finish", signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_embedded_ray_stays_on_loopback_and_leaves_nothing_behind(ending):
     weight_files(*locate(SMALL)[:2])  # a command that downloads keeps its connection to the hub
     tokens, ranks = (60, 2) if ending == "finish" else (5000, 1)

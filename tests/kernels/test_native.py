@@ -214,7 +214,8 @@ def test_without_a_compiler_the_twins_run_and_the_loss_is_named(monkeypatch, tmp
     assert "no-such-compiler" in warning and "slower" in warning
 
 
-@pytest.mark.parametrize("kept", [pytest.param(0, marks=pytest.mark.slow), 20_000])
+@pytest.mark.parametrize("kept", [0, 20_000])
+@pytest.mark.slow
 def test_a_damaged_library_in_the_cache_is_built_again(tmp_path, monkeypatch, kept):
     whole = Path(NativeKernels(1)._library._name)
     (folder := tmp_path / "rayspec").mkdir()

@@ -80,7 +80,7 @@ def logits(model, kernels=None, dtype="auto"):
     return ranks.logits_of(load_decoder(plan_for(model, 1, dtype), kernels or NativeKernels(2), 8), TOKENS, 16)
 
 
-@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3))])
 def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_size(checkpoints, tmp_path, size):
     cases = [(model, "auto", 2e-4) for model in checkpoints] + [(SMALL, "float32", 1e-3), (SMALL, "auto", 0.1)]
     (tmp_path / "work").write_bytes(pickle.dumps(([plan_for(model, size, dtype) for model, dtype, _ in cases], TOKENS)))

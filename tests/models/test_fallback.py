@@ -19,6 +19,7 @@ def plain():
     return Rig(GPT2, max_running=1).generate(PROMPTS, PARAMS)
 
 
+@pytest.mark.slow
 def test_gpt2_matches_transformers_and_is_exact_under_speculation(plain):
     prompt = torch.tensor([plain[0].prompt_token_ids])
     oracle = AutoModelForCausalLM.from_pretrained(GPT2).generate(prompt, do_sample=False, max_new_tokens=30)

@@ -35,6 +35,7 @@ class Asked(RandomTensors):
         ("llama-3.3-70b-awq", [(2560, 8192), (8192, 2048), (14336, 8192), (8192, 7168)], 10.0),
     ],
 )
+@pytest.mark.slow
 def test_each_of_four_ranks_gets_its_quarter(name, shapes, gigabytes):
     spec, config = describe(str(MODELS / name)).spec, AutoConfig.from_pretrained(MODELS / name)
     with META:

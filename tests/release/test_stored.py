@@ -47,6 +47,7 @@ def test_a_batch_output_is_resumed_under_its_settings_file(folder):
     assert resumed.startswith(kept) and answers(resumed) == answers(released)
 
 
+@pytest.mark.slow
 def test_trained_heads_draft_and_predict(folder):
     chats, params = [[{"role": "user", "content": str(n)}] for n in range(20)], SamplingParams(seed=1, max_tokens=6)
     settings = {"routing": {"predictor": folder / "head"}, "speculation": {"policy": "constant"}, "progress": False}

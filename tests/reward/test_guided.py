@@ -78,6 +78,7 @@ def test_it_is_the_papers_loop_whatever_the_batch_the_cache_and_the_speculation(
         ({"function": lambda *_: 0.99, "threshold": 1}, "target"),
     ],
 )
+@pytest.mark.slow
 def test_the_extreme_thresholds_give_one_model_alone(models, reward, alone):
     harder = [{"stop": ["th", "ab"]}, {"min_tokens": 20, "stop": " "}, {"max_tokens": 0}, {"frequency_penalty": 1}]
     harder += [{"structured_outputs": {"regex": "([a-f]{3},你好 ){5}"}}]

@@ -72,6 +72,7 @@ def test_the_command_names_the_fewest_devices_and_draws_them(tmp_path):
     assert "Simulated" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_data_sheet_gives_a_large_models_decoding_speed(tmp_path):
     (tmp_path / "trace.csv").write_text("time,prompt_tokens,output_tokens\n0,10,500\n")
     model = (

@@ -56,7 +56,7 @@ def test_any_drafter_length_and_batch(models, plain, drafter, length, at_once):
     grid(
         ["auto", "constant", "heuristic", "svip"],
         ["auto", "none", "batches", "ahead"],
-        quick=[("auto", "auto"), ("constant", "ahead"), ("heuristic", "none"), ("svip", "batches")],
+        quick=[("auto", "auto"), ("constant", "ahead"), ("svip", "batches")],
     ),
 )
 def test_any_policy_and_overlap(models, plain, policy, overlap):
