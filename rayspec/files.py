@@ -21,8 +21,9 @@ def open_text(file: IO[bytes], name: object, errors: str = "strict") -> io.TextI
     """Read a seekable file as UTF-8, UTF-16 or UTF-32, with or without a mark, and with any line ends."""
     start = file.read(8)
     file.seek(0)
-    for kind in (kind for mark, kind in _OTHER_FORMATS.items() if start.startswith(mark)):
-        raise ConfigError(f"{name} is {kind}, which rayspec does not support. Export its content as text.")
+    for mark, kind in _OTHER_FORMATS.items():
+        if start.startswith(mark):
+            raise ConfigError(f"{name} is {kind}, which rayspec does not support. Export its content as text.")
     return io.TextIOWrapper(file, json.detect_encoding(start), errors)
 
 

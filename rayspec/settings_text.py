@@ -33,8 +33,11 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         keys = Counter(_key_paths(documents[0]))
     except RecursionError:
         raise ConfigError(f"{path} has an alias of a section inside that section. Remove it.") from None
-    for key in (key for key, count in keys.items() if count > 1):
-        raise ConfigError(f"{path}: the key {key} appears twice, once with a dot and once in its section. Keep one.")
+    for key, count in keys.items():
+        if count > 1:
+            raise ConfigError(
+                f"{path}: the key {key} appears twice, once with a dot and once in its section. Keep one."
+            )
     return documents[0]
 
 

@@ -87,6 +87,13 @@ def free_nodes() -> list[Node]:
     return [*map(node_of, free_resources_by_node())]
 
 
+def device_for(asked: str, nodes: list[Node]) -> str:
+    """`cpu` or `cuda`, given the value of `target.device`."""
+    if asked != "auto":
+        return asked
+    return "cuda" if any(node.gpus >= 1 for node in nodes) else "cpu"
+
+
 def node_of(free: dict[str, float]) -> Node:
     if other := next(filter(None, map(_OTHER_MAKERS.fullmatch, free)), None):
         return Node(free.get("CPU", 0), 0, f"the GPU is an {other[1]}, and rayspec runs only on NVIDIA's")

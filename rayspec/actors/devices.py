@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ray
 from ray.util.placement_group import remove_placement_group
 
-from rayspec.actors.cluster import Node, free_nodes
+from rayspec.actors.cluster import Node, device_for, free_nodes
 from rayspec.actors.memory import local_gpu_problem
 from rayspec.actors.reservations import reserve, sweep
 from rayspec.actors.topology import Models, Topology, plan_topology
@@ -27,7 +27,7 @@ def await_topology(config: Config, models: Models, embedded: bool) -> tuple[Topo
     may_grow = not embedded and (asked == "cuda" or _is_managed())
     expects_gpus = asked == "auto" and may_grow and not any(node.gpus >= 1 or node.unusable_gpus for node in nodes)
     if may_grow and (expects_gpus or not _fits(config, models, nodes)):
-        on_gpus = asked == "cuda" or expects_gpus or (asked == "auto" and any(node.gpus >= 1 for node in nodes))
+        on_gpus = expects_gpus or device_for(asked, nodes) == "cuda"
         _request_devices(config, models, on_gpus, optional=expects_gpus)
     deadline = time.monotonic() + (0 if embedded else min(_RELEASE_SECONDS, config.timeouts.placement))
     while True:

@@ -7,8 +7,9 @@ Identity = dict[str, str]  # from the name of each part, as an error shows it, t
 
 def require_same(expected: Identity, found: Identity, whose: str, others: str) -> None:
     """Compares the parts that both know."""
-    for part in (each for each in found if expected.get(each, found[each]) != found[each]):
-        raise ModelError(
-            f"{whose} differs from {others} in {part} ({found[part]}, not {expected[part]}), so its answers could "
-            "differ too. Make them the same, or start a new engine."
-        )
+    for part, value in found.items():
+        if part in expected and value != expected[part]:
+            raise ModelError(
+                f"{whose} differs from {others} in {part} ({value}, not {expected[part]}), so its answers could "
+                "differ too. Make them the same, or start a new engine."
+            )

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from rayspec.actors.cluster import Node
+from rayspec.actors.cluster import Node, device_for
 from rayspec.config import Config
 from rayspec.errors import ConfigError, ResourceError
 from rayspec.models.length_file import LengthFile
@@ -54,7 +54,7 @@ class Topology:
 def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: bool) -> Topology:
     target, draft, ranks = config.target, config.draft, config.target.tensor_parallel
     gpus = sum(math.floor(node.gpus) for node in nodes)
-    device = target.device if target.device != "auto" else "cuda" if gpus else "cpu"
+    device = device_for(target.device, nodes)
     dedicated = models.draft is not None and (
         draft.placement == "dedicated"
         or (draft.placement == "auto" and (config.speculation.overlaps or _spare_device(config, nodes, device)))

@@ -49,13 +49,12 @@ class BatchJob:
             output = undo.enter_context(contextlib.closing(OutputFile(self.destination, self.source)))
             earlier = EarlierRun(output, ledger, self._run_id)
             earlier.read()
-            connection = (
-                Connection.to_new_engine(self.config, address, undo) if ledger.answered < ledger.total else None
-            )
-            if connection:
+            if ledger.answered == ledger.total:
+                earlier.repair()
+            else:
+                connection = Connection.to_new_engine(self.config, address, undo)
                 earlier.require_fingerprint(connection.launched.fingerprint)
-            earlier.repair()
-            if connection:
+                earlier.repair()
                 with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
                     asyncio.run(self._answer_all(self._unanswered(file, ledger), connection, output, bar))
         answered = self._written - self._failed

@@ -7,7 +7,7 @@ import uuid
 import ray
 import torch
 
-from rayspec.actors.cluster import Cluster
+from rayspec.actors.cluster import Cluster, device_for
 from rayspec.actors.devices import usable_nodes
 from rayspec.errors import ConfigError, EngineError, ResourceError
 from rayspec.models.collectives import Ranks
@@ -21,7 +21,7 @@ _COLLECTIVE_SECONDS = 1800
 def train_on_devices(recipe: Recipe, target: ModelSpec, cluster: Cluster, device: str) -> None:
     """A job's driver is on the head and has no GPU, so a cluster's GPU is reached through Ray Train too."""
     nodes = usable_nodes(cluster.embedded)
-    on_gpus = device == "cuda" or (device == "auto" and any(node.gpus >= 1 for node in nodes))
+    on_gpus = device_for(device, nodes) == "cuda"
     if recipe.devices == 1 and (cluster.embedded or not on_gpus):
         train_jointly(recipe, target, torch.device("cuda" if on_gpus else "cpu"), Ranks())
         return

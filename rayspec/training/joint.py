@@ -65,10 +65,8 @@ def train_jointly(recipe: Recipe, target: ModelSpec, device: torch.device, ranks
 def build_network(recipe: Recipe, target: ModelSpec, examples: list[Example]) -> EagleNetwork:
     checkpoint, shape = Checkpoint.of(target), (target.vocab_size, target.hidden_size)
     embedding_name, head_name = embedding_names(checkpoint, target)
-    embedding, head = (
-        checkpoint.read(f"{embedding_name}.weight", shape).clone(),
-        checkpoint.read(f"{head_name}.weight", shape),
-    )
+    embedding = checkpoint.read(f"{embedding_name}.weight", shape).clone()
+    head = embedding if head_name == embedding_name else checkpoint.read(f"{head_name}.weight", shape)
     counts = Counter(token for each in examples for token in each.tokens[each.prompt_length :])
     ids = torch.tensor(sorted(token for token, _ in counts.most_common(recipe.draft_vocab)))
     taps = torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:64]]).float()
