@@ -8,6 +8,7 @@ from rayspec.actors.cluster import Node, device_for
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ResourceError
 from rayspec.models.plan import ModelPlan, Models
+from rayspec.models.spec import ModelSpec
 from rayspec.protocol import ProposerSpec
 
 _TOKEN_CPU = 0.001  # an embedded cluster is ours alone, so its engines need not fence off cores
@@ -112,8 +113,16 @@ def _model_plans(
     """Make the plans of the target, the draft model and the reward model."""
     target, draft, ranks = config.target, config.draft, config.target.tensor_parallel
     positions = target.max_model_len or models.target.max_positions
+    _require_weights_for(target.activations, models.target)
     target_plan = ModelPlan(
-        models.target, device, rank_threads, models.vocab_size, positions, ranks, cublas=target.matmul == "cublas"
+        models.target,
+        device,
+        rank_threads,
+        models.vocab_size,
+        positions,
+        ranks,
+        cublas=target.matmul == "cublas",
+        activations=target.activations,
     )
     draft_plan = None
     if drafter := models.drafter:
@@ -135,6 +144,15 @@ def _model_plans(
     target_plan = dataclasses.replace(target_plan, drafter=head, length_head=files.get("target"))
     draft_plan = draft_plan and dataclasses.replace(draft_plan, length_head=files.get("draft"))
     return target_plan, draft_plan, reward_plan
+
+
+def _require_weights_for(activations: str, spec: ModelSpec) -> None:
+    if activations == "bfloat16" and (spec.quantization or spec.dtype != "bfloat16"):
+        stored, fix = ("4-bit", "") if spec.quantization else (spec.dtype, ", or set target.dtype=bfloat16")
+        raise ConfigError(
+            f"target.activations=bfloat16 needs bfloat16 weights, and {spec.source} would have {stored} ones. "
+            f"Remove it{fix}."
+        )
 
 
 def _spare_device(config: Config, nodes: list[Node], device: str) -> bool:

@@ -43,6 +43,7 @@ class TargetConfig(Strict):
     tensor_parallel: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    activations: Literal["float32", "bfloat16"] = "float32"
     matmul: Literal["exact", "cublas"] = "exact"
     threads: PositiveInt | Auto = "auto"
     max_model_len: Annotated[int, Field(ge=2)] | None = None

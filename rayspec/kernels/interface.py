@@ -27,6 +27,8 @@ class Weight:
     zeros: Tensor | None = None  # the rest is for int4
     group_size: int = 0
     order: Tensor | None = None  # the input that each stored column multiplies, or -1; see `Int4.regrouped`
+    rounds: bool = False  # the activations are rounded to bfloat16 before they multiply it
+    packing: tuple[Tensor, Tensor] | None = None  # if it is held in 12 bits: its panels' headers, and its exceptions
 
     @property
     def width(self) -> int:
@@ -52,9 +54,14 @@ class KVCache:
 
 @dataclass(slots=True, frozen=True)
 class Layout:
-    """Where each row sits. A sequence's rows are adjacent and in position order. All are int32."""
+    """Where each row sits. A sequence's rows are adjacent, and have consecutive slots in its blocks. All are int32.
+
+    In a chain, a row's slot is its position. A node of a tree also has the nodes of other branches before it, which it
+    skips. So its slot is later than its position by their number.
+    """
 
     positions: Tensor  # [rows]; -1 is padding, which only a back end that pads is given
+    skips: Tensor  # [rows]; bit i is set if the row does not see the slot that is i + 1 before its own
     table_starts: Tensor  # [rows], where the row's block table starts in `tables`
     offsets: Tensor  # [rows], the row's place among those of its sequence
     tables: Tensor  # the block tables, end to end
@@ -93,8 +100,10 @@ class Kernels(ABC):
     invariant = True  # a row's bits do not depend on the other rows
     asynchronous = False  # calls return before they have run, so reading a result stalls the device
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, activations: str = "float32") -> None:
+        """With bfloat16 `activations`, they are rounded to that type wherever they multiply a bfloat16 weight."""
         self.device = device
+        self.activations = activations
         self.seconds = 0.0  # spent inside the kernels, if the back end can tell
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -109,12 +118,18 @@ class Kernels(ABC):
             data, group_scales, zeros = self.arrange_int4(regrouped)
             order = None if order is None else order.to(self.device)
             return Weight(data, group_scales, bias, matrix.shape[0], matrix.shape[1], zeros, group_size, order)
+        if matrix.dtype == torch.bfloat16 and not int8:
+            return self.arrange_bfloat16(matrix, bias, self.activations == "bfloat16")
         scales = None
         if int8:
             scales = matrix.abs().amax(1).float().clamp_min(1e-30) / 127
             matrix = (matrix / scales[:, None]).round_().to(torch.int8)
             scales = scales.to(self.device)
         return Weight(self.arrange(matrix), scales, bias, matrix.shape[0], matrix.shape[1])
+
+    def arrange_bfloat16(self, matrix: Tensor, bias: Tensor | None, rounds: bool) -> Weight:
+        """Copy a bfloat16 matrix to the device. See `Weight.rounds`."""
+        return Weight(self.arrange(matrix), None, bias, matrix.shape[0], matrix.shape[1], rounds=rounds)
 
     def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
         """Copy a 4-bit matrix to the device, as words [outputs, width / 8] and scales and zeros [groups, outputs]."""
@@ -142,6 +157,12 @@ class Kernels(ABC):
     def copy(self, source: Tensor, out: Tensor) -> None:
         """Copy `source` to `out`, which may be some adjacent columns of a wider matrix."""
         out.copy_(source)
+
+    def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
+        """Copy keys and values between slots of a whole model's cache. No source may be an earlier destination."""
+        for by_slot in cache.keys.permute(1, 4, 0, 2, 3), cache.values.permute(1, 3, 0, 2, 4):
+            moved = by_slot[sources // BLOCK_SIZE, sources % BLOCK_SIZE]
+            by_slot[destinations // BLOCK_SIZE, destinations % BLOCK_SIZE] = moved
 
     def draws(self, draws: Sequence[Draw]) -> Tensor:
         """Pack draws into an int64 tensor [rows, 5], as `sample_into` takes them."""
@@ -207,7 +228,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
-        """Each row's queries attend to the cache up to and including the row's position."""
+        """Each row's queries attend to the cache up to and including the row's slot, but for those it skips."""
 
     @abstractmethod
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:

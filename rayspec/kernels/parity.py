@@ -13,6 +13,8 @@ from rayspec.kernels.noise import noise_key
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.protocol import BLOCK_SIZE, blocks_for
 
+_TREE = (0, 0, 0b1, 0b1, 0b101, 0b1010)  # as skips: the parents of the rows after the first are 0, 0, 1, 2 and 4
+
 
 @dataclass(slots=True, frozen=True)
 class Trial:
@@ -55,9 +57,9 @@ class _Inputs:
         return Int4(self.below(16, outputs, len(groups)).byte(), scales, self.below(16, *scales.shape).byte(), groups)
 
     def paged(self) -> tuple[Tensor, KVCache, Layout]:
-        """Make the inputs of attention: three sequences in shuffled blocks, with NaN wherever nothing was written."""
+        """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""
         trial, device = self.trial, self.kernels.device
-        runs = [(0, 35), (trial.context - 5, 5), (trial.context // 2, 1)]
+        runs = [(0, 35), (trial.context - len(_TREE), len(_TREE)), (trial.context // 2, 1)]
         each = blocks_for(max(trial.context, 35))
         tables = torch.randperm(3 * each, generator=self.generator)
         dtype = torch.float32 if trial.dtype == torch.float32 else torch.float16
@@ -71,7 +73,9 @@ class _Inputs:
             cache.values[blocks, :, slots] = self.normal(start, trial.kv_heads, cache.values.shape[-1]).to(dtype)
         rows = [(start + n, number * each, n) for number, (start, count) in enumerate(runs) for n in range(count)]
         positions, starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
-        layout = Layout(positions, starts, offsets, tables.int().to(device))
+        skips = torch.tensor([0] * 35 + [*_TREE, 0], dtype=torch.int32, device=device)
+        positions[35:-1] -= torch.tensor([mask.bit_count() for mask in _TREE], device=device)
+        layout = Layout(positions, skips, starts, offsets, tables.int().to(device))
         return self.normal(len(rows), (trial.heads + 2 * trial.kv_heads) * trial.head_size), cache, layout
 
 
@@ -183,7 +187,7 @@ def disagreements(kernels: Kernels, trial: Trial) -> dict[str, str | None]:
 
 
 def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: Trial) -> str | None:
-    expected = case(_Inputs(ReferenceKernels(kernels.device), trial))
+    expected = case(_Inputs(ReferenceKernels(kernels.device, kernels.activations), trial))
     tolerance = {torch.float32: 5e-3 if "int8" in trial.storages else 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}[
         trial.dtype
     ]

@@ -76,7 +76,8 @@ class ReferenceKernels(Kernels):
 
         limit = torch.finfo(cache.keys.dtype).max
         keys, values = heads[:, -2 * kv_heads :].clamp(-limit, limit).to(cache.keys.dtype).chunk(2, dim=1)
-        blocks, slots = layout.tables[layout.table_starts + positions // BLOCK_SIZE].long(), positions % BLOCK_SIZE
+        own = positions + _bits(layout.skips).sum(1)
+        blocks, slots = layout.tables[layout.table_starts + own // BLOCK_SIZE].long(), own % BLOCK_SIZE
         real = positions >= 0
         cache.keys[blocks[real], :, :, slots[real]] = keys[real]
         cache.values[blocks[real], :, slots[real], :head_size] = values[real]
@@ -88,13 +89,16 @@ class ReferenceKernels(Kernels):
         out.zero_()
         for first, end in zip(firsts, [*firsts[1:], len(qkv)], strict=True):
             positions, start = layout.positions[first:end, None], int(layout.table_starts[first])
-            seen = torch.arange(reach.lowest, max(reach.lowest, int(positions[-1]) + 1), device=self.device)
+            skipped = _bits(layout.skips[first:end])
+            own = positions + skipped.sum(1, keepdim=True)
+            seen = torch.arange(reach.lowest, max(reach.lowest, int(own[-1]) + 1), device=self.device)
             if not len(seen):
                 continue
             blocks, slots = layout.tables[start + seen // BLOCK_SIZE].long(), seen % BLOCK_SIZE
             keys = cache.keys[blocks, :, :, slots].transpose(0, 1)  # [kv_heads, positions, head_size]
             values = cache.values[blocks, :, slots, :head_size].transpose(0, 1)
-            visible = (seen <= positions) & (seen > positions - reach.window)
+            visible = (seen <= own) & ~(skipped.gather(1, (own - 1 - seen).clamp(0, 31)) & (seen < own))
+            visible &= reach.lowest + visible.cumsum(1) - 1 > positions - reach.window
             attended = functional.scaled_dot_product_attention(
                 queries[first:end].transpose(0, 1), keys.float(), values.float(), visible, enable_gqa=True
             )
@@ -117,9 +121,14 @@ class ReferenceKernels(Kernels):
         out.copy_(torch.stack([peaks, log_totals, entropies], dim=1))
 
 
+def _bits(masks: Tensor) -> Tensor:
+    """Unpack masks [rows] into booleans [rows, 32]."""
+    return (masks[:, None] >> torch.arange(32, device=masks.device) & 1).bool()
+
+
 def _product(weight: Weight, rows: slice, x: Tensor) -> Tensor:
     if weight.zeros is None or weight.scales is None:
-        product = functional.linear(x, weight.data[rows].float())
+        product = functional.linear(x.bfloat16().float() if weight.rounds else x, weight.data[rows].float())
         return product if weight.scales is None else product * weight.scales[rows]
     values = nibbles(weight.data[rows]).unflatten(1, (-1, weight.group_size)).float()
     matrix = (values - weight.zeros.T[rows, :, None]) * weight.scales.T[rows, :, None]

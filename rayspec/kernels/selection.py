@@ -13,14 +13,14 @@ from rayspec.kernels.reference import ReferenceKernels
 _LOSS = "several times slower, and tokens can differ with the batch and the drafter where two are nearly tied"
 
 
-def cpu_kernels(threads: int) -> tuple[Kernels, list[str]]:
+def cpu_kernels(threads: int, activations: str = "float32") -> tuple[Kernels, list[str]]:
     """Return the best CPU back end that works here, and warnings for the user."""
     try:
-        kernels = NativeKernels(threads)
+        kernels = NativeKernels(threads, activations=activations)
     except BuildError as error:
         torch.set_num_threads(threads)
         warning = f"The native CPU kernels could not be built ({error}), so torch's run: they are {_LOSS}."
-        return ReferenceKernels(torch.device("cpu")), [f"{warning} Install gcc or clang, or set CC."]
+        return ReferenceKernels(torch.device("cpu"), activations), [f"{warning} Install gcc or clang, or set CC."]
     torch.set_num_threads(1)  # torch's own threads would spin on the cores that the kernels need
     return kernels, []
 

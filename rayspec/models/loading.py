@@ -20,7 +20,7 @@ from rayspec.models.weights import WeightLoader
 def kernels_for(plan: ModelPlan, rank: int) -> tuple[Kernels, list[str]]:
     """Choose the kernels for one rank of a plan, and return them with warnings for the user."""
     if plan.device == "cpu":
-        return cpu_kernels(plan.threads)
+        return cpu_kernels(plan.threads, plan.activations)
     spec, shard = plan.spec, plan.shards[rank]
     storages = ("int8" if plan.int8 else "plain", *(["int4", "int4 reordered"] if spec.quantization else []))
     heads = len(shard.heads), len(shard.kv_heads), spec.head_size
@@ -33,7 +33,7 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
 
     The native kernels give the same bits on any CPU and with any libraries. Nothing else is known to.
     """
-    parts = [f"{kernels} kernels", f"{plan.ranks} rank(s)", "float32 activations"]
+    parts = [f"{kernels} kernels", f"{plan.ranks} rank(s)", f"{plan.activations} activations"]
     parts += ["int8 weights"] * plan.int8 + ["cuBLAS"] * plan.cublas
     libraries = ["transformers"] * plan.spec.fallback + ["triton"] * kernels.startswith("triton")
     if libraries or kernels != "native":

@@ -40,6 +40,7 @@ class ModelPlan:
     ranks: int = 1
     int8: bool = False
     cublas: bool = False
+    activations: str = "float32"  # on the CPU, as they multiply bfloat16 weights
     length_head: str | None = None  # the file of a length head that reads this model's state
     drafter: Drafter | None = None  # in a draft model's own plan, and in the plan of a target that it reads
 

@@ -6,6 +6,7 @@ from rayspec.protocol.costs import PassCost, Shape, context_read
 from rayspec.protocol.drafts import (
     CONFIDENCE_BINS,
     MAX_DRAFT_LENGTH,
+    MAX_TREE_SIZE,
     MODEL,
     DraftBudget,
     Drafts,

@@ -9,6 +9,7 @@ from rayspec.protocol.arrays import Array
 from rayspec.protocol.costs import PassCost
 
 MAX_DRAFT_LENGTH = 40
+MAX_TREE_SIZE = 31  # draft tokens, if any has a sibling; each has a mask of those before it, in an int32
 CONFIDENCE_BINS = (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.93, 0.99)  # a typical score of each
 MODEL = 0  # the source of a draft model's tokens; the lookup proposers follow, in the budget's order
 

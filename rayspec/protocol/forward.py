@@ -21,12 +21,13 @@ class Segment:
 
 @dataclass(slots=True)
 class ForwardBatch:
-    """Consecutive tokens of each of several sequences. A sequence may have none."""
+    """The tokens of consecutive slots of each of several sequences. A sequence may have none."""
 
     token_ids: Array  # [rows], sequence by sequence
-    starts: Array  # [sequences], the position of each one's first token
+    starts: Array  # [sequences], the slot of each one's first token
     counts: Array  # [sequences]
     block_tables: Array  # [sequences, blocks]
+    skips: Array | None = None  # [rows], if any is a node of a tree: see `Layout`
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "ForwardBatch":
@@ -40,10 +41,11 @@ class ForwardBatch:
         """The batch of rows `first` to `end`."""
         ends = self.counts.cumsum()
         skipped, taken = (np.clip(row - (ends - self.counts), 0, self.counts) for row in (first, end))
-        return ForwardBatch(self.token_ids[first:end], self.starts + skipped, taken - skipped, self.block_tables)
+        tokens, skips = self.token_ids[first:end], None if self.skips is None else self.skips[first:end]
+        return ForwardBatch(tokens, self.starts + skipped, taken - skipped, self.block_tables, skips)
 
     def cache_slots(self, shift: int = 0) -> Array:
-        """Where each row's position, plus `shift`, is in the cache. Position 0 stands in for those before it."""
+        """Where each row's slot, plus `shift`, is in the cache. Slot 0 stands in for those before it."""
         sequences, offsets = flat_index(self.counts)
         positions = np.maximum(self.starts[sequences] + offsets + shift, 0)
         blocks = self.block_tables[sequences, positions // BLOCK_SIZE].astype(np.int64)

@@ -105,7 +105,7 @@ def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHO
     for step in range(math.ceil(max(lengths) / chunk)):
         rows = positions // chunk == step
         layout, some, out = (
-            Layout(positions[rows].int(), 8 * sequence[rows].int(), positions[rows].int() % chunk, tables),
+            Layout(positions[rows].int(), 0 * positions[rows].int(), 8 * sequence[rows].int(), positions[rows].int() % chunk, tables),
             qkv[rows],
             result[rows],
         )
@@ -140,7 +140,7 @@ def test_half_precision_cache_rounds_and_saturates_like_torch(native):
     zero, rotations = torch.zeros(1, dtype=torch.int32), torch.ones(1, 64)
     caches = [kernels.kv_cache(1, 1, 1, 64, torch.float16).layer(0) for kernels in (native, REFERENCE)]
     for kernels, cache in zip((native, REFERENCE), caches, strict=True):
-        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(zero, zero, zero, zero))
+        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(*[zero] * 5))
     assert torch.equal(caches[0].values, caches[1].values)
 
 

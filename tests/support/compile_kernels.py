@@ -53,7 +53,7 @@ for index, weight in enumerate(weights):
         kernels.linear(weight, empty(rows, hidden), empty(rows, 2560))
 for weight, rows in (weights[0], 5), (weights[0], 2048), (weights[3], 5), (weights[3], 2048):
     kernels.expert_linear(weight, 4, empty(rows, hidden), empty(rows, 2, dtype=torch.int32), empty(2 * rows, 640))
-layout = Layout(*[empty(5, dtype=torch.int32)] * 4)
+layout = Layout(*[empty(5, dtype=torch.int32)] * 5)
 for heads, size, dtype in (16, 128, torch.float16), (6, 64, torch.float16), (16, 128, torch.float32):
     qkv, cache = empty(5, (heads + 4) * size), kernels.kv_cache(1, 8, 2, size, dtype).layer(0)
     kernels.rope_and_store(qkv, empty(99, size), cache, layout)

@@ -1,74 +1,10 @@
-// Rotary embedding with the KV write, and causal attention over a paged cache.
-//
-// Keys are stored with the slot innermost and values with the dimension innermost, so both products
-// vectorise across outputs and each sum runs in dimension or position order.
-#include "pool.h"
+// Causal attention over the paged cache.
+#include "paged.h"
 
-#define BLOCK GROUP           // slots a block
-#define QUERIES (LANES / 2)   // queries that share one read of the cache
-#define SPAN_ROWS 16          // rows of one sequence in a work item
-#define VALUE_TILE (2 * LANES)
-
-typedef struct {
-  float *qkv;    // [rows, heads + 2 * kv_heads, head_size]
-  char *keys;    // [blocks, kv_heads, head_size, BLOCK]
-  char *values;  // [blocks, kv_heads, BLOCK, value_width]
-  const int32_t *positions, *table_starts, *tables;
-  i64 storage, rows, heads, kv_heads, head_size, value_width;
-} Paged;
-
-INLINE float *head_of(const Paged *p, i64 row, i64 head) {
-  return p->qkv + (row * (p->heads + 2 * p->kv_heads) + head) * p->head_size;
-}
-INLINE char *key_block(const Paged *p, i64 block, i64 kv_head) {
-  return p->keys + (block * p->kv_heads + kv_head) * p->head_size * BLOCK * element_size(p->storage);
-}
-INLINE char *value_block(const Paged *p, i64 block, i64 kv_head) {
-  return p->values + (block * p->kv_heads + kv_head) * BLOCK * p->value_width * element_size(p->storage);
-}
-
-typedef struct {
-  Paged paged;
-  const float *rotations;  // [positions, head_size]: cosines, then sines
-} Rope;
-
-INLINE void rotate(float *head, const float *rotation, i64 half) {
-  for (i64 i = 0; i < half; i += LANES) {
-    floats a = load_some(head + i, half - i, 0), b = load_some(head + half + i, half - i, 0);
-    floats cosine = load_some(rotation + i, half - i, 0), sine = load_some(rotation + half + i, half - i, 0);
-    store_some(head + i, a * cosine - b * sine, half - i);
-    store_some(head + half + i, b * cosine + a * sine, half - i);
-  }
-}
-
-INLINE void write_cache(int storage, char *cache, i64 first, i64 stride, const float *from, i64 count) {
-  if (storage == FLOAT32)
-    for (i64 i = 0; i < count; i++) ((float *)cache)[first + i * stride] = from[i];
-  else
-    for (i64 i = 0; i < count; i++) ((uint16_t *)cache)[first + i * stride] = to_half(from[i]);
-}
-
-// An item is a KV head, not a row: neighbouring rows write to the same cache lines.
-static void rope_head(const void *context, i64 kv_head) {
-  const Rope *a = context;
-  const Paged *p = &a->paged;
-  i64 group = p->heads / p->kv_heads, size = p->head_size;
-  for (i64 row = 0; row < p->rows; row++) {
-    i64 position = p->positions[row], slot = position % BLOCK;
-    i64 block = p->tables[p->table_starts[row] + position / BLOCK];
-    const float *rotation = a->rotations + position * size;
-    float *key = head_of(p, row, p->heads + kv_head);
-    for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, size / 2);
-    rotate(key, rotation, size / 2);
-    write_cache(p->storage, key_block(p, block, kv_head), slot, BLOCK, key, size);
-    write_cache(p->storage, value_block(p, block, kv_head), slot * p->value_width, 1, key + p->kv_heads * size, size);
-  }
-}
-
-void rope_and_store(const Rope *a) {
-  const Paged *p = &a->paged;
-  parallel(rope_head, a, p->kv_heads, p->rows * p->kv_heads * p->head_size * 32);
-}
+#define QUERIES (LANES == 16 ? 12 : 6)  // that share one read of the cache
+#define SUMS (2 * QUERIES)              // vectors that stay in registers
+#define SPAN_QUERIES 48                 // of one sequence and KV head, in a work item
+#define MOST_BLOCKS 4                   // scored side by side, so that few queries still fill the pipeline
 
 typedef struct {
   Paged paged;
@@ -82,15 +18,21 @@ typedef struct {
   i64 spans;
 } Spans;
 
-// Up to QUERIES queries of one sequence and KV head, in position order.
+typedef struct {
+  float *out;
+  i64 earliest, position;  // it sees the positions from the one to the other
+  uint32_t skips;
+} Query;
+
+// Up to QUERIES queries of one sequence and KV head. Slots and positions count from the start of `table`.
 typedef struct {
   const Paged *paged;
   const int32_t *table;
   i64 kv_head, length, stride;
-  const float *query[QUERIES];
-  float *out[QUERIES];
-  i64 hidden[QUERIES], visible[QUERIES];  // a query sees the slots from `hidden` up to `visible`
-  float *scores;  // [QUERIES, stride]
+  int cold;  // the cache has yet to be fetched from memory
+  Query query[QUERIES];
+  float *vectors;  // [head_size, QUERIES]
+  float *scores;   // [QUERIES, stride]
 } Tile;
 
 INLINE floats read_cache(int storage, const char *cache, i64 index) {
@@ -99,67 +41,84 @@ INLINE floats read_cache(int storage, const char *cache, i64 index) {
 
 INLINE void score(const int storage, const int queries, const Tile *t) {
   const Paged *p = t->paged;
-  const i64 blocks = t->stride / BLOCK, line = BLOCK * element_size(storage);
+  const int side = smaller(MOST_BLOCKS, larger(1, SUMS / queries / GROUP_VECTORS)), vectors = side * GROUP_VECTORS;
+  const i64 last = (t->length - 1) / BLOCK, line = BLOCK * element_size(storage);
   const float scale = 1 / sqrtf(p->head_size);
-  for (i64 b = 0; b < blocks; b++) {
-    const char *keys = key_block(p, t->table[b], t->kv_head);
-    const char *later_keys = key_block(p, t->table[smaller(b + 2, blocks - 1)], t->kv_head);
-    const char *values = value_block(p, t->table[b], t->kv_head);
-    floats sums[QUERIES][GROUP_VECTORS];
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < GROUP_VECTORS; v++) sums[q][v] = splat(0);
-    for (i64 d = 0; d < p->head_size; d++) {
-      __builtin_prefetch(later_keys + d * line, 0, 2);
-      __builtin_prefetch(values + d * line, 0, 2);
-      UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
-        floats key = read_cache(storage, keys, d * BLOCK + v * LANES);
-        UNROLL for (int q = 0; q < queries; q++) sums[q][v] = fused(splat(t->query[q][d]), key, sums[q][v]);
-      }
+  for (i64 first = 0; first <= last; first += side) {
+    const char *keys[MOST_BLOCKS], *later[MOST_BLOCKS], *values[MOST_BLOCKS];
+    UNROLL for (int b = 0; b < side; b++) {
+      keys[b] = key_block(p, t->table[smaller(first + b, last)], t->kv_head);
+      later[b] = key_block(p, t->table[smaller(first + b + larger(side, 2), last)], t->kv_head);
+      values[b] = value_block(p, t->table[smaller(first + b, last)], t->kv_head);
     }
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
-      store(t->scores + q * t->stride + b * BLOCK + v * LANES, sums[q][v] * scale);
+    floats sums[QUERIES][MOST_BLOCKS * GROUP_VECTORS], key[MOST_BLOCKS * GROUP_VECTORS];
+    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
+    for (i64 d = 0; d < p->head_size; d++) {
+      if (t->cold && d * line % 64 == 0)
+        UNROLL for (int b = 0; b < side; b++)
+          __builtin_prefetch(later[b] + d * line, 0, 2), __builtin_prefetch(values[b] + d * line, 0, 2);
+      UNROLL for (int v = 0; v < vectors; v++)
+        key[v] = read_cache(storage, keys[v / GROUP_VECTORS], d * BLOCK + v % GROUP_VECTORS * LANES);
+      UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[q][v] = accumulate(sums[q][v], splat(t->vectors[d * QUERIES + q]), key[v]);
+    }
+    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+      store(t->scores + q * t->stride + first * BLOCK + v * LANES, sums[q][v] * scale);
   }
 }
 
+// How far back from a row's own slot the first skipped one is.
+INLINE int skipped_reach(uint32_t skips) { return skips ? 32 - __builtin_clz(skips) : 0; }
+
 // Turns scores into unnormalised weights and returns their sum. Slots that the query cannot see get
 // weight zero, and adding zero changes no bit.
-static float soften(float *scores, i64 hidden, i64 visible, i64 stride) {
-  for (i64 i = 0; i < hidden; i++) scores[i] = -INFINITY;
-  for (i64 i = visible; i < stride; i++) scores[i] = -INFINITY;
+//
+// A tree's node has its ancestors' scores moved to their positions meanwhile, so that they are summed as in a chain.
+static float soften(float *scores, const Query *query, i64 length) {
+  const i64 slot = query->position + __builtin_popcount(query->skips), end = divide_up(length, GROUP) * GROUP;
+  const int reach = skipped_reach(query->skips);
+  for (i64 back = reach, to = slot - reach; reach && back >= 0; back--)
+    if (!back || !(query->skips >> (back - 1) & 1)) scores[to++] = scores[slot - back];
+  for (i64 i = 0; i < query->earliest; i++) scores[i] = -INFINITY;
+  for (i64 i = query->position + 1; i < end; i++) scores[i] = -INFINITY;
   floats peaks = splat(-INFINITY), sums[GROUP_VECTORS] = {0};
-  for (i64 i = 0; i < stride; i += LANES) peaks = maximum(load(scores + i), peaks);
+  for (i64 i = 0; i < end; i += LANES) peaks = maximum(load(scores + i), peaks);
   float peak = lane_maximum(peaks);
-  for (i64 i = 0; i < stride; i += GROUP)
+  for (i64 i = 0; i < end; i += GROUP)
     UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
       floats weights = exponential(load(scores + i + v * LANES) - peak);
       store(scores + i + v * LANES, weights);
       sums[v] += weights;
     }
+  for (i64 back = 0, from = query->position; reach && back <= reach; back++)
+    scores[slot - back] = back && query->skips >> (back - 1) & 1 ? 0 : scores[from--];
   return group_sum(sums);
 }
 
-INLINE void attend(const int storage, const int queries, const Tile *t) {
+// Sums `vectors` vectors of each query's weighted values, from dimension `d` on.
+INLINE void mix_values(const int storage, const int queries, const int vectors, const Tile *t, const float *totals, i64 d) {
   const Paged *p = t->paged;
+  floats sums[QUERIES][4], value[4];
+  UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
+  for (i64 first = 0; first < t->length; first += BLOCK) {
+    const char *values = value_block(p, t->table[first / BLOCK], t->kv_head);
+    for (i64 slot = 0, slots = smaller(BLOCK, t->length - first); slot < slots; slot++) {
+      UNROLL for (int v = 0; v < vectors; v++) value[v] = read_cache(storage, values, slot * p->value_width + d + v * LANES);
+      UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[q][v] = accumulate(sums[q][v], splat(t->scores[q * t->stride + first + slot]), value[v]);
+    }
+  }
+  UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+    store_some(t->query[q].out + d + v * LANES, sums[q][v] / totals[q], p->head_size - d - v * LANES);
+}
+
+INLINE void attend(const int storage, const int queries, const Tile *t) {
   float totals[QUERIES];
   score(storage, queries, t);
-  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, t->hidden[q], t->visible[q], t->stride);
-  for (i64 d = 0; d < p->head_size; d += VALUE_TILE) {
-    floats sums[QUERIES][2];
-    UNROLL for (int q = 0; q < queries; q++) sums[q][0] = sums[q][1] = splat(0);
-    for (i64 first = 0; first < t->length; first += BLOCK) {
-      const char *values = value_block(p, t->table[first / BLOCK], t->kv_head);
-      for (i64 slot = 0, slots = smaller(BLOCK, t->length - first); slot < slots; slot++) {
-        floats low = read_cache(storage, values, slot * p->value_width + d);
-        floats high = read_cache(storage, values, slot * p->value_width + d + LANES);
-        UNROLL for (int q = 0; q < queries; q++) {
-          floats weight = splat(t->scores[q * t->stride + first + slot]);
-          sums[q][0] = fused(weight, low, sums[q][0]);
-          sums[q][1] = fused(weight, high, sums[q][1]);
-        }
-      }
-    }
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < 2; v++)
-      store_some(t->out[q] + d + v * LANES, sums[q][v] / totals[q], p->head_size - d - v * LANES);
-  }
+  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, &t->query[q], t->length);
+  i64 d = 0;
+  for (; queries <= 3 && d + 4 * LANES <= t->paged->head_size; d += 4 * LANES) mix_values(storage, queries, 4, t, totals, d);
+  for (; d < t->paged->head_size; d += 2 * LANES) mix_values(storage, queries, 2, t, totals, d);
 }
 
 #define TILE_OF(count) \
@@ -170,7 +129,10 @@ INLINE void attend(const int storage, const int queries, const Tile *t) {
     break;
 
 static void attend_tile(const Tile *t, int queries) {
-  switch (queries) { TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) TILE_OF(7) TILE_OF(8) }
+  switch (queries) {
+    TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
+    TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
+  }
 }
 
 INLINE i64 earliest(const Attention *a, i64 row) {
@@ -181,31 +143,39 @@ INLINE i64 earliest(const Attention *a, i64 row) {
 static void attend_span(const void *context, i64 item) {
   const Spans *s = context;
   const Paged *p = &s->attention.paged;
-  i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->kv_heads;
-  i64 total = (s->span_starts[span + 1] - first_row) * group;
-  Tile tile = {.paged = p, .kv_head = item / s->spans};
-  for (i64 first = 0; first < total; first += QUERIES) {
-    int queries = smaller(QUERIES, total - first);
-    i64 skipped = earliest(&s->attention, first_row + first / group) / BLOCK;  // blocks that no query sees
-    tile.table = p->tables + p->table_starts[first_row] + skipped;
+  const i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->kv_heads;
+  const i64 total = (s->span_starts[span + 1] - first_row) * group, tiles = divide_up(total, QUERIES);
+  Tile t = {.paged = p, .kv_head = item / s->spans};
+  for (i64 tile = 0; tile < tiles; tile++) {
+    const i64 first = total * tile / tiles, queries = total * (tile + 1) / tiles - first;
+    const i64 last_row = first_row + (first + queries - 1) / group;
+    i64 start = INT64_MAX;  // of the first block that any query needs
+    for (i64 row = first_row + first / group; row <= last_row; row++)
+      start = smaller(start, smaller(earliest(&s->attention, row), slot_of(p, row) - skipped_reach(p->skips[row])));
+    start -= start % BLOCK;
+    t.table = p->tables + p->table_starts[first_row] + start / BLOCK;
+    t.length = slot_of(p, last_row) + 1 - start;
+    t.stride = ((divide_up(t.length, BLOCK) + MOST_BLOCKS - 1) | 1) * BLOCK;  // odd, to spread the queries over cache sets
+    t.scores = scratch(FOR_ITEM, QUERIES * (t.stride + p->head_size) * sizeof(float));
+    t.vectors = t.scores + QUERIES * t.stride;
+    t.cold = !tile;
     for (int q = 0; q < queries; q++) {
-      i64 row = first_row + (first + q) / group, head = tile.kv_head * group + (first + q) % group;
-      tile.query[q] = head_of(p, row, head);
-      tile.out[q] = s->attention.out + (row * p->heads + head) * p->head_size;
-      tile.hidden[q] = earliest(&s->attention, row) - skipped * BLOCK;
-      tile.length = tile.visible[q] = p->positions[row] + 1 - skipped * BLOCK;
+      const i64 row = first_row + (first + q) / group, head = t.kv_head * group + (first + q) % group;
+      const float *vector = head_of(p, row, head);
+      for (i64 d = 0; d < p->head_size; d++) t.vectors[d * QUERIES + q] = vector[d];
+      t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->head_size, earliest(&s->attention, row) - start,
+                           p->positions[row] - start, p->skips[row]};
     }
-    tile.stride = divide_up(tile.length, BLOCK) * BLOCK;
-    tile.scores = scratch(FOR_ITEM, QUERIES * tile.stride * sizeof(float));
-    attend_tile(&tile, queries);
+    attend_tile(&t, queries);
   }
 }
 
 void attention(const Attention *a) {
   const Paged *p = &a->paged;
   i64 *starts = scratch(FOR_OPERATION, (p->rows + 1) * sizeof(i64)), spans = 0, context = 0;
+  const i64 span_rows = divide_up(SPAN_QUERIES * p->kv_heads, p->heads);
   for (i64 row = 0; row < p->rows; row++) {
-    if (!row || p->table_starts[row] != p->table_starts[row - 1] || row - starts[spans - 1] == SPAN_ROWS)
+    if (!row || p->table_starts[row] != p->table_starts[row - 1] || row - starts[spans - 1] == span_rows)
       starts[spans++] = row;
     context += p->positions[row] + 1;
   }

@@ -27,6 +27,11 @@ def load_library(machine_flags: str | None = None) -> ctypes.CDLL:
     """Load the kernels, compiling them first unless this source, CPU and flags are in the cache."""
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
     flags = [*_FLAGS, *shlex.split(machine_flags or os.environ.get("RAYSPEC_CFLAGS") or native)]
+    library = _load(flags)
+    return library if library.may_run() else _load([*flags, "-mno-amx-bf16"])  # a sandbox may withhold AMX
+
+
+def _load(flags: list[str]) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((flags, _cpu_features())).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())

@@ -4,15 +4,7 @@
 // which only drafters have, each row is rounded to 16-bit integers, and the sum is exact.
 #include "panels.h"
 
-#define TILE_ROWS (LANES == 16 ? 12 : 6)           // two accumulators a row must stay in registers
 #define STREAM_AHEAD (LANES == 16 ? 10240 : 3072)  // bytes over all planes; tuned on Zen 4 and on Zen 3
-
-typedef struct {
-  Weight weight;
-  const float *x;  // [rows, inputs]
-  float *out;      // [rows, outputs]
-  i64 rows;
-} Linear;
 
 typedef struct {
   Linear linear;
@@ -147,6 +139,7 @@ static void int4_panel(const void *p, i64 panel) { multiply_panel(INT4, p, panel
 void linear(const Linear *a) {
   static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel, int8_panel, int4_panel};
   const Weight *weight = &a->weight;
+  if (in_stretches(weight)) return linear_in_sweeps(a);
   Product product = {*a, divide_up(a->rows, TILE_ROWS), (float *)a->x};
   if (a->rows > 1 || weight->order || weight->storage == INT8) {
     product.interleaved = scratch(FOR_OPERATION, a->rows * (weight->width + 1) * sizeof(float));
@@ -180,6 +173,7 @@ void expert_linear(const ExpertLinear *a) {
     weight->outputs = a->outputs;
     weight->panels += first / PANEL * panel_bytes(weight->storage, weight->width);
     if (weight->scales) weight->scales += first * groups;
+    if (weight->headers) weight->headers += first / PANEL;
     if (weight->offsets) weight->offsets += first * groups;
     linear(&one);
     for (i64 pair = 0, row = 0; pair < a->pairs; pair++)

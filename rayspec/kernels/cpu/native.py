@@ -14,8 +14,9 @@ from rayspec.kernels.int4 import Int4
 from rayspec.kernels.interface import Kernels, KVCache, Layout, Reach, Weight
 
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
-_INT4 = 4
-_OPERATION_BYTES = 160  # sizeof(Operation)
+_INT4, _UNPACKED, _PACKED = 4, 5, 6
+_OPERATION_BYTES = 192  # sizeof(Operation)
+_MOST_EXCEPTIONS = 0.01  # of a matrix's weights, for it to be packed in 12 bits; each takes 8 bytes
 
 _Argument = Tensor | int | float | None
 
@@ -25,9 +26,13 @@ class NativeKernels(Kernels):
 
     name = "native"
 
-    def __init__(self, threads: int, machine_flags: str | None = None) -> None:
-        super().__init__(torch.device("cpu"))
+    def __init__(
+        self, threads: int, machine_flags: str | None = None, activations: str = "float32", packs: bool = True
+    ) -> None:
+        """With `packs`, bfloat16 weights are held in 12 bits, which changes no result."""
+        super().__init__(torch.device("cpu"), activations)
         self.threads = threads
+        self._packs = packs
         self._library = load_library(machine_flags)
         self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self._library.plane_bytes.restype = ctypes.c_int64
@@ -47,6 +52,29 @@ class NativeKernels(Kernels):
         planes = self.zeros((self._library.plane_count(), size // dtype.itemsize), dtype)
         self._call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
         return planes
+
+    def arrange_bfloat16(self, matrix: Tensor, bias: Tensor | None, rounds: bool) -> Weight:
+        """Store a matrix in stretches, if it can be packed or is for bfloat16 activations. See stretches.h."""
+        packing = self._plan_packing(matrix := matrix.contiguous())
+        if not (packing or rounds):
+            return super().arrange_bfloat16(matrix, bias, rounds)
+        size = self._library.plane_bytes(_PACKED if packing else _UNPACKED, *matrix.shape)
+        planes = self.zeros((self._library.plane_count(), size), torch.uint8)
+        weight = Weight(planes, None, bias, matrix.shape[0], matrix.shape[1], rounds=rounds, packing=packing)
+        self._call("store_stretches", *_weight(weight), matrix)
+        return weight
+
+    def _plan_packing(self, matrix: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Make the panels' headers and room for their exceptions, unless there are too many of those."""
+        if not self._packs:
+            return None
+        headers = torch.empty(-(-len(matrix) // self._panel), 2, dtype=torch.int32)
+        self._call("survey", matrix, headers, *matrix.shape)
+        lengths = headers[:, 0].long()
+        if lengths.sum() - len(lengths) > _MOST_EXCEPTIONS * matrix.numel():
+            return None
+        headers[:, 0] = lengths.cumsum(0) - lengths
+        return headers, self.zeros((int(lengths.sum()), 2), torch.int32)
 
     def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
         """Pack a 4-bit matrix into panels.
@@ -99,6 +127,10 @@ class NativeKernels(Kernels):
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         self._call("attention", *_paged(qkv, cache, layout), out, reach.window, reach.lowest)
 
+    def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
+        sizes = len(sources), _STORAGE[cache.keys.dtype], *cache.keys.shape[:4], cache.values.shape[-1]
+        self._call("move_slots", cache.keys, cache.values, sources, destinations, *sizes)
+
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         self._call("sample", logits, draws, out, *logits.shape)
 
@@ -138,13 +170,14 @@ def _field(argument: _Argument) -> bytes:
 
 
 def _weight(weight: Weight) -> tuple[_Argument, ...]:
-    tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order
-    storage = _INT4 if weight.group_size else _STORAGE[weight.data.dtype]
+    tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order, *(weight.packing or (None, None))
+    in_stretches = _PACKED if weight.packing else _UNPACKED
+    storage = _INT4 if weight.group_size else _STORAGE.get(weight.data.dtype, in_stretches)
     width = (weight.inputs + 1) // 2 if weight.data.dtype == torch.int8 else weight.width
     plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
-    return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes
+    return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes, weight.rounds
 
 
 def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:
-    tensors = qkv, cache.keys, cache.values, layout.positions, layout.table_starts, layout.tables
+    tensors = qkv, cache.keys, cache.values, layout.positions, layout.skips, layout.table_starts, layout.tables
     return *tensors, _STORAGE[cache.keys.dtype], len(qkv), *cache.shape_for(qkv)

@@ -4,15 +4,8 @@
 i64 panel_width(void) { return PANEL; }
 i64 plane_count(void) { return PLANES; }
 
-// The size of a plane. It is padded so that planes start at different places in a page, or their streams would
-// compete for the same cache sets.
 i64 plane_bytes(int storage, int outputs, int inputs) {
-  return divide_up(divide_up(outputs, PANEL) * panel_bytes(storage, inputs), 4096) * 4096 + 17 * LINE;
-}
-
-// bf16 keeps columns c and c + LANES in one 32-bit word, so that widening is a shift and a mask.
-INLINE i64 place_in_step(int storage, i64 column) {
-  return storage == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
+  return padded_plane(divide_up(outputs, PANEL) * panel_bytes(storage, inputs));
 }
 
 typedef struct {
@@ -64,6 +57,7 @@ static void embed_row(const void *context, i64 row) {
     memset(out, 0, weight->inputs * sizeof(float));
     return;
   }
+  if (in_stretches(weight)) return read_stretches(weight, token, out);
   const char *w = weight->panels + token / PANEL * panel_bytes(weight->storage, weight->width);
   const i64 column = token % PANEL;
   for (i64 k = 0; k < weight->inputs; k++) {

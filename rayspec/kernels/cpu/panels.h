@@ -11,13 +11,46 @@
 #define PLANES 4
 #define LINE 64
 
+#define TILE_ROWS (LANES == 16 ? 12 : 6)  // two accumulators a row must stay in registers
+
+typedef struct {
+  uint32_t first_exception, window;  // the window's first exponent, in a bfloat16's bits
+} Header;
+
+typedef struct {
+  uint32_t place, bits;  // the place is among the panel's staged weights; UINT32_MAX ends the panel's list
+} Exception;
+
 typedef struct {
   const char *panels;
   const float *scales, *bias;  // [outputs] or null; for INT4 the scales are like the offsets
   const float *offsets;        // [panels, groups, PANEL]: a 4-bit weight is value * scale + offset, exactly
   const int32_t *order;        // the input of each stored column, -1 for padding; or null
+  const Header *headers;       // [panels], for PACKED
+  const Exception *exceptions;
   i64 storage, outputs, inputs, width, group_size, plane_bytes;
+  i64 rounded;  // it multiplies bfloat16 activations
 } Weight;
+
+typedef struct {
+  Weight weight;
+  const float *x;  // [rows, inputs]
+  float *out;      // [rows, outputs]
+  i64 rows;
+} Linear;
+
+INLINE int in_stretches(const Weight *weight) { return weight->storage >= UNPACKED; }
+void linear_in_sweeps(const Linear *a);
+void read_stretches(const Weight *weight, i64 row, float *out);
+i64 stretch_panel_bytes(int storage, i64 inputs);
+
+// Planes start at different places in a page, or their streams would compete for the same cache sets.
+INLINE i64 padded_plane(i64 bytes) { return divide_up(bytes, 4096) * 4096 + 17 * LINE; }
+
+// bf16 keeps columns c and c + LANES in one 32-bit word, so that widening is a shift and a mask.
+INLINE i64 place_in_step(int storage, i64 column) {
+  return storage == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
+}
 
 // A step is one input of a panel, or two for INT8; a weight is `width` steps wide. native.py packs INT4, in one plane.
 INLINE int step_bytes(int storage) { return storage == INT4 ? LANES : PANEL * element_size(storage); }
@@ -26,6 +59,7 @@ INLINE int steps_a_turn(int storage) { return storage == INT4 ? 1 : divide_up(LI
 
 // The bytes that one panel takes in each plane.
 INLINE i64 panel_bytes(int storage, i64 inputs) {
+  if (storage >= UNPACKED) return stretch_panel_bytes(storage, inputs);
   return divide_up(inputs, planes_of(storage) * steps_a_turn(storage)) * steps_a_turn(storage) * step_bytes(storage);
 }
 

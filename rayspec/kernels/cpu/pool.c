@@ -138,7 +138,7 @@ static void use_threads(int threads) {
 // A kernel takes one struct whose fields are all 8 bytes wide; native.py packs them in order.
 typedef struct {
   void (*kernel)(const void *arguments);
-  i64 arguments[19];
+  i64 arguments[23];
 } Operation;
 
 void run(const Operation *operations, i64 count, i64 threads) {

@@ -30,7 +30,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
-enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
+enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, UNPACKED, PACKED };  // the last two: see stretches.h
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
@@ -42,7 +42,17 @@ INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
 INLINE floats choose(ints mask, floats yes, floats no) {
   return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
-INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
+
+// The second, unless the first is greater. So a NaN in the first is passed over.
+INLINE floats maximum(floats a, floats b) {
+#if LANES == 16
+  return _mm512_max_ps(a, b);
+#elif LANES == 8
+  return _mm256_max_ps(a, b);
+#else
+  return choose(a > b, a, b);
+#endif
+}
 
 INLINE ints lane_numbers(void) {
   ints numbers;
@@ -164,6 +174,17 @@ INLINE uint16_t to_half(float x) {
 #endif
 }
 
+INLINE void store_halves(uint16_t *to, floats x) {
+  x = choose(x > 65504.0f, splat(65504.0f), choose(x < -65504.0f, splat(-65504.0f), x));
+#if LANES == 16
+  _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif LANES == 8
+  _mm_storeu_si128((void *)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  for (int i = 0; i < LANES; i++) to[i] = to_half(x[i]);
+#endif
+}
+
 INLINE float group_sum(const floats sums[GROUP_VECTORS]) {
   float lanes[GROUP];
   memcpy(lanes, sums, sizeof lanes);
@@ -173,9 +194,11 @@ INLINE float group_sum(const floats sums[GROUP_VECTORS]) {
 }
 
 INLINE float lane_maximum(floats x) {
-  float best = x[0];
-  for (int i = 1; i < LANES; i++) best = x[i] > best ? x[i] : best;
-  return best;
+  float lanes[LANES];
+  store(lanes, x);
+  UNROLL for (int width = LANES / 2; width; width /= 2)
+    UNROLL for (int i = 0; i < width; i++) lanes[i] = lanes[i + width] > lanes[i] ? lanes[i + width] : lanes[i];
+  return lanes[0];
 }
 
 // e^x to about one part in 10^7. Zero below -70, which keeps slow subnormals out of later products.

@@ -104,9 +104,9 @@ class TritonKernels(ReferenceKernels):
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
         heads, kv_heads, size, _ = shape = cache.shape_for(qkv)
-        tensors = qkv, rotations, cache.keys, cache.values, layout.positions, layout.table_starts, layout.tables
+        places = layout.positions, layout.skips, layout.table_starts, layout.tables
         grid = len(qkv), cdiv(heads + 2 * kv_heads, 16)
-        self._launch(attention.rope_and_store, grid, *tensors, *shape, 16, next_power_of_2(size // 2))
+        self._launch(attention.rope_and_store, grid, qkv, rotations, cache.keys, cache.values, *places, *shape, 16, next_power_of_2(size // 2))
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         heads, kv_heads, size, _ = shape = cache.shape_for(qkv)
@@ -116,7 +116,8 @@ class TritonKernels(ReferenceKernels):
         self._launch(
             attention.attend_stripe,
             (rows, kv_heads, stripes),
-            *(qkv, cache.keys, cache.values, layout.positions, layout.table_starts, layout.offsets, layout.tables),
+            *(qkv, cache.keys, cache.values),
+            *(layout.positions, layout.skips, layout.table_starts, layout.offsets, layout.tables),
             *(partials, statistics, rows, reach.window, reach.lowest, size**-0.5, *shape),
             BLOCK_Q=max(64 if roomy else 32, next_power_of_2(heads // kv_heads)),
             BLOCK_KV=64 if roomy else 32,

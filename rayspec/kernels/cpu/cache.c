@@ -1,0 +1,74 @@
+// Writes the KV cache: new keys and values, after the rotary embedding, and those of a tree's accepted path.
+#include "paged.h"
+
+typedef struct {
+  Paged paged;
+  const float *rotations;  // [positions, head_size]: cosines, then sines
+} Rope;
+
+INLINE void rotate(float *head, const float *rotation, i64 half) {
+  for (i64 i = 0; i < half; i += LANES) {
+    floats a = load_some(head + i, half - i, 0), b = load_some(head + half + i, half - i, 0);
+    floats cosine = load_some(rotation + i, half - i, 0), sine = load_some(rotation + half + i, half - i, 0);
+    store_some(head + i, a * cosine - b * sine, half - i);
+    store_some(head + half + i, b * cosine + a * sine, half - i);
+  }
+}
+
+INLINE void write_cache(int storage, char *cache, i64 first, i64 stride, const float *from, i64 count) {
+  i64 i = 0;
+  for (; storage == FLOAT16 && i + LANES <= count; i += LANES) {
+    uint16_t narrowed[LANES], *to = (uint16_t *)cache + first + i * stride;
+    store_halves(stride == 1 ? to : narrowed, load(from + i));
+    if (stride > 1) UNROLL for (int lane = 0; lane < LANES; lane++) to[lane * stride] = narrowed[lane];
+  }
+  for (; i < count; i++)
+    if (storage == FLOAT32) ((float *)cache)[first + i * stride] = from[i];
+    else ((uint16_t *)cache)[first + i * stride] = to_half(from[i]);
+}
+
+// An item is a KV head, not a row: neighbouring rows write to the same cache lines.
+static void rope_head(const void *context, i64 kv_head) {
+  const Rope *a = context;
+  const Paged *p = &a->paged;
+  i64 group = p->heads / p->kv_heads, size = p->head_size;
+  for (i64 row = 0; row < p->rows; row++) {
+    i64 slot = slot_of(p, row) % BLOCK, block = p->tables[p->table_starts[row] + slot_of(p, row) / BLOCK];
+    const float *rotation = a->rotations + p->positions[row] * size;
+    float *key = head_of(p, row, p->heads + kv_head);
+    for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, size / 2);
+    rotate(key, rotation, size / 2);
+    write_cache(p->storage, key_block(p, block, kv_head), slot, BLOCK, key, size);
+    write_cache(p->storage, value_block(p, block, kv_head), slot * p->value_width, 1, key + p->kv_heads * size, size);
+  }
+}
+
+void rope_and_store(const Rope *a) {
+  const Paged *p = &a->paged;
+  parallel(rope_head, a, p->kv_heads, p->rows * p->kv_heads * p->head_size * 32);
+}
+
+typedef struct {
+  char *keys, *values;                // of all layers
+  const i64 *sources, *destinations;  // slots, counted over all blocks; no source is an earlier destination
+  i64 count, storage, layers, blocks, kv_heads, head_size, value_width;
+} Moves;
+
+static void move_in_layer(const void *context, i64 layer) {
+  const Moves *a = context;
+  const Paged p = {.keys = a->keys, .values = a->values, .storage = a->storage, .kv_heads = a->kv_heads,
+                   .head_size = a->head_size, .value_width = a->value_width};
+  const i64 size = element_size(a->storage), width = a->value_width * size;
+  for (i64 head = 0; head < a->kv_heads; head++)
+    for (i64 move = 0; move < a->count; move++) {
+      const i64 from = layer * a->blocks * BLOCK + a->sources[move], to = layer * a->blocks * BLOCK + a->destinations[move];
+      const char *old_key = key_block(&p, from / BLOCK, head) + from % BLOCK * size;
+      char *key = key_block(&p, to / BLOCK, head) + to % BLOCK * size;
+      for (i64 d = 0; d < a->head_size; d++)
+        if (size == 2) ((uint16_t *)key)[d * BLOCK] = ((const uint16_t *)old_key)[d * BLOCK];
+        else ((uint32_t *)key)[d * BLOCK] = ((const uint32_t *)old_key)[d * BLOCK];
+      memcpy(value_block(&p, to / BLOCK, head) + to % BLOCK * width, value_block(&p, from / BLOCK, head) + from % BLOCK * width, width);
+    }
+}
+
+void move_slots(const Moves *a) { parallel(move_in_layer, a, a->layers, 32 * a->count * a->layers * a->kv_heads * a->head_size); }

@@ -1,0 +1,133 @@
+// Multiplies stretches with vector instructions: vdpbf16ps, or fused multiply-adds.
+#include "sweep.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#define NO_SUBNORMALS 0x8040  // in MXCSR: such inputs and results are zero
+#endif
+
+#define STAGED 8  // stretches
+#define EACH_SUM UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < 2; v++)
+
+// A lone tile unpacks its weights in registers. Several tiles share staged ones.
+typedef struct {
+  Reader reader;
+  Prefetcher ahead;
+  const halves *staged;
+} Source;
+
+INLINE floats unpack_and_mend(Reader *reader, const halves *packed, int unit, int vector) {
+  halves weights = unpack(packed, vector, (halves){0} + reader->window);
+  const uint32_t place = reader->place + (4 * unit + vector) * PANEL;
+  for (; __builtin_expect(reader->exception->place < place + PANEL, 0); reader->exception++) {
+    halves mended = weights;
+    __asm__("" : "+m"(mended));  // so that only this rare path goes through memory
+    ((uint16_t *)&mended)[reader->exception->place - place] = reader->exception->bits;
+    __asm__("" : "+m"(mended));
+    weights = mended;
+  }
+  return (floats)weights;
+}
+
+// Goes on with each row's chains through these units of a stretch. Returns the inputs that follow theirs.
+INLINE const float *extend(const int rounds, const int lone, const int rows, int unit, int end, Source *source,
+                           const float *x, floats chains[][2]) {
+  Reader *reader = &source->reader;
+  ROLL for (; unit < end; unit++) {
+    const char *packed = reader->next + unit_offset(PACKED, reader->plane_bytes, unit);
+    if (lone) prefetch_unit(packed + STRETCHES_AHEAD * share_bytes(PACKED), PACKED);
+    else keep_pace(&source->ahead, 1);
+#define WEIGHTS(vector) (lone ? unpack_and_mend(reader, (const halves *)packed, unit, vector) : (floats) * source->staged++)
+    UNROLL for (int vector = 0; vector < 4; vector += 1 + in_pairs(rounds), x += rows) {
+      const floats weights = WEIGHTS(vector);
+      floats low = weights, high;
+      if (in_pairs(rounds)) high = WEIGHTS(vector + 1);
+      else widen(BFLOAT16, (const char *)&weights, &low, &high);
+      UNROLL for (int row = 0; row < rows; row++) {
+#if WITH_DOT
+        if (rounds) {
+          const __m512bh pair = (__m512bh)_mm512_set1_epi32(((const int32_t *)x)[row]);
+          chains[row][0] = _mm512_dpbf16_ps(chains[row][0], pair, (__m512bh)low);
+          chains[row][1] = _mm512_dpbf16_ps(chains[row][1], pair, (__m512bh)high);
+          continue;
+        }
+#endif
+        chains[row][0] = accumulate(chains[row][0], splat(x[row]), low);
+        chains[row][1] = accumulate(chains[row][1], splat(x[row]), high);
+      }
+    }
+  }
+  return x;
+}
+
+// Adds the products of `count` stretches to a tile's sums.
+INLINE void add_stretches(const int rounds, const int lone, const int rows, i64 count, Source *source, const float *x,
+                          floats sums[][2]) {
+  floats chains[TILE_ROWS][2], first_half[TILE_ROWS][2];
+  if (!rounds) EACH_SUM chains[row][v] = sums[row][v];
+  for (; count; count--) {
+    if (!rounds) x = extend(0, lone, rows, 0, UNITS, source, x, chains);
+    else ROLL for (int unit = 0; unit < UNITS; unit += UNITS / 2) {
+      EACH_SUM chains[row][v] = splat(0);
+      x = extend(1, lone, rows, unit, unit + UNITS / 2, source, x, chains);
+      if (unit) EACH_SUM sums[row][v] += first_half[row][v] + chains[row][v];
+      else EACH_SUM first_half[row][v] = chains[row][v];
+      __asm__("" : : "r"(first_half) : "memory");  // only the chains have room in the registers
+    }
+    if (lone) source->reader.next += share_bytes(PACKED), source->reader.place += STRETCH_WEIGHTS;
+  }
+  if (!rounds) EACH_SUM sums[row][v] = chains[row][v];
+}
+
+#define TILE_OF(n) \
+  case n: \
+    if (n <= TILE_ROWS) add_stretches(rounds, lone, smaller(n, TILE_ROWS), count, &own, x, sums); \
+    break;
+
+#define TILE_KERNEL(name, is_rounded, is_lone) \
+  static void name(i64 rows, i64 count, Source *source, const float *x, floats sums[][2]) { \
+    const int rounds = is_rounded, lone = is_lone; \
+    Source own = *source; /* so that it stays in registers */ \
+    if (!(rounds && WITH_AMX)) switch (rows) { \
+        TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) \
+        TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12) \
+      } \
+    source->ahead.unit = own.ahead.unit, source->ahead.credit = own.ahead.credit; \
+  }
+
+TILE_KERNEL(staged_float32, 0, 0)
+TILE_KERNEL(lone_float32, 0, 1)
+TILE_KERNEL(staged_bfloat16, 1, 0)
+TILE_KERNEL(lone_bfloat16, 1, 1)
+
+static __attribute__((noinline)) void add_sweep(const Sweep *s, i64 panel, floats sums[][2]) {
+  const Weight *weight = &s->linear.weight;
+  const i64 block = s->tiles == 1 ? 1 : STAGED;
+  halves staged[STAGED][4 * UNITS];
+  Source source = {reader_at(weight, panel, s->first), .staged = *staged};
+  source.ahead = prefetcher_for(s, &source.reader, block);
+  if (s->tiles == 1 && weight->storage == PACKED) {
+    const float *x = (const float *)(s->x + s->first * s->linear.rows * s->row_bytes);
+    return (weight->rounded ? lone_bfloat16 : lone_float32)(s->linear.rows, s->end - s->first, &source, x, sums);
+  }
+  for (i64 first = s->first; first < s->end; first += block) {
+    const i64 count = smaller(block, s->end - first);
+    for (i64 i = 0; i < count; i++) stage(&source.reader, (uint16_t *)staged[i]);
+    for (i64 tile = 0, row = 0, rows; tile < s->tiles; tile++, row += rows) {
+      rows = tile_start(s, tile + 1) - row;
+      const float *x = (const float *)(s->x + (row * s->stretches + first * rows) * s->row_bytes);
+      (weight->rounded ? staged_bfloat16 : staged_float32)(rows, count, &source, x, sums + row);
+    }
+  }
+}
+
+void sweep_with_vectors(const Sweep *s, i64 panel, floats sums[][2]) {
+#ifdef NO_SUBNORMALS
+  const unsigned modes = _mm_getcsr();
+  if (s->linear.weight.rounded) _mm_setcsr(modes | NO_SUBNORMALS);
+#endif
+  add_sweep(s, panel, sums);
+#ifdef NO_SUBNORMALS
+  _mm_setcsr(modes);
+#endif
+}
