@@ -18,7 +18,7 @@ from pydantic import (
 
 from rayspec.config.validation import Strict, explain
 from rayspec.errors import ConfigError
-from rayspec.protocol import Guidance, PassCost, ProposerSpec
+from rayspec.protocol import MAX_TREE_SIZE, Guidance, PassCost, ProposerSpec
 from rayspec.reward.function import RewardFunction
 from rayspec.router.autoscaling import Autoscaler
 from rayspec.router.dispatcher import Routing
@@ -65,11 +65,20 @@ class SpeculationConfig(Strict):
     overlap: Literal["auto", "none", "batches", "ahead"] = "auto"
     token_budget: PositiveInt | None = None
     lookup: bool | Auto = "auto"
+    tree: bool | Auto = "auto"
 
     @model_validator(mode="after")
     def _threshold_is_used(self) -> Self:
         if self.policy != "svip" and self.entropy_threshold != 0.6:
             raise ValueError("entropy_threshold belongs to the svip policy. Set speculation.policy=svip.")
+        return self
+
+    @model_validator(mode="after")
+    def _tree_is_possible(self) -> Self:
+        if self.tree is True and self.overlap == "ahead":
+            raise ValueError("overlap=ahead drafts chains. Remove it, or speculation.tree.")
+        if self.tree is True and (self.length or 0) > MAX_TREE_SIZE:
+            raise ValueError(f"a tree has at most {MAX_TREE_SIZE} tokens. Lower length, or remove speculation.tree.")
         return self
 
     @property
@@ -173,6 +182,10 @@ class Config(Strict):
             raise ValueError(
                 f"svip reads a draft model's entropy, and {draft} has none. Name a draft.model, or another policy."
             )
+        if speculation.tree is True and not self.has_draft_model:
+            raise ValueError(
+                f"speculation.tree needs a draft model, and draft.model is {draft}. Name one, or remove it."
+            )
         if self.draft.revision and not self.has_draft_model:
             raise ValueError(f"draft.revision is for a hub model, and draft.model is {draft}. Remove it.")
         if not self.has_draft_model and speculation.lookup == (draft == "none"):
@@ -239,6 +252,7 @@ class Config(Strict):
             proposer,
             predictor,
             self.routing.ageing,
+            tries_trees=device == "cpu",
         )
 
     def resolved_routing(self, target: PassCost) -> Routing:

@@ -99,12 +99,14 @@ def _speculation(spec: ModelSpec, device: torch.device, length: int) -> str | No
     sampler = Sampler(kernels, Vocabulary("", ()))
     target, drafter = (random_decoder(spec, kernels, _BLOCKS) for _ in range(2))
 
-    def generate(draft_length: int, at_once: int, chunk: int) -> tuple[list[tuple[str, object]], Totals]:
+    def generate(
+        draft_length: int, at_once: int, chunk: int, tree: bool = False
+    ) -> tuple[list[tuple[str, object]], Totals]:
         worker = Worker(_BLOCKS, _BLOCKS * BLOCK_SIZE, lambda: (time.time(), 0.0))
         worker.target = ModelRunner(target, sampler)
         worker.drafter = DraftModelProposer(DraftRunner(drafter, sampler), _BLOCKS, 4096)
         limits, costs = Limits(_BLOCKS, 4096, 4096, at_once, chunk), (PassCost(1, 1, 1, 0), PassCost(1, 1, 1, 0))
-        executor = build_executor(limits, Speculation(length=draft_length), costs, time.monotonic)
+        executor = build_executor(limits, Speculation(length=draft_length, tree=tree), costs, time.monotonic)
         for seed, (size, temperature) in enumerate([(length, 0.8), (3, 0.0)]):
             prompt = [(7 * index + seed) % spec.vocab_size for index in range(size)]
             sampling = Sampling(seed, size, temperature, logprobs=0)
@@ -116,6 +118,8 @@ def _speculation(spec: ModelSpec, device: torch.device, length: int) -> str | No
     accepted, drafted = sum(totals.accepted_by_position), totals.drafted_tokens
     if speculative != plain or not plain:
         return "tokens or logprobs differ"
+    if generate(7, 2, 4096, tree=True)[0] != plain:
+        return "tokens or logprobs differ with trees"
     return (
         None if accepted == drafted > 0 else f"a model drafting for itself had {accepted} of {drafted} tokens accepted"
     )

@@ -128,7 +128,12 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
             qkv,
             random(context + rows, spec.head_size),
             cache,
-            dataclasses.replace(layout, positions=layout.positions[:rows], table_starts=layout.table_starts[:rows]),
+            dataclasses.replace(
+                layout,
+                positions=layout.positions[:rows],
+                skips=layout.skips[:rows],
+                table_starts=layout.table_starts[:rows],
+            ),
         ),
         "add_and_norm": (4 * x.nbytes, x, x.clone(), x[0].clone(), 1e-5, x.clone()),
         "gated_silu": (3 * gate_up.nbytes // 2, gate_up, random(rows, spec.intermediate_size)),

@@ -178,6 +178,12 @@ class Kernels(ABC):
         self.summarise_into(logits, out := logits.new_empty(len(logits), 3))
         return [Summary(*row) for row in out.tolist()]
 
+    def likeliest(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Return each row's `count` best tokens, or -1 once no score is finite, and their shares of its softmax."""
+        best = scores.topk(count)
+        shares = (best.values - scores.logsumexp(1, keepdim=True)).exp().nan_to_num(0)
+        return torch.where(best.values.isfinite(), best.indices, -1), shares
+
     @abstractmethod
     def arrange(self, matrix: Tensor) -> Tensor:
         """Copy a matrix to the device, in the layout that `linear` and `embed` read."""

@@ -14,6 +14,7 @@ from rayspec.kernels.reference import ReferenceKernels
 from rayspec.protocol import BLOCK_SIZE, blocks_for
 
 _TREE = (0, 0, 0b1, 0b1, 0b101, 0b1010)  # as skips: the parents of the rows after the first are 0, 0, 1, 2 and 4
+_PATH = [35, 37, 39, 40]  # the rows from that tree's root to its last node
 
 
 @dataclass(slots=True, frozen=True)
@@ -149,10 +150,26 @@ def _attention(given: _Inputs) -> Results:
     (qkv, cache, layout), trial, results = given.paged(), given.trial, []
     rotations = given.normal(trial.context + 35, trial.head_size).clamp(-1, 1)
     ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, layout)
-    for reach in Reach(), Reach(window=20), Reach(lowest=1):
+    for reach in Reach(), Reach(window=20), Reach(window=2), Reach(lowest=1):
         given.kernels.attention(qkv, cache, layout, reach, out := given.blank(len(qkv), trial.heads * trial.head_size))
         results.append(out[layout.positions >= reach.lowest])
+        if given.kernels.invariant and not torch.equal(out[_PATH], _attend_as_chain(given, qkv, cache, layout, reach)):
+            raise ArithmeticError("a path through a tree gives other results than a chain of its tokens")
     return results
+
+
+def _attend_as_chain(given: _Inputs, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach) -> Tensor:
+    """Run the rows of `_PATH` alone, on a copy of the cache in which they have the slots of their positions."""
+    positions, starts, offsets = layout.positions[_PATH], layout.table_starts[_PATH], layout.offsets[: len(_PATH)]
+    own = positions[0] + layout.offsets[_PATH]
+    slots = (
+        layout.tables[starts + each // BLOCK_SIZE].long() * BLOCK_SIZE + each % BLOCK_SIZE for each in (own, positions)
+    )
+    given.kernels.move_slots(copy := KVCache(cache.keys[None].clone(), cache.values[None].clone()), *slots)
+    out = given.blank(len(_PATH), given.trial.heads * given.trial.head_size)
+    chain = Layout(positions, 0 * offsets, starts, offsets, layout.tables)
+    given.kernels.attention(qkv[_PATH], copy.layer(0), chain, reach, out)
+    return out
 
 
 def _sample_into(given: _Inputs) -> Results:
@@ -176,8 +193,24 @@ def _summarise_into(given: _Inputs) -> Results:
     return [out]
 
 
+def _likeliest(given: _Inputs) -> Results:
+    scores = 3 * given.normal(4, 5001)
+    scores[:, ::7], scores[2, 3:], scores[3] = -math.inf, -math.inf, -math.inf
+    return list(given.kernels.likeliest(scores, 4))
+
+
 _EXPERT_CASES = (_expert_linear, _route, _mix)
-_CASES = (_linear, _add_and_norm, _norm_heads, _gated_silu, _rope_and_store, _attention, _sample_into, _summarise_into)
+_CASES = (
+    _linear,
+    _add_and_norm,
+    _norm_heads,
+    _gated_silu,
+    _rope_and_store,
+    _attention,
+    _sample_into,
+    _summarise_into,
+    _likeliest,
+)
 
 
 def disagreements(kernels: Kernels, trial: Trial) -> dict[str, str | None]:

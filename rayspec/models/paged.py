@@ -75,6 +75,11 @@ class PagedModel(ABC):
             for tensor in self.cache.keys, self.cache.values:
                 tensor[:, destination] = tensor[:, source]
 
+    def move_slots(self, sources: Array, destinations: Array) -> None:
+        if len(sources):
+            slots = (torch.tensor(each, device=self.kernels.device) for each in (sources, destinations))
+            self.kernels.move_slots(self.cache, *slots)
+
     def wait(self) -> None:
         """Wait until the device has finished all the work that it was given."""
         if self.kernels.device.type == "cuda":

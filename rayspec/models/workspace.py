@@ -58,6 +58,8 @@ class Workspace:
     def _allocate(self, rows: int, table_entries: int) -> None:
         self._rows = rows + -rows % 4  # Triton compiles anew for an unaligned tensor
         self._table_entries = table_entries
-        self._staging = torch.zeros(_FIELDS * self._rows + table_entries, dtype=torch.int32, pin_memory=bool(self._copied))
+        self._staging = torch.zeros(
+            _FIELDS * self._rows + table_entries, dtype=torch.int32, pin_memory=bool(self._copied)
+        )
         self._inputs = self._staging.to(self._device)
         self._buffers: dict[tuple[str, int], Tensor] = {}

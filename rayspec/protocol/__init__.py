@@ -5,9 +5,11 @@ from rayspec.protocol.codec import decode, encode
 from rayspec.protocol.costs import PassCost, Shape, context_read
 from rayspec.protocol.drafts import (
     CONFIDENCE_BINS,
+    FIRST_LOOKUP,
     MAX_DRAFT_LENGTH,
     MAX_TREE_SIZE,
     MODEL,
+    SIBLING,
     DraftBudget,
     Drafts,
     ProposerSpec,
@@ -43,3 +45,4 @@ from rayspec.protocol.steps import (
     Tally,
     Timing,
 )
+from rayspec.protocol.trees import child_skips, hold_along_paths, path_tokens, skips_of

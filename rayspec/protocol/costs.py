@@ -43,6 +43,10 @@ class PassCost:
         """The time that one more row adds to a pass of this many."""
         return self.seconds(rows + 1) - self.seconds(rows)
 
+    def attention_slope(self, context: float) -> float:
+        """The time that one more row of a sequence adds for its context."""
+        return self.context_token * context / _ROWS_A_READ
+
 
 def context_read(start: Any, rows: Any) -> Any:
     """What attention costs for `rows` tokens from position `start` on, in cached tokens read."""

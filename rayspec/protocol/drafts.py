@@ -11,7 +11,11 @@ from rayspec.protocol.costs import PassCost
 MAX_DRAFT_LENGTH = 40
 MAX_TREE_SIZE = 31  # draft tokens, if any has a sibling; each has a mask of those before it, in an int32
 CONFIDENCE_BINS = (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.93, 0.99)  # a typical score of each
-MODEL = 0  # the source of a draft model's tokens; the lookup proposers follow, in the budget's order
+
+# The sources of draft tokens
+MODEL = 0
+SIBLING = 1  # any token of a tree but its parent's first child
+FIRST_LOOKUP = 2  # the lookup proposers follow in the budget's order
 
 _BIN_EDGES = np.array((0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97), np.float32)
 
@@ -33,7 +37,7 @@ class ProposerSpec:
 
 @dataclass(slots=True)
 class Drafts:
-    """A tree of draft tokens for each of several requests. A parent comes before its children."""
+    """A tree of draft tokens for each of several requests. The likeliest come first, so parents do too."""
 
     tokens: Array  # [requests, width]
     parents: Array  # [requests, width]: the column of each token's parent, or -1 after the request's last token
@@ -53,6 +57,12 @@ class Drafts:
     def width(self) -> int:
         return self.tokens.shape[1]
 
+    def siblings(self) -> Array | None:
+        """[requests, width]: whether an earlier token has the same parent. None if all the drafts are chains."""
+        if (self.parents == np.arange(-1, self.width - 1)).all():
+            return None
+        return np.tril(self.parents[:, :, None] == self.parents[:, None, :], -1).any(axis=2)
+
     def take(self, rows: Array, first: int = 0) -> "Drafts":
         """Copy these requests' drafts. Chains can be taken from column `first` on."""
         counts = np.maximum(self.counts[rows] - first, 0)
@@ -64,6 +74,7 @@ class Drafts:
         """Replace these requests' drafts with others that are no wider."""
         for matrix, values in zip(self._matrices(), drafts._matrices(), strict=True):
             matrix[rows, : drafts.width] = values
+        self.parents[rows, drafts.width :] = np.arange(drafts.width - 1, self.width - 1)
         self.counts[rows], self.sources[rows] = drafts.counts, drafts.sources
 
     def _matrices(self) -> tuple[Array, ...]:
@@ -81,6 +92,7 @@ class DraftBudget:
     typical_length: int = 1  # a GPU drafts this many tokens before the host looks at any; 0 while drafting is off
     max_prefill: int = 1 << 30  # the tokens that a draft model may catch up on in one step
     runners_up: bool = False  # report second choices
+    tree: bool = False  # the draft model grows trees, not chains
     may_defer: bool = True  # a request may get fewer tokens, or none, because its grammar's masks are slow
 
     # When a draft model stops
@@ -100,3 +112,4 @@ class DraftBudget:
     max_verified: int | None = None
     time_price: float = 0.0  # of a second of the target's time
     target_cost: PassCost | None = None
+    attention_seconds: float = 0.0  # that one more token adds, for its context

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rayspec.protocol.arrays import Array, Spans
 from rayspec.protocol.costs import Shape
 from rayspec.protocol.drafts import DraftBudget, Drafts
@@ -95,12 +97,11 @@ class DraftOutput:
 
 @dataclass(slots=True)
 class Tally:
-    """Counts of a step's verified and accepted draft tokens. A token counts only if those before it were accepted."""
+    """Counts of a step's draft tokens, and of the right ones. A token counts only if its ancestors were accepted."""
 
     trials: Array  # [source, confidence bin]
     accepted: Array  # [source, confidence bin]
-    unverified: Array  # [confidence bin]: the draft model's tokens that were left out of the verification
-    runner_up_trials: int
+    runner_up_trials: int  # the draft model's wrong first choices, where it gave others or grew a tree
     runner_up_hits: int
 
 
@@ -110,6 +111,12 @@ class HiddenStates:
 
     cache_slots: Array
     values: bytes  # bfloat16 [slots, hidden]
+
+    def move(self, sources: Array, destinations: Array) -> None:
+        """Copy the states of some rows of the pass to the slots of others."""
+        rows = np.frombuffer(self.values, np.uint8).reshape(len(self.cache_slots), -1).copy()
+        rows[destinations] = rows[sources]
+        self.values = rows.tobytes()
 
 
 @dataclass(slots=True)

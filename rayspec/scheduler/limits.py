@@ -18,6 +18,7 @@ class Limits:
     proposer: ProposerSpec | None = None  # the one that runs the draft model
     predictor: str | None = None  # whose state a length head reads: the target's or the draft's
     ageing: float = 2.0  # a request's predicted length is lowered by this for each second that it waits
+    tries_trees: bool = False  # under `speculation.tree: auto`; a GPU would stall for the host after each draft pass
 
     @property
     def num_slots(self) -> int:

@@ -15,7 +15,7 @@ class Interval:
     overhead: float | None  # the rest of the time from sending to the output, unless the step was queued
     requests: int
     shapes: list[Shape]
-    trials: list[int]  # by confidence bin, the draft model's tokens that were verified; or empty
+    trials: list[int]  # by confidence bin, the draft model's first choices that were put to the test; or empty
     accepted: list[int]
 
     @classmethod

@@ -1,7 +1,7 @@
 """Where draft tokens are accepted.
 
-The target samples at every position of a draft as it would have alone. Under the exact rule, draft tokens are
-accepted for as long as they equal its samples, so the answer is the target's own.
+The target samples after every token of a draft as it would have alone. Under the exact rule, a draft token is
+accepted if it equals the sample after its parent, and its parent was accepted. So the answer is the target's own.
 """
 
 import math
@@ -9,17 +9,18 @@ import statistics
 
 import numpy as np
 
-from rayspec.protocol import Array, Logprob, StepToJudge
+from rayspec.protocol import Array, Logprob, StepToJudge, hold_along_paths
 
 
-def accept(sampled: Array, drafted: Array, requests: Array, offsets: Array, num_drafted: Array) -> Array:
-    """Count each request's accepted draft tokens: those before the first that the target did not sample.
+def accept(sampled: Array, tokens: Array, parents: Array, places: Array) -> Array:
+    """Return the rows whose samples are the target's next tokens, request by request and in order.
 
-    The first four arrays have an entry for each sampled position, of which a request has `num_drafted + 1`.
+    A request has a row for its last token, which is its own parent, and one for each draft token. `places` is the same
+    for the rows of one request and depth, of which one is returned even if a proposer has repeated a token.
     """
-    num_accepted, rejected = num_drafted.copy(), sampled != drafted
-    np.minimum.at(num_accepted, requests[rejected], offsets[rejected])
-    return num_accepted
+    agrees = (tokens == sampled[parents]) | (parents == np.arange(len(parents)))
+    reached = hold_along_paths(agrees, parents).nonzero()[0]
+    return reached[np.unique(places[reached], return_index=True)[1]]
 
 
 def is_likely_enough(step: StepToJudge, logprobs: list[Logprob]) -> bool:

@@ -38,6 +38,7 @@ class ModelRunner:
         self._tapped = tapped
         self._length_head = length_head
         self._hidden = torch.empty(0)  # of the last pass
+        self._inputs: ForwardBatch
 
     def run(self, batch: PersistentBatch, work: TargetPass) -> Sampled:
         rows, count = work.rows, len(work.sample_at)
@@ -66,6 +67,12 @@ class ModelRunner:
         self.model.wait()
         return sampled
 
+    def move(self, sources: Array, destinations: Array) -> None:
+        slots = self._inputs.cache_slots()
+        if self._ranks.size > 1:
+            self._ranks.broadcast(encode((slots[sources], slots[destinations])))
+        self.model.move_slots(slots[sources], slots[destinations])
+
     def skip(self) -> None:
         if self._ranks.size > 1:
             self._ranks.broadcast(encode(None))
@@ -75,6 +82,8 @@ class ModelRunner:
         if work := decode(self._ranks.broadcast(b"")):
             for _ in self._logits(*work):
                 pass
+            if self._inputs.skips is not None:
+                self.model.move_slots(*decode(self._ranks.broadcast(b"")))
             self.model.wait()
 
     def predict_lengths(self, rows: Array, num_generated: Array) -> Array | None:
@@ -91,7 +100,8 @@ class ModelRunner:
 
     def _logits(self, inputs: ForwardBatch, rows: Array) -> Iterator[tuple[int, Tensor | None]]:
         """Run the pass, and yield the logits of these rows a part at a time, each with its first index."""
-        self._hidden, part = self.model.forward(inputs), max(1, _LOGIT_ELEMENTS // self.model.spec.vocab_size)
+        self._inputs, self._hidden = inputs, self.model.forward(inputs)
+        part = max(1, _LOGIT_ELEMENTS // self.model.spec.vocab_size)
         for first in range(0, len(rows), part):
             yield first, self.model.logits(self._hidden[torch.from_numpy(rows[first : first + part])])
 

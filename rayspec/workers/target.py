@@ -42,6 +42,9 @@ class Target(Protocol):
     def run(self, batch: PersistentBatch, work: TargetPass) -> Sampled:
         """Run the pass, and sample at each position as the model would have alone."""
 
+    def move(self, sources: Array, destinations: Array) -> None:
+        """Copy the KV of some rows of the last pass to the slots of earlier ones. It follows any pass with a tree."""
+
     def skip(self) -> None:
         """Note a step that needs no pass."""
 

@@ -1,77 +1,149 @@
 """One forward pass of the target over prompts and drafts, and the commit of what it accepts."""
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 
-from rayspec.protocol import Array, Logprob, PersistentBatch, SampleRows, Spans, Step, StepOutput, Timing, flat_index
+from rayspec.protocol import (
+    Array,
+    Drafts,
+    HiddenStates,
+    Logprob,
+    PersistentBatch,
+    SampleRows,
+    Spans,
+    Step,
+    StepOutput,
+    Timing,
+    flat_index,
+    path_tokens,
+    skips_of,
+)
 from rayspec.speculation.acceptance import accept, is_likely_enough
 from rayspec.workers.target import LogprobTarget, Sampled, Target, TargetPass
 
 
-def verify(
-    target: Target, batch: PersistentBatch, step: Step, chunks: Array, sampling: Array, drafts: Array, counts: Array
-) -> tuple[StepOutput, Array]:
-    """Run each request's `chunks` uncomputed tokens and, if it is `sampling`, the first `counts` of its drafts.
+@dataclass(slots=True)
+class _Rows:
+    """The rows of a pass after which the target samples: each request's last token, and then its draft tokens."""
 
-    Returns the output, and the target's own token after each request's accepted ones.
+    requests: Array  # as indices in the step
+    offsets: Array  # among the request's rows
+    parents: Array  # as indices here; a last token is its own
+    skips: Array  # see `Layout`
+    depths: Array
+    in_pass: Array
+
+    @classmethod
+    def of(cls, counts: Array, firsts: Array, drafts: Drafts) -> "_Rows":
+        requests, offsets = flat_index(counts)
+        parents = np.arange(len(offsets)) - (offsets > 0)
+        if drafts.siblings() is None:
+            return cls(requests, offsets, parents, 0 * offsets, offsets, firsts[requests] + offsets)
+        drafted = ((offsets > 0) & (offsets <= drafts.counts[requests])).nonzero()[0]  # a step to judge is a chain
+        parents[drafted] += drafts.parents[requests[drafted], offsets[drafted] - 1] + 2 - offsets[drafted]
+        skips = skips_of(parents)
+        return cls(requests, offsets, parents, skips, offsets - np.bitwise_count(skips), firsts[requests] + offsets)
+
+
+def verify(
+    target: Target, batch: PersistentBatch, step: Step, chunks: Array, sampling: Array, drafts: Drafts, counts: Array
+) -> tuple[StepOutput, Array]:
+    """Run each request's `chunks` uncomputed tokens and, if it is `sampling`, the first `counts` of its draft.
+
+    Returns the output, and the target's own token after each accepted one, as `tally` takes them.
     """
-    slots, none = step.slots, np.zeros_like(counts)
+    slots, none, following = step.slots, np.zeros_like(counts), np.full((len(counts), drafts.width + 1), -1)
     output = StepOutput(none, np.zeros(0, np.int32), none > 0, none, none, Timing(0.0, 0.0, 0.0, []))
     if not chunks.any():
         target.skip()
-        return output, none
+        return output, following
     starts, lengths = batch.num_computed[slots], batch.num_tokens[slots]
-    num_drafted = _write_drafts(batch, step, sampling, drafts, counts)
+    num_drafted = _write_drafts(batch, step, sampling, drafts.tokens, counts)
     inputs = batch.forward_batch(slots, starts, chunks + num_drafted)
     firsts = inputs.counts.cumsum() - inputs.counts  # each request's first row in the pass
-
-    # A request samples after its last token, and after each of its draft tokens.
     num_sampled = (num_drafted + 1) * (sampling & (lengths < batch.max_length[slots]))
-    requests, offsets = flat_index(num_sampled)
-    owners, positions, sample_at = (
-        slots[requests],
-        lengths[requests] + offsets,
-        (firsts + chunks - 1)[requests] + offsets,
-    )
-    known = functools.cache(lambda index: batch.history(int(slots[index]), int(lengths[index] + num_drafted[index])))
-    rows = SampleRows(owners, positions, lambda row: known(requests[row])[: positions[row]], step.budget.may_defer)
+    rows = _Rows.of(num_sampled, firsts + chunks - 1, drafts)
+    if rows.skips.any():
+        inputs.skips = np.zeros_like(inputs.token_ids)
+        inputs.skips[rows.in_pass] = rows.skips
+
     targets = _logprob_targets(batch, step, sampling, firsts, chunks)
-    sampled = target.run(
-        batch, TargetPass(inputs, sample_at, rows, [each for some in targets.values() for each in some])
-    )
-    output.timing.shapes.append(inputs.shape(len(sample_at) + len(sampled.target_logprobs)))
+    wanted = [each for some in targets.values() for each in some]
+    sampled = target.run(batch, TargetPass(inputs, rows.in_pass, _sample_rows(batch, step, rows, num_drafted), wanted))
+    output.timing.shapes.append(inputs.shape(len(rows.in_pass) + len(wanted)))
     first_samples = num_sampled.cumsum() - num_sampled
     _read_logprobs(step, targets, sampled, first_samples, output)
 
-    tokens = sampled.tokens
-    num_accepted = accept(tokens, batch.tokens.data[owners, positions], requests, offsets, num_drafted)
-    new, is_stop = np.minimum(num_accepted + 1, num_sampled), batch.is_stop(owners, tokens)
-    np.minimum.at(new, requests[is_stop], offsets[is_stop] + 1)
-    last, last_tokens = (offsets == new[requests] - 1).nonzero()[0], none.copy()
-    last_tokens[requests[last]], output.stopped[requests[last]] = tokens[last], is_stop[last]
-    for row in last[tokens[last] < 0].tolist():
-        new[requests[row]] -= 1
-        if sampled.explain and (error := sampled.explain(row)):
-            output.errors[int(requests[row])] = error
-
-    kept = offsets < new[requests]
-    output.counts, output.token_ids, output.hidden_states = new, tokens[kept].astype(np.int32), sampled.hidden_states
-    output.num_drafted, output.num_accepted = counts * (new > 0), np.minimum(num_accepted, counts) * (new > 0)
-    batch.tokens.data[owners[kept], positions[kept]] = output.token_ids
-    batch.num_tokens[slots] += new
-    batch.num_computed[slots] = np.where(sampling, lengths + new - 1, starts + chunks)
-    batch.finished[slots] |= output.stopped | (sampling & (lengths + new >= batch.max_length[slots]))
+    path = accept(
+        sampled.tokens, inputs.token_ids[rows.in_pass], rows.parents, first_samples[rows.requests] + rows.depths
+    )
+    output.hidden_states = sampled.hidden_states
+    if inputs.skips is not None:
+        _compact(target, rows, path, output.hidden_states)
+    kept = _commit(target, batch, step, rows, path, sampled, output)
+    batch.num_computed[slots] = np.where(sampling, lengths + output.counts - 1, starts + chunks)
+    batch.finished[slots] |= output.stopped | (sampling & (lengths + output.counts >= batch.max_length[slots]))
     batch.finished[slots[list(output.errors)]] = True
 
-    for row, logprob in sampled.logprobs.items():
-        if kept[row]:
-            output.logprobs.setdefault(int(requests[row]), []).append(logprob)
+    num_accepted = np.bincount(rows.requests[path], minlength=len(slots)) - 1
+    output.num_drafted, output.num_accepted = (
+        each * (output.counts > 0) for each in (counts, num_accepted.clip(0, counts))
+    )
+    kept = kept[rows.offsets[kept] <= drafts.width]
+    following[rows.requests[kept], rows.offsets[kept] - 1] = sampled.tokens[kept]
+    return output, following
+
+
+def _sample_rows(batch: PersistentBatch, step: Step, rows: _Rows, num_drafted: Array) -> SampleRows:
+    slots, lengths = step.slots, batch.num_tokens[step.slots]
+    written = functools.cache(lambda index: batch.history(int(slots[index]), int(lengths[index] + num_drafted[index])))
+
+    def history(row: int) -> list[int]:
+        index = rows.requests[row]
+        return path_tokens(written(index)[: lengths[index] + rows.offsets[row]], int(rows.skips[row]))
+
+    return SampleRows(slots[rows.requests], lengths[rows.requests] + rows.depths, history, step.budget.may_defer)
+
+
+def _compact(target: Target, rows: _Rows, path: Array, states: HiddenStates | None) -> None:
+    """Move what the accepted nodes of trees have computed to the slots of their positions."""
+    moved = path[rows.skips[path] != 0]
+    sources = rows.in_pass[moved]
+    destinations = sources - (rows.offsets - rows.depths)[moved]
+    target.move(sources, destinations)
+    if states:
+        states.move(sources, destinations)
+
+
+def _commit(
+    target: Target, batch: PersistentBatch, step: Step, rows: _Rows, path: Array, sampled: Sampled, output: StepOutput
+) -> Array:
+    """Append each request's samples along its accepted path, up to a stop token. Returns the rows that gave one."""
+    requests, depths, tokens = rows.requests[path], rows.depths[path], sampled.tokens[path]
+    owners, new = step.slots[requests], np.bincount(requests, minlength=len(step.slots))
+    positions, is_stop = batch.num_tokens[owners] + depths, batch.is_stop(owners, tokens)
+    np.minimum.at(new, requests[is_stop], depths[is_stop] + 1)
+    last = (depths == new[requests] - 1).nonzero()[0]
+    output.stopped[requests[last]] = is_stop[last]
+    for place in last[tokens[last] < 0].tolist():
+        new[requests[place]] -= 1
+        if sampled.explain and (error := sampled.explain(int(path[place]))):
+            output.errors[int(requests[place])] = error
+
+    kept = depths < new[requests]
+    output.counts, output.token_ids = new, tokens[kept].astype(np.int32)
+    batch.tokens.data[owners[kept], positions[kept]] = output.token_ids
+    batch.num_tokens[step.slots] += new
+    for row in path[kept].tolist() if sampled.logprobs else ():
+        if row in sampled.logprobs:
+            output.logprobs.setdefault(int(rows.requests[row]), []).append(sampled.logprobs[row])
     generated = (positions + 1)[last] - batch.prompt_length[owners[last]]
-    if len(last) and (remaining := target.predict_lengths(sample_at[last], generated)) is not None:
-        output.remaining = np.full(len(slots), np.nan)
+    if len(last) and (remaining := target.predict_lengths(rows.in_pass[path[last]], generated)) is not None:
+        output.remaining = np.full(len(step.slots), np.nan)
         output.remaining[requests[last]] = remaining
-    return output, last_tokens
+    return path[kept]
 
 
 def _write_drafts(batch: PersistentBatch, step: Step, sampling: Array, drafts: Array, counts: Array) -> Array:

@@ -23,7 +23,7 @@ from rayspec.protocol import (
 )
 from rayspec.speculation.proposers.best_of import BestOf, worthwhile
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposer
-from rayspec.speculation.selection import best_chains, select, tally
+from rayspec.speculation.selection import select, tally
 from rayspec.workers.target import Target
 from rayspec.workers.verification import verify
 
@@ -62,10 +62,9 @@ class Worker:
         drafts, probing = proposed.drafts, not step.budget.typical_length and proposed.lookup != "used"
         num_verified = select(drafts, step.budget, int(chunks.sum()), priced=not probing)
 
-        output, last_tokens = verify(self.target, batch, step, chunks, sampling, drafts.tokens, num_verified)
+        output, following = verify(self.target, batch, step, chunks, sampling, drafts, num_verified)
         if drafts.counts.any():
-            drafts.counts *= output.counts > 0  # a request that got no token says nothing of its draft
-            output.tally = tally(drafts, step.budget, output.num_drafted, output.num_accepted, last_tokens)
+            output.tally = tally(drafts, step.budget, following)
         if output.hidden_states and self.drafter:
             self.store(output.hidden_states)
             output.hidden_states = None
@@ -115,7 +114,7 @@ class Worker:
                 proposed.error = f"The draft model failed: {error!r}"
             else:
                 proposed.report = output.report
-                parts.append((rows, best_chains(output.drafts, step.budget)))
+                parts.append((rows, output.drafts))
         proposed.drafts = Drafts.empty(len(room), max((drafts.width for _, drafts in parts), default=0))
         for rows, drafts in parts:
             proposed.drafts.put(rows, drafts)

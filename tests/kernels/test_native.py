@@ -21,6 +21,8 @@ WHOLE = Reach()
 REFERENCE = ReferenceKernels(CPU)
 FEATURES = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 BUILDS = {"native": None}
+if "amx_bf16" in FEATURES:
+    BUILDS["no amx"] = "-march=native -mno-amx-bf16"
 if "avx512f" in FEATURES:
     BUILDS["avx2"] = "-march=haswell"
 if "avx2" in FEATURES:
@@ -105,7 +107,13 @@ def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHO
     for step in range(math.ceil(max(lengths) / chunk)):
         rows = positions // chunk == step
         layout, some, out = (
-            Layout(positions[rows].int(), 0 * positions[rows].int(), 8 * sequence[rows].int(), positions[rows].int() % chunk, tables),
+            Layout(
+                positions[rows].int(),
+                0 * positions[rows].int(),
+                8 * sequence[rows].int(),
+                positions[rows].int() % chunk,
+                tables,
+            ),
             qkv[rows],
             result[rows],
         )

@@ -19,6 +19,7 @@ from rayspec.scheduler.scheduler import Scheduler
 from rayspec.scheduler.table import RequestTable
 from rayspec.speculation.control.policies import POLICIES
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
+from rayspec.speculation.proposers.tree import Trees
 from rayspec.workers import verification
 from tests.support.fake_models import (
     END,
@@ -41,6 +42,7 @@ def random_executor(random):
         prompt_chunk=random.choice([2, 5, 16, 64]),
         prefix_cache=random.random() < 0.8,
         proposer=PLAIN,
+        tries_trees=True,
     )
     overlap = random.choice(["none", "none", "batches", "ahead", "auto"])
     return executor_for(
@@ -51,6 +53,7 @@ def random_executor(random):
         length=random.choice([None, 1, 3, 5, 20]),
         token_budget=random.choice([None, None, 4]),
         lookups=("ngram",) * (random.random() < 0.4),
+        tree=random.choice([False, "auto", "auto" if overlap == "ahead" else True]),
     )
 
 
@@ -108,6 +111,7 @@ def run_schedule(seed):
     assert_all_free(executor, workers)
     totals = scheduler.totals
     seen.update({"foreseen": totals.ahead_hits, "unforeseen": totals.ahead_rounds - totals.ahead_hits})
+    seen["moved"] += workers.target.target.moves
     seen[executor.controller.settings.policy] += totals.drafts
     return seen
 
@@ -151,6 +155,7 @@ def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks(schedul
         "rejected",
         "foreseen",
         "unforeseen",
+        "moved",
     ):
         assert seen[situation] > schedules / 10, f"the schedules seldom reach {situation}"
 
@@ -158,8 +163,11 @@ def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks(schedul
 PLANTED = {
     "the draft model keeps the KV of its last token": (DraftModelProposer._draft, "[chosen] - 1, 0)", "[chosen], 0)"),
     "the draft model keeps rejected tokens": (SequenceCache.write, "!= spans.values", "< 0"),
-    "the target keeps a rejected token": (verification.verify, "lengths + new - 1", "lengths + new"),
-    "a stop inside a draft is overlooked": (verification.verify, "offsets[is_stop] + 1", "99"),
+    "the target keeps a rejected token": (verification.verify, "output.counts - 1,", "output.counts,"),
+    "a stop inside a draft is overlooked": (verification._commit, "depths[is_stop] + 1", "99"),
+    "an accepted path stays in its tree's slots": (verification._compact, "!= 0]", "< 0]"),
+    "a node's history holds other branches": (verification._sample_rows, "int(rows.skips[row])", "0"),
+    "a leaf sees its parent's siblings": (Trees.choose_leaves, "self.skips[rows, parents]", "0"),
     "a queued step has no room for the one before": (RequestTable.needed_length, "+ self.num_pending[slots]", ""),
     "an output goes to its slot's next request": (Scheduler.update, "== batch.serials\n", "> 0\n"),
     "a worker keeps its slot's last request": (Mirror.update, "self.serial != table.serial", "table.serial == 0"),

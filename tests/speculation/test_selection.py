@@ -1,13 +1,15 @@
 """Which draft tokens are verified."""
 
+import dataclasses
 from random import Random
 
 import numpy as np
+import pytest
 
 from rayspec.protocol import CONFIDENCE_BINS, DraftBudget, Drafts, EngineRequest, Sampling
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
-from rayspec.speculation.selection import best_chains, path_chances, select
+from rayspec.speculation.selection import path_chances, select, tally
 from tests.support.fake_models import PLAIN, VOCABULARY, executor_for, fake_workers, plain_decoding
 
 BUDGET = {"chances": np.array([CONFIDENCE_BINS])}  # a token is as likely as its score says
@@ -29,28 +31,31 @@ def test_a_token_budget_keeps_the_likeliest_tokens_of_the_whole_batch():
     assert kept == [[1, 0, 0], [2, 0, 1], [2, 2, 1], [2, 3, 2], [3, 3, 2]]
 
 
-def test_a_tree_is_cut_to_the_path_that_yields_the_most():
-    tree, budget = Drafts.empty(1, 4), DraftBudget(**BUDGET)
-    tree.tokens[0], tree.parents[0], tree.counts[0] = [10, 20, 11, 21], [-1, -1, 0, 1], 4
-    tree.scores[0] = [0.55, 0.45, 0.15, 0.99]
-    assert np.allclose(path_chances(tree, budget), [[0.55, 0.45, 0.55 * 0.15, 0.45 * 0.99]])
-    chain = best_chains(tree, budget)
-    assert (chain.tokens[0, : chain.counts[0]].tolist(), chain.parents[0, :2].tolist()) == ([20, 21], [-1, 0])
+def test_a_sibling_has_a_rate_of_its_own_and_counts_only_if_its_parent_was_accepted():
+    tree, budget = Drafts.empty(1, 5), DraftBudget(chances=np.array([CONFIDENCE_BINS, np.square(CONFIDENCE_BINS)]))
+    tree.tokens[0], tree.parents[0], tree.counts[0] = [10, 20, 21, 11, 22], [-1, -1, 1, 0, 1], 5
+    tree.scores[0] = [0.55, 0.65**2, 0.99, 0.15, 0.05**2]
+    assert np.allclose(path_chances(tree, budget), [[0.55, 0.65**2, 0.65**2 * 0.99, 0.55 * 0.15, (0.65 * 0.05) ** 2]])
+    counted = tally(tree, budget, np.array([[-1, 21, 7, -1, -1, 20]]))
+    assert [*zip(*counted.trials.nonzero(), strict=True)] == [(0, 5), (0, 10), (1, 0), (1, 6)]
+    assert [*zip(*counted.accepted.nonzero(), strict=True)] == [(0, 10), (1, 6)]
+    assert (counted.runner_up_trials, counted.runner_up_hits) == (1, 1)
 
 
-def test_a_proposer_may_return_trees(monkeypatch):
-    def with_a_wrong_sibling_first(self, request, propose=DraftModelProposer.propose):
-        proposal = propose(self, request)
+@pytest.mark.parametrize("wrong_by", [1, 0])
+def test_any_proposer_may_return_trees_even_with_a_token_twice(monkeypatch, wrong_by):
+    def with_a_sibling_first(self, request, propose=DraftModelProposer.propose):
+        proposal = propose(self, dataclasses.replace(request, max_tokens=np.maximum(request.max_tokens - 1, 1)))
         chain, tree = proposal.drafts, Drafts.empty(len(request.slots), proposal.drafts.width + 1)
-        tree.tokens[:, 0], tree.tokens[:, 1:] = (chain.tokens[:, 0] + 1) % VOCABULARY, chain.tokens
-        tree.parents[:, 1], tree.counts, proposal.drafts = -1, chain.counts + 1, tree
+        tree.tokens[:, 0], tree.tokens[:, 1:] = (chain.tokens[:, 0] + wrong_by) % VOCABULARY, chain.tokens
+        tree.parents[:, 1], tree.counts, proposal.drafts = -1, np.minimum(chain.counts + 1, request.max_tokens), tree
         tree.scores[:, 1:] = 0.99
         return proposal
 
-    monkeypatch.setattr(DraftModelProposer, "propose", with_a_wrong_sibling_first)
+    monkeypatch.setattr(DraftModelProposer, "propose", with_a_sibling_first)
     for dedicated in False, True:
-        executor = executor_for(LIMITS, dedicated=dedicated, length=3)
-        assert run(executor, fake_workers(executor, Random(0))).tokens_per_round == 4
+        executor = executor_for(LIMITS, dedicated=dedicated, length=4)
+        assert run(executor, fake_workers(executor, Random(0))).rounds == 15 + wrong_by
 
 
 def test_svip_ends_a_draft_at_the_first_token_from_a_flat_distribution():

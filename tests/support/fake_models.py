@@ -3,11 +3,12 @@ read is checked."""
 
 import numpy as np
 
-from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Logprob, PassCost
+from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Logprob, PassCost, flat_index
 from rayspec.scheduler.executors import build_executor
 from rayspec.speculation.control.policies.policy import Speculation
 from rayspec.speculation.proposers import PROPOSERS
-from rayspec.speculation.proposers.draft_model import BurstOutput, DraftModelProposer
+from rayspec.speculation.proposers.draft_model import BurstOutput, Children, DraftModelProposer
+from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.workers import DeviceClock
 from rayspec.workers.in_process import LocalWorkers
 from rayspec.workers.target import Sampled
@@ -52,32 +53,43 @@ class FakeCache:
         self.positions = positions
 
     def run(self, inputs):
-        """Write all, and then read every earlier slot, as attention would. Returns each sequence's slots."""
-        cache, sequences, written = self.blocks.reshape(-1, 2), [], 0
-        for start, count, table in zip(inputs.starts, inputs.counts, inputs.block_tables, strict=True):
-            slots = (table[:, None] * BLOCK_SIZE + _SLOTS).ravel()[: (start + count) * (count > 0)]
-            assert not count or len(slots) == start + count <= self.positions
-            cache[slots[start:], 0], written = inputs.token_ids[written : written + count], written + count
-            sequences.append((start, slots))
-        for start, slots in sequences:
+        """Write all, and then read every slot that a row sees, as attention would. Returns those slots, row by row."""
+        cache, views, (sequences, offsets) = self.blocks.reshape(-1, 2), [], flat_index(inputs.counts)
+        skips = 0 * offsets if inputs.skips is None else inputs.skips
+        for sequence, offset, skipped in zip(sequences, offsets, skips.tolist(), strict=True):
+            own = inputs.starts[sequence] + offset
+            slots = (inputs.block_tables[sequence, :, None] * BLOCK_SIZE + _SLOTS).ravel()[: own + 1]
+            assert len(slots) == own + 1 <= self.positions
+            views.append(np.delete(slots, [own - 1 - i for i in range(31) if skipped >> i & 1]) if skipped else slots)
+        cache[[slots[-1] for slots in views], 0] = inputs.token_ids
+        hashes = [prefix_hashes(cache[slots, 0]) for slots in views]
+        cache[[slots[-1] for slots in views], 1] = [each[-1] for each in hashes]
+        for slots, expected in zip(views, hashes, strict=True):
             assert (cache[slots, 0] >= 0).all(), "a slot was read before it was written"
-            cache[slots[start:], 1] = prefix_hashes(cache[slots, 0])[start:]
-        for _, slots in sequences:
-            assert (cache[slots, 1] == prefix_hashes(cache[slots, 0])).all(), "a slot holds another prefix's KV"
-        return [cache[slots] for _, slots in sequences]
+            assert (cache[slots, 1] == expected).all(), "a slot holds another prefix's KV"
+        return [cache[slots] for slots in views]
 
 
 class FakeTarget:
     def __init__(self, limits, clock):
         self.cache, self.clock, self.predict = FakeCache(limits.blocks, limits.max_positions), clock, None
+        self.moves = 0
 
     def run(self, batch, work):
         self.clock.now += 0.03
-        sequences = zip(self.cache.run(work.inputs), work.inputs.starts, strict=True)
-        hashes = np.concatenate([held[start:, 1] for held, start in sequences])[work.sample_at]
+        self.inputs, held = work.inputs, self.cache.run(work.inputs)
+        for row, at in enumerate(work.sample_at):
+            assert held[at][:, 0].tolist() == work.rows.history(row), "a row's history is not its context"
+            assert len(held[at]) == work.rows.positions[row]
+        hashes = [held[at][-1, 1] for at in work.sample_at]
         tokens = np.array([*map(next_token, hashes, batch.seeds[work.rows.slots])], np.int64)
         self.prompt_lengths = dict(zip(work.sample_at, batch.prompt_length[work.rows.slots], strict=True))
         return Sampled(tokens, target_logprobs=[Logprob(wanted.token, -1.0, {}) for wanted in work.targets])
+
+    def move(self, sources, destinations):
+        cache, slots = self.cache.blocks.reshape(-1, 2), self.inputs.cache_slots()
+        cache[slots[destinations]] = cache[slots[sources]]
+        self.moves += len(sources)
 
     def skip(self):
         pass
@@ -99,7 +111,7 @@ class FakeDrafter:
     def prefill(self, batch, slots, inputs, drafting):
         self.clock.now += 0.002
         self.held = self.cache.run(inputs)
-        self.keep(drafting)
+        self.keep(inputs.counts.cumsum()[drafting] - 1)
 
     def keep(self, indices):
         self.held = [self.held[index] for index in indices]
@@ -112,9 +124,10 @@ class FakeDrafter:
             if number or not burst.first:
                 self.clock.now += 0.002
                 tokens = output.tokens[number - 1] if number else inputs.token_ids
-                self.held = self.cache.run(
+                held = self.cache.run(
                     ForwardBatch(tokens[going], inputs.starts + number, going.astype(int), inputs.block_tables)
                 )
+                self.held = [held.pop(0) if each else None for each in going]
             for row in going.nonzero()[0]:
                 context = burst.rows.history(row) + output.tokens[:number, row].tolist()
                 assert self.held[row][:, 0].tolist() == context, "the draft model's context is not the request's"
@@ -126,6 +139,23 @@ class FakeDrafter:
                 output.entropies[number, row] = self.random.random()
                 output.runners_up[number, row] = second if second != first and burst.budget.runners_up else -1
         return output
+
+    def branch(self, leaves):
+        count, held = len(leaves.parents), self.held
+        if leaves.inputs:
+            self.clock.now += 0.002
+            self.held = self.held + (held := self.cache.run(leaves.inputs))
+            assert all(np.array_equal(self.held[at], own[:-1]) for at, own in zip(leaves.parents, held, strict=True))
+        children = Children(np.zeros((count, CHILDREN), int), np.zeros((count, CHILDREN)), np.zeros(count))
+        for row in range(count):
+            assert held[row][:, 0].tolist() == leaves.rows.history(row), "a leaf's context is not its path"
+            assert len(held[row]) == leaves.rows.positions[row]
+            right = next_token(held[row][-1, 1], leaves.batch.seeds[leaves.rows.slots[row]])
+            tokens = self.random.sample([each for each in range(VOCABULARY) if each != right], CHILDREN)
+            tokens.insert(0 if self.random.random() < self.accuracy else self.random.randint(1, CHILDREN), right)
+            children.tokens[row], children.entropies[row] = tokens[:CHILDREN], self.random.random()
+            children.scores[row] = self.random.random() ** 0.3 * 0.4 ** np.arange(CHILDREN)
+        return children
 
 
 def fake_drafter(limits, clock, random, accuracy, worker=None):

@@ -46,10 +46,10 @@ def encoder(model):
 
 
 @functools.cache
-def decoder(model, role="target", int8=False, dtype="auto"):
+def decoder(model, role="target", int8=False, dtype="auto", activations="float32"):
     """`role` keeps apart the caches of a model that drafts for itself."""
     plan = ModelPlan(describe(model, dtype).spec, "cpu", 2, encoder(model).vocab_size, POSITIONS, int8=int8)
-    return load_decoder(plan, NativeKernels(2), BLOCKS)
+    return load_decoder(plan, NativeKernels(2, activations=activations), BLOCKS)
 
 
 @functools.cache
@@ -60,14 +60,25 @@ def drafter_of(model, target, dtype):
 class Rig:
     """`draft` is a model, or a stand-in for a `DraftRunner`. Time is counted in calls, so that runs repeat."""
 
-    def __init__(self, target, draft=None, length=4, int8=False, dtype="auto", speculation=None, reward=None, **limits):
+    def __init__(
+        self,
+        target,
+        draft=None,
+        length=4,
+        int8=False,
+        dtype="auto",
+        speculation=None,
+        reward=None,
+        activations="float32",
+        **limits,
+    ):
         self.encoder, score, rule = encoder(target), None, None
         if reward:
             config = RewardConfig(**reward)
             self.encoder = dataclasses.replace(self.encoder, guidance=config.guidance())
             score = config.function and FunctionReward(config.function).score
             rule = RewardGuided(self.encoder.tokenizer.decode, not score)
-        model, vocabulary = decoder(target, "target", False, dtype), self.encoder.vocabulary
+        model, vocabulary = decoder(target, "target", False, dtype, activations), self.encoder.vocabulary
         drafter = drafter_of(draft, target, dtype) if isinstance(draft, str) else None
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
         limits = Limits(**defaults | {"proposer": drafter.proposer if drafter else draft and PLAIN} | limits)
@@ -82,7 +93,7 @@ class Rig:
             plan = dataclasses.replace(plan, spec=drafter.spec, int8=int8, vocab_size=ids)
             self.proposer = load_drafter(plan, sampler, limits.blocks, vocabulary)
         elif draft:
-            runner = DraftRunner(decoder(draft, "draft", int8, dtype), sampler) if drafter else draft
+            runner = DraftRunner(decoder(draft, "draft", int8, dtype, activations), sampler) if drafter else draft
             self.proposer = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
 
         self.executor = executor_for(limits, rule=rule, **{"length": length} | (speculation or {}))

@@ -80,6 +80,53 @@ def test_a_draft_made_ahead_is_the_draft_that_would_have_been_made(models, draft
     assert hits == rounds > 100 if drafter == models.target else 0 < hits < rounds
 
 
+@pytest.mark.parametrize(
+    ("drafter", "policy", "overlap"),
+    grid(
+        DRAFTERS,
+        ["auto", "constant", "heuristic", "svip"],
+        ["none", "batches"],
+        quick=[("good", "constant", "none"), ("good", "auto", "batches")],
+    ),
+    indirect=["drafter"],
+)
+def test_any_tree(models, plain, drafter, policy, overlap):
+    speculation = {"policy": policy, "overlap": overlap, "tree": True, "entropy_threshold": 9}
+    for length, limits in (31, {"max_running": 4}), (9, {"blocks": 14, "prompt_chunk": 24}):
+        rig = Rig(models.target, drafter, length, speculation=speculation, **limits)
+        assert [answer(output) for output in rig.generate(PROMPTS, PARAMS)] == plain
+        assert rig.scheduler.totals.drafted_tokens > 0
+
+
+def test_a_tree_has_more_accepted_than_a_chain_of_its_size(models):
+    chains, trees = (
+        Rig(models.target, models.good, 12, speculation={"tree": tree}).generate(PROMPTS, PARAMS)
+        for tree in (False, True)
+    )
+    assert sum(each.stats.rounds for each in trees) < 0.95 * sum(each.stats.rounds for each in chains)
+
+
+def test_a_trees_nodes_follow_grammars_and_bad_words_by_their_own_paths(models):
+    rules = [{"structured_outputs": {"regex": "([a-m]{2}[n-z]{1,3} ){9}"}}, {"bad_words": ["ab", "e t", "an"]}]
+    params = [
+        SamplingParams(max_tokens=40, seed=n, logprobs=2, frequency_penalty=0.5, **rules[n % 2]) for n in range(8)
+    ]
+    outputs = Rig(models.target, models.good, 20, speculation={"tree": True}).generate(PROMPTS[:8], params)
+    assert [*map(answer, outputs)] == [*map(answer, Rig(models.target).generate(PROMPTS[:8], params))]
+    assert sum(each.stats.accepted_tokens for each in outputs[::2]) > 40
+
+
+def test_bfloat16_activations_are_as_exact_and_have_tokens_of_their_own(models):
+    def answers(draft=None, activations="bfloat16", **options):
+        rig = Rig(models.target, draft, 12, dtype="bfloat16", activations=activations, **options)
+        return [answer(output) for output in rig.generate(PROMPTS, PARAMS)]
+
+    alone = answers(prefix_cache=False, max_running=1)
+    assert answers(models.good, int8=True, prompt_chunk=7) == alone
+    assert answers(models.good, speculation={"tree": True}, blocks=14) == alone
+    assert answers(activations="float32") != alone
+
+
 def test_lookup_needs_no_model(models):
     params = SamplingParams(temperature=0, max_tokens=80, allowed_token_ids=[50, 51, 52], logprobs=1)
     outputs = Rig(models.target, speculation={"lookups": ("ngram",)}).generate(PROMPTS, params)

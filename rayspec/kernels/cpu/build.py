@@ -7,6 +7,8 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,7 +17,7 @@ from rayspec.errors import RayspecError
 from rayspec.files.cache_folder import cache_folder
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
+_FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
 _COMPILE_SECONDS = 300
 
 
@@ -51,12 +53,19 @@ def _compile(flags: list[str], library: Path) -> None:
     compiler = shlex.split(os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc"))
     if not shutil.which(compiler[0]):
         raise BuildError(f"no C compiler named {compiler[0]!r} was found")
-    unfinished = library.with_suffix(f".{os.getpid()}.tmp")
-    command = [*compiler, *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(unfinished)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=_COMPILE_SECONDS, check=False)
-    if result.returncode:
-        raise BuildError(f"{compiler[0]} failed: {result.stderr.strip()[-500:]}")
-    unfinished.replace(library)
+
+    def run(arguments: list[Path | str]) -> None:
+        command = [*compiler, *flags, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_COMPILE_SECONDS, check=False)
+        if result.returncode:
+            raise BuildError(f"{compiler[0]} failed: {result.stderr.strip()[-500:]}")
+
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
+        sources = sorted(_SOURCES.glob("*.c"), key=lambda source: -source.stat().st_size)
+        objects, unfinished = [Path(folder, f"{source.stem}.o") for source in sources], Path(folder, library.name)
+        list(threads.map(run, (["-c", source, "-o", out] for source, out in zip(sources, objects, strict=True))))
+        run(["-shared", *objects, "-lm", "-o", unfinished])
+        unfinished.replace(library)
 
 
 def _checksum(library: Path) -> bytes:

@@ -137,6 +137,11 @@ class NativeKernels(Kernels):
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
         self._call("summarise", logits, out, *logits.shape)
 
+    def likeliest(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        tokens, shares = torch.empty(len(scores), count, dtype=torch.int64), torch.empty(len(scores), count)
+        self._call("likeliest", scores, tokens, shares, *scores.shape, count)
+        return tokens, shares
+
     def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
         recording = self._recording = []
         try:

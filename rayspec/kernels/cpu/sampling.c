@@ -94,6 +94,7 @@ static void sample_row(const void *context, i64 row) {
   if (a->draws[row].temperature > 0) perturb(scores, a->width, &a->draws[row]);
   float peak = peak_of(scores, a->width);
   i64 token = 0;
+  while (token + LANES < a->width && !any(load(scores + token) == peak)) token += LANES;
   while (token < a->width && scores[token] != peak) token++;
   a->tokens[row] = isfinite(peak) ? token : -1;
 }
@@ -125,3 +126,37 @@ static void summarise_row(const void *context, i64 row) {
 }
 
 void summarise(const Summarise *a) { parallel(summarise_row, a, a->rows, a->rows * a->width * 4); }
+
+typedef struct {
+  const float *scores;  // [rows, width]
+  i64 *tokens;          // [rows, count]
+  float *shares;
+  i64 rows, width, count;
+} Likeliest;
+
+static void likeliest_of_row(const void *context, i64 row) {
+  const Likeliest *a = context;
+  const float *scores = a->scores + row * a->width, peak = peak_of(scores, a->width);
+  i64 *tokens = a->tokens + row * a->count;
+  float *best = a->shares + row * a->count;
+  for (i64 rank = 0; rank < a->count; rank++) tokens[rank] = -1, best[rank] = -INFINITY;
+  floats totals[GROUP_VECTORS] = {0};
+  for (i64 first = 0; first < a->width; first += GROUP)
+    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
+      const i64 i = first + v * LANES;
+      const floats some = load_some(scores + i, a->width - i, -INFINITY);
+      totals[v] += exponential(some - peak);
+      for (int lane = 0; any(some > best[a->count - 1]) && lane < LANES; lane++) {
+        i64 rank = a->count;
+        for (; rank && some[lane] > best[rank - 1]; rank--)
+          if (rank < a->count) best[rank] = best[rank - 1], tokens[rank] = tokens[rank - 1];
+        if (rank < a->count) best[rank] = some[lane], tokens[rank] = i + lane;
+      }
+    }
+  const float total = group_sum(totals);
+  for (i64 rank = 0; rank < a->count; rank++)
+    if (isfinite(peak) && tokens[rank] >= 0) best[rank] = expf(best[rank] - peak) / total;
+    else tokens[rank] = -1, best[rank] = 0;
+}
+
+void likeliest(const Likeliest *a) { parallel(likeliest_of_row, a, a->rows, a->rows * a->width * 2); }

@@ -63,10 +63,7 @@ INLINE void gather(const int rounded, const Store *a, i64 panel, i64 stretch, ui
 static Exception *list_exceptions(const uint16_t *weights, uint32_t place, uint16_t window, Exception *list) {
   for (int first = 0; first < STRETCH_WEIGHTS; first += 2 * LANES) {
     const halves found = outside(*(const halves *)(weights + first), window);
-    uint64_t parts[VECTOR / 8], any = 0;
-    memcpy(parts, &found, VECTOR);
-    UNROLL for (int part = 0; part < VECTOR / 8; part++) any |= parts[part];
-    for (int lane = 0; any && lane < 2 * LANES; lane++)
+    for (int lane = 0; any((ints)found) && lane < 2 * LANES; lane++)
       if (found[lane]) *list++ = (Exception){place + first + lane, weights[first + lane]};
   }
   return list;

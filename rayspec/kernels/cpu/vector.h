@@ -54,6 +54,16 @@ INLINE floats maximum(floats a, floats b) {
 #endif
 }
 
+INLINE int any(ints mask) {
+#if LANES == 16
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif LANES == 8
+  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
 INLINE ints lane_numbers(void) {
   ints numbers;
   for (int i = 0; i < LANES; i++) numbers[i] = i;

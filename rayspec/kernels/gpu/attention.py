@@ -161,7 +161,9 @@ def attend_stripe(
         queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + d[None, :], held, other=0)
         queries = _narrowed(queries, keys)
         # The tiles from `forked` on may hold a tree's branches.
-        forked = tl.where(tl.max(skipped, 0) > 0, tl.maximum(0, first_slot - SKIP_BITS) // BLOCK_KV, tl.cdiv(end, BLOCK_KV))
+        forked = tl.where(
+            tl.max(skipped, 0) > 0, tl.maximum(0, first_slot - SKIP_BITS) // BLOCK_KV, tl.cdiv(end, BLOCK_KV)
+        )
         live_rows = tl.max(tl.where(live, step, 0), 0) + 1
 
         peak, mass = tl.full((BLOCK_Q,), -float("inf"), tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
@@ -172,20 +174,19 @@ def attend_stripe(
                 p = tile * BLOCK_KV + tl.arange(0, BLOCK_KV)
                 visible = (p[None, :] <= position[:, None]) & (p[None, :] >= earliest[:, None])
                 # Whole blocks of keys are loaded, which keeps the loads wide. The scores of stale ones are replaced.
+                allotted, written = p // SLOTS * SLOTS < end, (p < end) & (p >= lowest)
                 key, value = _load_tile(
-                    keys, values, table, p, p // SLOTS * SLOTS < end, (p < end) & (p >= lowest), kv_head,
-                    KV_HEADS, SIZE, VALUE_WIDTH, BLOCK_D,
-                )  # fmt: skip
+                    keys, values, table, p, allotted, written, kv_head, KV_HEADS, SIZE, VALUE_WIDTH, BLOCK_D
+                )
                 peak, mass, total = _add_tile(queries, key, value, visible, scale, peak, mass, total)
             for tile in range(tl.maximum(low, forked), high):
                 for turn in range(live_rows):  # each row has the tile to itself, with its ancestors at their positions
                     p, own = tile * BLOCK_KV + tl.arange(0, BLOCK_KV), tl.load(positions + first_row + turn)
-                    present = (p <= own) & (p >= lowest)
+                    slots, present = _slots_of(p, own, tl.load(skips + first_row + turn)), (p <= own) & (p >= lowest)
                     visible = (step == turn)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])
                     key, value = _load_tile(
-                        keys, values, table, _slots_of(p, own, tl.load(skips + first_row + turn)), present, present, kv_head,
-                        KV_HEADS, SIZE, VALUE_WIDTH, BLOCK_D,
-                    )  # fmt: skip
+                        keys, values, table, slots, present, present, kv_head, KV_HEADS, SIZE, VALUE_WIDTH, BLOCK_D
+                    )
                     peak, mass, total = _add_tile(queries, key, value, visible, scale, peak, mass, total)
         place = (row * HEADS + head) * STRIPES + stripe
         tl.store(partials + place[:, None] * SIZE + d[None, :], total, held)

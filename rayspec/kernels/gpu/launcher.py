@@ -106,7 +106,18 @@ class TritonKernels(ReferenceKernels):
         heads, kv_heads, size, _ = shape = cache.shape_for(qkv)
         places = layout.positions, layout.skips, layout.table_starts, layout.tables
         grid = len(qkv), cdiv(heads + 2 * kv_heads, 16)
-        self._launch(attention.rope_and_store, grid, qkv, rotations, cache.keys, cache.values, *places, *shape, 16, next_power_of_2(size // 2))
+        self._launch(
+            attention.rope_and_store,
+            grid,
+            qkv,
+            rotations,
+            cache.keys,
+            cache.values,
+            *places,
+            *shape,
+            16,
+            next_power_of_2(size // 2),
+        )
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         heads, kv_heads, size, _ = shape = cache.shape_for(qkv)

@@ -11,7 +11,7 @@ from rayspec.scheduler.executors.executor import AcceptanceRule, Executor, Pendi
 from rayspec.scheduler.scheduler import Scheduler
 from rayspec.speculation.control.controller import Plan
 from rayspec.speculation.control.policies.policy import Speculation
-from rayspec.speculation.selection import best_chains, select
+from rayspec.speculation.selection import select
 
 _UNASKED = -1
 
@@ -153,7 +153,7 @@ class DedicatedExecutor(Executor):
         rows = running[: pending.num_decoding].nonzero()[0]
         self._wanted[pending.slots[rows]] = 0
         if output:
-            self._drafts.put(pending.slots[rows], best_chains(output.drafts.take(rows), pending.message.budget))
+            self._drafts.put(pending.slots[rows], output.drafts.take(rows))
 
 
 def _share(waiting: Array, count: int, own: list[PendingStep], others: list[PendingStep]) -> Array:

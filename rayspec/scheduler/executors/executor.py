@@ -80,7 +80,9 @@ class Executor(ABC):
     ) -> None:
         self.scheduler, self.table, self.rule = scheduler, scheduler.table, rule
         max_prefill = DRAFT_CHUNKS * scheduler.limits.prompt_chunk
-        self.controller = SpeculationController(settings, *costs, self._overlaps(), max_prefill)
+        self.controller = SpeculationController(
+            settings, *costs, self._overlaps(), max_prefill, scheduler.limits.tries_trees
+        )
         self.in_flight: dict[str, list[PendingStep]] = {"target": [], "drafter": [], "reward": []}
         self.timeline: list[Interval] | None = None  # steps are recorded while it is a list
         self.draft_cache_usage = 0.0
@@ -182,12 +184,11 @@ class Executor(ABC):
             step.drafts.put(np.arange(len(decoding)), drafts)
         self.rule.annotate(self, step)
 
-        typical = plan.forecast.length
-        rows = batch.chunks + np.minimum(np.maximum(batch.max_new - 1, 0), typical) + table.reserved[slots]
+        rows = batch.chunks + np.minimum(np.maximum(batch.max_new - 1, 0), plan.forecast.size) + table.reserved[slots]
         seconds = plan.rounds.target.seconds(
             int(rows.sum()), float(context_read(table.num_computed[slots], rows).sum())
         )
-        seconds += self._draft_seconds(decoding[num_draft > 0], typical)
+        seconds += self._draft_seconds(decoding[num_draft > 0], plan.forecast.length)
         on_output = partial(self._commit, batch, plan)
         return self.send(PendingStep("target", step, slots, batch.serials, seconds, on_output, None, len(decoding)))
 

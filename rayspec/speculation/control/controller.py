@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayspec.protocol import MODEL, Array, DraftBudget, PassCost, StepOutput, Timing
+from rayspec.protocol import FIRST_LOOKUP, Array, DraftBudget, PassCost, StepOutput, Timing
 from rayspec.speculation.control.costs import CostLearner
 from rayspec.speculation.control.feedback import Feedback
 from rayspec.speculation.control.forecast import Forecast, Rounds
@@ -35,9 +35,16 @@ class Plan:
 
 class SpeculationController:
     def __init__(
-        self, settings: Speculation, target: PassCost, draft: PassCost | None, overlaps: Sequence[str], max_prefill: int
+        self,
+        settings: Speculation,
+        target: PassCost,
+        draft: PassCost | None,
+        overlaps: Sequence[str],
+        max_prefill: int,
+        tries_trees: bool = False,
     ) -> None:
         """Start from first estimates of the models' costs. `overlaps` are the modes that the executor offers."""
+        self._tries_trees = tries_trees
         self.rates = AcceptanceRates()
         self.drafter_up = draft is not None
         self.max_prefill = max_prefill
@@ -78,10 +85,18 @@ class SpeculationController:
         if plan and fresh and plan.rounds.draft is draft and abs(plan.rounds.requests - count) <= count // 32:
             return plan
         context = int(decoding.num_tokens.sum()) / count
-        rounds = Rounds(self._target.cost, draft, self.rates, count, context, _PRICING_GAIN * self.policy.priced)
+        rounds = Rounds(
+            self._target.cost,
+            draft,
+            self.rates,
+            count,
+            context,
+            _PRICING_GAIN * self.policy.priced,
+            self.policy.largest_tree,
+        )
         best = self._best_forecast(rounds, decoding)
         budget = self._budget(rounds, best)
-        looks_up = bool(budget.lookups) and budget.row_price <= self.rates.chances[MODEL + 1 :].max()
+        looks_up = bool(budget.lookups) and budget.row_price <= self.rates.chances[FIRST_LOOKUP:].max()
         self._plan, self._steps_since_plan = Plan(rounds, best, budget, looks_up), 0
         return self._plan
 
@@ -127,9 +142,10 @@ class SpeculationController:
     def _best_forecast(self, rounds: Rounds, decoding: Progress) -> Forecast:
         modes = [self.settings.overlap] if self.settings.overlap != "auto" else self._overlaps
         forecasts = [
-            rounds.forecast(mode if length and mode in self._overlaps else "none", length)
+            rounds.forecast(mode if length and mode in self._overlaps else "none", length, tree)
             for mode in modes
             for length in (self.policy.lengths() if rounds.draft else [0])
+            for tree in (self._shapes(mode) if length else [False])
         ]
         current, catching_up = self._plan and self._plan.forecast.mode, 0.0  # in seconds a token
         if rounds.draft and current and not current[1]:
@@ -138,20 +154,30 @@ class SpeculationController:
             catching_up = lag * rounds.draft.row / max(1, int(decoding.horizon.sum()))
 
         def merit(forecast: Forecast) -> float:
-            staying = _STAYING * rounds.drafted_share(forecast.length) if forecast.mode == current else 0.0
+            staying = (
+                _STAYING * (1 - 1 / rounds.tokens(forecast.length, forecast.tree)) if forecast.mode == current else 0.0
+            )
             return (1 + staying) / (1 / self._feedback.corrected(forecast) + catching_up * (forecast.length > 0))
 
         return max(forecasts, key=merit)
+
+    def _shapes(self, overlap: str) -> list[bool]:
+        """Whether drafts may be chains (False), trees (True) or either, in this overlap mode."""
+        if self.settings.tree == "auto":
+            return [False, True] if self._tries_trees and self.policy.priced and overlap == "none" else [False]
+        return [] if self.settings.tree and overlap == "ahead" else [bool(self.settings.tree)]
 
     def _budget(self, rounds: Rounds, forecast: Forecast) -> DraftBudget:
         budget, batch, length = self.policy.budget(rounds, forecast), forecast.batch, forecast.length
         budget.chances, budget.typical_length, budget.max_prefill = self.rates.chances, length, self.max_prefill
         budget.runners_up, budget.max_verified = forecast.overlap == "ahead", self.settings.token_budget
-        budget.lookups = list(self.settings.lookups)
+        budget.lookups, budget.tree = list(self.settings.lookups), forecast.tree
         if self.policy.priced:
             budget.time_price, budget.target_cost = forecast.rate * forecast.verify_weight, rounds.target
-            budget.row_price = budget.time_price * rounds.target.row_slope(batch * (1 + length))
-            accepted = sum(self.rates.mean**position - budget.row_price for position in range(1, length + 1))
+            budget.attention_seconds = rounds.target.attention_slope(rounds.context)
+            row_seconds = rounds.target.row_slope(batch * (1 + forecast.size)) + budget.attention_seconds
+            budget.row_price, chance = budget.time_price * row_seconds, rounds.level_chance(forecast.tree)
+            accepted = sum(chance**level for level in range(1, length + 1)) - forecast.size * budget.row_price
             drafting = forecast.rate * forecast.draft_weight * rounds.drafting(batch, length) / batch
             budget.model_gain = max(0.0, accepted - drafting)
         elif rounds.draft:
@@ -162,9 +188,9 @@ class SpeculationController:
         self._lookup = output.lookup
         self._probes.note_round(drafted=output.lookup == "used" or plan.forecast.length > 0)
         if output.lookup == "probed" and output.tally:
-            trials, accepted = output.tally.trials[MODEL + 1 :], output.tally.accepted[MODEL + 1 :]
+            trials, accepted = output.tally.trials[FIRST_LOOKUP:], output.tally.accepted[FIRST_LOOKUP:]
             self._probes.note_probe()
-            if (trials == accepted).all() and (self.rates.chances[MODEL + 1 :][trials > 0] < _FAIR_ACCEPTANCE).any():
+            if (trials == accepted).all() and (self.rates.chances[FIRST_LOOKUP:][trials > 0] < _FAIR_ACCEPTANCE).any():
                 self._probes.note_surprise()
             self.rates.doubt_lookups()
 

@@ -3,8 +3,10 @@
 import itertools
 from dataclasses import dataclass
 
-from rayspec.protocol import PassCost, context_read
+from rayspec.protocol import MAX_TREE_SIZE, PassCost, context_read
 from rayspec.speculation.control.rates import AcceptanceRates
+
+_BREADTH = 3  # a typical tree's tokens for each level
 
 
 @dataclass(slots=True, frozen=True)
@@ -15,6 +17,12 @@ class Forecast:
     batch: float  # requests in a step
     draft_weight: float = 1.0  # how much of a longer draft step shows in the round's time
     verify_weight: float = 1.0
+    tree: bool = False  # if so, `length` is its depth
+    siblings: int = 0  # the tokens of a typical draft beyond its `length`
+
+    @property
+    def size(self) -> int:
+        return self.length + self.siblings
 
     @property
     def mode(self) -> tuple[str, bool]:
@@ -31,21 +39,38 @@ class Rounds:
     requests: int
     context: float
     gain: float = 0.0  # by which accepted tokens are expected to exceed those of a constant length
+    largest: int = MAX_TREE_SIZE  # the most tokens in a tree
 
-    def forecast(self, overlap: str, length: int) -> Forecast:
-        count = self.requests
-        tokens = count * self._tokens(length)
+    def forecast(self, overlap: str, length: int, tree: bool = False) -> Forecast:
+        count, size = self.requests, min(_BREADTH * length, self.largest) if tree else length
+        tokens, leaves = count * self.tokens(length, tree), 1 + tree  # a tree's passes run two leaves on average
         if overlap == "batches" and count > 1 and length:
-            draft, verify = self.drafting(count / 2, length), self.verifying(count / 2, length)
+            draft, verify = self.drafting(count / 2 * leaves, length), self.verifying(count / 2, size)
             slower = (draft**6 + verify**6) ** (1 / 6)  # steps vary, so each side waits now and then
             return Forecast(
-                overlap, length, tokens / (2 * slower), count / 2, (draft / slower) ** 5, (verify / slower) ** 5
+                overlap,
+                length,
+                tokens / (2 * slower),
+                count / 2,
+                (draft / slower) ** 5,
+                (verify / slower) ** 5,
+                tree,
+                size - length,
             )
-        verify = self.verifying(count, length)
+        verify = self.verifying(count, size)
         if overlap == "ahead" and length:
             options = itertools.product(range(1, min(length, 3) + 2), {1, length})
             return Forecast(overlap, length, max(self._ahead(length, *each, verify) for each in options), count)
-        return Forecast(overlap, length, tokens / (self.drafting(count, length) + verify), count)
+        return Forecast(
+            overlap,
+            length,
+            tokens / (self.drafting(count * leaves, length) + verify),
+            count,
+            1.0,
+            1.0,
+            tree,
+            size - length,
+        )
 
     def drafting(self, rows: float, steps: int) -> float:
         if not (steps and self.draft):
@@ -56,11 +81,13 @@ class Rounds:
         context = requests * context_read(self.context, length + 1)
         return self.target.overhead + self.target.seconds(requests * (length + 1), context)
 
-    def drafted_share(self, length: int) -> float:
-        return 1 - 1 / self._tokens(length)
+    def level_chance(self, tree: bool) -> float:
+        """The chance that one more level of a draft has the target's token."""
+        return self.rates.mean + tree * (1 - self.rates.mean) * self.rates.runner_up
 
-    def _tokens(self, length: int) -> float:
-        mean = self.rates.mean
+    def tokens(self, length: int, tree: bool = False) -> float:
+        """The tokens that a round gives one request."""
+        mean = self.level_chance(tree)
         return 1 + (1 + self.gain) * (mean * (1 - mean**length) / (1 - mean) if mean < 0.999 else length)
 
     def _ahead(self, length: int, branches: int, redrafted: int, verify: float) -> float:
@@ -68,5 +95,5 @@ class Rounds:
         count, mean = self.requests, self.rates.mean
         hit = mean ** (length + 1) + self.rates.runner_up * (1 - mean ** (branches - 1))
         redraft = (1 - hit**count) * self.drafting(max(1, count * (1 - hit)), redrafted)
-        tokens = count * (hit * self._tokens(length) + (1 - hit) * self._tokens(redrafted))
+        tokens = count * (hit * self.tokens(length) + (1 - hit) * self.tokens(redrafted))
         return tokens / (max(verify, self.drafting(count * branches, length + 1)) + redraft)

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from rayspec.protocol import CONFIDENCE_BINS, MODEL, Array, Tally
+from rayspec.protocol import CONFIDENCE_BINS, FIRST_LOOKUP, MODEL, SIBLING, Array, Tally
 
 _MAX_LOOKUPS = 3  # proposers without a model in one engine
 _MODEL_PRIORS = 0.15 + 0.83 * np.array(CONFIDENCE_BINS)
+_SIBLING_PRIORS = np.minimum(np.square(CONFIDENCE_BINS), 0.35)
 _LOOKUP_PRIORS = np.minimum(CONFIDENCE_BINS, 0.85)
 _PRIOR_TRIALS = 4.0
 _BIN_MEMORY = 100  # trials
 _MEAN_MEMORY = 200
+_RARE = 10  # siblings are seldom right, so their rates need this many times the trials
 
 
 @dataclass(slots=True)
@@ -20,7 +22,7 @@ class _Average:
     """A running average of about the latest `memory` trials, or an array of such averages."""
 
     value: Any
-    memory: float
+    memory: Any
     trials: Any = _PRIOR_TRIALS
 
     def add(self, trials: Any, successes: Any) -> None:
@@ -33,8 +35,11 @@ class _Average:
 
 class AcceptanceRates:
     def __init__(self) -> None:
-        self._bins = _Average(np.stack([_MODEL_PRIORS, *[_LOOKUP_PRIORS] * _MAX_LOOKUPS]), _BIN_MEMORY)
-        self._is_model = np.arange(1 + _MAX_LOOKUPS)[:, None] == MODEL
+        priors = np.stack([_MODEL_PRIORS, _SIBLING_PRIORS, *[_LOOKUP_PRIORS] * _MAX_LOOKUPS])
+        sources = np.arange(len(priors))[:, None]
+        weights = np.where(sources == SIBLING, _RARE, 1)
+        self._bins = _Average(priors, weights * _BIN_MEMORY, weights * _PRIOR_TRIALS)
+        self._is_model = sources < FIRST_LOOKUP
         self._mean = _Average(0.7, _MEAN_MEMORY)
         self._runner_up = _Average(0.45, _BIN_MEMORY)
 
@@ -50,17 +55,13 @@ class AcceptanceRates:
 
     @property
     def runner_up(self) -> float:
-        """The chance that the target, having rejected a token, samples the draft model's second choice."""
+        """The chance that the target, having rejected a token, samples one of the draft model's other choices."""
         return float(self._runner_up.value)
 
     def observe(self, tally: Tally) -> None:
-        """Update the rates from a step's tally.
-
-        Tokens that were not verified count at their expected rate. They are the unlikely ones, so the mean needs them.
-        """
         self._bins.add(tally.trials, tally.accepted)
-        if drafted := tally.trials[MODEL].sum() + tally.unverified.sum():
-            self._mean.add(drafted, tally.accepted[MODEL].sum() + tally.unverified @ self.chances[MODEL])
+        if drafted := tally.trials[MODEL].sum():
+            self._mean.add(drafted, tally.accepted[MODEL].sum())
         if tally.runner_up_trials:
             self._runner_up.add(tally.runner_up_trials, tally.runner_up_hits)
 

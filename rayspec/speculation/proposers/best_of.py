@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from rayspec.protocol import MODEL, Array, DraftBudget, Drafts, PersistentBatch
+from rayspec.protocol import FIRST_LOOKUP, Array, DraftBudget, Drafts, PersistentBatch
 from rayspec.speculation.proposers import PROPOSERS, proposer_class
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
-from rayspec.speculation.selection import best_chains, path_chances
+from rayspec.speculation.selection import path_chances
 
 _PROBE_LENGTH = 3
 
@@ -27,10 +27,9 @@ class BestOf(Proposer):
 
     def propose(self, request: DraftRequest) -> Proposal:
         budget, best = request.budget, None
-        for source, member in enumerate(self.members(budget), MODEL + 1):
+        for source, member in enumerate(self.members(budget), FIRST_LOOKUP):
             drafts = member.propose(request).drafts
             drafts.sources[:] = source
-            drafts = best_chains(drafts, budget)
             if best is None:
                 best = drafts
                 continue

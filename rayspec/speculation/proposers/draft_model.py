@@ -1,5 +1,6 @@
 """Drafts with a smaller model that has the target's tokenizer. Other proposers with a model build on it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from rayspec.protocol import (
     shared_length,
 )
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
+from rayspec.speculation.proposers.tree import Trees
 
 if TYPE_CHECKING:
     from rayspec.models.plan import ModelPlan
@@ -56,6 +58,26 @@ class BurstOutput:
     runners_up: Array
 
 
+@dataclass(slots=True)
+class Leaves:
+    """The tokens of trees whose children are wanted."""
+
+    batch: PersistentBatch
+    rows: SampleRows
+    inputs: ForwardBatch | None  # None for the roots, which the prefill has run
+    parents: Array  # where each one's parent comes among the roots and the leaves since
+    budget: DraftBudget
+
+
+@dataclass(slots=True)
+class Children:
+    """Each leaf's likeliest next tokens under the request's noise, best first."""
+
+    tokens: Array  # [leaves, CHILDREN]; -1 where the sampling settings allow no more
+    scores: Array
+    entropies: Array  # [leaves]
+
+
 class Runner(Protocol):
     """Runs the model. `DraftRunner` is the real one, and the simulator and the tests have their own."""
 
@@ -68,12 +90,14 @@ class Runner(Protocol):
 
     def draft(self, burst: Burst) -> BurstOutput: ...
 
+    def branch(self, leaves: Leaves) -> Children: ...
+
     def keep(self, indices: Array) -> None:
         """Go on with only these of the requests in the last burst."""
 
 
 class DraftModelProposer(Proposer):
-    """Drafts with a model, one forward pass a token.
+    """Drafts with a model, one forward pass for each token of a chain, or for a few leaves of a tree.
 
     It keeps the model's KV cache and prefix cache itself, which may fall behind and catch up later.
     """
@@ -101,7 +125,8 @@ class DraftModelProposer(Proposer):
         proposal = Proposal(Drafts.empty(len(rows), request.max_tokens.max()))
         drafting, limits = self._catch_up(request, rows, lengths, proposal)
         if len(drafting):
-            self._draft(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
+            draft = self._grow_trees if request.budget.tree else self._draft
+            draft(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
         behind = lengths - self.cache.num_computed[rows]
         proposal.num_computed = np.where(rows < 0, 0, _target_lengths(request) - behind)
         proposal.cache_usage = self.cache.group.usage
@@ -256,6 +281,30 @@ class DraftModelProposer(Proposer):
             tokens = drafts.tokens[chosen][np.arange(drafts.width) < ran[:, None]]
             self.cache.write(Spans(rows, lengths, ran, self._own_ids(tokens)))
             self.cache.num_computed[rows] = lengths + ran
+
+    def _grow_trees(
+        self, request: DraftRequest, chosen: Array, rows: Array, lengths: Array, limits: Array, proposal: Proposal
+    ) -> None:
+        """Draft a tree for each of the requests at `chosen`. Its KV is not kept, so accepted tokens run again."""
+        batch, budget, trees = request.batch, request.budget, Trees(limits, request.budget)
+        owners, tables = request.slots[chosen], self.cache.block_tables(rows)
+        leaves, slots, inputs = np.arange(len(chosen)), np.zeros_like(chosen), None
+        while len(leaves):
+            history = functools.partial(trees.history, batch, owners, leaves, slots)
+            positions = batch.num_tokens[owners[leaves]] + trees.depths[leaves, slots]
+            sample = SampleRows(owners[leaves], positions, history, budget.may_defer)
+            found = self.runner.branch(Leaves(batch, sample, inputs, trees.parent_states(leaves, slots), budget))
+            if inputs:
+                proposal.shapes.append(inputs.shape(len(leaves)))
+            is_open = (
+                ~batch.is_stop(sample.slots[:, None], found.tokens) & (found.entropies <= budget.max_entropy)[:, None]
+            )
+            trees.add_children(leaves, slots, found.tokens, found.scores, is_open)
+            starts = lengths - 1 + trees.num_run
+            leaves, slots = trees.choose_leaves()
+            counts, tokens = lengths - 1 + trees.num_run - starts, self._own_ids(trees.tokens_at(leaves, slots))
+            inputs = ForwardBatch(tokens, starts, counts, tables, trees.skips[leaves, slots])
+        proposal.drafts.put(chosen, trees.drafts())
 
     def _burst_length(self, request: DraftRequest, slots: Array, left: Array, length: int) -> int:
         if not self.runner.asynchronous or request.batch.needs_host[slots].any():

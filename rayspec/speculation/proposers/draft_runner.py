@@ -13,7 +13,8 @@ from rayspec.kernels.interface import Draw
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, PersistentBatch
 from rayspec.sampling.sampler import Sampler
-from rayspec.speculation.proposers.draft_model import Burst, BurstOutput
+from rayspec.speculation.proposers.draft_model import Burst, BurstOutput, Children, Leaves
+from rayspec.speculation.proposers.tree import CHILDREN
 
 _GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)
 
@@ -23,7 +24,7 @@ class DraftRunner:
         self.model = model
         self.sampler = sampler
         self.asynchronous = model.kernels.asynchronous
-        self._hidden = torch.empty(0)  # the state that gave each request's last draft token, or gives its first
+        self._hidden = torch.empty(0)  # the state that gave each chain's last token or gives its first; or all a tree's
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         self.model.copy_blocks(copies)
@@ -71,6 +72,19 @@ class DraftRunner:
         choices, summary = tokens.cpu().numpy(), summaries.cpu().numpy()
         scores = np.fmax(np.exp(-summary[:, 1, :, 1]), 0)  # a row that allows no token gives NaN
         return BurstOutput(choices[:, 0], scores, summary[:, 0, :, 2], choices[:, 1])
+
+    def branch(self, leaves: Leaves) -> Children:
+        kernels, hidden, count = self.model.kernels, self._hidden, len(leaves.parents)
+        if leaves.inputs:
+            parents = self._hidden[torch.from_numpy(leaves.parents)]
+            hidden = self._follow(self.model.prepare(leaves.inputs), parents)[:count]
+            self._hidden = torch.cat([self._hidden, hidden])
+        logits, summaries = self._logits(hidden), hidden.new_zeros(count, 3)
+        if leaves.budget.max_entropy < math.inf:
+            kernels.summarise_into(logits, summaries)
+        self.sampler.sample(logits, leaves.batch, leaves.rows)
+        tokens, shares = kernels.likeliest(logits, CHILDREN)
+        return Children(tokens.cpu().numpy(), shares.cpu().numpy(), summaries.cpu().numpy()[:, 2])
 
     # A model that is not a plain decoder over the target's token ids overrides these.
 

@@ -9,14 +9,15 @@ import numpy as np
 
 from rayspec.protocol import BLOCK_SIZE, CONFIDENCE_BINS, Array, ForwardBatch, PassCost, PersistentBatch, SampleRows
 from rayspec.scheduler.limits import Limits
-from rayspec.speculation.proposers.draft_model import Burst, BurstOutput, DraftModelProposer
+from rayspec.speculation.proposers.draft_model import Burst, BurstOutput, Children, DraftModelProposer, Leaves
+from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.profile import DraftRates, Profile
 from rayspec.workers.in_process import LocalWorkers
 from rayspec.workers.target import Sampled, TargetPass
 from rayspec.workers.worker import Worker
 
 PROMPT, WRONG, END = 1, 2, 3
-_RUNNER_UP_CHANCE = 0.45  # of being the target's token, when the first choice is not
+_RUNNER_UP_CHANCE = 0.45  # of being the target's token, when the first choice is not; less for a poor drafter
 _ENTROPY_SCALE = 2.2  # nats of entropy for each nat of the best token's surprise
 _CONFIDENCES = np.array(CONFIDENCE_BINS, np.float32)
 
@@ -40,6 +41,9 @@ class SimulatedTarget:
         self.clock.now += self.cost.total_seconds([work.inputs.shape(len(work.sample_at))])
         return Sampled(_tokens(batch, work.rows))
 
+    def move(self, sources: Array, destinations: Array) -> None:
+        """Do nothing, since there is no KV cache."""
+
     def skip(self) -> None:
         """Do nothing, since there are no other ranks to tell."""
 
@@ -61,22 +65,33 @@ class SimulatedDrafter:
         count, tokens = len(burst.left), _tokens(burst.batch, burst.rows)
         if not burst.first:
             self._clock.now += self._cost.seconds(count, int(burst.inputs.starts.sum()))
-        confidence, first, second = self._random.random((3, 1, count))
-        edges = np.array(self.rates.shares).cumsum()
-        bins = edges[:-1].searchsorted(confidence * edges[-1], "right")
-        right, scores = first < np.array(self.rates.acceptance)[bins], _CONFIDENCES[bins]
-        runners_up = (
-            np.where(right | (second > _RUNNER_UP_CHANCE), WRONG, tokens)
-            if burst.budget.runners_up
-            else np.full(right.shape, -1)
-        )
-        return BurstOutput(np.where(right, tokens, WRONG), scores, -_ENTROPY_SCALE * np.log(scores), runners_up)
+        firsts, seconds, scores = (each[None] for each in self._choices(tokens))
+        runners_up = seconds if burst.budget.runners_up else np.full(seconds.shape, -1)
+        return BurstOutput(firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up)
+
+    def branch(self, leaves: Leaves) -> Children:
+        count = len(leaves.parents)
+        if leaves.inputs:
+            self._clock.now += self._cost.total_seconds([leaves.inputs.shape(count)])
+        tokens, scores = np.full((count, CHILDREN), -1), np.zeros((count, CHILDREN), np.float32)
+        tokens[:, 0], tokens[:, 1], scores[:, 0] = self._choices(_tokens(leaves.batch, leaves.rows))
+        scores[:, 1] = _RUNNER_UP_CHANCE * (1 - scores[:, 0])
+        return Children(tokens, scores, -_ENTROPY_SCALE * np.log(scores[:, 0]))
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         """Do nothing, since there is no KV cache."""
 
     def keep(self, indices: Array) -> None:
         """Do nothing, since there are no hidden states."""
+
+    def _choices(self, right_tokens: Array) -> tuple[Array, Array, Array]:
+        """Draw first and second choices, and the scores of the first."""
+        confidence, first, second = self._random.random((3, len(right_tokens)))
+        edges = np.array(self.rates.shares).cumsum()
+        bins = edges[:-1].searchsorted(confidence * edges[-1], "right")
+        right = first < (chances := np.array(self.rates.acceptance)[bins])
+        seconds = np.where(right | (second > np.minimum(_RUNNER_UP_CHANCE, 2 * chances)), WRONG, right_tokens)
+        return np.where(right, right_tokens, WRONG), seconds, _CONFIDENCES[bins]
 
 
 def simulated_workers(

@@ -36,13 +36,13 @@ def test_auto_backs_off_under_load_and_comes_back():
 
 
 def test_auto_gives_up_on_a_useless_drafter_and_notices_when_it_improves(monkeypatch):
-    draft, good = SimulatedDrafter.draft, profile().guesses
+    prefill, good = SimulatedDrafter.prefill, profile().guesses
 
-    def improving(self, burst):
-        self.rates = good if burst.rows.positions[0] > 800 else self.rates
-        return draft(self, burst)
+    def improving(self, batch, slots, *others):
+        self.rates = good if batch.num_tokens[slots[0]] > 800 else self.rates
+        return prefill(self, batch, slots, *others)
 
-    monkeypatch.setattr(SimulatedDrafter, "draft", improving)
+    monkeypatch.setattr(SimulatedDrafter, "prefill", improving)
     rows = [count for _, count in verified_rows(simulate(profile(acceptance=0.01), arrivals=[Arrival(0, 8, 4000)]))]
     assert sum(rows[300:600]) / 300 < 1.15 and sum(rows[-100:]) / 100 > 3
 

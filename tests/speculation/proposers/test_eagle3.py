@@ -54,6 +54,33 @@ def test_output_equals_plain_decoding(target, tmp_path):
     assert outputs[-1].stats.accepted_tokens > 0
 
 
+def test_a_trees_leaves_have_the_logits_of_their_paths(target, tmp_path):
+    """After the first round, that needs the target's states to have moved with each accepted path."""
+    weights, oracle = eagle.save_head(tmp_path / "head", "specforge"), AutoModelForCausalLM.from_pretrained(target)
+    rig, seen, gaps = Rig(target, str(tmp_path / "head"), 9, speculation={"tree": True}), [], []
+    runner = rig.proposer.runner
+    logits, branch = runner._logits, runner.branch
+    runner._logits = lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1]
+
+    def checking(leaves):
+        children, known = branch(leaves), leaves.batch.history(leaves.rows.slots[0])
+        for row, found in enumerate(seen[-1]):
+            path = leaves.rows.history(row)[len(known) :]
+            expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS["specforge"][1], known, path)[-1]
+            gaps.append((len(path), float((found - expected).nan_to_num().abs().max())))
+        return children
+
+    runner.branch = checking
+    options = {
+        "max_tokens": 24,
+        "allowed_token_ids": weights["t2d"].nonzero().flatten().tolist()[5:8],
+        "temperature": 5,
+    }
+    output = rig.one(list(range(20, 60)), logprobs=1, **options)
+    assert answer(output) == answer(Rig(target).one(list(range(20, 60)), logprobs=1, **options))
+    assert output.stats.accepted_tokens > 10 and max(gaps)[0] > 1 and max(gap for _, gap in gaps) < 0.1
+
+
 def test_a_head_for_another_target_is_refused(models, tmp_path):
     eagle.save_head(tmp_path / "head", "specforge")
     with pytest.raises(ModelError, match="trained for this target"):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayspec.protocol import Array, DraftBudget
+from rayspec.protocol import MAX_TREE_SIZE, Array, DraftBudget
 from rayspec.speculation.control.forecast import Forecast, Rounds
 from rayspec.speculation.control.policies.policy import Policy, Progress, Speculation
 
@@ -26,6 +26,10 @@ class Goodput(Policy):
         self.longest = _LENGTHS[-1] if settings.length is None else settings.length
         self._probe_seconds = 0.0
 
+    @property
+    def largest_tree(self) -> int:
+        return MAX_TREE_SIZE if self.settings.length is None else super().largest_tree
+
     def lengths(self) -> Sequence[int]:
         return sorted({min(length, self.longest) for length in _LENGTHS})
 
@@ -36,17 +40,19 @@ class Goodput(Policy):
         draft_row = draft.row_slope(batch) + draft.context_token * rounds.context
         draft_pass = draft.seconds(batch, batch * rounds.context) - batch * draft_row
         verify_row = (
-            rounds.verifying(batch, forecast.length + 0.5) - rounds.verifying(batch, forecast.length - 0.5)
+            rounds.verifying(batch, forecast.size + 0.5) - rounds.verifying(batch, forecast.size - 0.5)
         ) / batch
         return DraftBudget(
-            mean_chance=rounds.rates.mean,
+            mean_chance=rounds.level_chance(forecast.tree),
             token_price=forecast.rate * (forecast.draft_weight * draft_row + forecast.verify_weight * verify_row),
             pass_price=0.0 if forecast.overlap == "batches" else forecast.rate * draft_pass,
         )
 
     def draft_lengths(self, requests: Progress, rounds: Rounds, forecast: Forecast) -> Array:
         row_seconds = rounds.draft.row if rounds.draft else 0.0
-        longest = self.longest if forecast.overlap == "none" else forecast.length  # or the drafter would fall behind
+        longest = self.largest_tree if forecast.tree else self.longest
+        if forecast.overlap != "none":  # or the drafter would fall behind
+            longest = min(longest, forecast.size)
         plain = 1 / rounds.forecast("none", 0).rate  # seconds a token
         saved = max(plain - 1 / forecast.rate, _LEAST_SAVING / forecast.rate)
         catch_up = 0.0 if forecast.overlap == "batches" else row_seconds  # half a batch is wasted without drafts

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayspec.protocol import Array, DraftBudget
+from rayspec.protocol import MAX_TREE_SIZE, Array, DraftBudget
 from rayspec.speculation.control.forecast import Forecast, Rounds
 
 DEFAULT_LENGTH = 5
@@ -23,6 +23,7 @@ class Speculation:
     overlap: str = "none"
     token_budget: int | None = None
     lookups: tuple[str, ...] = ()  # the proposers to try before the draft model, if there is one
+    tree: bool | str = False  # or auto
 
 
 @dataclass(slots=True)
@@ -47,6 +48,10 @@ class Policy:
     def __init__(self, settings: Speculation) -> None:
         self.settings = settings
         self.longest = DEFAULT_LENGTH if settings.length is None else settings.length
+
+    @property
+    def largest_tree(self) -> int:
+        return min(self.longest, MAX_TREE_SIZE)
 
     def lengths(self) -> Sequence[int]:
         """The typical draft lengths for the controller to compare. It plans the one with the fastest forecast."""

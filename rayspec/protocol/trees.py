@@ -1,0 +1,36 @@
+"""Trees whose nodes lie in consecutive slots of a sequence, each after its parent.
+
+The functions take many trees end to end. `parents` holds each node's parent as an index, and a root's own index.
+"""
+
+import numpy as np
+
+from rayspec.protocol.arrays import Array
+
+
+def child_skips(parent_skips: Array, distances: Array) -> Array:
+    """The `Layout.skips` of nodes that lie this many slots after their parents."""
+    return (parent_skips << distances) | ((1 << (distances - 1)) - 1)
+
+
+def skips_of(parents: Array) -> Array:
+    """Each node's `Layout.skips`."""
+    nodes = np.arange(len(parents))
+    skips = child_skips(0 * nodes, np.maximum(nodes - parents, 1))
+    while (parents != (further := parents[parents])).any():  # each turn doubles the ancestors that are covered
+        skips, parents = skips | (skips[parents] << (nodes - parents)), further
+    return skips
+
+
+def hold_along_paths(holds: Array, parents: Array) -> Array:
+    """Whether something holds for each node and for all its ancestors. It must hold for the roots."""
+    while (parents != (further := parents[parents])).any():
+        holds, parents = holds & holds[parents], further
+    return holds
+
+
+def path_tokens(tokens: list[int], skips: int) -> list[int]:
+    """Of the tokens in a sequence's slots up to a node's own, return those that the node sees."""
+    reach = skips.bit_length()
+    seen = [tokens[-2 - back] for back in reversed(range(reach)) if not skips >> back & 1]
+    return tokens[: -1 - reach] + seen + tokens[-1:]
