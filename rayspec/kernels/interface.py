@@ -110,6 +110,10 @@ class Kernels(ABC):
         """Allocate a zeroed tensor that will live long, such as a weight or a KV cache."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
+    def paged_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocate keys or values, whose first dimensions are the layer and the block."""
+        return self.zeros(shape, dtype)
+
     def weight(self, matrix: Tensor | Int4, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
         if bias is not None:
             bias = bias.to(self.device, torch.float32, copy=True)
@@ -139,8 +143,8 @@ class Kernels(ABC):
 
     def kv_cache(self, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         return KVCache(
-            self.zeros((layers, blocks, kv_heads, head_size, BLOCK_SIZE), dtype),
-            self.zeros((layers, blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype),
+            self.paged_zeros((layers, blocks, kv_heads, head_size, BLOCK_SIZE), dtype),
+            self.paged_zeros((layers, blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype),
         )
 
     def padded(self, rows: int) -> int:

@@ -4,15 +4,15 @@
 
 #define AMX_ROWS 16
 
-#if LANES == 16 && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
-#define WITH_AMX 1
-
+#if WITH_AMX
 // The compiler's own forms do not tell it that they read memory.
 #define TILE_MEMORY(text, address, stride) ({ __asm__ volatile(text : : "r"(address), "r"((i64)(stride)) : "memory"); })
 #define load_tile(tile, from, stride) TILE_MEMORY("tileloadd (%0,%1,1), %%tmm" #tile, from, stride)
 #define stream_tile(tile, from, stride) TILE_MEMORY("tileloaddt1 (%0,%1,1), %%tmm" #tile, from, stride)
 #define store_tile(tile, to, stride) TILE_MEMORY("tilestored %%tmm" #tile ", (%0,%1,1)", to, stride)
 #define dot_bfloat16(sums, rows, weights) ({ _tile_dpbf16ps(sums, rows, weights); })
+#define dot_signed(sums, rows, weights) ({ _tile_dpbssd(sums, rows, weights); })
+#define dot_unsigned(sums, rows, weights) ({ _tile_dpbusd(sums, rows, weights); })  // only the rows are unsigned
 
 // Other libraries on this thread may have left the tiles in other shapes.
 INLINE void configure_tiles(void) {
@@ -34,6 +34,4 @@ INLINE void store_sums(i64 rows, floats sums[][2]) {
   store_tile(0, &sums[0][0], sizeof *sums), store_tile(1, &sums[0][1], sizeof *sums);
   if (rows > AMX_ROWS) store_tile(2, &sums[AMX_ROWS][0], sizeof *sums), store_tile(3, &sums[AMX_ROWS][1], sizeof *sums);
 }
-#else
-#define WITH_AMX 0
 #endif

@@ -26,7 +26,7 @@ typedef struct {
 
 // Up to QUERIES queries of one sequence and KV head. Slots and positions count from the start of `table`.
 typedef struct {
-  const Paged *paged;
+  const Cache *cache;
   const int32_t *table;
   i64 kv_head, length, stride;
   int cold;  // the cache has yet to be fetched from memory
@@ -40,20 +40,20 @@ INLINE floats read_cache(int storage, const char *cache, i64 index) {
 }
 
 INLINE void score(const int storage, const int queries, const Tile *t) {
-  const Paged *p = t->paged;
+  const Cache *c = t->cache;
   const int side = smaller(MOST_BLOCKS, larger(1, SUMS / queries / GROUP_VECTORS)), vectors = side * GROUP_VECTORS;
   const i64 last = (t->length - 1) / BLOCK, line = BLOCK * element_size(storage);
-  const float scale = 1 / sqrtf(p->head_size);
+  const float scale = 1 / sqrtf(c->head_size);
   for (i64 first = 0; first <= last; first += side) {
     const char *keys[MOST_BLOCKS], *later[MOST_BLOCKS], *values[MOST_BLOCKS];
     UNROLL for (int b = 0; b < side; b++) {
-      keys[b] = key_block(p, t->table[smaller(first + b, last)], t->kv_head);
-      later[b] = key_block(p, t->table[smaller(first + b + larger(side, 2), last)], t->kv_head);
-      values[b] = value_block(p, t->table[smaller(first + b, last)], t->kv_head);
+      keys[b] = key_block(c, t->table[smaller(first + b, last)], t->kv_head);
+      later[b] = key_block(c, t->table[smaller(first + b + larger(side, 2), last)], t->kv_head);
+      values[b] = value_block(c, t->table[smaller(first + b, last)], t->kv_head);
     }
     floats sums[QUERIES][MOST_BLOCKS * GROUP_VECTORS], key[MOST_BLOCKS * GROUP_VECTORS];
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
-    for (i64 d = 0; d < p->head_size; d++) {
+    for (i64 d = 0; d < c->head_size; d++) {
       if (t->cold && d * line % 64 == 0)
         UNROLL for (int b = 0; b < side; b++)
           __builtin_prefetch(later[b] + d * line, 0, 2), __builtin_prefetch(values[b] + d * line, 0, 2);
@@ -97,19 +97,21 @@ static float soften(float *scores, const Query *query, i64 length) {
 
 // Sums `vectors` vectors of each query's weighted values, from dimension `d` on.
 INLINE void mix_values(const int storage, const int queries, const int vectors, const Tile *t, const float *totals, i64 d) {
-  const Paged *p = t->paged;
+  const Cache *c = t->cache;
   floats sums[QUERIES][4], value[4];
   UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
   for (i64 first = 0; first < t->length; first += BLOCK) {
-    const char *values = value_block(p, t->table[first / BLOCK], t->kv_head);
+    const char *values = value_block(c, t->table[first / BLOCK], t->kv_head);
+    const char *next = value_block(c, t->table[smaller(first + BLOCK, t->length - 1) / BLOCK], t->kv_head);
     for (i64 slot = 0, slots = smaller(BLOCK, t->length - first); slot < slots; slot++) {
-      UNROLL for (int v = 0; v < vectors; v++) value[v] = read_cache(storage, values, slot * p->value_width + d + v * LANES);
+      __builtin_prefetch(next + (slot * c->value_width + d) * element_size(storage));
+      UNROLL for (int v = 0; v < vectors; v++) value[v] = read_cache(storage, values, slot * c->value_width + d + v * LANES);
       UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
         sums[q][v] = accumulate(sums[q][v], splat(t->scores[q * t->stride + first + slot]), value[v]);
     }
   }
   UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-    store_some(t->query[q].out + d + v * LANES, sums[q][v] / totals[q], p->head_size - d - v * LANES);
+    store_some(t->query[q].out + d + v * LANES, sums[q][v] / totals[q], c->head_size - d - v * LANES);
 }
 
 INLINE void attend(const int storage, const int queries, const Tile *t) {
@@ -117,14 +119,14 @@ INLINE void attend(const int storage, const int queries, const Tile *t) {
   score(storage, queries, t);
   for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, &t->query[q], t->length);
   i64 d = 0;
-  for (; queries <= 3 && d + 4 * LANES <= t->paged->head_size; d += 4 * LANES) mix_values(storage, queries, 4, t, totals, d);
-  for (; d < t->paged->head_size; d += 2 * LANES) mix_values(storage, queries, 2, t, totals, d);
+  for (; queries <= 3 && d + 4 * LANES <= t->cache->head_size; d += 4 * LANES) mix_values(storage, queries, 4, t, totals, d);
+  for (; d < t->cache->head_size; d += 2 * LANES) mix_values(storage, queries, 2, t, totals, d);
 }
 
 #define TILE_OF(count) \
   case count: \
     if (count > QUERIES) break; \
-    if (t->paged->storage == FLOAT32) attend(FLOAT32, smaller(count, QUERIES), t); \
+    if (t->cache->storage == FLOAT32) attend(FLOAT32, smaller(count, QUERIES), t); \
     else attend(FLOAT16, smaller(count, QUERIES), t); \
     break;
 
@@ -143,9 +145,9 @@ INLINE i64 earliest(const Attention *a, i64 row) {
 static void attend_span(const void *context, i64 item) {
   const Spans *s = context;
   const Paged *p = &s->attention.paged;
-  const i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->kv_heads;
+  const i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->cache.kv_heads;
   const i64 total = (s->span_starts[span + 1] - first_row) * group, tiles = divide_up(total, QUERIES);
-  Tile t = {.paged = p, .kv_head = item / s->spans};
+  Tile t = {.cache = &p->cache, .kv_head = item / s->spans};
   for (i64 tile = 0; tile < tiles; tile++) {
     const i64 first = total * tile / tiles, queries = total * (tile + 1) / tiles - first;
     const i64 last_row = first_row + (first + queries - 1) / group;
@@ -156,14 +158,14 @@ static void attend_span(const void *context, i64 item) {
     t.table = p->tables + p->table_starts[first_row] + start / BLOCK;
     t.length = slot_of(p, last_row) + 1 - start;
     t.stride = ((divide_up(t.length, BLOCK) + MOST_BLOCKS - 1) | 1) * BLOCK;  // odd, to spread the queries over cache sets
-    t.scores = scratch(FOR_ITEM, QUERIES * (t.stride + p->head_size) * sizeof(float));
+    t.scores = scratch(FOR_ITEM, QUERIES * (t.stride + p->cache.head_size) * sizeof(float));
     t.vectors = t.scores + QUERIES * t.stride;
     t.cold = !tile;
     for (int q = 0; q < queries; q++) {
       const i64 row = first_row + (first + q) / group, head = t.kv_head * group + (first + q) % group;
       const float *vector = head_of(p, row, head);
-      for (i64 d = 0; d < p->head_size; d++) t.vectors[d * QUERIES + q] = vector[d];
-      t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->head_size, earliest(&s->attention, row) - start,
+      for (i64 d = 0; d < p->cache.head_size; d++) t.vectors[d * QUERIES + q] = vector[d];
+      t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->cache.head_size, earliest(&s->attention, row) - start,
                            p->positions[row] - start, p->skips[row]};
     }
     attend_tile(&t, queries);
@@ -173,12 +175,12 @@ static void attend_span(const void *context, i64 item) {
 void attention(const Attention *a) {
   const Paged *p = &a->paged;
   i64 *starts = scratch(FOR_OPERATION, (p->rows + 1) * sizeof(i64)), spans = 0, context = 0;
-  const i64 span_rows = divide_up(SPAN_QUERIES * p->kv_heads, p->heads);
+  const i64 span_rows = divide_up(SPAN_QUERIES * p->cache.kv_heads, p->heads);
   for (i64 row = 0; row < p->rows; row++) {
     if (!row || p->table_starts[row] != p->table_starts[row - 1] || row - starts[spans - 1] == span_rows)
       starts[spans++] = row;
     context += p->positions[row] + 1;
   }
   starts[spans] = p->rows;
-  parallel(attend_span, &(Spans){*a, starts, spans}, spans * p->kv_heads, 4 * context * p->heads * p->head_size);
+  parallel(attend_span, &(Spans){*a, starts, spans}, spans * p->cache.kv_heads, 4 * context * p->heads * p->cache.head_size);
 }

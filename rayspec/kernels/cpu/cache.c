@@ -31,44 +31,46 @@ INLINE void write_cache(int storage, char *cache, i64 first, i64 stride, const f
 static void rope_head(const void *context, i64 kv_head) {
   const Rope *a = context;
   const Paged *p = &a->paged;
-  i64 group = p->heads / p->kv_heads, size = p->head_size;
+  i64 group = p->heads / p->cache.kv_heads, size = p->cache.head_size;
   for (i64 row = 0; row < p->rows; row++) {
     i64 slot = slot_of(p, row) % BLOCK, block = p->tables[p->table_starts[row] + slot_of(p, row) / BLOCK];
     const float *rotation = a->rotations + p->positions[row] * size;
     float *key = head_of(p, row, p->heads + kv_head);
     for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, size / 2);
     rotate(key, rotation, size / 2);
-    write_cache(p->storage, key_block(p, block, kv_head), slot, BLOCK, key, size);
-    write_cache(p->storage, value_block(p, block, kv_head), slot * p->value_width, 1, key + p->kv_heads * size, size);
+    write_cache(p->cache.storage, key_block(&p->cache, block, kv_head), slot, BLOCK, key, size);
+    write_cache(p->cache.storage, value_block(&p->cache, block, kv_head), slot * p->cache.value_width, 1, key + p->cache.kv_heads * size, size);
   }
 }
 
 void rope_and_store(const Rope *a) {
   const Paged *p = &a->paged;
-  parallel(rope_head, a, p->kv_heads, p->rows * p->kv_heads * p->head_size * 32);
+  parallel(rope_head, a, p->cache.kv_heads, p->rows * p->cache.kv_heads * p->cache.head_size * 32);
 }
 
 typedef struct {
-  char *keys, *values;                // of all layers
-  const i64 *sources, *destinations;  // slots, counted over all blocks; no source is an earlier destination
-  i64 count, storage, layers, blocks, kv_heads, head_size, value_width;
+  Cache cache;                        // with the blocks of all layers
+  const i64 *sources, *destinations;  // slots of a layer; no source is an earlier destination
+  i64 count, layers, blocks;
 } Moves;
 
 static void move_in_layer(const void *context, i64 layer) {
   const Moves *a = context;
-  const Paged p = {.keys = a->keys, .values = a->values, .storage = a->storage, .kv_heads = a->kv_heads,
-                   .head_size = a->head_size, .value_width = a->value_width};
-  const i64 size = element_size(a->storage), width = a->value_width * size;
-  for (i64 head = 0; head < a->kv_heads; head++)
+  const Cache *c = &a->cache;
+  const i64 size = element_size(c->storage), width = c->value_width * size, first = layer * a->blocks * BLOCK;
+  for (i64 head = 0; head < c->kv_heads; head++)
     for (i64 move = 0; move < a->count; move++) {
-      const i64 from = layer * a->blocks * BLOCK + a->sources[move], to = layer * a->blocks * BLOCK + a->destinations[move];
-      const char *old_key = key_block(&p, from / BLOCK, head) + from % BLOCK * size;
-      char *key = key_block(&p, to / BLOCK, head) + to % BLOCK * size;
-      for (i64 d = 0; d < a->head_size; d++)
+      const i64 from = first + a->sources[move], to = first + a->destinations[move];
+      const char *old_key = key_block(c, from / BLOCK, head) + from % BLOCK * size;
+      char *key = key_block(c, to / BLOCK, head) + to % BLOCK * size;
+      for (i64 d = 0; d < c->head_size; d++)
         if (size == 2) ((uint16_t *)key)[d * BLOCK] = ((const uint16_t *)old_key)[d * BLOCK];
         else ((uint32_t *)key)[d * BLOCK] = ((const uint32_t *)old_key)[d * BLOCK];
-      memcpy(value_block(&p, to / BLOCK, head) + to % BLOCK * width, value_block(&p, from / BLOCK, head) + from % BLOCK * width, width);
+      const char *old_value = value_block(c, from / BLOCK, head) + from % BLOCK * width;
+      memcpy(value_block(c, to / BLOCK, head) + to % BLOCK * width, old_value, width);
     }
 }
 
-void move_slots(const Moves *a) { parallel(move_in_layer, a, a->layers, 32 * a->count * a->layers * a->kv_heads * a->head_size); }
+void move_slots(const Moves *a) {
+  parallel(move_in_layer, a, a->layers, 32 * a->count * a->layers * a->cache.kv_heads * a->cache.head_size);
+}

@@ -31,20 +31,16 @@ static void interleave(const void *context, i64 tile) {
       for (i64 k = start, end = smaller(start + 256, inputs); k < end; k++) to[k * rows + row] = from[row * inputs + k];
 }
 
-// Rounds a tile's rows to 16-bit integers and interleaves them. The rows are scaled so that no sum can overflow.
+// Rounds a tile's rows to 16-bit integers and interleaves them.
 static void quantise(const void *context, i64 tile) {
   const Product *p = context;
   const i64 inputs = p->linear.weight.inputs, first = tile_start(p, tile), rows = tile_start(p, tile + 1) - first;
-  const float largest = smaller(INT16_MAX, INT32_MAX / INT8_MAX / inputs);
   int16_t *to = (int16_t *)(p->interleaved + first * p->linear.weight.width);
   for (i64 row = 0; row < rows; row++) {
     const float *from = p->linear.x + (first + row) * inputs;
-    floats peaks = splat(1e-30f);
-    for (i64 k = 0; k < inputs; k += LANES)
-      peaks = maximum((floats)((words)load_some(from + k, inputs - k, 0) & 0x7fffffff), peaks);
-    const float scale = p->row_scales[first + row] = lane_maximum(peaks) / largest;
+    const float scale = p->row_scales[first + row] = integer_scale(from, inputs);
     for (i64 k = 0; k < inputs; k += LANES) {
-      ints rounded = (ints)(load_some(from + k, inputs - k, 0) / scale + 0x1.8p23f);  // rounds into the low bits
+      ints rounded = to_integers(load_some(from + k, inputs - k, 0), scale);
       for (i64 i = 0; i < LANES && k + i < inputs; i += 2)
         to[(k + i) * rows + 2 * row] = rounded[i], to[(k + i) * rows + 2 * row + 1] = rounded[i + 1];
     }
@@ -133,13 +129,16 @@ INLINE void multiply_panel(const int storage, const Product *p, i64 panel) {
 static void float32_panel(const void *p, i64 panel) { multiply_panel(FLOAT32, p, panel); }
 static void bfloat16_panel(const void *p, i64 panel) { multiply_panel(BFLOAT16, p, panel); }
 static void float16_panel(const void *p, i64 panel) { multiply_panel(FLOAT16, p, panel); }
-static void int8_panel(const void *p, i64 panel) { multiply_panel(INT8, p, panel); }
+static void int8_panel(const void *p, i64 panel) { if (!WITH_AMX) multiply_panel(INT8, p, panel); }
 static void int4_panel(const void *p, i64 panel) { multiply_panel(INT4, p, panel); }
 
 void linear(const Linear *a) {
   static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel, int8_panel, int4_panel};
   const Weight *weight = &a->weight;
   if (in_stretches(weight)) return linear_in_sweeps(a);
+#if WITH_AMX
+  if (weight->storage == INT8) return int8_linear_with_amx(a);
+#endif
   Product product = {*a, divide_up(a->rows, TILE_ROWS), (float *)a->x};
   if (a->rows > 1 || weight->order || weight->storage == INT8) {
     product.interleaved = scratch(FOR_OPERATION, a->rows * (weight->width + 1) * sizeof(float));

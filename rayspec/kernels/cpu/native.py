@@ -1,6 +1,7 @@
 """Calls the C kernels from Python."""
 
 import ctypes
+import math
 import struct
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from rayspec.kernels.interface import Kernels, KVCache, Layout, Reach, Weight
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
 _INT4, _UNPACKED, _PACKED = 4, 5, 6
 _OPERATION_BYTES = 192  # sizeof(Operation)
+_CROWDED_STRIDE, _BLOCK_GAP = 16384, 320  # bytes
 _MOST_EXCEPTIONS = 0.01  # of a matrix's weights, for it to be packed in 12 bits; each takes 8 bytes
 
 _Argument = Tensor | int | float | None
@@ -37,19 +39,27 @@ class NativeKernels(Kernels):
         self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self._library.plane_bytes.restype = ctypes.c_int64
         self._panel: int = self._library.panel_width()
+        self._int8_group: int = self._library.int8_group()
         self._arena = Arena()
         self._recording: list[tuple[bytes, tuple[_Argument, ...]]] | None = None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._arena.zeros(shape, dtype)
 
+    def paged_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Leave a gap after each block, if one head's parts of all the blocks would compete for the same cache sets."""
+        size = math.prod(shape[2:])
+        gap = 0 if size * dtype.itemsize % _CROWDED_STRIDE else _BLOCK_GAP // dtype.itemsize
+        return self.zeros((*shape[:2], size + gap), dtype)[..., :size].unflatten(2, shape[2:])
+
     def arrange(self, matrix: Tensor) -> Tensor:
         """Pack a matrix into panels, as a tensor [planes, elements of a plane]. See panels.h."""
         storage, dtype = _STORAGE[matrix.dtype], matrix.dtype
-        if dtype == torch.int8:  # two inputs to an element
-            matrix = torch.nn.functional.pad(matrix, (0, matrix.shape[1] % 2)).contiguous().view(torch.int16)
+        if dtype == torch.int8:  # several inputs to an element
+            matrix = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % self._int8_group)).contiguous()
+            matrix = matrix.view(torch.int32 if self._int8_group == 4 else torch.int16)
         size = self._library.plane_bytes(storage, *matrix.shape)
-        planes = self.zeros((self._library.plane_count(), size // dtype.itemsize), dtype)
+        planes = self.zeros((self._library.plane_count(storage), size // dtype.itemsize), dtype)
         self._call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
         return planes
 
@@ -58,10 +68,11 @@ class NativeKernels(Kernels):
         packing = self._plan_packing(matrix := matrix.contiguous())
         if not (packing or rounds):
             return super().arrange_bfloat16(matrix, bias, rounds)
-        size = self._library.plane_bytes(_PACKED if packing else _UNPACKED, *matrix.shape)
-        planes = self.zeros((self._library.plane_count(), size), torch.uint8)
+        storage = _PACKED if packing else _UNPACKED
+        shape = self._library.plane_count(storage), self._library.plane_bytes(storage, *matrix.shape)
+        planes = self.zeros(shape, torch.uint8)
         weight = Weight(planes, None, bias, matrix.shape[0], matrix.shape[1], rounds=rounds, packing=packing)
-        self._call("store_stretches", *_weight(weight), matrix)
+        self._call("store_stretches", *self._weight(weight), matrix)
         return weight
 
     def _plan_packing(self, matrix: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -96,7 +107,7 @@ class NativeKernels(Kernels):
         self._call("copy_rows", source, out[0], *source.shape, out.stride(0))
 
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
-        self._call("expert_linear", *_weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
+        self._call("expert_linear", *self._weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
 
     def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
         self._call("route", logits, chosen, shares, *logits.shape, chosen.shape[1], normalise)
@@ -108,10 +119,10 @@ class NativeKernels(Kernels):
         self._call("norm_heads", qkv, weights, *qkv.shape, *weights.shape, float(epsilon))
 
     def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
-        self._call("embed", *_weight(weight), tokens, out, len(out), first_token)
+        self._call("embed", *self._weight(weight), tokens, out, len(out), first_token)
 
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
-        self._call("linear", *_weight(weight), x, out, len(x))
+        self._call("linear", *self._weight(weight), x, out, len(x))
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
@@ -128,8 +139,7 @@ class NativeKernels(Kernels):
         self._call("attention", *_paged(qkv, cache, layout), out, reach.window, reach.lowest)
 
     def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
-        sizes = len(sources), _STORAGE[cache.keys.dtype], *cache.keys.shape[:4], cache.values.shape[-1]
-        self._call("move_slots", cache.keys, cache.values, sources, destinations, *sizes)
+        self._call("move_slots", *_cache(cache.layer(0)), sources, destinations, len(sources), *cache.keys.shape[:2])
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         self._call("sample", logits, draws, out, *logits.shape)
@@ -151,6 +161,14 @@ class NativeKernels(Kernels):
         program = b"".join(operation for operation, _ in recording)
         # The closure holds `recording`, and with it every tensor that the program points into.
         return lambda: self._run(program, len(recording))
+
+    def _weight(self, weight: Weight) -> tuple[_Argument, ...]:
+        tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order, *(weight.packing or (None, None))
+        in_stretches = _PACKED if weight.packing else _UNPACKED
+        storage = _INT4 if weight.group_size else _STORAGE.get(weight.data.dtype, in_stretches)
+        width = -(-weight.inputs // self._int8_group) if weight.data.dtype == torch.int8 else weight.width
+        plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
+        return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes, weight.rounds
 
     def _run(self, program: bytes, operations: int) -> None:
         began = time.perf_counter()
@@ -174,15 +192,13 @@ def _field(argument: _Argument) -> bytes:
     return struct.pack("d", argument) if isinstance(argument, float) else struct.pack("q", argument or 0)
 
 
-def _weight(weight: Weight) -> tuple[_Argument, ...]:
-    tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order, *(weight.packing or (None, None))
-    in_stretches = _PACKED if weight.packing else _UNPACKED
-    storage = _INT4 if weight.group_size else _STORAGE.get(weight.data.dtype, in_stretches)
-    width = (weight.inputs + 1) // 2 if weight.data.dtype == torch.int8 else weight.width
-    plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
-    return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes, weight.rounds
+def _cache(cache: KVCache) -> tuple[_Argument, ...]:
+    """Describe one layer's cache. Only a block is contiguous."""
+    keys, values = cache.keys, cache.values
+    strides = keys.stride(0) * keys.itemsize, values.stride(0) * values.itemsize
+    return keys[0], values[0], *strides, _STORAGE[keys.dtype], *keys.shape[1:3], values.shape[-1]
 
 
 def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:
-    tensors = qkv, cache.keys, cache.values, layout.positions, layout.skips, layout.table_starts, layout.tables
-    return *tensors, _STORAGE[cache.keys.dtype], len(qkv), *cache.shape_for(qkv)
+    places = layout.positions, layout.skips, layout.table_starts, layout.tables
+    return *_cache(cache), qkv, *places, len(qkv), cache.shape_for(qkv)[0]

@@ -8,20 +8,26 @@
 #define BLOCK GROUP  // slots a block
 
 typedef struct {
-  float *qkv;    // [rows, heads + 2 * kv_heads, head_size]
-  char *keys;    // [blocks, kv_heads, head_size, BLOCK]
-  char *values;  // [blocks, kv_heads, BLOCK, value_width]
+  char *keys;                     // [blocks, kv_heads, head_size, BLOCK]
+  char *values;                   // [blocks, kv_heads, BLOCK, value_width]
+  i64 key_stride, value_stride;   // bytes from one block to the next
+  i64 storage, kv_heads, head_size, value_width;
+} Cache;
+
+typedef struct {
+  Cache cache;
+  float *qkv;  // [rows, heads + 2 * kv_heads, head_size]
   const int32_t *positions, *skips, *table_starts, *tables;
-  i64 storage, rows, heads, kv_heads, head_size, value_width;
+  i64 rows, heads;
 } Paged;
 
+INLINE char *key_block(const Cache *c, i64 block, i64 kv_head) {
+  return c->keys + block * c->key_stride + kv_head * c->head_size * BLOCK * element_size(c->storage);
+}
+INLINE char *value_block(const Cache *c, i64 block, i64 kv_head) {
+  return c->values + block * c->value_stride + kv_head * BLOCK * c->value_width * element_size(c->storage);
+}
 INLINE float *head_of(const Paged *p, i64 row, i64 head) {
-  return p->qkv + (row * (p->heads + 2 * p->kv_heads) + head) * p->head_size;
-}
-INLINE char *key_block(const Paged *p, i64 block, i64 kv_head) {
-  return p->keys + (block * p->kv_heads + kv_head) * p->head_size * BLOCK * element_size(p->storage);
-}
-INLINE char *value_block(const Paged *p, i64 block, i64 kv_head) {
-  return p->values + (block * p->kv_heads + kv_head) * BLOCK * p->value_width * element_size(p->storage);
+  return p->qkv + (row * (p->heads + 2 * p->cache.kv_heads) + head) * p->cache.head_size;
 }
 INLINE i64 slot_of(const Paged *p, i64 row) { return p->positions[row] + __builtin_popcount(p->skips[row]); }

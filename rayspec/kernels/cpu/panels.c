@@ -2,7 +2,8 @@
 #include "panels.h"
 
 i64 panel_width(void) { return PANEL; }
-i64 plane_count(void) { return PLANES; }
+i64 int8_group(void) { return INT8_GROUP; }
+i64 plane_count(int storage) { return planes_of(storage); }
 
 i64 plane_bytes(int storage, int outputs, int inputs) {
   return padded_plane(divide_up(outputs, PANEL) * panel_bytes(storage, inputs));
@@ -35,7 +36,8 @@ static void pack_panel(const void *context, i64 panel) {
   const Pack *a = context;
   if (a->storage == FLOAT32) pack_elements(FLOAT32, a, panel);
   else if (a->storage == BFLOAT16) pack_elements(BFLOAT16, a, panel);
-  else pack_elements(FLOAT16, a, panel);  // or pairs of INT8
+  else if (a->storage == INT8) pack_elements(INT8, a, panel);
+  else pack_elements(FLOAT16, a, panel);
 }
 
 void pack(const Pack *a) { parallel(pack_panel, a, divide_up(a->outputs, PANEL), a->outputs * a->inputs); }
@@ -62,8 +64,8 @@ static void embed_row(const void *context, i64 row) {
   const i64 column = token % PANEL;
   for (i64 k = 0; k < weight->inputs; k++) {
     if (weight->storage == INT8) {
-      const int8_t *step = (const int8_t *)w + step_offset(INT8, weight->plane_bytes, k / 2);
-      out[k] = step[2 * column + k % 2] * weight->scales[token];
+      const int8_t *step = (const int8_t *)w + step_offset(INT8, weight->plane_bytes, k / INT8_GROUP);
+      out[k] = step[INT8_GROUP * column + k % INT8_GROUP] * weight->scales[token];
     } else {
       floats halves[2];
       widen(weight->storage, w + step_offset(weight->storage, weight->plane_bytes, k), &halves[0], &halves[1]);

@@ -41,8 +41,20 @@ typedef struct {
 
 INLINE int in_stretches(const Weight *weight) { return weight->storage >= UNPACKED; }
 void linear_in_sweeps(const Linear *a);
+void int8_linear_with_amx(const Linear *a);
 void read_stretches(const Weight *weight, i64 row, float *out);
 i64 stretch_panel_bytes(int storage, i64 inputs);
+
+// The scale that turns a row into 16-bit integers whose sums with INT8 weights cannot overflow.
+INLINE float integer_scale(const float *row, i64 inputs) {
+  floats peaks = splat(1e-30f);
+  for (i64 k = 0; k < inputs; k += LANES)
+    peaks = maximum((floats)((words)load_some(row + k, inputs - k, 0) & 0x7fffffff), peaks);
+  return lane_maximum(peaks) / (float)smaller(INT16_MAX, INT32_MAX / INT8_MAX / inputs);
+}
+
+// The low 16 bits of each lane are the integer.
+INLINE ints to_integers(floats x, float scale) { return (ints)(x / scale + 0x1.8p23f); }
 
 // Planes start at different places in a page, or their streams would compete for the same cache sets.
 INLINE i64 padded_plane(i64 bytes) { return divide_up(bytes, 4096) * 4096 + 17 * LINE; }
@@ -52,10 +64,13 @@ INLINE i64 place_in_step(int storage, i64 column) {
   return storage == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
 }
 
-// A step is one input of a panel, or two for INT8; a weight is `width` steps wide. native.py packs INT4, in one plane.
+// A step is one input of a panel, or INT8_GROUP of them; a weight is `width` steps wide. native.py packs INT4.
+// AMX reads 16 steps at a time.
 INLINE int step_bytes(int storage) { return storage == INT4 ? LANES : PANEL * element_size(storage); }
-INLINE int planes_of(int storage) { return storage == INT4 ? 1 : PLANES; }
-INLINE int steps_a_turn(int storage) { return storage == INT4 ? 1 : divide_up(LINE, step_bytes(storage)); }
+INLINE int planes_of(int storage) { return storage == INT4 || (WITH_AMX && storage == INT8) ? 1 : PLANES; }
+INLINE int steps_a_turn(int storage) {
+  return storage == INT4 ? 1 : WITH_AMX && storage == INT8 ? 16 : divide_up(LINE, step_bytes(storage));
+}
 
 // The bytes that one panel takes in each plane.
 INLINE i64 panel_bytes(int storage, i64 inputs) {

@@ -42,8 +42,7 @@ static void multiply_panel(const void *context, i64 panel) {
   for (i64 row = 0; row < rows; row++)
     UNROLL for (int v = 0; v < 2; v++)
       sums[row][v] = s->first ? load_some(out + row * weight->outputs + v * LANES, left - v * LANES, 0) : splat(0);
-  if (uses_amx(weight)) sweep_with_amx(s, panel, sums);
-  else sweep_with_vectors(s, panel, sums);
+  (uses_amx(weight) ? sweep_with_amx : sweep_with_vectors)(s, panel, sums);
   for (int v = 0; v < 2 && weight->bias && s->end == s->stretches; v++)
     bias[v] = load_some(weight->bias + panel * PANEL + v * LANES, left - v * LANES, 0);
   for (i64 row = 0; row < rows; row++)

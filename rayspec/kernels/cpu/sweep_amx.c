@@ -38,4 +38,6 @@ void sweep_with_amx(const Sweep *s, i64 panel, floats sums[][2]) {
     }
   }
 }
+#else
+void sweep_with_amx(const Sweep *s, i64 panel, floats sums[][2]) { __builtin_trap(); }
 #endif

@@ -18,6 +18,13 @@
 #define LANES 4
 #endif
 
+#if LANES == 16 && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
+#define WITH_AMX 1
+#else
+#define WITH_AMX 0
+#endif
+
+#define INT8_GROUP (WITH_AMX ? 4 : 2)  // the 8-bit weights of one output that are multiplied together
 #define GROUP 16
 #define GROUP_VECTORS (GROUP / LANES)
 #define INLINE static inline __attribute__((always_inline))
@@ -35,7 +42,7 @@ enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, UNPACKED, PACKED };  // t
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
-INLINE i64 element_size(int storage) { return storage == FLOAT32 ? 4 : 2; }  // INT8 goes in pairs
+INLINE i64 element_size(int storage) { return storage == FLOAT32 ? 4 : storage == INT8 ? INT8_GROUP : 2; }
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
@@ -157,7 +164,10 @@ INLINE shorts load_byte_pairs(const void *from) {
 
 // Multiplies 16-bit integers, and adds each two neighbouring products to their 32-bit lane of the sum.
 INLINE ints accumulate_pairs(ints sum, shorts a, shorts b) {
-#if LANES == 16
+#if LANES == 16 && defined(__AVX512VNNI__)
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif LANES == 16
   return sum + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif LANES == 8
   __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
