@@ -8,7 +8,7 @@
 #if WITH_AMX
 #define CHUNK 64  // inputs in a tile
 #define CHUNK_BYTES (CHUNK * PANEL)
-#define BYTES_AHEAD 20480
+#define BYTES_AHEAD 8192
 
 typedef struct {
   Linear linear;
@@ -33,12 +33,6 @@ static void split_row(const void *context, i64 row) {
   }
 }
 
-// Reorders the lines of four pages so that they take turns. The hardware fetches several streams faster than one.
-INLINE const char *in_turns(const char *line) {
-  const uintptr_t at = (uintptr_t)line;
-  return (const char *)((at & ~0x3fffUL) | (at & 0xc0) << 6 | (at & 0x3f00) >> 2);
-}
-
 static void multiply_panel(const void *context, i64 panel) {
   const Product *p = context;
   const Weight *weight = &p->linear.weight;
@@ -54,7 +48,7 @@ static void multiply_panel(const void *context, i64 panel) {
     _tile_zero(2);
     _tile_zero(3);
     for (i64 chunk = 0; chunk < p->chunks; chunk++, w += CHUNK_BYTES, x += 2 * rows * CHUNK) {
-      for (i64 line = 0; line < lines; line++, ahead += LINE) __builtin_prefetch(in_turns(ahead), 0, 2);
+      for (i64 line = 0; line < lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
       load_tile(6, w, 2 * CHUNK), load_tile(4, x, CHUNK), dot_signed(0, 4, 6);
       load_tile(7, w + CHUNK, 2 * CHUNK), dot_signed(1, 4, 7);
       load_tile(5, x + rows * CHUNK, CHUNK), dot_unsigned(2, 5, 6), dot_unsigned(3, 5, 7);
