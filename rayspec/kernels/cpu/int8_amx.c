@@ -7,8 +7,8 @@
 
 #if WITH_AMX
 #define CHUNK 64  // inputs in a tile
-#define CHUNK_BYTES (CHUNK * PANEL)
-#define BYTES_AHEAD 8192
+#define STEP (2 * LINE)  // the bytes of a chunk in each plane
+#define CHUNKS_AHEAD 4
 
 typedef struct {
   Linear linear;
@@ -36,9 +36,8 @@ static void split_row(const void *context, i64 row) {
 static void multiply_panel(const void *context, i64 panel) {
   const Product *p = context;
   const Weight *weight = &p->linear.weight;
-  const char *start = weight->panels + panel * p->chunks * CHUNK_BYTES;
-  const char *ahead = start + BYTES_AHEAD + (p->tiles > 1) * p->chunks * CHUNK_BYTES;  // as in matmul.c
-  const i64 lines = divide_up(CHUNK_BYTES / LINE, p->tiles);
+  const char *start = weight->panels + panel * p->chunks * STEP;
+  const i64 plane = weight->plane_bytes, ahead = (CHUNKS_AHEAD + (p->tiles > 1) * p->chunks) * STEP;
   configure_tiles();
   for (i64 tile = 0; tile < p->tiles; tile++) {
     const i64 rows = rows_of(p, tile);
@@ -47,10 +46,11 @@ static void multiply_panel(const void *context, i64 panel) {
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (i64 chunk = 0; chunk < p->chunks; chunk++, w += CHUNK_BYTES, x += 2 * rows * CHUNK) {
-      for (i64 line = 0; line < lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
-      load_tile(6, w, 2 * CHUNK), load_tile(4, x, CHUNK), dot_signed(0, 4, 6);
-      load_tile(7, w + CHUNK, 2 * CHUNK), dot_signed(1, 4, 7);
+    for (i64 chunk = 0; chunk < p->chunks; chunk++, w += STEP, x += 2 * rows * CHUNK) {
+      for (i64 i = tile; i < AMX_ROWS; i += p->tiles)  // each tile fetches its part of the planes
+        __builtin_prefetch(w + i * plane + ahead, 0, 2), __builtin_prefetch(w + i * plane + ahead + LINE, 0, 2);
+      load_tile(6, w, plane), load_tile(4, x, CHUNK), dot_signed(0, 4, 6);
+      load_tile(7, w + LINE, plane), dot_signed(1, 4, 7);
       load_tile(5, x + rows * CHUNK, CHUNK), dot_unsigned(2, 5, 6), dot_unsigned(3, 5, 7);
     }
     floats sums[2 * AMX_ROWS][2];

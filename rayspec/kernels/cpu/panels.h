@@ -65,12 +65,10 @@ INLINE i64 place_in_step(int storage, i64 column) {
 }
 
 // A step is one input of a panel, or INT8_GROUP of them; a weight is `width` steps wide. native.py packs INT4.
-// AMX reads 16 steps at a time.
+// AMX reads a step of INT8 from each of 16 planes at once.
 INLINE int step_bytes(int storage) { return storage == INT4 ? LANES : PANEL * element_size(storage); }
-INLINE int planes_of(int storage) { return storage == INT4 || (WITH_AMX && storage == INT8) ? 1 : PLANES; }
-INLINE int steps_a_turn(int storage) {
-  return storage == INT4 ? 1 : WITH_AMX && storage == INT8 ? 16 : divide_up(LINE, step_bytes(storage));
-}
+INLINE int planes_of(int storage) { return storage == INT4 ? 1 : WITH_AMX && storage == INT8 ? 16 : PLANES; }
+INLINE int steps_a_turn(int storage) { return storage == INT4 ? 1 : divide_up(LINE, step_bytes(storage)); }
 
 // The bytes that one panel takes in each plane.
 INLINE i64 panel_bytes(int storage, i64 inputs) {

@@ -2,7 +2,8 @@
 #include "sweep.h"
 
 #if WITH_AMX
-#define STAGED 16  // stretches; with the rows that stream past them, they fill the L1 cache
+#define STAGED 8        // stretches, which stay in the L1 cache while the rows stream past them
+#define STAGING_PACE 2  // staging takes about as long as this many tiles
 
 // Tiles 4 and 5 hold the rows, and 6 and 7 the weights.
 INLINE void multiply_stretch(i64 rows, const uint16_t *weights, const char *x) {
@@ -26,9 +27,10 @@ void sweep_with_amx(const Sweep *s, i64 panel, floats sums[][2]) {
     store_sums(rows, sums);
     return;
   }
+  ahead.tiles += STAGING_PACE;
   for (i64 first = s->first; first < s->end; first += STAGED) {
     const i64 count = smaller(STAGED, s->end - first);
-    for (i64 i = 0; i < count; i++) stage(&reader, staged[i]);
+    for (i64 i = 0; i < count; i++) keep_pace(&ahead, STAGING_PACE * UNITS), stage(&reader, staged[i]);
     for (i64 tile = 0, row = 0, rows; tile < s->tiles; tile++, row += rows) {
       rows = tile_start(s, tile + 1) - row;
       const char *x = s->x + (row * s->stretches + first * rows) * VECTOR;

@@ -34,7 +34,7 @@ class CostLearner:
         bound = max(0.3, 6 / self._steps)  # one stall must not undo what is known
         error = max(-bound, min(bound, math.log(max(seconds, 1e-9) / sum(parts))))
         shares = [part / sum(parts) for part in parts]
-        self._evidence = [min(self.memory, old + share) for old, share in zip(self._evidence, shares, strict=True)]
+        self._evidence = [min(self.memory, old + share**2) for old, share in zip(self._evidence, shares, strict=True)]
         floor, row, context = (math.exp(error * s / max(1, e)) for s, e in zip(shares, self._evidence, strict=True))
         cost.floor, cost.row, cost.context_token = cost.floor * floor, cost.row * row, cost.context_token * context
 
