@@ -78,7 +78,9 @@ class WorkerGroup:
         require_same(expected or {}, before, "This replica", others)
         (rendezvous,) = await self._ask([self.ranks[0].rendezvous.remote(topology.one_node)])
         calls = [
-            actor.load_target.remote(topology.target, self._vocabulary, self.blocks, rank, rendezvous, timeouts.job)
+            actor.load_target.remote(
+                topology.target, self._vocabulary, self.blocks, rank, rendezvous, topology.one_node, timeouts.job
+            )
             for rank, actor in enumerate(self.ranks)
         ]
         if self.reward:

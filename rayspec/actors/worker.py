@@ -18,6 +18,7 @@ from rayspec.actors.channel import listen
 from rayspec.actors.identity import Identity
 from rayspec.actors.imports import import_quickly
 from rayspec.actors.memory import Memory, free_host_bytes, local_gpu_problem
+from rayspec.actors.numa import pin_rank
 from rayspec.errors import ResourceError
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE, PackedRules, Vocabulary, decode, encode
@@ -81,16 +82,26 @@ class WorkerActor:
             return "tcp://{}:{}".format(*probe.getsockname())
 
     def load_target(
-        self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int, rank: int, rendezvous: str, seconds: float
+        self,
+        plan: ModelPlan,
+        vocabulary: Vocabulary,
+        blocks: int,
+        rank: int,
+        rendezvous: str,
+        one_node: bool,
+        seconds: float,
     ) -> tuple[str, list[str]]:
         """Load one rank of the target. Returns the kernels' name, and warnings."""
         from rayspec.models.collectives import Ranks
         from rayspec.models.loading import kernels_for
+        from rayspec.models.shared_memory import fastest_ranks
         from rayspec.workers.loading import load_target
 
-        kernels, warnings = kernels_for(plan, rank)
-        Ranks(rank, plan.ranks).join(rendezvous, plan.device, seconds)
-        self._target = load_target(plan, kernels, blocks, vocabulary, rank)
+        if one_node and plan.device == "cpu":
+            pin_rank(rank, plan.ranks, plan.threads)
+        (kernels, warnings), ranks = kernels_for(plan, rank), Ranks(rank, plan.ranks)
+        ranks.join(rendezvous, plan.device, seconds)
+        self._target = load_target(plan, kernels, blocks, vocabulary, fastest_ranks(ranks, kernels, seconds))
         self._add_model(self._target.sampler, blocks)
         self._worker.target, cache = self._target, self._target.model.cache
         self._paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]

@@ -10,10 +10,17 @@ from torch import Tensor
 _LARGE = 1 << 18  # elements
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(frozen=True)
 class Ranks:
+    """Exchanges through torch.distributed: NCCL on GPUs, and gloo on CPUs."""
+
     rank: int = 0
     size: int = 1
+
+    @property
+    def in_kernels(self) -> bool:
+        """Whether `sum` does nothing but call kernels."""
+        return self.size == 1
 
     def join(self, rendezvous: str, device: str, timeout_seconds: float) -> None:
         if self.size > 1:
@@ -46,9 +53,17 @@ class Ranks:
         if self.size == 1:
             return columns
         padded = torch.nn.functional.pad(columns, (0, max(widths) - columns.shape[1]))
-        parts = [torch.empty_like(padded) for _ in widths] if self.rank == 0 else None
-        dist.gather(padded, parts, dst=0)
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if parts else None
+        parts = self._gather(padded.contiguous(), wanted=self.rank == 0)
+        return None if self.rank else torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def check(self) -> None:
+        """Raise an error if an exchange in the last pass failed. torch.distributed has done so already."""
+
+    def _gather(self, own: Tensor, wanted: bool) -> Tensor:
+        """Stack every rank's tensor on rank 0, the only one that wants them."""
+        parts = own.new_empty(self.size * wanted, *own.shape)
+        dist.gather(own, list(parts) if wanted else None, dst=0)
+        return parts
 
 
 def _add_in_order(parts: Tensor, out: Tensor) -> None:

@@ -24,8 +24,8 @@ class Decoder(PagedModel):
     ) -> None:
         super().__init__(spec, kernels, len(shards[ranks.rank].kv_heads), blocks, max_positions)
         self.weights = weights
-        self.recordable = ranks.size == 1 or kernels.asynchronous  # only a CUDA graph can hold collectives
-        self._ranks = ranks
+        self.recordable = ranks.in_kernels or kernels.asynchronous  # a CUDA graph can hold NCCL's collectives
+        self.ranks = ranks
         self._taps: tuple[int, ...] = ()
         self._shard = shards[ranks.rank]
         self._vocabulary_widths = [len(shard.vocabulary) for shard in shards]
@@ -44,13 +44,13 @@ class Decoder(PagedModel):
     def logits(self, hidden: Tensor) -> Tensor | None:
         columns = hidden.new_empty(len(hidden), self.weights.head.outputs)
         self.kernels.linear(self.weights.head, hidden, columns)
-        return self._ranks.gather_columns(columns, self._vocabulary_widths)
+        return self.ranks.gather_columns(columns, self._vocabulary_widths)
 
     def _compute(self, prepared: Pass) -> None:
         kernels, epsilon, normed = self.kernels, self.spec.norm_epsilon, prepared.hidden
         residual, update = (self.workspace.buffer(name, *normed.shape) for name in ("residual", "update"))
         kernels.embed(self.weights.embedding, prepared.tokens, self._shard.vocabulary.start, residual)
-        self._ranks.sum(residual)
+        self.ranks.sum(residual)
         for index, layer in enumerate(self.weights.layers):
             kernels.add_and_norm(residual, update if index else None, layer.attention_norm, epsilon, normed)
             for place in (place for place, tap in enumerate(self._taps) if tap == index):
@@ -69,7 +69,7 @@ class Decoder(PagedModel):
         attended = self.workspace.buffer("attended", len(x), layer.attention_out.inputs)
         kernels.attention(qkv, cache, prepared.layout, self._reaches[index], attended)
         kernels.linear(layer.attention_out, attended, out)
-        self._ranks.sum(out)
+        self.ranks.sum(out)
 
     def _feed_forward(self, layer: Layer, x: Tensor, out: Tensor) -> None:
         if layer.router and self.spec.experts:
@@ -78,7 +78,7 @@ class Decoder(PagedModel):
             activated = self.workspace.buffer("activated", len(x), layer.down.inputs)
             self.kernels.gated_silu(self._project("gate_up", layer.gate_up, x), activated)
             self.kernels.linear(layer.down, activated, out)
-        self._ranks.sum(out)
+        self.ranks.sum(out)
 
     def _consult_experts(self, experts: Experts, layer: Layer, scores: Tensor, x: Tensor, out: Tensor) -> None:
         kernels, buffer, rows, choices = self.kernels, self.workspace.buffer, len(x), experts.choices

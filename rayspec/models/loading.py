@@ -42,20 +42,23 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
     return ", ".join(parts)
 
 
-def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, rank: int = 0) -> PagedModel:
+def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, ranks: Ranks | None = None) -> PagedModel:
     spec, files = plan.spec, weight_files(plan.spec.source, plan.spec.revision)
     if spec.fallback:
         from rayspec.models.fallback import FallbackDecoder  # transformers takes seconds to import
 
         return FallbackDecoder(spec, files[0].parent, kernels, plan.vocab_size, plan.int8, blocks, plan.max_positions)
-    return decoder_from(Checkpoint(spec.source, files), plan, kernels, blocks, rank)
+    return decoder_from(Checkpoint(spec.source, files), plan, kernels, blocks, ranks)
 
 
-def decoder_from(tensors: Tensors, plan: ModelPlan, kernels: Kernels, blocks: int, rank: int = 0) -> Decoder:
-    weights = WeightLoader(tensors, plan.spec, plan.shards[rank], kernels, plan.int8).load()
+def decoder_from(
+    tensors: Tensors, plan: ModelPlan, kernels: Kernels, blocks: int, ranks: Ranks | None = None
+) -> Decoder:
+    ranks = ranks or Ranks()
+    weights = WeightLoader(tensors, plan.spec, plan.shards[ranks.rank], kernels, plan.int8).load()
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()  # what unpacking left behind
-    return Decoder(plan.spec, weights, kernels, plan.shards, Ranks(rank, plan.ranks), blocks, plan.max_positions)
+    return Decoder(plan.spec, weights, kernels, plan.shards, ranks, blocks, plan.max_positions)
 
 
 def load_length_head(plan: ModelPlan, kernels: Kernels) -> LengthHead | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Layout
+from rayspec.models.collectives import Ranks
 from rayspec.models.spec import ModelSpec
 from rayspec.models.workspace import Workspace
 from rayspec.protocol import Array, ForwardBatch
@@ -27,6 +28,7 @@ class Pass:
 
 class PagedModel(ABC):
     recordable = True
+    ranks = Ranks()
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, kv_heads: int, blocks: int, max_positions: int) -> None:
         self.spec = spec
@@ -68,6 +70,7 @@ class PagedModel(ABC):
         if prepared.replay is None:
             prepared.replay = self.kernels.record(lambda: self._compute(prepared), len(prepared.tokens))
         prepared.replay()
+        self.ranks.check()
         return prepared.hidden
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:

@@ -11,13 +11,15 @@ from rayspec.speculation.proposers.proposer import Proposer
 from rayspec.workers.model_runner import ModelRunner
 
 
-def load_target(plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vocabulary, rank: int = 0) -> ModelRunner:
-    decoder, sampler = load_decoder(plan, kernels, blocks, rank), Sampler(kernels, vocabulary)
-    if rank:
-        return ModelRunner(decoder, sampler, Ranks(rank, plan.ranks))
+def load_target(
+    plan: ModelPlan, kernels: Kernels, blocks: int, vocabulary: Vocabulary, ranks: Ranks | None = None
+) -> ModelRunner:
+    decoder, sampler = load_decoder(plan, kernels, blocks, ranks), Sampler(kernels, vocabulary)
+    if decoder.ranks.rank:
+        return ModelRunner(decoder, sampler)
     drafter = plan.drafter
     tapped = proposer_class(drafter.proposer).tap(decoder, drafter.spec) if drafter else None
-    return ModelRunner(decoder, sampler, Ranks(rank, plan.ranks), tapped, load_length_head(plan, kernels))
+    return ModelRunner(decoder, sampler, tapped, load_length_head(plan, kernels))
 
 
 def load_drafter(plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Proposer:

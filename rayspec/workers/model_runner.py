@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayspec.models.collectives import Ranks
 from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
 from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch, RowError, decode, encode
@@ -27,14 +26,13 @@ class ModelRunner:
         self,
         model: PagedModel,
         sampler: Sampler,
-        ranks: Ranks | None = None,
         tapped: Callable[[int], Tensor] | None = None,
         length_head: LengthHead | None = None,
     ) -> None:
         """If the proposer reads the target, `tapped(n)` gives the features of the last pass's first n rows."""
         self.model = model
         self.sampler = sampler
-        self._ranks = ranks or Ranks()
+        self._ranks = model.ranks
         self._tapped = tapped
         self._length_head = length_head
         self._hidden = torch.empty(0)  # of the last pass

@@ -1,13 +1,17 @@
+import dataclasses
+
 import pytest
 
-from rayspec import ResourceError
+from rayspec import ConfigError, ResourceError
 from rayspec.actors.cluster import Node
 from rayspec.actors.memory import Memory, cache_blocks
 from rayspec.actors.topology import plan_topology
 from rayspec.config.parsing import parse_overrides
 from rayspec.config.settings import build_config
 from rayspec.models.description import describe
+from rayspec.models.loading import arithmetic_of
 from rayspec.models.plan import Drafter, Models
+from rayspec.models.spec import Quantization
 from tests.support.fake_models import PLAIN
 
 
@@ -22,6 +26,19 @@ def plan(models):
 def test_on_cpus_the_drafter_shares_the_targets_cores_and_is_int8(plan):
     topology = plan([Node(8, 0)], "target.tensor_parallel=2")
     assert (topology.rank_bundle, topology.draft_bundle, topology.draft.int8) == ({"CPU": 4}, None, True)
+
+
+def test_bfloat16_activations_need_such_weights_and_change_the_fingerprint(models):
+    def plan_for(spec, activations="bfloat16"):
+        config = build_config({"target.activations": activations})
+        return plan_topology(config, Models(spec, None, 331), [Node(2, 0)], False).target
+
+    spec = describe(models.target, "bfloat16").spec
+    assert arithmetic_of(plan_for(spec), "native") != arithmetic_of(plan_for(spec, "float32"), "native")
+    with pytest.raises(ConfigError, match=r"have float16 ones. Remove it, or set target.dtype=bfloat16"):
+        plan_for(dataclasses.replace(spec, dtype="float16"))
+    with pytest.raises(ConfigError, match=r"have 4-bit ones. Remove it\.$"):
+        plan_for(dataclasses.replace(spec, quantization=Quantization("awq", 128)))
 
 
 def test_a_spare_gpu_goes_to_the_drafter(plan):

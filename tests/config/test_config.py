@@ -91,6 +91,20 @@ def test_a_reward_refuses_what_it_cannot_work_with(setting):
         build_config(parse_overrides(["reward.model=target", setting]))
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("draft.model=ngram", "needs a draft model"),
+        ("speculation.overlap=ahead", "chains"),
+        ("speculation.length=32", "most 31"),
+    ],
+)
+def test_a_tree_refuses_what_it_cannot_work_with(setting, message):
+    build_config(parse_overrides([setting]))
+    with pytest.raises(ConfigError, match=message):
+        build_config(parse_overrides(["speculation.tree=true", setting]))
+
+
 def test_a_file_may_spell_keys_as_the_settings_table_does(tmp_path):
     (tmp_path / "c.yaml").write_text("target.model: owner/big\ntarget:\n  threads: 2\nspeculation.length: 3\n")
     config = build_config(read_settings(tmp_path / "c.yaml"), {"draft.model": "ngram"})

@@ -76,7 +76,7 @@ def test_a_long_prompt_goes_in_sweeps_that_change_no_bit(flags, activations):
 def test_packing_keeps_every_bit_pattern(flags, activations):
     matrix = torch.randn(2100, 4001).bfloat16()
     matrix.view(torch.int16).view(-1)[torch.randperm(matrix.numel())[:65536]] = torch.arange(-32768, 32768).short()
-    kernels, out = NativeKernels(2, flags, activations), torch.empty(matrix.shape)
+    kernels, out = NativeKernels(2, flags, activations, True), torch.empty(matrix.shape)
     kernels.embed(weight := kernels.weight(matrix), torch.arange(len(matrix)).int(), 0, out)
     assert weight.packing and torch.equal(bits(out) >> 16, matrix.view(torch.int16).int())
 
@@ -86,7 +86,7 @@ def test_packing_changes_no_product(flags, activations):
     matrix = torch.randn(333, 301) * 2.0 ** torch.arange(333).div(32, rounding_mode="floor")[:, None]
     matrix.view(-1)[::211], matrix.view(-1)[5::499], matrix[7, 64:100] = 0, 1e9, -1e-9
     packed, plain, x = (
-        NativeKernels(2, flags, activations),
+        NativeKernels(2, flags, activations, True),
         NativeKernels(2, flags, activations, False),
         torch.randn(41, 301),
     )
@@ -99,7 +99,7 @@ def test_packing_changes_no_product(flags, activations):
 @pytest.mark.parametrize(("zeros", "most"), [(0, 0.76), (0.009, 0.8), (0.5, 1.01)])
 def test_a_weight_never_takes_more_memory_for_being_packed(zeros, most):
     matrix = (torch.randn(2048, 2048) * (torch.rand(2048, 2048) >= zeros)).bfloat16()
-    weight = NativeKernels(2).weight(matrix)
+    weight = NativeKernels(2, packs=True).weight(matrix)
     assert sum(each.nbytes for each in (weight.data, *(weight.packing or ()))) < most * matrix.nbytes
 
 

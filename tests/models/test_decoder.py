@@ -93,11 +93,11 @@ def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_
     finally:
         for process in processes:
             process.kill()
-    for (model, _, tolerance), (whole, chunked) in zip(cases, torch.load(tmp_path / "logits"), strict=True):
+    for (model, _, tolerance), (whole, *others) in zip(cases, torch.load(tmp_path / "logits"), strict=True):
         torch.testing.assert_close(
             whole, expected(model), atol=tolerance, rtol=0, msg=lambda text, m=model: f"{m}: {text}"
         )
-        assert torch.equal(whole, chunked)
+        assert all(torch.equal(whole, other) for other in others)
 
 
 def test_the_reference_kernels_run_the_same_decoder(checkpoints):

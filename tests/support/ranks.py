@@ -10,6 +10,7 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models import collectives
 from rayspec.models.collectives import Ranks
 from rayspec.models.loading import load_decoder
+from rayspec.models.shared_memory import fastest_ranks
 from rayspec.protocol import ForwardBatch, Segment, blocks_for
 
 
@@ -27,8 +28,12 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     collectives._LARGE = 1000  # so that a whole prompt and its chunks take different ways of summing
     plans, tokens = pickle.loads((folder / "work").read_bytes())
-    Ranks(rank, plans[0].ranks).join(f"file://{folder}/store", "cpu", 120)
-    decoders = (load_decoder(plan, NativeKernels(1), 8, rank) for plan in plans)
-    results = [[logits_of(decoder, tokens, chunk) for chunk in (len(tokens), 7)] for decoder in decoders]
+    gloo, kernels = Ranks(rank, plans[0].ranks), NativeKernels(1)
+    gloo.join(f"file://{folder}/store", "cpu", 120)
+    shared, results = fastest_ranks(gloo, kernels, 120), []
+    assert shared.in_kernels
+    for plan in plans:
+        one, other = (load_decoder(plan, kernels, 8, ranks) for ranks in (gloo, shared))
+        results.append([logits_of(each, tokens, chunk) for each in (one, other) for chunk in (len(tokens), 7)])
     if rank == 0:
         torch.save(results, folder / "logits")

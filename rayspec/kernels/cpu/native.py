@@ -29,17 +29,18 @@ class NativeKernels(Kernels):
     name = "native"
 
     def __init__(
-        self, threads: int, machine_flags: str | None = None, activations: str = "float32", packs: bool = True
+        self, threads: int, machine_flags: str | None = None, activations: str = "float32", packs: bool | None = None
     ) -> None:
-        """With `packs`, bfloat16 weights are held in 12 bits, which changes no result."""
+        """With `packs`, bfloat16 weights are held in 12 bits. It changes no result. By default they are, if it pays."""
         super().__init__(torch.device("cpu"), activations)
         self.threads = threads
-        self._packs = packs
         self._library = load_library(machine_flags)
         self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self._library.plane_bytes.restype = ctypes.c_int64
+        self.member_bytes: int = self._library.member_bytes()  # of shared memory, for each rank: see exchange.c
         self._panel: int = self._library.panel_width()
         self._int8_group: int = self._library.int8_group()
+        self._packs = bool(self._library.packing_pays()) if packs is None else packs
         self._arena = Arena()
         self._recording: list[tuple[bytes, tuple[_Argument, ...]]] | None = None
 
@@ -60,7 +61,7 @@ class NativeKernels(Kernels):
             matrix = matrix.view(torch.int32 if self._int8_group == 4 else torch.int16)
         size = self._library.plane_bytes(storage, *matrix.shape)
         planes = self.zeros((self._library.plane_count(storage), size // dtype.itemsize), dtype)
-        self._call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
+        self.call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
         return planes
 
     def arrange_bfloat16(self, matrix: Tensor, bias: Tensor | None, rounds: bool) -> Weight:
@@ -72,7 +73,7 @@ class NativeKernels(Kernels):
         shape = self._library.plane_count(storage), self._library.plane_bytes(storage, *matrix.shape)
         planes = self.zeros(shape, torch.uint8)
         weight = Weight(planes, None, bias, matrix.shape[0], matrix.shape[1], rounds=rounds, packing=packing)
-        self._call("store_stretches", *self._weight(weight), matrix)
+        self.call("store_stretches", *self._weight(weight), matrix)
         return weight
 
     def _plan_packing(self, matrix: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -80,7 +81,7 @@ class NativeKernels(Kernels):
         if not self._packs:
             return None
         headers = torch.empty(-(-len(matrix) // self._panel), 2, dtype=torch.int32)
-        self._call("survey", matrix, headers, *matrix.shape)
+        self.call("survey", matrix, headers, *matrix.shape)
         lengths = headers[:, 0].long()
         if lengths.sum() - len(lengths) > _MOST_EXCEPTIONS * matrix.numel():
             return None
@@ -104,52 +105,52 @@ class NativeKernels(Kernels):
         return data, scales, zeros
 
     def copy(self, source: Tensor, out: Tensor) -> None:
-        self._call("copy_rows", source, out[0], *source.shape, out.stride(0))
+        self.call("copy_rows", source, out[0], *source.shape, out.stride(0))
 
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
-        self._call("expert_linear", *self._weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
+        self.call("expert_linear", *self._weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
 
     def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
-        self._call("route", logits, chosen, shares, *logits.shape, chosen.shape[1], normalise)
+        self.call("route", logits, chosen, shares, *logits.shape, chosen.shape[1], normalise)
 
     def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
-        self._call("mix_experts", parts, shares, out, *shares.shape, out.shape[1])
+        self.call("mix_experts", parts, shares, out, *shares.shape, out.shape[1])
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
-        self._call("norm_heads", qkv, weights, *qkv.shape, *weights.shape, float(epsilon))
+        self.call("norm_heads", qkv, weights, *qkv.shape, *weights.shape, float(epsilon))
 
     def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
-        self._call("embed", *self._weight(weight), tokens, out, len(out), first_token)
+        self.call("embed", *self._weight(weight), tokens, out, len(out), first_token)
 
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
-        self._call("linear", *self._weight(weight), x, out, len(x))
+        self.call("linear", *self._weight(weight), x, out, len(x))
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        self._call("add_and_norm", residual, update, weight, out, *residual.shape, float(epsilon))
+        self.call("add_and_norm", residual, update, weight, out, *residual.shape, float(epsilon))
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        self._call("gated_silu", gate_up, out, *out.shape)
+        self.call("gated_silu", gate_up, out, *out.shape)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
-        self._call("rope_and_store", *_paged(qkv, cache, layout), rotations)
+        self.call("rope_and_store", *_paged(qkv, cache, layout), rotations)
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
-        self._call("attention", *_paged(qkv, cache, layout), out, reach.window, reach.lowest)
+        self.call("attention", *_paged(qkv, cache, layout), out, reach.window, reach.lowest)
 
     def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
-        self._call("move_slots", *_cache(cache.layer(0)), sources, destinations, len(sources), *cache.keys.shape[:2])
+        self.call("move_slots", *_cache(cache.layer(0)), sources, destinations, len(sources), *cache.keys.shape[:2])
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        self._call("sample", logits, draws, out, *logits.shape)
+        self.call("sample", logits, draws, out, *logits.shape)
 
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
-        self._call("summarise", logits, out, *logits.shape)
+        self.call("summarise", logits, out, *logits.shape)
 
     def likeliest(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         tokens, shares = torch.empty(len(scores), count, dtype=torch.int64), torch.empty(len(scores), count)
-        self._call("likeliest", scores, tokens, shares, *scores.shape, count)
+        self.call("likeliest", scores, tokens, shares, *scores.shape, count)
         return tokens, shares
 
     def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
@@ -175,7 +176,8 @@ class NativeKernels(Kernels):
         self._library.run(program, operations, self.threads)
         self.seconds += time.perf_counter() - began
 
-    def _call(self, kernel: str, *arguments: _Argument) -> None:
+    def call(self, kernel: str, *arguments: _Argument) -> None:
+        """Run or record a C function, whose one argument is a struct of these fields."""
         address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
         operation = b"".join(map(_field, (address, *arguments))).ljust(_OPERATION_BYTES, b"\0")
         if self._recording is None:

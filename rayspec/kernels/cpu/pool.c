@@ -29,14 +29,13 @@ static int started = 1;
 static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER, bedroom = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t alarm_bell = PTHREAD_COND_INITIALIZER;
 
-static i64 nanoseconds(void) {
+i64 nanoseconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-// One step of a busy wait. Now and then it offers the core to other processes, and then returns 1.
-static int relax(unsigned spins) {
+int relax(unsigned spins) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif

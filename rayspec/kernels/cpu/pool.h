@@ -12,3 +12,8 @@ void parallel(Task task, const void *context, i64 items, i64 work);
 // call with the same purpose.
 enum Purpose { FOR_EXPERT, FOR_OPERATION, FOR_ITEM };
 void *scratch(enum Purpose purpose, i64 bytes);
+
+// One step of a busy wait. Now and then it offers the core to other processes, and then returns 1.
+int relax(unsigned spins);
+
+i64 nanoseconds(void);

@@ -4,6 +4,7 @@
 #define WINDOW 16   // exponents
 #define SAMPLED 61  // one weight in this many chooses its panel's window
 
+int packing_pays(void) { return USUAL_STORAGE == PACKED; }
 i64 stretch_panel_bytes(int storage, i64 inputs) { return stretches_of(inputs) * share_bytes(storage); }
 
 typedef struct {

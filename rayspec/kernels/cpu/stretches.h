@@ -24,6 +24,9 @@
 #define WITH_DOT 0
 #endif
 
+// Narrower vectors take so long to unpack a weight that a pass of five rows is slower for it.
+#define USUAL_STORAGE (LANES == 16 ? PACKED : UNPACKED)
+
 typedef uint16_t halves __attribute__((vector_size(VECTOR)));
 
 // The bits of `mask` from the first, and the others from the second.

@@ -6,17 +6,18 @@
 #define NO_SUBNORMALS 0x8040  // in MXCSR: such inputs and results are zero
 #endif
 
-#define STAGED 8  // stretches
+#define STAGED 4  // stretches
 #define EACH_SUM UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < 2; v++)
 
-// A lone tile unpacks its weights in registers. Several tiles share staged ones.
+// A lone tile reads weights of the usual storage straight into registers. Several tiles share staged ones.
 typedef struct {
   Reader reader;
   Prefetcher ahead;
-  const halves *staged;
+  const floats *staged;  // in pairs, or else widened
 } Source;
 
-INLINE floats unpack_and_mend(Reader *reader, const halves *packed, int unit, int vector) {
+INLINE floats read_vector(Reader *reader, const halves *packed, int unit, int vector) {
+  if (USUAL_STORAGE == UNPACKED) return (floats)packed[vector];
   halves weights = unpack(packed, vector, (halves){0} + reader->window);
   const uint32_t place = reader->place + (4 * unit + vector) * PANEL;
   for (; __builtin_expect(reader->exception->place < place + PANEL, 0); reader->exception++) {
@@ -34,14 +35,14 @@ INLINE const float *extend(const int rounds, const int lone, const int rows, int
                            const float *x, floats chains[][2]) {
   Reader *reader = &source->reader;
   ROLL for (; unit < end; unit++) {
-    const char *packed = reader->next + unit_offset(PACKED, reader->plane_bytes, unit);
-    if (lone) prefetch_unit(packed + STRETCHES_AHEAD * share_bytes(PACKED), PACKED);
+    const char *packed = reader->next + unit_offset(USUAL_STORAGE, reader->plane_bytes, unit);
+    if (lone) prefetch_unit(packed + STRETCHES_AHEAD * share_bytes(USUAL_STORAGE), USUAL_STORAGE);
     else keep_pace(&source->ahead, 1);
-#define WEIGHTS(vector) (lone ? unpack_and_mend(reader, (const halves *)packed, unit, vector) : (floats) * source->staged++)
     UNROLL for (int vector = 0; vector < 4; vector += 1 + in_pairs(rounds), x += rows) {
-      const floats weights = WEIGHTS(vector);
+      const floats weights = lone ? read_vector(reader, (const halves *)packed, unit, vector) : *source->staged++;
       floats low = weights, high;
-      if (in_pairs(rounds)) high = WEIGHTS(vector + 1);
+      if (!lone) high = *source->staged++;
+      else if (in_pairs(rounds)) high = read_vector(reader, (const halves *)packed, unit, vector + 1);
       else widen(BFLOAT16, (const char *)&weights, &low, &high);
       UNROLL for (int row = 0; row < rows; row++) {
 #if WITH_DOT
@@ -74,7 +75,7 @@ INLINE void add_stretches(const int rounds, const int lone, const int rows, i64 
       else EACH_SUM first_half[row][v] = chains[row][v];
       __asm__("" : : "r"(first_half) : "memory");  // only the chains have room in the registers
     }
-    if (lone) source->reader.next += share_bytes(PACKED), source->reader.place += STRETCH_WEIGHTS;
+    if (lone) source->reader.next += share_bytes(USUAL_STORAGE), source->reader.place += STRETCH_WEIGHTS;
   }
   if (!rounds) EACH_SUM sums[row][v] = chains[row][v];
 }
@@ -103,16 +104,20 @@ TILE_KERNEL(lone_bfloat16, 1, 1)
 static __attribute__((noinline)) void add_sweep(const Sweep *s, i64 panel, floats sums[][2]) {
   const Weight *weight = &s->linear.weight;
   const i64 block = s->tiles == 1 ? 1 : STAGED;
-  halves staged[STAGED][4 * UNITS];
-  Source source = {reader_at(weight, panel, s->first), .staged = *staged};
+  floats staged[STAGED * 8 * UNITS], narrow[4 * UNITS];
+  Source source = {reader_at(weight, panel, s->first), .staged = staged};
   source.ahead = prefetcher_for(s, &source.reader, block);
-  if (s->tiles == 1 && weight->storage == PACKED) {
+  if (s->tiles == 1 && weight->storage == USUAL_STORAGE) {
     const float *x = (const float *)(s->x + s->first * s->linear.rows * s->row_bytes);
     return (weight->rounded ? lone_bfloat16 : lone_float32)(s->linear.rows, s->end - s->first, &source, x, sums);
   }
   for (i64 first = s->first; first < s->end; first += block) {
     const i64 count = smaller(block, s->end - first);
-    for (i64 i = 0; i < count; i++) stage(&source.reader, (uint16_t *)staged[i]);
+    for (floats *to = staged, *end = to + count * (in_pairs(weight->rounded) ? 4 : 8) * UNITS; to < end;) {
+      stage(&source.reader, (uint16_t *)(in_pairs(weight->rounded) ? to : narrow));
+      if (in_pairs(weight->rounded)) to += 4 * UNITS;
+      else UNROLL for (int v = 0; v < 4 * UNITS; v++, to += 2) widen(BFLOAT16, (const char *)&narrow[v], to, to + 1);
+    }
     for (i64 tile = 0, row = 0, rows; tile < s->tiles; tile++, row += rows) {
       rows = tile_start(s, tile + 1) - row;
       const float *x = (const float *)(s->x + (row * s->stretches + first * rows) * s->row_bytes);
