@@ -52,19 +52,20 @@ class Measure:
     max_tokens: int
     at_once: int = 1
     prompt_tokens: int | None = None
+    reuses_prefixes: bool = False  # so that each engine reads the prompts' common text only once
 
 
 MEASURES = {
     "one": Measure("One request, decoding", decoding, (BFLOAT16, FLOAT32, *PLAIN), 96),
     "prompts": Measure("512-token prompts", prefill, (BFLOAT16, FLOAT32), 1, prompt_tokens=512),
     "many": Measure("16 requests, prompts included", throughput, (BFLOAT16, FLOAT32), 64, at_once=16),
-    "long": Measure("Decoding after 4,000 tokens", decoding, (BFLOAT16,), 64, prompt_tokens=4000),
+    "long": Measure("Decoding after 4,000 tokens", decoding, (BFLOAT16, FLOAT32), 64, 1, 4000, reuses_prefixes=True),
 }
 
 
 def lengthened(chat, others, tokens, tokenizer):
     """Put so much of the other prompts before this one that it has `tokens` tokens in the chat template."""
-    text = "\n".join(each[-1]["content"] for each in others if each != chat)
+    text = "\n".join(each[-1]["content"] for each in others)
 
     def with_context(characters):
         return [{"role": "user", "content": f"{text[:characters]}\n\nAnswer only this:\n{chat[-1]['content']}"}]
@@ -80,12 +81,15 @@ def run(measure, path, peers, repeats):
     prompts = read_prompts(path, max(8, measure.at_once))
     if measure.prompt_tokens:
         tokenizer, others = AutoTokenizer.from_pretrained(DEFAULT_TARGET), read_prompts(path, None)
+        others = [each for each in others if each not in prompts]
         prompts = [lengthened(each, others, measure.prompt_tokens, tokenizer) for each in prompts]
     variants = parse_variants([*measure.ours, *peers], {"target.kv_cache_tokens": 6144})
-    variants = [each for each in variants if measure.at_once == 1 or not isinstance(each, Transformers)]
+    if measure.at_once > 1 or measure.reuses_prefixes:  # which `generate` cannot do
+        variants = [each for each in variants if not isinstance(each, Transformers)]
     params = SamplingParams(temperature=0, seed=0, max_tokens=measure.max_tokens)
+    plan = runner.Plan(variants, prompts, [measure.at_once], params, repeats, True, None, None, measure.reuses_prefixes)
     rates = {}
-    for measured in runner.run(runner.Plan(variants, prompts, [measure.at_once], params, repeats, True, None)):
+    for measured in runner.run(plan):
         passes = [measured.answers[n : n + len(prompts)] for n in range(0, len(measured.answers), len(prompts))]
         rates[measured.variant.name] = [measure.rate(each, measure.at_once) for each in (measured.answers, *passes)]
     return rates

@@ -55,7 +55,7 @@ def test_any_proposer_may_return_trees_even_with_a_token_twice(monkeypatch, wron
     monkeypatch.setattr(DraftModelProposer, "propose", with_a_sibling_first)
     for dedicated in False, True:
         executor = executor_for(LIMITS, dedicated=dedicated, length=4)
-        assert run(executor, fake_workers(executor, Random(0))).rounds == 15 + wrong_by
+        assert run(executor, fake_workers(executor, Random(0))).rounds == 16  # 4 tokens each; the sibling gives 2
 
 
 def test_svip_ends_a_draft_at_the_first_token_from_a_flat_distribution():

@@ -28,6 +28,7 @@ class Plan:
     together: bool  # load every variant's models at once
     address: str | None
     rate: float | None = None  # requests a second, arriving at random, in place of a fixed number of clients
+    reuses_prefixes: bool = False
 
 
 @dataclass(slots=True)
@@ -101,8 +102,9 @@ def _measure(subject: Subject, measured: Measurement, prompts: list[Conversation
 
         async def one(prompt: Conversation, arrival: float) -> Answer:
             await asyncio.sleep(arrival)
-            async with slots:  # a salt of its own keeps the prefix cache out of the measurement
-                return await subject.answer(prompt, params.model_copy(update={"cache_salt": uuid.uuid4().hex}))
+            salt = None if plan.reuses_prefixes else uuid.uuid4().hex  # a new one keeps the prefix cache out
+            async with slots:
+                return await subject.answer(prompt, params.model_copy(update={"cache_salt": salt}))
 
         return await asyncio.gather(*map(one, prompts, arrivals))
 
