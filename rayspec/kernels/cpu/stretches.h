@@ -24,8 +24,12 @@
 #define WITH_DOT 0
 #endif
 
-// Narrower vectors take so long to unpack a weight that a pass of five rows is slower for it.
-#define USUAL_STORAGE (LANES == 16 ? PACKED : UNPACKED)
+// With narrower vectors, or on older cores, unpacking takes so long that a pass of five rows is slower for it.
+#if LANES == 16 && defined(__AVX512BF16__)
+#define USUAL_STORAGE PACKED
+#else
+#define USUAL_STORAGE UNPACKED
+#endif
 
 typedef uint16_t halves __attribute__((vector_size(VECTOR)));
 
