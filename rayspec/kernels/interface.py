@@ -1,4 +1,4 @@
-"""The signature of every operation. Activations are float32 and results go to `out`."""
+"""The signature of every operation. Activations are held in float32, and results go to `out`."""
 
 import struct
 from abc import ABC, abstractmethod

@@ -7,7 +7,8 @@ from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Logprob, PassCost, flat_i
 from rayspec.scheduler.executors import build_executor
 from rayspec.speculation.control.policies.policy import Speculation
 from rayspec.speculation.proposers import PROPOSERS
-from rayspec.speculation.proposers.draft_model import BurstOutput, Children, DraftModelProposer
+from rayspec.speculation.proposers.draft_model import DraftModelProposer
+from rayspec.speculation.proposers.passes import BurstOutput, Children
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.workers import DeviceClock
 from rayspec.workers.in_process import LocalWorkers

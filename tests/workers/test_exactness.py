@@ -10,7 +10,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 from rayspec import SamplingParams
-from rayspec.speculation.proposers.draft_model import BurstOutput
+from rayspec.speculation.proposers.passes import BurstOutput
 from tests.support import tiny
 from tests.support.cases import grid
 from tests.support.fake_models import assert_all_free

@@ -165,8 +165,8 @@ static void attend_span(const void *context, i64 item) {
       const i64 row = first_row + (first + q) / group, head = t.kv_head * group + (first + q) % group;
       const float *vector = head_of(p, row, head);
       for (i64 d = 0; d < p->cache.head_size; d++) t.vectors[d * QUERIES + q] = vector[d];
-      t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->cache.head_size, earliest(&s->attention, row) - start,
-                           p->positions[row] - start, p->skips[row]};
+      t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->cache.head_size,
+                           earliest(&s->attention, row) - start, p->positions[row] - start, p->skips[row]};
     }
     attend_tile(&t, queries);
   }

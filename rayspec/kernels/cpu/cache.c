@@ -39,7 +39,8 @@ static void rope_head(const void *context, i64 kv_head) {
     for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, size / 2);
     rotate(key, rotation, size / 2);
     write_cache(p->cache.storage, key_block(&p->cache, block, kv_head), slot, BLOCK, key, size);
-    write_cache(p->cache.storage, value_block(&p->cache, block, kv_head), slot * p->cache.value_width, 1, key + p->cache.kv_heads * size, size);
+    write_cache(p->cache.storage, value_block(&p->cache, block, kv_head), slot * p->cache.value_width, 1,
+                key + p->cache.kv_heads * size, size);
   }
 }
 

@@ -57,7 +57,8 @@ INLINE void gather(const int rounded, const Store *a, i64 panel, i64 stretch, ui
   }
   for (int column = 0; column < PANEL; column++) {
     __builtin_prefetch(from + column * inputs + 2 * STRETCH, 0, 2);
-    _Pragma("GCC unroll 32") for (int k = 0; k < STRETCH; k++) to[place_in_stretch(rounded, k, column)] = from[column * inputs + k];
+    _Pragma("GCC unroll 32") for (int k = 0; k < STRETCH; k++)
+      to[place_in_stretch(rounded, k, column)] = from[column * inputs + k];
   }
 }
 

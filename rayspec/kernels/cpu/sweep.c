@@ -25,7 +25,8 @@ static void arrange_tile(const void *context, i64 tile) {
         if (weight->rounded) x[v] = rounded(x[v]);
       }
 #if WITH_AMX || WITH_DOT
-      if (weight->rounded) x[0] = (floats)_mm512_permutex2var_epi16((__m512i)x[0], (__m512i)load(upper_halves), (__m512i)x[1]);
+      if (weight->rounded)
+        x[0] = (floats)_mm512_permutex2var_epi16((__m512i)x[0], (__m512i)load(upper_halves), (__m512i)x[1]);
 #endif
       if (uses_amx(weight)) store(to + row * VECTOR, x[0]);
       else for (i64 word = 0; word < s->row_bytes / 4; word++) memcpy(to + 4 * (word * rows + row), (char *)x + 4 * word, 4);
@@ -46,7 +47,8 @@ static void multiply_panel(const void *context, i64 panel) {
   for (int v = 0; v < 2 && weight->bias && s->end == s->stretches; v++)
     bias[v] = load_some(weight->bias + panel * PANEL + v * LANES, left - v * LANES, 0);
   for (i64 row = 0; row < rows; row++)
-    UNROLL for (int v = 0; v < 2; v++) store_some(out + row * weight->outputs + v * LANES, sums[row][v] + bias[v], left - v * LANES);
+    UNROLL for (int v = 0; v < 2; v++)
+      store_some(out + row * weight->outputs + v * LANES, sums[row][v] + bias[v], left - v * LANES);
 }
 
 void linear_in_sweeps(const Linear *a) {

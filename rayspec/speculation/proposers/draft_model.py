@@ -3,8 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from rayspec.protocol import (
     confidence_bins,
     shared_length,
 )
+from rayspec.speculation.proposers.passes import Burst, Leaves, Runner
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
 from rayspec.speculation.proposers.tree import Trees
 
@@ -33,67 +33,6 @@ if TYPE_CHECKING:
 
 MAX_BRANCHES = 64  # the cache's first rows are for second and later drafts of one request; slots follow
 _IN_STEP = 2  # the tokens that a model which drafted in the last round can be behind
-
-
-@dataclass(slots=True)
-class Burst:
-    """Forward passes that run one after another, with no word from the host between them."""
-
-    batch: PersistentBatch
-    rows: SampleRows  # the first position to draft, for each request
-    inputs: ForwardBatch  # the token before it
-    first: bool  # the prefill has already run those inputs
-    passes: int
-    left: Array  # the tokens that each request may still draft
-    budget: DraftBudget
-
-
-@dataclass(slots=True)
-class BurstOutput:
-    """What a burst sampled. Each array is [passes, requests]."""
-
-    tokens: Array  # -1 where the sampling settings allow none
-    scores: Array  # each token's share of the softmax of the noisy scores
-    entropies: Array
-    runners_up: Array
-
-
-@dataclass(slots=True)
-class Leaves:
-    """The tokens of trees whose children are wanted."""
-
-    batch: PersistentBatch
-    rows: SampleRows
-    inputs: ForwardBatch | None  # None for the roots, which the prefill has run
-    parents: Array  # where each one's parent comes among the roots and the leaves since
-    budget: DraftBudget
-
-
-@dataclass(slots=True)
-class Children:
-    """Each leaf's likeliest next tokens under the request's noise, best first."""
-
-    tokens: Array  # [leaves, CHILDREN]; -1 where the sampling settings allow no more
-    scores: Array
-    entropies: Array  # [leaves]
-
-
-class Runner(Protocol):
-    """Runs the model. `DraftRunner` is the real one, and the simulator and the tests have their own."""
-
-    asynchronous: bool  # reading a result stalls the device, so bursts should be long
-
-    def copy_blocks(self, copies: list[tuple[int, int]]) -> None: ...
-
-    def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
-        """Run the inputs, and keep the last state of the sequences at `drafting`. May predict their lengths."""
-
-    def draft(self, burst: Burst) -> BurstOutput: ...
-
-    def branch(self, leaves: Leaves) -> Children: ...
-
-    def keep(self, indices: Array) -> None:
-        """Go on with only these of the requests in the last burst."""
 
 
 class DraftModelProposer(Proposer):

@@ -13,7 +13,7 @@ from rayspec.kernels.interface import Draw
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, PersistentBatch
 from rayspec.sampling.sampler import Sampler
-from rayspec.speculation.proposers.draft_model import Burst, BurstOutput, Children, Leaves
+from rayspec.speculation.proposers.passes import Burst, BurstOutput, Children, Leaves
 from rayspec.speculation.proposers.tree import CHILDREN
 
 _GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)

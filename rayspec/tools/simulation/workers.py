@@ -9,7 +9,8 @@ import numpy as np
 
 from rayspec.protocol import BLOCK_SIZE, CONFIDENCE_BINS, Array, ForwardBatch, PassCost, PersistentBatch, SampleRows
 from rayspec.scheduler.limits import Limits
-from rayspec.speculation.proposers.draft_model import Burst, BurstOutput, Children, DraftModelProposer, Leaves
+from rayspec.speculation.proposers.draft_model import DraftModelProposer
+from rayspec.speculation.proposers.passes import Burst, BurstOutput, Children, Leaves
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.profile import DraftRates, Profile
 from rayspec.workers.in_process import LocalWorkers
