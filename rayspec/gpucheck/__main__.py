@@ -1,8 +1,9 @@
-import os
 import sys
 import time
 
 import torch
+
+from rayspec.gpucheck.interpreter import use_interpreter
 
 
 def main() -> int:
@@ -10,7 +11,7 @@ def main() -> int:
         sys.exit("python -m rayspec.gpucheck takes no arguments. It checks and times the kernels on the first GPU.")
     began, on_gpu = time.perf_counter(), torch.cuda.is_available()
     if not on_gpu:
-        os.environ["TRITON_INTERPRET"] = "1"  # before triton is imported
+        use_interpreter()
     from rayspec.gpucheck import checks, timings
 
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")

@@ -48,6 +48,8 @@ def test_every_kernel_compiles_within_each_architectures_shared_memory(architect
 def test_a_kernel_that_fails_its_check_gives_way_to_its_reference():
     code = """
 import torch
+from rayspec.gpucheck.interpreter import use_interpreter
+use_interpreter()
 from rayspec.kernels.gpu.launcher import TritonKernels
 from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.selection import gpu_kernels
@@ -56,5 +58,5 @@ trial = Trial(torch.float16, (), context=20, experts=False)
 kernels, (warning,) = gpu_kernels(torch.device("cpu"), trial, cublas=False)
 print(warning, kernels.graphs, any(disagreements(kernels, trial).values()))
 """
-    result = python("-c", code, env={"TRITON_INTERPRET": "1"})
+    result = python("-c", code)
     assert re.fullmatch(r"The Triton kernel gated_silu failed .* False False\n", result.stdout), result.stderr
