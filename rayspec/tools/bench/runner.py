@@ -102,7 +102,7 @@ def _measure(subject: Subject, measured: Measurement, prompts: list[Conversation
 
         async def one(prompt: Conversation, arrival: float) -> Answer:
             await asyncio.sleep(arrival)
-            salt = None if plan.reuses_prefixes else uuid.uuid4().hex  # a new one keeps the prefix cache out
+            salt = "" if plan.reuses_prefixes else uuid.uuid4().hex  # a new one keeps the prefix cache out
             async with slots:
                 return await subject.answer(prompt, params.model_copy(update={"cache_salt": salt}))
 

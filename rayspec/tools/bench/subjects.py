@@ -76,9 +76,10 @@ class ServerSubject(Subject):
 
     def _body(self, messages: Conversation, params: SamplingParams) -> dict[str, Any]:
         # Truncation is named because servers' defaults differ. Each server reads its own way to skip the prefix cache.
-        fields = {"max_tokens", "temperature", "seed", "ignore_eos", "top_k", "top_p", "min_p", "cache_salt"}
-        streaming = {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": not params.cache_salt}
-        return {"model": self._model, "messages": messages} | streaming | params.model_dump(include=fields)
+        fields = {"max_tokens", "temperature", "seed", "ignore_eos", "top_k", "top_p", "min_p"}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        uncached = {"cache_salt": params.cache_salt, "cache_prompt": False} if params.cache_salt else {}
+        return {"model": self._model, "messages": messages} | streaming | uncached | params.model_dump(include=fields)
 
     async def _stream(self, session: aiohttp.ClientSession, body: dict[str, Any]) -> Answer:
         began, stats, text = time.perf_counter(), Stats(), ""

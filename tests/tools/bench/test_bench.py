@@ -5,7 +5,9 @@ import operator
 import pytest
 
 from rayspec import ConfigError, SamplingParams
+from rayspec.tools.bench import runner
 from rayspec.tools.bench.assisted import TransformersSubject
+from rayspec.tools.bench.subjects import ServerSubject
 from rayspec.tools.simulation.profile import read_profile
 from rayspec.tools.variants import parse_variants
 from rayspec.tools.workload import read_prompts
@@ -62,6 +64,21 @@ def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
     assert rows[0]["tokens_per_round"] == 1 < rows[1]["tokens_per_round"]
     guesses = read_profile(tmp_path / "profile.json").guesses
     assert rows[1]["acceptance"] < sum(map(operator.mul, guesses.shares, guesses.acceptance)) < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reuses", [False, True])
+def test_a_repeat_finds_its_prompt_cached_only_if_the_plan_reuses_prefixes(models, reuses):
+    variants = parse_variants(["a"], {"target": {"model": models.target}, "draft": "none"})
+    chat, params = [{"role": "user", "content": "hello there " * 10}], SamplingParams(max_tokens=2)
+    (measured,) = runner.run(runner.Plan(variants, [chat], [1], params, 2, False, None, reuses_prefixes=reuses))
+    assert (measured.answers[1].stats.cached_tokens > 0) == reuses
+
+
+def test_a_server_gets_no_empty_cache_salt_which_vllm_would_refuse():
+    body = ServerSubject("http://127.0.0.1:1")._body
+    assert not {"cache_salt", "cache_prompt"} & body([], SamplingParams()).keys()
+    assert body([], SamplingParams(cache_salt="a")).items() >= {"cache_salt": "a", "cache_prompt": False}.items()
 
 
 def test_bench_overwrites_no_other_file(prompts):
