@@ -59,7 +59,7 @@ MEASURES = {
     "one": Measure("One request, decoding", decoding, (BFLOAT16, FLOAT32, *PLAIN), 64),
     "prompts": Measure("512-token prompts", prefill, (BFLOAT16, FLOAT32), 1, prompt_tokens=512),
     "many": Measure("16 requests, prompts included", throughput, (BFLOAT16, FLOAT32), 64, at_once=16),
-    "long": Measure("Decoding after 4,000 tokens", decoding, (BFLOAT16, FLOAT32), 64, 1, 4000, reuses_prefixes=True),
+    "long": Measure("Decoding after 4,000 tokens", decoding, (BFLOAT16, FLOAT32), 32, 1, 4000, reuses_prefixes=True),
 }
 
 
