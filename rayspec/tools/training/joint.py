@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from contextlib import nullcontext
 from random import Random
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from rayspec.files.progress import progress_bar
 from rayspec.models.checkpoint import Checkpoint
@@ -87,6 +89,13 @@ def _precision(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+class _WithoutBfloat16(TorchFunctionMode):
+    """Keeps Muon's matmuls in float32. In bfloat16 they take seconds each on a CPU without the instructions."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
+
+
 def _optimizers(network: EagleNetwork, length_head: LengthHead) -> list[torch.optim.Optimizer]:
     matrices = [each for each in network.parameters() if each.dim() == 2]
     others = [each for each in network.parameters() if each.dim() != 2]
@@ -138,5 +147,7 @@ def _update(modules: nn.Module, optimizers: list[torch.optim.Optimizer], rate: f
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * group.get("share", 1.0)
-        optimizer.step()
+        precision = _precision(optimizer.param_groups[0]["params"][0].device)
+        with nullcontext() if precision == torch.bfloat16 else _WithoutBfloat16():
+            optimizer.step()
         optimizer.zero_grad()
