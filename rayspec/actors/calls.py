@@ -29,10 +29,29 @@ def result(call: Any, seconds: float, doing: str) -> Any:
 
 
 async def results(calls: list[Any], seconds: float, doing: str) -> list[Any]:
-    """Await Ray calls and return their results. Raises at the first failure, as the others may wait for that call."""
+    """Await Ray calls and return their results. Raises at the first failure, as the others may wait for that call.
+
+    The wait is in two halves. If this process is itself paused, only one of them is lost.
+    """
     with _translated(seconds, doing):
-        async with asyncio.timeout(seconds):
-            return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
+        answers = asyncio.gather(*calls)
+        try:
+            for _ in range(2):
+                if answers.done() or (await asyncio.wait([answers], timeout=seconds / 2))[0]:
+                    return answers.result()
+            raise TimeoutError
+        finally:
+            if answers.cancel():
+                answers.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+async def ping(actors: list[Any], seconds: float) -> str | None:
+    """Return why one of these actors does not answer, or None if all do."""
+    try:
+        await results([actor.pid.remote() for actor in actors], seconds, "idle")
+    except RayspecError as error:
+        return str(error)
+    return None
 
 
 @contextlib.contextmanager

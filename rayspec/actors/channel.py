@@ -76,6 +76,9 @@ class Channel:
             self._waiting.append(answer)
         return answer
 
+    def close(self) -> None:
+        self._writer.close()
+
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError, EOFError):
             while True:

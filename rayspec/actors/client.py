@@ -1,12 +1,13 @@
 """Sends requests to a router, turns their tokens into text, and hands each one's outputs to its listener."""
 
+import contextlib
 import contextvars
 import threading
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -14,12 +15,15 @@ from tokenizers import Tokenizer
 
 from rayspec.actors.calls import WorkerLost, result
 from rayspec.actors.output_queues import POLL_SECONDS
+from rayspec.actors.ray_internals import actor_id, actor_is_dead
 from rayspec.actors.watchdog import restart_if_hung
+from rayspec.config.settings import TimeoutsConfig
 from rayspec.errors import EngineError, RayspecError
 from rayspec.frontend.detokenizer import OutputProcessor
 from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode, encode
 
-_RESTARTED = "The engine's router was restarted, and lost this request. Send it again."
+_MOST_RESTARTS = 5  # of the router with no new token; the request may be their cause
+_RETRY_SECONDS = 0.1
 
 Listener = Callable[[EngineOutput], None]
 
@@ -32,6 +36,10 @@ class _Open:
     submitted: float
     first_token: float | None = None
     processor: OutputProcessor | None = None  # from its first output on
+    tokens: list[int] = field(default_factory=list)  # so that it can be sent again
+    so_far: Stats = field(default_factory=Stats)  # its steps and drafter's tokens, if it is guided
+    earlier: Stats = field(default_factory=Stats)  # those that the router does not know of, and its replays
+    restarts: int = 0  # since its last token
 
 
 def _unparented(method: Any, *arguments: object) -> Any:
@@ -43,17 +51,33 @@ def _unparented(method: Any, *arguments: object) -> Any:
     return contextvars.Context().run(method.remote, *arguments)
 
 
+def _keep(held: _Open, output: EngineOutput) -> None:
+    """Keep an output's tokens, and add to its stats what a restart of the router has lost."""
+    if output.token_ids:
+        held.tokens += output.token_ids
+        held.restarts = 0
+    if output.drafter_tokens is not None:
+        held.so_far.steps += 1
+        held.so_far.drafter_tokens += output.drafter_tokens
+    if stats := output.stats:
+        stats.replays += held.earlier.replays
+        stats.steps += held.earlier.steps
+        stats.drafter_tokens += held.earlier.drafter_tokens
+
+
 class Client:
     """Submits requests to a router and polls for their outputs.
 
+    It keeps each request's tokens. If the router is restarted, it sends the requests again from there.
     Safe to use from any thread. Listeners are called on the client's own thread, and must not block.
     """
 
-    def __init__(self, router: Any, stall_seconds: float, vocabulary: Vocabulary) -> None:
+    def __init__(self, router: Any, timeouts: TimeoutsConfig, vocabulary: Vocabulary) -> None:
         self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer)
-        self._silence = 2 * stall_seconds + POLL_SECONDS  # a router answers every poll, with outputs or without
-        self._stall = stall_seconds
-        self._life = ""
+        self._timeouts = timeouts
+        self._epoch = 0  # the times that it has sent its requests again
+        self._life: str | None = None  # the run of the router that has this epoch's requests
+        self._unconfirmed: list[Any] = []  # calls of `submit`
         self._router = router
         self._id = uuid.uuid4().hex
         self._open: dict[str, _Open] = {}
@@ -68,7 +92,8 @@ class Client:
         with self._changed:
             if self._closed:
                 raise EngineError("This engine is closed. Create a new one.")
-            now, call = time.perf_counter(), _unparented(self._router.submit, self._id, encode(requests))
+            self._life = self._life if self._open else None
+            now, call = time.perf_counter(), self._submit(requests)
             self._open.update((request.id, _Open(request, listener, call, now)) for request in requests)
             self._changed.notify()
 
@@ -94,31 +119,82 @@ class Client:
                 if self._closed:
                     return
             try:
-                life, polled = self._poll()
+                if not self._relay():
+                    self._await_router()
+                    self._resubmit()
             except Exception as error:
                 with self._changed:
                     self._send_aborts({} if self._closed else self._open)  # the router may still be running them
                 self._fail_all(str(error) if isinstance(error, RayspecError) else f"Lost the engine: {error!r}")
-                continue
-            outputs = decode(polled)
-            for output in outputs:
+
+    def _relay(self) -> bool:
+        """Deliver the router's next outputs. Returns False if it may have lost requests or outputs."""
+        try:
+            life, polled = self._poll()
+            for output in decode(polled):
                 self._deliver(output)
             with self._changed:
                 self._send_cuts()
-            if life != self._life or not outputs:
-                self._life = life
-                self._fail_forgotten()
+                return self._closed or self._confirm(life)
+        except WorkerLost:
+            return self._closed
 
     def _poll(self) -> tuple[str, bytes]:
         """Wait for the router's next outputs, and restart the router if it hangs.
 
         If it is only late, the same call is waited for once more, since its answer holds tokens that come only once.
         """
-        call = self._router.poll.remote(self._id)
-        answered, _ = ray.wait([call], timeout=self._silence)
-        if not (answered or self._closed) and restart_if_hung(self._router, self._stall):
-            raise WorkerLost("The engine's router gave no answer, and was restarted. Send the request again.")
-        return result(call, self._silence, "generating")
+        call, stall = self._router.poll.remote(self._id, self._epoch), self._timeouts.stall
+        answered, _ = ray.wait([call], timeout=POLL_SECONDS + stall / 2)  # it answers every poll, even with nothing
+        if not (answered or self._closed) and restart_if_hung(self._router, stall):
+            raise WorkerLost("The engine's router gave no answer, and was restarted.")
+        return result(call, POLL_SECONDS + stall, "generating")
+
+    def _confirm(self, life: str) -> bool:
+        """Whether the run of the router that answered a poll is the one that took the requests."""
+        done: list[Any] = []
+        if calls := self._unconfirmed:
+            done, self._unconfirmed = ray.wait(calls, num_returns=len(calls), timeout=0)
+        lives = {life, self._life or life, *(result(done, self._timeouts.stall, "taking requests") if done else ())}
+        self._life = life
+        return len(lives) == 1
+
+    def _await_router(self) -> None:
+        """Wait until the router answers again. Raises if it is gone for good."""
+        deadline = time.monotonic() + self._timeouts.recovery
+        while not self._closed:
+            with contextlib.suppress(WorkerLost):
+                result(self._router.pid.remote(), self._timeouts.stall, "restarting")
+                return
+            if actor_is_dead(actor_id(self._router)):
+                raise EngineError("The engine has been shut down, or the program that started it has ended.")
+            if time.monotonic() > deadline:
+                raise EngineError(
+                    f"The engine's router has been down for {self._timeouts.recovery:g} s. See Ray's logs."
+                )
+            time.sleep(_RETRY_SECONDS)
+
+    def _resubmit(self) -> None:
+        """Send every open request again, to go on from the tokens that have been delivered."""
+        with self._changed:
+            for held in self._open.values():
+                held.restarts += 1
+                held.earlier = replace(held.so_far, replays=held.earlier.replays + 1)
+            hopeless = [request_id for request_id, held in self._open.items() if held.restarts > _MOST_RESTARTS]
+        error = f"The engine's router failed {_MOST_RESTARTS + 1} times in a row while it had this request."
+        for request_id in hopeless:
+            self._deliver(EngineOutput(request_id, finish_reason="error", error=error, stats=Stats()))
+        with self._changed:
+            if not self._closed:
+                now, self._epoch, self._life, self._unconfirmed = time.perf_counter(), self._epoch + 1, None, []
+                kept = self._open.values()
+                call = self._submit([replace(e.request, output=e.tokens, age=now - e.submitted) for e in kept])
+                for held in kept:
+                    held.submit_call = call
+
+    def _submit(self, requests: list[EngineRequest]) -> Any:
+        self._unconfirmed.append(call := _unparented(self._router.submit, self._id, self._epoch, encode(requests)))
+        return call
 
     def _send_cuts(self) -> None:
         cut, self._cut = self._cut, {}
@@ -132,23 +208,6 @@ class Client:
         for submit_call, request_ids in by_call.items():
             _unparented(self._router.abort, request_ids, submit_call)
 
-    def _fail_forgotten(self) -> None:
-        """Fail the requests that were submitted before the router restarted, since it knows nothing of them."""
-        with self._changed:
-            calls = {request_id: request.submit_call for request_id, request in self._open.items()}
-        held = {call: self._is_held(call) for call in set(calls.values())}
-        for request_id, call in calls.items():
-            if not held[call]:
-                self._deliver(EngineOutput(request_id, finish_reason="error", error=_RESTARTED, stats=Stats()))
-
-    def _is_held(self, submit_call: Any) -> bool:
-        try:
-            return ray.get(submit_call, timeout=0) == self._life
-        except TimeoutError:
-            return True
-        except ray.exceptions.RayError:
-            return False
-
     def _deliver(self, output: EngineOutput) -> None:
         """Add the text to an output, and give it to its listener."""
         with self._changed:
@@ -156,6 +215,7 @@ class Client:
             if held is None:
                 return
             held.processor = held.processor or OutputProcessor(self._tokenizer, held.request)
+        _keep(held, output)
         cut = held.processor.process(output)
         if output.finish_reason:
             with self._changed:
@@ -167,6 +227,7 @@ class Client:
         held.first_token = held.first_token or seconds
         if output.stats:
             output.stats.first_token_seconds, output.stats.total_seconds = held.first_token, seconds
+            output.stats.queue_seconds = min(output.stats.queue_seconds, held.first_token)  # if it was replayed
         held.listener(output)
 
     def _fail_all(self, error: str) -> None:

@@ -25,6 +25,7 @@ class Node:
     cpus: float
     gpus: float  # NVIDIA's
     unusable_gpus: str | None = None  # why its other GPUs are left out
+    gpu_type: str | None = None  # as Ray's `accelerator_type` names it
 
     @property
     def cores(self) -> int:
@@ -100,7 +101,17 @@ def device_for(asked: str, nodes: list[Node]) -> str:
 def node_of(free: dict[str, float]) -> Node:
     if other := next(filter(None, map(_OTHER_MAKERS.fullmatch, free)), None):
         return Node(free.get("CPU", 0), 0, f"the GPU is an {other[1]}, and rayspec runs only on NVIDIA's")
-    return Node(free.get("CPU", 0), free.get("GPU", 0))
+    kind = next((name.partition(":")[2] for name in free if name.startswith("accelerator_type:")), None)
+    return Node(free.get("CPU", 0), free.get("GPU", 0), gpu_type=kind)
+
+
+def count_gpus(nodes: list[Node], kind: str | None = None) -> int:
+    return sum(math.floor(node.gpus) for node in nodes if kind in (None, node.gpu_type))
+
+
+def gpu_resources(kind: str | None) -> dict[str, float]:
+    """What a placement group's bundle needs for one GPU, of any kind or of this one."""
+    return {"GPU": 1} | ({f"accelerator_type:{kind}": 0.001} if kind else {})
 
 
 def _connect(address: str) -> None:

@@ -22,7 +22,7 @@ class Connection:
     def __init__(self, launched: Launched) -> None:
         self.launched = launched
         self.encoder = launched.encoder
-        self._client = Client(launched.actor, launched.timeouts.stall, launched.encoder.vocabulary)
+        self._client = Client(launched.actor, launched.timeouts, launched.encoder.vocabulary)
 
     @classmethod
     def to_new_engine(cls, config: Config, address: str | None, undo: contextlib.ExitStack) -> Self:

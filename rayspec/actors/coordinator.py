@@ -9,17 +9,20 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import ray
+from ray.util.placement_group import PlacementGroup
 from tokenizers import Tokenizer
 
-from rayspec.actors.calls import results
+from rayspec.actors.calls import ping
+from rayspec.actors.drafter_recovery import DrafterRecovery
 from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.identity import Identity
-from rayspec.actors.kv_transfer import ObjectStoreConnector, SavedKV
+from rayspec.actors.kv_transfer import SavedKV, WorkerConnector
+from rayspec.actors.memory import with_swap
 from rayspec.actors.output_queues import POLL_SECONDS
+from rayspec.actors.ray_internals import actor_is_dead
 from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.status import Load
-from rayspec.actors.tasks import Tasks, back_off
+from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
 from rayspec.errors import RayspecError
@@ -28,6 +31,7 @@ from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, dec
 from rayspec.reward.guided import RewardGuided
 from rayspec.scheduler.executors import build_executor
 from rayspec.scheduler.executors.executor import AcceptanceRule, Executor, PendingStep
+from rayspec.scheduler.room import Room
 from rayspec.scheduler.timeline import Interval
 from rayspec.scheduler.totals import Totals
 from rayspec.speculation.control.policies.policy import Speculation
@@ -35,7 +39,7 @@ from rayspec.speculation.control.policies.policy import Speculation
 _HEALTH_CHECK_SECONDS = 1.0
 _SLOWNESS = 10  # times its predicted time that a step may take, beside `timeouts.stall`
 _WARM_UP_STEPS = 200  # on a GPU they compile kernels and capture graphs, so they may take `timeouts.job`
-_HEALTHY_SECONDS = 60  # a drafter that lasted so long is replaced without a pause
+_ORPHAN_SECONDS = 5  # without a poll, after which it looks whether the router is dead for good
 
 
 @dataclass(slots=True, frozen=True)
@@ -52,6 +56,7 @@ class PollResult:
     """
 
     outputs: bytes
+    room: Room
     saved_kv: SavedKV
     failure: Failure | None
     totals: Totals
@@ -61,25 +66,37 @@ class PollResult:
 class Coordinator:
     """Runs one replica's scheduler and executor.
 
-    Its workers end with it. It replaces a failed dedicated drafter, and the router mends all other faults.
+    It runs beside the first rank, and its workers end with it. It mends its drafter, and the router mends all other
+    faults. It outlives a restart of the router, and each run of that has to `adopt` it.
     """
 
     _executor: Executor
+    _drafter: DrafterRecovery
 
-    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        config: Config,
+        topology: Topology,
+        vocabulary: Vocabulary,
+        reservation: PlacementGroup,
+        replica: int,
+        router: str,
+    ) -> None:
+        """The ranks go in `reservation`. `router` is that actor's id."""
         self._config = config
         self._topology = topology
         self._vocabulary = vocabulary
-        self._group = WorkerGroup(config, topology, vocabulary)
-        self._connector = ObjectStoreConnector(self._group)
+        self._group = WorkerGroup(config, topology, vocabulary, reservation, replica)
+        self._connector = WorkerConnector(self._group, config.timeouts.job)
         self._tasks = Tasks(lambda error: self._break(Failure(f"The coordinator failed: {error!r}.", None)))
-        self._rules = RuleLoader(self._samplers, self._admit, self._tasks, config.timeouts.stall)
+        self._rules = RuleLoader(self._samplers, self._admit, self._tasks, config.timeouts.stall, replica)
         self._sent: dict[str, asyncio.Queue[tuple[PendingStep, list[Any]]]] = {}  # by role, with the calls
         self._refused: list[EngineOutput] = []
         self._changed = asyncio.Event()  # since the last poll
         self._failure: Failure | None = None
-        self._draft_error: str | None = None
-        self._draft_pauses, self._drafter_since = back_off(), time.monotonic()
+        self._router, self._life, self._polled = router, "", time.monotonic()  # `_life` names the router's run
+        self._commands = 0  # that it has carried out for that run
+        self._alarm: asyncio.TimerHandle | None = None
         self._steps_sent = 0
 
     async def place(self) -> int:
@@ -90,55 +107,91 @@ class Coordinator:
 
     async def load(self, blocks: int, identity: Identity, traced: bool) -> Loaded:
         config, topology, self._group.blocks = self._config, self._topology, blocks
-        loaded = await self._group.load(identity)
+        loaded, cost = await self._group.load(identity), first_estimate(topology.target)
         await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
+        limits = config.limits(topology.target.device, blocks, *positions, topology.proposer, topology.predictor)
         self._executor = build_executor(
-            config.limits(topology.target.device, blocks, *positions, topology.proposer, topology.predictor),
+            with_swap(limits, config, cost, topology.target.kv_bytes_per_token(0), await self._group.free_host_bytes()),
             config.resolved_speculation(),
-            (first_estimate(topology.target), first_estimate(topology.draft) if topology.draft else None),
+            (cost, first_estimate(topology.draft) if topology.draft else None),
             time.monotonic,
-            dedicated=topology.draft_bundle is not None,
+            topology.placement,
             rule=self._acceptance_rule(),
             connector=self._connector,
         )
         self._executor.timeline = [] if traced else None
+        self._drafter = DrafterRecovery(self._group, self._executor, self._rules, self._tasks, config.timeouts.stall)
         for role in self._executor.in_flight:
             self._sent[role] = asyncio.Queue()
             self._tasks.spawn(self._receive(role))
         self._tasks.spawn(self._check_health())
+        self._tasks.spawn(self._check_drafter())
         gc.freeze()  # or each full collection would walk all that was imported, in the middle of a round
         return loaded
 
-    async def command(self, stops: list[str], starts: bytes, saved_kv: SavedKV) -> None:
-        """Abort and add requests. The router sends one command at a time."""
-        for request_id in stops:
-            self._executor.scheduler.abort(request_id)
-            self._rules.held.pop(request_id, None)
-            self._connector.discard(request_id)
+    async def adopt(self, life: str) -> tuple[list[str], Room]:
+        """Serve this run of the router, and no earlier one. Returns the requests that it drops, and its room.
+
+        Their callers send them again. Their KV stays in the prefix cache.
+        """
+        scheduler, self._life, self._commands = self._executor.scheduler, life, 0
+        self._stop(dropped := [*scheduler.requests, *self._rules.held])
+        scheduler.outputs.take()
+        self._connector.take_sent()
+        return dropped, scheduler.admission.room()
+
+    async def command(
+        self, life: str, stops: list[str], give_back: list[str], starts: bytes, saved_kv: SavedKV
+    ) -> None:
+        """Carry out the router's `Commands`. It sends one at a time."""
+        self._stop(stops)
+        if give_back:
+            self._executor.scheduler.give_back(give_back)
         requests = decode(starts)
         await self._connector.fetch(requests, saved_kv, self._config.timeouts.stall / 2)
+        if life != self._life:
+            for request in requests:
+                self._connector.discard(request.id)
+            return
+        self._commands += 1
         self._admit([each for each in requests if not self._rules.holds(each)])
+        if stops or give_back or not self._executor.in_flight["target"]:  # or the next step's end reports it
+            self._changed.set()
 
-    async def poll(self) -> PollResult:
+    async def poll(self, life: str) -> PollResult | None:
         """Return what has happened since the last call, after waiting up to `POLL_SECONDS` for something to."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
                 await self._changed.wait()
+        if life != self._life:
+            return None
         self._changed.clear()
-        scheduler = self._executor.scheduler
+        scheduler, self._polled = self._executor.scheduler, time.monotonic()
         outputs, self._refused = self._refused + scheduler.outputs.take(), []
-        intervals = await self.timeline() if self._executor.timeline else []
+        room = scheduler.admission.room()
+        room.commands, intervals = self._commands, await self.timeline() if self._executor.timeline else []
         totals = scheduler.totals.copy()  # Ray encodes the answer later, on another thread
-        return PollResult(encode(outputs), self._connector.take_saved(), self._failure, totals, intervals)
+        return PollResult(encode(outputs), room, self._connector.take_sent(), self._failure, totals, intervals)
 
     async def report(self) -> Load:
-        executor, scheduler = self._executor, self._executor.scheduler
-        running = min(scheduler.limits.max_running, len(scheduler.table.requests))
-        waiting = len(scheduler.requests) - running + len(self._rules.held)
-        off = executor.controller.off_reason if running or self._draft_error else None
-        draft_usage = executor.draft_cache_usage if running else 0.0  # the worker frees them with its next step
-        return Load(running, waiting, scheduler.kv.cache.usage, draft_usage, self._draft_error, off)
+        executor, scheduler, error = self._executor, self._executor.scheduler, self._drafter.error
+        paused = len(scheduler.admission.paused(scheduler.turns.order()))
+        running = len(scheduler.table.requests) - paused
+        return Load(
+            running=running,
+            paused=paused,
+            waiting=len(scheduler.admission.waiting) + len(self._rules.held),
+            target_cache_usage=scheduler.kv.cache.usage,
+            draft_cache_usage=executor.draft_cache_usage if running else 0.0,  # freed with the worker's next step
+            swap_bytes=scheduler.kv.num_swapped * scheduler.limits.block_bytes,
+            draft_error=error,
+            drafting_off=executor.controller.off_reason if running or error else None,
+        )
+
+    async def use_drafter(self, actor: Any) -> None:
+        """Draft on this actor of the pool, or on none."""
+        await self._drafter.use(actor)
 
     async def retune(self, speculation: Speculation) -> None:
         self._executor.controller.tune(speculation)
@@ -161,8 +214,14 @@ class Coordinator:
         return RewardGuided(text, target_scores=not self._config.reward.has_actor)
 
     def _samplers(self) -> list[Any]:
-        drafter = [self._group.drafter] if self._topology.draft_bundle and not self._draft_error else []
+        drafter = [self._group.drafter] if self._topology.draft_bundle and not self._drafter.error else []
         return [self._group.ranks[0], *drafter]
+
+    def _stop(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self._executor.scheduler.abort(request_id)
+            if (held := self._rules.held.pop(request_id, None)) and held.kv_source:
+                self._connector.discard(request_id)
 
     def _admit(self, requests: list[EngineRequest]) -> None:
         for request in requests:
@@ -178,9 +237,16 @@ class Coordinator:
     def _send_steps(self) -> None:
         for pending in [] if self._failure else self._executor.next_steps():
             calls = self._group.send(pending.role, pending.message)
-            loads = self._connector.take_loads() if pending.role == "target" else []
-            self._sent[pending.role].put_nowait((pending, calls + loads))
+            copies = self._connector.take_copies() if pending.role == "target" else []
+            self._sent[pending.role].put_nowait((pending, calls + copies))
             self._steps_sent += 1
+        if self._alarm:
+            self._alarm.cancel()
+        if (deadline := self._executor.deadline) is not None and not self._failure:
+            self._alarm = asyncio.get_running_loop().call_at(deadline, lambda: self._tasks.spawn(self._wake()))
+
+    async def _wake(self) -> None:
+        self._send_steps()
 
     async def _receive(self, role: str) -> None:
         """Hand one worker's outputs to the executor, in the order of their steps, until the replica fails."""
@@ -211,56 +277,28 @@ class Coordinator:
         return min(timeouts.job, timeouts.stall + _SLOWNESS * expected)
 
     async def _check_health(self) -> None:
-        """Find a worker that has died or hung with no step to show it."""
-        self._tasks.spawn(self._check_drafter())
+        """Find a worker that has died or hung with no step to show it, and end the replica if its engine is gone."""
         in_flight = self._executor.in_flight
-        while not self._failure:
+        while True:
             await asyncio.sleep(_HEALTH_CHECK_SECONDS)
             self._rules.drop_unused(each.source for each in self._executor.scheduler.requests.values())
-            if not (in_flight["target"] or in_flight["drafter"]) and (cause := await self._ping(self._group.ranks)):
+            if time.monotonic() - self._polled > _ORPHAN_SECONDS and actor_is_dead(self._router):
+                self._group.stop()  # its last reservation holds this actor
+            idle = not (in_flight["target"] or self._failure)
+            if idle and (cause := await ping(self._group.ranks, self._config.timeouts.stall)):
                 self._break(Failure(cause, []))
 
     async def _check_drafter(self) -> None:
-        while self._topology.draft_bundle:
+        while True:
             await asyncio.sleep(_HEALTH_CHECK_SECONDS)
-            drafter, idle = self._group.drafter, not (self._executor.in_flight["drafter"] or self._draft_error)
-            if idle and (cause := await self._ping([drafter])) and drafter is self._group.drafter:
+            if cause := await self._drafter.check():
                 self._lose_drafter(cause, [])
-
-    async def _ping(self, actors: list[Any]) -> str | None:
-        """Return why one of these actors does not answer, or None if all do."""
-        try:
-            await results([actor.pid.remote() for actor in actors], self._config.timeouts.stall, "idle")
-        except RayspecError as error:
-            return str(error)
-        return None
 
     def _lose_drafter(self, cause: str, running: list[str]) -> None:
         if self._config.reward.on:  # going on without it would change the answers
             self._break(Failure(cause, running))
-        elif not self._draft_error:
-            self._draft_error, self._executor.controller.drafter_up = cause, False
-            self._tasks.spawn(self._restore_drafter())
-
-    async def _restore_drafter(self) -> None:
-        """Replace a dedicated drafter, or try a colocated one again as it is. Decoding goes on meanwhile."""
-        if self._topology.draft_bundle:
-            ray.kill(self._group.drafter)
-        if time.monotonic() - self._drafter_since > _HEALTHY_SECONDS:
-            self._draft_pauses = back_off()
-        while self._draft_error:
-            await asyncio.sleep(next(self._draft_pauses))
-            try:
-                if self._topology.draft_bundle:
-                    await self._group.replace_drafter()
-                    await self._rules.reload(self._group.drafter)
-            except RayspecError as error:
-                self._draft_error = str(error)
-                continue
-            while self._executor.in_flight["drafter"] and not self._failure:
-                await asyncio.sleep(0.05)  # their time limits bound this
-            self._executor.restart_drafter()
-            self._draft_error, self._drafter_since = None, time.monotonic()
+        else:
+            self._drafter.lose(cause)
 
     def _break(self, failure: Failure) -> None:
         self._failure = self._failure or failure

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import ray
 from ray.util.placement_group import remove_placement_group
 
-from rayspec.actors.cluster import Node, device_for, free_nodes
+from rayspec.actors.cluster import Node, device_for, free_nodes, gpu_resources
 from rayspec.actors.memory import local_gpu_problem
 from rayspec.actors.reservations import reserve, sweep
-from rayspec.actors.topology import Topology, count_workers, plan_topology, reward_workers
+from rayspec.actors.topology import Topology, asked_placement, count_workers, plan_topology, reward_workers
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
 from rayspec.models.plan import Models
@@ -24,7 +24,7 @@ _RELEASE_SECONDS = 10  # devices that were just given up take a moment to show a
 
 def await_topology(config: Config, models: Models, embedded: bool) -> tuple[Topology, str]:
     """The plan for each replica, and why it uses the kind of device that it does."""
-    asked, nodes = config.target.device, usable_nodes(embedded)
+    asked, nodes = config.device, usable_nodes(embedded)
     may_grow = not embedded and (asked == "cuda" or _is_managed())
     expects_gpus = asked == "auto" and may_grow and not any(node.gpus >= 1 or node.unusable_gpus for node in nodes)
     if may_grow and (expects_gpus or not _fits(config, models, nodes)):
@@ -67,11 +67,13 @@ def _fits(config: Config, models: Models, nodes: list[Node]) -> bool:
 
 def _request_devices(config: Config, models: Models, on_gpus: bool, optional: bool) -> None:
     """Ask the autoscaler, by a placement group that is pending until the devices are there. Then free them again."""
-    dedicated = models.drafter is not None and (config.draft.placement == "dedicated" or config.speculation.overlaps)
-    ranks, drafters = count_workers(config, models, dedicated)
-    workers = [config.target.threads] * (ranks + on_gpus * reward_workers(config, models))
-    workers += [config.draft.threads] * drafters
-    bundles = [{"CPU": 1.0 if each == "auto" else each} | ({"GPU": 1.0} if on_gpus else {}) for each in workers]
+    ranks, drafters = count_workers(config, models, *asked_placement(config, models))
+    sections = [config.target] * (ranks + on_gpus * reward_workers(config, models)) + [config.draft] * drafters
+    bundles = [
+        {"CPU": 1.0 if each.threads == "auto" else each.threads}
+        | (gpu_resources(each.accelerator_type) if on_gpus else {})
+        for each in sections
+    ]
     kind, seconds = "GPU" if on_gpus else "CPU", config.timeouts.placement
     wanted = sum(each[kind] for each in bundles)
     advice = " Set target.device=cpu to start without them." * optional
@@ -89,8 +91,8 @@ def _request_devices(config: Config, models: Models, on_gpus: bool, optional: bo
 
 
 def _reason(config: Config, topology: Topology, nodes: list[Node], waited: bool) -> str:
-    if config.target.device != "auto":
-        return "target.device asks for it"
+    if config.device != "auto":
+        return "accelerator_type asks for it" if config.target.device == "auto" else "target.device asks for it"
     if topology.target.device == "cuda":
         return "a GPU is free"
     if problem := next((node.unusable_gpus for node in nodes if node.unusable_gpus), None):

@@ -1,17 +1,17 @@
 """One replica's workers: the target's ranks in a placement group, the drafter and a reward."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayspec.actors.calls import results
 from rayspec.actors.channel import Channel
 from rayspec.actors.identity import Identity, require_same
 from rayspec.actors.memory import cache_blocks
-from rayspec.actors.reservations import reserve
+from rayspec.actors.reservations import in_bundle, reserve
 from rayspec.actors.topology import Topology
 from rayspec.actors.worker import CHANNEL_METHODS, WorkerActor
 from rayspec.config.settings import Config
@@ -28,7 +28,15 @@ class Loaded:
 
 
 class WorkerGroup:
-    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        config: Config,
+        topology: Topology,
+        vocabulary: Vocabulary,
+        reservation: PlacementGroup | None = None,
+        replica: int = 0,
+    ) -> None:
+        """The ranks go in `reservation`. Without one, the group makes its own."""
         self.topology = topology
         self.ranks: list[Any] = []
         self.drafter: Any = None
@@ -37,7 +45,10 @@ class WorkerGroup:
         self._config = config
         self._vocabulary = vocabulary
         self._channels: dict[Any, Channel] = {}  # by worker
-        self._reservations: dict[str, PlacementGroup] = {}
+        self._reservations: dict[str, PlacementGroup] = {"target": reservation} if reservation else {}
+        self._replica = replica
+        self._own_draft = None if topology.pool else topology.draft  # the router starts the pool's
+        self._client = ""  # its name at the pool's actor
 
     @property
     def holders(self) -> list[Any]:
@@ -47,9 +58,8 @@ class WorkerGroup:
 
     async def start(self) -> None:
         topology = self.topology
-        strategy = "STRICT_PACK" if topology.one_node else "PACK"
-        self.ranks = await self._start("target", [topology.rank_bundle] * topology.target.ranks, strategy)
-        if topology.draft:
+        self.ranks = await self._start("target", [topology.rank_bundle] * topology.target.ranks, topology.strategy)
+        if self._own_draft:
             await self._start_drafter()
         if topology.reward and topology.reward.device == "cuda":
             (self.reward,) = await self._start("reward", [topology.rank_bundle], "PACK")
@@ -64,7 +74,7 @@ class WorkerGroup:
         """Start the actors and size the cache. Fails before any weights are fetched if they cannot fit."""
         await self.start()
         placements = [(actor, self.topology.target, rank) for rank, actor in enumerate(self.ranks)]
-        placements += [(self.drafter, self.topology.draft, 0)] if self.topology.draft else []
+        placements += [(self.drafter, self._own_draft, 0)] if self._own_draft else []
         placements += [(self.reward, self.topology.reward, 0)] if self.topology.reward else []
         memories = await self._ask([actor.memory.remote(plan.device) for actor, plan, _ in placements])
         housed = [(memory, *placement[1:]) for memory, placement in zip(memories, placements, strict=True)]
@@ -90,7 +100,7 @@ class WorkerGroup:
             )
         reports = await results(calls + self._load_drafter(), timeouts.load, "loading the models")
         roles = [(actor, "target") for actor in self.ranks] + [(self.reward, "reward")] * bool(self.reward)
-        roles += [(self.drafter, "drafter")] * bool(topology.draft)
+        roles += [(self.drafter, "drafter")] * bool(self._own_draft)
         identity = await self._identify({role: kernels for role, (kernels, _) in zip(roles, reports, strict=True)})
         require_same(before, identity, "The model that was loaded", "the one that was there before loading")
         require_same(expected or {}, identity, "This replica", others)
@@ -111,9 +121,23 @@ class WorkerGroup:
         await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
         await self.open_channels([self.drafter])
 
+    async def attach_drafter(self, actor: Any) -> None:
+        """Draft on this actor of the pool, which then holds nothing of this replica's."""
+        if old := self._channels.pop(self.drafter, None):
+            old.close()
+        stall, self.drafter = self._config.timeouts.stall, actor
+        (self._client,) = await results([actor.attach.remote(self._replica)], stall, "drafting")
+        await self.open_channels([actor])
+
+    async def free_host_bytes(self) -> int:
+        """The free host memory for each rank."""
+        memories = await self._ask([each.memory.remote("cpu") for each in self.ranks])
+        ranks = max(Counter(each.name for each in memories).values()) * self.topology.sharing
+        return min(each.free_bytes for each in memories) // ranks
+
     async def open_channels(self, workers: list[Any]) -> None:
-        """Connect to the workers on this node. Steps may not overtake KV transfers, so with those all are Ray calls."""
-        for worker in [] if self._config.prefill_replicas else dict.fromkeys(filter(None, workers)):
+        """Connect to the workers on this node."""
+        for worker in dict.fromkeys(filter(None, workers)):
             (path,) = await self._ask([worker.open_channel.remote()])
             if path and (channel := await Channel.connect(path)):
                 self._channels[worker] = channel
@@ -121,17 +145,24 @@ class WorkerGroup:
     def send(self, role: str, message: object) -> list[Any]:
         """Send a `PendingStep`'s message, and return the calls. The first gives the output."""
         if role == "drafter":
-            return [self._call(self.drafter, "draft", encode(message))]
+            return [self.call(self.drafter, "draft", encode([self._client, message] if self._client else message))]
         if role == "reward":
             return [self.reward.score.remote(encode(message))]
         first, *others = self.ranks
-        return [self._call(first, "step", encode(message)), *(self._call(each, "follow", b"") for each in others)]
+        return [self.call(first, "step", encode(message)), *(self.call(each, "follow", b"") for each in others)]
+
+    def call(self, worker: Any, method: str, payload: bytes) -> Any:
+        """Call one of a worker's `CHANNEL_METHODS`. It runs those in the order of their calls."""
+        channel = self._channels.get(worker)
+        return (
+            channel.call(CHANNEL_METHODS.index(method), payload) if channel else getattr(worker, method).remote(payload)
+        )
 
     async def receive(self, role: str, calls: list[Any], seconds: float | None = None) -> Any:
         doing = "scoring a step" if role == "reward" else "running the model"
         output = decode((await results(calls, seconds or self._config.timeouts.job, doing))[0])
         if role == "target" and output.hidden_states:
-            self._call(self.drafter, "store", encode(output.hidden_states))  # ahead of any step that needs them
+            self.call(self.drafter, "store", encode(output.hidden_states))  # ahead of any step that needs them
         return output
 
     def stop(self) -> None:
@@ -152,12 +183,6 @@ class WorkerGroup:
             identity |= found
         return identity
 
-    def _call(self, worker: Any, method: str, payload: bytes) -> Any:
-        channel = self._channels.get(worker)
-        return (
-            channel.call(CHANNEL_METHODS.index(method), payload) if channel else getattr(worker, method).remote(payload)
-        )
-
     async def _ask(self, calls: list[Any]) -> list[Any]:
         return await results(calls, self._config.timeouts.job, "starting the workers")
 
@@ -166,15 +191,14 @@ class WorkerGroup:
         (self.drafter,) = await self._start("drafter", [bundle], "PACK") if bundle else self.ranks[:1]
 
     def _load_drafter(self) -> list[Any]:
-        plan = self.topology.draft
+        plan = self._own_draft
         return [self.drafter.load_draft.remote(plan, self._vocabulary, self.blocks)] if plan else []
 
     async def _start(self, role: str, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
-        reservation = self._reservations[role] = await reserve(bundles, strategy, self._config.timeouts.placement)
-        return [_worker(reservation, index, bundle) for index, bundle in enumerate(bundles)]
+        if role not in self._reservations:
+            self._reservations[role] = await reserve(bundles, strategy, self._config.timeouts.placement)
+        return [_worker(self._reservations[role], index, bundle) for index, bundle in enumerate(bundles)]
 
 
 def _worker(reservation: PlacementGroup, index: int, bundle: dict[str, float]) -> Any:
-    strategy = PlacementGroupSchedulingStrategy(reservation, index)
-    options = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0), "scheduling_strategy": strategy}
-    return ray.remote(WorkerActor).options(**options).remote()
+    return ray.remote(WorkerActor).options(**in_bundle(reservation, index, bundle)).remote()

@@ -1,69 +1,75 @@
-"""Moves a request's KV from a prefill replica's workers to a decode replica's, through Ray's object store."""
+"""Moves a request's KV between the workers' caches and their host memory, and from there to another replica."""
 
+import asyncio
 import logging
 from typing import Any
 
 from rayspec.actors.calls import results
 from rayspec.actors.group import WorkerGroup
 from rayspec.errors import RayspecError
-from rayspec.protocol import EngineRequest
+from rayspec.protocol import EngineRequest, encode
 
 logger = logging.getLogger("rayspec")
 
 SavedKV = dict[str, list[Any]]  # for each request, an object reference from each worker
 
 
-class ObjectStoreConnector:
-    """A `KVConnector` over Ray's object store.
+class WorkerConnector:
+    """A `KVConnector` over a replica's workers. Between replicas, the KV goes through Ray's object store.
 
-    Its calls and the steps are all Ray calls, which a worker runs in order.
+    Its copies take the same way to a worker as the steps, so they run in order with them.
     """
 
-    def __init__(self, group: WorkerGroup) -> None:
-        self._group = group
-        self._saved: SavedKV = {}
-        self._fetched: set[str] = set()
-        self._loads: list[Any] = []
+    def __init__(self, group: WorkerGroup, seconds: float) -> None:
+        """A worker waits up to `seconds` for the steps that come before a transfer."""
+        self._group, self._seconds = group, seconds
+        self._sent: SavedKV = {}
+        self._copies: list[Any] = []
 
     def save(self, request_id: str, blocks: list[int]) -> None:
-        self._saved[request_id] = [each.save_blocks.remote(blocks) for each in self._group.holders]
+        self._copy("save", request_id, blocks)
 
     def load(self, request_id: str, first: int, blocks: list[int]) -> None:
-        self._fetched.discard(request_id)
-        calls = [each.load_blocks.remote(request_id, first, blocks) for each in self._group.holders]
-        self._loads += calls[: len(self._group.ranks)]
+        self._copy("load", request_id, first, blocks)
 
-    def take_saved(self) -> SavedKV:
-        """Return the KV that has been saved since the last call, for the router to pass on."""
-        saved, self._saved = self._saved, {}
-        return saved
+    def discard(self, request_id: str) -> None:
+        self._copy("discard", request_id)
 
-    def take_loads(self) -> list[Any]:
-        """Return the ranks' KV loads since the last step. If one fails, the next step has read the wrong KV."""
-        loads, self._loads = self._loads, []
-        return loads
+    def send(self, request_id: str) -> None:
+        self._sent[request_id] = [each.send_blocks.remote(request_id, self._seconds) for each in self._group.holders]
+
+    def take_sent(self) -> SavedKV:
+        """Return the KV that has been sent since the last call, for the router to pass on."""
+        sent, self._sent = self._sent, {}
+        return sent
+
+    def take_copies(self) -> list[Any]:
+        """Return the ranks' calls since the last step. If one fails, the next step may have read the wrong KV."""
+        copies, self._copies = self._copies, []
+        return copies
 
     async def fetch(self, requests: list[EngineRequest], saved: SavedKV, seconds: float) -> None:
-        """Bring saved KV to the workers. A request whose KV does not arrive whole is prefilled again."""
+        """Bring KV from other replicas to the workers. A request whose KV does not arrive whole is prefilled again."""
+        holders = self._group.holders
         calls = [
             worker.fetch_blocks.remote(request_id, [part])
             for request_id, parts in saved.items()
-            for worker, part in zip(self._group.holders, parts, strict=True)
+            for worker, part in zip(holders, parts, strict=True)
         ]
-        self._fetched |= set(saved)
         try:
-            await results(calls, seconds, "fetching a prompt's KV")
+            await results(calls, seconds, "fetching a request's KV")
         except RayspecError:
             logger.exception("A KV transfer failed")
+            for request_id in saved:
+                for worker in holders:  # as a Ray call, which cannot overtake the fetch
+                    worker.copy_blocks.remote(encode(["discard", request_id]))
             saved = {}
         for request in requests:
-            if request.id not in saved:
-                request.kv_source = None
-                self.discard(request.id)
+            request.kv_source = request.kv_source if request.id in saved else None
 
-    def discard(self, request_id: str) -> None:
-        """Have the workers forget KV that was fetched for a request that will not run."""
-        if request_id in self._fetched:
-            self._fetched.remove(request_id)
-            for each in self._group.holders:
-                each.load_blocks.remote(request_id, 0, [])
+    def _copy(self, *message: object) -> None:
+        group = self._group
+        calls = [group.call(each, "copy_blocks", encode(message)) for each in group.holders]
+        self._copies += calls[: len(group.ranks)]
+        for call in calls[len(group.ranks) :]:  # a drafter that has lost its part only drafts worse
+            asyncio.ensure_future(call).add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -1,5 +1,6 @@
-"""Checks that the weights fit, and sizes the KV cache from what is left."""
+"""Checks that the weights fit, and sizes the KV cache and its swap space from what is left."""
 
+import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,14 @@ import psutil
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
 from rayspec.models.plan import ModelPlan
-from rayspec.protocol import BLOCK_SIZE, blocks_for
+from rayspec.models.roofline import least_swap
+from rayspec.protocol import BLOCK_SIZE, PassCost, blocks_for
+from rayspec.scheduler.limits import Limits
 
 _WORKING_BYTES = {"cpu": 512 << 20, "cuda": 3 << 30}  # activations, logits, a tensor on its way in, graphs and NCCL
 _CACHE_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of what the weights leave; host memory has other users
+_SWAP_BYTES = 4 << 30  # for each rank
+_SWAP_SHARE = 0.25  # of the host's free memory
 
 
 @dataclass(slots=True, frozen=True)
@@ -72,6 +77,38 @@ def cache_blocks(config: Config, placements: list[tuple[Memory, ModelPlan, int]]
             )
         tokens = min(tokens, int(left * _CACHE_SHARE[target.device]) // sum(per_token))
     return blocks_for(asked or max(tokens, least))
+
+
+def pool_blocks(config: Config, memory: Memory, plan: ModelPlan, actors: int, sharing: int = 1) -> int:
+    """Return how many KV blocks each of a pool's actors gets: as many as fit, up to what its replicas can use."""
+    served, per_token = -(-config.most_decoders // actors), plan.kv_bytes_per_token(0)
+    needed = plan.weight_bytes() + _WORKING_BYTES[plan.device]
+    left = (memory.free_bytes // sharing - needed) * _CACHE_SHARE[plan.device]
+    if left < BLOCK_SIZE * per_token:
+        raise ResourceError(
+            f"{plan.spec.source} does not fit: {memory.name} needs {_gb(needed)} for the weights and has "
+            f"{_gb(memory.free_bytes // sharing)} free. Use a smaller draft model, or a larger device."
+        )
+    tokens = config.target.kv_cache_tokens or config.scheduler.max_running * plan.max_positions
+    return min(served * blocks_for(tokens), int(left / per_token) // BLOCK_SIZE)
+
+
+def with_swap(limits: Limits, config: Config, cost: PassCost, token_bytes: int, free_bytes: float) -> Limits:
+    """Add the host memory for paused requests' KV to a replica's limits. Both sizes are those of one rank."""
+    asked, block_bytes = config.scheduler.swap_space, BLOCK_SIZE * token_bytes
+    if asked == "auto":
+        size = min(_SWAP_BYTES, limits.blocks * block_bytes, _SWAP_SHARE * free_bytes)
+    elif (size := asked * 2**30) > free_bytes:
+        raise ResourceError(
+            f"scheduler.swap_space is {asked:g} GiB, and the host has {free_bytes / 2**30:.1f} free for each rank. "
+            "Lower it."
+        )
+    return dataclasses.replace(
+        limits,
+        swap_blocks=int(size // block_bytes),
+        least_swap=least_swap(cost, token_bytes),
+        block_bytes=block_bytes * config.target.tensor_parallel,
+    )
 
 
 def _gb(size: int) -> str:

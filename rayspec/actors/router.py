@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
-import dataclasses
-import itertools
 import os
 import pickle
 import time
@@ -14,15 +11,15 @@ from typing import Any
 from ray import cloudpickle
 
 from rayspec.actors.group import Loaded
-from rayspec.actors.identity import Identity
 from rayspec.actors.output_queues import OutputQueues
 from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
+from rayspec.actors.replica_set import ReplicaSet, Snapshot
 from rayspec.actors.status import Status
-from rayspec.actors.supervisor import ReplicaSet, Supervisor
+from rayspec.actors.supervisor import Shared
 from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
-from rayspec.errors import ConfigError, EngineError, RayspecError
+from rayspec.errors import EngineError, RayspecError
 from rayspec.models.roofline import first_estimate
 from rayspec.protocol import Vocabulary, decode, encode
 from rayspec.router.dispatcher import Dispatcher
@@ -33,17 +30,6 @@ from rayspec.scheduler.timeline import Interval
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
 _HEALTH_CHECK_SECONDS = 1.0
 NAMESPACE = "rayspec"  # of named engines, and in Ray's store
-
-
-@dataclasses.dataclass(slots=True)
-class _Saved:
-    """What a restarted router needs. It is kept in Ray's own store."""
-
-    blocks: int
-    replicas: int
-    identity: Identity
-    traced: bool
-    published: tuple[str, bytes] | None = None
 
 
 def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
@@ -59,40 +45,40 @@ def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
 class Router:
     """Sends each request to a replica, and each output to its client.
 
-    If it dies, Ray starts it again, and it rebuilds its replicas. The requests that it held are lost.
+    If it dies, Ray starts it again. It then adopts its replicas as they are, and its clients send their requests again.
     """
 
     def __init__(self, key: str) -> None:
         """Read the arguments that `deposit` stored under `key`."""
         config, topology, vocabulary = pickle.loads(store_get(NAMESPACE, key))
-        self._config, self._topology = config, topology
-        self._life = uuid.uuid4().hex
+        self._topology = topology
         self._keys = key, f"{key}/saved"
         self._dispatcher = Dispatcher(
             config.resolved_routing(first_estimate(topology.target)), OnlinePredictor(), time.monotonic
         )
-        self._replica_set = ReplicaSet(config, vocabulary, self._dispatcher, self._flush)
-        self._output_queues = OutputQueues()
-        self._supervisors: dict[int, Supervisor] = {}
-        self._supervision: dict[int, asyncio.Task[None]] = {}
-        self._ids = itertools.count()
         self._tasks = Tasks(lambda _: os._exit(1))  # a restart is the one way back to a known state
+        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save)
+        self._replicas = ReplicaSet(self._shared, topology, self._tasks, self._save)
+        self._output_queues = OutputQueues()
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None
         self._is_published = asyncio.Event()
+        self._serving = False  # it has loaded its replicas, and has not been closed
+        self._resumed = asyncio.Event()
         if stored := store_get(NAMESPACE, self._keys[1]):
-            self._resume(pickle.loads(stored))
+            asyncio.get_event_loop().call_soon_threadsafe(self._tasks.spawn, self._resume(*pickle.loads(stored)))
+        else:
+            self._resumed.set()
 
     # Starting and stopping
 
     async def place(self) -> None:
-        supervisors = self._add_supervisors(self._config.replicas)
-        self._replica_set.blocks = min(await asyncio.gather(*(each.place() for each in supervisors)))
+        await self._replicas.place()
 
     async def load(self) -> Loaded:
-        loaded = await asyncio.gather(*(each.load() for each in self._supervisors.values()))
+        loaded = await self._replicas.load()
         self._begin()
-        return dataclasses.replace(loaded[-1], warnings=tuple(dict.fromkeys(w for one in loaded for w in one.warnings)))
+        return loaded
 
     async def publish(self, version: str, description: bytes) -> None:
         """Keep what other programs need to connect by name."""
@@ -106,20 +92,22 @@ class Router:
 
     async def close(self) -> None:
         self._tasks.cancel()
+        self._serving = False
         for key in self._keys:
             store_delete(NAMESPACE, key)
-        for supervisor in self._supervisors.values():
-            supervisor.stop()
+        self._replicas.stop()
 
     # Requests
 
-    async def submit(self, client: str, requests: bytes) -> str:
+    async def submit(self, client: str, epoch: int, requests: bytes) -> str:
         """Queue requests. Returns an id of this run of the router, which a restart changes."""
-        for request in decode(requests):
-            self._output_queues.expect(client, request.id)
-            self._dispatcher.add(request)
-        self._flush()
-        return self._life
+        await self._resumed.wait()
+        if self._hear(client, epoch):
+            for request in decode(requests):
+                self._output_queues.expect(client, request.id)
+                self._dispatcher.add(request)
+            self._flush()
+        return self._shared.life
 
     async def abort(self, request_ids: list[str], _after: object = None) -> None:
         """End requests. Pass the `submit` call as `_after`, and Ray will not let this one overtake it."""
@@ -133,49 +121,33 @@ class Router:
             self._dispatcher.end_at(request_id, length)
         self._flush()
 
-    async def poll(self, client: str) -> tuple[str, bytes]:
-        return self._life, encode(await self._output_queues.collect(client))
+    async def poll(self, client: str, epoch: int) -> tuple[str, bytes]:
+        return self._shared.life, encode(await self._output_queues.collect(client) if self._hear(client, epoch) else [])
 
     # Replicas
 
     async def add_replica(self) -> tuple[int, tuple[str, ...]]:
-        """Start one more replica. Returns its id and its warnings, once it serves."""
-        supervisor = self._add_supervisor(prefill_only=False)
-        try:
-            loaded = await supervisor.build()
-        except BaseException:
-            self._supervisors.pop(supervisor.id, None)
-            raise
-        self._supervise(supervisor)
-        return supervisor.id, loaded.warnings
+        await self._resumed.wait()
+        return await self._replicas.add()
 
     async def remove_replica(self, replica_id: int | None) -> int:
-        """Stop a replica. Its requests go on elsewhere. With no id, one that is down goes, or else the least busy."""
-        replicas, decoding = self._dispatcher.replicas, self._decoding()
-        if replica_id is None:
-            replica_id = min(
-                decoding, key=lambda each: (each.up, replicas[each.id].work if each.up else 0, -each.id)
-            ).id
-        if replica_id not in self._supervision:
-            raise ConfigError(f"There is no replica {replica_id!r} to remove. The ids are {list(self._supervision)}.")
-        if all(each.id == replica_id for each in decoding):
-            raise ConfigError("This is the last replica that decodes. Add another first, or close the engine.")
-        self._supervision.pop(replica_id).cancel()
-        self._supervisors.pop(replica_id).stop()
-        self._save()
-        return replica_id
+        await self._resumed.wait()
+        return self._replicas.remove(replica_id)
 
     async def status(self) -> Status:
-        reports = await asyncio.gather(*(each.report() for each in self._supervisors.values()))
-        loads, totals = [load for _, load in reports], copy.deepcopy(self._replica_set.retired)
-        for supervisor in self._supervisors.values():
+        await self._resumed.wait()
+        reports = await asyncio.gather(*(each.report() for each in self._replicas.supervisors.values()))
+        loads, totals = [load for _, load in reports], self._shared.retired.copy()
+        for supervisor in self._replicas.supervisors.values():
             totals.add(supervisor.totals)
         return Status(
             replicas=[info for info, _ in reports],
             running=sum(each.running for each in loads),
-            waiting=sum(each.waiting for each in loads) + len(self._dispatcher.unplaced),
+            paused=sum(each.paused for each in loads),
+            waiting=sum(each.waiting for each in loads) + self._dispatcher.num_queued,
             target_cache_usage=sum(each.target_cache_usage for each in loads) / max(1, len(loads)),
             draft_cache_usage=sum(each.draft_cache_usage for each in loads) / max(1, len(loads)),
+            swap_bytes=sum(each.swap_bytes for each in loads),
             predicted_work=self._dispatcher.work,
             replays=self._dispatcher.replays,
             totals=totals,
@@ -185,97 +157,69 @@ class Router:
     # For rayspec's own tools
 
     async def retune(self, config: Config) -> None:
-        """Change settings on the same loaded weights, for a benchmark. What was learnt of lengths is forgotten."""
+        """Change settings on the same loaded weights, for a benchmark. The router forgets what it learnt of lengths."""
         self._dispatcher.tune(config.resolved_routing(first_estimate(self._topology.target)), OnlinePredictor())
-        await asyncio.gather(*(each.call("retune", config.resolved_speculation()) for each in self._up()))
+        await asyncio.gather(*(each.call("retune", config.resolved_speculation()) for each in self._replicas.up))
 
     async def timelines(self) -> dict[int, list[Interval]]:
         """Each replica's steps since the last call. Recording starts with the first."""
-        self._replica_set.traced, timelines = True, self._replica_set.timelines
+        self._shared.traced, timelines = True, self._shared.timelines
         self._save()
-        for supervisor in self._up():
+        for supervisor in self._replicas.up:
             with contextlib.suppress(RayspecError):  # what it reported before it failed is kept
                 latest = await supervisor.call("timeline")
                 timelines[supervisor.id] += latest
         return {replica: list(timelines.pop(replica)) for replica in sorted(timelines)}
 
     async def coordinators(self) -> dict[int, Any]:
-        return {each.id: each.coordinator for each in self._up()}
+        return {each.id: each.actor.handle for each in self._replicas.up if each.actor}
 
     async def workers(self) -> tuple[list[Any], Any]:
         """The ranks and the drafter of one replica."""
-        if not self._up():
+        if not self._replicas.up:
             raise EngineError("No replica is up. Try again.")
-        return await self._up()[-1].call("workers")
+        return await self._replicas.up[-1].call("workers")
 
     async def pid(self) -> int:
         return os.getpid()
 
-    def _up(self) -> list[Supervisor]:
-        return [each for each in self._supervisors.values() if each.up]
-
-    def _decoding(self) -> list[Supervisor]:
-        return [each for each in self._supervisors.values() if not each.prefill_only and each.id in self._supervision]
-
-    def _add_supervisors(self, replicas: int) -> list[Supervisor]:
-        return [
-            self._add_supervisor(prefill_only=n < self._config.prefill_replicas)
-            for n in range(self._config.prefill_replicas + replicas)
-        ]
-
-    def _add_supervisor(self, prefill_only: bool) -> Supervisor:
-        topology = self._topology.for_prefill() if prefill_only else self._topology
-        supervisor = Supervisor(self._replica_set, next(self._ids), topology, prefill_only)
-        self._supervisors[supervisor.id] = supervisor
-        return supervisor
-
-    def _resume(self, saved: _Saved) -> None:
-        self._replica_set.blocks, self._published = saved.blocks, saved.published
-        self._replica_set.identity, self._replica_set.traced = saved.identity, saved.traced
-        if saved.published:
+    async def _resume(self, snapshot: Snapshot, published: tuple[str, bytes] | None) -> None:
+        self._published = published
+        if published:
             self._is_published.set()
-        for supervisor in self._add_supervisors(saved.replicas):
-            supervisor.error = "The router was restarted."
-        asyncio.get_event_loop().call_soon_threadsafe(self._begin)
+        await self._replicas.resume(snapshot)
+        self._begin()
+        self._resumed.set()
 
     def _begin(self) -> None:
-        for supervisor in self._supervisors.values():
-            self._supervise(supervisor)
+        self._serving = True
+        self._save()
         self._tasks.spawn(self._check_health())
 
-    def _supervise(self, supervisor: Supervisor) -> None:
-        self._supervision[supervisor.id] = self._tasks.spawn(supervisor.supervise())
-        self._save()
-
     def _save(self) -> None:
-        saved = _Saved(
-            self._replica_set.blocks,
-            len(self._decoding()),
-            self._replica_set.identity,
-            self._replica_set.traced,
-            self._published,
-        )
-        store_put(NAMESPACE, self._keys[1], pickle.dumps(saved))
+        """Keep what a restart needs in Ray's own store."""
+        if self._serving:
+            store_put(NAMESPACE, self._keys[1], pickle.dumps((self._replicas.snapshot(), self._published)))
+
+    def _hear(self, client: str, epoch: int) -> bool:
+        """Note a client's call, and return whether it belongs to the client's latest epoch."""
+        for request_id in self._output_queues.renew(client, epoch):
+            self._dispatcher.forget(request_id)
+        return self._output_queues.is_current(client, epoch)
 
     def _flush(self) -> None:
-        saved = self._replica_set.saved_kv
         for replica_id, commands in self._dispatcher.take_commands().items():
-            moving = [(each.id, each.kv_source) for each in commands.starts if each.kv_source]
-            commands.saved_kv = {attempt: saved[earlier] for attempt, earlier in moving if earlier in saved}
-            self._supervisors[replica_id].send(commands)
-        saved.clear()  # a request that finds no replica at once computes its prompt again
+            self._replicas.supervisors[replica_id].send(commands)
         self._output_queues.post(self._dispatcher.take_outputs())
 
     async def _check_health(self) -> None:
+        dispatcher, replicas = self._dispatcher, self._replicas
         while True:
             await asyncio.sleep(_HEALTH_CHECK_SECONDS)
             for request_id in self._output_queues.abandoned():
-                self._dispatcher.abort(request_id, "The client stopped asking for this request's tokens.")
-            self._dispatcher.expire(next((each.error for each in self._supervisors.values() if each.error), ""))
+                dispatcher.abort(request_id, "The client stopped asking for this request's tokens.")
+            dispatcher.expire(next((each.error for each in replicas.supervisors.values() if each.error), ""))
             self._flush()
             if self._autoscaler:
-                step = self._autoscaler.step(time.monotonic(), self._dispatcher.work, len(self._decoding()))
-                if step > 0:
-                    self._supervise(self._add_supervisor(prefill_only=False))
-                elif step < 0:
-                    await self.remove_replica(None)
+                work = max(dispatcher.work, len(dispatcher.requests))
+                replicas.scale(self._autoscaler.step(time.monotonic(), work, len(replicas.decoding)))

@@ -27,10 +27,12 @@ class RuleLoader:
         admit: Callable[[list[EngineRequest]], None],
         tasks: Tasks,
         seconds: float,
+        replica: int,
     ) -> None:
         """`workers` gives those that sample, and `admit` is called with the requests whose rules are ready."""
         self.held: dict[str, EngineRequest] = {}
         self._workers, self._admit, self._tasks, self._seconds = workers, admit, tasks, seconds
+        self._replica = replica
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._loaded: dict[str, PackedRules] = {}
 
@@ -54,7 +56,7 @@ class RuleLoader:
             if task := self._loading.pop(key, None):
                 task.cancel()
         for worker in self._workers() if known - needed else ():
-            worker.retain_rules.remote(needed)
+            worker.retain_rules.remote(needed, self._replica)
 
     async def reload(self, worker: Any) -> None:
         """Compile the rules that are in use on a worker that has replaced another."""

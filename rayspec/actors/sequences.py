@@ -69,6 +69,10 @@ class TargetActor:
     async def place(self) -> None:
         if (proposer := self._group.topology.proposer) and proposer.reads_target:
             raise ConfigError("This draft head reads the target's cache, so it is no actor of its own. Use Engine.")
+        if self._group.topology.pool:
+            raise ConfigError(
+                "ModelActors has one replica, and so no pool. Set draft.placement=dedicated, or use Engine."
+            )
         await self._group.place()
 
     async def load(self) -> Loaded:

@@ -10,9 +10,11 @@ class Load:
     """One replica's load: its requests, its use of the KV caches, and whether it drafts."""
 
     running: int = 0
+    paused: int = 0
     waiting: int = 0
     target_cache_usage: float = 0.0
     draft_cache_usage: float = 0.0
+    swap_bytes: int = 0
     draft_error: str | None = None  # why it decodes without its drafter
     drafting_off: str | None = None  # why it makes no drafts: one of `OFF_REASONS`
 
@@ -31,9 +33,11 @@ class ReplicaInfo:
 class Status:
     replicas: list[ReplicaInfo]
     running: int
+    paused: int
     waiting: int
     target_cache_usage: float
     draft_cache_usage: float
+    swap_bytes: int
     predicted_work: float
     replays: int
     totals: Totals
@@ -41,9 +45,14 @@ class Status:
 
     @property
     def state(self) -> str:
-        """The engine's health: ok, degraded (it serves with less than it should have) or recovering (requests wait)."""
-        if not any(each.role == "decode" and each.state in ("up", "degraded") for each in self.replicas):
-            return "recovering"
+        """The engine's health.
+
+        It is ok, degraded (it serves with less than it should have), idle (it has scaled to zero, or is on its way up
+        from there) or recovering (requests wait).
+        """
+        states = {each.state for each in self.replicas if each.role == "decode"}
+        if not states & {"up", "degraded"}:
+            return "recovering" if "recovering" in states else "idle"
         return "degraded" if any(each.state in ("degraded", "recovering") for each in self.replicas) else "ok"
 
     @property

@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import logging
 import time
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
-from rayspec.actors.calls import results
+from rayspec.actors.calls import actor_died, results
 from rayspec.actors.coordinator import Coordinator, Failure, PollResult
 from rayspec.actors.group import Loaded
 from rayspec.actors.identity import Identity, require_same
-from rayspec.actors.kv_transfer import SavedKV
 from rayspec.actors.output_queues import POLL_SECONDS
-from rayspec.actors.ray_internals import actor_id
-from rayspec.actors.reservations import sweep
+from rayspec.actors.reservations import LastingActor, sweep
 from rayspec.actors.status import Load, ReplicaInfo
 from rayspec.actors.tasks import back_off
 from rayspec.actors.topology import Topology
@@ -35,20 +35,20 @@ logger = logging.getLogger("rayspec")
 _RECORDED_STEPS = 100_000
 _REPORT_SECONDS = 2.0
 _POLL_INTERVAL = 0.02  # the least time between polls: faster rounds are reported together, which saves the cores
-_STARTS_A_CALL = 1000  # so that a coordinator that is given a great many still answers its polls
 _HEALTHY_SECONDS = 10  # a replica that lasted so long is rebuilt without a pause
 
 
 @dataclass(slots=True)
-class ReplicaSet:
+class Shared:
     """What a router's supervisors share."""
 
     config: Config
     vocabulary: Vocabulary
     dispatcher: Dispatcher
-    changed: Callable[[], None]  # to call after each use of the dispatcher
+    flush: Callable[[], None]  # to call after each use of the dispatcher
+    save: Callable[[], None]  # to call when a replica has come up or gone down
+    life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
     blocks: int = 0  # the same in every replica, so that any can take any request
-    saved_kv: SavedKV = field(default_factory=dict)  # on its way between replicas
     retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
     identity: Identity = field(default_factory=dict)  # that of the first replica to load, which all must have
     traced: bool = False
@@ -58,40 +58,38 @@ class ReplicaSet:
 
 
 class Supervisor:
-    def __init__(self, replica_set: ReplicaSet, replica_id: int, topology: Topology, prefill_only: bool) -> None:
+    def __init__(self, shared: Shared, replica_id: int, topology: Topology, prefill_only: bool) -> None:
         self.id = replica_id
         self.prefill_only = prefill_only
-        self.coordinator: Any = None
-        self.up = False
+        self.actor: LastingActor | None = None  # its coordinator
+        self.drafter: LastingActor | None = None  # the actor of the pool that it is to use
+        self.loaded = False
+        self.up = False  # it is loaded, and this run of the router has adopted it
         self.error: str | None = None
+        self.restarts = 0
         self.totals = Totals()  # of its present coordinator, as of the last poll
-        self._replica_set, self._topology, self._timeouts = replica_set, topology, replica_set.config.timeouts
+        self._shared, self._topology, self._timeouts = shared, topology, shared.config.timeouts
         self._load = Load()
-        self._restarts = 0
         self._commands: asyncio.Queue[Commands] = asyncio.Queue()
+        self._naming = asyncio.Lock()
 
     async def place(self) -> int:
         """Reserve the devices, and return how many KV blocks fit on them."""
-        self._create()
+        await self._create()
         return await self.call("place", seconds=2 * self._timeouts.placement + self._timeouts.job)
 
     async def load(self) -> Loaded:
-        replica_set, seconds = self._replica_set, self._timeouts.load + self._timeouts.job
-        loaded: Loaded = await self.call(
-            "load", replica_set.blocks, replica_set.identity, replica_set.traced, seconds=seconds
-        )
-        require_same(replica_set.identity, loaded.identity, f"Replica {self.id}", "the engine's other replicas")
-        replica_set.identity = loaded.identity
-        self.up, self.error, self._commands = True, None, asyncio.Queue()
-        self._replica_set.dispatcher.replica_up(
-            Replica(self.id, self._replica_set.blocks * BLOCK_SIZE, self.prefill_only)
-        )
-        self._replica_set.changed()
+        shared, seconds = self._shared, self._timeouts.load + self._timeouts.job
+        loaded: Loaded = await self.call("load", shared.blocks, shared.identity, shared.traced, seconds=seconds)
+        require_same(shared.identity, loaded.identity, f"Replica {self.id}", "the engine's other replicas")
+        shared.identity, self.loaded = loaded.identity, True
+        await self.name_drafter()
+        await self._adopt()
         return loaded
 
     async def build(self) -> Loaded:
         try:
-            self._create()
+            await self._create()
             await self.call("start", seconds=2 * self._timeouts.placement + self._timeouts.job)
             return await self.load()
         except BaseException:
@@ -102,10 +100,11 @@ class Supervisor:
         """Serve, and rebuild the replica after each failure, until cancelled."""
         pauses = back_off()
         while True:
-            if self.up:
+            if self.loaded:
                 since, failure = time.monotonic(), await self._serve()
+                logger.warning("Replica %d failed: %s", self.id, failure.cause)
                 pauses = back_off() if time.monotonic() - since > _HEALTHY_SECONDS else pauses
-                self.error, self._restarts = failure.cause, self._restarts + 1
+                self.error, self.restarts = failure.cause, self.restarts + 1
                 self.stop(failure)
             await asyncio.sleep(next(pauses))
             try:
@@ -119,44 +118,66 @@ class Supervisor:
 
     def stop(self, failure: Failure | None = None) -> None:
         """Stop the replica. Its requests go back to the dispatcher. Without a failure, none of them is to blame."""
-        self.up = False
-        self._replica_set.dispatcher.replica_lost(
-            self.id, failure.cause if failure else "", failure.running if failure else []
-        )
-        self._replica_set.retired.add(self.totals)
+        shared, actor, self.actor, self.up, self.loaded = self._shared, self.actor, None, False, False
+        shared.dispatcher.replica_lost(self.id, failure.cause if failure else "", failure.running if failure else [])
+        shared.retired.add(self.totals)
         self._load, self.totals = Load(), Totals()
-        self._replica_set.changed()
-        if coordinator := self.coordinator:
-            self.coordinator = None
-            ray.kill(coordinator)
-            sweep([actor_id(coordinator)])
+        shared.flush()
+        if actor:
+            actor.stop()
+            shared.save()
+
+    async def name_drafter(self) -> None:
+        """Tell the coordinator which actor of the pool to use. If that fails, so will its next poll."""
+        async with self._naming:
+            if self.loaded and self._topology.pool:
+                with contextlib.suppress(RayspecError):
+                    await self.call("use_drafter", self.drafter and self.drafter.handle)
 
     async def report(self) -> tuple[ReplicaInfo, Load]:
         """Return the replica's status. A coordinator that is slow to answer is reported as it last was."""
         with contextlib.suppress(RayspecError):
-            asked, load = self.coordinator, await self.call("report", seconds=_REPORT_SECONDS) if self.up else Load()
-            self._load = load if asked is self.coordinator else self._load
-        error, replica = self.error or self._load.draft_error, self._replica_set.dispatcher.replicas.get(self.id)
+            asked, load = self.actor, await self.call("report", seconds=_REPORT_SECONDS) if self.up else Load()
+            self._load = load if asked is self.actor else self._load
+        error, replica = self.error or self._load.draft_error, self._shared.dispatcher.replicas.get(self.id)
         state = ("degraded" if error else "up") if self.up else "recovering" if error else "starting"
         role, requests = "prefill" if self.prefill_only else "decode", len(replica.requests) if replica else 0
-        return ReplicaInfo(self.id, role, state, requests, self._restarts, error), self._load
+        return ReplicaInfo(self.id, role, state, requests, self.restarts, error), self._load
 
     async def call(self, method: str, *arguments: object, seconds: float | None = None) -> Any:
-        calls = [getattr(self.coordinator, method).remote(*arguments)]
-        return (await results(calls, seconds or self._timeouts.stall + POLL_SECONDS, f"running replica {self.id}"))[0]
+        doing = f"running replica {self.id}"
+        if self.actor is None:
+            raise actor_died(doing)
+        calls = [getattr(self.actor.handle, method).remote(*arguments)]
+        return (await results(calls, seconds or self._timeouts.stall + POLL_SECONDS, doing))[0]
 
-    def _create(self) -> None:
+    async def _create(self) -> None:
+        """Reserve the ranks' devices, and start the coordinator in the first one's bundle."""
         sweep()
-        replica_set = self._replica_set
-        self.coordinator = (
-            ray.remote(Coordinator)
-            .options(num_cpus=0)
-            .remote(replica_set.config, self._topology, replica_set.vocabulary)
-        )
+        shared, topology, router = self._shared, self._topology, ray.get_runtime_context().get_actor_id()
+
+        def create(options: dict[str, Any], reservation: PlacementGroup) -> Any:
+            actor = ray.remote(Coordinator).options(**options)
+            return actor.remote(shared.config, topology, shared.vocabulary, reservation, self.id, router)
+
+        bundles = [topology.rank_bundle] * topology.target.ranks
+        self.actor = await LastingActor.start(create, bundles, {"CPU": 0}, topology.strategy, self._timeouts.placement)
+
+    async def _adopt(self) -> None:
+        shared, dispatcher = self._shared, self._shared.dispatcher
+        dropped, room = await self.call("adopt", shared.life)
+        self.up, self.error, self._commands = True, None, asyncio.Queue()
+        most = shared.config.scheduler.max_running
+        dispatcher.replica_up(Replica(self.id, shared.blocks * BLOCK_SIZE, most, self.prefill_only), room, dropped)
+        shared.flush()
+        shared.save()
 
     async def _serve(self) -> Failure:
-        loops = [asyncio.create_task(self._listen()), asyncio.create_task(self._send_commands())]
+        loops: list[asyncio.Task[Failure]] = []
         try:
+            if not self.up:
+                await self._adopt()
+            loops = [asyncio.create_task(self._listen()), asyncio.create_task(self._send_commands())]
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except RayspecError as error:
@@ -166,24 +187,22 @@ class Supervisor:
                 loop.cancel()
 
     async def _listen(self) -> Failure:
+        shared = self._shared
         while True:
             began = time.monotonic()
-            result: PollResult = await self.call("poll")
+            result: PollResult = await self.call("poll", shared.life)
             self.totals = result.totals
-            self._replica_set.timelines[self.id] += result.intervals
-            self._replica_set.saved_kv |= result.saved_kv
-            self._replica_set.dispatcher.receive(self.id, decode(result.outputs))
-            self._replica_set.changed()
+            shared.timelines[self.id] += result.intervals
+            shared.dispatcher.receive(self.id, decode(result.outputs), result.room, result.saved_kv)
+            shared.flush()
             if result.failure:
                 return result.failure
             if (early := began + _POLL_INTERVAL - time.monotonic()) > 0:
                 await asyncio.sleep(early)
 
     async def _send_commands(self) -> Failure:
-        """Pass on new requests and aborts. One call at a time, since an async actor may run calls out of order."""
+        """Pass on the dispatcher's commands. One call at a time, since an async actor may run calls out of order."""
         while True:
             commands = await self._commands.get()
-            for first in range(0, len(commands.starts) or 1, _STARTS_A_CALL):
-                starts = commands.starts[first : first + _STARTS_A_CALL]
-                saved_kv = {each.id: commands.saved_kv[each.id] for each in starts if each.id in commands.saved_kv}
-                await self.call("command", [] if first else commands.stops, encode(starts), saved_kv)
+            starts = encode(commands.starts)
+            await self.call("command", self._shared.life, commands.stops, commands.give_back, starts, commands.saved_kv)

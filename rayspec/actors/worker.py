@@ -29,9 +29,10 @@ from rayspec.workers.worker import Worker
 
 if TYPE_CHECKING:
     from rayspec.sampling.sampler import Sampler
+    from rayspec.workers.host_blocks import HostBlocks
     from rayspec.workers.model_runner import ModelRunner
 
-CHANNEL_METHODS = ("step", "follow", "draft", "store")
+CHANNEL_METHODS = ("step", "follow", "draft", "store", "copy_blocks")
 _FETCH_SECONDS = 10
 
 
@@ -39,10 +40,9 @@ class WorkerActor:
     _worker: Worker
     _target: "ModelRunner"
     _reward: Reward
+    _host_blocks: "HostBlocks"
 
     def __init__(self) -> None:
-        self._paged: list[Any] = []  # every tensor here that the target's blocks index, blocks first
-        self._fetched: dict[str, list[Any]] = {}  # by request, KV from another replica
         self._samplers: list[Sampler] = []  # one for each model here
 
     def pid(self) -> int:
@@ -104,7 +104,7 @@ class WorkerActor:
         self._target = load_target(plan, kernels, blocks, vocabulary, fastest_ranks(ranks, kernels, seconds))
         self._add_model(self._target.sampler, blocks)
         self._worker.target, cache = self._target, self._target.model.cache
-        self._paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
+        self._host_blocks.paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
         if rank == 0:
             load_token_table(vocabulary)
         gc.freeze()  # see `Coordinator.load`
@@ -118,7 +118,7 @@ class WorkerActor:
         kernels, warnings = kernels_for(plan, 0)
         self._add_model(sampler := Sampler(kernels, vocabulary), blocks)
         self._worker.drafter = load_drafter(plan, sampler, blocks, vocabulary)
-        self._paged += self._worker.drafter.paged_tensors()
+        self._host_blocks.paged += self._worker.drafter.paged_tensors()
         load_token_table(vocabulary)
         gc.freeze()
         return kernels.name, warnings
@@ -156,7 +156,7 @@ class WorkerActor:
     def compiling_rules(self, key: str) -> bool:
         return any(sampler.rules.compiling(key) for sampler in self._samplers)
 
-    def retain_rules(self, needed: Collection[str]) -> None:
+    def retain_rules(self, needed: Collection[str], replica: int) -> None:
         for sampler in self._samplers:
             sampler.rules.retain(needed)
 
@@ -182,32 +182,31 @@ class WorkerActor:
 
         return read_states(self._target, self._worker.drafter if draft else None, tokens, prompt_length, taps)
 
-    # A request's KV goes from a prefill replica's worker to the same rank of a decode replica.
+    def copy_blocks(self, message: bytes) -> bytes:
+        """Run a method of `HostBlocks`. The message has its name and its arguments."""
+        method, *arguments = decode(message)
+        getattr(self._host_blocks, method)(*arguments)
+        return b""
 
-    def save_blocks(self, blocks: list[int]) -> list[Any]:
-        import torch
+    # A request's KV goes from a worker's host memory to that of the same rank in another replica.
 
-        return [tensor[blocks].cpu().contiguous().view(torch.uint8).numpy() for tensor in self._paged]
+    def send_blocks(self, request_id: str, seconds: float) -> list[Any]:
+        """Give up a request's KV. Its saving may still be on its way through the channel."""
+        return self._host_blocks.take(request_id, seconds)
 
     def fetch_blocks(self, request_id: str, reference: list[Any]) -> None:
-        """Start fetching a request's KV from another replica.
+        """Fetch a request's KV from another replica.
 
         The reference is in a list, or Ray would hold up every later call until it has the object.
         """
         saved = ray.get(reference[0], timeout=_FETCH_SECONDS)
-        self._fetched[request_id] = [array.copy() for array in saved]  # or it would hold the object store's memory
-
-    def load_blocks(self, request_id: str, first: int, blocks: list[int]) -> None:
-        """Write the fetched blocks from `first` on, and forget them."""
-        import torch
-
-        saved = self._fetched.pop(request_id, [])
-        for tensor, array in zip(self._paged, saved, strict=True) if blocks else ():
-            tensor[blocks] = torch.from_numpy(array[first : first + len(blocks)]).view(tensor.dtype).to(tensor.device)
+        self._host_blocks.put(request_id, [array.copy() for array in saved])  # or they would stay in the object store
 
     def _add_model(self, sampler: "Sampler", blocks: int) -> None:
+        from rayspec.workers.host_blocks import HostBlocks
+
         if not self._samplers:
-            self._worker = Worker(blocks, blocks * BLOCK_SIZE, self._clock)
+            self._worker, self._host_blocks = Worker(blocks, blocks * BLOCK_SIZE, self._clock), HostBlocks()
         self._samplers.append(sampler)
 
     def _clock(self) -> tuple[float, float]:

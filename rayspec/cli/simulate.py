@@ -17,6 +17,7 @@ _DEFAULT_VARIANTS = [
     "colocated: draft.placement=colocated",
     "dedicated: draft.placement=dedicated",
 ]
+_POOL_VARIANT = "pool: draft.placement=pool"  # a default too, for several replicas
 
 
 def simulate(
@@ -48,7 +49,7 @@ def simulate(
     from rayspec.files.access import require_replaceable
     from rayspec.tools.figures import require_plot_path
     from rayspec.tools.simulation import hardware, report
-    from rayspec.tools.simulation.experiment import Load, run_experiment
+    from rayspec.tools.simulation.experiment import Load, run_experiment, sizes_of
     from rayspec.tools.simulation.profile import read_profile
     from rayspec.tools.simulation.traffic import read_traffic
     from rayspec.tools.variants import engine_variants
@@ -68,20 +69,20 @@ def simulate(
         else partial(hardware.estimated, str(gpu), acceptance or 0.75)
     )
     rows, timelines = [], dict[str, Any]()
-    for variant in engine_variants(
-        variants or _DEFAULT_VARIANTS, options.settings_from(config, target, draft, overrides)
-    ):
-        machine = hardware_for(variant.config)
-        for count in options.counts("--replicas", replicas) if replicas else [variant.config.replicas]:
-            print(f"Simulating {variant.name} x {count}", file=sys.stderr)
-            settings = variant.config.model_copy(update={"replicas": count})
-            outcomes = [
-                run_experiment(settings, machine, load, seed, bool(trace) and not seed) for seed in range(seeds)
-            ]
-            rows.append(report.row_of(variant.name, machine.profile.ranks, outcomes))
+    settings = options.settings_from(config, target, draft, overrides)
+    counts = options.counts("--replicas", replicas) if replicas else None
+    chosen = engine_variants(variants or _DEFAULT_VARIANTS, settings)
+    if not variants and max(counts or [chosen[0].config.replicas]) > 1 and chosen[-1].config.has_draft_model:
+        chosen += engine_variants([_POOL_VARIANT], settings)
+    for variant in chosen:
+        for name, sized in sizes_of(variant, counts):
+            print(f"Simulating {name} x {sized.replicas}", file=sys.stderr)
+            machine = hardware_for(sized)
+            outcomes = [run_experiment(sized, machine, load, seed, bool(trace) and not seed) for seed in range(seeds)]
+            rows.append(report.row_of(name, machine.profile.ranks, outcomes))
             timelines |= {
-                f"{variant.name} x {count}, replica {s.replica.id}": s.executor.timeline or []
-                for s in outcomes[0].sites
+                f"{name} x {sized.replicas}, replica {site.replica.id}": site.executor.timeline or []
+                for site in outcomes[0].sites
             }
     report.print_table(rows, machine.profile.source, report.Goal(first_token, per_token))
     if output:

@@ -21,7 +21,7 @@ from rayspec.errors import ConfigError
 from rayspec.protocol import MAX_TREE_SIZE, Guidance, PassCost, ProposerSpec
 from rayspec.reward.function import RewardFunction
 from rayspec.router.autoscaling import Autoscaler
-from rayspec.router.dispatcher import Routing
+from rayspec.router.placement import Routing
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.control.policies.policy import Speculation
 from rayspec.speculation.proposers import LOOKUPS
@@ -30,7 +30,8 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _PROMPT_CHUNK = {"cpu": 256, "cuda": 2048}
-_TYPICAL_CONTEXT = 500
+_HEAD_START = 128  # tokens
+TYPICAL_CONTEXT = 500
 
 Model = str | os.PathLike[str] | Mapping[str, Any]  # a name, a folder or a whole section
 Auto = Literal["auto"]
@@ -42,6 +43,7 @@ class TargetConfig(Strict):
     revision: Name | None = None
     tensor_parallel: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    accelerator_type: Name | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     activations: Literal["float32", "bfloat16"] = "float32"
     matmul: Literal["exact", "cublas"] = "exact"
@@ -53,9 +55,24 @@ class TargetConfig(Strict):
 class DraftConfig(Strict):
     model: Name | None = None
     revision: Name | None = None
-    placement: Literal["auto", "dedicated", "colocated"] = "auto"
+    placement: Literal["auto", "dedicated", "colocated", "pool"] = "auto"
+    replicas: PositiveInt | None = None  # in the pool
+    accelerator_type: Name | None = None
     quantize: Literal["auto", "none", "int8"] = "auto"
     threads: PositiveInt | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _placement_suits(self) -> Self:
+        if self.replicas and self.placement not in ("auto", "pool"):
+            raise ValueError("replicas is the size of a pool. Set draft.placement=pool, or remove it.")
+        if self.accelerator_type and self.placement == "colocated":
+            raise ValueError("a colocated drafter uses the target's GPU. Remove accelerator_type, or the placement.")
+        return self
+
+    @property
+    def pooled(self) -> bool:
+        """Whether these settings ask for a pool."""
+        return self.placement == "pool" or self.replicas is not None
 
 
 class SpeculationConfig(Strict):
@@ -90,6 +107,7 @@ class SchedulerConfig(Strict):
     max_running: PositiveInt = 64
     prompt_chunk: PositiveInt | Auto = "auto"
     prefix_cache: bool = True
+    swap_space: NonNegativeFloat | Auto = "auto"  # GiB for each rank
 
 
 class TimeoutsConfig(Strict):
@@ -107,10 +125,12 @@ class RoutingConfig(Strict):
     predictor: Name | None = None
     ageing: PositiveFloat = 2.0  # a request's predicted length is lowered by this for each second that it waits
     max_replays: NonNegativeInt = 3
+    head_start: Annotated[int, Field(ge=0, lt=2**31)] | Auto = "auto"  # tokens
+    max_pause: PositiveFloat = 10  # seconds
 
 
 class AutoscalingConfig(Strict):
-    min_replicas: PositiveInt = 1
+    min_replicas: NonNegativeInt = 1
     max_replicas: PositiveInt
     work_per_replica: PositiveFloat = 10_000  # predicted tokens outstanding
     up_seconds: NonNegativeFloat = 5
@@ -200,6 +220,8 @@ class Config(Strict):
             "speculation.overlap": self.speculation.overlaps,
             "prefill_replicas": self.prefill_replicas,
             "routing.predictor": self.routing.predictor,
+            "routing.head_start": self.routing.head_start not in ("auto", 0),
+            "A draft pool": self.draft.pooled,
         }
         for key in (key for key, present in obstacles.items() if present and self.reward.on):
             raise ValueError(f"{key} does not work with reward-guided decoding. Remove it, or the reward.")
@@ -212,9 +234,43 @@ class Config(Strict):
             raise ValueError(f"replicas is {self.replicas}: set it from autoscaling.min_replicas to max_replicas.")
         return self
 
+    @model_validator(mode="after")
+    def _pool_is_used(self) -> Self:
+        draft = self.draft
+        if (draft.pooled or draft.accelerator_type) and not self.has_draft_model:
+            key = "accelerator_type" if draft.accelerator_type else "replicas" if draft.replicas else "placement"
+            raise ValueError(f"draft.{key} is for a draft model, and draft.model is {self.draft_model}. Remove it.")
+        if (draft.replicas or 1) > self.most_decoders:
+            raise ValueError(
+                f"draft.replicas is {draft.replicas}, and each replica uses one draft actor. "
+                f"Lower it to {self.most_decoders}, or add replicas."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _accelerators_are_used(self) -> Self:
+        if self.target.device == "cpu" and (self.target.accelerator_type or self.draft.accelerator_type):
+            raise ValueError("accelerator_type names a kind of GPU, and target.device is cpu. Remove one of them.")
+        return self
+
+    @property
+    def device(self) -> str:
+        """The device that the settings ask for, which may be auto."""
+        return "cuda" if self.target.accelerator_type or self.draft.accelerator_type else self.target.device
+
+    @property
+    def most_decoders(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.replicas
+
     @property
     def most_replicas(self) -> int:
-        return self.prefill_replicas + (self.autoscaling.max_replicas if self.autoscaling else self.replicas)
+        return self.prefill_replicas + self.most_decoders
+
+    @property
+    def head_start(self) -> int:
+        if self.routing.head_start != "auto":
+            return self.routing.head_start
+        return _HEAD_START if self.routing.policy == "predicted" and not self.reward.on else 0
 
     def autoscaler(self) -> Autoscaler | None:
         return Autoscaler(**self.autoscaling.model_dump()) if self.autoscaling else None
@@ -253,17 +309,21 @@ class Config(Strict):
             predictor,
             self.routing.ageing,
             tries_trees=device == "cpu",
+            max_pause=self.routing.max_pause,
         )
 
     def resolved_routing(self, target: PassCost) -> Routing:
         batch = self.scheduler.max_running
-        prompt_weight = target.row * batch / target.seconds(batch, batch * _TYPICAL_CONTEXT)
+        prompt_weight = target.row * batch / target.seconds(batch, batch * TYPICAL_CONTEXT)
         return Routing(
             self.routing.policy,
             prompt_weight,
             self.routing.max_replays,
             self.timeouts.recovery,
             self.scheduler.prefix_cache,
+            self.routing.ageing,
+            self.head_start,
+            self.routing.max_pause,
         )
 
     def resolved_speculation(self) -> Speculation:

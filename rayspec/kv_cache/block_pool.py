@@ -68,6 +68,9 @@ class BlockPool:
     def num_held(self, blocks: list[int]) -> int:
         return int(np.count_nonzero(self._holders[blocks]))
 
+    def num_unshared(self, blocks: Array) -> int:
+        return int(np.count_nonzero(self._holders[blocks] == 1))
+
     def publish(self, blocks: list[int], hashes: list[bytes]) -> None:
         """Enter full blocks in the prefix cache."""
         for block, digest in zip(blocks, hashes, strict=True):

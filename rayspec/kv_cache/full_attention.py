@@ -28,6 +28,9 @@ class FullAttentionCache(CacheGroup):
     def blocks_to_start(self, hashes: list[bytes], length: int) -> int:
         return blocks_for(length) - self._pool.num_held(self._pool.find(hashes))
 
+    def num_unshared(self, row: int, length: int) -> int:
+        return self._pool.num_unshared(self.block_tables.data[row, : min(self.num_blocks[row], blocks_for(length))])
+
     def allocate(self, rows: Array, lengths: Array) -> None:
         counts = np.maximum(self.blocks_needed(rows, lengths), 0)
         total = int(counts.sum())

@@ -37,6 +37,10 @@ class CacheGroup(ABC):
         """The free blocks that a new row would take, after sharing the longest cached prefix of `hashes`."""
 
     @abstractmethod
+    def num_unshared(self, row: int, length: int) -> int:
+        """Of the blocks of a row's first `length` tokens, those that no other row holds."""
+
+    @abstractmethod
     def allocate(self, rows: Array, lengths: Array) -> None:
         """Grow the rows towards these lengths, in order, for as long as there are free blocks."""
 

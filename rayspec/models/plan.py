@@ -42,6 +42,7 @@ class ModelPlan:
     cublas: bool = False
     activations: str = "float32"  # on the CPU, as they multiply bfloat16 weights
     length_head: str | None = None  # the file of a length head that reads this model's state
+    learns_lengths: bool = False  # a probe learns from this model's state, since there is no length head
     drafter: Drafter | None = None  # in a draft model's own plan, and in the plan of a target that it reads
 
     @property

@@ -1,5 +1,6 @@
 """A pass's cost, estimated from a model's shape and a device's data sheet."""
 
+import math
 from dataclasses import dataclass
 
 from rayspec.models.plan import ModelPlan
@@ -10,6 +11,8 @@ _BANDWIDTH_SHARE = 0.8
 _ARITHMETIC_SHARE = 0.6
 _LAYER_SECONDS = 25e-6  # the launches of one layer, in a CUDA graph
 _COLLECTIVE_SECONDS = 20e-6
+_COPY_SECONDS, _COPY_BANDWIDTH = 0.5e-3, 10e9  # between one rank's cache and pageable host memory
+_NETWORK_SECONDS, _NETWORK_BANDWIDTH = 5e-3, 2e9  # for each rank, through Ray's object store
 
 
 @dataclass(slots=True, frozen=True)
@@ -45,7 +48,23 @@ def estimate(plan: ModelPlan, device: Device) -> PassCost:
     )
 
 
-def first_estimate(plan: ModelPlan) -> PassCost:
-    """Estimate the cost on a device that has not been timed yet."""
+def copy_seconds(size: float) -> float:
+    """Estimate the time for a rank to move this many bytes of KV to or from host memory."""
+    return _COPY_SECONDS + size / _COPY_BANDWIDTH
+
+
+def network_seconds(size: float) -> float:
+    """Estimate the time for a rank to move this many bytes from its host's memory to another's."""
+    return _NETWORK_SECONDS + size / _NETWORK_BANDWIDTH
+
+
+def least_swap(cost: PassCost, token_bytes: float) -> float:
+    """The fewest tokens that are quicker to swap out and in than to compute again. `token_bytes` is one rank's."""
+    saved = cost.row * (1 - cost.head_share) - 2 * token_bytes / _COPY_BANDWIDTH
+    return 2 * _COPY_SECONDS / saved if saved > 0 else math.inf
+
+
+def first_estimate(plan: ModelPlan, gpu: str | None = None) -> PassCost:
+    """Estimate the cost on a device that has not been timed yet. A GPU without a data sheet is taken for an A100."""
     cores = Device(min(150e9, 30e9 * plan.threads**0.7), 250e9 * plan.threads, 0, 2e9)
-    return estimate(plan, DATA_SHEETS["A100"] if plan.device == "cuda" else cores)
+    return estimate(plan, DATA_SHEETS.get(gpu or "", DATA_SHEETS["A100"]) if plan.device == "cuda" else cores)

@@ -70,6 +70,9 @@ class EngineRequest:
     cache_salt: str = ""
     output: list[int] = field(default_factory=list)  # already generated and delivered, if the request has moved
     predicted: float | None = None  # tokens still to come; without it, the queue is first come, first served
+    head_start: int = 0  # its first tokens, for which other requests may be paused
+    age: float = 0.0  # the seconds since it reached the router
+    silence: float = 0.0  # those since the last of `output`
     prefill_only: bool = False  # stop after the first tokens, and save the KV for another replica
     kv_source: str | None = None  # the id under which another replica saved its KV
     guidance: Guidance | None = None
@@ -167,7 +170,7 @@ class EngineOutput:
     text: str = ""  # filled in by the front end
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
-    finish_reason: str | None = None  # stop, length, abort or error; from a replica, also transfer
+    finish_reason: str | None = None  # stop, length, abort or error; from a replica, also transfer or returned
     error: str | None = None
     bad_request: bool = False  # the error is the request's own fault, and would happen again
     stats: Stats | None = None

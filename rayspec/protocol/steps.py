@@ -87,6 +87,7 @@ class DraftReport:
     remaining: Array | None  # a length head's predictions, or NaN
     cache_usage: float
     timing: Timing
+    share: float = 1.0  # of that time, if other replicas' requests were in the same passes
 
 
 @dataclass(slots=True)

@@ -22,7 +22,10 @@ class Autoscaler:
         The need must have lasted `up_seconds` or `down_seconds`. `replicas` counts those that are still starting.
         """
         wanted = min(self.max_replicas, max(self.min_replicas, math.ceil(work / self.work_per_replica)))
-        spare = replicas > self.max_replicas or work < _SLACK * self.work_per_replica * (replicas - 1)
+        if wanted and not replicas:  # requests are waiting, and nothing serves them
+            self._direction = 0
+            return 1
+        spare = replicas > self.max_replicas or not work or work < _SLACK * self.work_per_replica * (replicas - 1)
         direction = 1 if wanted > replicas else -1 if wanted < replicas and spare else 0
         if direction != self._direction:
             self._direction, self._since = direction, now

@@ -1,4 +1,4 @@
-"""Places requests on replicas, and places them again when one goes.
+"""Follows each request from replica to replica, and keeps its tokens.
 
 A request's tokens depend only on its prompt, settings and seed. So to move it is to start it elsewhere with the
 tokens that the client already has.
@@ -6,15 +6,20 @@ tokens that the client already has.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rayspec.protocol import EngineOutput, EngineRequest, Stats
-from rayspec.router.policies import ROUTING_POLICIES
+from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
+from rayspec.scheduler.room import Need, Room
 
 _PROGRESS_TOKENS = 16  # new tokens after which a request's crash count is reset
+_SUMMED_STATS = (
+    *("rounds", "drafted_tokens", "accepted_tokens", "preemptions", "ahead_rounds", "ahead_hits"),
+    *("draft_seconds", "target_seconds"),
+)
 
 
 class Predictor(Protocol):
@@ -25,22 +30,14 @@ class Predictor(Protocol):
         """Learn from a finished request. If `cut`, its answer was truncated and would have been longer."""
 
 
-@dataclass(slots=True, frozen=True)
-class Routing:
-    policy: str = "predicted"
-    prompt_weight: float = 0.25  # a prompt token's cost, in output tokens
-    max_replays: int = 3
-    recovery_seconds: float = 600  # how long a request waits for a replica
-    prefix_cache: bool = True
-
-
 @dataclass(slots=True)
 class Commands:
-    """The requests that one replica is to stop and to start. The stops come first."""
+    """The requests that one replica is to stop, to give back if they still wait, and to start, in that order."""
 
     stops: list[str] = field(default_factory=list)
+    give_back: list[str] = field(default_factory=list)
     starts: list[EngineRequest] = field(default_factory=list)
-    saved_kv: dict[str, list[Any]] = field(default_factory=dict)  # by request in `starts`: where its KV is
+    saved_kv: dict[str, Any] = field(default_factory=dict)  # by request in `starts`: where its KV is
 
 
 class Dispatcher:
@@ -52,40 +49,59 @@ class Dispatcher:
     def __init__(self, routing: Routing, predictor: Predictor, clock: Callable[[], float]) -> None:
         self.requests: dict[str, Routed] = {}
         self.replicas: dict[int, Replica] = {}  # those that are up
-        self.unplaced: dict[str, Routed] = {}
         self.replays = 0
+        self._homes: dict[str, int] = {}  # for requests that are expected back, the replicas that had them
+        self._placement = Placement(self.replicas)
+        self._suspects: dict[str, Routed] = {}  # those that wait to run in isolation
         self._clock = clock
         self._attempts = itertools.count()
         self._commands: dict[int, Commands] = {}
         self._outputs: list[EngineOutput] = []
+        self._reported: list[Replica] = []  # since the last commands
+        self._served = clock()  # when a replica that decodes was last known to be up
         self._last_added: tuple[EngineRequest | None, list[int]] = None, []
         self.tune(routing, predictor)
 
     def tune(self, routing: Routing, predictor: Predictor) -> None:
         self._routing, self._predictor = routing, predictor
-        self._choose = ROUTING_POLICIES[routing.policy](routing.prompt_weight)
+        self._placement.tune(routing)
 
     @property
     def work(self) -> float:
         """The predicted work that is outstanding in the whole engine, in output tokens."""
-        return sum(each.work for each in self.replicas.values()) + sum(e.remaining for e in self.unplaced.values())
+        queued = self._placement.begun.work + self._placement.new.work
+        queued += sum(each.remaining for each in self._suspects.values())
+        return sum(each.work for each in self.replicas.values()) + queued
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._placement.begun) + len(self._placement.new) + len(self._suspects)
 
     def add(self, source: EngineRequest) -> None:
         last, prefixes = self._last_added  # the choices of a request come in a row, and share their prompt
         if not (last and last.prompt is source.prompt and last.cache_salt == source.cache_salt):
             prefixes = prefixes_of(source) if self._routing.prefix_cache else []
-        self._last_added = source, prefixes
-        request = Routed(source, prefixes, self._predictor.predict(source), unplaced_since=self._clock())
-        self.requests[source.id] = self.unplaced[source.id] = request
+        self._last_added, now = (source, prefixes), self._clock()
+        predicted, head_start = self._predictor.predict(source), self._routing.head_start
+        request = self.requests[source.id] = Routed(source, prefixes, predicted, now - source.age, now, head_start)
+        request.home = self._homes.pop(source.id, None)
+        self._queue(request)
 
     def abort(self, request_id: str, error: str | None = None) -> None:
         if request := self.requests.get(request_id):
-            self._recall(request)
             stats = Stats(prompt_tokens=len(request.source.prompt), generated_tokens=len(request.source.output))
             _complete_stats(stats, request)
-            self._end(
-                request, EngineOutput(request_id, finish_reason="error" if error else "abort", error=error, stats=stats)
+            self.forget(request_id)
+            self._outputs.append(
+                EngineOutput(request_id, finish_reason="error" if error else "abort", error=error, stats=stats)
             )
+
+    def forget(self, request_id: str) -> None:
+        """Stop a request, with no last output."""
+        request = self.requests.pop(request_id)
+        self._recall(request)
+        self._placement.discard(request)
+        self._suspects.pop(request_id, None)
 
     def end_at(self, request_id: str, length: int) -> None:
         """Stop a request whose answer turned out to end after `length` tokens."""
@@ -94,23 +110,38 @@ class Dispatcher:
             self._predictor.observe(request.source, cut=False)
             self.abort(request_id)
 
-    def receive(self, replica_id: int, outputs: list[EngineOutput]) -> None:
-        replica = self.replicas.get(replica_id)
-        for output in outputs:
-            if replica and (request := replica.requests.get(output.request_id)):
-                self._take(replica, request, output)
+    def receive(
+        self, replica_id: int, outputs: list[EngineOutput], room: Room | None, saved_kv: Mapping[str, Any] | None = None
+    ) -> None:
+        """Take a replica's report. `saved_kv` says where the KV of the requests that it passes on is."""
+        if replica := self.replicas.get(replica_id):
+            now = self._clock()
+            for output in outputs:
+                if request := replica.requests.get(output.request_id):
+                    self._take(replica, request, output, now, saved_kv)
+            if room:
+                replica.note_report(room)
+                self._placement.note_change(replica)
+                self._reported.append(replica)
 
-    def replica_up(self, replica: Replica) -> None:
+    def replica_up(self, replica: Replica, room: Room, dropped: Collection[str] = ()) -> None:
+        """Add a replica. `dropped` are the attempts that it ran for an earlier router, whose KV it may still have."""
         self.replicas[replica.id] = replica
+        self._homes.update((attempt.rpartition("/")[0], replica.id) for attempt in dropped)
+        self.receive(replica.id, [], room)
 
     def replica_lost(self, replica_id: int, cause: str, running: Collection[str] | None = None) -> None:
         """Move a replica's requests elsewhere, and count a crash for those that were in the failed step.
 
-        `running` holds that step's attempts, or is None if they are unknown. To drain a replica, give an empty one.
+        `running` holds that step's attempts. If they are unknown it is None, and all are blamed but those that
+        were waiting. To drain a replica, give an empty one.
         """
         replica = self.replicas.pop(replica_id, None)
-        for request in list(replica.requests.values()) if replica else []:
-            if running is None or request.attempt in running:
+        if replica is None:
+            return
+        self._served = self._served if replica.prefill_only else self._clock()
+        for request in list(replica.requests.values()):
+            if request.attempt not in replica.waiting if running is None else request.attempt in running:
                 request.crash_count, request.crashed_at = request.crash_count + 1, len(request.source.output)
             self._move(request)
             if request.crash_count > self._routing.max_replays:
@@ -119,102 +150,117 @@ class Dispatcher:
         self._commands.pop(replica_id, None)
 
     def expire(self, cause: str) -> None:
-        """End the requests that have waited too long for a replica."""
-        seconds = self._routing.recovery_seconds
-        if any(not each.prefill_only for each in self.replicas.values()):
+        """End the requests that have waited too long with no replica up."""
+        seconds, now = self._routing.recovery_seconds, self._clock()
+        if now - self._served <= seconds or any(not each.prefill_only for each in self.replicas.values()):
             return
-        for request in [each for each in self.unplaced.values() if self._clock() - each.unplaced_since > seconds]:
+        for request in [each for each in self.requests.values() if now - each.since > seconds]:
             self.abort(request.source.id, f"No replica could take this request for {seconds:g} s. {cause}")
 
     def take_commands(self) -> dict[int, Commands]:
-        if self.unplaced:
-            self._place()
-        commands, self._commands = self._commands, {}
+        now = self._clock()
+        if self._suspects:
+            self._isolate(now)
+        for request, replica, need in self._placement.place(now):
+            self._start(request, replica, need, now)
+        for donor in self._reported:
+            if donor.id in self.replicas and (leaving := self._placement.rebalance(donor, now)):
+                donor.leaving = {each.attempt: each for each in leaving}
+                self._commands_for(donor).give_back += donor.leaving
+        commands, self._commands, self._reported = self._commands, {}, []
+        for replica_id in commands:
+            self.replicas[replica_id].commands += 1
         return commands
 
     def take_outputs(self) -> list[EngineOutput]:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _place(self) -> None:
-        """Start the requests that have no replica.
-
-        One that was in two crashes in a row runs in isolation, so that the next crash shows whether it is the cause.
-        """
-        open_replicas = self.replicas.values()
-        decoding = [each for each in open_replicas if not each.prefill_only]
-        suspect = next((each for each in self.unplaced.values() if each.suspect), None)
-        if suspect and decoding and not any(each.isolated for each in decoding):
+    def _isolate(self, now: float) -> None:
+        """Run a request that was in two crashes in a row by itself, so that the next shows whether it is the cause."""
+        decoding = [each for each in self.replicas.values() if not each.prefill_only]
+        if decoding and not any(each.isolated for each in decoding):
             chosen = min(decoding, key=lambda each: len(each.requests))
             for request in list(chosen.requests.values()):
                 self._move(request)
-            self._start(suspect, chosen)
-        decoding = [each for each in decoding if not each.isolated]
-        prefilling = [each for each in open_replicas if each.prefill_only]
-        for request in [each for each in self.unplaced.values() if not each.suspect] if decoding else []:
-            fresh = prefilling and not request.source.output
-            self._start(request, self._choose(request, prefilling if fresh else decoding))
+            suspect = self._suspects.pop(next(iter(self._suspects)))
+            self._start(suspect, chosen, suspect.need(suspect.length), now)
 
-    def _start(self, request: Routed, replica: Replica) -> None:
-        source = request.source
-        del self.unplaced[source.id]
+    def _start(self, request: Routed, replica: Replica, need: Need, now: float) -> None:
+        source, commands = request.source, self._commands_for(replica)
+        self._placement.discard(request)
         request.replica, request.attempt = replica, f"{source.id}/{next(self._attempts)}"
-        request.prompt_work = 0 if source.kv_source else self._routing.prompt_weight * replica.uncached(request)
-        replica.requests[request.attempt] = request
-        replica.remember(request)
-        replica.reweigh(request)
+        request.since, request.home = now, None
+        request.prompt_work = self._routing.prompt_weight * need.prefill_tokens
+        replica.add(request, need)
         attempt = dataclasses.replace(source, id=request.attempt, output=list(source.output))
-        attempt.prefill_only = replica.prefill_only
+        attempt.prefill_only, attempt.head_start = replica.prefill_only, request.head_start
         attempt.predicted = request.remaining if self._routing.policy == "predicted" else None
-        source.kv_source = None
-        self._commands.setdefault(replica.id, Commands()).starts.append(attempt)
+        attempt.age, attempt.silence = now - request.arrived, now - request.last_token
+        commands.starts.append(attempt)
+        if request.saved_kv is not None:
+            commands.saved_kv[attempt.id] = request.saved_kv
+        source.kv_source = request.saved_kv = None
 
-    def _take(self, replica: Replica, request: Routed, output: EngineOutput) -> None:
-        source = request.source
-        source.output += output.token_ids
-        output.request_id, request.prompt_work = source.id, 0.0
-        if output.drafter_tokens is not None:
+    def _take(
+        self, replica: Replica, request: Routed, output: EngineOutput, now: float, saved_kv: Mapping[str, Any] | None
+    ) -> None:
+        source, reason = request.source, output.finish_reason
+        output.request_id = source.id
+        if output.token_ids:
+            source.output += output.token_ids
+            request.last_token, request.prompt_work = now, 0.0
+        if output.drafter_tokens is not None and (output.token_ids or reason != "returned"):
             request.steps, request.drafter_tokens = request.steps + 1, request.drafter_tokens + output.drafter_tokens
         if output.remaining is not None:
             request.predicted = len(source.output) + output.remaining
-        if len(source.output) >= request.crashed_at + _PROGRESS_TOKENS:
+        if request.crash_count and len(source.output) >= request.crashed_at + _PROGRESS_TOKENS:
             request.crash_count = 0
         replica.reweigh(request)
-        if output.finish_reason:
-            self._recall(request, running=False)
         if output.stats:
             _complete_stats(output.stats, request)
-        if output.finish_reason == "transfer":
-            request.prefill_stats, source.kv_source, output.finish_reason = output.stats, request.attempt, None
-        if output.finish_reason in ("stop", "length"):
-            self._predictor.observe(source, cut=output.finish_reason == "length")
-        if output.finish_reason:
-            self._end(request, output)
-        elif output.token_ids:
+        if reason:
+            self._recall(request, running=False)
+        if reason in ("transfer", "returned"):
+            if reason == "transfer":
+                source.kv_source, request.saved_kv = request.attempt, (saved_kv or {}).get(request.attempt)
+            request.earlier, output.finish_reason = output.stats if source.output else None, None
+            self._queue(request)
+        elif reason:
+            del self.requests[source.id]
+            if reason in ("stop", "length"):
+                self._predictor.observe(source, cut=reason == "length")
+        if output.finish_reason or output.token_ids:
             self._outputs.append(output)
+
+    def _queue(self, request: Routed) -> None:
+        request.since = self._clock()
+        if request.suspect:
+            self._suspects[request.source.id] = request
+        else:
+            self._placement.add(request)
 
     def _move(self, request: Routed) -> None:
         self._recall(request)
+        self._queue(request)
         request.replays += 1
         self.replays += 1
 
     def _recall(self, request: Routed, running: bool = True) -> None:
         if replica := request.replica:
-            del replica.requests[request.attempt]
-            replica.work = replica.work - request.work if replica.requests else 0.0
-            request.replica, request.work, request.unplaced_since = None, 0.0, self._clock()
-            self.unplaced[request.source.id] = request
+            replica.remove(request)
+            request.replica = None
             if running:
-                self._commands.setdefault(replica.id, Commands()).stops.append(request.attempt)
+                self._commands_for(replica).stops.append(request.attempt)
 
-    def _end(self, request: Routed, output: EngineOutput) -> None:
-        del self.requests[request.source.id], self.unplaced[request.source.id]
-        self._outputs.append(output)
+    def _commands_for(self, replica: Replica) -> Commands:
+        return self._commands.setdefault(replica.id, Commands())
 
 
 def _complete_stats(stats: Stats, request: Routed) -> None:
     """Add what only the router knows to a replica's stats."""
     stats.replays, stats.steps, stats.drafter_tokens = request.replays, request.steps, request.drafter_tokens
-    if before := request.prefill_stats:
+    if before := request.earlier:
         stats.cached_tokens, stats.queue_seconds = before.cached_tokens, before.queue_seconds
-        stats.target_seconds += before.target_seconds
+        for name in _SUMMED_STATS:
+            setattr(stats, name, getattr(stats, name) + getattr(before, name))

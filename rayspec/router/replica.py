@@ -1,12 +1,14 @@
 """What the router knows of each replica and of each request."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from rayspec.protocol import EngineRequest, Stats
+from rayspec.scheduler.room import Need, Room
+from rayspec.scheduler.turns import OVERRUN
 
 _PREFIX_STEP = 64  # tokens
-_OVERRUN = 0.25  # an answer that has passed its prediction is taken to go on for this share of its length
 
 
 @dataclass(slots=True, eq=False)
@@ -14,53 +16,104 @@ class Routed:
     source: EngineRequest  # its `output` holds every token that the client has been sent
     prefixes: list[int]
     predicted: float  # the answer's whole length
+    arrived: float
+    last_token: float  # when it got its last, or arrived
+    head_start: int
     replica: "Replica | None" = None
     attempt: str = ""  # its id on that replica; outputs under an earlier one are stale
+    since: float = 0.0  # when it came to that replica, or to the queue
+    home: int | None = None  # the replica that it is to go to, if that has room
+    passed: int = 0  # times that it let others go first, to wait for a replica with its prefix
+    saved_kv: Any = None  # where its KV is, while that is between replicas
     prompt_work: float = 0.0  # in output tokens; zero once the prefill is done
-    work: float = 0.0  # its part of the replica's work
-    unplaced_since: float = 0.0
+    work: float = 0.0  # its part of the replica's work, or of the queue's
     crash_count: int = 0  # crashes that it was part of since it last made headway
     crashed_at: int = 0  # the length of its output at the last of them
     replays: int = 0
     steps: int = 0  # of a guided answer, over all its attempts
     drafter_tokens: int = 0
-    prefill_stats: Stats | None = None  # what the prefill replica reported
+    earlier: Stats | None = None  # what the replicas that passed it on reported
 
     @property
     def suspect(self) -> bool:
         return self.crash_count >= 2
 
     @property
+    def length(self) -> int:
+        return len(self.source.prompt) + len(self.source.output)
+
+    @property
     def remaining(self) -> float:
         done = len(self.source.output)
-        return min(self.source.max_tokens - done, max(self.predicted - done, _OVERRUN * done, 1))
+        return min(self.source.max_tokens - done, max(self.predicted - done, OVERRUN * done, 1))
+
+    def need(self, uncached: int, overdue: bool = False) -> Need:
+        """What it needs of a replica that lacks the KV of this many of its tokens."""
+        past = len(self.source.output) >= self.head_start
+        standing = (self.source.priority, past) if self.head_start else None
+        return Need(uncached + 1, 0 if self.source.kv_source else uncached, standing, overdue)
 
 
 @dataclass(slots=True, eq=False)
 class Replica:
     id: int
     cache_tokens: int
+    max_running: int
     prefill_only: bool = False
+    room: Room = field(default_factory=Room)  # as last reported, less what has been sent since
     work: float = 0.0  # predicted, in output tokens
     requests: dict[str, Routed] = field(default_factory=dict)  # by attempt
+    waiting: dict[str, Routed] = field(default_factory=dict)  # those that are paused or have not started
+    leaving: dict[str, Routed] = field(default_factory=dict)  # those that it has been asked to give back
+    commands: int = 0  # that it has been sent
+    _unreported: deque[tuple[int, Need]] = field(default_factory=deque)  # each with the number of its command
     _prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # what its cache probably holds
 
     @property
     def isolated(self) -> bool:
         return len(self.requests) == 1 and next(iter(self.requests.values())).suspect
 
-    def uncached(self, request: Routed) -> int:
-        cached = next(
-            (n for n, each in enumerate(request.prefixes) if each not in self._prefixes), len(request.prefixes)
-        )
-        return len(request.source.prompt) + len(request.source.output) - cached * _PREFIX_STEP
+    @property
+    def up_to_date(self) -> bool:
+        """Whether its last report covers all that it has been sent."""
+        return self.room.commands == self.commands and not self._unreported
 
-    def remember(self, request: Routed) -> None:
+    def note_report(self, room: Room) -> None:
+        while self._unreported and self._unreported[0][0] <= room.commands:
+            self._unreported.popleft()
+        for _, need in self._unreported:
+            room.take(need)
+        self.room = room
+        if self.leaving and room.commands == self.commands:
+            self.leaving = {}
+        for attempt in room.resumed:
+            self.waiting.pop(attempt, None)
+        self.waiting.update((each, self.requests[each]) for each in room.halted if each in self.requests)
+
+    def add(self, request: Routed, need: Need) -> None:
+        """Note a request that goes out with the next command."""
+        self.requests[request.attempt] = request
+        self._unreported.append((self.commands + 1, need))
+        self.room.take(need)
         for prefix in reversed(request.prefixes):
             self._prefixes[prefix] = None
             self._prefixes.move_to_end(prefix)
         while len(self._prefixes) > self.cache_tokens // _PREFIX_STEP:
             self._prefixes.popitem(last=False)
+        self.reweigh(request)
+
+    def remove(self, request: Routed) -> None:
+        del self.requests[request.attempt]
+        self.waiting.pop(request.attempt, None)
+        self.work, request.work = self.work - request.work if self.requests else 0.0, 0.0
+
+    def uncached(self, request: Routed) -> int:
+        cached = 0
+        for prefix in request.prefixes:
+            if prefix not in self._prefixes:
+                break
+            cached += _PREFIX_STEP
+        return request.length - cached
 
     def reweigh(self, request: Routed) -> None:
         work = request.prompt_work + (0 if self.prefill_only else request.remaining)

@@ -1,6 +1,5 @@
-"""Decides which requests hold the target's KV blocks: admission, growth and preemption."""
+"""Decides which requests hold the target's KV blocks: growth, swapping to host memory, and preemption."""
 
-import heapq
 from collections.abc import Callable
 
 import numpy as np
@@ -13,7 +12,7 @@ from rayspec.protocol import BLOCK_SIZE, Array, blocks_for
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
 from rayspec.scheduler.outputs import Outputs
-from rayspec.scheduler.request import PriorityKey, Request
+from rayspec.scheduler.request import Request
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
 
@@ -21,6 +20,7 @@ from rayspec.scheduler.totals import Totals
 class KVCacheManager:
     """Gives KV blocks to requests, and takes them back.
 
+    A request that is swapped out keeps its slot, so the workers forget nothing of it but its blocks.
     The target runs its steps in order, so a block can go to another request while a step in flight still uses it.
     """
 
@@ -30,28 +30,33 @@ class KVCacheManager:
         table: RequestTable,
         outputs: Outputs,
         totals: Totals,
-        clock: Callable[[], float],
         connector: KVConnector,
+        requeue: Callable[[Request], None],
     ) -> None:
+        """`requeue` is given each request that loses its slot, to be computed again later."""
         self.cache: CacheGroup = FullAttentionCache(limits.blocks, limits.num_slots)
         self.mirrors: list[Mirror] = []
+        self.num_swapped = 0  # blocks in host memory
+        self.starved = False  # a request with a slot lacks blocks
         self._limits, self._table, self._outputs, self._totals = limits, table, outputs, totals
-        self._clock, self._connector = clock, connector
-        self._waiting: list[tuple[PriorityKey, Request]] = []  # a heap; finished requests are skipped
-        self._starved = False  # a running request lacks a block
+        self._connector, self._requeue = connector, requeue
+        self._host_blocks = table.add_column(0)
 
-    def enqueue(self, request: Request) -> None:
-        request.shares_prefix = self._limits.prefix_cache
-        heapq.heappush(self._waiting, (request.key, request))
+    def make_room(self, order: Array, may_preempt: bool) -> Array | None:
+        """Give the first `max_running` requests the blocks for their next token, and return those that have them.
 
-    def make_room(self, slots: Array, may_preempt: bool) -> Array | None:
-        """Give these requests the blocks for their next token, and return those that have them.
-
-        If there are too few and preemption must wait, return None.
+        If others must lose theirs and that must wait, return None.
         """
-        cache, lengths = self.cache, self._table.needed_length(slots)
-        self._starved, missing = False, np.maximum(cache.blocks_needed(slots, lengths), 0).sum()
-        if missing <= cache.num_free:
+        table, cache, most = self._table, self.cache, self._limits.max_running
+        for index in table.swapped[order[:most]].nonzero()[0]:
+            if (fits := self._swap_in(int(order[index]), order[index + 1 :], may_preempt)) is None:
+                return None
+            if not fits:
+                break
+        self.starved, order = bool(table.swapped[order].any()), order[~table.swapped[order]]
+        slots = order[:most]
+        lengths = table.needed_length(slots)
+        if (missing := np.maximum(cache.blocks_needed(slots, lengths), 0).sum()) <= cache.num_free:
             if missing:
                 cache.allocate(slots, lengths)
             return slots
@@ -59,35 +64,43 @@ class KVCacheManager:
             return None
         self._free_lookahead()
         for index in (cache.blocks_needed(slots, lengths) > 0).nonzero()[0]:
-            if self._table.serial[slots[index]]:  # zero if it has just been preempted
-                self._starved |= not self._preempt_for(slots[index : index + 1], lengths[index : index + 1])
-        return slots[cache.capacity(slots) >= lengths]
+            if cache.num_blocks[slots[index]]:  # none if it has just been preempted
+                self._preempt_for(slots[index : index + 1], order[index + 1 :])
+        roomy = slots[cache.capacity(slots) >= lengths]
+        self.starved |= len(roomy) < len(slots)
+        return roomy
 
-    def admit(self) -> int | None:
-        """Start the first waiting request and return its slot, if all its tokens fit and no running one lacks room."""
-        while self._waiting and self._waiting[0][1].finished:
-            heapq.heappop(self._waiting)
-        if not self._waiting or self._starved or not self._has_place(request := self._waiting[0][1]):
-            return None
-        length, hashes = min(len(request.tokens) + request.reserved, request.max_length), self._reusable(request)
-        if (missing := self.cache.blocks_to_start(hashes, length) - self.cache.num_free) > 0:
-            running = self._table.running
-            if missing > -np.minimum(self.cache.blocks_needed(running, self._table.needed_length(running)), 0).sum():
-                return None
-            self._free_lookahead()
-        heapq.heappop(self._waiting)
-        slot = self._table.add(request)
-        computed = self.cache.share_prefix(slot, hashes)
-        self.cache.allocate(np.array([slot]), np.array([length]))
-        self._count_admission(request, computed)
+    def blocks_to_start(self, request: Request) -> int:
+        """The free blocks that a request without a slot would take."""
+        length = min(len(request.tokens) + request.reserved, request.max_length)
+        return self.cache.blocks_to_start(self._reusable(request), length)
+
+    def fits(self, request: Request) -> bool:
+        """Whether all of a request's tokens fit. If need be, blocks are taken back from draft tokens for it."""
+        return bool(self._clear(lambda: self.blocks_to_start(request), self._table.running[:0], 0, False))
+
+    def make_way(self, request: Request, outranked: Array, due: bool, may_preempt: bool) -> bool | None:
+        """Swap out the last of `outranked` until a request fits, and return whether it does.
+
+        Only a request that is `due` may have more than half of the host's memory filled. None means that it must wait
+        for the steps in flight.
+        """
+        most = self._limits.swap_blocks // (1 if due else 2)
+        return self._clear(lambda: self.blocks_to_start(request), outranked, most, may_preempt)
+
+    def start(self, request: Request) -> tuple[int, int]:
+        """Give a request that fits a slot and blocks. Returns the slot, and its tokens found in the prefix cache."""
+        table, hashes = self._table, self._reusable(request)
+        slot = table.add(request)
+        computed = cached = self.cache.share_prefix(slot, hashes)
+        self.cache.allocate(np.array([slot]), table.needed_length(np.array([slot])))
         if request.source.kv_source:
-            first, computed = computed // BLOCK_SIZE, int(self._table.num_tokens[slot]) - 1
-            self._connector.load(request.id, first, self._blocks(slot, computed)[first:])
-            request.source.kv_source = None
+            computed, request.source.kv_source = int(table.num_tokens[slot]) - 1, None
+            self._load(slot, cached, computed)
         if request.prompt_logprobs is not None:
             del request.prompt_logprobs[computed:]
-        self._table.num_cached[slot] = self._table.num_computed[slot] = computed
-        return slot
+        table.num_cached[slot] = table.num_computed[slot] = computed
+        return slot, cached
 
     def reserve_lookahead(self, slots: Array, wanted: Array) -> Array:
         """Make room for up to `wanted` draft tokens, from free blocks alone, and return how many fit."""
@@ -98,54 +111,116 @@ class KVCacheManager:
 
     def publish(self, slot: int, length: int) -> None:
         """Offer the full blocks among a request's first tokens to later requests."""
-        request = self._table.requests[slot]
-        if request.shares_prefix and length >= BLOCK_SIZE:
-            hashes = extend_hashes(request.hashes, request.source.cache_salt, self._table.row(slot)[:length])
-            self.cache.publish(slot, hashes[: length // BLOCK_SIZE])
+        if self._table.requests[slot].shares_prefix and length >= BLOCK_SIZE:
+            self.cache.publish(slot, self._hashes(slot, length))
 
-    def save(self, slot: int) -> None:
-        """Have a request's KV copied out, for another replica. Every token but the last has some."""
-        self._connector.save(self._table.requests[slot].id, self._blocks(slot, self._table.num_tokens[slot] - 1))
+    def send(self, request: Request) -> None:
+        """Have a request's KV sent to another replica. Every token but the last must have some."""
+        if (slot := request.slot) is not None:
+            if not self._table.swapped[slot]:
+                self._connector.save(request.id, self._blocks(slot, self._table.num_tokens[slot] - 1))
+            self._leave_host(slot)
+        request.source.kv_source = None
+        self._connector.send(request.id)
 
-    def release(self, slot: int) -> Request:
-        self.publish(slot, self._table.num_computed[slot])
+    def release(self, request: Request) -> None:
+        """Take back all that a request holds: its slot, its blocks, and its KV in host memory."""
+        slot = request.slot
+        if request.source.kv_source or (slot is not None and self._table.swapped[slot]):
+            self._connector.discard(request.id)
+        if slot is not None:
+            if self.cache.num_blocks[slot]:
+                self.publish(slot, self._table.num_computed[slot])
+            self._leave_host(slot)
+            self.cache.free(slot)
+            self._table.remove(slot)
+
+    def _preempt_for(self, slot: Array, later: Array) -> None:
+        """Preempt the last of the `later` requests until this one has a block for its next token."""
+        table, cache, limits, length = self._table, self.cache, self._limits, self._table.needed_length(slot)
+        for last in later[cache.num_blocks[later] > 0][::-1].tolist():
+            if cache.blocks_needed(slot, length)[0] <= cache.num_free:
+                break
+            computed = table.num_computed[last]
+            if computed >= limits.least_swap and self.num_swapped + blocks_for(computed) <= limits.swap_blocks:
+                self._swap_out(last)
+            else:
+                self._outputs.collect(np.array([last]))  # its caller must not wait for tokens that are done
+                self._count_preemption(request := table.requests[last])
+                self.release(request)
+                self._requeue(request)
+        if cache.blocks_needed(slot, length)[0] <= cache.num_free:
+            cache.allocate(slot, length)
+
+    def _clear(self, needed: Callable[[], int], later: Array, most: int, may_preempt: bool) -> bool | None:
+        """Free `needed()` blocks if that can be done, by swapping out the last of `later`, up to `most` blocks."""
+        table, cache = self._table, self.cache
+        if (missing := needed() - cache.num_free) <= 0:
+            return True
+        missing -= -np.minimum(cache.blocks_needed(table.running, table.needed_length(table.running)), 0).sum()
+        victims, swapped = [], self.num_swapped
+        for last in later[cache.num_blocks[later] > 0][::-1].tolist():
+            if missing <= 0 or (swapped := swapped + blocks_for(table.num_computed[last])) > most:
+                break
+            victims.append(last)
+            missing -= cache.num_unshared(last, int(table.num_tokens[last]))
+        if missing > 0:
+            return False
+        if victims and not may_preempt:
+            return None
+        self._free_lookahead()
+        for last in victims:
+            self._swap_out(last)
+        return needed() <= cache.num_free  # a victim may have held the prefix that was to be shared
+
+    def _swap_out(self, slot: int) -> None:
+        table, computed = self._table, int(self._table.num_computed[slot])
+        self._connector.save(table.requests[slot].id, blocks := self._blocks(slot, computed))
+        self.publish(slot, computed)
         self.cache.free(slot)
-        return self._table.remove(slot)
+        for mirror in self.mirrors:
+            mirror.num_blocks[slot] = 0
+        table.swapped[slot], self._host_blocks[slot] = True, len(blocks)
+        self.num_swapped += len(blocks)
+        self._totals.peak_swap_bytes = max(self._totals.peak_swap_bytes, self.num_swapped * self._limits.block_bytes)
+        self._count_preemption(table.requests[slot])
 
-    def clear_prefix_cache(self) -> None:
-        """Stop later requests from reusing any KV that has been computed so far."""
-        self.cache.clear_prefix_cache()
-        for request in (*self._table.requests.values(), *(each for _, each in self._waiting if each.source.kv_source)):
-            request.shares_prefix = False
+    def _swap_in(self, slot: int, later: Array, may_preempt: bool) -> bool | None:
+        """Bring a request's KV back, in place of that of `later` requests if need be. See `make_way` for the result."""
+        table, cache, slots = self._table, self.cache, np.array([slot])
+        computed, length = int(table.num_computed[slot]), table.needed_length(slots)
+        hashes = self._hashes(slot, computed) if self._limits.prefix_cache else []
+        # So that it is not preempted again at once, each running request can take another block.
+        running = min(int(np.count_nonzero(cache.num_blocks)), self._limits.max_running)
+        headroom = min(running, cache.size - int(blocks_for(length[0])))
 
-    def _preempt_for(self, slot: Array, length: Array) -> bool:
-        """Preempt the last requests in priority order until this one fits. They are computed again later."""
-        while self.cache.blocks_needed(slot, length)[0] > self.cache.num_free:
-            if (last := int(self._table.running[-1])) == slot[0]:
-                return False
-            self._outputs.collect(self._table.running[-1:])  # its caller must not wait for tokens that are done
-            self.enqueue(preempted := self.release(last))
-            preempted.stats.preemptions += 1
-            self._totals.preemptions += 1
-        self.cache.allocate(slot, length)
-        return True
+        def needed() -> int:
+            return cache.blocks_to_start(hashes, int(length[0])) + headroom
+
+        if fits := self._clear(needed, later, self._limits.swap_blocks, may_preempt):
+            cached = cache.share_prefix(slot, hashes)
+            cache.allocate(slots, length)
+            self._load(slot, cached, computed)
+            self._leave_host(slot)
+        return fits
+
+    def _load(self, slot: int, start: int, end: int) -> None:
+        first = start // BLOCK_SIZE
+        self._connector.load(self._table.requests[slot].id, first, self._blocks(slot, end)[first:])
+
+    def _leave_host(self, slot: int) -> None:
+        self.num_swapped -= int(self._host_blocks[slot])
+        self._table.swapped[slot], self._host_blocks[slot] = False, 0
+
+    def _count_preemption(self, request: Request) -> None:
+        request.stats.preemptions += 1
+        self._totals.preemptions += 1
 
     def _free_lookahead(self) -> None:
         """Take back the blocks that only draft tokens could use. They are cheaper to lose than a request's cache."""
         self.cache.shrink(running := self._table.running, self._table.needed_length(running))
         for mirror in self.mirrors:
             np.minimum(mirror.num_blocks, self.cache.num_blocks, out=mirror.num_blocks)
-
-    def _has_place(self, request: Request) -> bool:
-        """Whether the limit on running requests lets this one start.
-
-        A length head predicts only after the prefill. So with one, more requests are prefilled than may decode.
-        """
-        running, limits = len(self._table.requests), self._limits
-        if running >= limits.num_slots or running < limits.max_running:
-            return running < limits.num_slots
-        spare = self.cache.num_free - blocks_for(len(request.tokens)) > limits.blocks // 2
-        return request.source.predicted is not None and spare
 
     def _reusable(self, request: Request) -> list[bytes]:
         """The hashes of the blocks that may come from the prefix cache.
@@ -157,14 +232,10 @@ class KVCacheManager:
         tokens = len(request.tokens) - 1 if request.prompt_logprobs is None else len(request.prompt_logprobs)
         return extend_hashes(request.hashes, request.source.cache_salt, request.tokens)[: tokens // BLOCK_SIZE]
 
-    def _count_admission(self, request: Request, cached: int) -> None:
-        stats = request.stats
-        if not stats.preemptions:
-            stats.queue_seconds = self._clock() - request.arrived
-        if not (stats.preemptions or request.source.output):
-            stats.cached_tokens = cached
-            self._totals.prompt_tokens += stats.prompt_tokens
-            self._totals.cached_tokens += cached
+    def _hashes(self, slot: int, length: int) -> list[bytes]:
+        request = self._table.requests[slot]
+        hashes = extend_hashes(request.hashes, request.source.cache_salt, self._table.row(slot)[:length])
+        return hashes[: length // BLOCK_SIZE]
 
     def _blocks(self, slot: int, length: int) -> list[int]:
         return self.cache.block_tables.data[slot, : blocks_for(length)].tolist()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rayspec.protocol import ProposerSpec
 
-_MAX_LOOKED_AT = 256  # requests beyond `max_running` that are prefilled for the sake of a length prediction
+_MOST_PAUSED = 512  # requests
 
 
 @dataclass(slots=True, frozen=True)
@@ -16,11 +16,15 @@ class Limits:
     prompt_chunk: int = 256  # prompt tokens in one step
     prefix_cache: bool = True
     proposer: ProposerSpec | None = None  # the one that runs the draft model
-    predictor: str | None = None  # whose state a length head reads: the target's or the draft's
+    predictor: str | None = None  # whose state a trained length head reads: the target's or the draft's
     ageing: float = 2.0  # a request's predicted length is lowered by this for each second that it waits
     tries_trees: bool = False  # under `speculation.tree: auto`; a GPU would stall for the host after each draft pass
+    max_pause: float = 10.0  # the seconds for which a stream may be held back for others
+    swap_blocks: int = 0  # that fit in host memory
+    least_swap: float = 0  # a preempted request with fewer tokens is quicker to compute again than to swap
+    block_bytes: int = 0  # over all the ranks
 
     @property
     def num_slots(self) -> int:
-        """The most requests that can hold blocks at one time. Each has at least one block of its own."""
-        return min(self.blocks, self.max_running + _MAX_LOOKED_AT * bool(self.predictor))
+        """The most requests that can run or be paused at one time. A worker has a slot for each block."""
+        return min(self.blocks, self.max_running + _MOST_PAUSED)

@@ -6,7 +6,7 @@ import numpy as np
 
 from rayspec.protocol import Array, EngineRequest, Logprob, Stats
 
-PriorityKey = tuple[int, float, int]  # priority, arrival time plus predicted length / ageing, serial; lowest first
+Standing = tuple[int, bool]  # a request's priority, and whether it is past its head start; the lowest goes first
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -14,12 +14,14 @@ class Request:
     source: EngineRequest
     stats: Stats
     arrived: float
-    key: PriorityKey
+    last_token: float  # when it last got one; infinite before its first
     max_length: int  # the tokens at which it ends here
     num_reported: int  # the leading tokens that its caller has
-    slot: int | None = None  # while it runs
+    key: tuple[int, bool, float] = (0, False, 0.0)  # see `Turns.key`
+    passed_over: bool = False  # a step has been made while it waited for a slot
+    slot: int | None = None  # while it runs or is paused
     finished: bool = False
-    remaining: float = np.nan  # a length head's latest prediction
+    remaining: float = np.nan  # the tokens to come, by the running predictor
     shares_prefix: bool = True  # it may add to the prefix cache
     held: bool = False  # it keeps its blocks, but the target does not decode it
     prefills: bool = False  # while it is held, the target still prefills all but its last token
@@ -28,15 +30,20 @@ class Request:
     logprobs: list[Logprob] = field(default_factory=list)  # those not yet reported
     prompt_logprobs: list[Logprob] | None = None  # while they are not yet reported
     hashes: list[bytes] = field(default_factory=list)  # of its leading full blocks
-    saved_tokens: Array | None = None  # int32; its prompt and output while it does not run
+    saved_tokens: Array | None = None  # int32; its prompt and output while it has no slot
 
     @property
     def id(self) -> str:
         return self.source.id
 
     @property
+    def standing(self) -> Standing:
+        """The standing of a request without a slot."""
+        return self.source.priority, len(self.tokens) - len(self.source.prompt) >= self.source.head_start
+
+    @property
     def tokens(self) -> Array:
-        """The tokens of a request that does not run. Those of one that does are in the table."""
+        """The tokens of a request without a slot. Those of one with a slot are in the table."""
         if self.saved_tokens is None:
             self.saved_tokens = np.array(self.source.prompt + self.source.output, np.int32)
         return self.saved_tokens

@@ -1,6 +1,7 @@
 """Chooses the requests and tokens of each forward pass of the target, and commits what it gives."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 from rayspec.errors import RequestError
 from rayspec.kv_cache.connector import KVConnector, NullConnector
 from rayspec.protocol import BLOCK_SIZE, Array, EngineRequest, Spans, Stats, StepOutput
+from rayspec.scheduler.admission import Admission
 from rayspec.scheduler.kv_cache_manager import KVCacheManager
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
@@ -16,6 +18,7 @@ from rayspec.scheduler.outputs import Outputs
 from rayspec.scheduler.request import Request
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
+from rayspec.scheduler.turns import Turns
 
 
 @dataclass(slots=True)
@@ -37,10 +40,13 @@ class Scheduler:
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.table = RequestTable(limits.num_slots)
         self.outputs = Outputs(self.table)
-        self.kv = KVCacheManager(limits, self.table, self.outputs, self.totals, clock, connector or NullConnector())
+        self.turns = Turns(limits, self.table, clock)
+        self.kv = KVCacheManager(
+            limits, self.table, self.outputs, self.totals, connector or NullConnector(), self._requeue
+        )
+        self.admission = Admission(limits, self.table, self.kv, self.turns, self.totals, clock)
         self.target_mirror = self.add_mirror()
         self.num_in_flight = 0  # batches
-        self._arrivals = itertools.count()
 
     def add_mirror(self) -> Mirror:
         self.kv.mirrors.append(Mirror(self.table, self.kv.cache))
@@ -57,16 +63,17 @@ class Scheduler:
         if source.id in self.requests:
             raise RequestError(f"The request id {source.id} is in use. Give each request its own.")
         now, max_length = self.clock(), prompt + source.max_tokens
-        # Shortest predicted first. A request is passed only by those that arrive soon enough after it.
-        delay = min(source.predicted or 0, max_length - length) / self.limits.ageing
         if source.prefill_only:  # a length head that reads the draft model predicts only in a round that drafts
             max_length = min(max_length, length + (3 if self.limits.predictor == "draft" else 1))
         stats = Stats(prompt_tokens=prompt, generated_tokens=len(source.output))
-        request = Request(source, stats, now, (source.priority, now + delay, next(self._arrivals)), max_length, length)
+        last_token = now - source.silence if source.output else math.inf
+        request = Request(source, stats, now - source.age, last_token, max_length, length)
         if source.sampling.prompt_logprobs is not None and not source.output:
             request.prompt_logprobs = []
+        if not self.requests:
+            self.turns.note_start()
         self.requests[source.id] = request
-        self.kv.enqueue(request)
+        self.admission.enqueue(request)
         return request
 
     def abort(self, request_id: str, error: str | None = None) -> None:
@@ -74,20 +81,35 @@ class Scheduler:
         if request := self.requests.get(request_id):
             self._finish(request, "error" if error else "abort", error)
 
+    def give_back(self, request_ids: list[str]) -> None:
+        """End those of these requests that do not run, so that the router can start them on another replica."""
+        table, paused = self.table, self.admission.paused(self.turns.order())
+        for request in filter(None, map(self.requests.get, request_ids)):
+            if (slot := request.slot) is None:
+                self._finish(request, "transfer" if request.source.kv_source else "returned")
+            elif slot in paused:
+                has_kv = table.is_decoding(np.array([slot]))[0] and table.streams[slot]
+                self._finish(request, "transfer" if has_kv else "returned")
+
+    def clear_prefix_cache(self) -> None:
+        """Stop later requests from reusing any KV that has been computed so far."""
+        self.kv.cache.clear_prefix_cache()
+        for request in self.requests.values():
+            request.shares_prefix &= request.slot is None and not request.source.kv_source
+
     def ready(self) -> Array | None:
-        """Return the running requests that can be in the next step, in priority order, and allocate their blocks.
+        """Return the requests that can be in the next step, in order, and allocate their blocks.
 
         None if blocks are short. Then no step can be made until those in flight are back.
         """
-        table, slots = self.table, self.table.running
-        if len(slots) > self.limits.max_running:  # the rest wait for a place once their length is predicted
-            ranked = ~np.isnan(table.remaining[slots]) | (table.num_tokens[slots] > table.prompt_length[slots] + 1)
-            slots = slots[~ranked | (ranked.cumsum() <= self.limits.max_running)]
-        roomy = self.kv.make_room(slots, may_preempt=not self.num_in_flight)
+        table, may_preempt = self.table, not self.num_in_flight
+        if not self.admission.admit_by_pausing(may_preempt):
+            return None
+        roomy = self.kv.make_room(self.turns.order(), may_preempt)
         if roomy is None:
             return None
         ending = (table.num_pending[roomy] > 0) & (table.num_tokens[roomy] + 1 >= table.max_length[roomy])
-        return roomy[~(ending | table.is_paused(roomy))]
+        return roomy[~(ending | table.is_blocked(roomy))]
 
     def schedule(self, decoding: Array, lookahead: Array, prefilling: Array) -> Batch | None:
         """Make a batch of these decoding requests, with room for `lookahead` draft tokens each if there is any.
@@ -103,6 +125,7 @@ class Scheduler:
         if not len(slots):
             return None
         table.num_pending[slots] += max_new
+        self.admission.note_step()
         self.num_in_flight += 1
         return Batch(slots, table.serial[slots], chunks, max_new, len(decoding))
 
@@ -116,7 +139,10 @@ class Scheduler:
         self.target_mirror.num_tokens[slots] += counts  # the worker has committed them itself
         table.num_computed[slots] += counts
         table.num_pending[slots] -= batch.max_new[alive]
+        table.remaining[slots] = np.maximum(table.remaining[slots] - counts, 0)
+        table.last_token[slots[counts > 0]] = self.clock()
         self.num_in_flight -= 1
+        self.turns.note_step()
 
         self.totals.generated_tokens += len(tokens)
         wrote = output.counts > 0
@@ -128,7 +154,7 @@ class Scheduler:
             table.stats["accepted_tokens"][slots] += (accepted := output.num_accepted[alive])
             self.totals.count_drafts(drafted, accepted)
         if output.remaining is not None:
-            table.predict(slots, output.remaining[alive], self.limits.ageing)
+            table.predict(slots, output.remaining[alive])
         self._keep_logprobs(batch, alive, output)
 
         ended = output.stopped[alive] | (sampled & (lengths + counts >= table.max_length[slots]))
@@ -144,6 +170,7 @@ class Scheduler:
         assert slot is not None
         table.tokens.write_row(slot, table.num_tokens[slot], tokens)
         table.num_tokens[slot] += len(tokens)
+        table.last_token[slot] = self.clock()
         self.totals.generated_tokens += len(tokens)
         if tokens[-1] in request.source.sampling.stop_token_ids:
             self._finish(request, "stop")
@@ -159,9 +186,9 @@ class Scheduler:
     def _schedule_prefills(self, running: Array) -> list[tuple[int, int, int]]:
         """Spend the prefill budget, and return each chunk's slot, its length, and whether it ends the prefill."""
         table, budget, chunks = self.table, self.limits.prompt_chunk, []
-        slots = itertools.chain(running.tolist(), iter(self.kv.admit, None))
+        slots = itertools.chain(running.tolist(), iter(self.admission.admit, None))
         while budget and (slot := next(slots, None)) is not None:
-            if not table.is_paused(slot):
+            if not table.is_blocked(slot):
                 start, length = int(table.num_computed[slot]), int(table.num_tokens[slot])
                 end = min(length - int(table.held[slot]), start + budget)
                 chunks.append((slot, end - start, int(end == length)))
@@ -180,13 +207,18 @@ class Scheduler:
             if alive[index] and (known := self.table.requests[batch.slots[index]].prompt_logprobs) is not None:
                 known += logprobs
 
+    def _requeue(self, request: Request) -> None:
+        self.admission.enqueue(request)
+
     def _finish(self, request: Request, reason: str, error: str | None = None, bad_request: bool = False) -> None:
         source = request.source
-        if request.slot is not None:
-            if reason == "length" and request.max_length < len(source.prompt) + source.max_tokens:
-                reason = "transfer"
-                self.kv.save(request.slot)
-            self.kv.release(request.slot)
+        if request.slot is None:
+            self.admission.waiting.remove(request)
+        if reason == "length" and request.max_length < len(source.prompt) + source.max_tokens:
+            reason = "transfer"
+        if reason == "transfer":
+            self.kv.send(request)
+        self.kv.release(request)
         request.finished = True
         del self.requests[request.id]
         self.outputs.finish(request, reason, error, bad_request)

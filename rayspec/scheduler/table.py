@@ -1,4 +1,4 @@
-"""The running requests, as arrays indexed by slot."""
+"""The running and the paused requests, as arrays indexed by slot."""
 
 import heapq
 import itertools
@@ -15,7 +15,7 @@ _SECONDS = ("draft_seconds", "target_seconds")
 
 
 class RequestTable:
-    """The running requests' state, as a column for each field and a row for each slot.
+    """The admitted requests' state, as a column for each field and a row for each slot.
 
     A decoding round reads and writes whole columns. Only admitting or removing a request touches one row.
     """
@@ -27,7 +27,7 @@ class RequestTable:
         self._free = list(range(num_slots))  # a heap, so that the tables stay small
         self._serials = itertools.count(1)
         self._columns: list[tuple[Array, Any]] = []
-        self._running, self._sorted = NO_SLOTS, True
+        self.running = NO_SLOTS  # the slots in use, in the order of their admission
 
         self.serial = self.add_column(0)  # differs for each stay of a request in the table; 0 if the slot is free
         self.num_tokens = self.add_column(0)
@@ -43,9 +43,11 @@ class RequestTable:
         self.streams = self.add_column(True)  # its tokens are reported as they come
         self.draft_computed = self.add_column(0)  # about the leading tokens that the draft model's cache holds
         self.draft_length = self.add_column(0)  # see `Policy.next_lengths`
-        self.remaining = self.add_column(np.nan)  # a length head's latest prediction
-        self.priority, self.rank, self.number = self.add_column(0), self.add_column(0.0), self.add_column(0)
-        self.arrived = self.add_column(np.nan)  # NaN unless predictions are to change its rank
+        self.remaining = self.add_column(np.nan)  # the tokens to come, by the running predictor
+        self.predicted_end = self.add_column(np.nan)  # NaN unless a prediction is to change its place in the order
+        self.priority, self.head_start = self.add_column(0), self.add_column(0)
+        self.arrived, self.last_token = self.add_column(0.0), self.add_column(np.inf)
+        self.swapped = self.add_column(False)  # its KV is in host memory
         self.stats = {name: self.add_column(0) for name in _COUNTS} | {name: self.add_column(0.0) for name in _SECONDS}
 
     def add_column(self, blank: Any) -> Array:
@@ -53,42 +55,33 @@ class RequestTable:
         self._columns.append((column := np.full(self._num_slots, blank), blank))
         return column
 
-    @property
-    def running(self) -> Array:
-        """The slots in use, in the order of their priority keys."""
-        if not self._sorted:
-            slots = self._running
-            self._running = slots[np.lexsort((self.number[slots], self.rank[slots], self.priority[slots]))]
-            self._sorted = True
-        return self._running
-
     def add(self, request: Request) -> int:
         slot = request.slot = heapq.heappop(self._free)
-        self.requests[slot] = request
-        self._running, self._sorted = np.append(self._running, slot), False
+        self.requests[slot], source = request, request.source
+        self.running = np.append(self.running, slot)
         self.tokens.write_row(slot, 0, request.tokens)
         self.serial[slot], self.num_tokens[slot] = next(self._serials), len(request.tokens)
-        self.prompt_length[slot], self.max_length[slot] = len(request.source.prompt), request.max_length
+        self.prompt_length[slot], self.max_length[slot] = len(source.prompt), request.max_length
         self.num_reported[slot], self.remaining[slot] = request.num_reported, request.remaining
         self.held[slot], self.prefills[slot], self.reserved[slot] = request.held, request.prefills, request.reserved
         self.streams[slot] = request.by_drafter is None
-        self.priority[slot], self.rank[slot], self.number[slot] = request.key
-        self.arrived[slot] = np.nan if request.source.predicted is None else request.arrived
+        self.priority[slot], self.head_start[slot] = source.priority, source.head_start
+        self.arrived[slot], self.last_token[slot] = request.arrived, request.last_token
+        if source.predicted is not None:
+            self.predicted_end[slot] = len(source.prompt) + len(source.output) + source.predicted
         request.saved_tokens = None
         return slot
 
-    def remove(self, slot: int) -> Request:
-        """Free a slot, save its row in its request, and return the request."""
+    def remove(self, slot: int) -> None:
+        """Free a slot, and save its row in its request."""
         self.collect_stats(slot)
         request = self.requests.pop(slot)
         request.slot, request.saved_tokens = None, self.row(slot).copy()
         request.num_reported, request.remaining = int(self.num_reported[slot]), float(self.remaining[slot])
-        request.key = request.key[0], float(self.rank[slot]), request.key[2]
-        self._running = self._running[self._running != slot]
+        request.last_token, self.running = float(self.last_token[slot]), self.running[self.running != slot]
         for column, blank in self._columns:
             column[slot] = blank
         heapq.heappush(self._free, slot)
-        return request
 
     def row(self, slot: int) -> Array:
         return self.tokens.data[slot, : self.num_tokens[slot]]
@@ -101,12 +94,13 @@ class RequestTable:
             setattr(stats, name, getattr(stats, name) + column[slot].item())
             column[slot] = 0
 
-    def predict(self, slots: Array, remaining: Array, ageing: float) -> None:
-        """Take a length head's predictions, which may be NaN, and put the shortest requests first."""
+    def predict(self, slots: Array, remaining: Array) -> None:
+        """Take the running predictor's figures for the tokens to come, which may be NaN."""
         slots, remaining = slots[~np.isnan(remaining)], remaining[~np.isnan(remaining)]
         self.remaining[slots] = remaining
-        ranks = self.arrived[slots] + np.minimum(remaining, self.max_length[slots] - self.num_tokens[slots]) / ageing
-        self.rank[slots], self._sorted = np.where(np.isnan(ranks), self.rank[slots], ranks), False
+        self.predicted_end[slots] = np.where(
+            np.isnan(self.predicted_end[slots]), np.nan, self.num_tokens[slots] + remaining
+        )
 
     def is_decoding(self, slots: Array) -> Array:
         """Whether each request's prefill is over, or will be once the steps in flight are back."""
@@ -114,7 +108,7 @@ class RequestTable:
         begun = lengths + self.num_pending[slots] > self.prompt_length[slots]
         return begun & (self.num_computed[slots] == lengths - 1)
 
-    def is_paused(self, slots: Array | int) -> Array:
+    def is_blocked(self, slots: Array | int) -> Array:
         """Whether each request is held, with nothing for the target to prefill meanwhile."""
         behind = self.num_computed[slots] < self.num_tokens[slots] - 1
         return self.held[slots] & ~(self.prefills[slots] & behind)

@@ -21,6 +21,7 @@ class Totals:
     ahead_hits: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    peak_swap_bytes: int = 0  # of host memory, on the one replica that used most
 
     def count_drafts(self, num_drafted: Array, num_accepted: Array) -> None:
         self.drafts += int(np.count_nonzero(num_drafted))
@@ -32,8 +33,9 @@ class Totals:
         return replace(self, accepted_by_position=list(self.accepted_by_position))
 
     def add(self, other: "Totals") -> None:
-        for name in (each.name for each in fields(self) if each.name != "accepted_by_position"):
+        for name in {each.name for each in fields(self)} - {"accepted_by_position", "peak_swap_bytes"}:
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.peak_swap_bytes = max(self.peak_swap_bytes, other.peak_swap_bytes)
         self._add_accepted(other.accepted_by_position)
 
     def _add_accepted(self, by_position: list[int]) -> None:

@@ -136,7 +136,9 @@ class Metrics:
 
 def _gauges(status: Status) -> list[tuple[str, str, float]]:
     return [
-        ("num_requests_running", "Requests that hold KV blocks.", status.running),
+        ("num_requests_running", "Requests in a batch.", status.running),
+        ("num_requests_paused", "Requests that have begun, and make way for others.", status.paused),
+        ("swap_used_bytes", "Their KV in host memory.", status.swap_bytes),
         ("num_requests_waiting", "Requests in the queue.", status.waiting),
         (
             "kv_cache_usage_perc",

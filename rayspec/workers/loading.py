@@ -9,6 +9,7 @@ from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers import proposer_class
 from rayspec.speculation.proposers.proposer import Proposer
 from rayspec.workers.model_runner import ModelRunner
+from rayspec.workers.online_probe import OnlineProbe
 
 
 def load_target(
@@ -19,7 +20,8 @@ def load_target(
         return ModelRunner(decoder, sampler)
     drafter = plan.drafter
     tapped = proposer_class(drafter.proposer).tap(decoder, drafter.spec) if drafter else None
-    return ModelRunner(decoder, sampler, tapped, load_length_head(plan, kernels))
+    probe = OnlineProbe(plan.spec.hidden_size) if plan.learns_lengths else None
+    return ModelRunner(decoder, sampler, tapped, load_length_head(plan, kernels), probe)
 
 
 def load_drafter(plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Proposer:

@@ -10,7 +10,8 @@ from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
 from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch, RowError, decode, encode
 from rayspec.sampling.sampler import HostRow, Sampler
-from rayspec.workers.target import Sampled, TargetPass
+from rayspec.workers.online_probe import OnlineProbe
+from rayspec.workers.target import Advance, Sampled, TargetPass
 
 _LOGIT_ELEMENTS = 192 * 152_000  # held at one time; that is 192 rows of a large vocabulary
 _NOT_FINITE = "The model's logits are not finite. Check the checkpoint, or try another target.dtype."
@@ -28,13 +29,14 @@ class ModelRunner:
         sampler: Sampler,
         tapped: Callable[[int], Tensor] | None = None,
         length_head: LengthHead | None = None,
+        probe: OnlineProbe | None = None,
     ) -> None:
         """If the proposer reads the target, `tapped(n)` gives the features of the last pass's first n rows."""
         self.model = model
         self.sampler = sampler
         self._ranks = model.ranks
         self._tapped = tapped
-        self._length_head = length_head
+        self._length_head, self._probe = length_head, probe
         self._hidden = torch.empty(0)  # of the last pass
         self._inputs: ForwardBatch
 
@@ -84,10 +86,12 @@ class ModelRunner:
                 self.model.move_slots(*decode(self._ranks.broadcast(b"")))
             self.model.wait()
 
-    def predict_lengths(self, rows: Array, num_generated: Array) -> Array | None:
-        if not self._length_head:
-            return None
-        return np.array(self._length_head.predict(self._hidden[torch.from_numpy(rows)], num_generated.tolist()))
+    def predict_lengths(self, batch: PersistentBatch, advance: Advance) -> Array | None:
+        if self._probe:
+            return self._probe.step(batch, advance, lambda rows: self._states(rows).float().cpu().numpy())
+        if self._length_head:
+            return np.array(self._length_head.predict(self._states(advance.rows), advance.generated.tolist()))
+        return None
 
     def hidden_states(self, inputs: ForwardBatch) -> HiddenStates | None:
         """Return the features that the proposer needs from the pass that has just run these inputs, if it needs any."""
@@ -96,12 +100,15 @@ class ModelRunner:
         values = self._tapped(len(inputs.token_ids)).to(torch.bfloat16).cpu()
         return HiddenStates(inputs.cache_slots(), values.view(torch.uint8).numpy().tobytes())
 
+    def _states(self, rows: Array) -> Tensor:
+        return self._hidden[torch.from_numpy(rows)]
+
     def _logits(self, inputs: ForwardBatch, rows: Array) -> Iterator[tuple[int, Tensor | None]]:
         """Run the pass, and yield the logits of these rows a part at a time, each with its first index."""
         self._inputs, self._hidden = inputs, self.model.forward(inputs)
         part = max(1, _LOGIT_ELEMENTS // self.model.spec.vocab_size)
         for first in range(0, len(rows), part):
-            yield first, self.model.logits(self._hidden[torch.from_numpy(rows[first : first + part])])
+            yield first, self.model.logits(self._states(rows[first : first + part]))
 
     def _explain(self, row: HostRow | None, width: int) -> RowError | None:
         if row and row.deferred:

@@ -33,6 +33,18 @@ class Sampled:
     hidden_states: HiddenStates | None = None
 
 
+@dataclass(slots=True)
+class Advance:
+    """The requests that a pass has given tokens."""
+
+    slots: Array
+    rows: Array  # of the pass; each gave its request's last token
+    generated: Array  # the tokens of each answer by now
+    new: Array  # those from this pass
+    stopped: Array  # it has reached a stop token
+    ended: Array  # it has reached that, or its length limit
+
+
 class Target(Protocol):
     """The target model as a worker sees it.
 
@@ -48,5 +60,5 @@ class Target(Protocol):
     def skip(self) -> None:
         """Note a step that needs no pass."""
 
-    def predict_lengths(self, rows: Array, num_generated: Array) -> Array | None:
-        """Predict the tokens still to come after these rows of the last pass. None if there is no length head."""
+    def predict_lengths(self, batch: PersistentBatch, advance: Advance) -> Array | None:
+        """Predict the tokens still to come, after the last pass. It is NaN for some requests, or None for all."""

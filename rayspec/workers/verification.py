@@ -21,7 +21,7 @@ from rayspec.protocol import (
     skips_of,
 )
 from rayspec.speculation.acceptance import accept, is_likely_enough
-from rayspec.workers.target import LogprobTarget, Sampled, Target, TargetPass
+from rayspec.workers.target import Advance, LogprobTarget, Sampled, Target, TargetPass
 
 
 @dataclass(slots=True)
@@ -139,8 +139,10 @@ def _commit(
     for row in path[kept].tolist() if sampled.logprobs else ():
         if row in sampled.logprobs:
             output.logprobs.setdefault(int(rows.requests[row]), []).append(sampled.logprobs[row])
-    generated = (positions + 1)[last] - batch.prompt_length[owners[last]]
-    if len(last) and (remaining := target.predict_lengths(rows.in_pass[path[last]], generated)) is not None:
+    slots, lengths, stopped = owners[last], positions[last] + 1, is_stop[last]
+    generated, ended = lengths - batch.prompt_length[slots], stopped | (lengths >= batch.max_length[slots])
+    advance = Advance(slots, rows.in_pass[path[last]], generated, depths[last] + 1, stopped, ended)
+    if len(last) and (remaining := target.predict_lengths(batch, advance)) is not None:
         output.remaining = np.full(len(step.slots), np.nan)
         output.remaining[requests[last]] = remaining
     return path[kept]

@@ -54,7 +54,7 @@ class Worker:
     def step(self, step: Step) -> StepOutput:
         """Run one round: propose, verify and accept."""
         began, batch, slots = self._clock(), self.batch, step.slots
-        self._apply(step.update)
+        self.apply(step.update)
         lengths, starts, live = batch.num_tokens[slots], batch.num_computed[slots], ~batch.finished[slots]
         chunks = np.minimum(step.chunks, lengths - starts) * live
         sampling = live & (starts + chunks == lengths)
@@ -74,7 +74,7 @@ class Worker:
 
     def draft(self, step: DraftStep) -> DraftOutput:
         """Draft, for a target that is elsewhere or is not to verify yet."""
-        self._apply(step.update)
+        self.apply(step.update)
         request = DraftRequest(self.batch, step.slots, step.num_draft, step.budget, step.assumed, step.exempt)
         return self._run_drafter(request, np.arange(len(step.slots)))
 
@@ -83,7 +83,8 @@ class Worker:
         if self.drafter:
             self.drafter.store(states)
 
-    def _apply(self, update: TableUpdate) -> None:
+    def apply(self, update: TableUpdate) -> None:
+        """Bring the copy of the scheduler's table up to date."""
         for proposer in filter(None, (self._lookups, self.drafter)):
             if update.freed:
                 proposer.release(self.batch, update.freed)

@@ -27,7 +27,9 @@ def run_schedule(seed):
     random = Random(seed)
     limits = Limits(random.choice([7, 12, 60]), 110, 110, 8, random.choice([5, 16, 20, 64]), proposer=PLAIN)
     rule = RewardGuided(decode, target_scores=random.random() < 0.8)
-    executor = executor_for(limits, dedicated=random.random() < 0.5, rule=rule, length=random.choice([0, 3]))
+    executor = executor_for(
+        limits, placement=random.choice(["colocated", "dedicated"]), rule=rule, length=random.choice([0, 3])
+    )
     workers, stems = fake_workers(executor, random), [random.choices(range(VOCABULARY), k=40) for _ in range(3)]
     workers.reward = lambda items: [Score(random.random()) for _ in items]
     requests, queues, answers = [], defaultdict(list), defaultdict(list)

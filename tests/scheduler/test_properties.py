@@ -20,11 +20,13 @@ from rayspec.scheduler.table import RequestTable
 from rayspec.speculation.control.policies import POLICIES
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
 from rayspec.speculation.proposers.tree import Trees
+from rayspec.tools.simulation.workers import DeviceClock
 from rayspec.workers import verification
 from tests.support.fake_models import (
     END,
     PLAIN,
     VOCABULARY,
+    FakeConnector,
     assert_all_free,
     executor_for,
     fake_workers,
@@ -32,7 +34,7 @@ from tests.support.fake_models import (
 )
 
 
-def random_executor(random):
+def random_executor(random, clock, connector):
     blocks = random.choice([random.randint(3, 14), random.randint(3, 14), 40])
     limits = Limits(
         blocks=blocks,
@@ -43,11 +45,16 @@ def random_executor(random):
         prefix_cache=random.random() < 0.8,
         proposer=PLAIN,
         tries_trees=True,
+        max_pause=random.choice([0.5, 2, 10]),
+        swap_blocks=random.choice([0, 6, 40, 40]),
+        least_swap=random.choice([0, 20]),
     )
     overlap = random.choice(["none", "none", "batches", "ahead", "auto"])
     return executor_for(
         limits,
-        dedicated=overlap != "none" or random.random() < 0.25,
+        clock,
+        random.choice(["dedicated", "pool"]) if overlap != "none" or random.random() < 0.25 else "colocated",
+        connector=connector,
         policy=random.choice(list(POLICIES)),
         overlap=overlap,
         length=random.choice([None, 1, 3, 5, 20]),
@@ -59,7 +66,7 @@ def random_executor(random):
 
 def random_requests(random, capacity):
     stems = [[random.randrange(VOCABULARY) for _ in range(70)] for _ in range(2)]
-    requests = []
+    requests, head_start = [], random.choice([0, 2, 10])
     for number in range(random.randint(3, 14)):
         prompt = random.choice(stems)[: random.choice([1, 16, 17, 32, 33, 60])]
         if requests and random.random() < 0.3:  # the next turn of an earlier conversation
@@ -70,14 +77,16 @@ def random_requests(random, capacity):
         sampling.prompt_logprobs = random.choice([None, None, None, 0])
         max_tokens = random.randint(0, min(50, capacity - len(prompt)))
         requests.append(EngineRequest(str(number), prompt, sampling, max_tokens, priority=random.choice([0, 0, 1])))
+        requests[-1].head_start, requests[-1].predicted = head_start, random.choice([None, random.uniform(1, 50)])
     return requests
 
 
 def run_schedule(seed):
     random = Random(seed)
-    executor = random_executor(random)
+    clock, connector = DeviceClock(), FakeConnector()
+    executor = connector.executor = random_executor(random, lambda: clock.now, connector)
     scheduler, workers = executor.scheduler, fake_workers(executor, random, accuracy=random.choice([0, 0.7, 1]))
-    requests = random_requests(random, scheduler.limits.max_positions)
+    requests, connector.cache = random_requests(random, scheduler.limits.max_positions), workers.target.target.cache
     arrivals, outputs, seen = list(requests), defaultdict(list), Counter()
     queues = {"drafter": [], "target": []}  # each worker runs its steps in order, at any time before it answers
 
@@ -88,17 +97,27 @@ def run_schedule(seed):
             executor.add(arrivals.pop(0))
         elif not busy:
             break
+        elif 0.9 < roll < 0.93:
+            clock.now += 0.2
         elif roll > 0.98:
             scheduler.abort(random.choice(requests).id, random.choice([None, "injected"]))
         else:
-            output = workers.run(pending := random.choice(busy).pop(0))
+            if (pending := random.choice(busy).pop(0)).role == "target":
+                connector.catch_up(pending)
+                assert sum(map(len, connector.saved.values())) <= scheduler.limits.swap_blocks
+                assert len(pending.slots) <= scheduler.limits.max_running
+            output, clock.now = workers.run(pending), clock.now + random.choice([0.01, 0.03])
             assert pending.role == "drafter" or not output.draft_error, output.draft_error
             executor.complete(pending, None if pending.role == "drafter" and roll > 0.96 else output)
         for output in scheduler.outputs.take() if random.random() < 0.5 else ():
             outputs[output.request_id].append(output)
         for pending in executor.next_steps():
             queues[pending.role].append(pending)
+        seen["paused"] += len(scheduler.table.requests) > scheduler.limits.max_running
+        seen["turn"] += bool(scheduler.turns.due.any())
+        seen["late"] += executor.controller.drafter_late
         drafting = any(executor.is_running(each).any() for each in queues["drafter"])  # nothing waits for ended ones
+        drafting &= not executor.controller.drafter_late
         seen[f"overlap in {executor.controller.settings.overlap}"] += drafting and bool(queues["target"])
         seen["queued"] += len(queues["target"]) > 1 and workers.drafter is workers.target
     else:
@@ -109,7 +128,9 @@ def run_schedule(seed):
     for request in requests:
         check_answer(request, outputs[request.id], seen)
     assert_all_free(executor, workers)
-    totals = scheduler.totals
+    connector.catch_up()
+    assert not connector.saved, "host memory leaked"
+    totals, seen["swapped in"] = scheduler.totals, connector.loads
     seen.update({"foreseen": totals.ahead_hits, "unforeseen": totals.ahead_rounds - totals.ahead_hits})
     seen["moved"] += workers.target.target.moves
     seen[executor.controller.settings.policy] += totals.drafts
@@ -156,6 +177,10 @@ def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks(schedul
         "foreseen",
         "unforeseen",
         "moved",
+        "paused",
+        "turn",
+        "swapped in",
+        "late",
     ):
         assert seen[situation] > schedules / 10, f"the schedules seldom reach {situation}"
 
@@ -172,6 +197,9 @@ PLANTED = {
     "an output goes to its slot's next request": (Scheduler.update, "== batch.serials\n", "> 0\n"),
     "a worker keeps its slot's last request": (Mirror.update, "self.serial != table.serial", "table.serial == 0"),
     "a worker misses that blocks were taken back": (KVCacheManager._free_lookahead, "in self.mirrors", "in ()"),
+    "a worker misses that a request was swapped": (KVCacheManager._swap_out, "in self.mirrors", "in ()"),
+    "a request's last block is not swapped": (KVCacheManager._swap_out, "(slot, computed))", "(slot, computed & -16))"),
+    "an aborted request stays in host memory": (KVCacheManager.release, "self._connector.discard(request.id)", "pass"),
     "a finished request leaks": (KVCacheManager.release, "self.cache.free(slot)", "self.cache.num_blocks[slot] = 0"),
     "a partly computed block is published": (Scheduler._schedule_prefills, "else end)", "else length)"),
     "an evicted block stays in the index": (BlockPool.take, "del self._by_hash[self._hashes.pop(block)]", "pass"),

@@ -69,18 +69,6 @@ def test_a_preempted_requests_tokens_are_not_held_back():
     assert taken["young"] == plain_decoding(young)[:1]
 
 
-def test_max_running_holds_for_requests_with_stop_strings_that_get_no_prediction():
-    executor = executor_for(Limits(256, 100, max_running=2, predictor="target"), length=0)
-    for number in range(8):
-        executor.add(request(str(number), 8, 30, predicted=10, stop=["zz"]))
-    workers, steps, sizes = fake_workers(executor, Random(0)), [], []
-    while steps := steps + executor.next_steps():
-        executor.complete(pending := steps.pop(0), workers.run(pending))
-        executor.scheduler.outputs.take()
-        sizes.append(len(pending.slots))
-    assert sizes[0] == 8 and max(sizes[3:]) == 2
-
-
 @pytest.mark.parametrize(("predictor", "tokens"), [("target", 1), ("draft", 3)])
 def test_a_transfer_moves_the_kv_of_every_token_but_the_last(predictor, tokens):
     connector, limits = Mock(), Limits(8, 100, predictor=predictor)

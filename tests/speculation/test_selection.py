@@ -54,7 +54,7 @@ def test_any_proposer_may_return_trees_even_with_a_token_twice(monkeypatch, wron
 
     monkeypatch.setattr(DraftModelProposer, "propose", with_a_sibling_first)
     for dedicated in False, True:
-        executor = executor_for(LIMITS, dedicated=dedicated, length=4)
+        executor = executor_for(LIMITS, placement="dedicated" if dedicated else "colocated", length=4)
         assert run(executor, fake_workers(executor, Random(0))).rounds == 16  # 4 tokens each; the sibling gives 2
 
 

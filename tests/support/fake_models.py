@@ -5,6 +5,7 @@ import numpy as np
 
 from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Logprob, PassCost, flat_index
 from rayspec.scheduler.executors import build_executor
+from rayspec.scheduler.executors.pool import PoolExecutor
 from rayspec.speculation.control.policies.policy import Speculation
 from rayspec.speculation.proposers import PROPOSERS
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
@@ -12,6 +13,7 @@ from rayspec.speculation.proposers.passes import BurstOutput, Children
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.workers import DeviceClock
 from rayspec.workers.in_process import LocalWorkers
+from rayspec.workers.pool import PoolWorker
 from rayspec.workers.target import Sampled
 from rayspec.workers.worker import Worker
 
@@ -23,12 +25,12 @@ _WORDS = np.random.default_rng(0).integers(1, 2**48, (1000, VOCABULARY))  # by p
 _SLOTS = np.arange(BLOCK_SIZE)
 
 
-def executor_for(limits, clock=float, dedicated=None, rule=None, connector=None, **settings):
-    """The draft model is dedicated if an overlap is named."""
+def executor_for(limits, clock=float, placement=None, rule=None, connector=None, **settings):
+    """The draft model is dedicated if an overlap is named and no placement."""
     costs = PassCost(0.03, 0.001, 0, 0.1), PassCost(0.002, 0.0002, 0, 0.2) if limits.draft_positions else None
     speculation = Speculation(**settings)
-    dedicated = speculation.overlap != "none" if dedicated is None else dedicated
-    return build_executor(limits, speculation, costs, clock, dedicated, rule, connector)
+    placement = placement or ("colocated" if speculation.overlap == "none" else "dedicated")
+    return build_executor(limits, speculation, costs, clock, placement, rule, connector)
 
 
 def prefix_hashes(tokens):
@@ -71,6 +73,39 @@ class FakeCache:
         return [cache[slots] for slots in views]
 
 
+class FakeConnector:
+    """Its copies wait for the target's next step, as real ones go behind the steps that are in flight."""
+
+    def __init__(self):
+        self.cache, self.executor, self.saved, self.sent, self.loads = None, None, {}, {}, 0
+        self._pending = []
+
+    def save(self, request_id, blocks):
+        self._later(lambda: self.saved.__setitem__(request_id, self.cache.blocks[blocks]))
+
+    def load(self, request_id, first, blocks):
+        def load():
+            self.cache.blocks[blocks] = self.saved.pop(request_id)[first : first + len(blocks)]
+            self.loads += bool(blocks)
+
+        self._later(load)
+
+    def send(self, request_id):
+        self.sent[request_id] = parcel = []
+        self._later(lambda: parcel.append(self.saved.pop(request_id)))
+
+    def discard(self, request_id):
+        self._later(lambda: self.saved.pop(request_id))
+
+    def catch_up(self, running=None):
+        """Run the copies that were made before this step, or all."""
+        while self._pending and running not in self._pending[0][0]:
+            self._pending.pop(0)[1]()
+
+    def _later(self, copy):
+        self._pending.append((list(self.executor.in_flight["target"]), copy))
+
+
 class FakeTarget:
     def __init__(self, limits, clock):
         self.cache, self.clock, self.predict = FakeCache(limits.blocks, limits.max_positions), clock, None
@@ -84,7 +119,6 @@ class FakeTarget:
             assert len(held[at]) == work.rows.positions[row]
         hashes = [held[at][-1, 1] for at in work.sample_at]
         tokens = np.array([*map(next_token, hashes, batch.seeds[work.rows.slots])], np.int64)
-        self.prompt_lengths = dict(zip(work.sample_at, batch.prompt_length[work.rows.slots], strict=True))
         return Sampled(tokens, target_logprobs=[Logprob(wanted.token, -1.0, {}) for wanted in work.targets])
 
     def move(self, sources, destinations):
@@ -95,8 +129,8 @@ class FakeTarget:
     def skip(self):
         pass
 
-    def predict_lengths(self, rows, num_generated):
-        return self.predict and np.array([self.predict(self.prompt_lengths[row]) for row in rows], float)
+    def predict_lengths(self, batch, advance):
+        return self.predict and np.array([*map(self.predict, batch.prompt_length[advance.slots])], float)
 
 
 class FakeDrafter:
@@ -166,11 +200,31 @@ def fake_drafter(limits, clock, random, accuracy, worker=None):
     return worker
 
 
+class FakePool:
+    """Stands in for a worker, and drafts on a pool's worker as one of its clients."""
+
+    def __init__(self, pool, client):
+        self.pool, self.client, self.drafter = pool, client, pool._worker.drafter
+
+    def draft(self, step):
+        return self.pool.draft([(self.client, step)])[0]
+
+    def apply(self, update):
+        self.pool._apply(self.client, update)
+
+
+def fake_pool(limits, clock, random, accuracy):
+    worker = fake_drafter(limits, clock, random, accuracy, Worker(limits.blocks, limits.blocks * BLOCK_SIZE, clock))
+    return PoolWorker(worker, limits.blocks)
+
+
 def fake_workers(executor, random, accuracy=1, clock=None):
     """Workers in the places that the executor expects them."""
     limits, clock = executor.scheduler.limits, clock or DeviceClock()
     target = Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock)
     target.target, colocated = FakeTarget(limits, clock), executor.draft_mirror is executor.scheduler.target_mirror
+    if isinstance(executor, PoolExecutor):
+        return LocalWorkers(target, FakePool(fake_pool(limits, clock, random, accuracy), "only"))
     return LocalWorkers(target, fake_drafter(limits, clock, random, accuracy, target if colocated else None))
 
 
@@ -178,5 +232,6 @@ def assert_all_free(executor, workers):
     """No block is held, once the draft model's worker has heard of the last requests' end."""
     cache = executor.scheduler.kv.cache
     assert cache.num_free == cache.size, "the target's blocks leaked"
-    workers.drafter._apply(executor.draft_mirror.update(np.zeros(0, int)))
+    assert not executor.scheduler.kv.num_swapped, "swap space leaked"
+    workers.drafter.apply(executor.draft_mirror.update(np.zeros(0, int)))
     assert workers.drafter.drafter.cache.group.usage == 0, "the draft model's blocks leaked"

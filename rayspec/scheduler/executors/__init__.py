@@ -7,9 +7,16 @@ from rayspec.protocol import PassCost
 from rayspec.scheduler.executors.colocated import ColocatedExecutor
 from rayspec.scheduler.executors.dedicated import DedicatedExecutor
 from rayspec.scheduler.executors.executor import AcceptanceRule, Executor
+from rayspec.scheduler.executors.pool import PoolExecutor
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.scheduler import Scheduler
 from rayspec.speculation.control.policies.policy import Speculation
+
+_EXECUTORS: dict[str, Callable[..., Executor]] = {
+    "colocated": ColocatedExecutor,
+    "dedicated": DedicatedExecutor,
+    "pool": PoolExecutor,
+}
 
 
 def build_executor(
@@ -17,13 +24,12 @@ def build_executor(
     speculation: Speculation,
     costs: tuple[PassCost, PassCost | None],
     clock: Callable[[], float],
-    dedicated: bool = False,
+    placement: str = "colocated",
     rule: AcceptanceRule | None = None,
     connector: KVConnector | None = None,
 ) -> Executor:
     """Build a scheduler and its executor.
 
-    `costs` are first estimates for the target and the draft model. The latter is `dedicated` if it has its own worker.
+    `costs` are first estimates for the target and the draft model. `placement` says where the latter runs.
     """
-    kind = DedicatedExecutor if dedicated else ColocatedExecutor
-    return kind(Scheduler(limits, clock, connector), speculation, costs, rule or AcceptanceRule())
+    return _EXECUTORS[placement](Scheduler(limits, clock, connector), speculation, costs, rule or AcceptanceRule())

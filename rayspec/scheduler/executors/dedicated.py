@@ -19,6 +19,8 @@ _UNASKED = -1
 class DedicatedExecutor(Executor):
     """Collects drafts from the drafter's worker and sends them to the target. Lookups run in the target's worker."""
 
+    draft_depth = 2  # the draft steps that may be in flight
+
     def __init__(
         self, scheduler: Scheduler, settings: Speculation, costs: tuple[PassCost, PassCost | None], rule: AcceptanceRule
     ) -> None:
@@ -44,7 +46,7 @@ class DedicatedExecutor(Executor):
         super().restart_drafter()
         self.draft_mirror.reset()
         if (proposer := self.scheduler.limits.proposer) and proposer.reads_target:
-            self.scheduler.kv.clear_prefix_cache()  # the hidden states that belong to its blocks are gone
+            self.scheduler.clear_prefix_cache()  # the hidden states that belong to its blocks are gone
 
     def _overlaps(self) -> list[str]:
         return ["none", "batches", *["ahead"] * self._standalone] if self.rule.overlaps else ["none"]
@@ -52,6 +54,10 @@ class DedicatedExecutor(Executor):
     @property
     def _standalone(self) -> bool:
         return bool(self.scheduler.limits.proposer and self.scheduler.limits.proposer.standalone)
+
+    @property
+    def _drafter_is_full(self) -> bool:
+        return len(self.in_flight["drafter"]) >= self.draft_depth
 
     def _next_steps(self) -> list[PendingStep]:
         ready = None if self._branches else self.scheduler.ready()
@@ -78,7 +84,8 @@ class DedicatedExecutor(Executor):
             return [self._verify(decoding, prefilling, plan, drafts)]
         drafts.counts = select(drafts, plan.budget, len(decoding), priced=True)  # the branches must know the cut
         step = self._verify(decoding, prefilling, plan, drafts)
-        self._branches = ahead.choose(decoding, drafts, plan, self.controller.policy, self.scheduler)
+        if not self._drafter_is_full:
+            self._branches = ahead.choose(decoding, drafts, plan, self.controller.policy, self.scheduler)
         return [step, self._draft_ahead(plan) if self._branches else self._draft(NO_SLOTS, plan)]
 
     def _two_batches(self, decoding: Array, prefilling: Array, plan: Plan) -> list[PendingStep | None]:
@@ -103,7 +110,7 @@ class DedicatedExecutor(Executor):
         """Settle this round's draft lengths, and return the requests that still need their drafts."""
         unasked = decoding[self._wanted[decoding] == _UNASKED]
         self._wanted[unasked] = self._draft_lengths(unasked, plan)
-        self._wanted[decoding] *= self.controller.drafter_up
+        self._wanted[decoding] *= self.controller.can_draft
         return decoding[self._wanted[decoding] > 0]
 
     def _verify(self, decoding: Array, prefilling: Array, plan: Plan, drafts: Drafts) -> PendingStep | None:
@@ -115,8 +122,7 @@ class DedicatedExecutor(Executor):
         return step
 
     def _draft(self, decoding: Array, plan: Plan) -> PendingStep | None:
-        slots = np.append(decoding, self._prefills(decoding))
-        if not len(slots):
+        if self._drafter_is_full or not len(slots := np.append(decoding, self._prefills(decoding))):
             return None
         num_draft = self._wanted[slots] * (np.arange(len(slots)) < len(decoding))
         self._drafting[slots], self._turn[slots] = True, next(self._turns)
@@ -145,7 +151,7 @@ class DedicatedExecutor(Executor):
         self._to_prefill[others] = False
         slots = (self._to_prefill & ~self._drafting).nonzero()[0]
         self._to_prefill[slots] = False
-        return slots if self.controller.drafter_up else NO_SLOTS
+        return slots if self.controller.can_draft else NO_SLOTS
 
     def _keep_drafts(self, pending: PendingStep, output: DraftOutput | None) -> None:
         running = self.is_running(pending)

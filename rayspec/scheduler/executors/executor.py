@@ -89,6 +89,11 @@ class Executor(ABC):
         self._draft_cost = costs[1]
         self._last_end = 0.0  # of the target's latest step, on its worker's clock
 
+    @property
+    def deadline(self) -> float | None:
+        """The time at which to call `next_steps` even if nothing has happened, if there is one."""
+        return None
+
     def add(self, request: EngineRequest) -> None:
         self.rule.admit(self, self.scheduler.add(request))
 
@@ -160,6 +165,7 @@ class Executor(ABC):
         if limits.predictor == "draft":  # the length head needs the model's state, even while drafting does not pay
             lengths = np.maximum(lengths, np.isnan(table.remaining[slots]) | (progress.draft_lag > _PREDICTION_LAG))
         possible = (progress.num_tokens <= limits.draft_positions) & (table.reserved[slots] == 0)
+        possible &= ~self.scheduler.turns.due[slots]  # one round is not worth the model's catching up
         return np.minimum(lengths, progress.tokens_left - 1) * possible
 
     def _target_step(
@@ -223,9 +229,9 @@ class Executor(ABC):
         table.draft_computed[slots] = report.num_computed[running]
         table.stats["draft_seconds"][slots] += timing.seconds
         if report.remaining is not None:
-            table.predict(slots, report.remaining[running], self.scheduler.limits.ageing)
+            table.predict(slots, report.remaining[running])
         self.draft_cache_usage = report.cache_usage
-        self.scheduler.totals.draft_seconds += timing.seconds
+        self.scheduler.totals.draft_seconds += timing.seconds * report.share
         self.controller.observe_draft(timing, overhead)
         if self.timeline is not None and timing.shapes:
             self.timeline.append(Interval.of("drafter", name, timing, overhead, len(set(slots.tolist()))))

@@ -47,6 +47,7 @@ class SpeculationController:
         self._tries_trees = tries_trees
         self.rates = AcceptanceRates()
         self.drafter_up = draft is not None
+        self.drafter_late = False  # rounds go on without it until its step is back
         self.max_prefill = max_prefill
         self._target = CostLearner(target)
         self._draft = CostLearner(draft) if draft else None
@@ -61,6 +62,10 @@ class SpeculationController:
         self._steps_since_plan = 0
         self._probes = LookupProbes()
         self._lookup: str | None = None  # see `StepOutput.lookup`
+
+    @property
+    def can_draft(self) -> bool:
+        return self.drafter_up and not self.drafter_late
 
     @property
     def off_reason(self) -> str | None:
@@ -80,7 +85,7 @@ class SpeculationController:
     def plan(self, decoding: Progress) -> Plan:
         """Choose the overlap mode and the typical draft length with the most tokens a second."""
         count, plan = max(1, len(decoding.num_tokens)), self._plan
-        draft = self._draft.cost if self._draft and self.drafter_up else None
+        draft = self._draft.cost if self._draft and self.can_draft else None
         fresh = self._steps_since_plan < _REPLAN_STEPS
         if plan and fresh and plan.rounds.draft is draft and abs(plan.rounds.requests - count) <= count // 32:
             return plan

@@ -3,21 +3,28 @@
 import dataclasses
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from random import Random
 
 from numpy.random import default_rng
 
+from rayspec.actors.memory import with_swap
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.protocol import BLOCK_SIZE, EngineOutput, EngineRequest, Sampling
+from rayspec.router.draft_pool import assign_drafters
 from rayspec.router.replica import Replica
 from rayspec.scheduler.executors import build_executor
 from rayspec.speculation.proposers import PROPOSERS
 from rayspec.tools.simulation.hardware import Hardware
 from rayspec.tools.simulation.traffic import Arrival
-from rayspec.tools.simulation.workers import END, PROMPT, DeviceClock, simulated_workers
-from rayspec.tools.simulation.world import Site, World
+from rayspec.tools.simulation.transfers import TimedConnector
+from rayspec.tools.simulation.workers import END, PROMPT, DeviceClock, simulated_pool_worker, simulated_workers
+from rayspec.tools.simulation.world import PoolSite, Site, World
+from rayspec.tools.variants import Variant
+
+_POOL_RATIOS = (2, 4, 8)  # the replicas for each draft actor that are tried
 
 
 @dataclass(slots=True, frozen=True)
@@ -32,13 +39,15 @@ class Timing:
     output: int
     submitted: float
     first_token: float = math.nan
-    finished: float = math.nan
+    finished: float = math.nan  # until then, the time of its latest token
+    longest_pause: float = 0.0  # between two of its tokens
 
 
 @dataclass(slots=True)
 class Outcome:
     timings: list[Timing] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
+    pool: list[PoolSite] = field(default_factory=list)
 
 
 class _NoisyPredictor:
@@ -55,6 +64,21 @@ class _NoisyPredictor:
 
     def observe(self, request: EngineRequest, cut: bool) -> None:
         """Do nothing, since its predictions are fixed in advance."""
+
+
+def sizes_of(variant: Variant, counts: list[int] | None) -> Iterator[tuple[str, Config]]:
+    """Yield a variant's name and settings for each number of replicas, and for each size of a pool that has none."""
+    config, draft = variant.config, variant.config.draft
+    for count in counts or [config.replicas]:
+        sized = config.model_copy(update={"replicas": count, "autoscaling": None})
+        if draft.pooled and draft.replicas is None:
+            for size in sorted({math.ceil(count / ratio) for ratio in _POOL_RATIOS}):
+                pool = draft.model_copy(update={"replicas": size})
+                yield f"{variant.name} of {size}", sized.model_copy(update={"draft": pool})
+        elif (draft.replicas or 1) > count:
+            raise ConfigError(f"draft.replicas is {draft.replicas}, which is more than --replicas {count}. Lower it.")
+        else:
+            yield variant.name, sized
 
 
 def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, traced: bool = False) -> Outcome:
@@ -81,16 +105,19 @@ def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, tr
     def listen(output: EngineOutput) -> None:
         timing = outcome.timings[int(output.request_id)]
         if math.isnan(timing.first_token):
-            timing.first_token = world.now
-        if output.finish_reason:
-            timing.finished = world.now
-            if len(outcome.timings) < len(load.arrivals):
-                submit(world.now)
+            timing.first_token = timing.finished = world.now
+        timing.longest_pause, timing.finished = max(timing.longest_pause, world.now - timing.finished), world.now
+        if output.finish_reason and len(outcome.timings) < len(load.arrivals):
+            submit(world.now)
 
     routing = dataclasses.replace(config.resolved_routing(hardware.profile.target.pass_cost()), prefix_cache=False)
     world = World(routing, _NoisyPredictor(load, random), listen)
-    for number in range(config.prefill_replicas + config.replicas):
+    numbers = range(config.prefill_replicas + config.replicas)
+    outcome.pool = [_pool_site(hardware, random) for _ in range(hardware.pool)]
+    drafters = assign_drafters(numbers[config.prefill_replicas :], range(hardware.pool), {})
+    for number in numbers:
         outcome.sites.append(_site(config, hardware, world, number, random))
+        outcome.sites[-1].pool = outcome.pool[drafters[number]] if number in drafters else None
         outcome.sites[-1].executor.timeline = [] if traced else None
         world.open(outcome.sites[-1])
     for arrival in load.arrivals[: load.concurrency]:
@@ -105,9 +132,19 @@ def _site(config: Config, hardware: Hardware, world: World, number: int, random:
     draft = profile.draft.pass_cost() if profile.draft and not prefill_only else None
     proposer = PROPOSERS["draft_model"] if draft else None
     limits = config.limits(hardware.device, hardware.blocks, positions, positions if draft else 0, proposer)
-    limits, dedicated = dataclasses.replace(limits, prefix_cache=False), profile.dedicated and draft is not None
+    limits = with_swap(limits, config, profile.target.pass_cost(), hardware.token_bytes, math.inf)
+    block_bytes = BLOCK_SIZE * hardware.token_bytes  # on one rank
+    limits = dataclasses.replace(limits, prefix_cache=False, block_bytes=block_bytes * profile.ranks)
+    placement = ("pool" if hardware.pool else "dedicated") if draft and profile.dedicated else "colocated"
     speculation = dataclasses.replace(config.resolved_speculation(), lookups=())
-    executor = build_executor(limits, speculation, (profile.target.pass_cost(), draft), world.clock, dedicated)
-    clock, replica = DeviceClock(), Replica(number, hardware.blocks * BLOCK_SIZE, prefill_only)
-    workers = simulated_workers(profile, limits, dedicated, clock, default_rng(random.getrandbits(64)))
-    return Site(replica, executor, workers, clock, profile.target.overhead)
+    costs, connector = (profile.target.pass_cost(), draft), TimedConnector(block_bytes)
+    executor = build_executor(limits, speculation, costs, world.clock, placement, connector=connector)
+    clock, replica = DeviceClock(), Replica(number, hardware.blocks * BLOCK_SIZE, limits.max_running, prefill_only)
+    workers = simulated_workers(profile, limits, placement == "dedicated", clock, default_rng(random.getrandbits(64)))
+    return Site(replica, executor, workers, clock, profile.target.overhead, connector)
+
+
+def _pool_site(hardware: Hardware, random: Random) -> PoolSite:
+    clock, generator = DeviceClock(), default_rng(random.getrandbits(64))
+    worker = simulated_pool_worker(hardware.profile, hardware.pool_blocks, hardware.max_positions, clock, generator)
+    return PoolSite(worker, clock)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.actors.cluster import Node
-from rayspec.actors.memory import Memory, cache_blocks
+from rayspec.actors.memory import Memory, cache_blocks, pool_blocks
 from rayspec.actors.topology import plan_topology
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
@@ -15,6 +15,8 @@ from rayspec.speculation.proposers import LOOKUPS, PROPOSERS
 from rayspec.tools.simulation.profile import Costs, DraftRates, Profile
 
 _MEASURED_CACHE_TOKENS = 65536
+# Assumed, to tell the size of a profile's KV from the time to read it
+_BANDWIDTHS = {"cpu": 30e9, "cuda": 1600e9}
 
 
 @dataclass(slots=True, frozen=True)
@@ -23,6 +25,9 @@ class Hardware:
     blocks: int
     max_positions: int
     device: str
+    token_bytes: int  # of KV, on one rank
+    pool: int = 0  # draft actors
+    pool_blocks: int = 0  # of each
 
 
 HardwareFor = Callable[[Config], Hardware]
@@ -32,16 +37,19 @@ def measured(profile: Profile, config: Config) -> Hardware:
     """Describe the hardware from a measured profile, which fixes the models, the ranks and the threads."""
     if unused := config.target.model_fields_set - {"kv_cache_tokens", "max_model_len"}:
         raise ConfigError(f"A profile fixes target.{min(unused)}. Remove the setting, or use --gpu.")
-    if config.draft.model not in (None, "none") or config.draft.model_fields_set - {"model", "placement"}:
-        raise ConfigError("A profile fixes the drafter. Set only draft.placement or draft.model=none, or use --gpu.")
+    if config.draft.model not in (None, "none") or config.draft.model_fields_set - {"model", "placement", "replicas"}:
+        raise ConfigError(
+            "A profile fixes the drafter. Set only draft.placement, draft.replicas or draft.model=none, or use --gpu."
+        )
     dedicated = config.draft.placement == "dedicated" or (config.draft.placement == "auto" and profile.dedicated)
-    changes = {"dedicated": dedicated or config.speculation.overlaps}
+    changes = {"dedicated": dedicated or config.speculation.overlaps or config.draft.pooled}
     drafting = config.has_draft_model and profile.draft and profile.guesses
     blocks = blocks_for(config.target.kv_cache_tokens or _MEASURED_CACHE_TOKENS)
     profile = profile.model_copy(update=changes if drafting else {"draft": None, "dedicated": False})
-    return Hardware(
-        profile, blocks, config.target.max_model_len or blocks * BLOCK_SIZE, "cpu" if profile.on_cpu else "cuda"
-    )
+    device, positions = "cpu" if profile.on_cpu else "cuda", config.target.max_model_len or blocks * BLOCK_SIZE
+    token_bytes = max(1, int(profile.target.context_token * _BANDWIDTHS[device]))
+    pool = config.draft.replicas or 1 if drafting and config.draft.pooled else 0
+    return Hardware(profile, blocks, positions, device, token_bytes, pool, blocks * -(-config.replicas // max(1, pool)))
 
 
 def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
@@ -52,24 +60,32 @@ def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
     device, target = _data_sheet(gpu), describe(config.target_model, config.target.dtype, config.target.revision).spec
     draft = describe(config.draft_model, revision=config.draft.revision).spec if config.has_draft_model else None
     models = Models(target, Drafter(draft, PROPOSERS["draft_model"]) if draft else None, target.vocab_size)
-    topology = plan_topology(config, models, [Node(1024, 1024)], embedded=False)
+    if (config.target.accelerator_type or gpu).upper() != gpu.upper():
+        raise ConfigError(f"target.accelerator_type is {config.target.accelerator_type}. Give that as --gpu.")
+    kinds = config.target.accelerator_type or gpu.upper(), config.draft.accelerator_type
+    topology = plan_topology(config, models, [Node(1e6, 1e6, gpu_type=kind) for kind in kinds], embedded=False)
+    draft_device, shared_blocks = _data_sheet(config.draft.accelerator_type or gpu), 0
     placements = [
         (Memory(f"{gpu} {rank}", int(device.memory)), topology.target, rank) for rank in range(topology.target.ranks)
     ]
-    if topology.draft:
-        place = "for the drafter" if topology.draft_bundle else 0
-        placements.append((Memory(f"{gpu} {place}", int(device.memory)), topology.draft, 0))
+    memory = Memory("the drafter's GPU" if topology.draft_bundle else f"{gpu} 0", int(draft_device.memory))
+    if topology.draft and topology.pool:
+        shared_blocks = pool_blocks(config, memory, topology.draft, topology.pool)
+    elif topology.draft:
+        placements.append((memory, topology.draft, 0))
     profile = Profile(
         source=f"{config.target_model} on {gpu}, from its data sheet, with acceptance {acceptance:g} assumed",
         on_cpu=False,
         ranks=topology.target.ranks,
         dedicated=topology.draft_bundle is not None,
         target=Costs.of(estimate(topology.target, device)),
-        draft=Costs.of(estimate(topology.draft, device)) if topology.draft else None,
+        draft=Costs.of(estimate(topology.draft, draft_device)) if topology.draft else None,
         guesses=DraftRates.assumed(acceptance),
     )
     blocks = cache_blocks(config, placements)
-    return Hardware(profile, blocks, min(topology.target.max_positions, blocks * BLOCK_SIZE), "cuda")
+    positions = min(topology.target.max_positions, blocks * BLOCK_SIZE)
+    token_bytes = topology.target.kv_bytes_per_token(0)
+    return Hardware(profile, blocks, positions, "cuda", token_bytes, topology.pool, shared_blocks)
 
 
 def _data_sheet(gpu: str) -> Device:

@@ -27,6 +27,8 @@ _COLUMNS = (
     ("±", "short_p99_interval", "{:.1f}"),
     ("long P99 s", "long_p99", "{:.1f}"),
     ("±", "long_p99_interval", "{:.1f}"),
+    ("longest pause s", "longest_pause", "{:.1f}"),
+    ("peak swap GB", "peak_swap_gb", "{:.1f}"),
     ("draft busy", "draft_busy", "{:.0%}"),
     ("target busy", "target_busy", "{:.0%}"),
 )
@@ -44,15 +46,19 @@ class Goal:
 
 
 def row_of(variant: str, ranks: int, outcomes: list[Outcome]) -> Row:
-    """Summarise a variant as means over the seeds, each with the half width of its 95% confidence interval."""
+    """Summarise a variant as means over the seeds, each with the half width of its 95% confidence interval.
+
+    The longest pause and the peak of swap space, which is one replica's, are the largest of any seed.
+    """
     sites = outcomes[0].sites
-    targets, drafters = ranks * len(sites), sum(site.dedicated for site in sites)
+    targets, drafters = ranks * len(sites), sum(site.dedicated for site in sites) + len(outcomes[0].pool)
     row: Row = {"variant": variant, "replicas": len(sites), "target_devices": targets, "draft_devices": drafters}
+    row["replicas_per_drafter"] = sum(bool(site.pool) for site in sites) / drafters if outcomes[0].pool else None
     figures = [_figures(outcome, targets + drafters) for outcome in outcomes]
     for key in figures[0]:
         values = [each[key] for each in figures]
         row |= {key: statistics.fmean(values), f"{key}_interval": half_width(values)}
-    return row
+    return row | {key: max(each[key] for each in figures) for key in ("longest_pause", "peak_swap_gb")}
 
 
 def print_table(rows: list[Row], source: str, goal: Goal) -> None:
@@ -67,6 +73,22 @@ def print_table(rows: list[Row], source: str, goal: Goal) -> None:
         )
     else:
         print(f"No row reaches {limits}. Try more --replicas, or change --first-token or --per-token.")
+    for replicas in dict.fromkeys(row["replicas"] for row in rows if row["replicas_per_drafter"]):
+        print(_pool_advice([row for row in rows if row["replicas"] == replicas], goal))
+
+
+def _pool_advice(rows: list[Row], goal: Goal) -> str:
+    """Recommend a pool's size for one number of replicas: the most efficient of those that reach the goal, if any."""
+
+    def best(some: list[Row]) -> Row:
+        return max(some, key=lambda row: (goal.met_by(row), row["throughput_per_device"]))
+
+    pool = best([row for row in rows if row["replicas_per_drafter"]])
+    advice = "Best pool for {replicas} replicas: draft.replicas={draft_devices}, or 1 for {replicas_per_drafter:.3g}."
+    if others := [row for row in rows if not row["draft_devices"]]:
+        ratio = pool["throughput_per_device"] / (other := best(others))["throughput_per_device"]
+        return f"{advice.format(**pool)} For each device it is {ratio:.2f} times as fast as {other['variant']}."
+    return advice.format(**pool)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -110,6 +132,8 @@ def _figures(outcome: Outcome, devices: int) -> dict[str, float]:
         "first_token_p99": percentile([each.first_token - each.submitted for each in timings], 99),
         "token_p99": percentile([(each.finished - each.first_token) / max(1, each.output - 1) for each in timings], 99),
         **latency_figures([(each.output, each.finished - each.submitted) for each in timings]),
-        "draft_busy": statistics.fmean(each.draft_seconds for each in totals) / seconds,
+        "longest_pause": max(each.longest_pause for each in timings),
+        "peak_swap_gb": max(each.peak_swap_bytes for each in totals) / 1e9,
+        "draft_busy": sum(each.draft_seconds for each in totals) / (len(outcome.pool) or len(totals)) / seconds,
         "target_busy": statistics.fmean(each.verify_seconds for each in totals) / seconds,
     }

@@ -14,7 +14,8 @@ from rayspec.speculation.proposers.passes import Burst, BurstOutput, Children, L
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.profile import DraftRates, Profile
 from rayspec.workers.in_process import LocalWorkers
-from rayspec.workers.target import Sampled, TargetPass
+from rayspec.workers.pool import PoolWorker
+from rayspec.workers.target import Advance, Sampled, TargetPass
 from rayspec.workers.worker import Worker
 
 PROMPT, WRONG, END = 1, 2, 3
@@ -48,8 +49,8 @@ class SimulatedTarget:
     def skip(self) -> None:
         """Do nothing, since there are no other ranks to tell."""
 
-    def predict_lengths(self, rows: Array, num_generated: Array) -> None:
-        """Predict nothing, since there is no length head."""
+    def predict_lengths(self, batch: PersistentBatch, advance: Advance) -> None:
+        """Predict nothing, since there are no hidden states."""
 
 
 class SimulatedDrafter:
@@ -104,6 +105,16 @@ def simulated_workers(
         runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random)
         drafter.drafter = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
     return LocalWorkers(target, drafter)
+
+
+def simulated_pool_worker(
+    profile: Profile, blocks: int, positions: int, clock: DeviceClock, random: np.random.Generator
+) -> PoolWorker:
+    assert profile.draft and profile.guesses
+    runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random)
+    worker = Worker(blocks, blocks * BLOCK_SIZE, clock)
+    worker.drafter = DraftModelProposer(runner, blocks, positions)
+    return PoolWorker(worker, blocks)
 
 
 def _tokens(batch: PersistentBatch, rows: SampleRows) -> Array:

@@ -8,11 +8,24 @@ from functools import partial
 from typing import Any
 
 from rayspec.protocol import EngineOutput, EngineRequest
-from rayspec.router.dispatcher import Dispatcher, Predictor, Routing
+from rayspec.router.dispatcher import Dispatcher, Predictor
+from rayspec.router.placement import Routing
 from rayspec.router.replica import Replica
 from rayspec.scheduler.executors.executor import Executor, PendingStep
+from rayspec.tools.simulation.transfers import TimedConnector
 from rayspec.tools.simulation.workers import DeviceClock
 from rayspec.workers.in_process import LocalWorkers
+from rayspec.workers.pool import PoolWorker
+
+
+@dataclass(slots=True, eq=False)
+class PoolSite:
+    """One simulated actor of the draft pool."""
+
+    worker: PoolWorker
+    clock: DeviceClock
+    queue: list[tuple["Site", PendingStep]] = field(default_factory=list)
+    busy: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -24,7 +37,10 @@ class Site:
     workers: LocalWorkers
     clock: DeviceClock  # that of its workers
     overhead: float  # of a step, there and back
+    connector: TimedConnector
+    pool: PoolSite | None = None
     free_at: list[float] = field(default_factory=lambda: [0.0, 0.0])  # the target's device, and a dedicated drafter's
+    commands: int = 0  # that it has carried out
 
     @property
     def dedicated(self) -> bool:
@@ -47,11 +63,11 @@ class World:
         heapq.heappush(self._agenda, (max(time, self.now), next(self._order), action))
 
     def submit(self, time: float, request: EngineRequest) -> None:
-        self.at(time, partial(self.dispatcher.add, request))
+        self.at(time, lambda: self.dispatcher.add(request))
 
     def open(self, site: Site) -> None:
         self.sites[site.replica.id] = site
-        self.dispatcher.replica_up(site.replica)
+        self.dispatcher.replica_up(site.replica, site.executor.scheduler.admission.room())
 
     def run(self) -> None:
         """Run until nothing is left to happen."""
@@ -65,21 +81,66 @@ class World:
     def _run_commands(self) -> None:
         for replica_id, commands in self.dispatcher.take_commands().items():
             site = self.sites[replica_id]
+            site.commands += 1
             for attempt in commands.stops:
                 site.executor.scheduler.abort(attempt)
+            site.executor.scheduler.give_back(commands.give_back)
             for request in commands.starts:
+                site.connector.fetch(request.id, commands.saved_kv.get(request.id))
                 site.executor.add(request)
             self._advance(site)
+            if not site.executor.in_flight["target"]:
+                self.at(self.now, partial(self._report, site))
+
+    def _report(self, site: Site) -> None:
+        """Send a replica's outputs and its room to the router. KV that it passes on takes time to arrive."""
+        if self.sites.get(site.replica.id) is site:
+            scheduler, (saved, seconds) = site.executor.scheduler, site.connector.take_sent()
+            outputs, room = scheduler.outputs.take(), scheduler.admission.room()
+            room.commands = site.commands
+            late = [each for each in outputs if each.request_id in saved]
+            self.dispatcher.receive(site.replica.id, [each for each in outputs if each.request_id not in saved], room)
+            if late:
+                self.at(self.now + seconds, partial(self._deliver, site, late, saved))
+
+    def _deliver(self, site: Site, outputs: list[EngineOutput], saved: dict[str, Any]) -> None:
+        if self.sites.get(site.replica.id) is site:
+            self.dispatcher.receive(site.replica.id, outputs, None, saved)
 
     def _advance(self, site: Site) -> None:
         for pending in site.executor.next_steps():
+            if site.pool and pending.role == "drafter":
+                self.at(self.now + site.overhead / 2, partial(self._ask_pool, site.pool, site, pending))
+                continue
             device = int(site.dedicated and pending.role == "drafter")
             site.clock.now = max(self.now + site.overhead / 2, site.free_at[device])
+            site.clock.now += 0.0 if device else site.connector.take_seconds()
             output, site.free_at[device] = site.workers.run(pending), site.clock.now
             self.at(site.clock.now + site.overhead / 2, partial(self._finish, site, pending, output))
+        if (deadline := site.executor.deadline) is not None:
+            self.at(deadline, partial(self._wake, site, deadline))
+
+    def _wake(self, site: Site, deadline: float) -> None:
+        if self.sites.get(site.replica.id) is site and site.executor.deadline == deadline:
+            self._advance(site)
 
     def _finish(self, site: Site, pending: PendingStep, output: Any) -> None:
         if self.sites.get(site.replica.id) is site:
             site.executor.complete(pending, output)
-            self.dispatcher.receive(site.replica.id, site.executor.scheduler.outputs.take())
             self._advance(site)
+            if pending.role == "target" or not site.executor.in_flight["target"]:
+                self._report(site)
+
+    def _ask_pool(self, pool: PoolSite, site: Site, pending: PendingStep) -> None:
+        pool.queue.append((site, pending))
+        if not pool.busy:
+            self._run_pool(pool)
+
+    def _run_pool(self, pool: PoolSite) -> None:
+        """Run all the steps that wait for a draft actor as one. Those that come meanwhile wait for its end."""
+        waiting, pool.queue, pool.busy, pool.clock.now = pool.queue, [], bool(pool.queue), self.now
+        if waiting:
+            outputs = pool.worker.draft([(str(site.replica.id), pending.message) for site, pending in waiting])
+            for (site, pending), output in zip(waiting, outputs, strict=True):
+                self.at(pool.clock.now + site.overhead / 2, partial(self._finish, site, pending, output))
+            self.at(pool.clock.now, partial(self._run_pool, pool))

@@ -15,7 +15,7 @@ _ASK_SECONDS = 60
 
 @dataclass(slots=True, frozen=True)
 class Fault:
-    victim: str  # drafter, rank, coordinator or replica
+    victim: str  # drafter, rank, coordinator, router, prefill rank or replica
     action: str  # killed, paused or drained
 
     def __str__(self) -> str:
@@ -23,21 +23,24 @@ class Fault:
 
 
 def possible_faults(engine: Engine) -> list[Fault]:
-    victims = ["rank", "coordinator"] + ["drafter"] * bool(engine._connection.launched.topology.draft_bundle)
+    victims = ["rank", "coordinator", "router"] + ["drafter"] * bool(engine._connection.launched.topology.draft_bundle)
+    victims += ["prefill rank"] * any(each.role == "prefill" for each in engine.replicas())
     drains = [Fault("replica", "drained")] * (sum(each.role == "decode" for each in engine.replicas()) > 1)
     return [Fault(victim, action) for victim in victims for action in ("killed", "paused")] + drains
 
 
 def inject(engine: Engine, fault: Fault, random: Random) -> psutil.Process | None:
-    """Inject a fault into the busiest decoding replica. Returns the process that was hit, or None for a drain."""
-    replica = max((each for each in engine.replicas() if each.role == "decode"), key=lambda each: each.requests).id
+    """Inject a fault into the router or the busiest replica. Returns the process that was hit, or None for a drain."""
+    role = "prefill" if fault.victim == "prefill rank" else "decode"
+    replica = max((each for each in engine.replicas() if each.role == role), key=lambda each: each.requests).id
     if fault.action == "drained":
         engine.remove_replica(replica)
         engine.add_replica()
         return None
     coordinator = engine._connection.ask("coordinators")[replica]
     ranks, drafter = _ask(coordinator.workers.remote())
-    actor = {"rank": random.choice(ranks), "drafter": drafter, "coordinator": coordinator}[fault.victim]
+    others = {"drafter": drafter, "coordinator": coordinator, "router": engine._connection.launched.actor}
+    actor = others.get(fault.victim) or random.choice(ranks)
     process = psutil.Process(_ask(actor.pid.remote()))
     process.send_signal(signal.SIGKILL if fault.action == "killed" else signal.SIGSTOP)
     return process

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from random import Random
 from typing import Any
 
 import numpy
@@ -11,6 +12,7 @@ from rayspec.protocol import EngineRequest, Sampling
 from rayspec.router.online import OnlinePredictor
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.lengths import States
+from rayspec.workers.online_probe import STRIDE, OnlineProbe
 
 Pairs = Callable[[Example], list[tuple[float, float]]]  # predicted and true lengths
 
@@ -25,12 +27,33 @@ def baselines(learnt: list[Example]) -> dict[str, Pairs]:
     }
 
 
+def of_online_probe(learnt: list[Example], max_tokens: int) -> dict[str, Pairs]:
+    """Make the predictors of an engine's default probe, as it would be after serving these examples."""
+    probe = OnlineProbe(learnt[0].state("target").shape[1])
+
+    def features(example: Example, counts: Any) -> Any:
+        return probe.features(example.state("target").float().numpy()[counts - 1], counts)
+
+    for example in Random(0).sample(learnt, len(learnt)):
+        seen = numpy.array([1, *range(STRIDE, example.length + 1, STRIDE)])
+        probe.learn(features(example, seen), seen, example.length, example.cut)
+    return _static_and_running(
+        "online probe", lambda each, counts: probe.predict(features(each, numpy.array(counts))).tolist(), max_tokens
+    )
+
+
 def of_head(name: str, head: LengthHead, states: States, max_tokens: int) -> dict[str, Pairs]:
-    """Make a length head's two predictors: of the whole length from the first row, and of what remains at each row."""
+    return _static_and_running(name, lambda each, counts: head.predict(states(each), counts), max_tokens)
+
+
+def _static_and_running(
+    name: str, predict: Callable[[Example, range], list[float]], max_tokens: int
+) -> dict[str, Pairs]:
+    """Make two predictors: of the whole length from the first row, and of what remains at each row."""
 
     def running(example: Example) -> list[tuple[float, float]]:
         counts = range(1, example.length + 1)
-        predicted = head.predict(states(example), counts)
+        predicted = predict(example, counts)
         return [
             (min(each, max_tokens - count), example.length - count)
             for each, count in zip(predicted, counts, strict=True)

@@ -57,7 +57,7 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
         if recipe.fit == "joint" and not (recipe.output / FILES["draft"]).exists():
             train_on_devices(recipe, target, cluster, config.target.device)
         report: dict[str, Any] = {"version": 1, "trained_on": len(learnt), "held_out": len(held_out)}
-        predictors = evaluation.baselines(learnt)
+        predictors = evaluation.baselines(learnt) | evaluation.of_online_probe(learnt, recipe.max_tokens)
         for reads, name in {"target": "probe", "draft": "length head"}.items() if head else [("target", "probe")]:
             predictors |= _fit_alone(recipe, learnt, reads, name)
         if recipe.fit == "joint":

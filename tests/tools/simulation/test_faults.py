@@ -7,37 +7,55 @@ from random import Random
 
 import pytest
 
+from rayspec.protocol import NO_SLOTS
 from rayspec.router.autoscaling import Autoscaler
-from rayspec.router.dispatcher import Dispatcher, Routing
+from rayspec.router.dispatcher import Dispatcher
 from rayspec.router.online import OnlinePredictor
+from rayspec.router.placement import Routing
 from rayspec.router.policies import ROUTING_POLICIES
 from rayspec.router.replica import Replica
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.control.policies import POLICIES
 from rayspec.tools.simulation.workers import DeviceClock
-from rayspec.tools.simulation.world import Site, World
+from rayspec.tools.simulation.world import PoolSite, Site, World
 from tests.scheduler.test_properties import check_answer, random_requests
-from tests.support.fake_models import PLAIN, assert_all_free, executor_for, fake_drafter, fake_workers
+from tests.support.fake_models import (
+    PLAIN,
+    FakeConnector,
+    FakePool,
+    assert_all_free,
+    executor_for,
+    fake_drafter,
+    fake_pool,
+    fake_workers,
+)
 
 POISON = 1234  # the seed of a request that kills whatever verifies it
 
 
-class FakeConnector:
-    def __init__(self, world):
-        self.world, self.cache = world, None
+class PassingConnector(FakeConnector):
+    """The simulator runs a step as soon as it is made, so copies need not wait."""
 
-    def save(self, request_id, blocks):
-        self.world.saved[request_id.partition("/")[0]] = self.cache.blocks[blocks]
+    def _later(self, copy):
+        copy()
 
-    def load(self, request_id, first, blocks):
-        self.cache.blocks[blocks] = self.world.saved[request_id.partition("/")[0]][first:]
-        self.world.seen["imported"] += 1
+    def fetch(self, request_id, sent):
+        if sent:
+            self.saved[request_id] = sent[0]
+
+    def take_seconds(self):
+        return 0.0
+
+    def take_sent(self):
+        sent, self.sent = self.sent, {}
+        return sent, 0.01
 
 
 class FaultyWorld(World):
     def __init__(self, random):
-        self.random, self.outputs, self.seen, self.saved = random, defaultdict(list), Counter(), {}
-        routing = Routing(random.choice(list(ROUTING_POLICIES)), max_replays=8)
+        self.random, self.outputs, self.seen, self.connectors = random, defaultdict(list), Counter(), []
+        policy, max_pause = random.choice(list(ROUTING_POLICIES)), random.choice([0.5, 10])
+        routing = Routing(policy, max_replays=8, head_start=random.choice([0, 2, 10]), max_pause=max_pause)
         super().__init__(routing, OnlinePredictor(), lambda output: self.outputs[output.request_id].append(output))
         self.limits = Limits(
             random.randint(7, 20),
@@ -47,20 +65,40 @@ class FaultyWorld(World):
             random.choice([16, 64]),
             proposer=PLAIN,
             predictor=random.choice([None, "target", "draft"]),
+            max_pause=max_pause,
+            swap_blocks=random.choice([0, 30]),
         )
         self.speculation = {
             "policy": random.choice(list(POLICIES)),
             "overlap": random.choice(["none", "none", "batches", "ahead"]),
         }
-        self.prefill_replicas, self.drafters_down = random.choice([0, 0, 1]), {}
+        self.prefill_replicas, self.pool = random.choice([0, 0, 1]), None
+        if random.random() < 0.3:
+            self.pool = PoolSite(fake_pool(self.limits, clock := DeviceClock(), random, 0.7), clock)
 
     def start(self, number):
-        connector, clock = FakeConnector(self), DeviceClock()
-        executor = executor_for(self.limits, self.clock, connector=connector, **self.speculation)
+        connector, clock = PassingConnector(), DeviceClock()
+        placement = "pool" if self.pool else None
+        executor = executor_for(self.limits, self.clock, placement, connector=connector, **self.speculation)
         workers = fake_workers(executor, self.random, 0.7, clock)
         connector.cache = workers.target.target.cache
+        self.connectors.append(connector)
         workers.target.target.predict = self.limits.predictor and (lambda _: self.random.uniform(0, 50))
-        self.open(Site(Replica(number, 999, number < self.prefill_replicas), executor, workers, clock, 0.001))
+        replica = Replica(number, 999, self.limits.max_running, number < self.prefill_replicas)
+        site = Site(replica, executor, workers, clock, 0.001, connector, self.pool)
+        self.attach(site)
+        self.open(site)
+
+    def attach(self, site):
+        """As the pool's actor does, forget the replica's earlier life."""
+        if self.pool:
+            self.pool.worker.retain({str(number) for number in self.sites} - {str(site.replica.id)})
+            site.workers.drafter = FakePool(self.pool.worker, str(site.replica.id))
+
+    def _ask_pool(self, pool, site, pending):
+        if self.sites.get(site.replica.id) is site:
+            self.seen["shared"] += bool(pool.queue)
+            super()._ask_pool(pool, site, pending)
 
     def fault(self, number, kind):
         if site := self.sites.get(number):
@@ -85,20 +123,32 @@ class FaultyWorld(World):
 
     def notice(self, number, running):
         del self.sites[number]
+        if self.pool:
+            self.pool.queue = [each for each in self.pool.queue if each[0].replica.id != number]
         self.dispatcher.replica_lost(number, "Injected.", running)
         self.at(self.now + self.random.random(), partial(self.start, number))
 
     def restore_drafter(self, site):
         if site.executor.in_flight["drafter"] and self.sites.get(site.replica.id) is site:
             self.at(self.now + 0.01, partial(self.restore_drafter, site))
-        elif site.workers and not site.executor.controller.drafter_up:
-            if site.dedicated:
+        elif site.workers and self.sites.get(site.replica.id) is site and not site.executor.controller.drafter_up:
+            if site.pool:
+                self.attach(site)
+            elif site.dedicated:
                 site.workers.drafter = fake_drafter(self.limits, site.clock, self.random, 0.7)
             site.executor.restart_drafter()
+
+    def _run_commands(self):
+        super()._run_commands()
+        self.seen["given back"] += any(each.leaving for each in self.dispatcher.replicas.values())
 
     def _advance(self, site):
         if site.workers:
             super()._advance(site)
+
+    def _report(self, site):
+        if site.workers:
+            super()._report(site)
 
     def _finish(self, site, pending, output):
         if self.sites.get(site.replica.id) is not site:
@@ -139,9 +189,14 @@ def run_schedule(seed):
             "an innocent request failed"
         )
     assert not (world.dispatcher.requests or world.dispatcher.work)
+    for site in world.sites.values() if world.pool else ():
+        site.workers.drafter.apply(site.executor.draft_mirror.update(NO_SLOTS))
     for site in world.sites.values():
         assert_all_free(site.executor, site.workers)
-    return world.seen + Counter(replayed=world.dispatcher.replays)
+        assert not site.connector.saved, "host memory leaked"
+    return world.seen + Counter(
+        replayed=world.dispatcher.replays, imported=sum(each.loads for each in world.connectors)
+    )
 
 
 @pytest.mark.parametrize("schedules", [100, pytest.param(1000, marks=pytest.mark.slow)])
@@ -158,6 +213,8 @@ def test_every_request_ends_once_with_the_plain_answer_and_no_block_leaks(schedu
         "error",
         "preempted",
         "accepted",
+        "shared",
+        "given back",
     ):
         assert seen[situation] > schedules / 20, f"the schedules seldom reach {situation}"
 

@@ -1,0 +1,86 @@
+"""Brings a replica's draft model back after a failure. Decoding goes on without it meanwhile."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import ray
+
+from rayspec.actors.calls import ping
+from rayspec.actors.group import WorkerGroup
+from rayspec.actors.rule_loader import RuleLoader
+from rayspec.actors.tasks import Tasks, back_off
+from rayspec.errors import EngineError, RayspecError
+from rayspec.scheduler.executors.executor import Executor
+
+_HEALTHY_SECONDS = 60  # a drafter that lasted so long is replaced without a pause
+_NO_ACTOR = "No draft actor of the pool is up."
+
+
+class DrafterRecovery:
+    """Replaces a dedicated drafter, tries a colocated one again as it is, or attaches to the pool's actor again."""
+
+    def __init__(self, group: WorkerGroup, executor: Executor, rules: RuleLoader, tasks: Tasks, stall: float) -> None:
+        self.error: str | None = None  # why the replica decodes without its drafter
+        self._group, self._executor, self._rules, self._tasks, self._stall = group, executor, rules, tasks, stall
+        self._placement = group.topology.placement
+        self._pauses, self._since = back_off(), time.monotonic()
+        self._offered: Any = None  # the actor of the pool that the router has named
+        self._new_offer = asyncio.Event()
+        self._restoring: asyncio.Task[None] | None = None
+        if self._placement == "pool":
+            self.lose(_NO_ACTOR)
+
+    def lose(self, cause: str) -> None:
+        if not self.error:
+            self.error, self._executor.controller.drafter_up = cause, False
+            self._restoring = self._tasks.spawn(self._restore())
+
+    async def use(self, actor: Any) -> None:
+        """Draft on this actor of the pool from now on, or on none. Waits a while for that to begin."""
+        if actor != self._offered:
+            self._offered, self._pauses = actor, back_off()
+            self._new_offer.set()
+            self.lose("It is moving to another draft actor of the pool." if actor else _NO_ACTOR)
+        if actor and self._restoring:
+            await asyncio.wait([self._restoring], timeout=self._stall / 2)
+
+    async def check(self) -> str | None:
+        """Return why an idle, dedicated drafter does not answer. The router checks the pool."""
+        drafter = self._group.drafter
+        if self._placement != "dedicated" or self._executor.in_flight["drafter"] or self.error:
+            return None
+        cause = await ping([drafter], self._stall)
+        return cause if drafter is self._group.drafter else None
+
+    async def _restore(self) -> None:
+        if self._placement == "dedicated":
+            ray.kill(self._group.drafter)
+        if time.monotonic() - self._since > _HEALTHY_SECONDS:
+            self._pauses = back_off()
+        while self.error:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._new_offer.wait(), next(self._pauses))
+            self._new_offer.clear()
+            try:
+                await self._reconnect()
+            except RayspecError as error:
+                self.error = str(error)
+                continue
+            while self._executor.in_flight["drafter"]:
+                await asyncio.sleep(0.05)  # their time limits bound this
+            if not self._new_offer.is_set():
+                self._executor.restart_drafter()
+                self.error, self._since = None, time.monotonic()
+
+    async def _reconnect(self) -> None:
+        if self._placement == "colocated":
+            return
+        if self._placement == "dedicated":
+            await self._group.replace_drafter()
+        elif self._offered:
+            await self._group.attach_drafter(self._offered)
+        else:
+            raise EngineError(_NO_ACTOR)
+        await self._rules.reload(self._group.drafter)

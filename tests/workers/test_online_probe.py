@@ -1,0 +1,43 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rayspec.workers.online_probe import OnlineProbe
+from rayspec.workers.target import Advance
+
+
+def answer(probe, state, length, stopped=True):
+    """Give the probe one answer, five tokens a round. Returns its prediction after the first token."""
+    batch, predictions = SimpleNamespace(rows={0: object()}), []
+    counts = [*range(1, length, 5), length]
+    for before, count in zip([0, *counts], counts, strict=False):
+        columns = 0, 0, count, count - before, stopped and count == length, count == length
+        advance = Advance(*(np.array([each]) for each in columns))
+        predictions.append(probe.step(batch, advance, lambda _: state[None].copy()))
+    return None if predictions[0] is None else predictions[0][0]
+
+
+@pytest.mark.parametrize("width", [32, 1200])
+def test_it_learns_lengths_from_hidden_states_while_serving(width):
+    random, probe = np.random.default_rng(0), OnlineProbe(width)
+    kinds = dict(zip((10, 200), random.standard_normal((2, width), np.float32), strict=True))
+
+    def state(length):
+        return kinds[length] + random.standard_normal(width, np.float32) / 2
+
+    predictions = [answer(probe, state(length), length) for length in (10, 200) * 40]
+    assert predictions[:16] == [None] * 16
+    assert 5 < predictions[-2] < 20 and 100 < predictions[-1] < 400
+
+
+def test_an_answer_that_is_cut_off_is_not_taken_for_a_short_one():
+    probe, state = OnlineProbe(8), np.ones(8, np.float32)
+    learnt = [answer(probe, state, 100) for _ in range(33)][-1]
+    assert [answer(probe, state, 5, stopped=False) for _ in range(32)][-1] == pytest.approx(learnt)
+
+
+def test_a_state_that_is_not_finite_spoils_nothing():
+    probe = OnlineProbe(8)
+    answer(probe, np.full(8, np.nan, np.float32), 20)
+    assert [answer(probe, np.ones(8, np.float32), 20) for _ in range(32)][-1] == pytest.approx(19, rel=0.2)
