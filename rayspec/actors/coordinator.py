@@ -195,6 +195,7 @@ class Coordinator:
 
     async def retune(self, speculation: Speculation) -> None:
         self._executor.controller.tune(speculation)
+        self._executor.scheduler.totals.peak_swap_bytes = 0
 
     async def timeline(self) -> list[Interval]:
         """The steps that no poll has reported. Recording starts with the first call."""

@@ -1,5 +1,6 @@
 """The actor that holds the draft model for several replicas."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -13,6 +14,7 @@ from rayspec.actors.worker import WorkerActor
 from rayspec.errors import EngineError
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import DraftStep, Vocabulary, decode, encode
+from rayspec.workers.gathering import Gathering
 from rayspec.workers.pool import PoolWorker
 
 _ORPHAN_SECONDS = 10  # without a check by the router, after which the actor looks whether that is dead
@@ -60,6 +62,7 @@ class PoolActor(WorkerActor):
         super().retain_rules({key for keys in list(self._rules.values()) for key in keys}, replica)
 
     def _run(self, pool: PoolWorker) -> None:
+        gathering = Gathering()
         while True:
             try:
                 waiting = [self._steps.get(timeout=_ORPHAN_SECONDS)]
@@ -67,9 +70,14 @@ class PoolActor(WorkerActor):
                 if time.monotonic() - self._checked > _ORPHAN_SECONDS:
                     sweep()
                 continue
-            waiting += [self._steps.get() for _ in range(self._steps.qsize())]
-            self._busy_since = time.monotonic()
+            could_begin = time.monotonic()
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    begin = could_begin + gathering.patience([client for client, _, _ in waiting])
+                    waiting.append(self._steps.get(timeout=max(0, begin - time.monotonic())))
+            self._busy_since = began = time.monotonic()
             self._draft(pool, waiting)
+            gathering.note_batch([client for client, _, _ in waiting], time.monotonic() - began)
             self._busy_since = None
 
     def _draft(self, pool: PoolWorker, waiting: list[tuple[str, DraftStep, Future[Any]]]) -> None:

@@ -18,9 +18,11 @@ _PREFIX = "rayspec"
 _NAMESPACE = "rayspec-actors"
 
 
-async def reserve(bundles: list[dict[str, float]], strategy: str, seconds: float, name: str = "") -> PlacementGroup:
+async def reserve(
+    bundles: list[dict[str, float]], strategy: str, seconds: float, name: str = "", lifetime: str | None = None
+) -> PlacementGroup:
     """Reserve devices. While the group is pending, Ray's autoscaler sees it as a demand for nodes."""
-    reservation = placement_group(bundles, strategy, name or _new_name())
+    reservation = placement_group(bundles, strategy, name or _new_name(), lifetime)
     try:
         await asyncio.wait_for(reservation.ready(), seconds)
     except asyncio.CancelledError:
@@ -63,7 +65,10 @@ class LastingActor:
         seconds: float,
     ) -> Self:
         """Reserve a group, and call `create` with the options of an actor that `takes` from its first bundle."""
-        reservation = await reserve(bundles, strategy, seconds, name := _new_name())
+        # Ray removes a group once its job has ended and its maker has died, even if that is restarted. That suits
+        # every engine but a named one, which outlives its job.
+        lifetime = "detached" if ray.get_runtime_context().get_actor_name() else None
+        reservation = await reserve(bundles, strategy, seconds, name := _new_name(), lifetime)
         options = in_bundle(reservation, 0, takes) | {"name": name, "namespace": _NAMESPACE, "lifetime": "detached"}
         return cls(name, create(options, reservation), reservation)
 

@@ -152,6 +152,7 @@ class Router:
             replays=self._dispatcher.replays,
             totals=totals,
             drafting_off=[each.drafting_off for each in loads if each.drafting_off],
+            drafters_down=sum(bool(each.error) for each in self._replicas.pool),
         )
 
     # For rayspec's own tools

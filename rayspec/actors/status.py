@@ -42,6 +42,7 @@ class Status:
     replays: int
     totals: Totals
     drafting_off: list[str]  # the reason of each replica that makes no drafts
+    drafters_down: int = 0  # the actors of the pool that have failed, and are not back yet
 
     @property
     def state(self) -> str:
@@ -53,7 +54,8 @@ class Status:
         states = {each.state for each in self.replicas if each.role == "decode"}
         if not states & {"up", "degraded"}:
             return "recovering" if "recovering" in states else "idle"
-        return "degraded" if any(each.state in ("degraded", "recovering") for each in self.replicas) else "ok"
+        failed = self.drafters_down or any(each.state in ("degraded", "recovering") for each in self.replicas)
+        return "degraded" if failed else "ok"
 
     @property
     def error(self) -> str | None:

@@ -10,7 +10,11 @@ from rayspec.config.settings import Config, build_config
 from rayspec.errors import ConfigError
 
 _TRANSFORMERS_KEYS = ("target.model", "target.dtype", "draft.model", "speculation.length")
-_TUNABLE: Any = {"speculation": True, "routing": {"policy"}, "reward": {"threshold"}}  # on a running engine
+_TUNABLE: Any = {
+    "speculation": True,
+    "routing": {"policy", "head_start"},
+    "reward": {"threshold"},
+}  # on a running engine
 
 
 @dataclass(slots=True, frozen=True)

@@ -17,7 +17,6 @@ from rayspec.protocol import (
     DraftReport,
     Drafts,
     DraftStep,
-    Shape,
     Spans,
     TableUpdate,
     Timing,
@@ -27,6 +26,7 @@ from rayspec.workers.worker import Worker
 
 _FORGOTTEN_AFTER = 64  # batches without a request, after which its KV may go to another
 _FILL = 0.9  # of the cache, up to which requests are taken on; the rest is for their growth
+_NO_TIME = Timing(0.0, 0.0, 0.0, [])
 
 
 class PoolWorker:
@@ -87,7 +87,7 @@ class PoolWorker:
             exempt = np.concatenate([0 * each.slots if each.exempt is None else each.exempt for each in steps])
             merged.assumed, merged.exempt = [assumed[index] for index in served], exempt[served]
 
-        drafts, computed, usage, timing = Drafts.empty(len(slots)), 0 * slots, 1.0, Timing(0.0, 0.0, 0.0, [])
+        drafts, computed, usage, timing = Drafts.empty(len(slots)), 0 * slots, 1.0, _NO_TIME
         if len(served):
             output = self._worker.draft(merged)
             usage, timing = output.report.cache_usage, output.report.timing
@@ -98,7 +98,7 @@ class PoolWorker:
         for step in steps:
             rows, first = np.arange(first, first + len(step.slots)), first + len(step.slots)
             share = float(np.isin(served, rows).sum() / max(1, len(served)))
-            report = DraftReport(rows - rows[0], computed[rows], None, usage, _part_of(timing, share), share)
+            report = DraftReport(rows - rows[0], computed[rows], None, usage, timing if share else _NO_TIME, share)
             outputs.append(DraftOutput(drafts.take(rows), report))
         return outputs
 
@@ -128,9 +128,3 @@ def _joint_budget(budgets: list[DraftBudget]) -> DraftBudget:
         token_price=statistics.fmean(each.token_price for each in budgets),
         pass_price=sum(each.pass_price for each in budgets),
     )
-
-
-def _part_of(timing: Timing, share: float) -> Timing:
-    """One replica's view of a shared step: its own rows, and the whole time. So its cost model learns the load."""
-    shapes = [Shape(each.rows * share, each.logit_rows * share, each.context * share) for each in timing.shapes]
-    return dataclasses.replace(timing, shapes=shapes if share else [])

@@ -3,7 +3,7 @@ import ray
 
 from rayspec import Engine
 from tests.actors.test_recovery import PARAMS, PROMPTS, SETTINGS, disturbed, whole
-from tests.support.nodes import nodes
+from tests.support.nodes import node_of, nodes
 from tests.support.rig import Rig, answer
 from tests.support.waiting import eventually
 
@@ -14,10 +14,11 @@ def test_streams_go_on_when_a_node_is_removed_and_its_replica_returns_on_a_new_o
         nodes({"num_cpus": 0}, {"num_cpus": 1}, {"num_cpus": 1}) as (cluster, started),
         Engine(models.target, replicas=2, **SETTINGS) as engine,
     ):
-        router = ray._private.state.actors(engine._connection.launched.actor._actor_id.hex())
-        assert router["Address"]["NodeID"] == started[0].node_id
-        ranks = [ray.get(each.workers.remote())[0][0] for each in engine._connection.ask("coordinators").values()]
-        assert {ray.get(rank.location.remote())[0] for rank in ranks} == {node.node_id for node in started[1:]}
+        assert node_of(engine._connection.launched.actor) == started[0].node_id
+        coordinators = list(engine._connection.ask("coordinators").values())
+        ranks = [ray.get(each.workers.remote())[0][0] for each in coordinators]
+        assert {*map(node_of, ranks)} == {node.node_id for node in started[1:]}
+        assert [*map(node_of, coordinators)] == [*map(node_of, ranks)]
         outputs = disturbed(engine, lambda: cluster.remove_node(started[1], allow_graceful=False), "prompt")
         assert [answer(each) for each in outputs] == [
             answer(each) for each in Rig(models.target).generate(PROMPTS, PARAMS)
@@ -25,3 +26,21 @@ def test_streams_go_on_when_a_node_is_removed_and_its_replica_returns_on_a_new_o
         assert any(each.stats.replays for each in outputs) and not whole(engine)
         cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20)
         eventually(lambda: whole(engine), 120)
+
+
+@pytest.mark.slow
+def test_a_pool_on_another_node_serves_two_replicas_and_its_loss_costs_no_request(models):
+    target, draft = {"model": models.target, "threads": 1}, {"model": models.good, "placement": "pool", "threads": 1}
+    plain = [answer(each) for each in Rig(models.target).generate(PROMPTS, PARAMS)]
+    with (
+        nodes({"num_cpus": 0}, *[{"num_cpus": 1}] * 3) as (cluster, started),
+        Engine(target, draft, replicas=2, speculation={"policy": "constant"}, **SETTINGS) as engine,
+    ):
+        assert all(each.stats.accepted_tokens > 20 for each in engine.generate([PROMPTS[3]] * 2, PARAMS[3]))
+        (lost,) = (node for node in started if node.node_id == node_of(engine._connection.ask("workers")[1]))
+        outputs = disturbed(engine, lambda: cluster.remove_node(lost, allow_graceful=False), "stream")
+        assert [answer(each) for each in outputs] == plain and not any(each.stats.replays for each in outputs)
+        eventually(lambda: [each.state for each in engine.replicas()] == ["degraded"] * 2, 60)
+        cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20)
+        eventually(lambda: whole(engine), 120)
+        assert engine.generate(PROMPTS[3], PARAMS[3])[0].stats.accepted_tokens > 20

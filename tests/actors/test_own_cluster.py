@@ -65,18 +65,29 @@ def test_a_named_engine_outlives_its_driver_and_is_served_by_serve_run(head, mod
     assert head.run("serve", "shutdown", "--yes", "--address", head.dashboard).returncode == 0
 
     code = """
-import sys, pytest
+import os, sys, pytest, ray
 from rayspec import *
+def worker_ids(engine):
+    return ray.get([each.pid.remote() for each in engine._connection.ask("workers")[0]])
 with pytest.raises(EngineError, match="Running: kept"):
     Engine.connect("other")
 with Engine.connect("kept") as engine:
     with pytest.raises(ConfigError, match="Use Engine.connect"):
         Engine(sys.argv[1], name="kept")
+    workers = worker_ids(engine)
+    os.kill(engine._connection.ask("pid"), 9)
     print(engine.generate("the", SamplingParams(temperature=0, max_tokens=16))[0].token_ids)
+    assert worker_ids(engine) == workers
     engine.shutdown()
 """
     assert head.python(code, models.target) == str(expected.token_ids)
     eventually(lambda: head.free_cpus() == 2)
+
+
+def test_the_replicas_of_a_program_that_is_killed_end_with_it(head, models):
+    code = "import os, sys, rayspec; engine = rayspec.Engine(sys.argv[1]); os.kill(os.getpid(), 9)"
+    assert head.run("python", "-c", code, models.target).returncode == -9
+    eventually(lambda: head.free_cpus() == 2, 60)
 
 
 def test_serve_deploy_with_the_sample_file_then_frees_everything(head, models, tmp_path):

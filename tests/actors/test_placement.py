@@ -1,11 +1,14 @@
 import asyncio
+import contextlib
 import os
 
 import pytest
 import ray
 
+from rayspec import ResourceError
 from rayspec.actors.cluster import free_nodes
 from rayspec.actors.group import WorkerGroup
+from rayspec.actors.pool_supervisor import PoolSupervisor
 from rayspec.actors.topology import plan_topology
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
@@ -13,7 +16,7 @@ from rayspec.models.description import describe
 from rayspec.models.plan import Drafter, Models
 from rayspec.protocol import Vocabulary
 from tests.support.fake_models import PLAIN
-from tests.support.nodes import nodes
+from tests.support.nodes import node_of, nodes
 from tests.support.waiting import eventually
 
 
@@ -41,3 +44,18 @@ def test_four_ranks_share_a_node_and_the_drafter_takes_the_fifth_gpu():
         assert [sorted(gpus) for gpus in visible] == [list("0123")] * 4 + [["0"]]
         group.stop()
         eventually(lambda: ray.available_resources().get("GPU") == 5)
+
+
+@pytest.mark.slow
+def test_the_pool_takes_the_cheaper_kind_of_gpu_and_the_ranks_do_not():
+    config = build_config({"target.accelerator_type": "H100", "draft": {"accelerator_type": "L4", "placement": "pool"}})
+    target, draft = (describe(f"examples/models/qwen3-{size}").spec for size in ("32b", "1.7b"))
+    kinds = "L4", "H100", "A10G"
+    gpus = [{"num_cpus": 1, "num_gpus": 1, "resources": {f"accelerator_type:{kind}": 1}} for kind in kinds]
+    with nodes({"num_cpus": 0}, *gpus) as (_, (_, cheap, dear, _)):
+        topology = plan_topology(config, Models(target, Drafter(draft, PLAIN), 151669), free_nodes(), embedded=False)
+        group, drafter = WorkerGroup(config, topology, None), PoolSupervisor(config, topology, None, None)
+        asyncio.run(group.start())
+        with contextlib.suppress(ResourceError):  # the GPU is only counted
+            asyncio.run(drafter.place())
+        assert [node_of(group.ranks[0]), node_of(drafter.actor.handle)] == [dear.node_id, cheap.node_id]

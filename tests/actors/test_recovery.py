@@ -1,9 +1,10 @@
 """Real actors are killed and paused, by the ids that they give, and every stream stays what it would have been."""
 
 import asyncio
+import contextlib
 import json
 import shutil
-import signal
+import time
 from random import Random
 
 import psutil
@@ -53,7 +54,8 @@ def disturbed(engine, action, when):
 
 
 def whole(engine):
-    return all(each.state == "up" for each in engine.replicas())
+    with contextlib.suppress(EngineError):  # the router is restarting
+        return all(each.state == "up" for each in engine.replicas())
 
 
 def survive(engine, expected, fault, when):
@@ -81,7 +83,7 @@ def test_one_replica_with_two_ranks_and_overlap(models):
         assert engine.replicas()[0].restarts == 2
 
 
-def test_two_replicas_and_their_router(models, plain):
+def test_two_replicas(models, plain):
     with Engine(
         models.target, models.good, replicas=2, speculation={"policy": "constant", "length": 1}, **SETTINGS
     ) as engine:
@@ -91,21 +93,68 @@ def test_two_replicas_and_their_router(models, plain):
         engine.remove_replica()
         with pytest.raises(ConfigError, match="last replica"):
             engine.remove_replica()
-
-        for how in signal.SIGKILL, signal.SIGSTOP:
-            router = psutil.Process(engine._connection.ask("pid"))
-            with pytest.raises(EngineError):
-                disturbed(engine, lambda r=router, how=how: r.send_signal(how), "stream")
-            eventually(lambda r=router: not r.is_running())
-            assert [answer(each) for each in eventually(lambda: retried(engine), 90)] == plain
     eventually(lambda: ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"])
 
 
-def retried(engine):
-    try:
-        return engine.generate(PROMPTS, PARAMS)
-    except EngineError:
-        return None
+def worker_ids(engine):
+    groups = ray.get([each.workers.remote() for each in engine._connection.ask("coordinators").values()])
+    return ray.get([each.pid.remote() for ranks, drafter in groups for each in (*ranks, drafter) if each])
+
+
+def test_streams_and_replicas_outlive_the_router(models, plain):
+    with Engine(models.target, {"model": models.good, "placement": "pool"}, replicas=2, **SETTINGS) as engine:
+        workers, generated = worker_ids(engine), 0
+        for action, when in ("killed", "stream"), ("killed", "prompt"), ("paused", "stream"):
+            survive(engine, plain, Fault("router", action), when)
+            before, generated = generated, engine._connection.ask("status").totals.generated_tokens
+            assert generated - before >= sum(len(tokens) for tokens, *_ in plain)
+
+        router = psutil.Process(engine._connection.ask("pid"))  # with no request, nothing restarts it
+        router.suspend()
+        time.sleep(2 * SETTINGS["timeouts"]["stall"])
+        router.resume()
+        assert [answer(each) for each in engine.generate(PROMPTS, PARAMS)] == plain
+        assert worker_ids(engine) == workers and [each.restarts for each in engine.replicas()] == [0, 0]
+    eventually(lambda: ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"])
+
+
+def test_replicas_end_once_their_router_is_dead_for_good(models):
+    with Engine(models.target, {"model": models.good, "placement": "pool"}, **SETTINGS) as engine:
+        workers = [*map(psutil.Process, worker_ids(engine))]
+        with pytest.raises(EngineError, match="has been shut down"):
+            disturbed(engine, lambda: ray.kill(engine._connection.launched.actor), "stream")
+        eventually(lambda: not any(each.is_running() for each in workers), 60)
+
+
+def test_a_late_or_dead_actor_of_the_pool_costs_only_speed(models, plain):
+    draft, constant = {"model": models.good, "replicas": 2}, {"policy": "constant"}
+    with Engine(models.target, draft, replicas=2, speculation=constant, **SETTINGS | {"timeouts": {}}) as engine:
+        assert len(set(worker_ids(engine))) == 4
+        hit = []  # with the default time limits, the paused actor is not replaced meanwhile
+        outputs = disturbed(engine, lambda: hit.append(inject(engine, Fault("drafter", "paused"), Random(0))), "stream")
+        assert [answer(each) for each in outputs] == plain and hit[0].status() == psutil.STATUS_STOPPED
+        hit[0].kill()
+        eventually(lambda: spread(engine), 90)
+        survive(engine, plain, Fault("drafter", "killed"), "stream")
+        eventually(lambda: spread(engine), 90)
+        assert all(each.stats.accepted_tokens > 20 for each in engine.generate([PROMPTS[3]] * 2, PARAMS[3]))
+
+
+def spread(engine):
+    with contextlib.suppress(ray.exceptions.RayError):
+        return len(set(worker_ids(engine))) == 4 and whole(engine)
+
+
+@pytest.mark.parametrize("layout", [{"prefill_replicas": 1, "replicas": 2}, {"target.tensor_parallel": 2}])
+def test_paused_requests_are_swapped_to_host_memory_and_their_answers_stay(models, layout):
+    prompts = [[10 + number] * 30 for number in range(24)]
+    params = SamplingParams(seed=1, max_tokens=90, ignore_eos=True, logprobs=1)
+    settings = {"target.kv_cache_tokens": 256, "scheduler.swap_space": 0.01, "routing.head_start": 8} | layout
+    with Engine(models.target, "ngram", scheduler={"max_running": 2}, progress=False, **settings) as engine:
+        alone = [answer(engine.generate(prompt, params)[0]) for prompt in prompts]
+        outputs, status = engine.generate(prompts, params), engine._connection.ask("status")
+        assert [answer(each) for each in outputs] == alone
+        assert status.totals.peak_swap_bytes > 0 == status.swap_bytes == status.replays
 
 
 def test_a_replica_that_cannot_start_or_has_other_weights_says_why_and_comes_back_when_it_can(tmp_path):
@@ -142,7 +191,8 @@ def test_autoscaling_follows_the_predicted_work(models, plain):
         async def load():
             backlog = asyncio.create_task(engine.agenerate(PROMPTS[3:] * 2000, PARAMS[3]))
             await asyncio.to_thread(eventually, lambda: [each.state for each in engine.replicas()] == ["up", "up"], 90)
-            outputs = await engine.agenerate(PROMPTS, PARAMS)  # on the new replica
+            await asyncio.to_thread(eventually, lambda: all(each.requests for each in engine.replicas()))
+            outputs = await engine.agenerate(PROMPTS, [each.model_copy(update={"priority": -1}) for each in PARAMS])
             backlog.cancel()
             return outputs
 

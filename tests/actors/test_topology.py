@@ -4,7 +4,7 @@ import pytest
 
 from rayspec import ConfigError, ResourceError
 from rayspec.actors.cluster import Node
-from rayspec.actors.memory import Memory, cache_blocks
+from rayspec.actors.memory import Memory, cache_blocks, with_swap
 from rayspec.actors.topology import plan_topology
 from rayspec.config.parsing import parse_overrides
 from rayspec.config.settings import build_config
@@ -12,6 +12,10 @@ from rayspec.models.description import describe
 from rayspec.models.loading import arithmetic_of
 from rayspec.models.plan import Drafter, Models
 from rayspec.models.spec import Quantization
+from rayspec.protocol import PassCost
+from rayspec.scheduler.limits import Limits
+from rayspec.speculation.control.layout import count_drafters
+from tests.deploy.sizing import topology_on
 from tests.support.fake_models import PLAIN
 
 
@@ -44,6 +48,61 @@ def test_bfloat16_activations_need_such_weights_and_change_the_fingerprint(model
 def test_a_spare_gpu_goes_to_the_drafter(plan):
     assert plan([Node(8, 4), Node(8, 1)], "target.tensor_parallel=4").draft_bundle == {"CPU": 1, "GPU": 1}
     assert plan([Node(8, 4)], "target.tensor_parallel=4").draft_bundle is None
+
+
+@pytest.mark.parametrize(
+    ("spare", "asked", "expected"),
+    [
+        (0, {}, ("colocated", 0)),
+        (4, {}, ("dedicated", 0)),
+        (1, {"draft.placement": "pool"}, ("pool", 1)),
+        (4, {"draft.replicas": 2}, ("pool", 2)),
+        (1, {"speculation.overlap": "batches"}, ("pool", 1)),
+    ],
+)
+def test_the_drafters_placement_follows_the_settings_and_the_spare_gpus(spare, asked, expected):
+    settings = {"target": {"model": "qwen3-32b", "tensor_parallel": 4}, "draft": "qwen3-1.7b", "replicas": 4}
+    topology = topology_on(build_config(settings, asked), [Node(64, 16 + spare, gpu_type="L40")])
+    assert (topology.placement, topology.pool) == expected
+
+
+def test_the_cost_model_takes_a_pool_only_where_it_keeps_up():
+    target, draft = PassCost(0.025, 2e-4, 1e-7, 0), PassCost(0.005, 3e-5, 1e-7, 0)
+    assert count_drafters(target, draft, 2, [0, 1], 64, 500) == 1
+    assert count_drafters(target, draft, 64, [0, 1], 64, 500) == 0
+    assert count_drafters(target, PassCost(0.001, 1e-9, 0, 0), 4, [1, 2, 3, 4], 64, 500) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["draft.placement=dedicated", "draft.replicas=1"], "size of a pool"),
+        (["draft.replicas=2"], "each replica uses one draft actor"),
+        (["draft.model=ngram", "draft.placement=pool"], "is for a draft model"),
+        (["draft.placement=pool", "reward.model=target"], "A draft pool does not work with reward"),
+        (["routing.head_start=8", "reward.model=target"], "head_start does not work with reward"),
+        (["draft.placement=colocated", "draft.accelerator_type=L4"], "uses the target's GPU"),
+        (["target.device=cpu", "draft.accelerator_type=L4"], "names a kind of GPU"),
+    ],
+)
+def test_settings_that_would_have_no_effect_are_refused(plan, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        plan([Node(2, 0)], *settings)
+
+
+def test_a_kind_of_gpu_that_the_cluster_lacks_is_named(plan):
+    with pytest.raises(ResourceError, match=r"asks for 1 x L4, and the cluster has 0 free.* kinds \(H100\)"):
+        plan([Node(8, 8, gpu_type="H100")], "draft.accelerator_type=L4")
+
+
+def test_swap_space_stays_within_the_hosts_memory():
+    def blocks(free, swap_space="auto"):
+        config = build_config({"scheduler.swap_space": swap_space})
+        return with_swap(Limits(100, 100), config, PassCost(1, 1, 0, 0), 2**16, free * 2**20).swap_blocks
+
+    assert [blocks(9999), blocks(80), blocks(9999, 1), blocks(9999, 0)] == [100, 20, 1024, 0]
+    with pytest.raises(ResourceError, match="swap_space is 1 GiB"):
+        blocks(80, 1)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,10 @@ from rayspec.actors import embedded, reaper
 from rayspec.actors.ray_internals import forget_token, set_cluster_mode
 
 
+def node_of(actor):
+    return ray._private.state.actors(actor._actor_id.hex())["Address"]["NodeID"]
+
+
 @contextlib.contextmanager
 def nodes(*resources):
     """The first is the head. Gives the cluster and its nodes."""

@@ -2,6 +2,7 @@
 
 While the target verifies a draft, the draft model prepares the next one for the likeliest outcomes: all accepted and
 then its own next token, or a rejection in favour of its second choice. On a hit, the next verification starts at once.
+After a miss, either the target waits for a new draft, or the request has a round without one, which is drafted ahead for.
 """
 
 from collections.abc import Iterator
@@ -34,11 +35,14 @@ def choose(slots: Array, drafts: Drafts, plan: Plan, policy: Policy, scheduler: 
     """Choose the outcomes of a verification that are worth drafting ahead for, likeliest first."""
     table, rounds, length, branches = scheduler.table, plan.rounds, plan.forecast.length, list[Branch]()
     verifying = rounds.verifying(1, int(drafts.counts.sum()) + len(slots) - 1)
-    redrafting = rounds.drafting(1, length) / max(1, len(slots))
+    if plan.forecast.redrafts:  # the seconds that a hit saves
+        saved = rounds.drafting(1, length) / max(1, len(slots))
+    else:
+        saved = (rounds.tokens(length) - 1) / plan.forecast.rate
     limits = policy.limits(table.progress(slots)).tolist()
     for chance, row, accepted in sorted(_outcomes(drafts, plan), key=lambda outcome: -outcome[0]):
         before, after = (max(verifying, rounds.drafting(len(branches) + more, length + 1)) for more in (0, 1))
-        if branches and after - before > chance * redrafting:
+        if branches and after - before > chance * saved:
             break
         slot, exempt = int(slots[row]), int(accepted == drafts.counts[row])
         request, start = table.requests[slot], int(table.num_tokens[slot])
@@ -66,7 +70,7 @@ def _outcomes(drafts: Drafts, plan: Plan) -> Iterator[tuple[float, int, int]]:
     rates, counts = plan.rounds.rates, drafts.counts.tolist()
     for row, chances in enumerate(path_chances(drafts, plan.budget).tolist()):
         survivals = [1.0, *chances[: counts[row]]]
-        if counts[row]:
+        if counts[row] or not plan.forecast.redrafts:
             yield survivals[-1] * rates.mean, row, counts[row]
         for position, token in enumerate(drafts.runners_up[row, : counts[row]].tolist()):
             if token >= 0:

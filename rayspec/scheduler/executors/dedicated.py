@@ -77,7 +77,7 @@ class DedicatedExecutor(Executor):
         verifying = bool(self.in_flight["target"])
         if self._drafting.any() or (verifying and (plan.forecast.length or not self._may_queue())):
             return []
-        if len(undrafted := self._ask(decoding, plan)):
+        if plan.forecast.redrafts and len(undrafted := self._ask(decoding, plan)):
             return [] if verifying else [self._draft(undrafted, plan)]
         drafts = self._drafts.take(decoding)
         if plan.forecast.overlap != "ahead":

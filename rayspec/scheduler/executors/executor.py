@@ -232,7 +232,7 @@ class Executor(ABC):
             table.predict(slots, report.remaining[running])
         self.draft_cache_usage = report.cache_usage
         self.scheduler.totals.draft_seconds += timing.seconds * report.share
-        self.controller.observe_draft(timing, overhead)
+        self.controller.observe_draft(timing, overhead, report.share)
         if self.timeline is not None and timing.shapes:
             self.timeline.append(Interval.of("drafter", name, timing, overhead, len(set(slots.tolist()))))
 

@@ -1,6 +1,6 @@
 """The executor for a draft model that other replicas use too."""
 
-from rayspec.protocol import Array, DraftOutput, PassCost
+from rayspec.protocol import Array, DraftOutput, Drafts, PassCost
 from rayspec.scheduler.executors.dedicated import DedicatedExecutor
 from rayspec.scheduler.executors.executor import AcceptanceRule, PendingStep
 from rayspec.scheduler.scheduler import Scheduler
@@ -53,9 +53,9 @@ class PoolExecutor(DedicatedExecutor):
             self.controller.drafter_late, self._drafting[:], self._branches = True, False, []
         return super()._next_steps()
 
-    def _ask(self, decoding: Array, plan: Plan) -> Array:
+    def _verify(self, decoding: Array, prefilling: Array, plan: Plan, drafts: Drafts) -> PendingStep | None:
         self._plain_step = plan.rounds.verifying(plan.rounds.requests, 0)
-        return super()._ask(decoding, plan)
+        return super()._verify(decoding, prefilling, plan, drafts)
 
     def _keep_drafts(self, pending: PendingStep, output: DraftOutput | None) -> None:
         if not self.controller.drafter_late:  # or their requests have gone on without them

@@ -18,6 +18,7 @@ from rayspec.speculation.control.rates import AcceptanceRates
 OFF_REASONS = ("disabled", "drafter_down", "cost", "acceptance", "no_match")
 
 _REPLAN_STEPS = 4
+_SHARING_MEMORY = 16  # draft steps
 _FAIR_ACCEPTANCE = 0.5  # if tokens this good are not worth drafting, their cost is the reason
 _SURPRISE = 0.8  # a probe that takes under this share of its predicted time is followed by another soon
 _STAYING = 0.07  # the current mode's bonus: a change empties the pipeline, or lets the draft model fall behind
@@ -51,6 +52,8 @@ class SpeculationController:
         self.max_prefill = max_prefill
         self._target = CostLearner(target)
         self._draft = CostLearner(draft) if draft else None
+        self._draft_cost = draft and dataclasses.replace(draft)  # with other replicas' rows in its passes
+        self._sharing = 1.0  # the rows of a draft pass for each of this replica's
         self._overlaps = overlaps
         self.tune(settings)
 
@@ -85,7 +88,7 @@ class SpeculationController:
     def plan(self, decoding: Progress) -> Plan:
         """Choose the overlap mode and the typical draft length with the most tokens a second."""
         count, plan = max(1, len(decoding.num_tokens)), self._plan
-        draft = self._draft.cost if self._draft and self.can_draft else None
+        draft = self._draft_cost if self.can_draft else None
         fresh = self._steps_since_plan < _REPLAN_STEPS
         if plan and fresh and plan.rounds.draft is draft and abs(plan.rounds.requests - count) <= count // 32:
             return plan
@@ -117,15 +120,20 @@ class SpeculationController:
         lengths = self.policy.limits(requests) * (plan.looks_up or probe)
         return lengths, dataclasses.replace(plan.budget, probe=True) if probe else plan.budget
 
-    def observe_draft(self, timing: Timing, overhead: float | None) -> None:
+    def observe_draft(self, timing: Timing, overhead: float | None, share: float = 1.0) -> None:
         """Learn the draft model's cost from one of its steps.
 
-        `overhead` is the round trip's time beyond the work itself, or None if the step was queued.
+        `overhead` is the round trip's time beyond the work itself, or None if the step was queued. `share` is
+        this replica's part of the rows. Others are taken to draft as it does, so their rows grow with its own.
         """
-        if self._draft and timing.shapes:
+        if self._draft and self._draft_cost and timing.shapes:
             self._draft.observe(timing.shapes, timing.seconds)
             if overhead is not None:
                 self._draft.observe_overhead(overhead)
+            self._sharing += (1 / share - self._sharing) / _SHARING_MEMORY
+            alone, cost = self._draft.cost, self._draft_cost
+            cost.floor, cost.overhead = alone.floor, alone.overhead
+            cost.row, cost.context_token = self._sharing * alone.row, self._sharing * alone.context_token
 
     def observe_step(self, plan: Plan, output: StepOutput, only_decoding: bool, overhead: float, now: float) -> None:
         """Learn from a step of the target. `overhead` is the time for which it left the worker idle."""
@@ -152,6 +160,13 @@ class SpeculationController:
             for length in (self.policy.lengths() if rounds.draft else [0])
             for tree in (self._shapes(mode) if length else [False])
         ]
+        if (
+            rounds.draft
+            and self.policy.priced
+            and "ahead" in set(modes) & set(self._overlaps)
+            and False in self._shapes("ahead")
+        ):
+            forecasts += [rounds.without_waiting(length) for length in self.policy.lengths() if length]
         current, catching_up = self._plan and self._plan.forecast.mode, 0.0  # in seconds a token
         if rounds.draft and current and not current[1]:
             # Only the lag that grew while drafting was off counts: a new prompt is prefilled in any case.

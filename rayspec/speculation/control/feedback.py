@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from rayspec.speculation.control.forecast import Forecast
+from rayspec.speculation.control.forecast import Forecast, Mode
 
 _PRIOR_ROUNDS = 10
 _MEMORY_ROUNDS = 100  # after which a mode that is out of use is believed again, and so gets another try
@@ -10,8 +10,8 @@ _MEMORY_ROUNDS = 100  # after which a mode that is out of use is believed again,
 
 class Feedback:
     def __init__(self) -> None:
-        self._sums: defaultdict[tuple[str, bool], list[float]] = defaultdict(lambda: [0.0, 0.0])  # delivered, forecast
-        self._last: tuple[tuple[str, bool], float] | None = None
+        self._sums: defaultdict[Mode, list[float]] = defaultdict(lambda: [0.0, 0.0])  # delivered, forecast
+        self._last: tuple[Mode, float] | None = None
 
     def corrected(self, forecast: Forecast) -> float:
         delivered, expected = self._sums[forecast.mode]

@@ -8,6 +8,8 @@ from rayspec.speculation.control.rates import AcceptanceRates
 
 _BREADTH = 3  # a typical tree's tokens for each level
 
+Mode = tuple[str, bool, bool]
+
 
 @dataclass(slots=True, frozen=True)
 class Forecast:
@@ -19,14 +21,15 @@ class Forecast:
     verify_weight: float = 1.0
     tree: bool = False  # if so, `length` is its depth
     siblings: int = 0  # the tokens of a typical draft beyond its `length`
+    redrafts: bool = True  # if not, a request whose outcome was not foreseen has a round without a draft
 
     @property
     def size(self) -> int:
         return self.length + self.siblings
 
     @property
-    def mode(self) -> tuple[str, bool]:
-        return self.overlap, self.length > 0
+    def mode(self) -> Mode:
+        return self.overlap, self.length > 0, self.redrafts
 
 
 @dataclass(slots=True, frozen=True)
@@ -72,6 +75,16 @@ class Rounds:
             size - length,
         )
 
+    def without_waiting(self, length: int) -> Forecast:
+        """Forecast drafting ahead with a target that never waits for a draft to be made again."""
+        count, mean, rates = self.requests, self.rates.mean, []
+        for branches in range(1, min(length, 3) + 2):
+            drafted = mean / (mean + 1 - self._hit(length, branches))  # the share of the rounds that have a draft
+            drafting = self.drafting(count * (1 + drafted * (branches - 1)), length + 1)
+            seconds = max(self.verifying(count, drafted * length), drafting)
+            rates.append(count * (1 + drafted * (self.tokens(length) - 1)) / seconds)
+        return Forecast("ahead", length, max(rates), count, redrafts=False)
+
     def drafting(self, rows: float, steps: int) -> float:
         if not (steps and self.draft):
             return 0.0
@@ -90,10 +103,13 @@ class Rounds:
         mean = self.level_chance(tree)
         return 1 + (1 + self.gain) * (mean * (1 - mean**length) / (1 - mean) if mean < 0.999 else length)
 
+    def _hit(self, length: int, branches: int) -> float:
+        """The chance that one of a request's branches foresees the outcome of its verification."""
+        return self.rates.mean ** (length + 1) + self.rates.runner_up * (1 - self.rates.mean ** (branches - 1))
+
     def _ahead(self, length: int, branches: int, redrafted: int, verify: float) -> float:
         """The rate when drafting ahead, with `branches` a request and `redrafted` draft tokens after a miss."""
-        count, mean = self.requests, self.rates.mean
-        hit = mean ** (length + 1) + self.rates.runner_up * (1 - mean ** (branches - 1))
+        count, hit = self.requests, self._hit(length, branches)
         redraft = (1 - hit**count) * self.drafting(max(1, count * (1 - hit)), redrafted)
         tokens = count * (hit * self.tokens(length) + (1 - hit) * self.tokens(redrafted))
         return tokens / (max(verify, self.drafting(count * branches, length + 1)) + redraft)

@@ -34,6 +34,9 @@ _COLUMNS = (
     ("±", "short_p99_interval", "{:.1f}"),
     ("shorter half P99 s", "shorter_half_p99", "{:.1f}"),
     ("long P99 s", "long_p99", "{:.1f}"),
+    ("±", "long_p99_interval", "{:.1f}"),
+    ("longest pause s", "longest_pause", "{:.1f}"),
+    ("peak swap GB", "peak_swap_gb", "{:.2f}"),
     ("same text", "same_text", "{:.0%}"),
 )
 
@@ -113,7 +116,10 @@ def _latencies(measured: Measurement) -> dict[str, Any]:
         for turn in measured.turns
     ]
     means = {key: statistics.fmean(each[key] for each in turns) for key in turns[0]}
-    return means | {"short_p99_interval": half_width([each["short_p99"] for each in turns]), "turns": turns}
+    intervals = {f"{key}_interval": half_width([each[key] for each in turns]) for key in ("short_p99", "long_p99")}
+    pauses = [each.longest_pause for each in measured.answers if each.longest_pause is not None]
+    peaks = {"longest_pause": max(pauses, default=None), "peak_swap_gb": _ratio(measured.peak_swap_bytes, 1e9)}
+    return means | intervals | peaks | {"turns": turns}
 
 
 def _seconds_per_token(measured: Measurement) -> float | None:

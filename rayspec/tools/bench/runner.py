@@ -42,6 +42,7 @@ class Measurement:
     turns: list[list[Answer]] = field(default_factory=list)
     timeline: list[Interval] = field(default_factory=list)
     topology: Topology | None = None
+    peak_swap_bytes: int | None = None
 
     def busy_seconds(self, actor: str) -> float:
         return sum(each.seconds for each in self.timeline if each.actor == actor)
@@ -115,3 +116,5 @@ def _measure(subject: Subject, measured: Measurement, prompts: list[Conversation
     measured.seconds += time.perf_counter() - began
     measured.timeline += subject.timeline()
     measured.topology = subject.topology
+    if isinstance(subject, EngineSubject):
+        measured.peak_swap_bytes = max(measured.peak_swap_bytes or 0, subject.peak_swap_bytes())

@@ -1,5 +1,6 @@
 """The things that a benchmark can drive: an engine, or a server."""
 
+import itertools
 import json
 import os
 import time
@@ -26,6 +27,7 @@ _TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=600)
 class Answer:
     text: str
     stats: Stats
+    longest_pause: float | None = None  # between two pieces
 
 
 class Subject(ABC):
@@ -48,8 +50,14 @@ class EngineSubject(Subject):
         self._engine._connection.ask("retune", config)
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
-        output = join([piece async for piece in self._engine.astream(messages, params)])
-        return Answer(output.text, output.stats or Stats())
+        pieces = [(piece, time.perf_counter()) async for piece in self._engine.astream(messages, params)]
+        output = join([piece for piece, _ in pieces])
+        pause = max((after - before for (_, before), (_, after) in itertools.pairwise(pieces)), default=0.0)
+        return Answer(output.text, output.stats or Stats(), pause)
+
+    def peak_swap_bytes(self) -> int:
+        """The most that a replica has used since the last `retune`."""
+        return self._engine._connection.ask("status").totals.peak_swap_bytes
 
     def timeline(self) -> list[Interval]:
         return [each for timeline in self._engine._connection.ask("timelines").values() for each in timeline]

@@ -14,6 +14,7 @@ from rayspec.router.replica import Replica
 from rayspec.scheduler.executors.executor import Executor, PendingStep
 from rayspec.tools.simulation.transfers import TimedConnector
 from rayspec.tools.simulation.workers import DeviceClock
+from rayspec.workers.gathering import Gathering
 from rayspec.workers.in_process import LocalWorkers
 from rayspec.workers.pool import PoolWorker
 
@@ -25,7 +26,8 @@ class PoolSite:
     worker: PoolWorker
     clock: DeviceClock
     queue: list[tuple["Site", PendingStep]] = field(default_factory=list)
-    busy: bool = False
+    gathering: Gathering = field(default_factory=Gathering)
+    could_begin: float = 0.0  # the next batch
 
 
 @dataclass(slots=True, eq=False)
@@ -132,15 +134,18 @@ class World:
                 self._report(site)
 
     def _ask_pool(self, pool: PoolSite, site: Site, pending: PendingStep) -> None:
+        pool.could_begin = pool.could_begin if pool.queue else max(self.now, pool.clock.now)
         pool.queue.append((site, pending))
-        if not pool.busy:
-            self._run_pool(pool)
+        self._run_pool(pool)
 
     def _run_pool(self, pool: PoolSite) -> None:
-        """Run all the steps that wait for a draft actor as one. Those that come meanwhile wait for its end."""
-        waiting, pool.queue, pool.busy, pool.clock.now = pool.queue, [], bool(pool.queue), self.now
-        if waiting:
+        """Run all the steps that wait for a draft actor as one, once it is free and has gathered them."""
+        clients = [str(site.replica.id) for site, _ in pool.queue]
+        if clients and self.now < (begin := pool.could_begin + pool.gathering.patience(clients)):
+            self.at(begin, partial(self._run_pool, pool))
+        elif clients:
+            waiting, pool.queue, pool.clock.now = pool.queue, [], self.now
             outputs = pool.worker.draft([(str(site.replica.id), pending.message) for site, pending in waiting])
+            pool.gathering.note_batch(clients, pool.clock.now - self.now)
             for (site, pending), output in zip(waiting, outputs, strict=True):
                 self.at(pool.clock.now + site.overhead / 2, partial(self._finish, site, pending, output))
-            self.at(pool.clock.now, partial(self._run_pool, pool))

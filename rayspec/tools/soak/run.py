@@ -45,7 +45,8 @@ def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, se
         with Engine(**settings) as engine:
             traffic = Traffic(engine, undisturbed(engine, _CASES, random), random)
             asyncio.run(_run(traffic, findings, 60 * minutes, faults, clients))
-            idle = _comes_true(lambda: not engine._connection.ask("status").target_cache_usage, 30)
+            idle = _comes_true(lambda: _holds_nothing(engine), 30)
+            totals = engine._connection.ask("status").totals
         freed = _comes_true(lambda: _devices(ray.available_resources()) == _devices(resources), 30)
     third = max(1, len(findings.memory) // 3)
     warm, last = (
@@ -53,6 +54,9 @@ def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, se
         for part in (findings.memory[third : 2 * third] or findings.memory, findings.memory[-third:])
     )
     _print(findings, traffic, warm, last)
+    print(
+        f"{totals.preemptions} preemptions, and up to {totals.peak_swap_bytes / 1e6:.0f} MB of a replica's swap space"
+    )
     checks = {
         "requests were lost or altered": set(traffic.counts) <= {"identical", "hung up"},
         "KV blocks were left held": idle,
@@ -86,13 +90,26 @@ def _inject_and_recover(engine: Engine, fault: Fault, random: Random) -> None:
     process = inject(engine, fault, random)
     try:
         gone = _comes_true(lambda: process is None or not process.is_running(), _RECOVERY_SECONDS)
-        _comes_true(lambda: process is None or any(each.state != "up" for each in engine.replicas()), 3)
-        if not (gone and _comes_true(lambda: all(each.state == "up" for each in engine.replicas()), _RECOVERY_SECONDS)):
+        _comes_true(lambda: process is None or fault.victim == "router" or not _is_whole(engine), 3)
+        if not (gone and _comes_true(lambda: _is_whole(engine), _RECOVERY_SECONDS)):
             raise EngineError(f"The engine did not recover after: {fault}. Its replicas are {engine.replicas()}.")
     finally:
         with contextlib.suppress(psutil.Error):
             if process:
                 process.kill()
+
+
+def _holds_nothing(engine: Engine) -> bool:
+    status = engine._connection.ask("status")
+    return not (status.target_cache_usage or status.swap_bytes)
+
+
+def _is_whole(engine: Engine) -> bool:
+    try:
+        status = engine._connection.ask("status")
+    except EngineError:  # the router is restarting
+        return False
+    return all(each.state == "up" for each in status.replicas) and not status.drafters_down
 
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:

@@ -231,3 +231,10 @@ def test_the_autoscaler_waits_for_a_lasting_need_and_keeps_its_bounds():
     for now, work in enumerate([900, 0, *[900] * 9, *[150] * 9, *[0] * 15]):
         history.append(replicas := replicas + scaler.step(now, work, replicas))
     assert history == [1] * 4 + [2] * 2 + [3] * 19 + [2] * 5 + [1] * 5
+
+
+def test_the_autoscaler_leaves_zero_at_once_and_returns_when_there_is_no_work():
+    scaler, replicas, history = Autoscaler(0, 3, 100, up_seconds=9, down_seconds=2), 0, []
+    for now, work in enumerate([0, *[1] * 5, *[0] * 5]):
+        history.append(replicas := replicas + scaler.step(now, work, replicas))
+    assert history == [0] + [1] * 7 + [0] * 3

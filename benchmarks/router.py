@@ -1,0 +1,111 @@
+"""How many outputs a second one router carries, from stand-in replicas to stand-in clients.
+
+The router, its supervisors and Ray's calls are the real ones. One process stands in for all the coordinators: each
+gives every running request a token a round. Clients poll, and drop what they get.
+Usage: python -m benchmarks.router
+"""
+
+import asyncio
+import functools
+import tempfile
+import time
+from types import SimpleNamespace
+
+import psutil
+import ray
+
+from benchmarks.tiny_model import save_tiny_model
+from rayspec import Engine
+from rayspec.actors.coordinator import PollResult
+from rayspec.actors.supervisor import Supervisor
+from rayspec.protocol import EngineOutput, EngineRequest, Sampling, decode, encode
+from rayspec.scheduler.room import Room
+from rayspec.scheduler.totals import Totals
+from rayspec.tools.figures import cpu_name
+
+RUNNING, ROUND_SECONDS, SECONDS, CLIENTS = 256, 0.025, 10, 4
+
+
+@ray.remote(num_cpus=0)
+class Coordinators:
+    def __init__(self):
+        self.ids, self.commands, self.rounds, self.encoded, self.counts = {}, {}, {}, {}, [0, 0, 0]
+
+    async def adopt(self, replica, life):
+        self.ids[replica], self.commands[replica], self.rounds[replica] = [], 0, self._round()
+        return [], self._room(replica)
+
+    async def command(self, replica, life, stops, give_back, starts, saved_kv):
+        self.ids[replica] += [each.id for each in decode(starts)]
+        self.commands[replica] += 1
+
+    async def poll(self, replica, life):
+        """Wait for the next round. The tokens of all the rounds since the last poll come in one output."""
+        if self._round() == self.rounds[replica]:
+            await asyncio.sleep(ROUND_SECONDS - time.monotonic() % ROUND_SECONDS)
+        ids, tokens, self.rounds[replica] = self.ids[replica], self._round() - self.rounds[replica], self._round()
+        if (key := (replica, len(ids), tokens)) not in self.encoded:
+            self.encoded[key] = encode([EngineOutput(each, [1000] * tokens) for each in ids])
+        self.counts = [old + new for old, new in zip(self.counts, (1, len(ids), len(ids) * tokens), strict=True)]
+        return PollResult(self.encoded[key], self._room(replica), {}, None, Totals(), [])
+
+    async def take_counts(self):
+        counts, self.counts = self.counts, [0, 0, 0]
+        return counts
+
+    def _round(self):
+        return int(time.monotonic() / ROUND_SECONDS)
+
+    def _room(self, replica):
+        return Room(RUNNING - len(self.ids[replica]), 1 << 30, 1 << 30, commands=self.commands[replica])
+
+
+def stand_in(router, coordinators, replicas):
+    """Runs in the router's process. Replaces its replica by stand-ins."""
+    real = router._replicas.decoding[0]
+    for number in range(100, 100 + replicas):
+        methods = {
+            name: SimpleNamespace(remote=functools.partial(getattr(coordinators, name).remote, number))
+            for name in ("adopt", "command", "poll")
+        }
+        supervisor = router._replicas.supervisors[number] = Supervisor(router._shared, number, router._topology, False)
+        supervisor.actor = SimpleNamespace(handle=SimpleNamespace(**methods), name="", stop=lambda: None)
+        supervisor.loaded = True
+        router._replicas._supervise(supervisor)
+    router._replicas.remove(real.id)
+
+
+async def measure(router, coordinators, replicas):
+    async def client(name):
+        requests = [
+            EngineRequest(f"{name}-{number}", [1] * 8, Sampling(0, 8), 1 << 20)
+            for number in range(replicas * RUNNING // CLIENTS)
+        ]
+        await router.submit.remote(name, 0, encode(requests))
+        while True:
+            await router.poll.remote(name, 0)
+
+    process = psutil.Process(await router.pid.remote())
+    clients = [asyncio.create_task(client(f"{number:032}")) for number in range(CLIENTS)]
+    await asyncio.sleep(SECONDS)
+    await coordinators.take_counts.remote()
+    process.cpu_percent()
+    await asyncio.sleep(SECONDS)
+    busy, (polls, outputs, tokens) = process.cpu_percent(), await coordinators.take_counts.remote()
+    for each in clients:
+        each.cancel()
+    print(
+        f"{replicas} replicas: {outputs / SECONDS:,.0f} outputs and {tokens / SECONDS:,.0f} tokens a second, "
+        f"a stream's pieces {1e3 * SECONDS * replicas / polls:.0f} ms apart, router {busy:.0f}% busy"
+    )
+
+
+if __name__ == "__main__":
+    print(cpu_name())
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_tiny_model(folder)
+        for replicas in 4, 16, 64:
+            with Engine(model, "none", scheduler={"max_running": RUNNING}, progress=False) as engine:
+                router, coordinators = engine._connection.launched.actor, Coordinators.remote()
+                ray.get(router.__ray_call__.remote(stand_in, coordinators, replicas), timeout=60)
+                asyncio.run(measure(router, coordinators, replicas))
