@@ -62,12 +62,13 @@ def _autoscaling(worker, port):
         "cluster_name": "test",
         "max_workers": worker["max_workers"],
         "idle_timeout_minutes": 0.05,
-        "provider": provider | {"launch_multiple": True},
+        "provider": provider,
         "available_node_types": {"ray.head.default": head, "worker": {"node_config": {}, "min_workers": 0} | worker},
         "head_node_type": "ray.head.default",
         "auth": {},
         "docker": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
         **{f"{stage}_commands": [] for stage in ("initialization", "setup", "head_setup", "worker_setup")},
         **{f"{node}_start_ray_commands": [] for node in ("head", "worker")},
     }
@@ -91,8 +92,9 @@ def started_head(worker=None):
         )
         if worker:
             (config := Path(folder, "autoscaling.json")).write_text(json.dumps(_autoscaling(worker, port)))
-            flags += f" --autoscaling-config {config}"
-            env |= {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+            flags += f" --autoscaling-config {config} --labels ray.io/node-group=head"
+            # The second version of the autoscaler needs a file for this provider that Ray's wheel lacks.
+            env |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "0", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
             as_head = {
                 "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
                 "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID,
