@@ -18,7 +18,7 @@ from benchmarks.tiny_model import save_tiny_model
 from rayspec import Engine
 from rayspec.actors.coordinator import PollResult
 from rayspec.actors.supervisor import Supervisor
-from rayspec.protocol import EngineOutput, EngineRequest, Sampling, decode, encode
+from rayspec.protocol import EngineOutput, EngineRequest, Sampling, decode, encode, encode_outputs
 from rayspec.scheduler.room import Room
 from rayspec.scheduler.totals import Totals
 from rayspec.tools.figures import cpu_name
@@ -41,11 +41,11 @@ class Coordinators:
 
     async def poll(self, replica, life):
         """Wait for the next round. The tokens of all the rounds since the last poll come in one output."""
-        if self._round() == self.rounds[replica]:
+        while self._round() == self.rounds[replica]:
             await asyncio.sleep(ROUND_SECONDS - time.monotonic() % ROUND_SECONDS)
         ids, tokens, self.rounds[replica] = self.ids[replica], self._round() - self.rounds[replica], self._round()
         if (key := (replica, len(ids), tokens)) not in self.encoded:
-            self.encoded[key] = encode([EngineOutput(each, [1000] * tokens) for each in ids])
+            self.encoded[key] = encode_outputs([EngineOutput(each, [1000] * tokens) for each in ids])
         self.counts = [old + new for old, new in zip(self.counts, (1, len(ids), len(ids) * tokens), strict=True)]
         return PollResult(self.encoded[key], self._room(replica), {}, None, Totals(), [])
 
@@ -73,6 +73,11 @@ def stand_in(router, coordinators, replicas):
         supervisor.loaded = True
         router._replicas._supervise(supervisor)
     router._replicas.remove(real.id)
+
+
+def on_its_loop(router, function, *arguments):
+    loop = next(iter(router._tasks._running)).get_loop()
+    loop.call_soon_threadsafe(function, router, *arguments)
 
 
 async def measure(router, coordinators, replicas):
@@ -107,5 +112,5 @@ if __name__ == "__main__":
         for replicas in 4, 16, 64:
             with Engine(model, "none", scheduler={"max_running": RUNNING}, progress=False) as engine:
                 router, coordinators = engine._connection.launched.actor, Coordinators.remote()
-                ray.get(router.__ray_call__.remote(stand_in, coordinators, replicas), timeout=60)
+                ray.get(router.__ray_call__.remote(on_its_loop, stand_in, coordinators, replicas), timeout=60)
                 asyncio.run(measure(router, coordinators, replicas))

@@ -20,7 +20,7 @@ from rayspec.actors.watchdog import restart_if_hung
 from rayspec.config.settings import TimeoutsConfig
 from rayspec.errors import EngineError, RayspecError
 from rayspec.frontend.detokenizer import OutputProcessor
-from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode, encode
+from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode_outputs, encode
 
 _MOST_RESTARTS = 5  # of the router with no new token; the request may be their cause
 _RETRY_SECONDS = 0.1
@@ -131,7 +131,7 @@ class Client:
         """Deliver the router's next outputs. Returns False if it may have lost requests or outputs."""
         try:
             life, polled = self._poll()
-            for output in decode(polled):
+            for output in decode_outputs(polled):
                 self._deliver(output)
             with self._changed:
                 self._send_cuts()

@@ -27,7 +27,7 @@ from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
 from rayspec.errors import RayspecError
 from rayspec.models.roofline import first_estimate
-from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode, encode
+from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode, encode_outputs
 from rayspec.reward.guided import RewardGuided
 from rayspec.scheduler.executors import build_executor
 from rayspec.scheduler.executors.executor import AcceptanceRule, Executor, PendingStep
@@ -172,7 +172,7 @@ class Coordinator:
         room = scheduler.admission.room()
         room.commands, intervals = self._commands, await self.timeline() if self._executor.timeline else []
         totals = scheduler.totals.copy()  # Ray encodes the answer later, on another thread
-        return PollResult(encode(outputs), room, self._connector.take_sent(), self._failure, totals, intervals)
+        return PollResult(encode_outputs(outputs), room, self._connector.take_sent(), self._failure, totals, intervals)
 
     async def report(self) -> Load:
         executor, scheduler, error = self._executor, self._executor.scheduler, self._drafter.error

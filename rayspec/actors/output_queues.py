@@ -20,8 +20,9 @@ class OutputQueue:
         self._filled = asyncio.Event()
 
     def post(self, output: EngineOutput) -> None:
+        if not self._outputs:
+            self._filled.set()
         self._outputs.append(output)
-        self._filled.set()
 
     async def collect(self) -> list[EngineOutput]:
         """Wait for outputs and return them. After `POLL_SECONDS` with none, return an empty list."""

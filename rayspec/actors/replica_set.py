@@ -54,9 +54,8 @@ class ReplicaSet:
         config = self._shared.config
         supervisors = [self._new(n < config.prefill_replicas) for n in range(config.prefill_replicas + config.replicas)]
         self.pool = [self._new_drafter() for _ in range(min(self._topology.pool, config.replicas))]
-        drafters = asyncio.gather(*(each.place() for each in self.pool))
-        blocks, _ = await asyncio.gather(asyncio.gather(*(each.place() for each in supervisors)), drafters)
-        self._shared.blocks = min(blocks)
+        self._shared.blocks = min(await asyncio.gather(*(each.place() for each in supervisors)))
+        await asyncio.gather(*(each.place() for each in self.pool))  # last, so that none splits a replica's node
 
     async def load(self) -> Loaded:
         replicas = asyncio.gather(*(each.load() for each in self.supervisors.values()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import pickle
 import time
@@ -21,7 +22,7 @@ from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
 from rayspec.errors import EngineError, RayspecError
 from rayspec.models.roofline import first_estimate
-from rayspec.protocol import Vocabulary, decode, encode
+from rayspec.protocol import Vocabulary, decode, encode_outputs
 from rayspec.router.dispatcher import Dispatcher
 from rayspec.router.online import OnlinePredictor
 from rayspec.scheduler.timeline import Interval
@@ -29,6 +30,7 @@ from rayspec.scheduler.timeline import Interval
 # It lives on the head, the one node whose loss nothing survives in any case.
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
 _HEALTH_CHECK_SECONDS = 1.0
+_YOUNG_OBJECTS = 100_000  # between collections; outputs are freed without one, and each walks the requests' tokens
 NAMESPACE = "rayspec"  # of named engines, and in Ray's store
 
 
@@ -122,7 +124,8 @@ class Router:
         self._flush()
 
     async def poll(self, client: str, epoch: int) -> tuple[str, bytes]:
-        return self._shared.life, encode(await self._output_queues.collect(client) if self._hear(client, epoch) else [])
+        outputs = await self._output_queues.collect(client) if self._hear(client, epoch) else []
+        return self._shared.life, encode_outputs(outputs)
 
     # Replicas
 
@@ -193,6 +196,8 @@ class Router:
         self._resumed.set()
 
     def _begin(self) -> None:
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         self._serving = True
         self._save()
         self._tasks.spawn(self._check_health())

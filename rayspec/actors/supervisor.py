@@ -24,7 +24,7 @@ from rayspec.actors.tasks import back_off
 from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
 from rayspec.errors import RayspecError
-from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode, encode
+from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode_outputs, encode
 from rayspec.router.dispatcher import Commands, Dispatcher
 from rayspec.router.replica import Replica
 from rayspec.scheduler.timeline import Interval
@@ -193,7 +193,7 @@ class Supervisor:
             result: PollResult = await self.call("poll", shared.life)
             self.totals = result.totals
             shared.timelines[self.id] += result.intervals
-            shared.dispatcher.receive(self.id, decode(result.outputs), result.room, result.saved_kv)
+            shared.dispatcher.receive(self.id, decode_outputs(result.outputs), result.room, result.saved_kv)
             shared.flush()
             if result.failure:
                 return result.failure

@@ -1,7 +1,7 @@
 """The plain data that crosses process boundaries."""
 
 from rayspec.protocol.arrays import NO_SLOTS, Array, RowTable, Spans, first_true, flat_index
-from rayspec.protocol.codec import decode, encode
+from rayspec.protocol.codec import decode, decode_outputs, encode, encode_outputs
 from rayspec.protocol.costs import PassCost, Shape, context_read
 from rayspec.protocol.drafts import (
     CONFIDENCE_BINS,

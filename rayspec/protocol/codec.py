@@ -39,6 +39,16 @@ def decode(data: bytes) -> Any:
     return _Decoder().unpack(data)
 
 
+def encode_outputs(outputs: list[requests.EngineOutput]) -> bytes:
+    """Encode outputs. Most hold only tokens and a prediction, and go as plain lists, which take far less time."""
+    return encode([(each.request_id, each.token_ids, each.remaining) if each.is_plain else each for each in outputs])
+
+
+def decode_outputs(data: bytes) -> list[requests.EngineOutput]:
+    output = requests.EngineOutput
+    return [output(each[0], each[1], remaining=each[2]) if type(each) is list else each for each in decode(data)]
+
+
 class _Encoder:
     def __init__(self) -> None:
         self._numbers: dict[object, int] = {}

@@ -175,4 +175,10 @@ class EngineOutput:
     bad_request: bool = False  # the error is the request's own fault, and would happen again
     stats: Stats | None = None
     drafter_tokens: int | None = None  # if the tokens are a step of a guided answer: all of them, or none
-    remaining: float | None = None  # the length head's prediction
+    remaining: float | None = None  # the tokens to come, by the running predictor
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds nothing but tokens and a prediction."""
+        extras = self.finish_reason or self.text or self.stats
+        return not extras and self.logprobs is None and self.prompt_logprobs is None and self.drafter_tokens is None

@@ -85,11 +85,13 @@ class Scheduler:
         """End those of these requests that do not run, so that the router can start them on another replica."""
         table, paused = self.table, self.admission.paused(self.turns.order())
         for request in filter(None, map(self.requests.get, request_ids)):
-            if (slot := request.slot) is None:
+            slot = request.slot
+            if request.by_drafter is not None and (slot is not None or len(request.tokens) > request.num_reported):
+                continue  # it is reported in whole reasoning steps, and may be in the middle of one
+            if slot is None:
                 self._finish(request, "transfer" if request.source.kv_source else "returned")
             elif slot in paused:
-                has_kv = table.is_decoding(np.array([slot]))[0] and table.streams[slot]
-                self._finish(request, "transfer" if has_kv else "returned")
+                self._finish(request, "transfer" if table.is_decoding(np.array([slot]))[0] else "returned")
 
     def clear_prefix_cache(self) -> None:
         """Stop later requests from reusing any KV that has been computed so far."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-_WINDOW = 0.3  # of a batch's usual time
+_WINDOW = 0.5  # of a batch's usual time
 _MEMORY = 8  # batches
 
 

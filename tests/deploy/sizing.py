@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from rayspec.actors.memory import Memory, cache_blocks
+from rayspec.actors.memory import Memory, cache_blocks, pool_blocks
 from rayspec.actors.topology import plan_topology
 from rayspec.models.description import describe
 from rayspec.models.eagle_config import default_taps
@@ -44,5 +44,8 @@ def cache_tokens(config, topology, free_bytes):
 
     ranks = topology.target.ranks
     placements = [(memory(rank), topology.target, rank) for rank in range(ranks)]
+    if topology.pool:
+        shared = pool_blocks(config, memory(ranks), topology.draft, topology.pool)
+        return min(shared, cache_blocks(config, placements)) * BLOCK_SIZE
     placements.append((memory(ranks if topology.draft_bundle else 0), topology.draft, 0))
     return cache_blocks(config, placements, topology.sharing) * BLOCK_SIZE

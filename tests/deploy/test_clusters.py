@@ -93,8 +93,9 @@ def ports(group):
     return {port.name: port.container_port for port in group.container.ports}
 
 
-def test_ray_service():
-    spec = RayService.model_validate(read("ray-service.yaml")).spec
+@pytest.mark.parametrize("name", ["ray-service.yaml", "ray-service-pool.yaml"])
+def test_ray_service(name):
+    spec = RayService.model_validate(read(name)).spec
     serve = yaml.safe_load(spec.serve_config_v2)
     check_kuberay(spec.cluster, build_config(check_serve(serve)))
     assert serve["http_options"]["host"] == "0.0.0.0"

@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 
-from rayspec.protocol import EngineRequest, Sampling, Spans, decode, encode
+from rayspec.protocol import (
+    EngineOutput,
+    EngineRequest,
+    Sampling,
+    Spans,
+    Stats,
+    decode,
+    decode_outputs,
+    encode,
+    encode_outputs,
+)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int32, np.int64, np.float32, np.float64])
@@ -19,3 +29,17 @@ def test_a_prompt_that_sequences_share_is_sent_once_and_shared_again():
     back = decode(data := encode(requests))
     assert back == requests and back[0].prompt is back[-1].prompt
     assert len(data) < 1.2 * len(encode(requests[:1]))
+
+
+def test_no_field_of_an_output_is_lost_on_the_short_way():
+    extras = {
+        "text": "a",
+        "logprobs": [],
+        "prompt_logprobs": [],
+        "stats": Stats(),
+        "drafter_tokens": 0,
+        "remaining": 2.5,
+    }
+    outputs = [EngineOutput("a", [1], **{name: value}) for name, value in extras.items()]
+    outputs += [EngineOutput("a", [1]), EngineOutput("a", finish_reason="error", error="No.", bad_request=True)]
+    assert decode_outputs(encode_outputs(outputs)) == outputs

@@ -32,13 +32,14 @@ def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
     with Engine(models.target, models.good, reward=STEPS | {"model": tmp_path}, progress=False) as engine:
         (calm,) = engine.chat(CHAT, params)
         assert answer(calm) == answer(expected) and calm.lossy and 0 < calm.stats.drafter_tokens < 400
-        ranks, _ = engine._connection.ask("workers")
-        stream = engine.stream(CHAT, params)
-        first = next(stream)
-        ray.kill(ranks[0])
-        disturbed = join([first, *stream])
-        assert answer(disturbed) == answer(calm) and disturbed.stats.replays == 1
-        assert (disturbed.stats.steps, disturbed.stats.drafter_tokens) == (calm.stats.steps, calm.stats.drafter_tokens)
+        (rank,), _ = engine._connection.ask("workers")
+        for actor in rank, engine._connection.launched.actor:
+            stream = engine.stream(CHAT, params)
+            first = next(stream)
+            ray.kill(actor, no_restart=False)
+            stats = (disturbed := join([first, *stream])).stats
+            assert answer(disturbed) == answer(calm) and stats.replays == 1
+            assert (stats.steps, stats.drafter_tokens) == (calm.stats.steps, calm.stats.drafter_tokens)
 
         service = Service(engine._connection.launched)
         call = service.chat(

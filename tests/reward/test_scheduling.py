@@ -1,12 +1,21 @@
 """Guided requests beside others, on the fake models, whose cache checks every read."""
 
+import dataclasses
 from collections import defaultdict
 from random import Random
 
 from rayspec.protocol import EngineRequest, Guidance, Sampling, Score
 from rayspec.reward.guided import RewardGuided
 from rayspec.scheduler.limits import Limits
-from tests.support.fake_models import PLAIN, VOCABULARY, assert_all_free, executor_for, fake_workers, plain_decoding
+from tests.support.fake_models import (
+    PLAIN,
+    VOCABULARY,
+    FakeConnector,
+    assert_all_free,
+    executor_for,
+    fake_workers,
+    plain_decoding,
+)
 
 
 def decode(tokens):
@@ -26,12 +35,13 @@ def run_schedule(seed):
     """The drafter is always right, so whoever writes a step, the answer is the plain one."""
     random = Random(seed)
     limits = Limits(random.choice([7, 12, 60]), 110, 110, 8, random.choice([5, 16, 20, 64]), proposer=PLAIN)
+    limits, connector = dataclasses.replace(limits, swap_blocks=random.choice([0, 20])), FakeConnector()
     rule = RewardGuided(decode, target_scores=random.random() < 0.8)
-    executor = executor_for(
-        limits, placement=random.choice(["colocated", "dedicated"]), rule=rule, length=random.choice([0, 3])
-    )
+    placement = random.choice(["colocated", "dedicated"])
+    executor = executor_for(limits, float, placement, rule, connector, length=random.choice([0, 3]))
     workers, stems = fake_workers(executor, random), [random.choices(range(VOCABULARY), k=40) for _ in range(3)]
     workers.reward = lambda items: [Score(random.random()) for _ in items]
+    connector.executor, connector.cache = executor, workers.target.target.cache
     requests, queues, answers = [], defaultdict(list), defaultdict(list)
     for number in range(10):
         prompt = random.choice(stems)[: random.choice([1, 16, 16, 19, 32, 35])]
@@ -44,7 +54,9 @@ def run_schedule(seed):
         if arrivals and (random.random() < 0.4 or not busy):
             executor.add(arrivals.pop())
         else:
-            executor.complete(pending := random.choice(busy).pop(0), workers.run(pending))
+            if (pending := random.choice(busy).pop(0)).role == "target":
+                connector.catch_up(pending)
+            executor.complete(pending, workers.run(pending))
         for pending in executor.next_steps():
             queues[pending.role if workers.drafter is not workers.target else "target"].append(pending)
     for output in executor.scheduler.outputs.take():
@@ -70,3 +82,16 @@ def test_no_block_is_shared_while_its_last_token_waits_for_a_step_to_be_scored()
     executor.add(later)
     outputs = [each for each in workers.run_all(executor) if each.request_id == "c"]
     assert [token for each in outputs for token in each.token_ids] == plain_decoding(later)
+
+
+def test_a_request_is_not_given_back_in_the_middle_of_a_reasoning_step():
+    executor = executor_for(Limits(4, 64, 64, proposer=PLAIN), rule=RewardGuided(decode, True), length=0)
+    workers, steps = fake_workers(executor, Random(0)), []
+    for name in "ab":  # the target writes every step, and the second request is preempted in its first
+        guidance = Guidance(2, "never", 40)
+        executor.add(EngineRequest(name, [5] * 20, Sampling(1, 20), 40, cache_salt=name, guidance=guidance))
+    while not executor.scheduler.totals.preemptions:
+        steps += executor.next_steps()
+        executor.complete(pending := steps.pop(0), workers.run(pending))
+    executor.scheduler.give_back(["b"])
+    assert len(executor.scheduler.requests["b"].tokens) > 20 and not executor.scheduler.outputs.take()

@@ -2,7 +2,7 @@
 
 While the target verifies a draft, the draft model prepares the next one for the likeliest outcomes: all accepted and
 then its own next token, or a rejection in favour of its second choice. On a hit, the next verification starts at once.
-After a miss, either the target waits for a new draft, or the request has a round without one, which is drafted ahead for.
+After a miss, either the target waits for a new draft, or the request has a round without one while the next is drafted.
 """
 
 from collections.abc import Iterator

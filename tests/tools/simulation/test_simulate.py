@@ -74,7 +74,8 @@ def test_the_command_names_the_fewest_devices_and_draws_them(tmp_path):
     for _ in range(2):  # its own files may be replaced
         result = run("simulate", "trace.csv", *files, "--replicas", "1,4", "--per-token", 0.07, cwd=tmp_path)
         assert "4 target and 0 draft (colocated)" in result.stdout, result.stdout + result.stderr
-    assert len(json.loads((tmp_path / "rows.json").read_text())["results"]) == 6
+    assert "Best pool for 4 replicas: draft.replicas=" in result.stdout
+    assert len(json.loads((tmp_path / "rows.json").read_text())["results"]) == 9
     assert "Simulated" in (tmp_path / "plot.svg").read_text()
 
 
