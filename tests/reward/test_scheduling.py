@@ -85,7 +85,7 @@ def test_no_block_is_shared_while_its_last_token_waits_for_a_step_to_be_scored()
 
 
 def test_a_request_is_not_given_back_in_the_middle_of_a_reasoning_step():
-    executor = executor_for(Limits(4, 64, 64, proposer=PLAIN), rule=RewardGuided(decode, True), length=0)
+    executor = executor_for(Limits(4, 64, 10, proposer=PLAIN), rule=RewardGuided(decode, True), length=0)
     workers, steps = fake_workers(executor, Random(0)), []
     for name in "ab":  # the target writes every step, and the second request is preempted in its first
         guidance = Guidance(2, "never", 40)
