@@ -73,7 +73,7 @@ def print_table(rows: list[Row], source: str, goal: Goal) -> None:
         )
     else:
         print(f"No row reaches {limits}. Try more --replicas, or change --first-token or --per-token.")
-    for replicas in dict.fromkeys(row["replicas"] for row in rows if row["replicas_per_drafter"]):
+    for replicas in dict.fromkeys(row["replicas"] for row in rows if (row["replicas_per_drafter"] or 0) > 1):
         print(_pool_advice([row for row in rows if row["replicas"] == replicas], goal))
 
 
@@ -84,11 +84,12 @@ def _pool_advice(rows: list[Row], goal: Goal) -> str:
         return max(some, key=lambda row: (goal.met_by(row), row["throughput_per_device"]))
 
     pool = best([row for row in rows if row["replicas_per_drafter"]])
-    advice = "Best pool for {replicas} replicas: draft.replicas={draft_devices}, or 1 for {replicas_per_drafter:.3g}."
+    advice = "Best pool for {replicas} replicas: draft.replicas={draft_devices}, or 1 for {replicas_per_drafter:.3g}"
+    advice = f"{advice.format(**pool)} ({pool['variant']})."
     if others := [row for row in rows if not row["draft_devices"]]:
         ratio = pool["throughput_per_device"] / (other := best(others))["throughput_per_device"]
-        return f"{advice.format(**pool)} For each device it is {ratio:.2f} times as fast as {other['variant']}."
-    return advice.format(**pool)
+        return f"{advice} For each device it is {ratio:.2f} times as fast as {other['variant']}."
+    return advice
 
 
 def plot(rows: list[Row], path: Path) -> None:
