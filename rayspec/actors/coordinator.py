@@ -176,12 +176,11 @@ class Coordinator:
 
     async def report(self) -> Load:
         executor, scheduler, error = self._executor, self._executor.scheduler, self._drafter.error
-        paused = len(scheduler.admission.paused(scheduler.turns.order()))
-        running = len(scheduler.table.requests) - paused
+        admitted = len(scheduler.table.requests)
+        running = min(scheduler.limits.max_running, admitted - int(scheduler.table.swapped.sum()))
         return Load(
             running=running,
-            paused=paused,
-            waiting=len(scheduler.admission.waiting) + len(self._rules.held),
+            paused=admitted - running,
             target_cache_usage=scheduler.kv.cache.usage,
             draft_cache_usage=executor.draft_cache_usage if running else 0.0,  # freed with the worker's next step
             swap_bytes=scheduler.kv.num_swapped * scheduler.limits.block_bytes,

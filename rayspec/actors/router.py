@@ -143,11 +143,12 @@ class Router:
         loads, totals = [load for _, load in reports], self._shared.retired.copy()
         for supervisor in self._replicas.supervisors.values():
             totals.add(supervisor.totals)
+        running, paused = sum(each.running for each in loads), sum(each.paused for each in loads)
         return Status(
             replicas=[info for info, _ in reports],
-            running=sum(each.running for each in loads),
-            paused=sum(each.paused for each in loads),
-            waiting=sum(each.waiting for each in loads) + self._dispatcher.num_queued,
+            running=running,
+            paused=paused,
+            waiting=max(0, len(self._dispatcher.requests) - running - paused),
             target_cache_usage=sum(each.target_cache_usage for each in loads) / max(1, len(loads)),
             draft_cache_usage=sum(each.draft_cache_usage for each in loads) / max(1, len(loads)),
             swap_bytes=sum(each.swap_bytes for each in loads),

@@ -11,7 +11,6 @@ class Load:
 
     running: int = 0
     paused: int = 0
-    waiting: int = 0
     target_cache_usage: float = 0.0
     draft_cache_usage: float = 0.0
     swap_bytes: int = 0

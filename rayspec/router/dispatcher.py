@@ -73,10 +73,6 @@ class Dispatcher:
         queued += sum(each.remaining for each in self._suspects.values())
         return sum(each.work for each in self.replicas.values()) + queued
 
-    @property
-    def num_queued(self) -> int:
-        return len(self._placement.begun) + len(self._placement.new) + len(self._suspects)
-
     def add(self, source: EngineRequest) -> None:
         last, prefixes = self._last_added  # the choices of a request come in a row, and share their prompt
         if not (last and last.prompt is source.prompt and last.cache_salt == source.cache_salt):

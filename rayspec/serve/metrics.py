@@ -139,7 +139,7 @@ def _gauges(status: Status) -> list[tuple[str, str, float]]:
         ("num_requests_running", "Requests in a batch.", status.running),
         ("num_requests_paused", "Requests that have begun, and make way for others.", status.paused),
         ("swap_used_bytes", "Their KV in host memory.", status.swap_bytes),
-        ("num_requests_waiting", "Requests in the queue.", status.waiting),
+        ("num_requests_waiting", "Requests that are queued or paused.", status.waiting + status.paused),
         (
             "kv_cache_usage_perc",
             "The share of the target's cache that requests hold, up to 1.",

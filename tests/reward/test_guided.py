@@ -52,7 +52,7 @@ def test_it_is_the_papers_loop_whatever_the_batch_the_cache_and_the_speculation(
         {"max_running": 1, "length": 0},
         {"prompt_chunk": 3, "length": 7},
         {"speculation": {"policy": "auto", "lookups": ("ngram",)}},
-        {"speculation": {"dedicated": True}, "blocks": 11},
+        {"speculation": {"placement": "dedicated"}, "blocks": 11},
         {"blocks": 7, "prefix_cache": False},
         {"blocks": 9, "prompt_chunk": 8},
         {"blocks": 14},

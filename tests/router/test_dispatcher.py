@@ -95,7 +95,7 @@ def test_new_replicas_work_on_the_backlog_at_once():
     assert [*map(len, started(made).values())] == [8]
     for number in 1, 2, 3:
         made.replica_up(Replica(number, 4096, 8), room())
-    assert [*map(len, started(made).values())] == [8] * 3 and made.num_queued == 968
+    assert [*map(len, started(made).values())] == [8] * 3
 
 
 def test_a_report_that_crossed_a_command_does_not_offer_the_same_rows_twice():

@@ -7,7 +7,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from tests.support.server import KEY
@@ -90,12 +89,16 @@ def test_streams_and_health_through_failures_and_sigterm(server):
     assert (server.metric("healthy"), server.metric("replicas", state="recovering")) == (0, 1)
     assert rest(*started) == expected and server.healthy() and server.metric("replays_total") == 1
 
-    for actor, error in ("Router", openai.APIError), ("ServeReplica", Exception):
-        started = stream(65000)
-        os.kill(*server.pids(actor), signal.SIGKILL)
-        with pytest.raises(error):
-            rest(*started)
-        eventually(server.healthy, 90)
+    started = stream(800)
+    os.kill(*server.pids("Router"), signal.SIGKILL)
+    assert rest(*started) == expected
+    eventually(server.healthy, 90)
+
+    started = stream(65000)
+    os.kill(*server.pids("ServeReplica"), signal.SIGKILL)
+    with pytest.raises(Exception):  # noqa: B017 (the connection breaks)
+        rest(*started)
+    eventually(server.healthy, 90)
 
     started = stream(800)
     server.command.process.terminate()

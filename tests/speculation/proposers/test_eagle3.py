@@ -94,7 +94,7 @@ def test_a_prefix_read_across_the_heads_restart_drafts_as_well_as_any(target, tm
 
     def drafts_after(restart):
         rig, steps, drafts = (
-            Rig(target, str(tmp_path / "head"), 3, speculation={"dedicated": True}, prompt_chunk=40),
+            Rig(target, str(tmp_path / "head"), 3, speculation={"placement": "dedicated"}, prompt_chunk=40),
             [],
             [],
         )
