@@ -29,10 +29,10 @@ def count_drafters(
 
 def _rate(target: PassCost, draft: PassCost, sharing: int, requests: int, context: int) -> float:
     """A replica's tokens a second, if its drafter serves this many replicas, or is colocated."""
-    if sharing > 1:  # each pass has all their rows, and a step waits for the part of another that is left
-        waiting = 1 + (1 - 1 / sharing) / 2
-        row, context_token = sharing * draft.row, sharing * draft.context_token
-        draft = dataclasses.replace(draft, floor=waiting * draft.floor, row=row, context_token=context_token)
+    if sharing > 1:  # each pass has all their rows
+        draft = dataclasses.replace(draft, row=sharing * draft.row, context_token=sharing * draft.context_token)
     rounds = Rounds(target, draft, AcceptanceRates(), requests, context)
     modes = ("none", "batches", "ahead") if sharing else ("none",)
-    return max(rounds.forecast(mode, length).rate for mode in modes for length in _LENGTHS)
+    forecasts = [rounds.forecast(mode, length) for mode in modes for length in _LENGTHS]
+    forecasts += [rounds.without_waiting(length) for length in _LENGTHS if sharing and length]
+    return max(each.rate for each in forecasts)
