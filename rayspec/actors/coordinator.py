@@ -146,8 +146,7 @@ class Coordinator:
     ) -> None:
         """Carry out the router's `Commands`. It sends one at a time."""
         self._stop(stops)
-        if give_back:
-            self._executor.scheduler.give_back(give_back)
+        self._executor.scheduler.give_back(give_back)
         requests = decode(starts)
         await self._connector.fetch(requests, saved_kv, self._config.timeouts.stall / 2)
         if life != self._life:

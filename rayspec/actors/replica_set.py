@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.actors.group import Loaded
@@ -34,11 +33,10 @@ class Snapshot:
 
 
 class ReplicaSet:
-    def __init__(self, shared: Shared, topology: Topology, tasks: Tasks, save: Callable[[], None]) -> None:
-        """`save` is called whenever the snapshot has changed."""
+    def __init__(self, shared: Shared, topology: Topology, tasks: Tasks) -> None:
         self.supervisors: dict[int, Supervisor] = {}
         self.pool: list[PoolSupervisor] = []
-        self._shared, self._topology, self._tasks, self._save = shared, topology, tasks, save
+        self._shared, self._topology, self._tasks = shared, topology, tasks
         self._supervision: dict[Supervisor | PoolSupervisor, asyncio.Task[None]] = {}
         self._next_id = 0
 
@@ -188,7 +186,7 @@ class ReplicaSet:
             if actor != supervisor.drafter:
                 supervisor.drafter = actor
                 self._tasks.spawn(supervisor.name_drafter())
-        self._save()
+        self._shared.save()
 
     def _supervise_all(self) -> None:
         for supervisor in self.supervisors.values():

@@ -60,7 +60,7 @@ class Router:
         )
         self._tasks = Tasks(lambda _: os._exit(1))  # a restart is the one way back to a known state
         self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save)
-        self._replicas = ReplicaSet(self._shared, topology, self._tasks, self._save)
+        self._replicas = ReplicaSet(self._shared, topology, self._tasks)
         self._output_queues = OutputQueues()
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None

@@ -46,7 +46,7 @@ class Shared:
     vocabulary: Vocabulary
     dispatcher: Dispatcher
     flush: Callable[[], None]  # to call after each use of the dispatcher
-    save: Callable[[], None]  # to call when a replica has come up or gone down
+    save: Callable[[], None]  # to call whenever the snapshot has changed
     life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
     blocks: int = 0  # the same in every replica, so that any can take any request
     retired: Totals = field(default_factory=Totals)  # of coordinators that are gone

@@ -14,12 +14,10 @@ from rayspec.protocol import EngineOutput, EngineRequest, Stats
 from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
 from rayspec.scheduler.room import Need, Room
+from rayspec.scheduler.table import ROUND_STATS
 
 _PROGRESS_TOKENS = 16  # new tokens after which a request's crash count is reset
-_SUMMED_STATS = (
-    *("rounds", "drafted_tokens", "accepted_tokens", "preemptions", "ahead_rounds", "ahead_hits"),
-    *("draft_seconds", "target_seconds"),
-)
+_SUMMED_STATS = (*ROUND_STATS, "preemptions")
 
 
 class Predictor(Protocol):

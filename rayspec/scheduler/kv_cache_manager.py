@@ -8,7 +8,7 @@ from rayspec.kv_cache.block_pool import extend_hashes
 from rayspec.kv_cache.connector import KVConnector
 from rayspec.kv_cache.full_attention import FullAttentionCache
 from rayspec.kv_cache.group import CacheGroup
-from rayspec.protocol import BLOCK_SIZE, Array, blocks_for
+from rayspec.protocol import BLOCK_SIZE, NO_SLOTS, Array, blocks_for
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
 from rayspec.scheduler.outputs import Outputs
@@ -77,7 +77,7 @@ class KVCacheManager:
 
     def fits(self, request: Request) -> bool:
         """Whether all of a request's tokens fit. If need be, blocks are taken back from draft tokens for it."""
-        return bool(self._clear(lambda: self.blocks_to_start(request), self._table.running[:0], 0, False))
+        return bool(self._clear(lambda: self.blocks_to_start(request), NO_SLOTS, 0, False))
 
     def make_way(self, request: Request, outranked: Array, due: bool, may_preempt: bool) -> bool | None:
         """Swap out the last of `outranked` until a request fits, and return whether it does.
@@ -157,7 +157,7 @@ class KVCacheManager:
         table, cache = self._table, self.cache
         if (missing := needed() - cache.num_free) <= 0:
             return True
-        missing -= -np.minimum(cache.blocks_needed(table.running, table.needed_length(table.running)), 0).sum()
+        missing += np.minimum(cache.blocks_needed(table.running, table.needed_length(table.running)), 0).sum()
         victims, swapped = [], self.num_swapped
         for last in later[cache.num_blocks[later] > 0][::-1].tolist():
             if missing <= 0 or (swapped := swapped + blocks_for(table.num_computed[last])) > most:

@@ -83,6 +83,8 @@ class Scheduler:
 
     def give_back(self, request_ids: list[str]) -> None:
         """End those of these requests that do not run, so that the router can start them on another replica."""
+        if not request_ids:
+            return
         table, paused = self.table, self.admission.paused(self.turns.order())
         for request in filter(None, map(self.requests.get, request_ids)):
             slot = request.slot

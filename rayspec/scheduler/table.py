@@ -12,6 +12,7 @@ from rayspec.speculation.control.policies.policy import Progress
 
 _COUNTS = ("rounds", "drafted_tokens", "accepted_tokens", "ahead_rounds", "ahead_hits")  # fields of `Stats`
 _SECONDS = ("draft_seconds", "target_seconds")
+ROUND_STATS = _COUNTS + _SECONDS  # those that every round adds to
 
 
 class RequestTable:

@@ -18,7 +18,7 @@ _DELIVERY_SHARE = 0.05  # of `max_pause`, for the token to reach its caller
 _TURN_SHARE = 0.25  # of a batch's rows, at most, go to paused requests' turns
 
 
-def length_delay(predicted: Any, ageing: float, most: Any = math.inf) -> Any:
+def length_delay(predicted: Any, ageing: float, most: Any) -> Any:
     """The seconds by which a predicted length moves a request back in the order. They approach `most`."""
     seconds = predicted / ageing
     return seconds / (1 + seconds / most)

@@ -96,6 +96,7 @@ def test_new_replicas_work_on_the_backlog_at_once():
     for number in 1, 2, 3:
         made.replica_up(Replica(number, 4096, 8), room())
     assert [*map(len, started(made).values())] == [8] * 3
+    assert sum(each.replica is None for each in made.requests.values()) == 968
 
 
 def test_a_report_that_crossed_a_command_does_not_offer_the_same_rows_twice():

@@ -21,7 +21,7 @@ def test_plain_decoding_takes_the_time_that_arithmetic_gives():
 def test_a_decode_replica_does_not_prefill_again():
     settings = "draft.model=none", "prefill_replicas=1"
     (timing,) = simulate(profile(target=(0.1, 1e-9)), *settings, arrivals=[Arrival(0, 1000, 50)]).timings
-    assert timing.finished - timing.first_token == pytest.approx(49 * 0.1, abs=0.01)
+    assert timing.finished - timing.first_token == pytest.approx(49 * 0.1 + 0.5e-3)  # steps and the copy of its KV
 
 
 @pytest.mark.parametrize(
