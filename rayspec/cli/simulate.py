@@ -17,7 +17,7 @@ _DEFAULT_VARIANTS = [
     "colocated: draft.placement=colocated",
     "dedicated: draft.placement=dedicated",
 ]
-_POOL_VARIANT = "pool: draft.placement=pool"  # a default too, for several replicas
+_POOL_VARIANT = "pool: draft.placement=pool"  # a default too, for several replicas or if the settings have a pool
 
 
 def simulate(
@@ -46,6 +46,7 @@ def simulate(
 ) -> None:
     """Find how many draft and target devices some traffic needs, without running a model."""
     from rayspec.actors.trace import TRACE_FORMAT, write_trace
+    from rayspec.config.settings import build_config
     from rayspec.files.access import require_replaceable
     from rayspec.tools.figures import require_plot_path
     from rayspec.tools.simulation import hardware, report
@@ -69,11 +70,14 @@ def simulate(
         else partial(hardware.estimated, str(gpu), acceptance or 0.75)
     )
     rows, timelines = [], dict[str, Any]()
-    settings = options.settings_from(config, target, draft, overrides)
     counts = options.counts("--replicas", replicas) if replicas else None
+    largest = [f"replicas={max(counts)}", "autoscaling=null"] if counts else []
+    settings = options.settings_from(config, target, draft, [*(overrides or []), *largest])
     chosen = engine_variants(variants or _DEFAULT_VARIANTS, settings)
-    if not variants and max(counts or [chosen[0].config.replicas]) > 1 and chosen[-1].config.has_draft_model:
-        chosen += engine_variants([_POOL_VARIANT], settings)
+    if not variants:
+        common = build_config(settings)
+        if common.has_draft_model and (common.replicas > 1 or common.draft.pooled):
+            chosen += engine_variants([_POOL_VARIANT], settings)
     for variant in chosen:
         for name, sized in sizes_of(variant, counts):
             print(f"Simulating {name} x {sized.replicas}", file=sys.stderr)

@@ -6,8 +6,9 @@ from typing import Any
 
 from rayspec.config.parsing import parse_overrides
 from rayspec.config.sampling_params import SamplingParams
-from rayspec.config.settings import Config, build_config
+from rayspec.config.settings import Config, build_config, merge
 from rayspec.errors import ConfigError
+from rayspec.speculation.proposers import LOOKUPS
 
 _TRANSFORMERS_KEYS = ("target.model", "target.dtype", "draft.model", "speculation.length")
 _TUNABLE: Any = {
@@ -15,6 +16,10 @@ _TUNABLE: Any = {
     "routing": {"policy", "head_start"},
     "reward": {"threshold"},
 }  # on a running engine
+
+_NEED_A_POOL = ("draft.replicas",)
+_NEED_A_DEVICE = (*_NEED_A_POOL, "draft.accelerator_type", "speculation.overlap")  # of the drafter's own
+_NEED_A_MODEL = (*_NEED_A_DEVICE, "draft.placement", "draft.revision", "speculation.tree")
 
 
 @dataclass(slots=True, frozen=True)
@@ -74,11 +79,11 @@ def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Contender]:
         except ValueError as error:
             raise ConfigError(f"Cannot read the variant {text!r}: {error}.") from None
         if words[:1] != ["transformers"]:
-            variants.append(Variant(name, build_config(base, parse_overrides(words))))
+            variants.append(Variant(name, _config(base, words)))
             continue
         for word in (each for each in words[1:] if each.partition("=")[0] not in _TRANSFORMERS_KEYS):
             raise ConfigError(f"transformers cannot honour {word}. Give it only {', '.join(_TRANSFORMERS_KEYS)}.")
-        variants.append(Transformers(name, build_config(base, parse_overrides(words[1:]))))
+        variants.append(Transformers(name, _config(base, words[1:])))
     return variants
 
 
@@ -89,3 +94,23 @@ def engine_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
             f"The variant {server.name} is not a rayspec engine, which this command needs. Give settings."
         )
     return [each for each in variants if isinstance(each, Variant)]
+
+
+def _config(base: dict[str, Any], words: list[str]) -> Config:
+    """A variant's settings: its own, over the common ones that still apply."""
+    common, own = merge(base), parse_overrides(words)
+    for section, key in (each.split(".") for each in _ruled_out(own)):
+        (common.get(section) or {}).pop(key, None)
+    return build_config(common, own)
+
+
+def _ruled_out(own: dict[str, Any]) -> tuple[str, ...]:
+    """The settings that a variant leaves no use for, by removing or moving the draft model."""
+    match own:
+        case {"draft": {"model": model}} if model in ("none", *LOOKUPS):
+            return _NEED_A_MODEL
+        case {"draft": {"placement": "colocated"}}:
+            return _NEED_A_DEVICE
+        case {"draft": {"placement": "dedicated"}}:
+            return _NEED_A_POOL
+    return ()

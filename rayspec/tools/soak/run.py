@@ -31,6 +31,7 @@ class Findings:
     pauses: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     recoveries: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     memory: list[int] = field(default_factory=list)  # resident bytes of all processes, before each fault
+    paused: list[int] = field(default_factory=list)  # the requests that had made way for others, likewise
 
 
 def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, seed: int) -> None:
@@ -75,6 +76,7 @@ async def _run(traffic: Traffic, findings: Findings, seconds: float, count: int,
     for number, fault in enumerate(schedule, 1):
         await asyncio.sleep(began + seconds * (number - random.uniform(0.5, 1)) / count - time.monotonic())
         findings.memory.append(_resident_bytes())
+        findings.paused.append((await asyncio.to_thread(engine._connection.ask, "status")).paused)
         traffic.longest_pause, hit = 0.0, time.monotonic()
         await asyncio.to_thread(_inject_and_recover, engine, fault, random)
         findings.recoveries[str(fault)].append(time.monotonic() - hit)
@@ -154,4 +156,5 @@ def _print(findings: Findings, traffic: Traffic, warm: float, last: float) -> No
     print_rows(columns, rows)
     outcomes = ", ".join(f"{count} {name}" for name, count in traffic.counts.most_common())
     print(f"{traffic.counts.total()} requests: {outcomes}")
+    print(f"Requests were paused before {sum(map(bool, findings.paused))} faults, up to {max(findings.paused)} at once")
     print(f"Resident memory: {warm / 1e9:.2f} GB in the middle third, and {last / 1e9:.2f} GB in the last")

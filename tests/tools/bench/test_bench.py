@@ -39,6 +39,22 @@ def test_variants_that_differ_only_in_speculation_share_an_engine():
         parse_variants(["draft.model=none"], {})
 
 
+def test_a_variant_that_moves_the_drafter_inherits_only_the_settings_that_still_apply():
+    draft = {"model": "a/b", "revision": "v1", "placement": "pool", "replicas": 2, "accelerator_type": "L4"}
+    base = {"draft": draft, "replicas": 2, "speculation": {"overlap": "batches", "tree": True}}
+    moves = "draft=none", "draft.model=ngram", "draft.placement=colocated", "draft.placement=dedicated", ""
+    configs = [each.config for each in parse_variants([f"v{n}: {move}" for n, move in enumerate(moves)], base)]
+    assert [(c.draft.replicas, c.draft.accelerator_type, c.speculation.overlap, c.draft.revision) for c in configs] == [
+        (None, None, "auto", None),
+        (None, None, "auto", None),
+        (None, None, "auto", "v1"),
+        (None, "L4", "batches", "v1"),
+        (2, "L4", "batches", "v1"),
+    ]
+    with pytest.raises(ConfigError, match="replicas is the size of a pool"):
+        parse_variants(["a: draft.placement=dedicated draft.replicas=2"], base)
+
+
 @pytest.mark.slow
 def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
     output = tmp_path / "results.json"

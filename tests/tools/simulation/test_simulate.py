@@ -5,7 +5,7 @@ import pytest
 from rayspec import ConfigError
 from rayspec.tools.simulation.profile import read_profile
 from rayspec.tools.simulation.traffic import Arrival, read_traffic
-from tests.support.commands import run
+from tests.support.commands import invoke, run
 from tests.support.simulated import profile, simulate
 
 TRACE = (
@@ -97,3 +97,21 @@ def test_a_data_sheet_gives_a_large_models_decoding_speed(tmp_path):
     )
     roofline = 4 * 864e9 / (2 * 32e9)
     assert 0.6 * roofline < json.loads((tmp_path / "rows.json").read_text())["results"][0]["throughput"] < roofline
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "pool"),
+    [
+        (("--config", "actors/qwen3-32b-pool.yaml"), 1),
+        (("--set", "draft.placement=pool"), 1),
+        (("--set", "draft.replicas=2", "--set", "draft.accelerator_type=A100", "--replicas", 2), 2),
+    ],
+)
+def test_settings_with_a_pool_are_compared_with_every_other_placement(tmp_path, options, pool):
+    (tmp_path / "trace.csv").write_text(TRACE)
+    models = "--target", "examples/models/qwen3-32b", "--draft", "examples/models/qwen3-1.7b"
+    common = "--gpu", "H100", *models, "--output", tmp_path / "rows.json"
+    invoke("simulate", tmp_path / "trace.csv", *common, *options)
+    plain, colocated, dedicated, pooled = json.loads((tmp_path / "rows.json").read_text())["results"]
+    assert [each["draft_devices"] for each in (plain, colocated, dedicated, pooled)] == [0, 0, plain["replicas"], pool]
