@@ -88,6 +88,7 @@ class DraftReport:
     cache_usage: float
     timing: Timing
     share: float = 1.0  # of that time, if other replicas' requests were in the same passes
+    replicas: int = 1  # that shared them
 
 
 @dataclass(slots=True)

@@ -98,7 +98,9 @@ class PoolWorker:
         for step in steps:
             rows, first = np.arange(first, first + len(step.slots)), first + len(step.slots)
             share = float(np.isin(served, rows).sum() / max(1, len(served)))
-            report = DraftReport(rows - rows[0], computed[rows], None, usage, timing if share else _NO_TIME, share)
+            report = DraftReport(
+                rows - rows[0], computed[rows], None, usage, timing if share else _NO_TIME, share, len(steps)
+            )
             outputs.append(DraftOutput(drafts.take(rows), report))
         return outputs
 

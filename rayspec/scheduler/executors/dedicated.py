@@ -143,7 +143,8 @@ class DedicatedExecutor(Executor):
             for index, branch in enumerate(branches):
                 branch.drafts, branch.index = output.drafts if output else None, index
 
-        budget = dataclasses.replace(plan.budget, pass_price=0.0)  # the model would idle otherwise
+        # The model would idle otherwise, so a token costs only its verification.
+        budget = dataclasses.replace(plan.budget, pass_price=0.0, token_price=plan.budget.row_price)
         return self.draft_step(slots, num_draft, budget, keep, assumed, np.array([b.exempt for b in branches] + blank))
 
     def _prefills(self, others: Array) -> Array:

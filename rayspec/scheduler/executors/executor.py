@@ -232,7 +232,8 @@ class Executor(ABC):
             table.predict(slots, report.remaining[running])
         self.draft_cache_usage = report.cache_usage
         self.scheduler.totals.draft_seconds += timing.seconds * report.share
-        self.controller.observe_draft(timing, overhead, report.share)
+        # With less than an even share, a replica would pay for the others' rows, draft less, and so pay ever more.
+        self.controller.observe_draft(timing, overhead, max(report.share, 1 / report.replicas))
         if self.timeline is not None and timing.shapes:
             self.timeline.append(Interval.of("drafter", name, timing, overhead, len(set(slots.tolist()))))
 

@@ -195,7 +195,8 @@ class SpeculationController:
         if self.policy.priced:
             budget.time_price, budget.target_cost = forecast.rate * forecast.verify_weight, rounds.target
             budget.attention_seconds = rounds.target.attention_slope(rounds.context)
-            row_seconds = rounds.target.row_slope(batch * (1 + forecast.size)) + budget.attention_seconds
+            rows = batch * (1 + forecast.drafted * forecast.size)
+            row_seconds = rounds.target.row_slope(rows) + budget.attention_seconds
             budget.row_price, chance = budget.time_price * row_seconds, rounds.level_chance(forecast.tree)
             accepted = sum(chance**level for level in range(1, length + 1)) - forecast.size * budget.row_price
             drafting = forecast.rate * forecast.draft_weight * rounds.drafting(batch, length) / batch

@@ -22,6 +22,7 @@ class Forecast:
     tree: bool = False  # if so, `length` is its depth
     siblings: int = 0  # the tokens of a typical draft beyond its `length`
     redrafts: bool = True  # if not, a request whose outcome was not foreseen has a round without a draft
+    drafted: float = 1.0  # the share of the rounds that have a draft
 
     @property
     def size(self) -> int:
@@ -77,13 +78,14 @@ class Rounds:
 
     def without_waiting(self, length: int) -> Forecast:
         """Forecast drafting ahead with a target that never waits for a draft to be made again."""
-        count, mean, rates = self.requests, self.rates.mean, []
+        count, mean, options = self.requests, self.rates.mean, []
         for branches in range(1, min(length, 3) + 2):
-            drafted = mean / (mean + 1 - self._hit(length, branches))  # the share of the rounds that have a draft
+            drafted = mean / (mean + 1 - self._hit(length, branches))
             drafting = self.drafting(count * (1 + drafted * (branches - 1)), length + 1)
             seconds = max(self.verifying(count, drafted * length), drafting)
-            rates.append(count * (1 + drafted * (self.tokens(length) - 1)) / seconds)
-        return Forecast("ahead", length, max(rates), count, redrafts=False)
+            options.append((count * (1 + drafted * (self.tokens(length) - 1)) / seconds, drafted))
+        rate, drafted = max(options)
+        return Forecast("ahead", length, rate, count, redrafts=False, drafted=drafted)
 
     def drafting(self, rows: float, steps: int) -> float:
         if not (steps and self.draft):

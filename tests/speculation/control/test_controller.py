@@ -67,6 +67,16 @@ def test_auto_finds_the_best_overlap(concurrency, best):
     assert rates["auto"] > 0.97 * rates[best] and rates[best] > 1.05 * rates["none"]
 
 
+def test_drafting_ahead_is_not_charged_for_the_time_that_the_verification_hides():
+    costs, arrivals = profile(target=(0.027, 0.0002), draft=(0.005, 0.00008)), [Arrival(0, 8, 150)] * 64
+    settings = "scheduler.max_running=64", "draft.placement=dedicated"
+    ahead, serial = (
+        throughput(costs, *settings, f"speculation.overlap={mode}", concurrency=64, arrivals=arrivals)
+        for mode in ("ahead", "none")
+    )
+    assert ahead > 1.15 * serial
+
+
 def test_the_heuristic_grows_by_two_and_shrinks_by_one():
     always, never = (
         profile().model_copy(update={"guesses": profile().guesses.model_copy(update={"acceptance": [x] * 11})})

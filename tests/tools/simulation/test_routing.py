@@ -56,6 +56,15 @@ def test_one_draft_actor_batches_across_replicas():
     assert sum(each.draft_seconds for each in totals) < 0.8 * waited
 
 
+def test_a_replica_with_few_requests_keeps_drafting_beside_a_busy_one():
+    settings = "replicas=2", "draft.replicas=1", "routing.policy=round_robin", "scheduler.max_running=64"
+    arrivals = [Arrival(0.001 * n, 8, 300 if n % 2 or not n else 1) for n in range(80)]  # one, and forty, are long
+    outcome = simulate(profile((0.027, 0.0002), (0.003, 0.00008)), *settings, concurrency=None, arrivals=arrivals)
+    light, busy = sorted((site.executor.scheduler.totals for site in outcome.sites), key=lambda t: t.generated_tokens)
+    assert light.generated_tokens < 0.1 * busy.generated_tokens
+    assert sum(light.accepted_by_position) > 0.55 * light.generated_tokens
+
+
 def test_a_slow_draft_actor_is_not_waited_for():
     settings = "draft.placement=pool", "speculation.policy=constant", "speculation.overlap=none"
     (timing,) = simulate(profile((0.1, 1e-9), (20, 1e-9)), *settings, arrivals=[Arrival(0, 8, 100)]).timings
