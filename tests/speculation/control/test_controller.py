@@ -57,11 +57,12 @@ def test_two_batches_hide_one_model_behind_the_other_and_stay_even():
     assert max(sizes) == 4 and sum(sizes) / len(sizes) > 3.7
 
 
-@pytest.mark.parametrize(("concurrency", "best"), [(1, "ahead"), (8, "batches")])
+@pytest.mark.parametrize(("concurrency", "best"), [pytest.param(1, "ahead", marks=pytest.mark.slow), (8, "batches")])
 def test_auto_finds_the_best_overlap(concurrency, best):
     costs = profile(target=(0.02, 0.0008), draft=(0.005, 0.0008))
+    load = {"concurrency": concurrency, "arrivals": [Arrival(0, 8, 300)] * 22}  # enough to even out the acceptance
     rates = {
-        mode: throughput(costs, "draft.placement=dedicated", f"speculation.overlap={mode}", concurrency=concurrency)
+        mode: throughput(costs, "draft.placement=dedicated", f"speculation.overlap={mode}", **load)
         for mode in ("auto", "none", best)
     }
     assert rates["auto"] > 0.97 * rates[best] and rates[best] > 1.05 * rates["none"]
