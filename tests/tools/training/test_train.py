@@ -50,8 +50,8 @@ def test_a_trained_head_drafts_and_is_reported_on(trained):
     assert report["tokens_a_round"] > 1.1 and report["held_out"] == len(
         (head / "held_out.jsonl").read_text().splitlines()
     )
-    names = ["median", "online", "probe, static", "probe, running", "joint head, static", "joint head, running"]
-    assert [row["predictor"] for row in report["lengths"]] == names
+    names = [f"{name}, {when}" for name in ("online probe", "probe", "joint head") for when in ("static", "running")]
+    assert [row["predictor"] for row in report["lengths"]] == ["median", "online", *names]
 
 
 @pytest.mark.slow
@@ -156,8 +156,8 @@ def test_the_head_is_exact_and_as_good_across_a_prefill_and_decode_split(trained
     ]
     accepted = [sum(each.stats.accepted_tokens for each in outputs) for outputs in (split, joined)]
     assert accepted[0] > 0.85 * accepted[1] > 0
-    rows = [max(each.shapes[0].rows for each in steps if each.actor == "target") for steps in (prefill, decode)]
-    assert (
-        rows[0] > 100
-        and sum(each.shapes[0].rows - each.shapes[0].logit_rows for each in decode if each.actor == "target") == 0
-    )
+    prompt_rows = [
+        sum(each.shapes[0].rows - each.shapes[0].logit_rows for each in steps if each.actor == "target")
+        for steps in (prefill, decode)
+    ]
+    assert prompt_rows == [sum(each.stats.prompt_tokens - each.stats.cached_tokens - 1 for each in split), 0]
