@@ -123,8 +123,9 @@ class SpeculationController:
     def observe_draft(self, timing: Timing, overhead: float | None, share: float = 1.0) -> None:
         """Learn the draft model's cost from one of its steps.
 
-        `overhead` is the round trip's time beyond the work itself, or None if the step was queued. `share` is
-        this replica's part of the rows. Others are taken to draft as it does, so their rows grow with its own.
+        `overhead` is the round trip's time beyond the work itself, or None if the step was queued. `share` is the
+        part of the rows that counts as this replica's. Others are taken to draft as it does, so their rows grow with
+        its own.
         """
         if self._draft and self._draft_cost and timing.shapes:
             self._draft.observe(timing.shapes, timing.seconds)
