@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from rayspec.frontend.outputs import join, piece_of
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe, vocabulary_of
-from rayspec.models.loading import load_decoder
+from rayspec.models.loading import kernels_for, load_decoder
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.reward.function import FunctionReward
@@ -32,6 +33,7 @@ from rayspec.workers.model_runner import ModelRunner
 from rayspec.workers.worker import Worker
 from tests.support.fake_models import PLAIN, executor_for
 
+DEVICE = os.environ.get("RAYSPEC_TEST_DEVICE", "cpu")
 BLOCKS = 256
 POSITIONS = 512
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,11 +47,20 @@ def encoder(model):
     return PromptEncoder(tokenizer, len(tokenizer), vocabulary_of(tokenizer, found.end_tokens), POSITIONS)
 
 
+def best_kernels(plan, activations="float32"):
+    """The back end that an engine would choose, which must pass its start-up check."""
+    if plan.device == "cpu":
+        return NativeKernels(2, activations=activations)
+    kernels, warnings = kernels_for(plan, 0)
+    assert not warnings
+    return kernels
+
+
 @functools.cache
 def decoder(model, role="target", int8=False, dtype="auto", activations="float32"):
     """`role` keeps apart the caches of a model that drafts for itself."""
-    plan = ModelPlan(describe(model, dtype).spec, "cpu", 2, encoder(model).vocab_size, POSITIONS, int8=int8)
-    return load_decoder(plan, NativeKernels(2, activations=activations), BLOCKS)
+    plan = ModelPlan(describe(model, dtype).spec, DEVICE, 2, encoder(model).vocab_size, POSITIONS, int8=int8)
+    return load_decoder(plan, best_kernels(plan, activations), BLOCKS)
 
 
 @functools.cache
@@ -86,7 +97,7 @@ class Rig:
         self.target, self.proposer = ModelRunner(model, Sampler(model.kernels, vocabulary)), None
         sampler = Sampler(model.kernels, vocabulary)
         if drafter and drafter.proposer != PLAIN:
-            plan = ModelPlan(model.spec, "cpu", 2, self.encoder.vocab_size, POSITIONS, drafter=drafter)
+            plan = ModelPlan(model.spec, DEVICE, 2, self.encoder.vocab_size, POSITIONS, drafter=drafter)
             if drafter.proposer.reads_target:
                 self.target = load_target(plan, model.kernels, BLOCKS, vocabulary)
             ids = drafter.spec.vocab_size if drafter.vocabulary else plan.vocab_size

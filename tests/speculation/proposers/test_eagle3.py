@@ -31,7 +31,7 @@ def test_every_steps_logits_match_a_plain_implementation_cold_and_cached(target,
         proposal, history = propose(request), request.batch.history(request.slots[0])
         drafted = proposal.drafts.tokens[0, : proposal.drafts.counts[0] - 1].tolist()
         expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS[layout][1], history, drafted)
-        torch.testing.assert_close(torch.cat(seen), expected, atol=0.03, rtol=0.01)
+        torch.testing.assert_close(torch.cat(seen).cpu(), expected, atol=0.03, rtol=0.01)
         checked.append(proposal.shapes[0].rows)
         return proposal
 
@@ -67,7 +67,7 @@ def test_a_trees_leaves_have_the_logits_of_their_paths(target, tmp_path):
         for row, found in enumerate(seen[-1]):
             path = leaves.rows.history(row)[len(known) :]
             expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS["specforge"][1], known, path)[-1]
-            gaps.append((len(path), float((found - expected).nan_to_num().abs().max())))
+            gaps.append((len(path), float((found.cpu() - expected).nan_to_num().abs().max())))
         return children
 
     runner.branch = checking
