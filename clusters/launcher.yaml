@@ -22,6 +22,7 @@ docker:
   run_options:
     - --ulimit nofile=65536:65536
     - --env HF_TOKEN_PATH=/home/ray/hf_token
+    - --env RAY_worker_niceness=0  # at Ray's default of 15, an engine starves on a busy node
 head_node_type: head
 available_node_types:
   head:

@@ -24,7 +24,7 @@ _EXIT_SECONDS = 5
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
-    """The variables that keep Ray's processes on loopback and silent. `home` is a private folder."""
+    """The variables that keep Ray's processes on loopback, silent and at our priority. `home` is a private folder."""
     # Ray's head asks cloud metadata addresses where it runs unless this file tells it.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / ".ray").mkdir(mode=0o700)
@@ -37,6 +37,7 @@ def loopback_environment(home: Path) -> dict[str, str]:
         "HF_HOME": str(cache / "huggingface"),
         "TRITON_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_worker_niceness": "0",  # at Ray's 15, the engine starves when other processes keep the cores busy
     }
     return {name: os.environ.get(name) or value for name, value in users_own.items()} | {
         "HOME": str(home),
