@@ -15,6 +15,7 @@ LONGEST_FILES = {
     "test_recovery",
     "test_load",
     "test_generate",
+    "test_traced",
     "test_triton",
     "test_any_body",
     "test_exactness",
@@ -23,6 +24,9 @@ LONGEST_FILES = {
 
 def pytest_collection_modifyitems(items):
     """Short files go last, so that the workers finish together."""
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
     items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
 
 

@@ -18,7 +18,7 @@ _HEAD = struct.Struct("<BQ")  # the method, or in an answer whether it failed; a
 _ACCEPT_SECONDS = 60
 
 
-def listen(methods: Sequence[Method]) -> str | None:
+def listen(methods: Sequence[Method], prepare_thread: Callable[[], None] = lambda: None) -> str | None:
     """Serve one connection on a thread, a call at a time and in order.
 
     Returns the socket's path, or None if the socket cannot be made.
@@ -29,11 +29,14 @@ def listen(methods: Sequence[Method]) -> str | None:
     except OSError:
         os.rmdir(os.path.dirname(path))
         return None
-    threading.Thread(target=_serve, args=(server, path, methods), name="rayspec-steps", daemon=True).start()
+    threading.Thread(
+        target=_serve, args=(server, path, methods, prepare_thread), name="rayspec-steps", daemon=True
+    ).start()
     return path
 
 
-def _serve(server: socket.socket, path: str, methods: Sequence[Method]) -> None:
+def _serve(server: socket.socket, path: str, methods: Sequence[Method], prepare_thread: Callable[[], None]) -> None:
+    prepare_thread()
     with contextlib.suppress(OSError):
         try:
             server.settimeout(_ACCEPT_SECONDS)

@@ -38,7 +38,6 @@ from rayspec.speculation.control.policies.policy import Speculation
 
 _HEALTH_CHECK_SECONDS = 1.0
 _SLOWNESS = 10  # times its predicted time that a step may take, beside `timeouts.stall`
-_WARM_UP_STEPS = 200  # on a GPU they compile kernels and capture graphs, so they may take `timeouts.job`
 _ORPHAN_SECONDS = 5  # without a poll, after which it looks whether the router is dead for good
 
 
@@ -97,7 +96,6 @@ class Coordinator:
         self._router, self._life, self._polled = router, "", time.monotonic()  # `_life` names the router's run
         self._commands = 0  # that it has carried out for that run
         self._alarm: asyncio.TimerHandle | None = None
-        self._steps_sent = 0
 
     async def place(self) -> int:
         return await self._group.place()
@@ -105,9 +103,14 @@ class Coordinator:
     async def start(self) -> None:
         await self._group.start()
 
-    async def load(self, blocks: int, identity: Identity, traced: bool) -> Loaded:
-        config, topology, self._group.blocks = self._config, self._topology, blocks
-        loaded, cost = await self._group.load(identity), first_estimate(topology.target)
+    async def load(self, blocks: int, identity: Identity) -> int:
+        self._group.blocks = blocks
+        return await self._group.load(identity)
+
+    async def serve(self, blocks: int, identity: Identity, traced: bool) -> Loaded:
+        """Warm up with caches of this size, and start the scheduler."""
+        config, topology = self._config, self._topology
+        loaded, cost = await self._group.warm_up(blocks, identity), first_estimate(topology.target)
         await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
         limits = config.limits(topology.target.device, blocks, *positions, topology.proposer, topology.predictor)
@@ -238,7 +241,6 @@ class Coordinator:
             calls = self._group.send(pending.role, pending.message)
             copies = self._connector.take_copies() if pending.role == "target" else []
             self._sent[pending.role].put_nowait((pending, calls + copies))
-            self._steps_sent += 1
         if self._alarm:
             self._alarm.cancel()
         if (deadline := self._executor.deadline) is not None and not self._failure:
@@ -270,7 +272,7 @@ class Coordinator:
     def _time_limit(self, role: str) -> float:
         """The seconds to wait for a step. It allows for long prompts, and for the other steps in flight."""
         timeouts, steps = self._config.timeouts, self._executor.in_flight.values()
-        if role == "reward" or (self._steps_sent <= _WARM_UP_STEPS and self._topology.target.device == "cuda"):
+        if role == "reward":
             return timeouts.job
         expected = sum(pending.expected_seconds for some in steps for pending in some)
         return min(timeouts.job, timeouts.stall + _SLOWNESS * expected)

@@ -10,12 +10,15 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from rayspec.actors.calls import results
 from rayspec.actors.channel import Channel
 from rayspec.actors.identity import Identity, require_same
-from rayspec.actors.memory import cache_blocks
+from rayspec.actors.memory import Memory, cache_blocks, pool_blocks, require_room
 from rayspec.actors.reservations import in_bundle, reserve
 from rayspec.actors.topology import Topology
 from rayspec.actors.worker import CHANNEL_METHODS, WorkerActor
 from rayspec.config.settings import Config
+from rayspec.models.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode, encode
+
+_OTHERS = "the engine's earlier replicas"
 
 
 @dataclass(slots=True, frozen=True)
@@ -48,6 +51,11 @@ class WorkerGroup:
         self._reservations: dict[str, PlacementGroup] = {"target": reservation} if reservation else {}
         self._replica = replica
         self._own_draft = None if topology.pool else topology.draft  # the router starts the pool's
+        self._draft_blocks: int | None = None  # that fit on a dedicated drafter's GPU, if its cache may be the smaller
+        self._fitting: int | None = None  # the blocks that fit, as measured
+        self._loading: tuple[
+            Identity, list[tuple[str, list[str]]]
+        ]  # from before the weights were loaded, and each report
         self._client = ""  # its name at the pool's actor
 
     @property
@@ -59,33 +67,34 @@ class WorkerGroup:
     async def start(self) -> None:
         topology = self.topology
         self.ranks = await self._start("target", [topology.rank_bundle] * topology.target.ranks, topology.strategy)
+        if topology.target.device == "cuda":
+            locations = await self._ask([each.location.remote() for each in self.ranks])
+            order, visible = in_gpu_order(locations)
+            self.ranks = [self.ranks[index] for index in order]
+            await self._ask([actor.see.remote(gpus) for actor, gpus in zip(self.ranks, visible, strict=True)])
         if self._own_draft:
             await self._start_drafter()
         if topology.reward and topology.reward.device == "cuda":
             (self.reward,) = await self._start("reward", [topology.rank_bundle], "PACK")
         elif self._config.reward.has_actor:
             self.reward = _worker(self._reservations["target"], 0, {"CPU": 0})
-        if topology.target.device == "cuda":
-            locations = await self._ask([each.location.remote() for each in self.ranks])
-            visible = [[gpu for other, gpu in locations if other == node] for node, _ in locations]
-            await self._ask([actor.see.remote(gpus) for actor, gpus in zip(self.ranks, visible, strict=True)])
 
     async def place(self) -> int:
-        """Start the actors and size the cache. Fails before any weights are fetched if they cannot fit."""
+        """Start the actors and estimate the cache's size. Fails before any weights are fetched if they cannot fit."""
         await self.start()
-        placements = [(actor, self.topology.target, rank) for rank, actor in enumerate(self.ranks)]
-        placements += [(self.drafter, self._own_draft, 0)] if self._own_draft else []
-        placements += [(self.reward, self.topology.reward, 0)] if self.topology.reward else []
-        memories = await self._ask([actor.memory.remote(plan.device) for actor, plan, _ in placements])
-        housed = [(memory, *placement[1:]) for memory, placement in zip(memories, placements, strict=True)]
-        self.blocks = cache_blocks(self._config, housed, self.topology.sharing)
+        self.blocks = self._size(
+            await self._ask([actor.memory.remote(plan.device) for actor, plan, _ in self._placements()])
+        )
         return self.blocks
 
-    async def load(self, expected: Identity | None = None) -> Loaded:
-        """Load the weights, unless they differ from `expected`, the identity of the engine's other replicas."""
-        topology, timeouts, others = self.topology, self._config.timeouts, "the engine's earlier replicas"
+    async def load(self, expected: Identity | None = None) -> int:
+        """Load and check the models, unless they differ from `expected`, the identity of the engine's other replicas.
+
+        Returns the blocks that fit. On a GPU they are measured; elsewhere they are `blocks`, and already allocated.
+        """
+        topology, timeouts = self.topology, self._config.timeouts
         before = await self._identify({})
-        require_same(expected or {}, before, "This replica", others)
+        require_same(expected or {}, before, "This replica", _OTHERS)
         (rendezvous,) = await self._ask([self.ranks[0].rendezvous.remote(topology.one_node)])
         calls = [
             actor.load_target.remote(
@@ -98,14 +107,25 @@ class WorkerGroup:
             calls.append(
                 self.reward.load_reward.remote(topology.reward or reward.function, self.blocks, reward.delimiter)
             )
-        reports = await results(calls + self._load_drafter(), timeouts.load, "loading the models")
+        self._loading = before, await results(calls + self._load_drafter(), timeouts.load, "loading the models")
+        actors = list(dict.fromkeys(actor for actor, _, _ in self._placements()))
+        memories = await results([each.measure.remote() for each in actors], timeouts.load, "measuring the memory")
+        if memories[0]:
+            self._fitting = self._size([memories[actors.index(actor)] for actor, _, _ in self._placements()])
+        return self._fitting or self.blocks
+
+    async def warm_up(self, blocks: int, expected: Identity | None = None) -> Loaded:
+        """Allocate the caches, and on a GPU capture every graph. After that the group can serve."""
+        topology, (before, reports), self.blocks = self.topology, self._loading, blocks
+        require_room(blocks, self._fitting or blocks)
         roles = [(actor, "target") for actor in self.ranks] + [(self.reward, "reward")] * bool(self.reward)
         roles += [(self.drafter, "drafter")] * bool(self._own_draft)
+        found = await self._allocate(list(dict.fromkeys(actor for actor, _ in roles))) + [some for _, some in reports]
         identity = await self._identify({role: kernels for role, (kernels, _) in zip(roles, reports, strict=True)})
         require_same(before, identity, "The model that was loaded", "the one that was there before loading")
-        require_same(expected or {}, identity, "This replica", others)
+        require_same(expected or {}, identity, "This replica", _OTHERS)
         cache_tokens = self.blocks * BLOCK_SIZE
-        warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
+        warnings = [*topology.warnings, *dict.fromkeys(warning for some in found for warning in some)]
         if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
             warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
         return Loaded(
@@ -119,6 +139,7 @@ class WorkerGroup:
             remove_placement_group(old)
         await self._start_drafter()
         await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
+        await self._allocate([self.drafter])
         await self.open_channels([self.drafter])
 
     async def attach_drafter(self, actor: Any) -> None:
@@ -170,6 +191,31 @@ class WorkerGroup:
         while self._reservations:
             remove_placement_group(self._reservations.popitem()[1])
 
+    def _placements(self) -> list[tuple[Any, ModelPlan, int]]:
+        """Each rank of each model, with its actor."""
+        placements = [(actor, self.topology.target, rank) for rank, actor in enumerate(self.ranks)]
+        placements += [(self.drafter, self._own_draft, 0)] if self._own_draft else []
+        return placements + ([(self.reward, self.topology.reward, 0)] if self.topology.reward else [])
+
+    def _size(self, memories: list[Memory]) -> int:
+        """Count the target's blocks, given the memory of each of the `_placements`.
+
+        A drafter on a GPU of its own does not limit them, unless it uses their ids or decides tokens.
+        """
+        housed = [(memory, *each[1:]) for memory, each in zip(memories, self._placements(), strict=True)]
+        on_own_gpu = self._own_draft and self.topology.draft_bundle and self._own_draft.device == "cuda"
+        if on_own_gpu and self.drafter not in self.holders and not self._config.reward.on:
+            memory, plan, _ = housed.pop(len(self.ranks))
+            self._draft_blocks = pool_blocks(self._config, memory, plan, self._config.most_decoders)
+        return cache_blocks(self._config, housed, self.topology.sharing)
+
+    def _blocks_of(self, actor: Any) -> int:
+        return min(self.blocks, self._draft_blocks) if actor is self.drafter and self._draft_blocks else self.blocks
+
+    async def _allocate(self, actors: list[Any]) -> list[list[str]]:
+        calls = [each.allocate.remote(self._blocks_of(each), self.blocks) for each in actors]
+        return await results(calls, self._config.timeouts.load, "warming up")
+
     async def _identify(self, kernels: dict[tuple[Any, str], str]) -> Identity:
         """Identify each model that decides tokens, as a drafter does only under a reward. All ranks must agree."""
         topology = self.topology
@@ -192,12 +238,23 @@ class WorkerGroup:
 
     def _load_drafter(self) -> list[Any]:
         plan = self._own_draft
-        return [self.drafter.load_draft.remote(plan, self._vocabulary, self.blocks)] if plan else []
+        return [self.drafter.load_draft.remote(plan, self._vocabulary, self._blocks_of(self.drafter))] if plan else []
 
     async def _start(self, role: str, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
         if role not in self._reservations:
             self._reservations[role] = await reserve(bundles, strategy, self._config.timeouts.placement)
         return [_worker(self._reservations[role], index, bundle) for index, bundle in enumerate(bundles)]
+
+
+def in_gpu_order(locations: list[tuple[str, str]]) -> tuple[list[int], list[list[str]]]:
+    """Order actors by their nodes and GPUs, as NCCL expects of ranks. Also returns, in that order, each node's GPUs.
+
+    The first actor's node stays first, as the coordinator is there.
+    """
+    nodes = [node for node, _ in locations]
+    ordered = sorted(locations, key=lambda each: (nodes.index(each[0]), len(each[1]), each[1]))
+    visible = [[gpu for other, gpu in ordered if other == node] for node, _ in ordered]
+    return [locations.index(each) for each in ordered], visible
 
 
 def _worker(reservation: PlacementGroup, index: int, bundle: dict[str, float]) -> Any:

@@ -14,8 +14,10 @@ from rayspec.models.roofline import least_swap
 from rayspec.protocol import BLOCK_SIZE, PassCost, blocks_for
 from rayspec.scheduler.limits import Limits
 
-_WORKING_BYTES = {"cpu": 512 << 20, "cuda": 3 << 30}  # activations, logits, a tensor on its way in, graphs and NCCL
+# Activations, logits, a tensor on its way in, graphs and NCCL. On a GPU this is only the estimate before the download.
+_WORKING_BYTES = {"cpu": 512 << 20, "cuda": 3 << 30}
 _CACHE_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of what the weights leave; host memory has other users
+_FULL = "has no room for a KV cache beside the weights and the largest step, which scheduler.prompt_chunk sets"
 _SWAP_BYTES = 4 << 30  # for each rank
 _SWAP_SHARE = 0.25  # of the host's free memory
 
@@ -24,6 +26,7 @@ _SWAP_SHARE = 0.25  # of the host's free memory
 class Memory:
     name: str  # equal for workers that draw on the same memory
     free_bytes: int
+    measured: bool = False  # the weights and the peak of a warm-up have been taken off
 
 
 def free_host_bytes() -> int:
@@ -53,10 +56,12 @@ def cache_blocks(config: Config, placements: list[tuple[Memory, ModelPlan, int]]
     `sharing` replicas divide that memory among them.
     """
     target = placements[0][1]
-    working = _WORKING_BYTES[target.device]
+    measured = placements[0][0].measured
+    working = 0 if measured else _WORKING_BYTES[target.device]
     shared = defaultdict(list)
     for memory, plan, rank in placements:
-        shared[memory.name].append((memory.free_bytes // sharing, plan.weight_bytes(), plan.kv_bytes_per_token(rank)))
+        unloaded = 0 if measured else plan.weight_bytes()
+        shared[memory.name].append((memory.free_bytes // sharing, unloaded, plan.kv_bytes_per_token(rank)))
 
     asked = config.target.kv_cache_tokens
     least = asked or config.target.max_model_len or BLOCK_SIZE
@@ -65,9 +70,10 @@ def cache_blocks(config: Config, placements: list[tuple[Memory, ModelPlan, int]]
         frees, weights, per_token = zip(*residents, strict=True)
         left = min(frees) - sum(weights) - working
         if left < BLOCK_SIZE * sum(per_token):
+            needs = f"needs {_gb(sum(weights) + working)} for the weights and has {_gb(min(frees))} free"
             raise ResourceError(
-                f"{target.spec.source} does not fit: {name} needs {_gb(sum(weights) + working)} for the weights "
-                f"and has {_gb(min(frees))} free. Use a smaller model, or more devices with target.tensor_parallel."
+                f"{target.spec.source} does not fit: {name} {_FULL if measured else needs}. "
+                "Use a smaller model, or more devices with target.tensor_parallel."
             )
         if left < least * sum(per_token):
             key = "kv_cache_tokens" if asked else "max_model_len"
@@ -80,17 +86,27 @@ def cache_blocks(config: Config, placements: list[tuple[Memory, ModelPlan, int]]
 
 
 def pool_blocks(config: Config, memory: Memory, plan: ModelPlan, actors: int, sharing: int = 1) -> int:
-    """Return how many KV blocks each of a pool's actors gets: as many as fit, up to what its replicas can use."""
+    """Return how many KV blocks each of several draft actors gets: as many as fit, up to what its replicas can use."""
     served, per_token = -(-config.most_decoders // actors), plan.kv_bytes_per_token(0)
-    needed = plan.weight_bytes() + _WORKING_BYTES[plan.device]
+    needed = 0 if memory.measured else plan.weight_bytes() + _WORKING_BYTES[plan.device]
     left = (memory.free_bytes // sharing - needed) * _CACHE_SHARE[plan.device]
     if left < BLOCK_SIZE * per_token:
+        needs = f"needs {_gb(needed)} for the weights and has {_gb(memory.free_bytes // sharing)} free"
         raise ResourceError(
-            f"{plan.spec.source} does not fit: {memory.name} needs {_gb(needed)} for the weights and has "
-            f"{_gb(memory.free_bytes // sharing)} free. Use a smaller draft model, or a larger device."
+            f"{plan.spec.source} does not fit: {memory.name} {_FULL if memory.measured else needs}. "
+            "Use a smaller draft model, or a larger device."
         )
     tokens = config.target.kv_cache_tokens or config.scheduler.max_running * plan.max_positions
     return min(served * blocks_for(tokens), int(left / per_token) // BLOCK_SIZE)
+
+
+def require_room(blocks: int, fitting: int) -> None:
+    """Refuse a later replica whose cache of `blocks` would take more than half the margin that `fitting` leaves."""
+    if blocks > fitting * (1 + 1 / _CACHE_SHARE["cuda"]) / 2:
+        raise ResourceError(
+            f"This replica's GPUs have room for a KV cache of {fitting * BLOCK_SIZE} tokens, and the engine's others "
+            f"have {blocks * BLOCK_SIZE}. End the other programs on them, or lower target.kv_cache_tokens."
+        )
 
 
 def with_swap(limits: Limits, config: Config, cost: PassCost, token_bytes: int, free_bytes: float) -> Limits:

@@ -12,8 +12,7 @@ from typing import Any
 from rayspec.actors.reservations import sweep
 from rayspec.actors.worker import WorkerActor
 from rayspec.errors import EngineError
-from rayspec.models.plan import ModelPlan
-from rayspec.protocol import DraftStep, Vocabulary, decode, encode
+from rayspec.protocol import DraftStep, decode, encode
 from rayspec.workers.gathering import Gathering
 from rayspec.workers.pool import PoolWorker
 
@@ -32,11 +31,10 @@ class PoolActor(WorkerActor):
         self._busy_since: float | None = None
         self._checked = time.monotonic()
 
-    def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> tuple[str, list[str]]:
-        loaded = super().load_draft(plan, vocabulary, blocks)
-        pool = PoolWorker(self._worker, blocks)
+    def allocate(self, blocks: int, slots: int) -> list[str]:
+        warnings, pool = super().allocate(blocks, slots), PoolWorker(self._worker, blocks)
         threading.Thread(target=self._run, args=(pool,), name="rayspec-drafts", daemon=True).start()
-        return loaded
+        return warnings
 
     def attach(self, replica: int) -> str:
         """Forget what this replica has sent so far. Returns the name under which it is to send its steps."""

@@ -50,8 +50,11 @@ class PoolSupervisor:
 
     async def load(self) -> tuple[str, ...]:
         """Load the model, and return the warnings."""
-        arguments = self._topology.draft, self._vocabulary, self._blocks
-        _, warnings = await self._call("load_draft", self._config.timeouts.load, *arguments)
+        plan, seconds = self._topology.draft, self._config.timeouts.load
+        _, warnings = await self._call("load_draft", seconds, plan, self._vocabulary, self._blocks)
+        if plan and (memory := await self._call("measure", seconds)):
+            self._blocks = pool_blocks(self._config, memory, plan, self._topology.pool)
+        warnings += await self._call("allocate", seconds, self._blocks, self._blocks)
         self.up, self.error = True, None
         self._changed()
         return tuple(warnings)

@@ -56,8 +56,11 @@ class ReplicaSet:
         await asyncio.gather(*(each.place() for each in self.pool))  # last, so that none splits a replica's node
 
     async def load(self) -> Loaded:
-        replicas = asyncio.gather(*(each.load() for each in self.supervisors.values()))
-        loaded, drafters = await asyncio.gather(replicas, asyncio.gather(*(each.load() for each in self.pool)))
+        async def load_replicas() -> list[Loaded]:
+            self._shared.blocks = min(await asyncio.gather(*(each.load() for each in self.supervisors.values())))
+            return await asyncio.gather(*(each.warm_up() for each in self.supervisors.values()))
+
+        loaded, drafters = await asyncio.gather(load_replicas(), asyncio.gather(*(each.load() for each in self.pool)))
         await asyncio.gather(*(each.name_drafter() for each in self.supervisors.values()))
         self._supervise_all()
         warnings = [warning for some in (*(each.warnings for each in loaded), *drafters) for warning in some]

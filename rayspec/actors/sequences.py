@@ -76,7 +76,7 @@ class TargetActor:
         await self._group.place()
 
     async def load(self) -> Loaded:
-        loaded, blocks = await self._group.load(), self._group.blocks
+        loaded, blocks = await self._group.warm_up(await self._group.load()), self._group.blocks
         self._cache, self._names = SequenceCache(blocks, blocks), RowNames(blocks)
         return loaded
 

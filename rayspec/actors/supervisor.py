@@ -74,13 +74,18 @@ class Supervisor:
         self._naming = asyncio.Lock()
 
     async def place(self) -> int:
-        """Reserve the devices, and return how many KV blocks fit on them."""
+        """Reserve the devices, and estimate how many KV blocks fit on them."""
         await self._create()
         return await self.call("place", seconds=2 * self._timeouts.placement + self._timeouts.job)
 
-    async def load(self) -> Loaded:
+    async def load(self) -> int:
+        """Load the models, and return how many KV blocks fit beside them."""
+        seconds = self._timeouts.load + self._timeouts.job
+        return await self.call("load", self._shared.blocks, self._shared.identity, seconds=seconds)
+
+    async def warm_up(self) -> Loaded:
         shared, seconds = self._shared, self._timeouts.load + self._timeouts.job
-        loaded: Loaded = await self.call("load", shared.blocks, shared.identity, shared.traced, seconds=seconds)
+        loaded: Loaded = await self.call("serve", shared.blocks, shared.identity, shared.traced, seconds=seconds)
         require_same(shared.identity, loaded.identity, f"Replica {self.id}", "the engine's other replicas")
         shared.identity, self.loaded = loaded.identity, True
         await self.name_drafter()
@@ -91,7 +96,8 @@ class Supervisor:
         try:
             await self._create()
             await self.call("start", seconds=2 * self._timeouts.placement + self._timeouts.job)
-            return await self.load()
+            await self.load()
+            return await self.warm_up()
         except BaseException:
             self.stop()
             raise

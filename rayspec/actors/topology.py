@@ -12,9 +12,12 @@ from rayspec.models.roofline import first_estimate
 from rayspec.models.spec import ModelSpec
 from rayspec.protocol import ProposerSpec
 from rayspec.speculation.control.layout import count_drafters
+from rayspec.speculation.proposers.draft_model import MAX_BRANCHES
+from rayspec.speculation.proposers.tree import LEAVES
 
 _TOKEN_CPU = 0.001  # an embedded cluster is ours alone, so its engines need not fence off cores
 _MAX_AUTO_THREADS = 64
+_ROWS_A_REQUEST = 8  # that a GPU's largest pass has room for, beside a prompt chunk
 
 
 @dataclass(slots=True, frozen=True)
@@ -74,8 +77,9 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
         ranks_needed += reward_workers(config, models)
         _require("GPUs", ranks_needed + drafters, count_gpus(nodes), config, placement)
         _require_kinds(config, nodes, ranks_needed, drafters)
-    elif target.matmul == "cublas":
-        raise ConfigError("target.matmul=cublas needs a GPU. Remove it, or set target.device=cuda.")
+    elif target.matmul == "cublas" or target.kernels != "auto":
+        setting = "matmul=cublas" if target.matmul == "cublas" else f"kernels={target.kernels}"
+        raise ConfigError(f"target.{setting} needs a GPU. Remove it, or set target.device=cuda.")
     else:
         needed, cores = ranks_needed * rank_threads + drafters * draft_threads, sum(node.cores for node in nodes)
         if embedded and target.threads == draft.threads == "auto" and cores < needed <= 2 * cores:
@@ -85,7 +89,7 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
 
     if config.reward.on:
         warnings.append("Reward-guided decoding is lossy: the answers are not the target's own.")
-    target_plan, draft_plan, reward_plan = _model_plans(config, models, device, rank_threads, draft_threads)
+    target_plan, draft_plan, reward_plan = _model_plans(config, models, device, rank_threads, draft_threads, pool > 0)
     rank_bundle = bundle(rank_threads, target.accelerator_type)
     one_node = any(
         node.cpus >= ranks * rank_bundle["CPU"]
@@ -141,7 +145,7 @@ def reward_workers(config: Config, models: Models) -> int:
 
 
 def _model_plans(
-    config: Config, models: Models, device: str, rank_threads: int, draft_threads: int
+    config: Config, models: Models, device: str, rank_threads: int, draft_threads: int, pooled: bool = False
 ) -> tuple[ModelPlan, ModelPlan | None, ModelPlan | None]:
     """Make the plans of the target, the draft model and the reward model."""
     target, draft, ranks = config.target, config.draft, config.target.tensor_parallel
@@ -155,11 +159,14 @@ def _model_plans(
         positions,
         ranks,
         cublas=target.matmul == "cublas",
+        kernels=target.kernels,
+        max_rows=config.scheduler.chunk_on(device) + _ROWS_A_REQUEST * config.scheduler.max_running,
         activations=target.activations,
     )
     draft_plan = None
     if drafter := models.drafter:
         own_ids = drafter.spec.vocab_size
+        drafts = config.scheduler.max_running * (LEAVES if config.speculation.tree is True else 1)
         draft_plan = dataclasses.replace(
             target_plan,
             spec=drafter.spec,
@@ -167,11 +174,16 @@ def _model_plans(
             vocab_size=own_ids if drafter.vocabulary else min(models.vocab_size, own_ids),
             max_positions=min(positions, drafter.spec.max_positions),
             ranks=1,
+            max_sequences=drafts * (config.most_decoders if pooled else 1) + MAX_BRANCHES,
             int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu" and not config.reward.on),
             drafter=drafter,
         )
     reward = models.reward
-    reward_plan = ModelPlan(reward, device, rank_threads, reward.vocab_size, reward.max_positions) if reward else None
+    reward_plan = (
+        ModelPlan(reward, device, rank_threads, reward.vocab_size, reward.max_positions, kernels=target.kernels)
+        if reward
+        else None
+    )
     files = {models.length_head.reads: models.length_head.path} if models.length_head else {}
     head = drafter if drafter and drafter.proposer.reads_target else None
     target_plan = dataclasses.replace(

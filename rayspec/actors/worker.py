@@ -28,22 +28,30 @@ from rayspec.sampling.token_table import load_token_table
 from rayspec.workers.worker import Worker
 
 if TYPE_CHECKING:
+    from rayspec.kernels.interface import Kernels
     from rayspec.sampling.sampler import Sampler
+    from rayspec.speculation.proposers.draft_model import DraftModelProposer
     from rayspec.workers.host_blocks import HostBlocks
     from rayspec.workers.model_runner import ModelRunner
+    from rayspec.workers.warm_up import WarmUp
 
 CHANNEL_METHODS = ("step", "follow", "draft", "store", "copy_blocks")
 _FETCH_SECONDS = 10
 
 
 class WorkerActor:
+    """It is started by `load_...` for each of its models, then `measure`, and then `allocate`."""
+
     _worker: Worker
-    _target: "ModelRunner"
     _reward: Reward
     _host_blocks: "HostBlocks"
+    _target: "ModelRunner"
 
     def __init__(self) -> None:
         self._samplers: list[Sampler] = []  # one for each model here
+        self._drafter: DraftModelProposer | None = None
+        self._warm_ups: dict[str, WarmUp] = {}  # by role, for the models that have graphs
+        self._gpu: int | None = None  # its index among the visible ones, once `see` has chosen those
 
     def pid(self) -> int:
         return os.getpid()
@@ -53,24 +61,21 @@ class WorkerActor:
         return ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
 
     def see(self, gpus: list[str]) -> None:
-        """Make these GPUs visible, before CUDA starts.
+        """Make its node's ranks' GPUs visible, in the ranks' order, before CUDA starts.
 
         Ray shows an actor its own GPU alone, and NCCL needs its peers for direct transfers.
         """
-        own = self.location()[1]
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(gpus, key=lambda gpu: gpu != own))  # its own is cuda:0
+        self._gpu, os.environ["CUDA_VISIBLE_DEVICES"] = gpus.index(str(self.location()[1])), ",".join(gpus)
 
     def memory(self, device: str) -> Memory:
         """Report the device's free memory, which importing torch lowers."""
         import_quickly("rayspec.workers.loading")
-        node = f"node {ray.util.get_node_ip_address()}"
         if device == "cpu":
-            return Memory(node, free_host_bytes())
+            return Memory(_node_name(), free_host_bytes())
         import torch
 
-        if problem := local_gpu_problem():
-            raise ResourceError(f"The GPU of {node} cannot be used: {problem}. Correct that, or set target.device=cpu.")
-        return Memory(f"GPU {ray.get_gpu_ids()[0]} of {node}", torch.cuda.mem_get_info()[0])
+        self._use_own_gpu()
+        return Memory(_gpu_name(), torch.cuda.mem_get_info()[0])
 
     def rendezvous(self, one_node: bool) -> str:
         """Where the ranks meet. torch's TCP store listens on every interface, so one node uses a file."""
@@ -93,34 +98,32 @@ class WorkerActor:
     ) -> tuple[str, list[str]]:
         """Load one rank of the target. Returns the kernels' name, and warnings."""
         from rayspec.models.collectives import Ranks
-        from rayspec.models.loading import kernels_for
         from rayspec.models.shared_memory import fastest_ranks
-        from rayspec.workers.loading import load_target
+        from rayspec.workers.loading import load_target, target_warm_up
 
         if one_node and plan.device == "cpu":
             pin_rank(rank, plan.ranks, plan.threads)
-        (kernels, warnings), ranks = kernels_for(plan, rank), Ranks(rank, plan.ranks)
+        (kernels, warnings), ranks = self._kernels(plan), Ranks(rank, plan.ranks)
         ranks.join(rendezvous, plan.device, seconds)
-        self._target = load_target(plan, kernels, blocks, vocabulary, fastest_ranks(ranks, kernels, seconds))
-        self._add_model(self._target.sampler, blocks)
-        self._worker.target, cache = self._target, self._target.model.cache
-        self._host_blocks.paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
+        if kernels.asynchronous:
+            ranks.verify(kernels.device)
+        ranks = fastest_ranks(ranks, kernels, seconds)
+        self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
+        self._samplers.append(self._target.sampler)
+        self._check("target", target_warm_up(self._target))
         if rank == 0:
             load_token_table(vocabulary)
-        gc.freeze()  # see `Coordinator.load`
         return kernels.name, warnings
 
     def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> tuple[str, list[str]]:
-        from rayspec.models.loading import kernels_for
         from rayspec.sampling.sampler import Sampler
-        from rayspec.workers.loading import load_drafter
+        from rayspec.workers.loading import drafter_warm_up, load_drafter
 
-        kernels, warnings = kernels_for(plan, 0)
-        self._add_model(sampler := Sampler(kernels, vocabulary), blocks)
-        self._worker.drafter = load_drafter(plan, sampler, blocks, vocabulary)
-        self._host_blocks.paged += self._worker.drafter.paged_tensors()
+        kernels, warnings = self._kernels(plan)
+        self._samplers.append(sampler := Sampler(kernels, vocabulary))
+        self._drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
+        self._check("drafter", drafter_warm_up(self._drafter, plan.max_sequences))
         load_token_table(vocabulary)
-        gc.freeze()
         return kernels.name, warnings
 
     def load_reward(
@@ -129,12 +132,40 @@ class WorkerActor:
         if not isinstance(source, ModelPlan):
             self._reward = FunctionReward(source)
             return "", []
-        from rayspec.models.loading import kernels_for
         from rayspec.reward.model import ModelReward
 
-        kernels, warnings = kernels_for(source, 0)
-        self._reward = ModelReward(source, kernels, blocks, delimiter)
+        kernels, warnings = self._kernels(source)
+        self._reward = reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
+        self._check("reward", reward.warm_up)
         return kernels.name, warnings
+
+    def measure(self) -> Memory | None:
+        """Report the memory that its models' busiest step leaves. None if they got their caches as they loaded."""
+        if not self._warm_ups:
+            return None
+        from rayspec.workers.warm_up import spare_bytes
+
+        return Memory(_gpu_name(), spare_bytes(list(self._warm_ups.values())), measured=True)
+
+    def allocate(self, blocks: int, slots: int) -> list[str]:
+        """Give its models caches of `blocks` if they have none yet, and capture their graphs. Returns warnings."""
+        warnings = []
+        for warm_up in self._warm_ups.values():
+            warm_up.resize(blocks)
+            warnings += warm_up.capture()
+        if self._samplers:
+            from rayspec.workers.host_blocks import HostBlocks
+
+            self._worker, self._host_blocks = Worker(slots, slots * BLOCK_SIZE, self._clock), HostBlocks()
+        if hasattr(self, "_target"):
+            self._worker.target, cache = self._target, self._target.model.cache
+            self._host_blocks.paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
+        if self._drafter:
+            self._drafter.start_cache(blocks, slots)
+            self._worker.drafter = self._drafter
+            self._host_blocks.paged += self._drafter.paged_tensors()
+        gc.freeze()  # see `Coordinator.serve`
+        return warnings
 
     def score(self, items: bytes) -> bytes:
         return encode(self._reward.score(decode(items)))
@@ -145,7 +176,12 @@ class WorkerActor:
         from rayspec.models.loading import arithmetic_of
 
         identity = {f"the {role}'s weights and config": model_digest(plan.spec)}
-        return identity | ({f"the {role}'s kernels and device": arithmetic_of(plan, kernels)} if kernels else {})
+        if kernels:
+            canary = self._warm_ups[role].digest if role in self._warm_ups else ""
+            identity[f"the {role}'s kernels and device"] = arithmetic_of(plan, kernels) + f", canary {canary}" * bool(
+                canary
+            )
+        return identity
 
     def start_rules(self, rules: PackedRules) -> bool:
         """Start compiling token rules in the background. Returns what `compiling_rules` does."""
@@ -161,7 +197,7 @@ class WorkerActor:
             sampler.rules.retain(needed)
 
     def open_channel(self) -> str | None:
-        return listen([getattr(self, name) for name in CHANNEL_METHODS])
+        return listen([getattr(self, name) for name in CHANNEL_METHODS], self._set_device)
 
     def step(self, step: bytes) -> bytes:
         return encode(self._worker.step(decode(step)))
@@ -202,12 +238,44 @@ class WorkerActor:
         saved = ray.get(reference[0], timeout=_FETCH_SECONDS)
         self._host_blocks.put(request_id, [array.copy() for array in saved])  # or they would stay in the object store
 
-    def _add_model(self, sampler: "Sampler", blocks: int) -> None:
-        from rayspec.workers.host_blocks import HostBlocks
+    def _kernels(self, plan: ModelPlan) -> tuple["Kernels", list[str]]:
+        from rayspec.models.loading import kernels_for
 
-        if not self._samplers:
-            self._worker, self._host_blocks = Worker(blocks, blocks * BLOCK_SIZE, self._clock), HostBlocks()
-        self._samplers.append(sampler)
+        if plan.device == "cuda":
+            self._use_own_gpu()
+        return kernels_for(plan)
+
+    def _check(self, role: str, warm_up: "WarmUp") -> None:
+        if warm_up.model.kernels.graph_rows:
+            self._warm_ups[role] = warm_up
+            warm_up.check()
+
+    def _use_own_gpu(self) -> None:
+        if problem := local_gpu_problem():
+            raise ResourceError(
+                f"The GPU of {_node_name()} cannot be used: {problem}. Correct that, or set target.device=cpu."
+            )
+        self._set_device()
+
+    def _set_device(self) -> None:
+        """Each thread has a current device of its own."""
+        if self._gpu is not None:
+            import torch
+
+            torch.cuda.set_device(self._gpu)
 
     def _clock(self) -> tuple[float, float]:
         return time.time(), sum(each.kernels.seconds for each in self._samplers)
+
+
+def _first_blocks(kernels: "Kernels", blocks: int) -> int:
+    """A model with graphs gets its cache only once its other needs have been measured."""
+    return 1 if kernels.graph_rows else blocks
+
+
+def _node_name() -> str:
+    return f"node {ray.util.get_node_ip_address()}"
+
+
+def _gpu_name() -> str:
+    return f"GPU {','.join(map(str, ray.get_gpu_ids()))} of {_node_name()}"

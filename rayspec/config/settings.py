@@ -47,9 +47,16 @@ class TargetConfig(Strict):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     activations: Literal["float32", "bfloat16"] = "float32"
     matmul: Literal["exact", "cublas"] = "exact"
+    kernels: Literal["auto", "one_tile", "torch"] = "auto"
     threads: PositiveInt | Auto = "auto"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+
+    @model_validator(mode="after")
+    def _matmul_is_used(self) -> Self:
+        if self.matmul == "cublas" and self.kernels != "auto":
+            raise ValueError(f"kernels={self.kernels} has a matmul of its own. Remove it, or matmul=cublas.")
+        return self
 
 
 class DraftConfig(Strict):
@@ -108,6 +115,9 @@ class SchedulerConfig(Strict):
     prompt_chunk: PositiveInt | Auto = "auto"
     prefix_cache: bool = True
     swap_space: NonNegativeFloat | Auto = "auto"  # GiB for each rank
+
+    def chunk_on(self, device: str) -> int:
+        return _PROMPT_CHUNK[device] if self.prompt_chunk == "auto" else self.prompt_chunk
 
 
 class TimeoutsConfig(Strict):
@@ -297,13 +307,12 @@ class Config(Strict):
         predictor: str | None = None,
     ) -> Limits:
         asked = self.scheduler
-        chunk = _PROMPT_CHUNK[device] if asked.prompt_chunk == "auto" else asked.prompt_chunk
         return Limits(
             blocks,
             max_positions,
             draft_positions,
             asked.max_running,
-            chunk,
+            asked.chunk_on(device),
             asked.prefix_cache,
             proposer,
             predictor,

@@ -1,15 +1,18 @@
 """Models with random weights."""
 
+import dataclasses
 import zlib
 
 import torch
 from torch import Tensor
 
+from rayspec.kernels.gpu.launcher import TritonKernels
 from rayspec.kernels.interface import Kernels
+from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
 from rayspec.models.loading import decoder_from
 from rayspec.models.plan import ModelPlan
-from rayspec.models.spec import ModelSpec
+from rayspec.models.spec import Experts, ModelSpec, Quantization
 
 
 class RandomTensors:
@@ -43,10 +46,35 @@ def shaped(
 ) -> ModelSpec:
     frequencies = tuple(10000 ** (-2 * index / size) for index in range(size // 2))
     return ModelSpec(
-        "random", None, dtype, layers, hidden, inner, heads, kv_heads, size, vocabulary, 4096, 1e-5, frequencies
+        "random", None, dtype, layers, hidden, inner, heads, kv_heads, size, vocabulary, 8192, 1e-5, frequencies
     )
 
 
-def random_decoder(spec: ModelSpec, kernels: Kernels, blocks: int) -> Decoder:
-    plan = ModelPlan(spec, kernels.device.type, 1, spec.vocab_size, spec.max_positions)
-    return decoder_from(RandomTensors(kernels.device, spec.quantization is not None), plan, kernels, blocks)
+def small_models(device: torch.device) -> dict[str, ModelSpec]:
+    on_gpu = device.type == "cuda"
+    dense = (
+        shaped("bfloat16", 3, 1024, 2048, 32, 8, 128, 5000) if on_gpu else shaped("bfloat16", 1, 32, 48, 4, 2, 16, 60)
+    )
+    dense = dense if on_gpu else dataclasses.replace(dense, max_positions=24)
+    sparse = dataclasses.replace(
+        dense,
+        dtype="float16",
+        experts=Experts(4, 2, 128 if on_gpu else 32, True, frozenset([0])),
+        quantization=Quantization("awq", 128),
+        head_norms=True,
+        windows=(9,) * dense.layers,
+    )
+    return {"dense": dense, "4-bit MoE": sparse}
+
+
+def kernels_on(device: torch.device) -> TritonKernels:
+    """The back end as an engine has it, or for the interpreter, with limits that toy sizes reach."""
+    kernels = TritonKernels(device)
+    if device.type == "cpu":
+        kernels.graph_rows, kernels.max_tree_rows = (1, 4, 8, 16), 8
+    return kernels
+
+
+def random_decoder(spec: ModelSpec, kernels: Kernels, blocks: int, ranks: Ranks | None = None) -> Decoder:
+    plan = ModelPlan(spec, kernels.device.type, 1, spec.vocab_size, spec.max_positions, ranks.size if ranks else 1)
+    return decoder_from(RandomTensors(kernels.device, spec.quantization is not None), plan, kernels, blocks, ranks)

@@ -20,6 +20,8 @@ from rayspec.models.decoder import Decoder
 from rayspec.models.spec import ModelSpec
 from rayspec.protocol import ForwardBatch, Segment, blocks_for
 
+_WHOLE_MODEL_BYTES = 22e9
+
 Work = Callable[[], object]
 _Case = tuple[str, int, Work, Work]  # a name, the bytes that it must move, ours and torch's
 
@@ -31,21 +33,27 @@ def run(device: torch.device) -> Iterator[str]:
         if on_gpu
         else shaped("float16", 1, 128, 32, 2, 1, 16, 60)
     )
-    context, many = (2048, 512) if on_gpu else (16, 8)
+    context, counts = (2048, (1, 5, 128, 2048)) if on_gpu else (16, (1, 5))
     filler = torch.zeros(1 << (28 if on_gpu else 16), device=device)
     bandwidth = filler.nbytes / _seconds(filler.sum, device)
     yield f"Reading memory: {bandwidth / 1e9:.0f} GB/s, which is the roofline below"
+    if on_gpu and torch.cuda.mem_get_info()[0] < _WHOLE_MODEL_BYTES:
+        spec = dataclasses.replace(spec, layers=4)
+        yield "This GPU has too little free memory for the whole model, so it has 4 of its 32 layers."
+    model = random_decoder(spec, kernels, blocks_for(context + counts[-1]))
+    one, five = (_whole_pass(model, rows, context // 4) for rows in (1, 5))
+    share = 2 * (spec.layer_parameters() + spec.vocab_size * spec.hidden_size) / one / bandwidth
+    yield f"An 8B-shaped model, one token: {1000 * one:.2f} ms, {share:.0%} of the roofline (the goal is 85%)"
+    yield f"Verifying five: {1000 * five:.2f} ms, {five / one:.2f} times that (the goal is 1.1)"
+    ours, cublas = _layer_products(model, counts[-1], filler)
+    yield f"A layer's matmuls for {counts[-1]} rows: {cublas / ours:.2f} times cuBLAS's speed (the goal is 0.8)"
+    yield f"A whole chunk of {counts[-1]} rows: {1000 * _whole_pass(model, counts[-1], 0):.1f} ms"
     yield f"{'kernel':34}{'ours, us':>12}{'torch, us':>12}{'of roofline':>13}"
-    model = random_decoder(spec, kernels, blocks_for(context + many))
-    for rows in 1, 5, many:
-        for name, size, ours, theirs in (*_products(kernels, spec, rows), *_others(model, rows, context)):
-            times = [_seconds(work, device, filler) for work in (ours, theirs)]
+    for rows in counts:
+        for name, size, own, theirs in (*_products(kernels, spec, rows), *_others(model, rows, context)):
+            times = [_seconds(work, device, filler) for work in (own, theirs)]
             label, share = f"{name}, {rows} rows", size / times[0] / bandwidth
             yield f"{label:34}{1e6 * times[0]:12.1f}{1e6 * times[1]:12.1f}{share:13.0%}"
-    one, five = (_whole_pass(model, rows, context // 4) for rows in (1, 5))
-    streamed = 2 * (spec.layer_parameters() + spec.vocab_size * spec.hidden_size)
-    yield f"The whole model, one token: {1000 * one:.2f} ms, {streamed / one / bandwidth:.0%} of the roofline"
-    yield f"Verifying five: {1000 * five:.2f} ms, {five / one:.2f} times that"
 
 
 def _seconds(work: Work, device: torch.device, filler: Tensor | None = None) -> float:
@@ -73,7 +81,17 @@ def _inputs(rows: int, context: int) -> ForwardBatch:
 
 def _whole_pass(model: Decoder, rows: int, context: int) -> float:
     inputs = _inputs(rows, context)
-    return _seconds(lambda: model.logits(model.forward(inputs)), model.kernels.device)
+    return _seconds(lambda: model.logits(model.forward(inputs)[:5]), model.kernels.device)
+
+
+def _layer_products(model: Decoder, rows: int, filler: Tensor) -> tuple[float, float]:
+    """The seconds of one layer's four matmuls: ours, and cuBLAS's."""
+    kernels, layer, ours, theirs = model.kernels, model.weights.layers[0], 0.0, 0.0
+    for weight in layer.qkv, layer.attention_out, layer.gate_up, layer.down:
+        x = torch.randn(rows, weight.inputs, device=kernels.device).to(weight.data.dtype)
+        ours += _seconds(partial(kernels.linear, weight, x, x.new_empty(rows, weight.outputs)), kernels.device, filler)
+        theirs += _seconds(partial(functional.linear, x, weight.data), kernels.device, filler)
+    return ours, theirs
 
 
 def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_Case]:
@@ -84,8 +102,11 @@ def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_C
         2 * spec.intermediate_size,
     )
     for name, outputs in ("square matmul", hidden), ("wide matmul", inner):
-        matrix, x = torch.randn(outputs, hidden, device=device).to(dtype), torch.randn(rows, hidden, device=device)
-        out, cublas = x.new_empty(rows, outputs), partial(functional.linear, x.to(dtype), matrix)
+        matrix, x = (
+            torch.randn(outputs, hidden, device=device).to(dtype),
+            torch.randn(rows, hidden, device=device).to(dtype),
+        )
+        out, cublas = x.new_empty(rows, outputs), partial(functional.linear, x, matrix)
         yield name, matrix.nbytes, partial(kernels.linear, kernels.weight(matrix), x, out), cublas
     scales = matrix[:, ::128]
     packed = kernels.weight(Int4((matrix > 0).byte(), scales, (scales > 0).byte(), torch.arange(hidden) // 128))
@@ -116,11 +137,7 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
     x, gate_up, logits = (
         random(rows, spec.hidden_size),
         random(rows, 2 * spec.intermediate_size),
-        random(rows, spec.vocab_size),
-    )
-    draws, tokens = (
-        kernels.draws([Draw(1, 0, 1, -math.inf, 1)] * rows),
-        torch.empty(rows, dtype=torch.int64, device=kernels.device),
+        random(min(rows, 128), spec.vocab_size),
     )
     calls: dict[str, tuple[Any, ...]] = {
         "rope_and_store": (
@@ -143,11 +160,15 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
             name,
             size,
             partial(getattr(kernels, name), *arguments),
-            partial(getattr(ReferenceKernels, name), kernels, *arguments),
+            partial(getattr(ReferenceKernels(kernels.device), name), *arguments),
         )
-    yield (
-        "Gumbel argmax",
-        logits.nbytes,
-        partial(kernels.sample_into, logits, draws, tokens),
-        lambda: logits.softmax(1).multinomial(1),
-    )
+    tokens, scores = logits.new_empty(rows, dtype=torch.int64), logits.clone()
+    for name, top_k, top_p in [("sampling", 0, 1.0), ("top-k with top-p", 20, 0.9), ("top-p", 0, 0.9)] * (
+        rows == len(logits)
+    ):
+        draws = kernels.draws([Draw(0.7, top_k, top_p, -math.inf, 1)] * rows)
+
+        def sample(draws: Tensor = draws) -> None:
+            kernels.sample_into(torch.mul(logits, 3, out=scores), draws, tokens)  # it overwrites its input
+
+        yield name, logits.nbytes, sample, lambda: logits.softmax(1).multinomial(1)

@@ -1,4 +1,7 @@
-"""The signature of every operation. Activations are held in float32, and results go to `out`."""
+"""The signature of every operation. Results go to `out`.
+
+Activations are held in float32, except those around a matmul: see `Kernels.operand_dtype`.
+"""
 
 import struct
 from abc import ABC, abstractmethod
@@ -9,7 +12,8 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.int4 import Int4, words_of
-from rayspec.protocol import BLOCK_SIZE, padded_value_width
+from rayspec.kernels.stream import stream_of
+from rayspec.protocol import BLOCK_SIZE, hold_along_paths, padded_value_width
 
 DRAW = struct.Struct("ddddQ")
 EXPERT_ALIGNMENT = 32  # each expert's rows in a stacked weight start at a multiple of this
@@ -99,10 +103,17 @@ class Kernels(ABC):
     name: str
     invariant = True  # a row's bits do not depend on the other rows
     asynchronous = False  # calls return before they have run, so reading a result stalls the device
+    graph_rows: tuple[
+        int, ...
+    ] = ()  # the sizes to which passes are padded, so that each can have a graph; none is larger
+    captures = True  # while it is false, no graph is made or used
+    max_tree_rows = 1 << 30  # of a pass that has a tree
+    max_shard_top_k = 0  # the highest top-k that `sample_shards` takes; zero if the back end has no such operation
 
     def __init__(self, device: torch.device, activations: str = "float32") -> None:
         """With bfloat16 `activations`, they are rounded to that type wherever they multiply a bfloat16 weight."""
         self.device = device
+        self.stream = stream_of(device)
         self.activations = activations
         self.seconds = 0.0  # spent inside the kernels, if the back end can tell
 
@@ -141,6 +152,14 @@ class Kernels(ABC):
         data, scales, zeros = (part.contiguous().to(self.device) for part in parts)
         return data, scales, zeros
 
+    def as_reference(self, weight: Weight) -> Weight:
+        """Return the same matrix, arranged for the reference kernels. The C back end cannot."""
+        return weight
+
+    def operand_dtype(self, weight: Weight) -> torch.dtype:
+        """The type in which to hold what multiplies this weight. Kernels read and write it as they do float32."""
+        return torch.float32
+
     def kv_cache(self, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         return KVCache(
             self.paged_zeros((layers, blocks, kv_heads, head_size, BLOCK_SIZE), dtype),
@@ -149,7 +168,7 @@ class Kernels(ABC):
 
     def padded(self, rows: int) -> int:
         """The number of rows to which a pass of `rows` rows is padded, so that it can reuse a recording."""
-        return rows
+        return next((size for size in self.graph_rows if size >= rows), rows)
 
     def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
         """Return a function that repeats `steps` quickly, for example as a CUDA graph.
@@ -157,6 +176,13 @@ class Kernels(ABC):
         `steps` may do nothing but call kernels on fixed tensors. Recording may run it.
         """
         return steps
+
+    def replayed(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+        """Return `function`, or an equal one that replays a graph of it.
+
+        It takes and returns tensors with one number of rows. It must put up with further rows of zeros.
+        """
+        return function
 
     def copy(self, source: Tensor, out: Tensor) -> None:
         """Copy `source` to `out`, which may be some adjacent columns of a wider matrix."""
@@ -171,7 +197,7 @@ class Kernels(ABC):
     def draws(self, draws: Sequence[Draw]) -> Tensor:
         """Pack draws into an int64 tensor [rows, 5], as `sample_into` takes them."""
         packed = b"".join(DRAW.pack(d.temperature, d.top_k, d.top_p, d.log_min_p, d.key) for d in draws)
-        return torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 5).to(self.device, non_blocking=True)
+        return self.stream.upload(torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 5))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         tokens = torch.empty(len(draws), dtype=torch.int64, device=self.device)
@@ -187,6 +213,24 @@ class Kernels(ABC):
         best = scores.topk(count)
         shares = (best.values - scores.logsumexp(1, keepdim=True)).exp().nan_to_num(0)
         return torch.where(best.values.isfinite(), best.indices, -1), shares
+
+    def add_parts(self, parts: Tensor, out: Tensor) -> None:
+        """Add up matrices [parts, rows, width] in order, in float32."""
+        out.copy_(sum(parts[1:], parts[0].float()))
+
+    def accept_into(self, sampled: Tensor, tokens: Tensor, parents: Tensor, out: Tensor) -> None:
+        """Mark each row whose token and whose ancestors' tokens are their parents' samples."""
+        agrees = (tokens == sampled[parents]) | (parents == torch.arange(len(parents), device=self.device))
+        out.copy_(torch.from_numpy(hold_along_paths(agrees.cpu().numpy(), parents.cpu().numpy())))
+
+    def sample_shards(
+        self, logits: Tensor, first_token: int, draws: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor
+    ) -> None:
+        """Do what `sample_into` would with the whole rows, on a rank that has their columns from `first_token` on.
+
+        `gather` stacks every rank's tensor. A draw with top-p must have a top-k, of at most `max_shard_top_k`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def arrange(self, matrix: Tensor) -> Tensor:
@@ -223,7 +267,10 @@ class Kernels(ABC):
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        """Add `update` to `residual` in place, then take the RMS norm of the sum."""
+        """Add `update` to `residual` in place, then take the RMS norm of the sum.
+
+        Except on the C kernels, `update` may be the ranks' parts [ranks, rows, width], as `add_parts` takes them.
+        """
 
     @abstractmethod
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:

@@ -12,6 +12,7 @@ from rayspec.kernels.noise import gumbel
 from rayspec.protocol import BLOCK_SIZE
 
 _WIDENED_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}  # of a weight, held as float32 at one time
+_QUERY_ROWS = 256  # whose attention scores are held at one time
 
 
 class ReferenceKernels(Kernels):
@@ -59,7 +60,7 @@ class ReferenceKernels(Kernels):
         self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
     ) -> None:
         if update is not None:
-            residual += update
+            residual += update.sum(0) if update.dim() == 3 else update
         out.copy_(functional.rms_norm(residual, weight.shape, weight, epsilon))
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
@@ -85,7 +86,7 @@ class ReferenceKernels(Kernels):
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         _, kv_heads, head_size, _ = cache.keys.shape
         queries = qkv.view(len(qkv), -1, head_size)[:, : -2 * kv_heads]
-        firsts = (layout.offsets == 0).nonzero().flatten().tolist()
+        firsts = (layout.offsets % _QUERY_ROWS == 0).nonzero().flatten().tolist()
         out.zero_()
         for first, end in zip(firsts, [*firsts[1:], len(qkv)], strict=True):
             positions, start = layout.positions[first:end, None], int(layout.table_starts[first])

@@ -1,13 +1,14 @@
 """Chooses the back end for a device."""
 
-import functools
+import os
 
 import torch
 
+from rayspec.errors import ResourceError
+from rayspec.files.cache_folder import cache_folder
 from rayspec.kernels.cpu.build import BuildError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.interface import Kernels
-from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.reference import ReferenceKernels
 
 _LOSS = "several times slower, and tokens can differ with the batch and the drafter where two are nearly tied"
@@ -25,29 +26,19 @@ def cpu_kernels(threads: int, activations: str = "float32") -> tuple[Kernels, li
     return kernels, []
 
 
-def gpu_kernels(device: torch.device, trial: Trial, cublas: bool) -> tuple[Kernels, list[str]]:
-    """Return the GPU back end, and warnings for the user. A Triton kernel that fails its check gives way to torch's."""
+def gpu_kernels(choice: str, cublas: bool, max_rows: int) -> tuple[Kernels, list[str]]:
+    """Return the back end that `target.kernels` names, on the current GPU, and warnings for the user.
+
+    Nothing falls back by itself: a rank that did so alone would no longer make the others' collectives.
+    """
+    device = torch.device("cuda", torch.cuda.current_device())
+    if choice == "torch":
+        return ReferenceKernels(device), [f"target.kernels is torch, whose kernels are {_LOSS}."]
+    # A folder with one writer, as Triton's cache breaks if several share it on a network file system.
+    own_folder = cache_folder() / "triton" / str(torch.cuda.get_device_properties(device).uuid)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(own_folder))
     try:
         from rayspec.kernels.gpu.launcher import TritonKernels
     except ImportError as error:
-        return ReferenceKernels(device), [
-            f"Install triton ({error}). Until then torch's kernels run: they are {_LOSS}."
-        ]
-    kernels, warnings = TritonKernels(device, cublas), []
-    problems = disagreements(kernels, trial)
-    if problems["linear"] and not kernels.one_tile:
-        kernels.one_tile = True
-        warnings.append(
-            f"The Triton kernel linear failed its check ({problems['linear']}), "
-            "so it uses only its smallest tile, and prompts are slower."
-        )
-        problems = disagreements(kernels, trial)
-    for name, problem in problems.items():
-        if problem:
-            setattr(kernels, name, functools.partial(getattr(ReferenceKernels, name), kernels))
-            kernels.name += f" (torch's {name})"
-            kernels.graphs = False  # a reference kernel reads tensors on the host, which a graph cannot
-            warnings.append(
-                f"The Triton kernel {name} failed its check ({problem}), so its reference kernel runs: it is {_LOSS}."
-            )
-    return kernels, warnings
+        raise ResourceError(f"A GPU needs triton ({error}). Install it, or set target.kernels=torch.") from error
+    return TritonKernels(device, cublas, max_rows, one_tile=choice == "one_tile"), []

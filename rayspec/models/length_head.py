@@ -39,8 +39,11 @@ class LengthHead(nn.Module):
         self.centre, self.spread = normed.mean(0), normed.std(0, correction=0) + 1e-3
 
     @torch.no_grad()
+    def remaining(self, states: Tensor, generated: Tensor) -> Tensor:
+        return self(states, generated.float()).nan_to_num().clamp(0, 14).expm1()
+
     def predict(self, states: Tensor, generated: Sequence[int]) -> list[float]:
-        return self(states, states.new_tensor(generated).float()).nan_to_num().clamp(0, 14).expm1().tolist()
+        return self.remaining(states, states.new_tensor(generated)).tolist()
 
     def save(self, path: Path, reads: str, target: str) -> None:
         metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "reads": reads, "target": target}

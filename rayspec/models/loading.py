@@ -5,7 +5,6 @@ from importlib.metadata import version
 import torch
 
 from rayspec.kernels.interface import Kernels
-from rayspec.kernels.parity import Trial
 from rayspec.kernels.selection import cpu_kernels, gpu_kernels
 from rayspec.models.checkpoint import Checkpoint, Tensors
 from rayspec.models.collectives import Ranks
@@ -17,15 +16,11 @@ from rayspec.models.plan import ModelPlan
 from rayspec.models.weights import WeightLoader
 
 
-def kernels_for(plan: ModelPlan, rank: int) -> tuple[Kernels, list[str]]:
-    """Choose the kernels for one rank of a plan, and return them with warnings for the user."""
+def kernels_for(plan: ModelPlan) -> tuple[Kernels, list[str]]:
+    """Choose the kernels for a plan, and return them with warnings for the user."""
     if plan.device == "cpu":
         return cpu_kernels(plan.threads, plan.activations)
-    spec, shard = plan.spec, plan.shards[rank]
-    storages = ("int8" if plan.int8 else "plain", *(["int4", "int4 reordered"] if spec.quantization else []))
-    heads = len(shard.heads), len(shard.kv_heads), spec.head_size
-    trial = Trial(getattr(torch, spec.dtype), storages, *heads, context=2200, experts=spec.experts is not None)
-    return gpu_kernels(torch.device("cuda", 0), trial, plan.cublas)
+    return gpu_kernels(plan.kernels, plan.cublas, plan.max_rows)
 
 
 def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
@@ -34,10 +29,10 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
     The native kernels give the same bits on any CPU and with any libraries. Nothing else is known to.
     """
     parts = [f"{kernels} kernels", f"{plan.ranks} rank(s)", f"{plan.activations} activations"]
-    parts += ["int8 weights"] * plan.int8 + ["cuBLAS"] * plan.cublas
+    parts += ["int8 weights"] * plan.int8 + ["cuBLAS"] * plan.cublas + ["one tile"] * (plan.kernels == "one_tile")
     libraries = ["transformers"] * plan.spec.fallback + ["triton"] * kernels.startswith("triton")
     if libraries or kernels != "native":
-        device = torch.cuda.get_device_name(0) if plan.device == "cuda" else torch.backends.cpu.get_cpu_capability()
+        device = torch.cuda.get_device_name() if plan.device == "cuda" else torch.backends.cpu.get_cpu_capability()
         parts += [device, *(f"{name} {version(name)}" for name in ("torch", *libraries))]
     return ", ".join(parts)
 

@@ -1,7 +1,7 @@
 """What every model shares: a ragged batch in, hidden states out, over a paged KV cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from rayspec.models.spec import ModelSpec
 from rayspec.models.workspace import Workspace
 from rayspec.protocol import Array, ForwardBatch
 
-_MOST_ROWS = 512
+_MOST_ROWS = 512  # in a pass of `states_at`, if the back end has no limit of its own
 
 
 @dataclass(slots=True)
@@ -33,25 +33,56 @@ class PagedModel(ABC):
     def __init__(self, spec: ModelSpec, kernels: Kernels, kv_heads: int, blocks: int, max_positions: int) -> None:
         self.spec = spec
         self.kernels = kernels
-        self.cache = kernels.kv_cache(spec.layers, blocks, kv_heads, spec.head_size, getattr(torch, spec.kv_dtype))
-        self.workspace = Workspace(kernels.device)
-        self._caches = [self.cache.layer(index) for index in range(spec.layers)]
+        self.workspace = Workspace(kernels)
+        self.max_positions = max_positions
+        self._kv_heads = kv_heads
         self._rotations = rotations(spec, max_positions).to(kernels.device)
+        self.resize(blocks)
+
+    def resize(self, blocks: int) -> None:
+        """Replace the KV cache with an empty one of this size. That discards the recorded passes."""
+        spec = self.spec
         self._passes: dict[int, Pass] = {}
+        self.cache = self.kernels.kv_cache(
+            spec.layers, blocks, self._kv_heads, spec.head_size, getattr(torch, spec.kv_dtype)
+        )
+        self._caches = [self.cache.layer(index) for index in range(spec.layers)]
 
     def forward(self, inputs: ForwardBatch) -> Tensor:
         """Write the inputs' KV and return their final hidden states [rows, hidden], valid until the next call."""
-        return self.run(self.prepare(inputs))[: len(inputs.token_ids)]
+        return self.join(inputs, lambda prepared, _: [self.run(prepared)])[0]
+
+    def passes(self, inputs: ForwardBatch, most_rows: int = 1 << 30) -> Iterator[tuple[Pass, slice]]:
+        """Prepare the inputs in parts that fit the graphs, if there are any. Yields each part's pass and rows."""
+        count, tables, kernels = len(inputs.token_ids), inputs.block_tables, self.kernels
+        if kernels.graph_rows:
+            most_rows = (
+                kernels.graph_rows[-1] if inputs.skips is None else min(kernels.graph_rows[-1], kernels.max_tree_rows)
+            )
+            if tables.size > self.workspace.table_entries:
+                most_rows = min(most_rows, count - 1, self.workspace.table_entries // tables.shape[1]) or 1
+        for first in range(0, count, most_rows):
+            part = inputs.part(first, first + most_rows) if count > most_rows else inputs
+            yield self.prepare(part), slice(first, min(count, first + most_rows))
+
+    def join(self, inputs: ForwardBatch, run: Callable[[Pass, slice], list[Tensor]]) -> list[Tensor]:
+        """Call `run` on each of the inputs' `passes`, and join the tensors that it returns, without their padding."""
+        results = []
+        for prepared, rows in self.passes(inputs):
+            tensors = [each[: rows.stop - rows.start] for each in run(prepared, rows)]
+            if rows == slice(0, len(inputs.token_ids)):
+                return tensors
+            results.append([each.clone() for each in tensors])
+        return [torch.cat(each) for each in zip(*results, strict=True)]
 
     def states_at(self, inputs: ForwardBatch, rows: Array) -> Tensor:
         """Run the inputs in passes of bounded size, and return the hidden states of these rows, which must ascend."""
-        if len(inputs.token_ids) <= _MOST_ROWS:
-            return self.forward(inputs)[torch.from_numpy(rows)]
-        states = []
-        for first in range(0, len(inputs.token_ids), _MOST_ROWS):
-            wanted = rows[(first <= rows) & (rows < first + _MOST_ROWS)] - first
-            states.append(self.forward(inputs.part(first, first + _MOST_ROWS))[torch.from_numpy(wanted)])
-        return torch.cat(states)
+        upload = self.kernels.stream.upload
+        states = [
+            self.run(prepared)[upload(rows[(part.start <= rows) & (rows < part.stop)] - part.start)]
+            for prepared, part in self.passes(inputs, _MOST_ROWS)
+        ]
+        return torch.cat(states) if len(states) > 1 else states[0]
 
     def prepare(self, inputs: ForwardBatch) -> Pass:
         rows = self.kernels.padded(len(inputs.token_ids))
@@ -80,13 +111,11 @@ class PagedModel(ABC):
 
     def move_slots(self, sources: Array, destinations: Array) -> None:
         if len(sources):
-            slots = (torch.tensor(each, device=self.kernels.device) for each in (sources, destinations))
-            self.kernels.move_slots(self.cache, *slots)
+            self.kernels.move_slots(self.cache, *map(self.kernels.stream.upload, (sources, destinations)))
 
-    def wait(self) -> None:
-        """Wait until the device has finished all the work that it was given."""
-        if self.kernels.device.type == "cuda":
-            torch.cuda.synchronize()
+    def sample_shards(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
+        """Sample on every rank without gathering the logits. Only a model with several ranks is asked to."""
+        raise NotImplementedError
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor | None:

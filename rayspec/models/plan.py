@@ -40,6 +40,9 @@ class ModelPlan:
     ranks: int = 1
     int8: bool = False
     cublas: bool = False
+    kernels: str = "auto"  # on a GPU: see `target.kernels`
+    max_rows: int = 2560  # in one pass on a GPU; a larger step is cut into several
+    max_sequences: int = 128  # that a draft model on a GPU is warmed up to draft for at once
     activations: str = "float32"  # on the CPU, as they multiply bfloat16 weights
     length_head: str | None = None  # the file of a length head that reads this model's state
     learns_lengths: bool = False  # a probe learns from this model's state, since there is no length head

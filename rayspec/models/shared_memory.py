@@ -15,7 +15,7 @@ from torch import Tensor
 from rayspec.errors import EngineError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.interface import Kernels
-from rayspec.models.collectives import Ranks
+from rayspec.models.collectives import DeviceRanks, Ranks
 
 logger = logging.getLogger("rayspec")
 
@@ -60,7 +60,9 @@ class SharedMemoryRanks(Ranks):
 
 
 def fastest_ranks(ranks: Ranks, kernels: Kernels, seconds: float) -> Ranks:
-    """Move joined ranks to shared memory, if all can open the same file there. Every rank must call it."""
+    """Choose how joined ranks exchange: on CPUs, in shared memory if all can open it. Every rank must call it."""
+    if ranks.size > 1 and kernels.asynchronous:
+        return DeviceRanks(ranks.rank, ranks.size, kernels=kernels)
     if ranks.size == 1 or kernels.device.type != "cpu":
         return ranks
     native = kernels if isinstance(kernels, NativeKernels) else None

@@ -42,7 +42,10 @@ class ForwardBatch:
         ends = self.counts.cumsum()
         skipped, taken = (np.clip(row - (ends - self.counts), 0, self.counts) for row in (first, end))
         tokens, skips = self.token_ids[first:end], None if self.skips is None else self.skips[first:end]
-        return ForwardBatch(tokens, self.starts + skipped, taken - skipped, self.block_tables, skips)
+        present = taken > skipped
+        return ForwardBatch(
+            tokens, (self.starts + skipped)[present], (taken - skipped)[present], self.block_tables[present], skips
+        )
 
     def cache_slots(self, shift: int = 0) -> Array:
         """Where each row's slot, plus `shift`, is in the cache. Slot 0 stands in for those before it."""
@@ -62,5 +65,5 @@ class SampleRows:
 
     slots: Array  # of the requests in the worker's `PersistentBatch`
     positions: Array
-    history: Callable[[int], list[int]]  # gives a row's earlier tokens, draft tokens included
+    drafted: Callable[[int], list[int]]  # gives the draft tokens between a row's request's own tokens and its position
     may_defer: bool  # a row may get no token because its grammar's masks are slow

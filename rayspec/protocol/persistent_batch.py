@@ -25,6 +25,7 @@ class PersistentBatch:
         self.seeds = np.zeros(num_slots, np.uint64)
         self.truncation = np.zeros((num_slots, 4))  # temperature, top-k, top-p and the logarithm of min-p
         self.needs_host = np.zeros(num_slots, bool)
+        self.needs_history = np.zeros(num_slots, bool)
         self.wants_logprobs = np.zeros(num_slots, bool)
         self.scores_prompt = np.zeros(num_slots, bool)
         self._is_stop: Array = np.zeros((0, 1), bool)  # [slot, token id]; the last column stands for all higher ids
@@ -42,8 +43,8 @@ class PersistentBatch:
         for row in update.added:
             self._add(row)
 
-    def history(self, slot: int, end: int | None = None) -> list[int]:
-        return self.tokens.data[slot, : self.num_tokens[slot] if end is None else end].tolist()
+    def history(self, slot: int) -> list[int]:
+        return self.tokens.data[slot, : self.num_tokens[slot]].tolist()
 
     def is_stop(self, slots: Array, tokens: Array) -> Array:
         """Whether each token ends its request. The two arrays must broadcast."""
@@ -62,7 +63,7 @@ class PersistentBatch:
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         self.truncation[slot] = sampling.temperature, sampling.top_k, sampling.top_p, log_min_p
         self.needs_host[slot], self.scores_prompt[slot] = sampling.needs_host, row.scores_prompt
-        self.wants_logprobs[slot] = sampling.logprobs is not None
+        self.needs_history[slot], self.wants_logprobs[slot] = sampling.needs_history, sampling.logprobs is not None
         stops, (slots, width) = np.array(sampling.stop_token_ids, np.int64), self._is_stop.shape
         more_slots, more_ids = (slot + 1) * (slot >= slots), max(0, stops.max(initial=-1) + 2 - width)
         if more_slots or more_ids:

@@ -41,7 +41,8 @@ class Sampling:
 
     @property
     def needs_history(self) -> bool:
-        return self.penalised or (self.rules is not None and (self.rules.has_grammar or self.rules.has_bad_words))
+        """Whether the host must know every token before a position to sample there."""
+        return self.rules is not None and (self.rules.has_grammar or self.rules.has_bad_words)
 
 
 @dataclass(slots=True, frozen=True)

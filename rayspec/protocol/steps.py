@@ -1,8 +1,7 @@
 """The messages between a coordinator and its workers. Arrays have one entry for each of a step's `slots`."""
 
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any
 
 from rayspec.protocol.arrays import Array, Spans
 from rayspec.protocol.costs import Shape
@@ -112,13 +111,8 @@ class HiddenStates:
     """What a proposer needs of a forward pass of the target."""
 
     cache_slots: Array
-    values: bytes  # bfloat16 [slots, hidden]
-
-    def move(self, sources: Array, destinations: Array) -> None:
-        """Copy the states of some rows of the pass to the slots of others."""
-        rows = np.frombuffer(self.values, np.uint8).reshape(len(self.cache_slots), -1).copy()
-        rows[destinations] = rows[sources]
-        self.values = rows.tobytes()
+    rows: Array  # for each slot, the row of `values` that belongs in it; a tree's accepted nodes have moved up
+    values: Any  # bfloat16 [rows, hidden]: bytes, or for a proposer in the same worker, a tensor on its device
 
 
 @dataclass(slots=True)

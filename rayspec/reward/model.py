@@ -8,8 +8,9 @@ from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.description import describe, load_tokenizer
 from rayspec.models.loading import decoder_from
 from rayspec.models.plan import ModelPlan
-from rayspec.protocol import RewardItem, Score, blocks_for
+from rayspec.protocol import Array, ForwardBatch, RewardItem, Score, blocks_for
 from rayspec.reward.layouts import layout_of
+from rayspec.workers.warm_up import WarmUp
 
 
 class ModelReward:
@@ -21,8 +22,9 @@ class ModelReward:
         tokenizer = load_tokenizer(describe(spec.source, revision=spec.revision))
         self._layout = layout_of(checkpoint, kernels, tokenizer, spec.hidden_size, delimiter)
         self._decoder = decoder_from(checkpoint, plan, kernels, blocks)
-        self._cache, self._names = SequenceCache(blocks, blocks), RowNames(blocks)
-        self._blocks, self._positions = blocks, plan.max_positions
+        self._positions = plan.max_positions
+        self._start_cache(blocks)
+        self.warm_up = WarmUp(self._decoder, self._rehearse, self._resize)
 
     def score(self, items: Sequence[RewardItem]) -> list[Score]:
         """Score each item's last step. A step beyond the model's context cannot be judged, and scores zero."""
@@ -43,3 +45,14 @@ class ModelReward:
         with self._cache.placed(self._names.rows(list(sequences)), list(sequences.values())) as inputs:
             rewards = self._layout.rewards(self._decoder.states_at(inputs, inputs.counts.cumsum() - 1))
         return dict(zip(sequences, rewards, strict=True))
+
+    def _start_cache(self, blocks: int) -> None:
+        self._cache, self._names, self._blocks = SequenceCache(blocks, blocks), RowNames(blocks), blocks
+
+    def _resize(self, blocks: int) -> None:
+        self._decoder.resize(blocks)
+        self._start_cache(blocks)
+
+    def _rehearse(self, inputs: ForwardBatch) -> list[Array]:
+        self._layout.rewards(hidden := self._decoder.forward(inputs))
+        return [hidden.cpu().numpy().copy()]

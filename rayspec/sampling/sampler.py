@@ -12,8 +12,9 @@ from torch import Tensor
 from rayspec.errors import RequestError
 from rayspec.kernels.interface import Kernels
 from rayspec.kernels.noise import noise_key
-from rayspec.protocol import Array, Logprob, PersistentBatch, SampleRows, Sampling, Vocabulary
+from rayspec.protocol import Array, PersistentBatch, SampleRows, Sampling, Vocabulary
 from rayspec.sampling.grammar import Grammar
+from rayspec.sampling.penalties import penalise
 from rayspec.sampling.rules import CompiledRules, RuleCache
 
 _MASK_SECONDS = 0.25  # of CPU time, for all the grammars' masks of one step; a usual mask takes under a millisecond
@@ -36,38 +37,35 @@ class Sampler:
         self.kernels = kernels
         self.rules = RuleCache(vocabulary)
 
-    def sample(
-        self, logits: Tensor, batch: PersistentBatch, rows: SampleRows, first: int = 0
-    ) -> tuple[Array, dict[int, HostRow]]:
-        """Sample each row's token, or -1 where none is allowed. Also returns the rows that `adjust` changed.
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Sample each row's token, or -1 where none is allowed. The logits are overwritten with the noisy scores."""
+        self.kernels.sample_into(logits, draws, tokens := draws.new_empty(len(logits)))
+        return tokens
 
-        The logits are those of `rows` from `first` on. They are overwritten with the noisy scores.
-        """
-        on_host, part = self.adjust(logits, batch, rows, first), slice(first, first + len(logits))
-        tokens = torch.empty(len(logits), dtype=torch.int64, device=self.kernels.device)
-        self.kernels.sample_into(logits, self.draws(batch, rows.slots[part], rows.positions[part]), tokens)
-        return tokens.cpu().numpy(), on_host
+    def adjust(
+        self, logits: Tensor, batch: PersistentBatch, rows: SampleRows, first: int = 0, unread: Tensor | None = None
+    ) -> dict[int, HostRow]:
+        """Apply bias, penalties and masks to the logits of `rows` from `first` on, and return the rows that have any.
 
-    def draws(self, batch: PersistentBatch, slots: Array, positions: Array) -> Tensor:
-        """Pack the `Draw` of each of these requests' positions, as `Kernels.sample_into` takes them."""
-        draws = np.zeros((len(slots), 5))
-        draws[:, :4] = batch.truncation[slots]
-        if draws[:, 0].any():
-            draws.view(np.uint64)[:, 4] = noise_key(batch.seeds[slots], positions.astype(np.uint64))
-        return torch.from_numpy(draws.view(np.int64)).to(self.kernels.device, non_blocking=True)
-
-    def adjust(self, logits: Tensor, batch: PersistentBatch, rows: SampleRows, first: int = 0) -> dict[int, HostRow]:
-        """Apply bias, penalties and masks, and return the rows that have any.
+        `unread` [len(logits), any] has further draft tokens before each row, or -1, that only the device knows.
 
         With `may_defer`, the masks have a time budget, and the quickest grammars go first. Rows that are left over
         allow no token. So a slow grammar slows its own requests, and changes no answer.
         """
         on_host = {}
         for index in (batch.needs_host[rows.slots[first : first + len(logits)]].nonzero()[0] + first).tolist():
-            sampling = batch.rows[rows.slots[index]].sampling
-            history = rows.history(index) if sampling.needs_history else []
+            sampling = batch.rows[slot := rows.slots[index]].sampling
+            history = batch.history(slot) + rows.drafted(index) if sampling.needs_history else []
             rules = self.rules.get(sampling.rules) if sampling.rules else None
             on_host[index] = HostRow(sampling, int(rows.positions[index]), history, rules)
+            if rules and len(rules.biased):
+                _add_bias(logits[index - first], rules)
+        if penalised := [index for index, row in on_host.items() if row.sampling.penalised]:
+            stream, indices = self.kernels.stream, np.array(penalised)
+            drafted = stream.upload(_padded([rows.drafted(index) for index in penalised]))
+            if unread is not None:
+                drafted = torch.cat([drafted, unread[stream.upload(indices - first)]], 1)
+            penalise(stream, logits, indices - first, batch, rows.slots[indices], drafted)
         spent = 0.0
         for index, row in sorted(on_host.items(), key=lambda each: _mask_seconds(each[1])):
             values, rules = logits[index - first], row.rules
@@ -76,10 +74,6 @@ class Sampler:
                 values.fill_(-math.inf)
                 continue
             began = time.thread_time()
-            if rules and len(rules.biased):
-                _add_bias(values, rules)
-            if row.sampling.penalised:
-                _penalise(values, row.sampling, row.history)
             for _, forbid in _masks(rules, row) if rules else ():
                 forbid(values)
             if rules and rules.grammar:
@@ -102,16 +96,19 @@ class Sampler:
                 return f"{name}: after {generated} tokens of the answer, it forbids every token{left}. Loosen it."
         return None
 
-    def logprob(self, logits: Tensor, token: int, top: int) -> Logprob:
-        """Compute a token's logprob and the `top` likeliest tokens, from one row of raw logits."""
-        (summary,) = self.kernels.summarise(logits[None])
-        values, tokens = logits.topk(min(top, len(logits)))
 
-        def normalised(logit: float) -> float:
-            return logit - summary.peak - summary.log_total
+def draws_at(batch: PersistentBatch, slots: Array, positions: Array) -> Array:
+    """Pack the `Draw` of each of these requests' positions, as `Kernels.sample_into` takes them."""
+    draws = np.zeros((len(slots), 5))
+    draws[:, :4] = batch.truncation[slots]
+    if draws[:, 0].any():
+        draws.view(np.uint64)[:, 4] = noise_key(batch.seeds[slots], positions.astype(np.uint64))
+    return draws.view(np.int64)
 
-        best = dict(zip(tokens.tolist(), map(normalised, values.tolist()), strict=True))
-        return Logprob(token, normalised(float(logits[token])), best)
+
+def _padded(runs: list[list[int]]) -> Array:
+    longest = max(map(len, runs))
+    return np.array([run + [-1] * (longest - len(run)) for run in runs], np.int64)
 
 
 def _mask_seconds(row: HostRow) -> float:
@@ -133,7 +130,7 @@ def _masks(rules: CompiledRules, place: HostRow) -> Iterator[tuple[str, Callable
 
 def _follow(row: Tensor, grammar: Grammar, place: HostRow) -> None:
     try:
-        row.masked_fill_(grammar.forbidden(place.sampling, place.history, len(row)).to(row.device), -math.inf)
+        row.masked_fill_(_beside(row, grammar.forbidden(place.sampling, place.history, len(row))), -math.inf)
     except RequestError as error:
         place.problem = str(error)
         row.fill_(-math.inf)
@@ -150,26 +147,18 @@ def _hold_back(row: Tensor, rules: CompiledRules) -> None:
 
 def _add_bias(row: Tensor, rules: CompiledRules) -> None:
     known = rules.biased < len(row)
-    row[rules.biased[known].to(row.device)] += rules.biases[known].to(row.device)
+    row[_beside(row, rules.biased[known])] += _beside(row, rules.biases[known])
 
 
 def _forbid(row: Tensor, tokens: Tensor) -> Tensor:
-    return row.index_fill_(0, tokens[tokens < len(row)].to(row.device), -math.inf)
+    return row.index_fill_(0, _beside(row, tokens[tokens < len(row)]), -math.inf)
 
 
 def _keep_only(row: Tensor, allowed: Tensor) -> None:
-    tokens = allowed[allowed < len(row)].to(row.device)
+    tokens = _beside(row, allowed[allowed < len(row)])
     kept = row[tokens]
     row.fill_(-math.inf)[tokens] = kept
 
 
-def _penalise(row: Tensor, sampling: Sampling, history: list[int]) -> None:
-    """Apply the penalties to a row. Repetition counts the prompt too; presence and frequency count only the output."""
-    tokens = torch.tensor(history, device=row.device)
-    if sampling.repetition_penalty != 1:
-        seen = tokens[tokens < len(row)]
-        logits, penalty = row[seen], sampling.repetition_penalty
-        row[seen] = torch.where(logits > 0, logits / penalty, logits * penalty)
-    output = tokens[sampling.prompt_length :]
-    seen, counts = output[output < len(row)].unique(return_counts=True)
-    row[seen] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+def _beside(row: Tensor, values: Tensor) -> Tensor:
+    return values.to(row.device, non_blocking=True)

@@ -12,15 +12,22 @@ import numpy as np
 from rayspec.protocol import Array, Logprob, StepToJudge, hold_along_paths
 
 
-def accept(sampled: Array, tokens: Array, parents: Array, places: Array) -> Array:
+def reached_rows(sampled: Array, tokens: Array, parents: Array) -> Array:
+    """Mark each row whose token, and each of whose ancestors' tokens, is the sample after its parent.
+
+    A request has a row for its last token, which is its own parent, and one for each draft token.
+    """
+    return hold_along_paths((tokens == sampled[parents]) | (parents == np.arange(len(parents))), parents)
+
+
+def accept(reached: Array, places: Array) -> Array:
     """Return the rows whose samples are the target's next tokens, request by request and in order.
 
-    A request has a row for its last token, which is its own parent, and one for each draft token. `places` is the same
-    for the rows of one request and depth, of which one is returned even if a proposer has repeated a token.
+    `places` is the same for the rows of one request and depth, of which one is returned even if a proposer has
+    repeated a token.
     """
-    agrees = (tokens == sampled[parents]) | (parents == np.arange(len(parents)))
-    reached = hold_along_paths(agrees, parents).nonzero()[0]
-    return reached[np.unique(places[reached], return_index=True)[1]]
+    rows = reached.nonzero()[0]
+    return rows[np.unique(places[rows], return_index=True)[1]]
 
 
 def is_likely_enough(step: StepToJudge, logprobs: list[Logprob]) -> bool:

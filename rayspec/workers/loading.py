@@ -1,5 +1,7 @@
 """Loads a worker's models."""
 
+import functools
+
 from rayspec.kernels.interface import Kernels
 from rayspec.models.collectives import Ranks
 from rayspec.models.loading import load_decoder, load_length_head
@@ -7,9 +9,12 @@ from rayspec.models.plan import ModelPlan
 from rayspec.protocol import Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers import proposer_class
-from rayspec.speculation.proposers.proposer import Proposer
+from rayspec.speculation.proposers.draft_model import DraftModelProposer
+from rayspec.speculation.proposers.draft_runner import DraftRunner
 from rayspec.workers.model_runner import ModelRunner
 from rayspec.workers.online_probe import OnlineProbe
+from rayspec.workers.rehearsals import rehearse_drafter, rehearse_target
+from rayspec.workers.warm_up import WarmUp
 
 
 def load_target(
@@ -21,9 +26,19 @@ def load_target(
     drafter = plan.drafter
     tapped = proposer_class(drafter.proposer).tap(decoder, drafter.spec) if drafter else None
     probe = OnlineProbe(plan.spec.hidden_size) if plan.learns_lengths else None
-    return ModelRunner(decoder, sampler, tapped, load_length_head(plan, kernels), probe)
+    return ModelRunner(decoder, sampler, tapped, probe or load_length_head(plan, kernels))
 
 
-def load_drafter(plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Proposer:
+def load_drafter(plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> DraftModelProposer:
     assert plan.drafter is not None
     return proposer_class(plan.drafter.proposer).load(plan, sampler, blocks, vocabulary)
+
+
+def target_warm_up(runner: ModelRunner) -> WarmUp:
+    return WarmUp(runner.model, functools.partial(rehearse_target, runner), runner.model.resize)
+
+
+def drafter_warm_up(proposer: DraftModelProposer, max_sequences: int) -> WarmUp:
+    runner = proposer.runner
+    assert isinstance(runner, DraftRunner)
+    return WarmUp(runner.model, functools.partial(rehearse_drafter, runner, max_sequences), runner.resize)

@@ -1,20 +1,33 @@
-"""Runs the target's forward passes on its devices, and samples from the logits."""
+"""Runs the target's forward passes on its devices, and samples from the logits.
 
-from collections.abc import Callable, Iterator
+A step gives the device all its work, and then waits for it once.
+"""
+
+import enum
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayspec.models.length_head import LengthHead
-from rayspec.models.paged import PagedModel
-from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch, RowError, decode, encode
-from rayspec.sampling.sampler import HostRow, Sampler
+from rayspec.models.paged import PagedModel, Pass
+from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch, decode, encode
+from rayspec.sampling.sampler import Sampler, draws_at
+from rayspec.workers.adjusted_rows import AdjustedRows
+from rayspec.workers.length_readout import LengthReadout
 from rayspec.workers.online_probe import OnlineProbe
 from rayspec.workers.target import Advance, Sampled, TargetPass
 
-_LOGIT_ELEMENTS = 192 * 152_000  # held at one time; that is 192 rows of a large vocabulary
-_NOT_FINITE = "The model's logits are not finite. Check the checkpoint, or try another target.dtype."
+_LOGIT_ELEMENTS = 192 * 152_000  # held at one time; that is 192 rows of a large vocabulary, and twice that on a GPU
+
+
+class Head(enum.IntEnum):
+    """How a step turns hidden states into tokens. All ranks must do the same, since NCCL's graphs are collective."""
+
+    GATHERED = 0  # rank 0 samples from all ranks' logits, in a graph
+    SHARDED = 1  # each rank samples from its own logits, and they compare, in a graph
+    ADJUSTED = 2  # rank 0 gets all the logits, for penalties, masks or logprobs
 
 
 class ModelRunner:
@@ -28,43 +41,47 @@ class ModelRunner:
         model: PagedModel,
         sampler: Sampler,
         tapped: Callable[[int], Tensor] | None = None,
-        length_head: LengthHead | None = None,
-        probe: OnlineProbe | None = None,
+        length_predictor: LengthHead | OnlineProbe | None = None,
     ) -> None:
         """If the proposer reads the target, `tapped(n)` gives the features of the last pass's first n rows."""
+        kernels = model.kernels
         self.model = model
         self.sampler = sampler
-        self._ranks = model.ranks
-        self._tapped = tapped
-        self._length_head, self._probe = length_head, probe
-        self._hidden = torch.empty(0)  # of the last pass
+        self.tapped = tapped
+        fitting = max(1, _LOGIT_ELEMENTS * (1 + kernels.asynchronous) // model.spec.vocab_size)
+        self.logit_rows = max((size for size in kernels.graph_rows if size <= fitting), default=fitting)
+        self._heads = {Head.GATHERED: kernels.replayed(self._sample_gathered)}
+        if model.ranks.size > 1 and kernels.max_shard_top_k:
+            self._heads[Head.SHARDED] = kernels.replayed(self._sample_sharded)
+        self._acceptance = kernels.replayed(self._accept)
+        self._ranks, self._stream = model.ranks, kernels.stream
+        self._lengths = length_predictor and LengthReadout(kernels.stream, length_predictor)
+        self.hidden = torch.empty(0)  # of the last pass
         self._inputs: ForwardBatch
 
     def run(self, batch: PersistentBatch, work: TargetPass) -> Sampled:
-        rows, count = work.rows, len(work.sample_at)
+        stream, head, count = self._stream, self._head_for(batch, work), len(work.sample_at)
         wanted = np.append(work.sample_at, np.array([scored_token.row for scored_token in work.targets], np.int64))
+        draws = draws_at(batch, work.rows.slots, work.rows.positions)
         if self._ranks.size > 1:
-            self._ranks.broadcast(encode((work.inputs, wanted)))
-        sampled, on_host, width = Sampled(np.empty(count, np.int64)), dict[int, HostRow](), 0
-        for first, logits in self._logits(work.inputs, wanted):
-            assert logits is not None
-            end, width = min(count, first + len(logits)), logits.shape[1]
-            scored = batch.wants_logprobs[rows.slots[first:end]].nonzero()[0].tolist()
-            raw = logits[scored] if scored else logits
-            if first < end:
-                sampled.tokens[first:end], some = self.sampler.sample(logits[: end - first], batch, rows, first)
-                on_host |= some
-            for row, values in zip(scored, raw, strict=False) if scored else ():
-                top = batch.rows[rows.slots[first + row]].sampling.logprobs or 0
-                sampled.logprobs[first + row] = self.sampler.logprob(values, int(sampled.tokens[first + row]), top)
-            for row in range(max(first, count), first + len(logits)):
-                scored_token = work.targets[row - count]
-                sampled.target_logprobs.append(
-                    self.sampler.logprob(logits[row - first], scored_token.token, scored_token.top)
-                )
-        sampled.explain = lambda row: self._explain(on_host.get(row), width)
-        sampled.hidden_states = self.hidden_states(work.inputs)
-        self.model.wait()
+            self._ranks.broadcast(encode((work.inputs, wanted, draws, int(head))))
+        token_ids, features = self._forward(work.inputs, work.unread)
+        adjusted = AdjustedRows(self.sampler, batch, work, token_ids)
+        tokens = self._sample(head, wanted, draws, adjusted)
+        sampled = Sampled(stream.fetch(tokens), explain=adjusted.explain)
+        if count and token_ids is not None:
+            (reached,) = self._acceptance(tokens, token_ids[stream.upload(work.sample_at)], stream.upload(work.parents))
+            sampled.reached = stream.fetch(reached)
+            if self._lengths:
+                self._lengths.read_ahead(batch, work, self.hidden, reached)
+        values = features if features is None or work.keeps_states else stream.fetch(features.view(torch.uint8))
+        stream.wait()
+        adjusted.read_logprobs(sampled)
+        if values is not None:
+            slots = work.inputs.cache_slots()
+            sampled.hidden_states = HiddenStates(
+                slots, np.arange(len(slots)), values if isinstance(values, Tensor) else values.tobytes()
+            )
         return sampled
 
     def move(self, sources: Array, destinations: Array) -> None:
@@ -80,38 +97,64 @@ class ModelRunner:
     def follow(self) -> None:
         """Take this rank's part in a step."""
         if work := decode(self._ranks.broadcast(b"")):
-            for _ in self._logits(*work):
-                pass
-            if self._inputs.skips is not None:
+            inputs, wanted, draws, head = work
+            self._forward(inputs, None)
+            self._sample(Head(head), wanted, draws, None)
+            if inputs.skips is not None:
                 self.model.move_slots(*decode(self._ranks.broadcast(b"")))
-            self.model.wait()
+            self._stream.wait()
 
     def predict_lengths(self, batch: PersistentBatch, advance: Advance) -> Array | None:
-        if self._probe:
-            return self._probe.step(batch, advance, lambda rows: self._states(rows).float().cpu().numpy())
-        if self._length_head:
-            return np.array(self._length_head.predict(self._states(advance.rows), advance.generated.tolist()))
-        return None
+        return self._lengths.predict(batch, advance, self.hidden) if self._lengths else None
 
-    def hidden_states(self, inputs: ForwardBatch) -> HiddenStates | None:
-        """Return the features that the proposer needs from the pass that has just run these inputs, if it needs any."""
-        if not self._tapped:
-            return None
-        values = self._tapped(len(inputs.token_ids)).to(torch.bfloat16).cpu()
-        return HiddenStates(inputs.cache_slots(), values.view(torch.uint8).numpy().tobytes())
+    def _head_for(self, batch: PersistentBatch, work: TargetPass) -> Head:
+        slots = work.rows.slots
+        if work.targets or batch.needs_host[slots].any() or batch.wants_logprobs[slots].any():
+            return Head.ADJUSTED
+        if Head.SHARDED not in self._heads:
+            return Head.GATHERED
+        temperature, top_k, top_p, _ = batch.truncation[slots].T
+        reduces = (temperature == 0) | np.where(top_k > 0, top_k <= self.model.kernels.max_shard_top_k, top_p >= 1)
+        return Head.SHARDED if reduces.all() else Head.GATHERED
 
-    def _states(self, rows: Array) -> Tensor:
-        return self._hidden[torch.from_numpy(rows)]
+    def _forward(self, inputs: ForwardBatch, unread: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Run the pass. Returns its tokens if the device is to accept them, and the proposer's features if any."""
+        upload, places = self._stream.upload, (inputs.token_ids < 0).nonzero()[0]
+        tokens = upload(inputs.token_ids.astype(np.int64)) if self.model.kernels.asynchronous else None
+        if tokens is not None and len(places):
+            if unread is not None:
+                tokens[upload(places)] = unread[upload(-1 - inputs.token_ids[places])]
+            self._ranks.share(tokens)
 
-    def _logits(self, inputs: ForwardBatch, rows: Array) -> Iterator[tuple[int, Tensor | None]]:
-        """Run the pass, and yield the logits of these rows a part at a time, each with its first index."""
-        self._inputs, self._hidden = inputs, self.model.forward(inputs)
-        part = max(1, _LOGIT_ELEMENTS // self.model.spec.vocab_size)
-        for first in range(0, len(rows), part):
-            yield first, self.model.logits(self._states(rows[first : first + part]))
+        def run(prepared: Pass, rows: slice) -> list[Tensor]:
+            if tokens is not None and len(places):
+                prepared.tokens[: rows.stop - rows.start] = tokens[rows]
+            hidden = self.model.run(prepared)
+            return [hidden, self.tapped(rows.stop - rows.start).bfloat16()] if self.tapped else [hidden]
 
-    def _explain(self, row: HostRow | None, width: int) -> RowError | None:
-        if row and row.deferred:
-            return None
-        cause = row and self.sampler.dead_end(row, width)
-        return RowError(cause or _NOT_FINITE, bad_request=bool(cause))
+        self._inputs, (self.hidden, *features) = inputs, self.model.join(inputs, run)
+        return tokens, features[0] if features else None
+
+    def _sample(self, head: Head, rows: Array, draws: Array, adjusted: AdjustedRows | None) -> Tensor:
+        """Compute the logits of these rows of the last pass, a part at a time, and sample those that have draws."""
+        on_device, parts = self._stream.upload(draws), list[Tensor]()
+        for first in range(0, len(rows), self.logit_rows):
+            part = slice(first, first + self.logit_rows)
+            states = self.hidden[self._stream.upload(rows[part])]
+            if head in self._heads:
+                parts += self._heads[head](states, on_device[part])
+            elif (logits := self.model.logits(states)) is not None and adjusted:
+                parts.append(adjusted.sample(logits, on_device[part], first))
+        return parts[0] if len(parts) == 1 else torch.cat([on_device.new_empty(0), *parts])
+
+    def _sample_gathered(self, states: Tensor, draws: Tensor) -> list[Tensor]:
+        logits = self.model.logits(states)
+        return [] if logits is None else [self.sampler.sample(logits, draws)]
+
+    def _sample_sharded(self, states: Tensor, draws: Tensor) -> list[Tensor]:
+        self.model.sample_shards(states, draws, tokens := draws.new_empty(len(draws)))
+        return [tokens]
+
+    def _accept(self, sampled: Tensor, tokens: Tensor, parents: Tensor) -> list[Tensor]:
+        self.model.kernels.accept_into(sampled, tokens, parents, reached := torch.empty_like(tokens, dtype=torch.bool))
+        return [reached]

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rayspec.models.decoder import Decoder
-from rayspec.protocol import ForwardBatch, Segment, blocks_for
+from rayspec.models.paged import Pass
+from rayspec.protocol import ForwardBatch, HiddenStates, Segment, blocks_for
 from rayspec.workers.model_runner import ModelRunner
 
 
@@ -21,12 +23,19 @@ def read_states(
     model, table, states = target.model, list(range(blocks_for(len(tokens)))), {}
     if taps and isinstance(model, Decoder):
         model.tap(taps)
+
+    def run(prepared: Pass, rows: slice) -> list[Tensor]:
+        results, count = [model.run(prepared)], rows.stop - rows.start
+        results += [model.tapped(count)] if taps and isinstance(model, Decoder) else []
+        return results + ([target.tapped(count)] if head and target.tapped else [])
+
     inputs = ForwardBatch.of([Segment(tokens[:-1], 0, table)])
-    states["target"] = model.forward(inputs)[prompt_length - 1 :]
+    hidden_states, *features = model.join(inputs, run)
+    states["target"] = hidden_states[prompt_length - 1 :]
     if taps and isinstance(model, Decoder):
-        states["taps"] = model.tapped(len(tokens) - 1)
-    if head and (hidden := target.hidden_states(inputs)):
-        head.store(hidden)
+        states["taps"] = features[0]
+    if head and target.tapped:
+        head.store(HiddenStates(inputs.cache_slots(), np.arange(len(tokens) - 1), features[-1].bfloat16()))
         inputs = ForwardBatch.of([Segment(tokens, 0, table)])
         states["draft"] = head.runner.states(inputs, inputs)[prompt_length:]
     return {kind: state.to("cpu", torch.bfloat16) for kind, state in states.items()}

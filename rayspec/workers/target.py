@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from rayspec.protocol import Array, ForwardBatch, HiddenStates, Logprob, PersistentBatch, RowError, SampleRows
 
@@ -22,6 +22,9 @@ class TargetPass:
     sample_at: Array  # the row of the pass for each of `rows`
     rows: SampleRows
     targets: list[LogprobTarget]
+    parents: Array  # of each of `rows`, as `accept` takes them
+    unread: Any = None  # the draft tokens that are still on the device: see `Proposal`
+    keeps_states: bool = False  # the proposer that reads the hidden states is on the same device
 
 
 @dataclass(slots=True)
@@ -31,6 +34,7 @@ class Sampled:
     target_logprobs: list[Logprob] = field(default_factory=list)
     explain: Callable[[int], RowError | None] | None = None  # why a sample row has no token; None if it was deferred
     hidden_states: HiddenStates | None = None
+    reached: Array | None = None  # `reached_rows`, if the device has found them
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """One forward pass of the target over prompts and drafts, and the commit of what it accepts."""
 
-import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from rayspec.protocol import (
     path_tokens,
     skips_of,
 )
-from rayspec.speculation.acceptance import accept, is_likely_enough
+from rayspec.speculation.acceptance import accept, is_likely_enough, reached_rows
 from rayspec.workers.target import Advance, LogprobTarget, Sampled, Target, TargetPass
 
 
@@ -48,11 +48,20 @@ class _Rows:
 
 
 def verify(
-    target: Target, batch: PersistentBatch, step: Step, chunks: Array, sampling: Array, drafts: Drafts, counts: Array
+    target: Target,
+    batch: PersistentBatch,
+    step: Step,
+    chunks: Array,
+    sampling: Array,
+    drafts: Drafts,
+    counts: Array,
+    unread: Any = None,
+    keeps_states: bool = False,
 ) -> tuple[StepOutput, Array]:
     """Run each request's `chunks` uncomputed tokens and, if it is `sampling`, the first `counts` of its draft.
 
     Returns the output, and the target's own token after each accepted one, as `tally` takes them.
+    The last two arguments are those of `TargetPass`.
     """
     slots, none, following = step.slots, np.zeros_like(counts), np.full((len(counts), drafts.width + 1), -1)
     output = StepOutput(none, np.zeros(0, np.int32), none > 0, none, none, Timing(0.0, 0.0, 0.0, []))
@@ -71,14 +80,17 @@ def verify(
 
     targets = _logprob_targets(batch, step, sampling, firsts, chunks)
     wanted = [each for some in targets.values() for each in some]
-    sampled = target.run(batch, TargetPass(inputs, rows.in_pass, _sample_rows(batch, step, rows, num_drafted), wanted))
+    sample_rows = _sample_rows(batch, step, rows)
+    sampled = target.run(
+        batch, TargetPass(inputs, rows.in_pass, sample_rows, wanted, rows.parents, unread, keeps_states)
+    )
     output.timing.shapes.append(inputs.shape(len(rows.in_pass) + len(wanted)))
     first_samples = num_sampled.cumsum() - num_sampled
     _read_logprobs(step, targets, sampled, first_samples, output)
 
-    path = accept(
-        sampled.tokens, inputs.token_ids[rows.in_pass], rows.parents, first_samples[rows.requests] + rows.depths
-    )
+    if sampled.reached is None or output.kept:
+        sampled.reached = reached_rows(sampled.tokens, inputs.token_ids[rows.in_pass], rows.parents)
+    path = accept(sampled.reached, first_samples[rows.requests] + rows.depths)
     output.hidden_states = sampled.hidden_states
     if inputs.skips is not None:
         _compact(target, rows, path, output.hidden_states)
@@ -96,15 +108,14 @@ def verify(
     return output, following
 
 
-def _sample_rows(batch: PersistentBatch, step: Step, rows: _Rows, num_drafted: Array) -> SampleRows:
-    slots, lengths = step.slots, batch.num_tokens[step.slots]
-    written = functools.cache(lambda index: batch.history(int(slots[index]), int(lengths[index] + num_drafted[index])))
+def _sample_rows(batch: PersistentBatch, step: Step, rows: _Rows) -> SampleRows:
+    slots, lengths = step.slots[rows.requests], batch.num_tokens[step.slots][rows.requests]
 
-    def history(row: int) -> list[int]:
-        index = rows.requests[row]
-        return path_tokens(written(index)[: lengths[index] + rows.offsets[row]], int(rows.skips[row]))
+    def drafted(row: int) -> list[int]:
+        written = batch.tokens.data[slots[row], lengths[row] : lengths[row] + rows.offsets[row]]
+        return path_tokens(written.tolist(), int(rows.skips[row]))
 
-    return SampleRows(slots[rows.requests], lengths[rows.requests] + rows.depths, history, step.budget.may_defer)
+    return SampleRows(slots, lengths + rows.depths, drafted, step.budget.may_defer)
 
 
 def _compact(target: Target, rows: _Rows, path: Array, states: HiddenStates | None) -> None:
@@ -114,7 +125,7 @@ def _compact(target: Target, rows: _Rows, path: Array, states: HiddenStates | No
     destinations = sources - (rows.offsets - rows.depths)[moved]
     target.move(sources, destinations)
     if states:
-        states.move(sources, destinations)
+        states.rows[destinations] = sources
 
 
 def _commit(

@@ -1,8 +1,10 @@
 """Runs a coordinator's steps: propose, verify, accept. It needs no torch, so the simulator and the tests run it too."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from rayspec.protocol import (
     Timing,
 )
 from rayspec.speculation.proposers.best_of import BestOf, worthwhile
-from rayspec.speculation.proposers.proposer import DraftRequest, Proposer
+from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
 from rayspec.speculation.selection import select, tally
 from rayspec.workers.target import Target
 from rayspec.workers.verification import verify
@@ -38,6 +40,8 @@ class _Proposed:
     lookup: str | None = None
     report: DraftReport | None = None
     error: str | None = None
+    unread: Any = None  # see `Proposal`
+    finish: Callable[[], DraftOutput] | None = None
 
 
 class Worker:
@@ -62,7 +66,14 @@ class Worker:
         drafts, probing = proposed.drafts, not step.budget.typical_length and proposed.lookup != "used"
         num_verified = select(drafts, step.budget, int(chunks.sum()), priced=not probing)
 
-        output, following = verify(self.target, batch, step, chunks, sampling, drafts, num_verified)
+        output, following = verify(
+            self.target, batch, step, chunks, sampling, drafts, num_verified, proposed.unread, bool(self.drafter)
+        )
+        if proposed.finish:
+            done = proposed.finish()
+            drafts.put(done.report.rows, done.drafts)
+            proposed.report, output.num_drafted = done.report, np.minimum(output.num_drafted, drafts.counts)
+            output.num_accepted = np.minimum(output.num_accepted, output.num_drafted)
         if drafts.counts.any():
             output.tally = tally(drafts, step.budget, following)
         if output.hidden_states and self.drafter:
@@ -76,7 +87,7 @@ class Worker:
         """Draft, for a target that is elsewhere or is not to verify yet."""
         self.apply(step.update)
         request = DraftRequest(self.batch, step.slots, step.num_draft, step.budget, step.assumed, step.exempt)
-        return self._run_drafter(request, np.arange(len(step.slots)))
+        return self._run_drafter(request, np.arange(len(step.slots)))[1]()
 
     def store(self, states: HiddenStates) -> None:
         """Give the proposer hidden states of the target."""
@@ -106,28 +117,44 @@ class Worker:
                 parts.append((looked_up := rows[chosen], lookups.take(chosen)))
         num_draft[looked_up] = 0
         if len(rows := num_draft.nonzero()[0]):
+            request = DraftRequest(self.batch, step.slots[rows], num_draft[rows], step.budget)
+            request.blind = self._needs_no_tokens(step)
             try:
-                output = self._run_drafter(
-                    DraftRequest(self.batch, step.slots[rows], num_draft[rows], step.budget), rows
-                )
+                proposal, finish = self._run_drafter(request, rows)
             except Exception as error:  # the round goes on without its drafts
                 logger.exception("The draft model failed")
                 proposed.error = f"The draft model failed: {error!r}"
             else:
-                proposed.report = output.report
-                parts.append((rows, output.drafts))
+                parts.append((rows, proposal.drafts))
+                if proposal.finish:
+                    proposed.unread, proposed.finish = proposal.unread, finish
+                else:
+                    proposed.report = finish().report
         proposed.drafts = Drafts.empty(len(room), max((drafts.width for _, drafts in parts), default=0))
         for rows, drafts in parts:
             proposed.drafts.put(rows, drafts)
         return proposed
 
-    def _run_drafter(self, request: DraftRequest, rows: Array) -> DraftOutput:
+    def _needs_no_tokens(self, step: Step) -> bool:
+        """Whether the host can send the target's pass without having seen the draft model's tokens."""
+        budget = step.budget
+        chooses = budget.tree or budget.max_entropy < math.inf or budget.max_verified is not None
+        return not (chooses or step.to_judge or self.batch.needs_history[step.slots].any())
+
+    def _run_drafter(self, request: DraftRequest, rows: Array) -> tuple[Proposal, Callable[[], DraftOutput]]:
+        """Returns the proposal, and a function that completes it: see `Proposal.finish`."""
         assert self.drafter is not None
         began, proposal = self._clock(), self.drafter.propose(request)
-        assert proposal.num_computed is not None
-        timing = self._timing(began, proposal.shapes)
-        report = DraftReport(rows, proposal.num_computed, proposal.remaining, proposal.cache_usage, timing)
-        return DraftOutput(proposal.drafts, report)
+
+        def finish() -> DraftOutput:
+            since_end = proposal.finish() if proposal.finish else 0.0
+            timing = self._timing(began, proposal.shapes)
+            timing.seconds = max(0.0, timing.seconds - since_end)
+            assert proposal.num_computed is not None
+            report = DraftReport(rows, proposal.num_computed, proposal.remaining, proposal.cache_usage, timing)
+            return DraftOutput(proposal.drafts, report)
+
+        return proposal, finish
 
     def _timing(self, began: tuple[float, float], shapes: list[Shape], other: Timing | None = None) -> Timing:
         """The time since `began`, without that of another model's work in it."""

@@ -23,7 +23,7 @@ def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
                 group = WorkerGroup(build_config(), launched.topology, launched.encoder.vocabulary)
                 try:
                     await group.place()
-                    await group.load(identity)
+                    await group.warm_up(await group.load(identity), identity)
                 finally:
                     group.stop()
 

@@ -14,7 +14,7 @@ from tests.support.ranks import logits_of
 from tests.support.rig import answer, best_kernels
 from tests.workers.test_exactness import PARAMS, PROMPTS
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = pytest.mark.gpu
 
 
 def assert_matches_transformers_in_any_chunks(model, tolerance):

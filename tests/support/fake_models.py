@@ -50,6 +50,10 @@ def plain_decoding(request):
     return tokens[len(request.prompt) :]
 
 
+def history(batch, rows, row):
+    return batch.history(rows.slots[row]) + rows.drafted(row)
+
+
 class FakeCache:
     def __init__(self, blocks, positions):
         self.blocks = np.full((blocks, BLOCK_SIZE, 2), -1)  # a token, and its prefix's hash
@@ -115,7 +119,7 @@ class FakeTarget:
         self.clock.now += 0.03
         self.inputs, held = work.inputs, self.cache.run(work.inputs)
         for row, at in enumerate(work.sample_at):
-            assert held[at][:, 0].tolist() == work.rows.history(row), "a row's history is not its context"
+            assert held[at][:, 0].tolist() == history(batch, work.rows, row), "a row's history is not its context"
             assert len(held[at]) == work.rows.positions[row]
         hashes = [held[at][-1, 1] for at in work.sample_at]
         tokens = np.array([*map(next_token, hashes, batch.seeds[work.rows.slots])], np.int64)
@@ -148,6 +152,10 @@ class FakeDrafter:
         self.held = self.cache.run(inputs)
         self.keep(inputs.counts.cumsum()[drafting] - 1)
 
+    def mark(self, wait):
+        ended = self.clock.now
+        return lambda: self.clock.now - ended
+
     def keep(self, indices):
         self.held = [self.held[index] for index in indices]
 
@@ -164,7 +172,7 @@ class FakeDrafter:
                 )
                 self.held = [held.pop(0) if each else None for each in going]
             for row in going.nonzero()[0]:
-                context = burst.rows.history(row) + output.tokens[:number, row].tolist()
+                context = history(burst.batch, burst.rows, row) + output.tokens[:number, row].tolist()
                 assert self.held[row][:, 0].tolist() == context, "the draft model's context is not the request's"
                 assert len(context) == burst.rows.positions[row] + number
                 right = next_token(self.held[row][-1, 1], burst.batch.seeds[burst.rows.slots[row]])
@@ -183,7 +191,9 @@ class FakeDrafter:
             assert all(np.array_equal(self.held[at], own[:-1]) for at, own in zip(leaves.parents, held, strict=True))
         children = Children(np.zeros((count, CHILDREN), int), np.zeros((count, CHILDREN)), np.zeros(count))
         for row in range(count):
-            assert held[row][:, 0].tolist() == leaves.rows.history(row), "a leaf's context is not its path"
+            assert held[row][:, 0].tolist() == history(leaves.batch, leaves.rows, row), (
+                "a leaf's context is not its path"
+            )
             assert len(held[row]) == leaves.rows.positions[row]
             right = next_token(held[row][-1, 1], leaves.batch.seeds[leaves.rows.slots[row]])
             tokens = self.random.sample([each for each in range(VOCABULARY) if each != right], CHILDREN)

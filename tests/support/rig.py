@@ -48,10 +48,10 @@ def encoder(model):
 
 
 def best_kernels(plan, activations="float32"):
-    """The back end that an engine would choose, which must pass its start-up check."""
+    """The back end that an engine would choose."""
     if plan.device == "cpu":
         return NativeKernels(2, activations=activations)
-    kernels, warnings = kernels_for(plan, 0)
+    kernels, warnings = kernels_for(plan)
     assert not warnings
     return kernels
 

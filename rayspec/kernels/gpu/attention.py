@@ -1,79 +1,28 @@
-"""Rotary embedding with the KV write, and ragged attention over the paged cache.
+"""Ragged attention over the paged cache.
 
-One kernel serves prefill, decoding and verification: a program holds the queries of several rows of one sequence,
-for all the heads of a group, and reads the cache once for them. A long context is split among STRIPES programs,
-which take turns by fixed spans of positions. A masked position changes no bit, so a row's result depends only on
-its own position.
+A program holds the queries of several rows of one sequence, for all the heads of a group, and reads the cache once for
+them. The context is dealt out to STRIPES stripes, by fixed spans of positions. Each stripe has a softmax of its own,
+and they are merged in order. A masked position changes no bit, so a row's result depends only on its own position.
+
+The first SPLIT_ROWS rows of a pass get a program for each stripe, which fills the GPU even for one row. The rest of a
+long prefill has a larger tile, and one program for all stripes. Both give the same bits.
 """
 
 import triton
 import triton.language as tl
 
-from rayspec.protocol import BLOCK_SIZE, MAX_TREE_SIZE
+from rayspec.kernels.gpu.rope import SLOTS, count_bits
+from rayspec.kernels.gpu.rounding import rounded
+from rayspec.protocol import MAX_TREE_SIZE
 
-SLOTS = tl.constexpr(BLOCK_SIZE)
 SKIP_BITS = tl.constexpr(MAX_TREE_SIZE)
-
-
-@triton.jit
-def _narrowed(values, cache):
-    if cache.dtype.element_ty == tl.float16:
-        values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
-    return values.to(cache.dtype.element_ty)
-
-
-@triton.jit
-def _count_bits(mask):
-    mask -= mask >> 1 & 0x55555555
-    mask = (mask & 0x33333333) + (mask >> 2 & 0x33333333)
-    return ((mask + (mask >> 4)) & 0x0F0F0F0F) % 255
-
-
-@triton.jit
-def rope_and_store(
-    qkv,
-    rotations,
-    keys,
-    values,
-    positions,
-    skips,
-    table_starts,
-    tables,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-):
-    row, HALF = tl.program_id(0).to(tl.int64), SIZE // 2
-    position = tl.load(positions + row)
-    if position >= 0:
-        head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-        inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
-        rotated, source = inside & (head < HEADS + KV_HEADS), qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + d
-        low, high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
-        rotation = rotations + position.to(tl.int64) * SIZE + d
-        cosine, sine = tl.load(rotation, d < HALF, other=0), tl.load(rotation + HALF, d < HALF, other=0)
-        new_low, new_high = low * cosine - high * sine, high * cosine + low * sine
-        tl.store(source, new_low, rotated)
-        tl.store(source + HALF, new_high, rotated)
-
-        own = position + _count_bits(tl.load(skips + row))
-        block, slot = tl.load(tables + tl.load(table_starts + row) + own // SLOTS).to(tl.int64), own % SLOTS
-        key, is_key = keys + ((block * KV_HEADS + head - HEADS) * SIZE + d) * SLOTS + slot, rotated & (head >= HEADS)
-        tl.store(key, _narrowed(new_low, keys), is_key)
-        tl.store(key + HALF * SLOTS, _narrowed(new_high, keys), is_key)
-        value = values + ((block * KV_HEADS + head - HEADS - KV_HEADS) * SLOTS + slot) * VALUE_WIDTH + d
-        is_value = inside & (head >= HEADS + KV_HEADS)
-        tl.store(value, _narrowed(low, values), is_value)
-        tl.store(value + HALF, _narrowed(high, values), is_value)
+SPAN = tl.constexpr(256)
 
 
 @triton.jit
 def _slots_of(wanted, position, skipped):
     """The slots in which a row at `position` sees the `wanted` positions."""
-    slot = position + _count_bits(skipped)
+    slot = position + count_bits(skipped)
     slots = wanted
     for back in range(SKIP_BITS, 0, -1):  # each skipped slot puts off those from it on
         slots += (((skipped >> (back - 1) & 1) != 0) & (slots >= slot - back)).to(tl.int32)
@@ -81,41 +30,128 @@ def _slots_of(wanted, position, skipped):
 
 
 @triton.jit
-def _load_tile(
-    keys,
-    values,
-    table,
-    slots,
-    has_key,
-    has_value,
-    kv_head,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-):
-    d, home = tl.arange(0, BLOCK_D), tl.load(table + slots // SLOTS, has_key, other=0).to(tl.int64) * KV_HEADS + kv_head
-    key = keys + (home[None, :] * SIZE + d[:, None]) * SLOTS + (slots % SLOTS)[None, :]
-    value = values + (home * SLOTS + slots % SLOTS)[:, None] * VALUE_WIDTH + d[None, :]
-    return (
-        tl.load(key, has_key[None, :] & (d < SIZE)[:, None], other=0),
-        tl.load(value, has_value[:, None] & (d < SIZE)[None, :], other=0),
-    )
+def _homes(cache, slots, wanted, SHAPE: tl.constexpr):
+    """The index of each slot's block and head in the cache."""
+    _, _, table, kv_head = cache
+    return tl.load(table + slots // SLOTS, wanted, other=0) * SHAPE.kv_heads + kv_head
 
 
 @triton.jit
-def _add_tile(queries, key, value, visible, scale, peak, mass, total):
-    """Take one step of the online softmax. A query that sees none of the tile keeps its bits."""
-    scores = tl.where(visible, tl.dot(queries, key, input_precision="ieee") * scale, -float("inf"))
+def _load_keys(cache, slots, wanted, SHAPE: tl.constexpr):
+    d = tl.arange(0, SHAPE.block_d)[:, None]
+    firsts = cache[0] + _homes(cache, slots, wanted, SHAPE).to(tl.int64) * (SHAPE.size * SLOTS) + slots % SLOTS
+    return tl.load(firsts[None, :] + d * SLOTS, wanted[None, :] & (d < SHAPE.size), other=0.0)
+
+
+@triton.jit
+def _load_values(cache, slots, wanted, SHAPE: tl.constexpr):
+    d = tl.arange(0, SHAPE.block_d)[None, :]
+    firsts = cache[1] + (_homes(cache, slots, wanted, SHAPE) * SLOTS + slots % SLOTS).to(tl.int64) * SHAPE.value_width
+    return tl.load(firsts[:, None] + d, wanted[:, None] & (d < SHAPE.size), other=0.0)
+
+
+@triton.jit
+def _no_softmax(QUERIES: tl.constexpr, BLOCK_D: tl.constexpr):
+    """The state of an online softmax before its first position: the peak, the mass and the weighted values."""
+    peak = tl.full((QUERIES,), -float("inf"), tl.float32)
+    return peak, tl.zeros_like(peak), tl.zeros((QUERIES, BLOCK_D), tl.float32)
+
+
+@triton.jit
+def _sum_weights(weights):
+    """Sum each row's weights, which are at most one, as integers: then the order, which a tile sets, cannot matter."""
+    units = (weights + 1).to(tl.int32, bitcast=True) - 0x3F800000
+    return tl.sum(units, 1).to(tl.float32) * (1 / 8388608)
+
+
+@triton.jit
+def _scores(queries, cache, slots, wanted, scale, SHAPE: tl.constexpr):
+    """The scores in powers of two: `scale` includes log2(e)."""
+    return tl.dot(queries, _load_keys(cache, slots, wanted, SHAPE), input_precision="ieee") * scale
+
+
+@triton.jit
+def _add_tile(scores, cache, slots, has_value, peak, mass, total, SHAPE: tl.constexpr):
+    """Take one step of the online softmax. A query whose scores are all -inf keeps its bits."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    weights, kept = tl.exp(scores - base[:, None]), tl.where(new_peak == peak, 1.0, tl.exp(peak - base))
-    total = tl.dot(weights.to(value.dtype), value, total * kept[:, None], input_precision="ieee")
-    return new_peak, mass * kept + tl.sum(weights, 1), total
+    weights, kept = tl.exp2(scores - base[:, None]), tl.where(new_peak == peak, 1.0, tl.exp2(peak - base))
+    mass, value = mass * kept + _sum_weights(weights), _load_values(cache, slots, has_value, SHAPE)
+    return new_peak, mass, tl.dot(weights.to(value.dtype), value, total * kept[:, None], input_precision="ieee")
+
+
+@triton.jit
+def _merge(peak, mass, total, its_peak, its_mass, its_total):
+    new_peak = tl.maximum(peak, its_peak)
+    base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+    kept, added = tl.where(new_peak == peak, 1.0, tl.exp2(peak - base)), tl.exp2(its_peak - base)
+    return new_peak, mass * kept + its_mass * added, total * kept[:, None] + its_total * added[:, None]
+
+
+@triton.jit
+def _store_result(out, row, head, live, mass, total, SHAPE: tl.constexpr):
+    d, result = tl.arange(0, SHAPE.block_d)[None, :], total * tl.div_rn(1.0, tl.where(mass == 0, 1.0, mass))[:, None]
+    places = out + (row * SHAPE.heads + head).to(tl.int64)[:, None] * SHAPE.size + d
+    tl.store(places, rounded(result, out), live[:, None] & (d < SHAPE.size))
+
+
+@triton.jit
+def _turns_before(tile, stripe, SHAPE: tl.constexpr):
+    """Count a stripe's tiles that come before this tile of the context."""
+    EACH: tl.constexpr = SPAN.value // SHAPE.block_kv
+    rest = tile % (EACH * SHAPE.stripes) - stripe * EACH
+    return tile // (EACH * SHAPE.stripes) * EACH + tl.minimum(tl.maximum(rest, 0), EACH)
+
+
+@triton.jit
+def _start_of(turn, stripe, SHAPE: tl.constexpr):
+    """The first position in one of a stripe's tiles."""
+    EACH: tl.constexpr = SPAN.value // SHAPE.block_kv
+    return (turn // EACH * SHAPE.stripes + stripe) * SPAN + turn % EACH * SHAPE.block_kv
+
+
+@triton.jit
+def _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q: tl.constexpr, SHAPE: tl.constexpr):
+    """Each query's row and head, and whether it is one: a tile ends with its sequence."""
+    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
+    step = tl.arange(0, BLOCK_Q) // GROUP
+    live = (step < BLOCK_Q // GROUP) & (first_row + step < end_row)
+    live &= tl.load(offsets + first_row + step, live, other=-1) == tl.load(offsets + first_row) + step
+    return first_row + step, kv_head * GROUP + tl.arange(0, BLOCK_Q) % GROUP, live
+
+
+@triton.jit
+def _load_queries(qkv, keys, row, head, live, SHAPE: tl.constexpr):
+    d = tl.arange(0, SHAPE.block_d)[None, :]
+    places = qkv + (row.to(tl.int64) * (SHAPE.heads + 2 * SHAPE.kv_heads) + head)[:, None] * SHAPE.size + d
+    return rounded(tl.load(places, live[:, None] & (d < SHAPE.size), other=0.0), keys)
+
+
+@triton.jit
+def _attend_chain(queries, cache, earliest, position, lowest, end, low, high, stripe, scale, SHAPE: tl.constexpr):
+    """Take the softmax over a stripe's part of the tiles `low` to `high`, whose slots are their positions."""
+    peak, mass, total = _no_softmax(queries.shape[0], SHAPE.block_d)
+    seen_from, seen_to = tl.max(earliest, 0), tl.min(tl.where(position < 0, end, position), 0)  # by all the queries
+    for turn in range(_turns_before(low, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
+        start = _start_of(turn, stripe, SHAPE)
+        p = start + tl.arange(0, SHAPE.block_kv)
+        # Whole blocks of keys are loaded, which keeps the loads wide. The scores of stale ones are replaced.
+        scores = _scores(queries, cache, p, p // SLOTS * SLOTS < end, scale, SHAPE)
+        if (start < seen_from) | (start + SHAPE.block_kv - 1 > seen_to):
+            visible = (p[None, :] <= position[:, None]) & (p[None, :] >= earliest[:, None])
+            scores = tl.where(visible, scores, -float("inf"))
+        peak, mass, total = _add_tile(scores, cache, p, (p < end) & (p >= lowest), peak, mass, total, SHAPE)
+    return peak, mass, total
+
+
+@triton.jit
+def _split_end(offsets, rows, SPLIT_ROWS: tl.constexpr):
+    """The end of the last sequence that lies wholly in the first SPLIT_ROWS rows."""
+    return tl.minimum(rows, SPLIT_ROWS - tl.load(offsets + SPLIT_ROWS, rows > SPLIT_ROWS, other=0))
 
 
 @triton.jit(do_not_specialize=["rows", "window", "lowest"])
-def attend_stripe(
+def attend_split(
     qkv,
     keys,
     values,
@@ -130,99 +166,112 @@ def attend_stripe(
     window,
     lowest,
     scale,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
+    SHAPE: tl.constexpr,
+    SPLIT_ROWS: tl.constexpr,
     BLOCK_Q: tl.constexpr,
-    BLOCK_KV: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    SPAN: tl.constexpr,
-    STRIPES: tl.constexpr,
 ):
-    """Compute a tile of queries' attention over one stripe of the context, for `join_stripes` to combine.
+    """Compute each tile of queries' attention over each stripe of its context, for `join_stripes` to merge.
 
-    There is a program for every row, and only those of a tile's first row work. So the grid needs no host data.
+    Every program numbers those pieces of work in the same way, and takes its share. So the grid needs no host data.
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    TILE_ROWS: tl.constexpr = BLOCK_Q // GROUP
-    first_row, kv_head, stripe = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    offset, first = tl.load(offsets + first_row), tl.load(positions + first_row)
-    first_slot = first + _count_bits(tl.load(skips + first_row))
-    if (offset % TILE_ROWS == 0) & (first >= 0) & (stripe * SPAN < first_slot + TILE_ROWS):
-        step, d = tl.arange(0, BLOCK_Q) // GROUP, tl.arange(0, BLOCK_D)
-        row, head = (first_row + step).to(tl.int64), kv_head * GROUP + tl.arange(0, BLOCK_Q) % GROUP
-        live = (step < TILE_ROWS) & (row < rows)
-        live = live & (tl.load(offsets + row, live, other=-1) == offset + step)
-        position, skipped = tl.load(positions + row, live, other=-1), tl.load(skips + row, live, other=0)
+    TILE_ROWS: tl.constexpr = BLOCK_Q // (SHAPE.heads // SHAPE.kv_heads)
+    kv_head, end_row, every = tl.program_id(1), _split_end(offsets, rows, SPLIT_ROWS), tl.arange(0, SPLIT_ROWS)
+    firsts = tl.load(positions + every, every < end_row, other=-1)
+    leads = (firsts >= 0) & (tl.load(offsets + every, every < end_row, other=0) % TILE_ROWS == 0)
+    reach = firsts + count_bits(tl.load(skips + every, every < end_row, other=0)) + TILE_ROWS
+    pieces = tl.where(leads, tl.minimum(SHAPE.stripes, tl.cdiv(reach, SPAN)), 0)
+    ends = tl.cumsum(pieces, 0)
+    for piece in range(tl.program_id(0), tl.max(ends, 0), tl.num_programs(0)):
+        first_row = tl.sum((ends <= piece).to(tl.int32), 0)
+        stripe = piece - tl.max(tl.where(ends <= piece, ends, 0), 0)
+        row, head, live = _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q, SHAPE)
+        position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
         earliest, end = tl.maximum(lowest, position + 1 - window), tl.max(position, 0) + 1
-        begin = tl.min(tl.where(live, earliest, end), 0) // BLOCK_KV
-        table, held = tables + tl.load(table_starts + first_row), live[:, None] & (d < SIZE)[None, :]
-        queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + d[None, :], held, other=0)
-        queries = _narrowed(queries, keys)
-        # The tiles from `forked` on may hold a tree's branches.
-        forked = tl.where(
-            tl.max(skipped, 0) > 0, tl.maximum(0, first_slot - SKIP_BITS) // BLOCK_KV, tl.cdiv(end, BLOCK_KV)
+        low, high = tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv, tl.cdiv(end, SHAPE.block_kv)
+        forked = high  # the tiles from here on may hold a tree's branches
+        if tl.max(tl.load(skips + row, live, other=0), 0) > 0:
+            first_slot = tl.load(positions + first_row) + count_bits(tl.load(skips + first_row))
+            forked = tl.maximum(low, tl.minimum(high, (first_slot - SKIP_BITS) // SHAPE.block_kv))
+        cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
+        peak, mass, total = _attend_chain(
+            queries, cache, earliest, position, lowest, end, low, forked, stripe, scale, SHAPE
         )
-        live_rows = tl.max(tl.where(live, step, 0), 0) + 1
-
-        peak, mass = tl.full((BLOCK_Q,), -float("inf"), tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
-        total = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-        for span in range(stripe * SPAN, end, STRIPES * SPAN):
-            low, high = tl.maximum(span // BLOCK_KV, begin), tl.cdiv(tl.minimum(span + SPAN, end), BLOCK_KV)
-            for tile in range(low, tl.minimum(high, forked)):
-                p = tile * BLOCK_KV + tl.arange(0, BLOCK_KV)
-                visible = (p[None, :] <= position[:, None]) & (p[None, :] >= earliest[:, None])
-                # Whole blocks of keys are loaded, which keeps the loads wide. The scores of stale ones are replaced.
-                allotted, written = p // SLOTS * SLOTS < end, (p < end) & (p >= lowest)
-                key, value = _load_tile(
-                    keys, values, table, p, allotted, written, kv_head, KV_HEADS, SIZE, VALUE_WIDTH, BLOCK_D
-                )
-                peak, mass, total = _add_tile(queries, key, value, visible, scale, peak, mass, total)
-            for tile in range(tl.maximum(low, forked), high):
-                for turn in range(live_rows):  # each row has the tile to itself, with its ancestors at their positions
-                    p, own = tile * BLOCK_KV + tl.arange(0, BLOCK_KV), tl.load(positions + first_row + turn)
-                    slots, present = _slots_of(p, own, tl.load(skips + first_row + turn)), (p <= own) & (p >= lowest)
-                    visible = (step == turn)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])
-                    key, value = _load_tile(
-                        keys, values, table, slots, present, present, kv_head, KV_HEADS, SIZE, VALUE_WIDTH, BLOCK_D
-                    )
-                    peak, mass, total = _add_tile(queries, key, value, visible, scale, peak, mass, total)
-        place = (row * HEADS + head) * STRIPES + stripe
-        tl.store(partials + place[:, None] * SIZE + d[None, :], total, held)
+        for turn in range(_turns_before(forked, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
+            # Each row has the tile to itself, with its ancestors at their positions.
+            for own_row in range(first_row, tl.max(tl.where(live, row, 0), 0) + 1):
+                p, own = _start_of(turn, stripe, SHAPE) + tl.arange(0, SHAPE.block_kv), tl.load(positions + own_row)
+                slots, present = _slots_of(p, own, tl.load(skips + own_row)), (p <= own) & (p >= lowest)
+                visible = (row == own_row)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])
+                scores = tl.where(visible, _scores(queries, cache, slots, present, scale, SHAPE), -float("inf"))
+                peak, mass, total = _add_tile(scores, cache, slots, present, peak, mass, total, SHAPE)
+        place, d = (row * SHAPE.heads + head) * SHAPE.stripes + stripe, tl.arange(0, SHAPE.block_d)[None, :]
+        tl.store(partials + place[:, None] * SHAPE.size + d, total, live[:, None] & (d < SHAPE.size))
         tl.store(statistics + 2 * place, peak, live)
         tl.store(statistics + 2 * place + 1, mass, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def join_stripes(
     partials,
     statistics,
     positions,
+    offsets,
     out,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    rows,
+    SHAPE: tl.constexpr,
+    SPLIT_ROWS: tl.constexpr,
     BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    SPAN: tl.constexpr,
-    STRIPES: tl.constexpr,
 ):
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    d, position, real = tl.arange(0, BLOCK_D), tl.load(positions + row), head < HEADS
-    inside = real[:, None] & (d < SIZE)[None, :]
-    peak, mass = tl.full((BLOCK_H,), -float("inf"), tl.float32), tl.zeros((BLOCK_H,), tl.float32)
-    total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    for stripe in range(tl.minimum(STRIPES, (position + SPAN) // SPAN)):
-        place = (row * HEADS + head) * STRIPES + stripe
-        its_peak = tl.load(statistics + 2 * place, real, other=0)
-        new_peak = tl.maximum(peak, its_peak)
-        base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        kept, added = tl.exp(peak - base), tl.exp(its_peak - base)
-        total = (
-            total * kept[:, None]
-            + tl.load(partials + place[:, None] * SIZE + d[None, :], inside, other=0) * added[:, None]
-        )
-        peak, mass = new_peak, mass * kept + tl.load(statistics + 2 * place + 1, real, other=0) * added
-    tl.store(
-        out + (row * HEADS + head)[:, None] * SIZE + d[None, :], total / tl.where(mass > 0, mass, 1.0)[:, None], inside
-    )
+    row, head = tl.program_id(0), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    if row < _split_end(offsets, rows, SPLIT_ROWS):
+        d, real = tl.arange(0, SHAPE.block_d)[None, :], head < SHAPE.heads
+        peak, mass, total = _no_softmax(BLOCK_H, SHAPE.block_d)
+        for stripe in tl.range(tl.minimum(SHAPE.stripes, (tl.load(positions + row) + SPAN) // SPAN), num_stages=4):
+            place = (row * SHAPE.heads + head) * SHAPE.stripes + stripe
+            its_peak = tl.load(statistics + 2 * place, real, other=0.0)
+            its_mass = tl.load(statistics + 2 * place + 1, real, other=0.0)
+            its_total = tl.load(partials + place[:, None] * SHAPE.size + d, real[:, None] & (d < SHAPE.size), other=0.0)
+            peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
+        _store_result(out, row, head, real, mass, total, SHAPE)
+
+
+@triton.jit(do_not_specialize=["rows", "window", "lowest"])
+def attend_prefill(
+    qkv,
+    keys,
+    values,
+    positions,
+    table_starts,
+    offsets,
+    tables,
+    out,
+    rows,
+    window,
+    lowest,
+    scale,
+    SHAPE: tl.constexpr,
+    SPLIT_ROWS: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+):
+    """Compute the attention of the rows that `attend_split` leaves. None of them may be in a tree.
+
+    A program takes a fixed range of rows, one sequence at a time. The last rows, which have most to read, start first.
+    """
+    TILE_ROWS: tl.constexpr = BLOCK_Q // (SHAPE.heads // SHAPE.kv_heads)
+    kv_head, start = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_ROWS
+    first_row, end_row = tl.maximum(start, _split_end(offsets, rows, SPLIT_ROWS)), tl.minimum(start + TILE_ROWS, rows)
+    while first_row < end_row:
+        row, head, live = _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q, SHAPE)
+        position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
+        earliest, end = tl.maximum(lowest, position + 1 - window), tl.max(position, 0) + 1
+        low, high = tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv, tl.cdiv(end, SHAPE.block_kv)
+        cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
+        next_row = tl.max(tl.where(live, row, 0), 0) + 1
+        peak, mass, total = _no_softmax(BLOCK_Q, SHAPE.block_d)
+        for stripe in range(tl.minimum(SHAPE.stripes, tl.cdiv(end, SPAN))):
+            its_peak, its_mass, its_total = _attend_chain(
+                queries, cache, earliest, position, lowest, end, low, high, stripe, scale, SHAPE
+            )
+            peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
+        _store_result(out, row, head, live, mass, total, SHAPE)
+        first_row = next_row

@@ -1,81 +1,110 @@
-"""Launches the Triton kernels: tile sizes, grids and CUDA graphs."""
+"""Launches the Triton kernels."""
 
-from collections.abc import Callable
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from rayspec.kernels.gpu import attention, matmul, rowwise, sampling
-from rayspec.kernels.interface import KVCache, Layout, Reach, Weight
-from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.gpu import attention, int4_layout, matmul, rope, rowwise, sampling, tiles
+from rayspec.kernels.gpu.graphs import Replayed
+from rayspec.kernels.int4 import Int4
+from rayspec.kernels.interface import Kernels, KVCache, Layout, Reach, Weight
 
-_GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_FEW_ROWS = 64  # up to here a product is limited by memory, and its spans go to separate programs
-_BUSY_PROGRAMS = 512
-_STRIPES = {"SPAN": 256, "STRIPES": 8}
-_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.int8: tl.float16}
+_SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # rows
+_COLUMNS = 1024  # for each program of an elementwise kernel
+_LISTED = 256  # logits that the sampler's selection takes at a time
 
 
-class TritonKernels(ReferenceKernels):
-    """The Triton back end.
-
-    Weights and caches have the reference layout, so a reference kernel can replace any kernel.
-    """
+class TritonKernels(Kernels):
+    """The Triton back end. On the CPU it runs in Triton's interpreter."""
 
     name = "triton"
     asynchronous = True
+    max_tree_rows = 512
+    max_shard_top_k = 128
+    slice_width = 2048  # the logits of a row that one program samples from
 
-    def __init__(self, device: torch.device, cublas: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, cublas: bool = False, max_rows: int = 2560, one_tile: bool = False
+    ) -> None:
+        """With `one_tile`, all numbers of rows use the same tiles, so invariance assumes less of the hardware."""
         super().__init__(device)
-        self.graphs = True  # on the CPU, in Triton's interpreter, this only pads
+        sizes = *_SMALL_GRAPHS, *range(128, 512, 64), *range(512, 2560, 128), *range(2560, max_rows, 512)
+        self.graph_rows = *(size for size in sizes if size < max_rows), max_rows + -max_rows % 16
         self.invariant = not cublas
-        self.one_tile = device.type == "cpu"  # the interpreter's products round differently in each tile shape
-        self._cublas = cublas
-        self._anchor: torch.cuda.CUDAGraph | None = None
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.has_wgmma = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+        self._programs = 3 if device.type == "cpu" else 528  # in `attend_split`: enough to fill a large GPU twice over
+        self._cublas, self._one_tile = cublas, one_tile
 
-    def padded(self, rows: int) -> int:
-        return next((size for size in _GRAPH_ROWS if size >= rows), rows) if self.graphs else rows
+    def arrange(self, matrix: Tensor) -> Tensor:
+        return matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
+        words, both = (each.to(self.device) for each in int4_layout.pack(matrix))
+        return words, both[..., 0], both[..., 1]
+
+    def as_reference(self, weight: Weight) -> Weight:
+        if weight.scales is None or weight.zeros is None:
+            return weight
+        matrix = int4_layout.unpack(weight.data, torch.stack([weight.scales, weight.zeros], dim=2))
+        data, scales, zeros = super().arrange_int4(matrix)
+        return dataclasses.replace(weight, data=data, scales=scales, zeros=zeros)
+
+    def operand_dtype(self, weight: Weight) -> torch.dtype:
+        if weight.scales is None:
+            return weight.data.dtype
+        return weight.scales.dtype if weight.group_size else torch.float16
 
     def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
-        if not (self.graphs and self.device.type == "cuda" and rows <= _GRAPH_ROWS[-1]):
+        if rows not in self.graph_rows or not self.captures:
             return steps
         steps()  # compiles the kernels and connects the ranks, neither of which a capture allows
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            steps()
-        self._anchor = self._anchor or graph  # torch cannot reuse a memory pool once all its graphs are gone
-        return graph.replay
+        return self.stream.capture(steps)
+
+    def replayed(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+        return Replayed(self, function)
+
+    def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
+        arguments = weight.data, weight.scales, tokens, out, first_token, weight.outputs, weight.inputs
+        self._launch(rowwise.embed, _by_columns(out), *arguments, _COLUMNS)
 
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
+        x, rows, outputs = self._operand(weight, x), len(x), weight.outputs
         if self._cublas and weight.scales is None:
-            bias = None if weight.bias is None else weight.bias.to(weight.data.dtype)
-            out.copy_(torch.nn.functional.linear(x.to(weight.data.dtype), weight.data, bias))
+            bias = None if weight.bias is None else weight.bias.to(x.dtype)
+            out.copy_(torch.nn.functional.linear(x, weight.data, bias))
             return
-        rows, outputs, tiles = len(x), weight.outputs, _tiles(weight, 1 if self.one_tile else len(x))
-        blocks = cdiv(weight.width, tiles["BLOCK_K"])
-        span = cdiv(blocks, max(1, min(8, _BUSY_PROGRAMS // cdiv(outputs, 64), weight.width // 512)))
-        spans, grid = cdiv(blocks, span), (cdiv(rows, tiles["BLOCK_M"]), cdiv(outputs, tiles["BLOCK_N"]))
-        *operands, row_scales = _operands(weight)
-        sizes = rows, outputs, weight.inputs, weight.width, span
-        if rows > _FEW_ROWS or spans == 1:
-            self._launch(matmul.matmul, grid, x, *operands, row_scales, weight.bias, out, *sizes, spans, **tiles)
+        tile = tiles.matmul_tiles(weight, x.dtype, 1 if self._one_tile else self.padded(rows), self.has_wgmma)
+        span = tiles.span_blocks(weight, tile["BLOCK_K"])
+        spans, grid = (
+            cdiv(weight.width, span * tile["BLOCK_K"]),
+            (cdiv(rows, tile["BLOCK_M"]), cdiv(outputs, tile["BLOCK_N"])),
+        )
+        (data, groups, row_scales), sizes = _stored(weight), (rows, outputs, weight.width, span)
+        if spans == 1 or not tiles.spreads_spans(weight, self.padded(rows), tile):
+            self._launch(matmul.matmul, grid, x, data, groups, row_scales, weight.bias, out, *sizes, spans == 1, **tile)
             return
-        partials = x.new_empty(spans, rows, outputs)
-        self._launch(matmul.matmul, (*grid, spans), x, *operands, None, None, partials, *sizes, 1, **tiles)
+        partials = x.new_empty(spans, rows, outputs, dtype=torch.float32)
+        self._launch(matmul.matmul, (*grid, spans), x, data, groups, None, None, partials, *sizes, True, **tile)
         arguments = partials, row_scales, weight.bias, out, rows, outputs, spans
-        self._launch(matmul.add_partials, (rows, cdiv(outputs, 512)), *arguments, BLOCK_N=512)
+        self._launch(matmul.add_partials, _by_columns(out), *arguments, _COLUMNS)
+
+    def add_parts(self, parts: Tensor, out: Tensor) -> None:
+        self._launch(matmul.add_partials, _by_columns(out), parts, None, None, out, *out.shape, len(parts), _COLUMNS)
 
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
-        (pairs, outputs), tiles = out.shape, _tiles(weight, 1 if self.one_tile else len(out) // experts)
+        x, (pairs, outputs) = self._operand(weight, x), out.shape
+        usual = next_power_of_2(cdiv(pairs, experts))  # rows for each expert
+        tile = tiles.matmul_tiles(weight, x.dtype, 1 if self._one_tile else usual, self.has_wgmma)
         members, counts = chosen.new_empty(experts, pairs), chosen.new_empty(experts)
         self._launch(matmul.list_members, (experts,), chosen, members, counts, pairs, BLOCK=1024)
-        sizes = pairs, pairs // len(x), outputs, weight.inputs, weight.width, weight.outputs // experts, weight.outputs
-        grid = cdiv(outputs, tiles["BLOCK_N"]), experts
-        self._launch(matmul.grouped_matmul, grid, x, *_operands(weight), members, counts, out, *sizes, **tiles)
+        sizes = pairs, pairs // len(x), outputs, weight.width, weight.outputs // experts, weight.outputs
+        grid = cdiv(2 * usual, tile["BLOCK_M"]), cdiv(outputs, tile["BLOCK_N"]), experts
+        self._launch(matmul.grouped_matmul, grid, x, *_stored(weight), members, counts, out, *sizes, **tile)
 
     def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
         rows, experts = logits.shape
@@ -83,15 +112,14 @@ class TritonKernels(ReferenceKernels):
         self._launch(rowwise.route, (rows,), logits, chosen, shares, experts, normalise, *sizes, num_warps=1)
 
     def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
-        rows, width = out.shape
-        self._launch(rowwise.mix, (rows, cdiv(width, 1024)), parts, shares, out, width, shares.shape[1], 1024)
+        self._launch(rowwise.mix, _by_columns(out), parts, shares, out, out.shape[1], shares.shape[1], _COLUMNS)
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        rows, width = residual.shape
-        arguments = residual, update, weight, out, width, float(epsilon), next_power_of_2(width)
-        self._launch(rowwise.add_and_norm, (rows,), *arguments, num_warps=8)
+        (rows, width), parts = residual.shape, 0 if update is None else update.numel() // residual.numel()
+        arguments = residual, update, weight, out, parts, width, float(epsilon), next_power_of_2(width)
+        self._launch(rowwise.add_and_norm, (rows,), *arguments, num_warps=8 if width <= 8192 else 16)
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
         heads, size = weights.shape
@@ -99,79 +127,91 @@ class TritonKernels(ReferenceKernels):
         self._launch(rowwise.norm_heads, (len(qkv), cdiv(heads, 16)), *arguments)
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        rows, width = out.shape
-        self._launch(rowwise.gated_silu, (rows, cdiv(width, 1024)), gate_up, out, width, 1024)
+        self._launch(rowwise.gated_silu, _by_columns(out), gate_up, out, out.shape[1], _COLUMNS)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
         heads, kv_heads, size, _ = shape = cache.shape_for(qkv)
-        places = layout.positions, layout.skips, layout.table_starts, layout.tables
+        tensors = qkv, rotations, cache.keys, cache.values, layout.positions, layout.skips, layout.table_starts
         grid = len(qkv), cdiv(heads + 2 * kv_heads, 16)
-        self._launch(
-            attention.rope_and_store,
-            grid,
-            qkv,
-            rotations,
-            cache.keys,
-            cache.values,
-            *places,
-            *shape,
-            16,
-            next_power_of_2(size // 2),
-        )
+        self._launch(rope.rope_and_store, grid, *tensors, layout.tables, *shape, 16, next_power_of_2(size // 2))
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
-        heads, kv_heads, size, _ = shape = cache.shape_for(qkv)
-        rows, stripes, padded_size = len(qkv), _STRIPES["STRIPES"], max(16, next_power_of_2(size))
-        partials, statistics = qkv.new_empty(rows, heads, stripes, size), qkv.new_empty(rows, heads, stripes, 2)
-        roomy = padded_size * cache.keys.element_size() <= 256
-        self._launch(
-            attention.attend_stripe,
-            (rows, kv_heads, stripes),
-            *(qkv, cache.keys, cache.values),
-            *(layout.positions, layout.skips, layout.table_starts, layout.offsets, layout.tables),
-            *(partials, statistics, rows, reach.window, reach.lowest, size**-0.5, *shape),
-            BLOCK_Q=max(64 if roomy else 32, next_power_of_2(heads // kv_heads)),
-            BLOCK_KV=64 if roomy else 32,
-            BLOCK_D=padded_size,
-            num_stages=2,
-            **_STRIPES,
+        shape, split_tile, tile = tiles.attention_tiles(
+            cache.shape_for(qkv), cache.keys.dtype, out.dtype, self.has_wgmma
         )
-        arguments = partials, statistics, layout.positions, out, heads, size, 16, padded_size
-        self._launch(attention.join_stripes, (rows, cdiv(heads, 16)), *arguments, **_STRIPES)
+        rows, split, constants = len(qkv), min(len(qkv), self.max_tree_rows), (shape, self.max_tree_rows)
+        partials, statistics = (qkv.new_empty(split, shape.heads, shape.stripes, each) for each in (shape.size, 2))
+        paged, places = (qkv, cache.keys, cache.values), (layout.table_starts, layout.offsets, layout.tables)
+        numbers = rows, reach.window, reach.lowest, shape.size**-0.5 * math.log2(math.e), *constants
+        grid = min(split * shape.stripes, cdiv(self._programs, shape.kv_heads)), shape.kv_heads
+        arguments: tuple[Any, ...] = *paged, layout.positions, layout.skips, *places, partials, statistics, *numbers
+        self._launch(attention.attend_split, grid, *arguments, **split_tile)
+        arguments = partials, statistics, layout.positions, layout.offsets, out, rows, *constants
+        self._launch(attention.join_stripes, (split, cdiv(shape.heads, 4)), *arguments, 4)
+        if rows > split:
+            tile = split_tile if self._one_tile else tile
+            grid = shape.kv_heads, cdiv(rows, tile["BLOCK_Q"] // (shape.heads // shape.kv_heads))
+            self._launch(attention.attend_prefill, grid, *paged, layout.positions, *places, out, *numbers, **tile)
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        rows, width = logits.shape
-        self._launch(sampling.sample, (rows,), logits, draws, out, width, _row_block(width), num_warps=16)
+        (rows, width), (limits, totals, listed) = logits.shape, self._list_candidates(logits, draws)
+        self._launch(sampling.select_floor, (rows,), listed, None, draws, limits, totals, width, _LISTED, num_warps=8)
+        self._over_slices(sampling.perturb, logits, draws, limits, totals, width, 0)
+        self._launch(sampling.choose, (rows,), totals, out, 1, num_warps=1)
+
+    def sample_shards(
+        self, logits: Tensor, first_token: int, draws: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor
+    ) -> None:
+        (rows, width), (limits, totals, listed) = logits.shape, self._list_candidates(logits, draws)
+        own = logits.new_empty(2, rows, self.max_shard_top_k)
+        arguments = listed, draws, limits, totals, own, width, self.max_shard_top_k
+        self._launch(sampling.shortlist, (rows,), *arguments, _LISTED, num_warps=8)
+        listed, copies = gather(own).permute(1, 2, 0, 3).contiguous().flatten(2)
+        arguments = listed, copies, draws, limits, totals, listed.shape[1], _LISTED
+        self._launch(sampling.select_floor, (rows,), *arguments, num_warps=8)
+        self._over_slices(sampling.perturb, logits, draws, limits, totals, width, first_token)
+        self._launch(sampling.choose, (rows,), totals := gather(totals), out, len(totals), num_warps=1)
 
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
+        (rows, width), count = logits.shape, cdiv(logits.shape[1], self.slice_width)
+        self._over_slices(sampling.summarise_slices, logits, slices := logits.new_empty(rows, count, 3), width)
+        self._launch(sampling.summarise, (rows,), slices, out, count, next_power_of_2(count), num_warps=1)
+
+    def accept_into(self, sampled: Tensor, tokens: Tensor, parents: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.accept, (cdiv(len(out), 128),), sampled, tokens, parents, out, len(out), 128)
+
+    def _operand(self, weight: Weight, x: Tensor) -> Tensor:
+        """x as the matmul reads it."""
+        if weight.order is None and x.dtype == self.operand_dtype(weight):
+            return x
+        out = x.new_empty(len(x), weight.width, dtype=self.operand_dtype(weight))
+        arguments = x, weight.order, out, weight.inputs, weight.width
+        self._launch(matmul.arrange_inputs, _by_columns(out), *arguments, _COLUMNS)
+        return out
+
+    def _list_candidates(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each row's limits and totals, and a list of logits that holds all that truncation can keep."""
         rows, width = logits.shape
-        self._launch(sampling.summarise, (rows,), logits, out, width, _row_block(width), num_warps=16)
+        peaks = logits.new_empty(rows, cdiv(width, self.slice_width) * self.slice_width // sampling.BUCKET.value)
+        limits, totals = logits.new_empty(rows, sampling.LIMITS.value), draws.new_empty(rows, sampling.TOTALS.value)
+        self._over_slices(sampling.find_peaks, logits, draws, peaks, width)
+        self._launch(sampling.bound_floor, (rows,), peaks, draws, limits, totals, peaks.shape[1], _LISTED, num_warps=8)
+        self._over_slices(sampling.collect, logits, draws, limits, totals, listed := torch.empty_like(logits), width)
+        return limits, totals, listed
+
+    def _over_slices(self, kernel: Any, logits: Tensor, *arguments: Any) -> None:
+        grid = len(logits), cdiv(logits.shape[1], self.slice_width)
+        self._launch(kernel, grid, logits, *arguments, self.slice_width, num_warps=8)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         # The compiler may fuse a multiply and an add in one variant of a kernel and not in another.
         kernel[grid](*arguments, enable_fp_fusion=False, **options)
 
 
-def _operands(weight: Weight) -> tuple[Tensor | None, ...]:
-    """Return the matmul's weight arguments: data, then a 4-bit weight's scales, zeros and order, then 8-bit scales."""
-    if weight.zeros is None:
-        return weight.data, None, None, None, weight.scales
-    return weight.data, weight.scales, weight.zeros, weight.order, None
+def _stored(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return a weight's data, its 4-bit scales with their zero points, and its 8-bit scales."""
+    return (weight.data, weight.scales, None) if weight.group_size else (weight.data, None, weight.scales)
 
 
-def _tiles(weight: Weight, rows: int) -> dict[str, Any]:
-    """Choose a matmul's tile sizes. BLOCK_K sets the order of summation, so it must not depend on the batch."""
-    dtype = weight.scales.dtype if weight.scales is not None and weight.group_size else weight.data.dtype
-    many = rows > _FEW_ROWS // 2
-    return {
-        "DTYPE": _TYPES[dtype],
-        "BLOCK_M": 64 if many else 16,
-        "BLOCK_N": 128 if rows > _FEW_ROWS else 64,
-        "BLOCK_K": weight.group_size or (32 if dtype == torch.float32 else 64),
-        "num_warps": 8 if rows > _FEW_ROWS else 4,
-        "num_stages": 2 if many and weight.group_size else 3 if many else 4,
-    }
-
-
-def _row_block(width: int) -> int:
-    return min(4096, next_power_of_2(width))
+def _by_columns(out: Tensor) -> tuple[int, int]:
+    return len(out), cdiv(out.shape[1], _COLUMNS)

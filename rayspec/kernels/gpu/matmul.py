@@ -3,153 +3,131 @@
 The inputs are cut into spans that depend on the weight's shape alone. Each span is summed in input order and the
 spans are added in order, by one program or by several, so a row's bits do not depend on the other rows. The product
 is taken transposed, with the weight on the left: then every row count uses the same tensor-core instruction.
+
+x already has the type in which it is multiplied, so its tiles go from memory to the tensor cores without a stop.
 """
 
+import torch
 import triton
 import triton.language as tl
 
+from rayspec.kernels.gpu.int4_layout import unpacking_code
+from rayspec.kernels.gpu.rounding import rounded
+
+TO_BFLOAT16 = tl.constexpr(unpacking_code(torch.bfloat16))
+TO_FLOAT16 = tl.constexpr(unpacking_code(torch.float16))
+
 
 @triton.jit
-def _weights(
-    weight,
-    scales,
-    zeros,
-    n,
-    wanted,
-    first,
-    width,
-    height,
-    DTYPE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    """Load a [BLOCK_N, BLOCK_K] tile of the weight, from input `first` on. For 4-bit weights that is one group."""
-    if zeros is not None:
-        words = tl.load(
-            weight + n[:, None] * (width // 8) + first // 8 + tl.arange(0, BLOCK_K // 8)[None, :],
-            wanted[:, None],
-            other=0,
-        )
-        values = tl.reshape((words[:, :, None] >> (4 * tl.arange(0, 8))[None, None, :]) & 15, (BLOCK_N, BLOCK_K))
-        group = first // BLOCK_K * height + n
-        zero, scale = tl.load(zeros + group, wanted, other=0), tl.load(scales + group, wanted, other=0)
-        tile = (values - zero.to(tl.int32)[:, None]).to(DTYPE) * scale[:, None]
+def _unpack(weight, groups, n, block, height, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Load one group of a 4-bit weight's rows n, and unpack it in registers. See `int4_layout`."""
+    DTYPE: tl.constexpr = groups.dtype.element_ty
+    row = block * height + n
+    words = tl.load(weight + row[:, None] * (BLOCK_K // 4) + tl.arange(0, BLOCK_K // 4)[None, :])
+    a, b, c, d = tl.inline_asm_elementwise(
+        TO_BFLOAT16 if tl.bfloat16 == DTYPE else TO_FLOAT16,
+        "=&r,=&r,=&r,=&r,r",
+        [words],
+        (tl.int16, tl.int16, tl.int16, tl.int16),
+        is_pure=True,
+        pack=2,
+    )
+    bits = tl.reshape(tl.permute(tl.join(tl.join(a, c), tl.join(b, d)), (0, 2, 3, 1)), (BLOCK_N, BLOCK_K))
+    values = bits.to(tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16, bitcast=True).to(DTYPE)
+    if tl.float32 == DTYPE:
+        scale, zero = tl.load(groups + 2 * row), tl.load(groups + 2 * row + 1)
     else:
-        k = first + tl.arange(0, BLOCK_K)
-        tile = tl.load(weight + n[:, None] * width + k[None, :], wanted[:, None] & (k < width)[None, :], other=0).to(
-            DTYPE
-        )
-    return tile
+        both = tl.load(groups.to(tl.pointer_type(tl.int32)) + row)
+        scale, zero = both.to(tl.int16).to(DTYPE, bitcast=True), (both >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    return (values - zero[:, None]) * scale[:, None]
 
 
 @triton.jit
-def _span(
-    x,
-    weight,
-    scales,
-    zeros,
-    order,
-    m,
-    present,
-    n,
-    wanted,
-    start,
-    stop,
-    inputs,
-    width,
-    height,
-    DTYPE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    """Sum the products over input blocks `start` to `stop`, for rows m of x and n of the weight: [BLOCK_N, BLOCK_M]."""
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for block in range(start, stop):
-        k = block * BLOCK_K + tl.arange(0, BLOCK_K)
-        if order is not None:
-            k = tl.load(order + k)
-        values = tl.load(
-            x + m[None, :] * inputs + k[:, None], present[None, :] & ((k >= 0) & (k < inputs))[:, None], other=0
-        )
-        if tl.float16 == DTYPE:
-            values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
-        tile = _weights(weight, scales, zeros, n, wanted, block * BLOCK_K, width, height, DTYPE, BLOCK_N, BLOCK_K)
-        total = tl.dot(tile, values.to(DTYPE), total, input_precision="ieee")
-    return total
+def _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K: tl.constexpr, EVEN: tl.constexpr):
+    """Add the products over one block of inputs, for rows m of x and n of the weight, to total [len(n), len(m)]."""
+    k = block * BLOCK_K + tl.arange(0, BLOCK_K)
+    if EVEN:
+        values = tl.load(x + m[None, :] * width + k[:, None])
+    else:
+        values = tl.load(x + m[None, :] * width + k[:, None], (k < width)[:, None], other=0.0)
+    if groups is not None:
+        tile = _unpack(weight, groups, n, block, height, total.shape[0], BLOCK_K)
+    elif EVEN:
+        tile = tl.load(weight + n[:, None] * width + k[None, :])
+    else:
+        tile = tl.load(weight + n[:, None] * width + k[None, :], (k < width)[None, :], other=0.0)
+    return tl.dot(tile.to(values.dtype), values, total, input_precision="ieee")
 
 
 @triton.jit
-def _finish(total, row_scales, bias, n, wanted):
+def _finish(total, row_scales, bias, n):
     if row_scales is not None:
-        total *= tl.load(row_scales + n, wanted, other=0)[:, None]
+        total *= tl.load(row_scales + n)[:, None]
     if bias is not None:
-        total += tl.load(bias + n, wanted, other=0)[:, None]
+        total += tl.load(bias + n)[:, None]
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "span"])
 def matmul(
     x,
     weight,
-    scales,
-    zeros,
-    order,
+    groups,
     row_scales,
     bias,
     out,
     rows,
     outputs,
-    inputs,
     width,
     span,
-    spans,
-    DTYPE: tl.constexpr,
+    ONE_SPAN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EVEN: tl.constexpr,
 ):
-    """Compute one tile of x @ weight^T, summing `spans` spans of `span` blocks each.
+    """Compute one tile of x @ weight^T, in spans of `span` blocks.
 
-    With several programs on the grid's third axis, `out` holds partial sums.
+    With ONE_SPAN, the grid's third axis has a program for each span, and `out` a matrix for each.
     """
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    part, present, wanted = tl.program_id(2), m < rows, n < outputs
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for index in range(part * spans, (part + 1) * spans):
-        stop = tl.minimum((index + 1) * span, tl.cdiv(width, BLOCK_K))
-        total += _span(
-            x,
-            weight,
-            scales,
-            zeros,
-            order,
-            m,
-            present,
-            n,
-            wanted,
-            index * span,
-            stop,
-            inputs,
-            width,
-            outputs,
-            DTYPE,
-            BLOCK_M,
-            BLOCK_N,
-            BLOCK_K,
-        )
-    places = (part * rows + m[None, :]) * outputs + n[:, None]
-    tl.store(out + places, _finish(total, row_scales, bias, n, wanted), wanted[:, None] & present[None, :])
+    # Beyond the edges, the last row is read again. That keeps masks out of the loop.
+    own_m, own_n, blocks = tl.minimum(m, rows - 1), tl.minimum(n, outputs - 1), tl.cdiv(width, BLOCK_K)
+    part, total = tl.program_id(2), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    if ONE_SPAN:
+        for block in range(part * span, tl.minimum((part + 1) * span, blocks)):
+            total = _add_block(total, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN)
+    else:  # one flat loop, so that the loads run ahead across the ends of spans
+        current, end = tl.zeros_like(total), span
+        for block in range(blocks):
+            current = _add_block(current, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN)
+            if block + 1 == end:
+                total, current, end = total + current, tl.zeros_like(total), tl.minimum(end + span, blocks)
+    total = rounded(_finish(total, row_scales, bias, own_n), out)
+    tl.store(
+        out + (part * rows + m[None, :]) * outputs + n[:, None], total, (n < outputs)[:, None] & (m < rows)[None, :]
+    )
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "parts"])
 def add_partials(partials, row_scales, bias, out, rows, outputs, parts, BLOCK_N: tl.constexpr):
+    """Add up matrices [parts, rows, outputs] in order."""
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     wanted, total = n < outputs, tl.zeros((BLOCK_N, 1), tl.float32)
     for part in range(parts):
-        total += tl.load(partials + (part * rows + row) * outputs + n, wanted, other=0)[:, None]
-    tl.store(out + row * outputs + n[:, None], _finish(total, row_scales, bias, n, wanted), wanted[:, None])
+        total += tl.load(partials + (part * rows + row) * outputs + n, wanted, other=0.0).to(tl.float32)[:, None]
+    total = rounded(_finish(total, row_scales, bias, tl.minimum(n, outputs - 1)), out)
+    tl.store(out + row * outputs + n[:, None], total, wanted[:, None])
+
+
+@triton.jit
+def arrange_inputs(x, order, out, inputs, width, BLOCK: tl.constexpr):
+    """Round x to the type of `out`, and put its columns in a 4-bit weight's `order`, if there is one."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = column if order is None else tl.load(order + column, column < width, other=-1)
+    values = tl.load(x + row * inputs + source, (source >= 0) & (source < inputs), other=0.0)
+    tl.store(out + row * width + column, rounded(values.to(tl.float32), out), column < width)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -164,13 +142,11 @@ def list_members(chosen, members, counts, pairs, BLOCK: tl.constexpr):
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "pairs_a_row"])
 def grouped_matmul(
     x,
     weight,
-    scales,
-    zeros,
-    order,
+    groups,
     row_scales,
     members,
     counts,
@@ -178,43 +154,22 @@ def grouped_matmul(
     pairs,
     pairs_a_row,
     outputs,
-    inputs,
     width,
     stride,
     height,
-    DTYPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EVEN: tl.constexpr,
 ):
-    column, expert = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
-    n, wanted, count = expert.to(tl.int64) * stride + column, column < outputs, tl.load(counts + expert)
-    for first in range(0, count, BLOCK_M):
+    """Multiply an expert's rows by some of its columns. The programs on the first axis take turns at its rows."""
+    column, expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
+    n, count = expert.to(tl.int64) * stride + tl.minimum(column, outputs - 1), tl.load(counts + expert)
+    for first in range(tl.program_id(0) * BLOCK_M, count, tl.num_programs(0) * BLOCK_M):
         member = first + tl.arange(0, BLOCK_M)
-        present = member < count
-        pair = tl.load(members + expert * pairs + member, present, other=0).to(tl.int64)
-        total = _span(
-            x,
-            weight,
-            scales,
-            zeros,
-            order,
-            pair // pairs_a_row,
-            present,
-            n,
-            wanted,
-            0,
-            tl.cdiv(width, BLOCK_K),
-            inputs,
-            width,
-            height,
-            DTYPE,
-            BLOCK_M,
-            BLOCK_N,
-            BLOCK_K,
-        )
-        tl.store(
-            out + pair[None, :] * outputs + column[:, None],
-            _finish(total, row_scales, None, n, wanted),
-            wanted[:, None] & present[None, :],
-        )
+        pair = tl.load(members + expert * pairs + tl.minimum(member, count - 1))
+        m, total = (pair // pairs_a_row).to(tl.int64), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        for block in range(tl.cdiv(width, BLOCK_K)):
+            total = _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K, EVEN)
+        places, wanted = pair.to(tl.int64)[None, :] * outputs + column[:, None], (column < outputs)[:, None]
+        tl.store(out + places, rounded(_finish(total, row_scales, None, n), out), wanted & (member < count)[None, :])

@@ -1,19 +1,36 @@
-"""Operations that treat each row by itself: norms, the gated activation, and the choice and mixing of experts."""
+"""Operations that treat each row by itself: embedding, norms, the gated activation, experts, and acceptance."""
 
 import triton
 import triton.language as tl
 
+from rayspec.kernels.gpu.rounding import rounded
 
-@triton.jit
-def add_and_norm(residual, update, weight, out, width, epsilon, BLOCK: tl.constexpr):
-    column = tl.arange(0, BLOCK)
-    inside, place = column < width, tl.program_id(0).to(tl.int64) * width + column
-    x = tl.load(residual + place, inside, other=0)
+
+@triton.jit(do_not_specialize=["first_token", "height"])
+def embed(weight, row_scales, tokens, out, first_token, height, width, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    wanted = tl.load(tokens + row).to(tl.int64) - first_token
+    held = (wanted >= 0) & (wanted < height)
+    values = tl.load(weight + wanted * width + column, held & (column < width), other=0.0).to(tl.float32)
+    if row_scales is not None:
+        values *= tl.load(row_scales + wanted, held, other=0.0)
+    tl.store(out + row * width + column, rounded(values, out), column < width)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def add_and_norm(residual, update, weight, out, parts, width, epsilon, BLOCK: tl.constexpr):
+    """`update` is [parts, rows, width]. Their sum is rounded to their type, as if `add_partials` had made it."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, place = column < width, row * width + column
+    x = tl.load(residual + place, inside, other=0.0)
     if update is not None:
-        x += tl.load(update + place, inside, other=0)
+        total = tl.zeros_like(x)
+        for part in range(parts):
+            total += tl.load(update + (part * tl.num_programs(0) + row) * width + column, inside, other=0.0)
+        x += rounded(total, update)
         tl.store(residual + place, x, inside)
     scale = tl.rsqrt(tl.sum(x * x, 0) / width + epsilon)
-    tl.store(out + place, x * scale * tl.load(weight + column, inside, other=0), inside)
+    tl.store(out + place, rounded(x * scale * tl.load(weight + column, inside, other=0.0), out), inside)
 
 
 @triton.jit
@@ -31,15 +48,16 @@ def norm_heads(
 def gated_silu(gate_up, out, width, BLOCK: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, gates = column < width, gate_up + 2 * row * width + column
-    gate, up = tl.load(gates, inside, other=0), tl.load(gates + width, inside, other=0)
-    tl.store(out + row * width + column, gate * tl.sigmoid(gate) * up, inside)
+    gate, up = tl.load(gates, inside, other=0.0).to(tl.float32), tl.load(gates + width, inside, other=0.0)
+    tl.store(out + row * width + column, rounded(gate * tl.sigmoid(gate) * up, out), inside)
 
 
 @triton.jit
 def route(logits, chosen, shares, experts, normalise: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     scores = tl.load(logits + row * experts + expert, expert < experts, other=-float("inf"))
-    weights = tl.exp(scores - tl.max(scores, 0))
+    weights = tl.exp(scores - tl.max(scores, 0))  # a NaN reaches the shares, and no choice
+    scores = tl.where(expert < experts, tl.where(scores > -3e38, scores, -3e38), scores)
     ranks = tl.full((BLOCK,), CHOICES, tl.int32)
     for choice in range(CHOICES):
         left = tl.where(ranks == CHOICES, scores, -float("inf"))
@@ -57,5 +75,17 @@ def mix(parts, shares, out, width, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in range(CHOICES):
         pair = row * CHOICES + choice
-        total += tl.load(parts + pair * width + column, column < width, other=0) * tl.load(shares + pair)
-    tl.store(out + row * width + column, total, column < width)
+        total += tl.load(parts + pair * width + column, column < width, other=0.0) * tl.load(shares + pair)
+    tl.store(out + row * width + column, rounded(total, out), column < width)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def accept(sampled, tokens, parents, reached, rows, BLOCK: tl.constexpr):
+    """Walk from each row up to its root, and see whether every token on the way is its parent's sample."""
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    node = tl.minimum(row, rows - 1).to(tl.int64)
+    parent, agrees = tl.load(parents + node), row < rows
+    while tl.max((agrees & (parent != node)).to(tl.int32), 0) > 0:
+        agrees &= (parent == node) | (tl.load(tokens + node) == tl.load(sampled + parent))
+        node, parent = parent, tl.load(parents + parent)
+    tl.store(reached + row, agrees, row < rows)

@@ -1,131 +1,237 @@
-"""Truncation, Gumbel noise and argmax, and softmax statistics.
+"""Truncation, noise and argmax, and softmax statistics, with a program for each slice of a row.
 
-The noise has the bits of kernels/noise.py: divisions are correctly rounded, and the launcher turns fusing off.
+Sampling reads a row three times. `find_peaks` keeps the best logit of every 32, and from those `bound_floor` derives a
+bound under which no token survives. `collect` lists the logits above it, usually a few dozen, and `select_floor` finds
+the exact floor among them. `perturb` adds the noise and keeps the best.
+
+All that programs combine is a maximum or a sum of integers, so their order cannot show. Nor can it show that a row is
+divided among ranks, which exchange only a `shortlist` and their best tokens.
 """
 
 import triton
 import triton.language as tl
 
+from rayspec.kernels.gpu.noise import gumbel
 
-@triton.jit
-def _mix(x):
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
-    return x ^ (x >> 16)
+BUCKET = tl.constexpr(32)
+# A row's `limits`, and its `totals`
+PEAK, FLOOR, LIMITS = (tl.constexpr(each) for each in range(3))
+LISTED, MASS, BEST, TOTALS = (tl.constexpr(each) for each in range(4))
 
-
-@triton.jit
-def _log_ratio(s):
-    square = s * s
-    return (s + s) * ((((square * (1 / 9) + 1 / 7) * square + 1 / 5) * square + 1 / 3) * square + 1)
+# The logits may be any rows of a matrix, so no variant may count on their alignment.
+kernel = triton.jit(do_not_specialize=["logits", "draws", "out", "width", "count", "first_token", "ranks"])
 
 
 @triton.jit
-def _logarithm(x):
-    bits = x.to(tl.int32, bitcast=True)
-    exponent = (bits - 0x3F3504F3) >> 23
-    mantissa = (bits - (exponent << 23)).to(tl.float32, bitcast=True)
-    return exponent.to(tl.float32) * 0.6931471805599453 + _log_ratio(tl.div_rn(mantissa - 1, mantissa + 1))
+def _field(draws, index):
+    return tl.load(draws + tl.program_id(0) * 5 + index).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def _gumbel(key, tokens):
-    bits = _mix(_mix(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-    uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * (1 / 2147483648), 1 - 1 / 16777216)
-    return -_logarithm(tl.where(uniform < 0.25, _log_ratio(tl.div_rn(uniform, 2 - uniform)), -_logarithm(1 - uniform)))
+def _draw(draws):
+    """The temperature, top-k and top-p of this program's row."""
+    return _field(draws, 0).to(tl.float32), tl.minimum(_field(draws, 1), 1e9).to(tl.int64), _field(draws, 2)
 
 
 @triton.jit
-def _part(row, first, width, BLOCK: tl.constexpr):
-    tokens = first + tl.arange(0, BLOCK)
-    return tokens, tl.load(row + tokens, tokens < width, other=-float("inf"))
+def _slice(logits, width, BLOCK: tl.constexpr):
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = logits + tl.program_id(0).to(tl.int64) * width + columns
+    return columns, places, tl.load(places, columns < width, other=-float("inf"))
 
 
 @triton.jit
-def _peak(row, width, BLOCK: tl.constexpr):
+def _key_of(value):
+    """Map a float to an integer from 0 to 2 ** 32, in order."""
+    bits = (value + 0.0).to(tl.int32, bitcast=True)
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) + 0x80000000
+
+
+@triton.jit
+def _value_of(key):
+    bits = (key - 0x80000000).to(tl.int32)
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _mass(values, peak, temperature):
+    """Each logit's probability over the likeliest's, in units of 2 ** -40."""
+    return (tl.exp(tl.div_rn(values - peak, temperature)) * 1099511627776.0).to(tl.int64)
+
+
+@triton.jit
+def _amounts_from(floors, values, copies, count, peak, temperature, BLOCK: tl.constexpr):
+    """For each floor, sum the mass of the values at or above it. With no `peak`, count them instead."""
+    sums = tl.zeros((floors.shape[0], BLOCK), tl.int64)
+    for first in tl.range(0, count, BLOCK, num_stages=3):
+        index = first + tl.arange(0, BLOCK)
+        some, amounts = tl.load(values + index, index < count, other=-float("inf")), (index < count).to(tl.int64)
+        if copies is not None:
+            amounts = tl.load(copies + index, index < count, other=0.0).to(tl.int64)
+        if peak is not None:
+            amounts *= _mass(some, peak, temperature)
+        sums += tl.where(some[None, :] >= floors[:, None], amounts[None, :], 0)
+    return tl.sum(sums, 1)
+
+
+@triton.jit
+def _radix_select(wanted, values, copies, count, peak, temperature, BITS: tl.constexpr, BLOCK: tl.constexpr):
+    """The highest floor of BITS bits that keeps the `wanted` amount, or -inf. Each turn finds four more of its bits."""
+    key = tl.zeros((), tl.int64)
+    for found in range(4, BITS + 1, 4):
+        keys = key + (tl.arange(0, 16).to(tl.int64) << (32 - found))
+        amounts = _amounts_from(_value_of(keys), values, copies, count, peak, temperature, BLOCK)
+        key = tl.max(tl.where(amounts >= wanted, keys, key), 0)
+    return _value_of(tl.maximum(key, 0x007FFFFF))
+
+
+@triton.jit
+def _highest(values, count, BLOCK: tl.constexpr):
     peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
-    for first in range(0, width, BLOCK):
-        _, scores = _part(row, first, width, BLOCK)
-        peaks = tl.maximum(peaks, scores)
+    for first in range(0, count, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        peaks = tl.maximum(peaks, tl.load(values + index, index < count, other=-float("inf")))
     return tl.max(peaks, 0)
 
 
-@triton.jit
-def _mass_from(row, width, floor, WEIGHED: tl.constexpr, BLOCK: tl.constexpr):
-    """Sum exp(score) over the scores at or above `floor` if WEIGHED, and otherwise count them."""
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, width, BLOCK):
-        tokens, scores = _part(row, first, width, BLOCK)
-        sums += tl.where((scores >= floor) & (tokens < width), tl.exp(scores) if WEIGHED else 1.0, 0.0)
-    return tl.sum(sums, 0)
+@kernel
+def find_peaks(logits, draws, peaks, width, BLOCK: tl.constexpr):
+    if _field(draws, 0) > 0:
+        _, _, values = _slice(logits, width, BLOCK)
+        first = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (BLOCK // BUCKET)
+        tl.store(peaks + first + tl.arange(0, BLOCK // BUCKET), tl.max(tl.reshape(values, BUCKET, BLOCK // BUCKET), 0))
 
 
-@triton.jit
-def _floor_keeping(row, width, wanted, WEIGHED: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest floor that keeps `wanted` mass, by bisecting the bits of its magnitude."""
-    low, high = tl.full((), 0, tl.int32), tl.full((), 0x7F800000, tl.int32)
-    for _ in range(31):
-        middle = low + (high - low) // 2
-        enough = _mass_from(row, width, -middle.to(tl.float32, bitcast=True), WEIGHED, BLOCK) >= wanted
-        low, high = tl.where(enough, low, tl.minimum(middle + 1, high)), tl.where(enough, middle, high)
-    return -high.to(tl.float32, bitcast=True)
+@kernel
+def bound_floor(peaks, draws, limits, totals, count, BLOCK: tl.constexpr):
+    """Write the row's peak, and a floor that is no higher than the true one. Clear its totals."""
+    row = tl.program_id(0)
+    temperature, top_k, top_p = _draw(draws)
+    tl.store(totals + row * TOTALS + tl.arange(0, 4), 0, tl.arange(0, 4) < TOTALS)
+    if temperature > 0:
+        peak, floor = _highest(peaks + row * count, count, BLOCK), -float("inf")
+        if top_k > 0:  # at least k logits are as high as the k-th peak
+            floor = _radix_select(top_k, peaks + row * count, None, count, None, None, 16, BLOCK)
+        elif top_p < 1:  # all that is under this weighs less, together, than what top-p drops
+            floor = peak + temperature * tl.log((1 - top_p).to(tl.float32) / (2 * BUCKET * count))
+        tl.store(limits + row * LIMITS + PEAK, peak)
+        tl.store(limits + row * LIMITS + FLOOR, floor)
 
 
-@triton.jit
-def _field(draw, index):
-    return tl.load(draw + index).to(tl.float64, bitcast=True).to(tl.float32)
+@kernel
+def collect(logits, draws, limits, totals, listed, width, BLOCK: tl.constexpr):
+    """List the logits from the floor up, in any order. For top-p alone, also sum the mass of the whole row."""
+    row = tl.program_id(0).to(tl.int64)
+    temperature, top_k, top_p = _draw(draws)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
+        _, _, values = _slice(logits, width, BLOCK)
+        kept = ((values >= tl.load(limits + row * LIMITS + FLOOR)) & (values > -float("inf"))).to(tl.int32)
+        first = tl.atomic_add(totals + row * TOTALS + LISTED, tl.sum(kept, 0).to(tl.int64), sem="relaxed")
+        tl.store(listed + row * width + first + tl.cumsum(kept, 0) - 1, values, kept > 0)
+        if top_k <= 0:
+            mass = tl.sum(_mass(values, tl.load(limits + row * LIMITS + PEAK), temperature), 0)
+            tl.atomic_add(totals + row * TOTALS + MASS, mass, sem="relaxed")
 
 
-@triton.jit
-def _perturb(row, width, draw, BLOCK: tl.constexpr):
-    peak, top_k, top_p = _peak(row, width, BLOCK), _field(draw, 1), _field(draw, 2)
-    temperature = tl.zeros((BLOCK,), tl.float32) + _field(draw, 0)
-    tl.debug_barrier()
-    for first in range(0, width, BLOCK):
-        tokens, scores = _part(row, first, width, BLOCK)
-        tl.store(row + tokens, tl.div_rn(scores - peak, temperature), tokens < width)
-    tl.debug_barrier()
-    floor = tl.full((), -float("inf"), tl.float32)
-    if (top_k > 0) & (top_k < width):
-        floor = _floor_keeping(row, width, top_k, False, BLOCK)
-    if top_p < 1:
-        wanted = top_p * _mass_from(row, width, floor, True, BLOCK)
-        floor = tl.maximum(floor, _floor_keeping(row, width, wanted, True, BLOCK))
-    floor, key = tl.maximum(floor, _field(draw, 3)), tl.load(draw + 4)
-    tl.debug_barrier()
-    for first in range(0, width, BLOCK):
-        tokens, scores = _part(row, first, width, BLOCK)
-        tl.store(row + tokens, tl.where(scores >= floor, scores + _gumbel(key, tokens), -float("inf")), tokens < width)
-    tl.debug_barrier()
+@kernel
+def shortlist(listed, draws, limits, totals, out, width, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Reduce a rank's list to its top k: `out` [2, rows, SIZE] has logits, and the copies of each.
+
+    The k-th comes last, and stands for all that tie with it. A row without top-k has only its peak.
+    """
+    row, last = tl.program_id(0).to(tl.int64), SIZE - 1
+    temperature, top_k, _ = _draw(draws)
+    values, copies = out + row * SIZE, out + (tl.num_programs(0) + row) * SIZE
+    if temperature > 0:
+        floor, above, ties = tl.load(limits + row * LIMITS + PEAK), 0, 0
+        if top_k > 0:
+            count = tl.load(totals + row * TOTALS + LISTED).to(tl.int32)
+            floor = _radix_select(top_k, listed + row * width, None, count, None, None, 32, BLOCK)
+            for first in range(0, count, BLOCK):
+                index = first + tl.arange(0, BLOCK)
+                some = tl.load(listed + row * width + index, index < count, other=-float("inf"))
+                higher = (some > floor).to(tl.int32)
+                tl.store(values + above + tl.cumsum(higher, 0) - 1, some, higher > 0)
+                above += tl.sum(higher, 0)
+                ties += tl.sum(((some == floor) & (index < count)).to(tl.int32), 0)
+        place = tl.arange(0, SIZE)
+        tl.store(values + place, tl.where(place == last, floor, -float("inf")), place >= above)
+        tl.store(copies + place, tl.where(place == last, ties, (place < above).to(tl.int32)).to(tl.float32))
 
 
-@triton.jit
-def sample(logits, draws, out, width, BLOCK: tl.constexpr):
-    index = tl.program_id(0).to(tl.int64)
-    row, draw = logits + index * width, draws + index * 5
-    if _field(draw, 0) > 0:
-        _perturb(row, width, draw, BLOCK)
-    peaks, owners = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, width, BLOCK):
-        tokens, scores = _part(row, first, width, BLOCK)
-        better = scores > peaks
-        peaks, owners = tl.where(better, scores, peaks), tl.where(better, tokens, owners)
+@kernel
+def select_floor(listed, copies, draws, limits, totals, width, BLOCK: tl.constexpr):
+    """Write the lowest logit that top-k and top-p keep. With `copies`, the list is the ranks' shortlists."""
+    row = tl.program_id(0).to(tl.int64)
+    temperature, top_k, top_p = _draw(draws)
+    if temperature > 0:
+        listed += row * width
+        if copies is None:
+            count, peak = tl.load(totals + row * TOTALS + LISTED).to(tl.int32), tl.load(limits + row * LIMITS + PEAK)
+        else:
+            copies, count, peak = copies + row * width, width, _highest(listed, width, BLOCK)
+            tl.store(limits + row * LIMITS + PEAK, peak)
+        floor, mass = -float("inf"), tl.load(totals + row * TOTALS + MASS)
+        if top_k > 0:
+            floor = _radix_select(top_k, listed, copies, count, None, None, 32, BLOCK)
+        if top_p < 1:
+            if top_k > 0:
+                floors = tl.zeros((1,), tl.float32) + floor
+                mass = tl.sum(_amounts_from(floors, listed, copies, count, peak, temperature, BLOCK), 0)
+            wanted = tl.minimum(mass, tl.maximum(1, tl.ceil(top_p * mass.to(tl.float64)).to(tl.int64)))
+            floor = _radix_select(wanted, listed, copies, count, peak, temperature, 32, BLOCK)
+        tl.store(limits + row * LIMITS + FLOOR, floor)
+
+
+@kernel
+def perturb(logits, draws, limits, totals, width, first_token, BLOCK: tl.constexpr):
+    """Replace the logits with noisy scores. The row's best is one integer, ordered by score and then by lower id."""
+    row, temperature = tl.program_id(0), _field(draws, 0).to(tl.float32)
+    columns, places, scores = _slice(logits, width, BLOCK)
+    faults = scores != scores
+    if temperature > 0:
+        kept = scores >= tl.load(limits + row * LIMITS + FLOOR)
+        scaled = tl.div_rn(scores - tl.load(limits + row * LIMITS + PEAK), temperature)
+        kept &= scaled >= _field(draws, 3).to(tl.float32)
+        faults, scores = scaled != scaled, tl.full((BLOCK,), -float("inf"), tl.float32)
+        if tl.max(kept.to(tl.int32), 0) > 0:
+            scores = tl.where(kept, scaled + gumbel(tl.load(draws + row * 5 + 4), first_token + columns), scores)
+        tl.store(places, scores, columns < width)
+    scores = tl.where(faults, float("inf"), scores)
+    best = tl.max(scores, 0)
+    token = first_token + tl.min(tl.where(scores == best, columns, width), 0)
+    tl.atomic_max(totals + row * TOTALS + BEST, (_key_of(best) << 31) + (0x7FFFFFFF - token), sem="relaxed")
+
+
+@kernel
+def choose(totals, out, ranks):
+    """Write the best token of the ranks' totals [ranks, rows, TOTALS], or -1 if its score is not finite."""
+    row, best = tl.program_id(0), tl.zeros((), tl.int64)
+    for rank in range(ranks):
+        best = tl.maximum(best, tl.load(totals + (rank * tl.num_programs(0) + row) * TOTALS + BEST))
+    tl.store(out + row, tl.where(tl.abs(_value_of(best >> 31)) < float("inf"), 0x7FFFFFFF - (best & 0x7FFFFFFF), -1))
+
+
+@kernel
+def summarise_slices(logits, slices, width, BLOCK: tl.constexpr):
+    """Write each slice's peak, and the mass and the first moment of its softmax."""
+    _, _, values = _slice(logits, width, BLOCK)
+    peak, place = tl.max(values, 0), slices + 3 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
+    gaps = tl.where(values == -float("inf"), -200.0, tl.maximum(values - peak, -200.0, tl.PropagateNan.ALL))
+    tl.store(place, peak)
+    tl.store(place + 1, tl.sum(tl.exp(gaps), 0))
+    tl.store(place + 2, tl.sum(tl.exp(gaps) * gaps, 0))
+
+
+@kernel
+def summarise(slices, out, count, BLOCK: tl.constexpr):
+    row, index = tl.program_id(0), tl.arange(0, BLOCK)
+    place, inside = slices + 3 * (row * count + index), index < count
+    peaks = tl.load(place, inside, other=-float("inf"))
+    masses, moments = tl.load(place + 1, inside, other=0.0), tl.load(place + 2, inside, other=0.0)
     peak = tl.max(peaks, 0)
-    token = tl.min(tl.where(peaks == peak, owners, width), 0)
-    tl.store(out + index, tl.where(tl.abs(peak) < float("inf"), token, -1))
-
-
-@triton.jit
-def summarise(logits, out, width, BLOCK: tl.constexpr):
-    index = tl.program_id(0).to(tl.int64)
-    row = logits + index * width
-    peak, totals, moments = _peak(row, width, BLOCK), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, width, BLOCK):
-        _, scores = _part(row, first, width, BLOCK)
-        gaps = tl.maximum(scores - peak, -100.0)
-        weights = tl.exp(gaps)
-        totals, moments = totals + weights, moments + weights * gaps
-    total = tl.sum(totals, 0)
-    tl.store(out + 3 * index, peak)
-    tl.store(out + 3 * index + 1, tl.log(total))
-    tl.store(out + 3 * index + 2, tl.log(total) - tl.sum(moments, 0) / total)
+    gaps = tl.maximum(peaks - peak, -200.0, tl.PropagateNan.ALL)
+    total = tl.sum(tl.exp(gaps) * masses, 0)
+    tl.store(out + 3 * row, peak)
+    tl.store(out + 3 * row + 1, tl.log(total))
+    tl.store(out + 3 * row + 2, tl.log(total) - tl.sum(tl.exp(gaps) * (moments + gaps * masses), 0) / total)

@@ -48,7 +48,10 @@ class CrossTokenizerProposer(DraftModelProposer):
         self._ids = np.array(ids)  # by the target's id; -1 if the model has no such token
         super().__init__(_Runner(model, sampler, self._ids), blocks, positions)
         self._spelling = functools.cache(self._spell)
-        self._own_lengths = np.zeros(blocks, np.int64)  # by slot: what the tokens read so far came to
+
+    def start_cache(self, blocks: int, slots: int) -> None:
+        super().start_cache(blocks, slots)
+        self._own_lengths = np.zeros(slots, np.int64)  # by slot: what the tokens read so far came to
 
     @classmethod
     def load(cls, plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Self:

@@ -10,9 +10,7 @@ import numpy as np
 from rayspec.kv_cache.sequence_cache import SequenceCache
 from rayspec.protocol import (
     BLOCK_SIZE,
-    MODEL,
     Array,
-    DraftBudget,
     Drafts,
     ForwardBatch,
     PersistentBatch,
@@ -20,9 +18,9 @@ from rayspec.protocol import (
     Shape,
     Spans,
     Vocabulary,
-    confidence_bins,
     shared_length,
 )
+from rayspec.speculation.proposers.chains import Chains
 from rayspec.speculation.proposers.passes import Burst, Leaves, Runner
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
 from rayspec.speculation.proposers.tree import Trees
@@ -45,9 +43,14 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, runner: Runner, blocks: int, max_positions: int) -> None:
         self.runner = runner
-        self.cache = SequenceCache(blocks, MAX_BRANCHES + blocks)
-        self._max_positions = min(max_positions, blocks * BLOCK_SIZE)
-        self._num_read = np.zeros(blocks, np.int64)  # by slot: the leading tokens that the cache's row has been given
+        self._context = max_positions
+        self.start_cache(blocks, blocks)
+
+    def start_cache(self, blocks: int, slots: int) -> None:
+        """Start afresh, with a model whose KV cache has this many blocks."""
+        self.cache = SequenceCache(blocks, MAX_BRANCHES + slots)
+        self._max_positions = min(self._context, blocks * BLOCK_SIZE)
+        self._num_read = np.zeros(slots, np.int64)  # by slot: the leading tokens that the cache's row has been given
         self._branches: defaultdict[int, list[int]] = defaultdict(list)  # by slot: its further rows
 
     @classmethod
@@ -62,13 +65,27 @@ class DraftModelProposer(Proposer):
         self._adopt_branches(request.batch)
         rows, lengths = self._read_requests(request)
         proposal = Proposal(Drafts.empty(len(rows), request.max_tokens.max()))
-        drafting, limits = self._catch_up(request, rows, lengths, proposal)
-        if len(drafting):
-            draft = self._grow_trees if request.budget.tree else self._draft
-            draft(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
-        behind = lengths - self.cache.num_computed[rows]
-        proposal.num_computed = np.where(rows < 0, 0, _target_lengths(request) - behind)
-        proposal.cache_usage = self.cache.group.usage
+        (drafting, limits, remaining), read_chains = self._catch_up(request, rows, lengths, proposal), None
+        if len(drafting) and request.budget.tree:
+            self._grow_trees(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
+        elif len(drafting):
+            read_chains = self._draft(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
+        since_end = self.runner.mark(wait=not request.blind) if self.runner.asynchronous else lambda: 0.0
+
+        def finish() -> float:
+            if read_chains:
+                read_chains()
+            if remaining is not None:
+                proposal.remaining = np.full(len(rows), np.nan)
+                proposal.remaining[drafting] = remaining
+            proposal.num_computed = np.where(rows < 0, 0, starts - lengths + self.cache.num_computed[rows])
+            return since_end()
+
+        starts, proposal.cache_usage = request.starts, self.cache.group.usage
+        if request.blind and self.runner.asynchronous:
+            proposal.finish = finish
+        else:
+            finish()
         return proposal
 
     def rewind(self, slots: Array, lengths: Array) -> None:
@@ -134,8 +151,13 @@ class DraftModelProposer(Proposer):
             for row in branches:
                 cache.free(row)
 
-    def _catch_up(self, request: DraftRequest, rows: Array, lengths: Array, proposal: Proposal) -> tuple[Array, Array]:
-        """Run the tokens that the model lacks. Returns which requests can draft, and the most tokens for each."""
+    def _catch_up(
+        self, request: DraftRequest, rows: Array, lengths: Array, proposal: Proposal
+    ) -> tuple[Array, Array, Array | None]:
+        """Run the tokens that the model lacks.
+
+        Returns which requests can draft, the most tokens for each, and what `Runner.prefill` predicts of them.
+        """
         cache = self.cache
         chosen = ((rows >= 0) & (lengths > 0) & (lengths <= self._max_positions)).nonzero()[0]
         cache.end_at(rows[chosen], lengths[chosen])
@@ -152,19 +174,16 @@ class DraftModelProposer(Proposer):
         drafting = limits.nonzero()[0]
         starts = np.minimum(cache.num_computed[rows], ends - (limits > 0))
         if not (ends - starts).any():
-            return drafting, limits[drafting]
+            return drafting, limits[drafting], None
 
         inputs = cache.forward_batch(rows, starts, ends - starts)
         remaining = self.runner.prefill(request.batch, request.slots[chosen], inputs, drafting)
         cache.num_computed[rows] = ends
         proposal.shapes.append(inputs.shape(len(drafting)))
-        if remaining is not None:
-            proposal.remaining = np.full(len(request.slots), np.nan)
-            proposal.remaining[chosen[drafting]] = remaining
         for index in (inputs.counts > 4 * BLOCK_SIZE).nonzero()[0]:  # a prompt, which others may have too
             if (row := request.batch.rows[request.slots[chosen[index]]]).shares_prefix:
                 cache.publish(rows[index], row.cache_salt)
-        return chosen[drafting], limits[drafting]
+        return chosen[drafting], limits[drafting], remaining
 
     def _spend_prefill_budget(self, request: DraftRequest, chosen: Array, rows: Array, lengths: Array) -> Array:
         """How far each row is to run now. It is 0 for one that must wait for a later step."""
@@ -180,46 +199,35 @@ class DraftModelProposer(Proposer):
 
     def _draft(
         self, request: DraftRequest, chosen: Array, rows: Array, lengths: Array, limits: Array, proposal: Proposal
-    ) -> None:
-        """Extend the drafts of the requests at `chosen`, all together, until each has ended or stops paying."""
-        batch, budget, drafts = request.batch, request.budget, proposal.drafts
-        positions = _target_lengths(request)[chosen]
-        slots, tables = request.slots[chosen], self.cache.block_tables(rows)
-        last, chances = self.cache.tokens.data[rows, lengths - 1], np.ones(len(chosen))
-        going, length = np.arange(len(chosen)), 0  # every draft that is still going has this length
-        while len(going):
-            index, left = chosen[going], limits[going] - length
-            passes = self._burst_length(request, slots[going], left, length)
-            sample = SampleRows(
-                slots[going], positions[going] + length, _histories(request, drafts, index), budget.may_defer
-            )
-            inputs = ForwardBatch(last, lengths[going] + (length - 1), np.ones_like(going), tables[going])
-            output = self.runner.draft(Burst(batch, sample, inputs, not length, passes, left, budget))
-            proposal.shapes += [Shape(len(going), len(going), int(inputs.starts.sum()))] * (passes - (not length))
-
-            is_open = np.ones(len(going), bool)
-            for tokens, scores, entropies, runners_up in zip(
-                output.tokens, output.scores, output.entropies, output.runners_up, strict=True
-            ):
-                drafts.tokens[index, length], drafts.scores[index, length] = tokens, scores
-                drafts.runners_up[index, length] = runners_up
-                is_open &= tokens >= 0
-                drafts.counts[index] += is_open
-                length += 1
-                counted = length > (0 if request.exempt is None else request.exempt[index])
-                chances[going] *= np.where(counted, budget.chances[MODEL, confidence_bins(scores)], 1)
-                is_open &= (length < limits[going]) & ~batch.is_stop(sample.slots, tokens)
-                is_open &= ~(counted & (entropies > budget.max_entropy))
-            kept = _worth_extending(chances[going], is_open, budget)
-            if 0 < len(kept) < len(going):
+    ) -> Callable[[], None]:
+        """Draft a chain for each of the requests at `chosen`. Returns what is left to do once the device has ended."""
+        chains, tables = Chains(request, chosen, limits, proposal.drafts), self.cache.block_tables(rows)
+        last, blind = self.cache.tokens.data[rows, lengths - 1], request.blind and self.runner.asynchronous
+        while len(going := chains.going):
+            first, passes = not chains.length, chains.burst_length(blind) if self.runner.asynchronous else 1
+            inputs = ForwardBatch(last, lengths[going] + (chains.length - 1), np.ones_like(going), tables[going])
+            burst = Burst(request.batch, chains.next_rows(), inputs, first, passes, chains.left, request.budget, blind)
+            output = self.runner.draft(burst)
+            proposal.shapes += [Shape(len(going), len(going), int(inputs.starts.sum()))] * (passes - first)
+            if output.unread is not None:
+                chains.stand_in(passes)
+                proposal.unread = output.unread
+                break
+            if 0 < len(kept := chains.add(output)) < len(going):
                 self.runner.keep(kept)
-            going, last = going[kept], self._own_ids(output.tokens[-1, kept])
+            last = self._own_ids(output.tokens[-1, kept])
 
-        if self.keeps_draft_kv:
-            ran = np.maximum(drafts.counts[chosen] - 1, 0)
-            tokens = drafts.tokens[chosen][np.arange(drafts.width) < ran[:, None]]
-            self.cache.write(Spans(rows, lengths, ran, self._own_ids(tokens)))
-            self.cache.num_computed[rows] = lengths + ran
+        def read() -> None:
+            drafts = proposal.drafts
+            if output.unread is not None:
+                chains.add(output)
+            if self.keeps_draft_kv:
+                ran = np.maximum(drafts.counts[chosen] - 1, 0)
+                tokens = drafts.tokens[chosen][np.arange(drafts.width) < ran[:, None]]
+                self.cache.write(Spans(rows, lengths, ran, self._own_ids(tokens)))
+                self.cache.num_computed[rows] = lengths + ran
+
+        return read
 
     def _grow_trees(
         self, request: DraftRequest, chosen: Array, rows: Array, lengths: Array, limits: Array, proposal: Proposal
@@ -229,9 +237,10 @@ class DraftModelProposer(Proposer):
         owners, tables = request.slots[chosen], self.cache.block_tables(rows)
         leaves, slots, inputs = np.arange(len(chosen)), np.zeros_like(chosen), None
         while len(leaves):
-            history = functools.partial(trees.history, batch, owners, leaves, slots)
             positions = batch.num_tokens[owners[leaves]] + trees.depths[leaves, slots]
-            sample = SampleRows(owners[leaves], positions, history, budget.may_defer)
+            sample = SampleRows(
+                owners[leaves], positions, functools.partial(trees.path, leaves, slots), budget.may_defer
+            )
             found = self.runner.branch(Leaves(batch, sample, inputs, trees.parent_states(leaves, slots), budget))
             if inputs:
                 proposal.shapes.append(inputs.shape(len(leaves)))
@@ -244,32 +253,3 @@ class DraftModelProposer(Proposer):
             counts, tokens = lengths - 1 + trees.num_run - starts, self._own_ids(trees.tokens_at(leaves, slots))
             inputs = ForwardBatch(tokens, starts, counts, tables, trees.skips[leaves, slots])
         proposal.drafts.put(chosen, trees.drafts())
-
-    def _burst_length(self, request: DraftRequest, slots: Array, left: Array, length: int) -> int:
-        if not self.runner.asynchronous or request.batch.needs_host[slots].any():
-            return 1
-        typical = request.budget.typical_length
-        return max(1, min(int(left.max()), typical // 2 if length else typical + (request.exempt is not None)))
-
-
-def _target_lengths(request: DraftRequest) -> Array:
-    """The position, among the target's tokens, at which each draft starts."""
-    lengths = request.batch.num_tokens[request.slots]
-    return lengths if request.assumed is None else lengths + [len(each) for each in request.assumed]
-
-
-def _histories(request: DraftRequest, drafts: Drafts, indices: Array) -> Callable[[int], list[int]]:
-    def history(row: int) -> list[int]:
-        index = indices[row]
-        assumed = request.assumed[index] if request.assumed else []
-        drafted = drafts.tokens[index, : drafts.counts[index]].tolist()
-        return request.batch.history(request.slots[index]) + assumed + drafted
-
-    return history
-
-
-def _worth_extending(chances: Array, is_open: Array, budget: DraftBudget) -> Array:
-    """Which open drafts get another token, given each one's chance of being accepted whole."""
-    gains = chances * budget.mean_chance - budget.token_price
-    kept = (is_open & (gains >= 0)).nonzero()[0]
-    return kept if gains[kept].sum() >= budget.pass_price else kept[:0]

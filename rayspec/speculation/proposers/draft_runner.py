@@ -3,20 +3,19 @@
 Within a burst, each token goes from kernel to kernel, and the host reads them all at the end.
 """
 
+import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Draw
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, PersistentBatch
-from rayspec.sampling.sampler import Sampler
+from rayspec.sampling.sampler import Sampler, draws_at
 from rayspec.speculation.proposers.passes import Burst, BurstOutput, Children, Leaves
 from rayspec.speculation.proposers.tree import CHILDREN
-
-_GREEDY = Draw(0.0, 0, 1.0, -math.inf, 0)
 
 
 class DraftRunner:
@@ -24,67 +23,108 @@ class DraftRunner:
         self.model = model
         self.sampler = sampler
         self.asynchronous = model.kernels.asynchronous
+        self._stream = model.kernels.stream
         self._hidden = torch.empty(0)  # the state that gave each chain's last token or gives its first; or all a tree's
+        # One graph serves every budget, as what it finds in vain costs less than a second set of graphs.
+        self._head_graph = model.kernels.replayed(
+            lambda hidden, draws: self._choose(self._logits(hidden), draws, True, True)
+        )
+
+    def resize(self, blocks: int) -> None:
+        """Replace the caches with empty ones of this size."""
+        self.model.resize(blocks)
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         self.model.copy_blocks(copies)
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
         self._hidden = self.model.states_at(inputs, inputs.counts.cumsum()[drafting] - 1)
-        if not len(drafting):
-            self.model.wait()  # so that the step's time includes it
         return None
 
+    def start_from(self, hidden: Tensor) -> None:
+        """Draft after these states, as if a prefill had given them."""
+        self._hidden = hidden
+
     def keep(self, indices: Array) -> None:
-        self._hidden = self._hidden[torch.from_numpy(indices)]
+        self._hidden = self._hidden[self._stream.upload(indices)]
+
+    def mark(self, wait: bool) -> Callable[[], float]:
+        since = self._stream.mark()
+        if wait:
+            self._stream.wait()
+        return since
 
     def draft(self, burst: Burst) -> BurstOutput:
-        kernels, count, passes, hidden = self.model.kernels, len(burst.left), burst.passes, self._hidden
-        later = np.arange(passes)[:, None]
-        draws = self.sampler.draws(
-            burst.batch, np.tile(burst.rows.slots, passes), (burst.rows.positions + later).ravel()
-        )
-        greedy = kernels.draws([_GREEDY] * count) if burst.budget.runners_up else None
-        # The padding keeps each pass's part aligned. The second index is first and second choice, or raw and noisy.
-        tokens = torch.full((passes, 2, count + count % 2), -1, device=kernels.device)[..., :count]
-        summaries = torch.zeros(passes, 2, count + -count % 4, 3, device=kernels.device)[:, :, :count]
-        prepared = self.model.prepare(burst.inputs) if passes > 1 or not burst.first else None
-        if passes > 1:  # a request that has all its tokens becomes padding, since its blocks end there
-            padded = np.where(later < burst.left, burst.inputs.starts + later, -1).astype(np.int32)
-            positions = torch.from_numpy(padded).to(kernels.device, non_blocking=True)
-        for number in range(passes):
+        stream, rows, count, later = self._stream, burst.rows, len(burst.left), np.arange(burst.passes)[:, None]
+        draws = draws_at(burst.batch, np.tile(rows.slots, burst.passes), (rows.positions + later).ravel())
+        prepared = self.model.prepare(burst.inputs) if burst.passes > 1 or not burst.first else None
+        if burst.passes > 1:  # a request that has all its tokens becomes padding, since its blocks end there
+            positions = stream.upload(np.where(later < burst.left, burst.inputs.starts + later, -1).astype(np.int32))
+        passes: list[list[Tensor]] = []
+        for number, own_draws in enumerate(stream.upload(draws).view(-1, count, 5)):
             if prepared and number:
-                prepared.tokens[:count] = self._own_ids(tokens[number - 1, 0])
+                prepared.tokens[:count] = self._own_ids(passes[-1][0])
                 prepared.layout.positions[:count] = positions[number]
             if prepared and (number or not burst.first):
-                hidden = self._follow(prepared, hidden)[:count]
-            logits = self._logits(hidden)
-            if burst.budget.max_entropy < math.inf:
-                kernels.summarise_into(logits, summaries[number, 0])
-            if passes == 1:
-                self.sampler.adjust(logits, burst.batch, burst.rows)
-            kernels.sample_into(logits, draws[number * count : (number + 1) * count], tokens[number, 0])
-            kernels.summarise_into(logits, summaries[number, 1])
-            if greedy is not None:
-                logits.scatter_(1, tokens[number, 0, :, None].clamp_min(0), -math.inf)
-                kernels.sample_into(logits, greedy, tokens[number, 1])
-        self._hidden = hidden
-        choices, summary = tokens.cpu().numpy(), summaries.cpu().numpy()
-        scores = np.fmax(np.exp(-summary[:, 1, :, 1]), 0)  # a row that allows no token gives NaN
-        return BurstOutput(choices[:, 0], scores, summary[:, 0, :, 2], choices[:, 1])
+                self._hidden = self._follow(prepared, self._hidden)[:count]
+            passes.append(self._pass(burst, own_draws, [each[0] for each in passes]))
+        tokens, *rest = (torch.stack(each) for each in zip(*passes, strict=True))
+        output = BurstOutput(*map(stream.fetch, (tokens, *rest)))
+        if burst.blind:
+            output.unread = tokens.flatten().clamp_min(0)  # any token will do for none, as the target decides
+        else:
+            stream.wait()
+        return output
 
     def branch(self, leaves: Leaves) -> Children:
-        kernels, hidden, count = self.model.kernels, self._hidden, len(leaves.parents)
+        kernels, stream, hidden, count = self.model.kernels, self._stream, self._hidden, len(leaves.parents)
         if leaves.inputs:
-            parents = self._hidden[torch.from_numpy(leaves.parents)]
-            hidden = self._follow(self.model.prepare(leaves.inputs), parents)[:count]
+            parents = self._hidden[stream.upload(leaves.parents)]
+            (hidden,) = self.model.join(leaves.inputs, lambda prepared, rows: [self._follow(prepared, parents[rows])])
             self._hidden = torch.cat([self._hidden, hidden])
         logits, summaries = self._logits(hidden), hidden.new_zeros(count, 3)
         if leaves.budget.max_entropy < math.inf:
             kernels.summarise_into(logits, summaries)
-        self.sampler.sample(logits, leaves.batch, leaves.rows)
-        tokens, shares = kernels.likeliest(logits, CHILDREN)
-        return Children(tokens.cpu().numpy(), shares.cpu().numpy(), summaries.cpu().numpy()[:, 2])
+        self.sampler.adjust(logits, leaves.batch, leaves.rows)
+        self.sampler.sample(logits, stream.upload(draws_at(leaves.batch, leaves.rows.slots, leaves.rows.positions)))
+        children = Children(*map(stream.fetch, (*kernels.likeliest(logits, CHILDREN), summaries[:, 2])))
+        stream.wait()
+        return children
+
+    def _pass(self, burst: Burst, draws: Tensor, earlier: list[Tensor]) -> list[Tensor]:
+        """Sample after the latest states. Returns one pass's part of a `BurstOutput`."""
+        budget, adjusts = burst.budget, burst.batch.needs_host[burst.rows.slots].any()
+        if self.asynchronous and not adjusts:
+            tokens, scores, entropies, runners_up = self._head_graph(self._hidden, draws)
+            return [tokens, scores, entropies, runners_up if budget.runners_up else runners_up.fill_(-1)]
+
+        def adjust(logits: Tensor) -> None:
+            rows = dataclasses.replace(burst.rows, positions=burst.rows.positions + len(earlier))
+            self.sampler.adjust(logits, burst.batch, rows, unread=torch.stack(earlier, 1) if earlier else None)
+
+        wanted = budget.max_entropy < math.inf, budget.runners_up
+        return self._choose(self._logits(self._hidden), draws, *wanted, adjust if adjusts else None)
+
+    def _choose(
+        self,
+        logits: Tensor,
+        draws: Tensor,
+        entropies: bool,
+        runners_up: bool,
+        adjust: Callable[[Tensor], None] | None = None,
+    ) -> list[Tensor]:
+        kernels, (raw, noisy) = self.model.kernels, logits.new_zeros(2, len(logits), 3)
+        if entropies:
+            kernels.summarise_into(logits, raw)
+        if adjust:
+            adjust(logits)
+        tokens = self.sampler.sample(logits, draws)
+        kernels.summarise_into(logits, noisy)
+        if runners_up:  # a draw of zeros is greedy
+            seconds = self.sampler.sample(logits.scatter_(1, tokens[:, None].clamp_min(0), -math.inf), 0 * draws)
+        else:
+            seconds = torch.full_like(tokens, -1)
+        return [tokens, noisy[:, 1].neg().exp_().nan_to_num_(0), raw[:, 2], seconds]  # no token allowed gives NaN
 
     # A model that is not a plain decoder over the target's token ids overrides these.
 

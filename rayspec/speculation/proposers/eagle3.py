@@ -7,7 +7,6 @@ catch up like any draft model.
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,19 +33,22 @@ class Eagle3Runner(DraftRunner):
         self._width = max(vocab_size, int(head.target_ids.max()) + 1)
         self.target_states = head.kernels.zeros((blocks, BLOCK_SIZE, head.spec.hidden_size), torch.bfloat16)
 
+    def resize(self, blocks: int) -> None:
+        super().resize(blocks)
+        self.target_states = self.model.kernels.zeros((blocks, *self.target_states.shape[1:]), torch.bfloat16)
+
     def states(self, inputs: ForwardBatch, in_target: ForwardBatch) -> Tensor:
         """Run the inputs, each with the target's state at the position before. `in_target` has the target's blocks."""
-        prepared, slots = self.model.prepare(inputs), torch.from_numpy(in_target.cache_slots(shift=-1))
-        self._head.carried(prepared)[: len(slots)] = self.target_states.flatten(0, 1)[slots]
-        return self.model.run(prepared)[: len(slots)]
+        stored, slots = self.target_states.flatten(0, 1), self._stream.upload(in_target.cache_slots(shift=-1))
+        return self.model.join(inputs, lambda prepared, rows: [self._follow(prepared, stored[slots[rows]])])[0]
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
-        states = self.states(inputs, batch.forward_batch(slots, inputs.starts, inputs.counts))
-        self._hidden = states[torch.from_numpy(inputs.counts.cumsum()[drafting] - 1)]
+        states, stream = self.states(inputs, batch.forward_batch(slots, inputs.starts, inputs.counts)), self._stream
+        self._hidden = states[stream.upload(inputs.counts.cumsum()[drafting] - 1)]
         if not (self._length_head and len(drafting)):
             return None
-        generated = (batch.num_tokens - batch.prompt_length)[slots[drafting]]
-        return np.array(self._length_head.predict(self._hidden, generated.tolist()))
+        generated = stream.upload((batch.num_tokens - batch.prompt_length)[slots[drafting]])
+        return stream.fetch(self._length_head.remaining(self._hidden, generated))
 
     def _follow(self, prepared: Pass, hidden: Tensor) -> Tensor:
         self._head.carried(prepared)[: len(hidden)] = hidden
@@ -78,9 +80,10 @@ class Eagle3Proposer(DraftModelProposer):
         return lambda rows: projector.project(target.tapped(rows))
 
     def store(self, states: HiddenStates) -> None:
-        stored, slots = self.runner.target_states.flatten(0, 1), torch.from_numpy(states.cache_slots)
-        values = torch.frombuffer(bytearray(states.values), dtype=torch.bfloat16).view(len(slots), -1)
-        stored[slots] = values.to(stored.device)
+        upload, values = self.runner.model.kernels.stream.upload, states.values
+        if isinstance(values, bytes):
+            values = upload(torch.frombuffer(bytearray(values), dtype=torch.bfloat16).view(len(states.rows), -1))
+        self.runner.target_states.flatten(0, 1)[upload(states.cache_slots)] = values[upload(states.rows)]
 
     def paged_tensors(self) -> list[Any]:
         return [self.runner.target_states]

@@ -1,7 +1,8 @@
 """The forward passes that a proposer asks of its model, and what they return."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from rayspec.protocol import Array, DraftBudget, ForwardBatch, PersistentBatch, SampleRows
 
@@ -17,6 +18,7 @@ class Burst:
     passes: int
     left: Array  # the tokens that each request may still draft
     budget: DraftBudget
+    blind: bool = False  # do not wait for the output
 
 
 @dataclass(slots=True)
@@ -27,6 +29,7 @@ class BurstOutput:
     scores: Array  # each token's share of the softmax of the noisy scores
     entropies: Array
     runners_up: Array
+    unread: Any = None  # the tokens as a flat tensor, if the arrays are not to be read until the device is waited for
 
 
 @dataclass(slots=True)
@@ -57,7 +60,10 @@ class Runner(Protocol):
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None: ...
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
-        """Run the inputs, and keep the last state of the sequences at `drafting`. May predict their lengths."""
+        """Run the inputs, and keep the last state of the sequences at `drafting`.
+
+        It may return their predicted lengths, which are not to be read until the device is waited for.
+        """
 
     def draft(self, burst: Burst) -> BurstOutput: ...
 
@@ -65,3 +71,6 @@ class Runner(Protocol):
 
     def keep(self, indices: Array) -> None:
         """Go on with only these of the requests in the last burst."""
+
+    def mark(self, wait: bool) -> Callable[[], float]:
+        """End a step of an `asynchronous` runner. See `Stream.mark`."""

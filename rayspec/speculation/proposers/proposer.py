@@ -1,6 +1,7 @@
 """The interface that every way of drafting shares. No proposer can change an answer, only its speed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ from rayspec.protocol import Array, DraftBudget, Drafts, HiddenStates, Persisten
 
 @dataclass(slots=True)
 class DraftRequest:
-    """The requests to draft for. The last two fields are given only to a standalone proposer: see `DraftStep`."""
+    """The requests to draft for. `assumed` and `exempt` are given only to a standalone proposer: see `DraftStep`."""
 
     batch: PersistentBatch
     slots: Array
@@ -17,17 +18,30 @@ class DraftRequest:
     budget: DraftBudget
     assumed: list[list[int]] | None = None
     exempt: Array | None = None
+    blind: bool = False  # the target is on the same device, and can verify tokens that the host has not seen
+
+    @property
+    def starts(self) -> Array:
+        """The position, among the target's tokens, at which each draft starts."""
+        lengths = self.batch.num_tokens[self.slots]
+        return lengths if self.assumed is None else lengths + [len(each) for each in self.assumed]
 
 
 @dataclass(slots=True)
 class Proposal:
-    """The drafts. A proposer with a model fills in the rest: see `DraftReport`."""
+    """The drafts. A proposer with a model fills in the rest: see `DraftReport`.
+
+    For a `blind` request it may leave its work on the device. Then a draft token -1 - i stands for `unread[i]`.
+    Once the device has been waited for, `finish` completes the proposal, and returns how long ago that work ended.
+    """
 
     drafts: Drafts
     num_computed: Array | None = None
     remaining: Array | None = None
     cache_usage: float = 0.0
     shapes: list[Shape] = field(default_factory=list)
+    unread: Any = None  # a tensor
+    finish: Callable[[], float] | None = None
 
 
 class Proposer(ABC):

@@ -6,11 +6,11 @@ likeliest. Each forward pass runs the likeliest leaves, at any depth, to find th
 
 import numpy as np
 
-from rayspec.protocol import MAX_TREE_SIZE, MODEL, Array, DraftBudget, Drafts, PersistentBatch, child_skips, path_tokens
+from rayspec.protocol import MAX_TREE_SIZE, MODEL, Array, DraftBudget, Drafts, child_skips, path_tokens
 from rayspec.speculation.selection import kinds_of
 
 CHILDREN = 4  # of one token
-_LEAVES = 6  # of one tree, in a forward pass
+LEAVES = 6  # of one tree, in a forward pass
 _IS_SIBLING = np.arange(CHILDREN) > 0
 
 
@@ -47,7 +47,7 @@ class Trees:
         gains = np.where(
             self._is_open, chances * budget.mean_chance - np.maximum(least, budget.token_price)[:, None], 0
         )
-        best = (-gains).argsort(axis=1, kind="stable")[:, :_LEAVES]
+        best = (-gains).argsort(axis=1, kind="stable")[:, :LEAVES]
         gains = np.take_along_axis(gains, best, 1)
         chosen = (gains > 0) & (np.arange(best.shape[1]) < (self.limits - self.num_run)[:, None])
         rows, ranks = (chosen & (gains[chosen].sum() >= budget.pass_price)).nonzero()
@@ -67,11 +67,10 @@ class Trees:
         """Where the parent of each of these slots' tokens comes among all the tokens that have been run."""
         return self.states[rows, self.columns[rows, slots] // CHILDREN]
 
-    def history(self, batch: PersistentBatch, owners: Array, rows: Array, slots: Array, leaf: int) -> list[int]:
-        """The request's tokens, and then the draft tokens up to one of the leaves at these rows and slots."""
+    def path(self, rows: Array, slots: Array, leaf: int) -> list[int]:
+        """The draft tokens up to one of the leaves at these rows and slots."""
         row, slot = rows[leaf], slots[leaf]
-        drafted = self.tokens[row, self.columns[row, 1 : slot + 1]].tolist()
-        return batch.history(owners[row]) + path_tokens(drafted, int(self.skips[row, slot]))
+        return path_tokens(self.tokens[row, self.columns[row, 1 : slot + 1]].tolist(), int(self.skips[row, slot]))
 
     def drafts(self) -> Drafts:
         """Each request's likeliest tokens, likeliest first."""

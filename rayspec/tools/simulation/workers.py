@@ -3,6 +3,7 @@
 A request's seed is the length of its answer, and no token of an answer repeats.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,6 +83,9 @@ class SimulatedDrafter:
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         """Do nothing, since there is no KV cache."""
+
+    def mark(self, wait: bool) -> Callable[[], float]:
+        return lambda: 0.0
 
     def keep(self, indices: Array) -> None:
         """Do nothing, since there are no hidden states."""

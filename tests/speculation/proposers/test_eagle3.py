@@ -65,7 +65,7 @@ def test_a_trees_leaves_have_the_logits_of_their_paths(target, tmp_path):
     def checking(leaves):
         children, known = branch(leaves), leaves.batch.history(leaves.rows.slots[0])
         for row, found in enumerate(seen[-1]):
-            path = leaves.rows.history(row)[len(known) :]
+            path = leaves.rows.drafted(row)
             expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS["specforge"][1], known, path)[-1]
             gaps.append((len(path), float((found.cpu() - expected).nan_to_num().abs().max())))
         return children

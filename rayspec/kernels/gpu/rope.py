@@ -1,0 +1,57 @@
+"""Rotary embedding, with the write of keys and values to the paged cache."""
+
+import triton
+import triton.language as tl
+
+from rayspec.kernels.gpu.rounding import rounded
+from rayspec.protocol import BLOCK_SIZE
+
+SLOTS = tl.constexpr(BLOCK_SIZE)
+
+
+@triton.jit
+def count_bits(mask):
+    mask -= mask >> 1 & 0x55555555
+    mask = (mask & 0x33333333) + (mask >> 2 & 0x33333333)
+    return ((mask + (mask >> 4)) & 0x0F0F0F0F) % 255
+
+
+@triton.jit
+def rope_and_store(
+    qkv,
+    rotations,
+    keys,
+    values,
+    positions,
+    skips,
+    table_starts,
+    tables,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    row, HALF = tl.program_id(0).to(tl.int64), SIZE // 2
+    position = tl.load(positions + row)
+    if position >= 0:
+        head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
+        inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
+        rotated, source = inside & (head < HEADS + KV_HEADS), qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + d
+        low, high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
+        rotation = rotations + position.to(tl.int64) * SIZE + d
+        cosine, sine = tl.load(rotation, d < HALF, other=0), tl.load(rotation + HALF, d < HALF, other=0)
+        new_low, new_high = low * cosine - high * sine, high * cosine + low * sine
+        tl.store(source, new_low, rotated)
+        tl.store(source + HALF, new_high, rotated)
+
+        own = position + count_bits(tl.load(skips + row))
+        block, slot = tl.load(tables + tl.load(table_starts + row) + own // SLOTS).to(tl.int64), own % SLOTS
+        key, is_key = keys + ((block * KV_HEADS + head - HEADS) * SIZE + d) * SLOTS + slot, rotated & (head >= HEADS)
+        tl.store(key, rounded(new_low, keys), is_key)
+        tl.store(key + HALF * SLOTS, rounded(new_high, keys), is_key)
+        value = values + ((block * KV_HEADS + head - HEADS - KV_HEADS) * SLOTS + slot) * VALUE_WIDTH + d
+        is_value = inside & (head >= HEADS + KV_HEADS)
+        tl.store(value, rounded(low, values), is_value)
+        tl.store(value + HALF, rounded(high, values), is_value)

@@ -1,0 +1,72 @@
+"""Samples the rows of a pass in which some request has penalties, masks or logprobs."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayspec.protocol import Array, Logprob, PersistentBatch, RowError
+from rayspec.sampling.logprobs import start_logprobs
+from rayspec.sampling.sampler import HostRow, Sampler
+from rayspec.workers.target import Sampled, TargetPass
+
+_NOT_FINITE = "The model's logits are not finite. Check the checkpoint, or try another target.dtype."
+
+
+class AdjustedRows:
+    """The pass's sample rows come first, and then the rows of its `targets`."""
+
+    def __init__(self, sampler: Sampler, batch: PersistentBatch, work: TargetPass, token_ids: Tensor | None) -> None:
+        """`token_ids` are the pass's, with the unread ones filled in."""
+        self._sampler, self._batch, self._work, self._token_ids = sampler, batch, work, token_ids
+        self._upload = sampler.kernels.stream.upload
+        self._on_host: dict[int, HostRow] = {}
+        self._width = 0
+        self._logprobs: list[tuple[Array, Callable[[], list[Logprob]]]] = []
+
+    def sample(self, logits: Tensor, draws: Tensor, first: int) -> Tensor:
+        """Take the logits of the rows from `first` on. The leading ones have `draws`, and get tokens."""
+        batch, work, kernels, count = self._batch, self._work, self._sampler.kernels, len(draws)
+        if targets := work.targets[max(0, first - len(work.sample_at)) :][: len(logits) - count]:
+            given, tops = np.array([(each.token, each.top) for each in targets]).T
+            read = start_logprobs(kernels, logits[count:], self._upload(given), tops)
+            self._logprobs.append((np.arange(first + count, first + len(logits)), read))
+        if not count:
+            return draws.new_empty(0)
+        slots, self._width = work.rows.slots[first : first + count], logits.shape[1]
+        scored = batch.wants_logprobs[slots].nonzero()[0]
+        raw = logits[indices := self._upload(scored)]
+        self._on_host |= self._sampler.adjust(logits[:count], batch, work.rows, first, self._unread(first, count))
+        tokens = self._sampler.sample(logits[:count], draws)
+        if len(scored):
+            tops = np.array([batch.rows[slot].sampling.logprobs for slot in slots[scored].tolist()])
+            self._logprobs.append((first + scored, start_logprobs(kernels, raw, tokens[indices], tops)))
+        return tokens
+
+    def read_logprobs(self, sampled: Sampled) -> None:
+        """Call this once the device has been waited for."""
+        for rows, read in self._logprobs:
+            if rows[0] < len(self._work.sample_at):
+                sampled.logprobs.update(zip(rows.tolist(), read(), strict=True))
+            else:
+                sampled.target_logprobs += read()
+
+    def explain(self, index: int) -> RowError | None:
+        """See `Sampled.explain`."""
+        row = self._on_host.get(index)
+        if row and row.deferred:
+            return None
+        cause = row and self._sampler.dead_end(row, self._width)
+        return RowError(cause or _NOT_FINITE, bad_request=bool(cause))
+
+    def _unread(self, first: int, count: int) -> Tensor | None:
+        """The draft tokens before each of these rows that the host has not seen, or -1. They are chains."""
+        work, part = self._work, slice(first, first + count)
+        if work.unread is None or self._token_ids is None:
+            return None
+        depths = work.rows.positions[part] - self._batch.num_tokens[work.rows.slots[part]]
+        back = np.arange(depths.max())
+        places = np.maximum(work.sample_at[part, None] - back, 0)
+        is_unread = (back < depths[:, None]) & (work.inputs.token_ids[places] < 0)
+        return torch.where(self._upload(is_unread), self._token_ids[self._upload(places)], -1)

@@ -1,0 +1,133 @@
+"""What Qwen3-32B and Llama-3.3-70B-AWQ ask of four GPUs, from start-up to serving, and the code that it compiles to."""
+
+import re
+
+import pytest
+import torch
+
+from rayspec.kernels.int4 import Int4
+from rayspec.kernels.interface import Layout, Reach
+from tests.support.sass import compiled
+from tests.support.traced import META, PAIRS, TracingKernels, trace, variants
+
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+each_model = pytest.mark.parametrize("name", PAIRS)
+
+
+def served(name, architecture):
+    traced = trace(name, architecture)
+    return variants(traced.warmed + traced.served)
+
+
+def matmuls(name, architecture, packed):
+    binaries = (compiled(each, architecture) for each in served(name, architecture) if each.name == "matmul")
+    return [each for each in binaries if (each.given["groups"] is not None) == packed]
+
+
+@each_model
+def test_the_start_up_check_covers_every_served_variant(name):
+    assert served(name, 90) - variants(trace(name, 90).checked) == set()
+    names = [each.name for each in variants(trace(name, 90).served)]
+    assert names.count("matmul") >= 8 and {"attend_prefill", "shortlist", "accept", "summarise"} < set(names)
+
+
+@each_model
+def test_nothing_is_captured_while_serving_and_every_layer_runs_in_a_graph(name):
+    events = trace(name, 90).served
+    assert not any(what == "capture" for what, _, _ in events)
+    assert not {"attend_split", "attend_prefill", "accept"} & {e.name for e in variants(e for e in events if not e[2])}
+
+
+@each_model
+def test_a_colocated_round_waits_once_and_plain_sampling_launches_only_graphs(name):
+    rounds = [(step, events) for step, events in trace(name, 90).rounds if not step.budget.tree]
+    assert {sum(what == "wait" for what, _, _ in events) for _, events in rounds} <= {0, 1}
+    assert sum(step.num_draft.any() for step, _ in rounds) > 10
+    plain = rounds[
+        : next(n for n, (step, _) in enumerate(rounds) if any(e.sampling.penalised for e in step.update.added))
+    ]
+    assert len(plain) > 8 and all(in_graph for _, events in plain for what, _, in_graph in events if what == "launch")
+
+
+@pytest.mark.parametrize(
+    ("name", "rank"), [("qwen3-32b", 3), pytest.param("llama-3.3-70b-awq", 1, marks=pytest.mark.slow)]
+)
+def test_ranks_make_equal_collectives_in_and_out_of_graphs(name, rank):
+    first, other = (
+        [event for event in traced.checked + traced.warmed + traced.served if event[0] == "collective"]
+        for traced in (trace(name, 90), trace(name, 90, rank))
+    )
+    assert first == other
+    assert {"gather", "broadcast", "all_to_all_single", "all_gather_single"} < {detail[0] for _, detail, _ in first}
+
+
+@each_model
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_no_served_variant_spills(name, architecture):
+    binaries = {each: compiled(each, architecture) for each in served(name, architecture)}
+    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
+    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+    assert not [
+        variant.name
+        for variant, each in binaries.items()
+        if "fma.rn.f32" in each.ptx and variant.name in ("matmul", "perturb")
+    ]
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_decoding_unpacks_a_4_bit_weight_in_4_instructions(architecture):
+    decoding = [each for each in matmuls("llama-3.3-70b-awq", architecture, True) if each.given["BLOCK_M"] == 16]
+    assert decoding
+    for each in decoding:
+        weights = each.given["BLOCK_N"] * each.given["BLOCK_K"] / (32 * each.given["num_warps"])  # of one thread
+        assert 1 < len(each.inner_loop) / weights <= 4
+        assert not any(re.search(r"\b(STS|I2F)", text) for text in each.inner_loop)
+
+
+def test_the_dense_prefill_loop_does_not_wait_for_each_product():
+    prefill = [each for each in matmuls("qwen3-32b", 90, False) if each.given["BLOCK_M"] == 128]
+    assert {each.given["ONE_SPAN"] for each in prefill} == {False, True}
+    for each in prefill:
+        waits = [text for text in each.inner_loop if "WARPGROUP.DEPBAR" in text]
+        # The only full wait is at the end of a span.
+        assert sum("0x1" in text for text in waits) == 1 and len(waits) == 2 - each.given["ONE_SPAN"]
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_all_tiles_of_an_operation_sum_their_inputs_in_one_order(architecture):
+    name, kinds = "llama-3.3-70b-awq", {}
+    for variant in served(name, architecture):
+        binary = compiled(variant, architecture)
+        if steps := set(re.findall(r"(mma\.sync|wgmma\.mma_async)\S*?m\d+n\d+(k\d+)", binary.ptx)):
+            kind = ("attention", binary.given["SHAPE"]) if "SHAPE" in binary.given else binary.given["groups"] is None
+            kinds.setdefault(kind, set()).add((*steps, *set(re.findall(r"kWidth = \d+", binary.ir))))
+    assert len(kinds) == 4 and all(len(orders) == 1 for orders in kinds.values()), kinds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
+    def empty(*shape, dtype=torch.float32):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, nibbles, order = TracingKernels(architecture), empty(2560, 5120, dtype=torch.uint8), torch.arange(5120)
+    weights = [kernels.weight(empty(2560, 5120, dtype=dtype), empty(2560)) for dtype in (torch.bfloat16, torch.float32)]
+    weights.append(kernels.weight(empty(2560, 5120), int8=True))
+    for dtype, groups in (torch.bfloat16, order.flip(0) // 128), (torch.float16, order // 32):
+        scales = empty(2560, int(groups.max()) + 1, dtype=dtype)
+        weights.append(kernels.weight(Int4(nibbles, scales, nibbles[:, : scales.shape[1]], groups)))
+    for rows, weight in [(rows, weight) for rows in (5, 2048) for weight in weights]:
+        kernels.linear(weight, empty(rows, 5120), empty(rows, 2560))
+        kernels.expert_linear(weight, 4, empty(rows, 5120), empty(rows, 2, dtype=torch.int32), empty(2 * rows, 640))
+    for heads, kv_heads, size, dtype in (
+        (32, 8, 128, torch.float16),
+        (9, 3, 64, torch.float16),
+        (4, 2, 128, torch.float32),
+    ):
+        qkv, cache = empty(600, (heads + 2 * kv_heads) * size), kernels.kv_cache(1, 8, kv_heads, size, dtype).layer(0)
+        kernels.attention(qkv, cache, Layout(*[empty(600, dtype=torch.int32)] * 5), Reach(), empty(600, heads * size))
+    kernels.route(empty(5, 128), True, empty(5, 8, dtype=torch.int32), empty(5, 8))
+    kernels.mix(empty(40, 5120), empty(5, 8), empty(5, 5120))
+    binaries = {each: compiled(each, architecture) for each in variants(kernels.stream.take())}
+    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
+    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]

@@ -1,0 +1,82 @@
+"""A script that runs one of these checks in Triton's interpreter, which must be chosen before triton is imported."""
+
+import math
+import sys
+
+import torch
+
+from rayspec.gpucheck.interpreter import use_interpreter
+
+use_interpreter()
+
+from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
+
+from rayspec.gpucheck import kernel_checks  # noqa: E402
+from rayspec.gpucheck.models import kernels_on  # noqa: E402
+from rayspec.kernels.interface import Draw, Reach  # noqa: E402
+from rayspec.kernels.noise import noise_key  # noqa: E402
+from rayspec.kernels.parity import Trial, disagreements  # noqa: E402
+from rayspec.kernels.reference import ReferenceKernels  # noqa: E402
+
+CPU = torch.device("cpu")
+kernels, reference = kernels_on(CPU), ReferenceKernels(CPU)
+
+
+def assert_samples_as_the_reference(logits, settings):
+    draws, expected = [Draw(*each, noise_key(1, row)) for row, each in enumerate(settings)], logits.clone()
+    assert kernels.sample(logits, draws) == reference.sample(expected, draws)
+    assert torch.equal(logits, expected)
+
+
+def top_k_with_top_p_reads_a_row_at_most_6_times():
+    """Counts every float that any program loads, lists and peaks included."""
+    loaded, load = [], InterpreterBuilder.create_masked_load
+
+    def counted(builder, pointers, mask, *rest):
+        loaded.append(int(mask.data.sum()))
+        return load(builder, pointers, mask, *rest)
+
+    InterpreterBuilder.create_masked_load = counted
+    for top_k in 20, 1000:
+        loaded.clear()
+        assert_samples_as_the_reference(3 * torch.randn(1, 151_669), [(0.6, top_k, 0.95, -math.inf)])
+        print(top_k, sum(loaded) / 151_669)
+        assert 3 <= sum(loaded) / 151_669 <= 6
+
+
+def the_sampler_keeps_what_the_reference_keeps():
+    width, none = 2100, -math.inf
+    settings = [(1, 1, 1, none), (1, 3000, 0.5, none), (9, 500, 0.99, -1), (0.01, 0, 0.5, none), (2, 0, 1e-9, none)]
+    rows = [
+        torch.randn(width),
+        torch.randn(width).round() * 0,
+        1e4 + torch.randn(width),
+        -torch.randn(width).abs().round(),
+    ]
+    rows.append(torch.full((width,), none).index_fill_(0, torch.tensor([7, 2099]), -3e38))
+    for row in rows:
+        assert_samples_as_the_reference(row.repeat(len(settings), 1), settings)
+
+
+def each_kernel_matches_its_reference():
+    kernels.max_tree_rows = 512
+    trial = Trial(torch.bfloat16, ("plain", "int4 reordered"), 3, 1, 16, 50)
+    assert not any(disagreements(kernels, trial).values()), disagreements(kernels, trial)
+    assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, Reach()) is None
+
+
+def stripes_take_turns_at_a_long_context():
+    """Sixteen KV heads have eight stripes, so they come round again at 2,048 positions."""
+    for reach in Reach(), Reach(window=300):
+        assert kernel_checks.attention_bits(kernels, (16, 16, 16), 2330, 17, reach) is None
+
+
+def every_tile_gives_the_same_bits():
+    kernels.graph_rows, kernels.has_wgmma = (), True
+    for packed in False, True:  # the most rows have one program for all spans
+        assert kernel_checks.matmul_bits(kernels, torch.bfloat16, packed, (1400, 1152), [1, 33, 192, 1536]) is None
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    globals()[sys.argv[1]]()

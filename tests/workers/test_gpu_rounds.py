@@ -1,0 +1,164 @@
+"""The GPU's start-up and rounds, on a mock GPU that has the CPU's bits."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from rayspec import EngineError, SamplingParams
+from rayspec.models.length_head import LengthHead
+from rayspec.models.plan import ModelPlan
+from rayspec.workers.in_process import LocalWorkers
+from tests.support import eagle, tiny
+from tests.support.mock_gpu import MockGpuActor, MockGpuKernels, WrongActivation
+from tests.support.rig import BLOCKS, POSITIONS, Rig, answer, drafter_of
+from tests.workers.test_exactness import PARAMS, PROMPTS
+
+PROMPTS = PROMPTS[:15]
+UNADJUSTED = [each.model_copy(update={"logprobs": None}) for each in PARAMS[:3]]
+PARAMS = [*UNADJUSTED, *PARAMS[3:14], SamplingParams(seed=1, max_tokens=20, bad_words=["ab", "e t"])]
+
+
+def on_mock_gpu(target, draft, length=4, kernels=MockGpuKernels, plan=None, **options):
+    """A rig whose worker has started as an actor does."""
+    rig, actor, drafter = Rig(target, draft, length, **options), MockGpuActor(), drafter_of(draft, target, "auto")
+    reads = drafter if drafter.proposer.reads_target else None
+    base = ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, POSITIONS, max_sequences=30)
+    actor.kernels_class, vocabulary = kernels, rig.encoder.vocabulary
+    own = dataclasses.replace(base, drafter=reads, **plan or {"learns_lengths": True})
+    actor.load_target(own, vocabulary, BLOCKS, 0, "", False, 9)
+    actor.load_draft(dataclasses.replace(base, spec=drafter.spec, drafter=drafter), vocabulary, BLOCKS)
+    actor.allocate(rig.scheduler.limits.blocks, BLOCKS)
+    rig.actor, rig.waits, step = actor, [], actor._worker.step
+    rig.workers, captures = LocalWorkers(actor._worker, actor._worker, encoded=True), actor.stream.captures
+
+    def counted(message):
+        before, output = actor.stream.waits, step(message)
+        assert not output.draft_error and actor.stream.captures == captures
+        rig.waits.append(actor.stream.waits - before)
+        return output
+
+    actor._worker.step = counted
+    return rig
+
+
+@pytest.fixture(scope="module")
+def plain(models):
+    return [answer(each) for each in Rig(models.target, max_running=1).generate(PROMPTS, PARAMS)]
+
+
+@pytest.mark.parametrize(
+    ("speculation", "limits"),
+    [
+        ({"policy": "constant"}, {"max_running": 3}),
+        ({"policy": "auto", "lookups": ("ngram",)}, {"blocks": 14, "prompt_chunk": 24}),
+        ({"tree": True, "length": 9}, {}),
+        pytest.param({"policy": "heuristic"}, {}, marks=pytest.mark.slow),
+        pytest.param({"policy": "svip", "token_budget": 9}, {}, marks=pytest.mark.slow),
+        pytest.param({"overlap": "ahead"}, {"max_running": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_answers_are_the_cpus(models, plain, speculation, limits):
+    rig = on_mock_gpu(models.target, models.good, speculation=speculation, **limits)
+    if "overlap" in speculation:  # the drafter needs a table of its own
+        rig.workers.drafter = on_mock_gpu(models.target, models.good).actor._worker
+        rig.workers.target.drafter = None
+    outputs = rig.generate(PROMPTS, PARAMS)
+    assert [answer(each) for each in outputs] == plain
+    assert sum(each.stats.accepted_tokens for each in outputs) > 50
+
+
+def test_a_round_waits_once_and_drafts_what_the_cpu_would_with_penalties_too(models):
+    rig, cpu = (make(models.target, models.good, max_running=4) for make in (on_mock_gpu, Rig))
+    found, expected = (each.generate(PROMPTS[:-1], PARAMS[:-1]) for each in (rig, cpu))
+    assert [(e.stats.drafted_tokens, e.stats.accepted_tokens) for e in found] == [
+        (e.stats.drafted_tokens, e.stats.accepted_tokens) for e in expected
+    ]
+    assert max(rig.waits) == 1
+
+
+@pytest.mark.parametrize("tree", [False, True])
+def test_a_colocated_heads_states_stay_on_the_device(tmp_path, tree):
+    target, head = tiny.save(tiny.model(**eagle.TARGET), tmp_path / "target", torch.float32), str(tmp_path / "head")
+    allowed = eagle.save_head(tmp_path / "head", "specforge")["t2d"].nonzero().flatten().tolist()[5:8]
+    options = {"speculation": {"tree": tree}, "prompt_chunk": 100}
+    rig, cpu = on_mock_gpu(target, head, plan={"learns_lengths": False}, **options), Rig(target, head, **options)
+    before, params = (
+        rig.actor.stream.fetched_bytes,
+        SamplingParams(seed=1, temperature=5, allowed_token_ids=allowed, max_tokens=20),
+    )
+    (found,), (expected,) = (each.generate([list(range(3, 300))], params) for each in (rig, cpu))
+    assert answer(found) == answer(expected) and found.stats.accepted_tokens == expected.stats.accepted_tokens > 0
+    assert rig.actor.stream.fetched_bytes - before < 297 * rig.target.model.spec.hidden_size
+    assert tree or max(rig.waits) == 1
+
+
+def test_a_length_head_reads_the_last_accepted_row_in_the_same_wait(models, tmp_path):
+    head = LengthHead(tiny.model().config.hidden_size)
+    head.save(tmp_path / "lengths", "target", "any")
+    rig = on_mock_gpu(models.target, models.good, plan={"length_head": str(tmp_path / "lengths")})
+    runner, gaps = rig.actor._target, []
+    predict = runner.predict_lengths
+
+    def checked(batch, advance):
+        expected = head.eval().predict(runner.hidden[advance.rows], advance.generated.tolist())
+        gaps.extend(abs((found := predict(batch, advance)) / expected - 1))
+        return found
+
+    runner.predict_lengths = checked
+    rig.generate(PROMPTS[:3], [each.model_copy(update={"ignore_eos": True}) for each in UNADJUSTED])
+    assert len(gaps) > 30 and max(gaps) < 1e-4 and max(rig.waits) == 1
+
+
+class RowsMatter(MockGpuKernels):
+    def linear(self, weight, x, out):
+        super().linear(weight, x, out)
+        out *= 1 + 1e-6 * (len(x) == 32)
+
+
+class TreesMatter(MockGpuKernels):
+    def attention(self, qkv, cache, layout, reach, out):
+        super().attention(qkv, cache, layout, reach, out)
+        out *= 1 + 1e-6 * layout.skips[:, None]
+
+
+class OneTileIsWrong(MockGpuKernels):
+    def linear(self, weight, x, out):
+        super().linear(weight, x, out)
+        out[:, 0] *= len(x) != 32
+
+
+class DoesNotCompile(MockGpuKernels):
+    def embed(self, *_):
+        raise OSError("Stale file handle")
+
+
+@pytest.mark.parametrize(
+    ("kernels", "message"),
+    [
+        (WrongActivation, r"failed their check on this GPU: gated_silu \(.*gpucheck.*target.kernels=torch"),
+        (OneTileIsWrong, r"failed their check on this GPU: linear \(ArithmeticError: \d+ values of a \[32,"),
+        (DoesNotCompile, r"embed \(OSError: Stale file handle\)"),
+        (RowsMatter, "other bits in a pass of 32 rows than in a whole prompt, so its answers would depend"),
+        (TreesMatter, "other bits in a tree"),
+    ],
+)
+def test_a_faulty_kernel_stops_the_start(models, kernels, message):
+    with pytest.raises(EngineError, match=message):
+        on_mock_gpu(models.target, models.good, kernels=kernels)
+
+
+def test_weights_with_a_nan_stop_the_start(models, tmp_path):
+    model = tiny.model()
+    model.model.layers[1].mlp.down_proj.weight.data[3, 3] = math.nan
+    with pytest.raises(EngineError, match=r"hidden states of .* are not finite. Check the checkpoint"):
+        on_mock_gpu(tiny.save(model, tmp_path), models.good)
+
+
+def test_a_model_run_through_transformers_only_warns_that_it_depends_on_the_batch(tmp_path):
+    actor, rig = MockGpuActor(), Rig(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
+    actor.kernels_class, plan = RowsMatter, ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, 64)
+    actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, "", False, 9)
+    (warning,) = actor.allocate(BLOCKS, BLOCKS)
+    assert warning.endswith("so its answers can depend on the batch.")
