@@ -13,6 +13,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.workspace import Workspace
 from rayspec.protocol import EngineRequest, Sampling, decode, encode
 from rayspec.scheduler.executors import build_executor
@@ -54,7 +55,7 @@ class Stopwatch:
 
     def stand_in(self, model, method, inputs_of):
         """Leave a stand-in's time out, but fill in the pass's inputs as a real model does."""
-        run, workspace = getattr(model, method), Workspace(torch.device("cpu"))
+        run, workspace = getattr(model, method), Workspace(ReferenceKernels(torch.device("cpu")))
 
         def timed(*arguments):
             if inputs := inputs_of(*arguments):

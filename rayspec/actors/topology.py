@@ -167,6 +167,7 @@ def _model_plans(
     if drafter := models.drafter:
         own_ids = drafter.spec.vocab_size
         drafts = config.scheduler.max_running * (LEAVES if config.speculation.tree is True else 1)
+        sequences = drafts * (config.most_decoders if pooled else 1) + MAX_BRANCHES
         draft_plan = dataclasses.replace(
             target_plan,
             spec=drafter.spec,
@@ -174,7 +175,8 @@ def _model_plans(
             vocab_size=own_ids if drafter.vocabulary else min(models.vocab_size, own_ids),
             max_positions=min(positions, drafter.spec.max_positions),
             ranks=1,
-            max_sequences=drafts * (config.most_decoders if pooled else 1) + MAX_BRANCHES,
+            max_rows=max(target_plan.max_rows, sequences),
+            max_sequences=sequences,
             int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu" and not config.reward.on),
             drafter=drafter,
         )

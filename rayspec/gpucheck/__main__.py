@@ -5,7 +5,7 @@ import torch
 from rayspec.gpucheck.interpreter import use_interpreter
 from rayspec.gpucheck.report import Report
 
-_SECONDS = 420  # after which a GPU starts nothing more, so that the whole takes under 8 minutes
+_SECONDS = 360  # after which a GPU starts nothing more, so that the whole takes under 8 minutes
 
 
 def main() -> int:

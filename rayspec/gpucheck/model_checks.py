@@ -33,7 +33,7 @@ from rayspec.workers.warm_up import spare_bytes
 from rayspec.workers.worker import Worker
 
 _BLOCKS = 512
-_RANKS_SECONDS = 150
+_RANKS_SECONDS = 110
 
 
 def checks(device: torch.device) -> Iterator[Check]:

@@ -54,15 +54,14 @@ class PagedModel(ABC):
 
     def passes(self, inputs: ForwardBatch, most_rows: int = 1 << 30) -> Iterator[tuple[Pass, slice]]:
         """Prepare the inputs in parts that fit the graphs, if there are any. Yields each part's pass and rows."""
-        count, tables, kernels = len(inputs.token_ids), inputs.block_tables, self.kernels
+        count, kernels, entries = len(inputs.token_ids), self.kernels, self.workspace.table_entries
+        crowded = bool(kernels.graph_rows) and inputs.block_tables.size > entries
         if kernels.graph_rows:
-            most_rows = (
-                kernels.graph_rows[-1] if inputs.skips is None else min(kernels.graph_rows[-1], kernels.max_tree_rows)
-            )
-            if tables.size > self.workspace.table_entries:
-                most_rows = min(most_rows, count - 1, self.workspace.table_entries // tables.shape[1]) or 1
+            most_rows = min(kernels.graph_rows[-1], count if inputs.skips is None else kernels.max_tree_rows)
+        if crowded:  # a part has no more block tables than rows
+            most_rows = min(most_rows, max(1, entries // inputs.block_tables.shape[1]))
         for first in range(0, count, most_rows):
-            part = inputs.part(first, first + most_rows) if count > most_rows else inputs
+            part = inputs.part(first, first + most_rows) if count > most_rows or crowded else inputs
             yield self.prepare(part), slice(first, min(count, first + most_rows))
 
     def join(self, inputs: ForwardBatch, run: Callable[[Pass, slice], list[Tensor]]) -> list[Tensor]:

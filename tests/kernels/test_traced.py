@@ -84,6 +84,16 @@ def test_decoding_unpacks_a_4_bit_weight_in_4_instructions(architecture):
         assert not any(re.search(r"\b(STS|I2F)", text) for text in each.inner_loop)
 
 
+@each_model
+def test_every_matmul_has_a_program_for_each_of_an_h100s_multiprocessors(name):
+    launches = [each for what, each, _ in trace(name, 90).warmed if what == "launch" and each.name == "matmul"]
+    of_target = [
+        each for each in launches if each.launch[1][0].shape[1] in (5120, 6400, 8192, 7168) and each.launch[1][7] > 2048
+    ]
+    assert {len(each.launch[1][0]) for each in of_target} > {1, 96, 128, 2560}
+    assert min(each.programs for each in of_target) >= 132
+
+
 def test_the_dense_prefill_loop_does_not_wait_for_each_product():
     prefill = [each for each in matmuls("qwen3-32b", 90, False) if each.given["BLOCK_M"] == 128]
     assert {each.given["ONE_SPAN"] for each in prefill} == {False, True}

@@ -117,6 +117,10 @@ class FakeTarget:
 
     def run(self, batch, work):
         self.clock.now += 0.03
+        if work.unread is not None:
+            for tokens in work.inputs.token_ids, batch.tokens.data:
+                ours = (tokens < 0) & (tokens >= -len(work.unread))
+                tokens[ours] = work.unread[-1 - tokens[ours]]
         self.inputs, held = work.inputs, self.cache.run(work.inputs)
         for row, at in enumerate(work.sample_at):
             assert held[at][:, 0].tolist() == history(batch, work.rows, row), "a row's history is not its context"
@@ -181,6 +185,7 @@ class FakeDrafter:
                 output.tokens[number, row], output.scores[number, row] = first, self.random.random() ** 0.3
                 output.entropies[number, row] = self.random.random()
                 output.runners_up[number, row] = second if second != first and burst.budget.runners_up else -1
+        output.unread = output.tokens.ravel() if burst.blind else None
         return output
 
     def branch(self, leaves):

@@ -6,6 +6,7 @@ A meta tensor has no values, so any read of one by the host, other than through 
 import dataclasses
 import functools
 import itertools
+import math
 from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,6 +51,7 @@ class Variant:
     name: str
     specialisation: str
     launch: tuple = dataclasses.field(compare=False, repr=False)
+    programs: int = dataclasses.field(compare=False, repr=False)
 
 
 @functools.cache
@@ -100,7 +102,9 @@ class TracingKernels(TritonKernels):
     def _launch(self, kernel, grid, *arguments, **options):
         assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False))
         _, kinds, rest = binder(kernel, self.architecture)[1](*arguments, **options)
-        self.stream.note("launch", Variant(kernel.__name__, repr((kinds, rest)), (kernel, arguments, options)))
+        self.stream.note(
+            "launch", Variant(kernel.__name__, repr((kinds, rest)), (kernel, arguments, options), math.prod(grid))
+        )
 
 
 class BlockingCopies(TorchDispatchMode):

@@ -162,3 +162,10 @@ def test_a_model_run_through_transformers_only_warns_that_it_depends_on_the_batc
     actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, "", False, 9)
     (warning,) = actor.allocate(BLOCKS, BLOCKS)
     assert warning.endswith("so its answers can depend on the batch.")
+
+
+def test_block_tables_that_do_not_fit_are_cut_and_cost_no_graph(models, plain, monkeypatch):
+    monkeypatch.setattr("rayspec.models.workspace._TABLE_ENTRIES", 20)
+    rig = on_mock_gpu(models.target, models.good, 0)
+    assert [answer(each) for each in rig.generate(PROMPTS[:9], PARAMS[:9])] == plain[:9]
+    assert rig.actor._target.model.workspace.table_entries == 20

@@ -107,7 +107,7 @@ def _turns_before(tile, stripe, SHAPE: tl.constexpr):
 def _start_of(turn, stripe, SHAPE: tl.constexpr):
     """The first position in one of a stripe's tiles."""
     EACH: tl.constexpr = SPAN.value // SHAPE.block_kv
-    return (turn // EACH * SHAPE.stripes + stripe) * SPAN + turn % EACH * SHAPE.block_kv
+    return ((turn // EACH * SHAPE.stripes + stripe) * EACH + turn % EACH) * SHAPE.block_kv
 
 
 @triton.jit
@@ -198,7 +198,7 @@ def attend_split(
         )
         for turn in range(_turns_before(forked, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
             # Each row has the tile to itself, with its ancestors at their positions.
-            for own_row in range(first_row, tl.max(tl.where(live, row, 0), 0) + 1):
+            for own_row in tl.range(first_row, tl.max(tl.where(live, row, 0), 0) + 1, num_stages=1):
                 p, own = _start_of(turn, stripe, SHAPE) + tl.arange(0, SHAPE.block_kv), tl.load(positions + own_row)
                 slots, present = _slots_of(p, own, tl.load(skips + own_row)), (p <= own) & (p >= lowest)
                 visible = (row == own_row)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])

@@ -64,16 +64,16 @@ def attention_tiles(
     heads, kv_heads, size, _ = shape
     block_d, group = max(16, next_power_of_2(size)), heads // kv_heads
     if dtype == torch.float32:
-        block_kv, queries, warps, stages = 16, (16, 32), (8, 8), (3, 3)
+        block_kv, queries, warps = 16, (16, 32), (8, 8)
     elif block_d > 128:
-        block_kv, queries, warps, stages = 16 if has_wgmma else 32, (64, 64) if has_wgmma else (32, 32), (8, 8), (2, 2)
+        block_kv, queries, warps = 16 if has_wgmma else 32, (64, 64) if has_wgmma else (32, 32), (8, 8)
     elif has_wgmma:
-        block_kv, queries, warps, stages = 64 if block_d < 128 else 32, (64, 128), (4, 8), (3, 3)
+        block_kv, queries, warps = 64 if block_d < 128 else 32, (64, 128), (4, 8)
     else:
         block_kv = 64 if group.bit_count() == 1 and out.itemsize == 2 else 32  # else the indices and results need room
-        queries, warps, stages = (32, 128 if block_d < 128 else 64), (4, 8), (3, 2)
-    split, prefill = (
-        {"BLOCK_Q": max(block_q, next_power_of_2(group)), "num_warps": num_warps, "num_stages": num_stages}
-        for block_q, num_warps, num_stages in zip(queries, warps, stages, strict=True)
+        queries, warps = (32, 128 if block_d < 128 else 64), (4, 8)
+    split, prefill = (  # a third stage would prefetch the block table, which Triton 3.5 cannot compile
+        {"BLOCK_Q": max(block_q, next_power_of_2(group)), "num_warps": num_warps, "num_stages": 2}
+        for block_q, num_warps in zip(queries, warps, strict=True)
     )
     return AttentionShape(*shape, block_d, block_kv, min(64, max(8, _PROGRAMS_A_SEQUENCE // kv_heads))), split, prefill

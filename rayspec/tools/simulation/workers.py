@@ -3,6 +3,7 @@
 A request's seed is the length of its answer, and no token of an answer repeats.
 """
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,6 +43,9 @@ class SimulatedTarget:
 
     def run(self, batch: PersistentBatch, work: TargetPass) -> Sampled:
         self.clock.now += self.cost.total_seconds([work.inputs.shape(len(work.sample_at))])
+        if work.unread is not None:
+            places = work.inputs.token_ids < 0
+            work.inputs.token_ids[places] = work.unread[-1 - work.inputs.token_ids[places]]
         return Sampled(_tokens(batch, work.rows))
 
     def move(self, sources: Array, destinations: Array) -> None:
@@ -55,22 +59,25 @@ class SimulatedTarget:
 
 
 class SimulatedDrafter:
-    asynchronous = False
-
-    def __init__(self, cost: PassCost, rates: DraftRates, clock: DeviceClock, random: np.random.Generator) -> None:
-        self.rates = rates
+    def __init__(
+        self, cost: PassCost, rates: DraftRates, clock: DeviceClock, random: np.random.Generator, asynchronous: bool
+    ) -> None:
+        self.rates, self.asynchronous = rates, asynchronous
         self._cost, self._clock, self._random = cost, clock, random
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> None:
         self._clock.now += self._cost.total_seconds([inputs.shape(len(drafting))])
 
     def draft(self, burst: Burst) -> BurstOutput:
-        count, tokens = len(burst.left), _tokens(burst.batch, burst.rows)
-        if not burst.first:
-            self._clock.now += self._cost.seconds(count, int(burst.inputs.starts.sum()))
-        firsts, seconds, scores = (each[None] for each in self._choices(tokens))
-        runners_up = seconds if burst.budget.runners_up else np.full(seconds.shape, -1)
-        return BurstOutput(firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up)
+        seconds = self._cost.seconds(len(burst.left), int(burst.inputs.starts.sum()))
+        self._clock.now += (burst.passes - burst.first) * seconds
+        later = (dataclasses.replace(burst.rows, positions=burst.rows.positions + n) for n in range(burst.passes))
+        choices = self._choices(np.concatenate([_tokens(burst.batch, rows) for rows in later]))
+        firsts, runners_up, scores = (each.reshape(burst.passes, -1) for each in choices)
+        runners_up = runners_up if burst.budget.runners_up else np.full(firsts.shape, -1)
+        return BurstOutput(
+            firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up, firsts.ravel() if burst.blind else None
+        )
 
     def branch(self, leaves: Leaves) -> Children:
         count = len(leaves.parents)
@@ -85,7 +92,8 @@ class SimulatedDrafter:
         """Do nothing, since there is no KV cache."""
 
     def mark(self, wait: bool) -> Callable[[], float]:
-        return lambda: 0.0
+        ended = self._clock.now
+        return lambda: self._clock.now - ended
 
     def keep(self, indices: Array) -> None:
         """Do nothing, since there are no hidden states."""
@@ -106,7 +114,7 @@ def simulated_workers(
     target, other = (Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock) for _ in range(2))
     target.target, drafter = SimulatedTarget(profile.target.pass_cost(), clock), other if dedicated else target
     if limits.draft_positions and profile.draft and profile.guesses:
-        runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random)
+        runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random, not profile.on_cpu)
         drafter.drafter = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
     return LocalWorkers(target, drafter)
 
@@ -115,7 +123,7 @@ def simulated_pool_worker(
     profile: Profile, blocks: int, positions: int, clock: DeviceClock, random: np.random.Generator
 ) -> PoolWorker:
     assert profile.draft and profile.guesses
-    runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random)
+    runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random, not profile.on_cpu)
     worker = Worker(blocks, blocks * BLOCK_SIZE, clock)
     worker.drafter = DraftModelProposer(runner, blocks, positions)
     return PoolWorker(worker, blocks)

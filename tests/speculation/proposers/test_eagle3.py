@@ -28,6 +28,7 @@ def test_every_steps_logits_match_a_plain_implementation_cold_and_cached(target,
 
     def checking(request):
         seen.clear()
+        request.blind = False
         proposal, history = propose(request), request.batch.history(request.slots[0])
         drafted = proposal.drafts.tokens[0, : proposal.drafts.counts[0] - 1].tolist()
         expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS[layout][1], history, drafted)
