@@ -9,7 +9,7 @@ import pytest
 import ray
 import torch
 
-from rayspec import EngineError, ResourceError
+from rayspec import ConfigError, EngineError, ResourceError
 from rayspec.actors import group as groups
 from rayspec.actors.channel import Channel
 from rayspec.actors.cluster import Node
@@ -69,6 +69,15 @@ def test_a_dedicated_drafters_gpu_does_not_limit_the_targets_cache():
     assert tokens == pytest.approx([0.85 * (60 << 30) / (size << 10) for size in (64, 112)], rel=0.001)
     with pytest.raises(ResourceError, match="does not fit: 0 has no room for a KV cache"):
         group._size([Memory(str(n), 1000 if n == 0 else 60 << 30, measured=True) for n in range(5)])
+
+
+def test_the_choice_of_kernels_reaches_every_model_or_is_refused():
+    topology = topology_on(build_config(QWEN | {"target.kernels": "torch"}), [Node(9, 5)])
+    assert topology.target.kernels == topology.draft.kernels == "torch"
+    with pytest.raises(ConfigError, match=r"target.kernels=one_tile needs a GPU"):
+        topology_on(build_config(QWEN | {"target.kernels": "one_tile"}), [Node(9, 0)])
+    with pytest.raises(ConfigError, match="has a matmul of its own"):
+        build_config({"target.kernels": "torch", "target.matmul": "cublas"})
 
 
 def test_a_later_replica_may_use_some_of_its_margin():

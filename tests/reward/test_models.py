@@ -9,15 +9,18 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import RewardItem
 from rayspec.reward.model import ModelReward
+from tests.support.mock_gpu import MockGpuKernels
 from tests.support.rewards import TinyRewardModel
 
 STEPS = ["def fib(n):", "naïve café, 你好", "", "xyz " * 150, "1, 2, 3"]
 
 
-def load(models, folder, blocks):
+def load(models, folder, blocks, kernels=None):
     config = build_config({"target": models.target, "draft": models.good, "reward": {"model": folder}})
     spec = read_pair(config).models.reward
-    return ModelReward(ModelPlan(spec, "cpu", 2, spec.vocab_size, spec.max_positions), NativeKernels(2), blocks, "\n\n")
+    return ModelReward(
+        ModelPlan(spec, "cpu", 2, spec.vocab_size, spec.max_positions), kernels or NativeKernels(2), blocks, "\n\n"
+    )
 
 
 @pytest.mark.parametrize("layout", ["skywork", "qwen"])
@@ -34,6 +37,14 @@ def test_rewards_match_transformers_in_any_batch_and_from_any_cache(models, tmp_
         growing += reward.score([RewardItem("one", "Why?", item.steps)])
     assert [each.reward for each in growing] == together
     assert reward.score([RewardItem("long", "Why?", STEPS * 2)])[0].reward == 0
+
+
+def test_after_a_gpus_start_up_the_rewards_are_the_same(models, tmp_path):
+    TinyRewardModel("qwen", tmp_path)
+    items, reward = [RewardItem("one", "Why?", STEPS)], load(models, tmp_path, 1, MockGpuKernels())
+    reward.warm_up.check()
+    reward.warm_up.resize(60)
+    assert reward.warm_up.capture() == [] and reward.score(items) == load(models, tmp_path, 60).score(items)
 
 
 def test_a_language_model_is_no_reward_model(models):

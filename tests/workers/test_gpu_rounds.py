@@ -169,3 +169,23 @@ def test_block_tables_that_do_not_fit_are_cut_and_cost_no_graph(models, plain, m
     rig = on_mock_gpu(models.target, models.good, 0)
     assert [answer(each) for each in rig.generate(PROMPTS[:9], PARAMS[:9])] == plain[:9]
     assert rig.actor._target.model.workspace.table_entries == 20
+
+
+def test_a_nan_ends_its_own_request_with_an_error(models, plain):
+    rig = on_mock_gpu(models.target, models.good)
+    store = rig.actor._target.model.cache.values
+
+    def poison(message, step=rig.actor._worker.step):
+        output, batch = step(message), rig.actor._worker.batch
+        for slot in (slot for slot, row in batch.rows.items() if row.sampling.seed == PARAMS[1].seed):
+            store[:, batch.block_tables.data[slot, 0]] = math.nan
+        return output
+
+    rig.actor._worker.step = poison
+    requests = [rig.encoder.make_request(each, params, each) for each, params in zip(PROMPTS[:2], PARAMS, strict=False)]
+    for request in requests:
+        rig.executor.add(dataclasses.replace(request, cache_salt=request.id))
+    outputs = rig.workers.run_all(rig.executor)
+    first, second = ([each for each in outputs if each.request_id == request.id] for request in requests)
+    assert [token for each in first for token in each.token_ids] == plain[0][0]
+    assert "logits are not finite" in second[-1].error
