@@ -53,9 +53,7 @@ class WorkerGroup:
         self._own_draft = None if topology.pool else topology.draft  # the router starts the pool's
         self._draft_blocks: int | None = None  # that fit on a dedicated drafter's GPU, if its cache may be the smaller
         self._fitting: int | None = None  # the blocks that fit, as measured
-        self._loading: tuple[
-            Identity, list[tuple[str, list[str]]]
-        ]  # from before the weights were loaded, and each report
+        self._loading: tuple[Identity, list[tuple[str, list[str]]]]  # the identity before loading, and each report
         self._client = ""  # its name at the pool's actor
 
     @property

@@ -178,9 +178,8 @@ class WorkerActor:
         identity = {f"the {role}'s weights and config": model_digest(plan.spec)}
         if kernels:
             canary = self._warm_ups[role].digest if role in self._warm_ups else ""
-            identity[f"the {role}'s kernels and device"] = arithmetic_of(plan, kernels) + f", canary {canary}" * bool(
-                canary
-            )
+            suffix = f", canary {canary}" if canary else ""
+            identity[f"the {role}'s kernels and device"] = arithmetic_of(plan, kernels) + suffix
         return identity
 
     def start_rules(self, rules: PackedRules) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from rayspec.kernels.parity import one_line
 from rayspec.protocol.version import __version__
 
 logger = logging.getLogger("rayspec")
@@ -43,7 +44,7 @@ class Report:
             problem = check()
         except Exception as error:  # the other checks should still run
             logger.exception("The check raised an error")
-            problem = " ".join(f"{type(error).__name__}: {error}".split())[:1000]
+            problem = one_line(error, 1000)
         self.failures += bool(problem)
         name += f" ({self.seconds - began:.0f} s)"
         self.write(f"FAILED {name}: {problem}" if problem else f"ok     {name}")

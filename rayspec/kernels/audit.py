@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rayspec.kernels.interface import Draw, Kernels, KVCache, Layout, Weight
 from rayspec.kernels.noise import noise_key
+from rayspec.kernels.parity import one_line
 from rayspec.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger("rayspec")
@@ -64,7 +65,7 @@ class Audit:
                 self._check(name, arguments)
             except Exception as error:  # a compiler or a driver can raise anything
                 logger.exception("The kernel %s failed its check", name)
-                self.problems[name] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+                self.problems[name] = one_line(error)
         for each in arguments[-2:] if name == "route" else arguments[-1:]:
             if isinstance(each, Tensor):
                 each.zero_()
@@ -139,11 +140,8 @@ def _tensors(arguments: list[Any]) -> Iterator[Tensor]:
 def _require_close(found: Tensor, expected: Tensor) -> None:
     wrong = found != expected
     if found.is_floating_point():
-        found, expected, least = (
-            found.float(),
-            expected.float(),
-            float(found.shape[-1] < 16),
-        )  # a few may all be near zero
+        found, expected = found.float(), expected.float()
+        least = float(found.shape[-1] < 16)  # a few values may all be near zero
         slack = _TOLERANCE * expected.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True).clamp_min(least)
         wrong &= ~((found - expected).abs() <= slack) & ~(found.isnan() & expected.isnan())
     if count := int(wrong.sum()):

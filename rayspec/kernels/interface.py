@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rayspec.kernels.int4 import Int4, words_of
 from rayspec.kernels.stream import stream_of
-from rayspec.protocol import BLOCK_SIZE, hold_along_paths, padded_value_width
+from rayspec.protocol import BLOCK_SIZE, padded_value_width, reached_rows
 
 DRAW = struct.Struct("ddddQ")
 EXPERT_ALIGNMENT = 32  # each expert's rows in a stacked weight start at a multiple of this
@@ -103,9 +103,7 @@ class Kernels(ABC):
     name: str
     invariant = True  # a row's bits do not depend on the other rows
     asynchronous = False  # calls return before they have run, so reading a result stalls the device
-    graph_rows: tuple[
-        int, ...
-    ] = ()  # the sizes to which passes are padded, so that each can have a graph; none is larger
+    graph_rows: tuple[int, ...] = ()  # the sizes to which passes are padded, each with a graph; none is larger
     captures = True  # while it is false, no graph is made or used
     max_tree_rows = 1 << 30  # of a pass that has a tree
     max_shard_top_k = 0  # the highest top-k that `sample_shards` takes; zero if the back end has no such operation
@@ -219,9 +217,8 @@ class Kernels(ABC):
         out.copy_(sum(parts[1:], parts[0].float()))
 
     def accept_into(self, sampled: Tensor, tokens: Tensor, parents: Tensor, out: Tensor) -> None:
-        """Mark each row whose token and whose ancestors' tokens are their parents' samples."""
-        agrees = (tokens == sampled[parents]) | (parents == torch.arange(len(parents), device=self.device))
-        out.copy_(torch.from_numpy(hold_along_paths(agrees.cpu().numpy(), parents.cpu().numpy())))
+        """Compute `reached_rows`."""
+        out.copy_(torch.from_numpy(reached_rows(*(each.cpu().numpy() for each in (sampled, tokens, parents)))))
 
     def sample_shards(
         self, logits: Tensor, first_token: int, draws: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor

@@ -229,5 +229,10 @@ def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: T
             slack = tolerance if ours.is_floating_point() else 0
             torch.testing.assert_close(ours, theirs, atol=slack, rtol=slack, equal_nan=True)
     except Exception as error:  # a compiler or a driver can raise anything
-        return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        return one_line(error)
     return None
+
+
+def one_line(error: Exception, length: int = 300) -> str:
+    """Describe the error of a failed check, which may be a compiler's pages."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:length]

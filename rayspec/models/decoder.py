@@ -55,12 +55,8 @@ class Decoder(PagedModel):
         return columns
 
     def _compute(self, prepared: Pass) -> None:
-        kernels, epsilon, buffer, shape = (
-            self.kernels,
-            self.spec.norm_epsilon,
-            self.workspace.buffer,
-            (len(prepared.hidden), self.spec.hidden_size),
-        )
+        kernels, epsilon, buffer = self.kernels, self.spec.norm_epsilon, self.workspace.buffer
+        shape = len(prepared.hidden), self.spec.hidden_size
         residual, normed = buffer("residual", *shape), buffer("normed", *shape, self._operand)
         partial, update = buffer("update", *shape, self._operand if self.ranks.size > 1 else torch.float32), None
         kernels.embed(self.weights.embedding, prepared.tokens, self._shard.vocabulary.start, residual)

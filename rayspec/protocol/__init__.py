@@ -45,4 +45,4 @@ from rayspec.protocol.steps import (
     Tally,
     Timing,
 )
-from rayspec.protocol.trees import child_skips, hold_along_paths, path_tokens, skips_of
+from rayspec.protocol.trees import child_skips, path_tokens, reached_rows, skips_of

@@ -29,6 +29,14 @@ def hold_along_paths(holds: Array, parents: Array) -> Array:
     return holds
 
 
+def reached_rows(sampled: Array, tokens: Array, parents: Array) -> Array:
+    """Mark each row whose token, and each of whose ancestors' tokens, is the sample after its parent.
+
+    A request has a row for its last token, which is its own parent, and one for each draft token.
+    """
+    return hold_along_paths((tokens == sampled[parents]) | (parents == np.arange(len(parents))), parents)
+
+
 def path_tokens(tokens: list[int], skips: int) -> list[int]:
     """Of the tokens in a sequence's slots up to a node's own, return those that the node sees."""
     reach = skips.bit_length()

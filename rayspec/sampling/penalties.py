@@ -16,11 +16,10 @@ def penalise(
 ) -> None:
     """Penalise these rows, which follow the tokens of `slots` and then `drafted` [rows, any], where -1 is no token."""
     requests, owners = np.unique(slots, return_inverse=True)
-    tokens, weights = (stream.upload(each)[stream.upload(owners)] for each in _occurrences(batch, requests))
-    tokens, weights = (
-        torch.cat([tokens, drafted], 1),
-        torch.nn.functional.pad(weights, (0, drafted.shape[1]), value=_IN_OUTPUT),
-    )
+    owners_on_device = stream.upload(owners)
+    tokens, weights = (stream.upload(each)[owners_on_device] for each in _occurrences(batch, requests))
+    tokens = torch.cat([tokens, drafted], 1)
+    weights = torch.nn.functional.pad(weights, (0, drafted.shape[1]), value=_IN_OUTPUT)
     known = (tokens >= 0) & (tokens < logits.shape[1])  # a draft model's vocabulary can be the smaller one
     tokens = tokens * known
     totals = weights.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, tokens, weights * known).gather(1, tokens)

@@ -9,20 +9,13 @@ import statistics
 
 import numpy as np
 
-from rayspec.protocol import Array, Logprob, StepToJudge, hold_along_paths
-
-
-def reached_rows(sampled: Array, tokens: Array, parents: Array) -> Array:
-    """Mark each row whose token, and each of whose ancestors' tokens, is the sample after its parent.
-
-    A request has a row for its last token, which is its own parent, and one for each draft token.
-    """
-    return hold_along_paths((tokens == sampled[parents]) | (parents == np.arange(len(parents))), parents)
+from rayspec.protocol import Array, Logprob, StepToJudge
 
 
 def accept(reached: Array, places: Array) -> Array:
     """Return the rows whose samples are the target's next tokens, request by request and in order.
 
+    `reached` is from `reached_rows`.
     `places` is the same for the rows of one request and depth, of which one is returned even if a proposer has
     repeated a token.
     """

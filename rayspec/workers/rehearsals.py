@@ -51,10 +51,10 @@ def rehearse_drafter(runner: DraftRunner, max_sequences: int, inputs: ForwardBat
     """Run a pass, and draft a token after as many of its rows as there can be requests."""
     stream, hidden = runner.model.kernels.stream, runner.model.forward(inputs)
     count, result = min(len(hidden), runner.model.kernels.padded(max_sequences)), stream.fetch(hidden)
+    batch, part = _batch(), inputs.part(0, count)
     for sampling in _SAMPLINGS[1::2]:
         runner.start_from(hidden[:count])
-        part = inputs.part(0, count)
-        runner.draft(Burst(_batch(), _sample_rows(part, sampling), part, True, 1, np.ones(count), DraftBudget()))
+        runner.draft(Burst(batch, _sample_rows(part, sampling), part, True, 1, np.ones(count), DraftBudget()))
     return [result.copy()]
 
 

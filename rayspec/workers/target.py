@@ -22,7 +22,7 @@ class TargetPass:
     sample_at: Array  # the row of the pass for each of `rows`
     rows: SampleRows
     targets: list[LogprobTarget]
-    parents: Array  # of each of `rows`, as `accept` takes them
+    parents: Array  # of each of `rows`, as `reached_rows` takes them
     unread: Any = None  # the draft tokens that are still on the device: see `Proposal`
     keeps_states: bool = False  # the proposer that reads the hidden states is on the same device
 

@@ -18,9 +18,10 @@ from rayspec.protocol import (
     Timing,
     flat_index,
     path_tokens,
+    reached_rows,
     skips_of,
 )
-from rayspec.speculation.acceptance import accept, is_likely_enough, reached_rows
+from rayspec.speculation.acceptance import accept, is_likely_enough
 from rayspec.workers.target import Advance, LogprobTarget, Sampled, Target, TargetPass
 
 

@@ -128,6 +128,13 @@ def _load_queries(qkv, keys, row, head, live, SHAPE: tl.constexpr):
 
 
 @triton.jit
+def _context_of(position, live, window, lowest, SHAPE: tl.constexpr):
+    """Each query's first position, the end of all their positions, and the range of tiles that holds those."""
+    earliest, end = tl.maximum(lowest, position + 1 - window), tl.max(position, 0) + 1
+    return earliest, end, tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv, tl.cdiv(end, SHAPE.block_kv)
+
+
+@triton.jit
 def _attend_chain(queries, cache, earliest, position, lowest, end, low, high, stripe, scale, SHAPE: tl.constexpr):
     """Take the softmax over a stripe's part of the tiles `low` to `high`, whose slots are their positions."""
     peak, mass, total = _no_softmax(queries.shape[0], SHAPE.block_d)
@@ -186,8 +193,7 @@ def attend_split(
         stripe = piece - tl.max(tl.where(ends <= piece, ends, 0), 0)
         row, head, live = _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q, SHAPE)
         position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
-        earliest, end = tl.maximum(lowest, position + 1 - window), tl.max(position, 0) + 1
-        low, high = tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv, tl.cdiv(end, SHAPE.block_kv)
+        earliest, end, low, high = _context_of(position, live, window, lowest, SHAPE)
         forked = high  # the tiles from here on may hold a tree's branches
         if tl.max(tl.load(skips + row, live, other=0), 0) > 0:
             first_slot = tl.load(positions + first_row) + count_bits(tl.load(skips + first_row))
@@ -263,8 +269,7 @@ def attend_prefill(
     while first_row < end_row:
         row, head, live = _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q, SHAPE)
         position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
-        earliest, end = tl.maximum(lowest, position + 1 - window), tl.max(position, 0) + 1
-        low, high = tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv, tl.cdiv(end, SHAPE.block_kv)
+        earliest, end, low, high = _context_of(position, live, window, lowest, SHAPE)
         cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
         next_row = tl.max(tl.where(live, row, 0), 0) + 1
         peak, mass, total = _no_softmax(BLOCK_Q, SHAPE.block_d)
