@@ -10,7 +10,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from rayspec.actors.calls import results
 from rayspec.actors.channel import Channel
 from rayspec.actors.identity import Identity, require_same
-from rayspec.actors.memory import Memory, cache_blocks, pool_blocks, require_room
+from rayspec.actors.memory import Memory, replica_blocks, require_room
 from rayspec.actors.reservations import in_bundle, reserve
 from rayspec.actors.topology import Topology
 from rayspec.actors.worker import CHANNEL_METHODS, WorkerActor
@@ -196,16 +196,10 @@ class WorkerGroup:
         return placements + ([(self.reward, self.topology.reward, 0)] if self.topology.reward else [])
 
     def _size(self, memories: list[Memory]) -> int:
-        """Count the target's blocks, given the memory of each of the `_placements`.
-
-        A drafter on a GPU of its own does not limit them, unless it uses their ids or decides tokens.
-        """
+        """Count the target's blocks, given the memory of each of the `_placements`."""
         housed = [(memory, *each[1:]) for memory, each in zip(memories, self._placements(), strict=True)]
-        on_own_gpu = self._own_draft and self.topology.draft_bundle and self._own_draft.device == "cuda"
-        if on_own_gpu and self.drafter not in self.holders and not self._config.reward.on:
-            memory, plan, _ = housed.pop(len(self.ranks))
-            self._draft_blocks = pool_blocks(self._config, memory, plan, self._config.most_decoders)
-        return cache_blocks(self._config, housed, self.topology.sharing)
+        blocks, self._draft_blocks = replica_blocks(self._config, self.topology, housed)
+        return blocks
 
     def _blocks_of(self, actor: Any) -> int:
         return min(self.blocks, self._draft_blocks) if actor is self.drafter and self._draft_blocks else self.blocks

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
 from rayspec.models.plan import ModelPlan
@@ -98,6 +99,21 @@ def pool_blocks(config: Config, memory: Memory, plan: ModelPlan, actors: int, sh
         )
     tokens = config.target.kv_cache_tokens or config.scheduler.max_running * plan.max_positions
     return min(served * blocks_for(tokens), int(left / per_token) // BLOCK_SIZE)
+
+
+def replica_blocks(
+    config: Config, topology: Topology, placements: list[tuple[Memory, ModelPlan, int]]
+) -> tuple[int, int | None]:
+    """Return the blocks of a replica's target, and those that fit on its drafter's GPU if it may have fewer.
+
+    A drafter on a GPU of its own does not limit the target, unless it uses the target's block ids or decides tokens.
+    """
+    proposer, ranks = topology.proposer, topology.target.ranks
+    on_own_gpu = topology.placement == "dedicated" and topology.target.device == "cuda"
+    if not (on_own_gpu and proposer) or proposer.reads_target or config.reward.on:
+        return cache_blocks(config, placements, topology.sharing), None
+    memory, plan, _ = placements[ranks]
+    return cache_blocks(config, placements[:ranks]), pool_blocks(config, memory, plan, config.most_decoders)
 
 
 def require_room(blocks: int, fitting: int) -> None:

@@ -90,15 +90,6 @@ class Draw:
     key: int  # see noise.noise_key
 
 
-@dataclass(slots=True)
-class Summary:
-    """The statistics of a row's softmax. A token's logprob is (logit - peak) - log_total."""
-
-    peak: float
-    log_total: float
-    entropy: float
-
-
 class Kernels(ABC):
     name: str
     invariant = True  # a row's bits do not depend on the other rows
@@ -202,10 +193,6 @@ class Kernels(ABC):
         self.sample_into(logits, self.draws(draws), tokens)
         return tokens.tolist()
 
-    def summarise(self, logits: Tensor) -> list[Summary]:
-        self.summarise_into(logits, out := logits.new_empty(len(logits), 3))
-        return [Summary(*row) for row in out.tolist()]
-
     def likeliest(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Return each row's `count` best tokens, or -1 once no score is finite, and their shares of its softmax."""
         best = scores.topk(count)
@@ -290,4 +277,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
-        """Write the fields of each row's `Summary` to `out` [rows, 3]."""
+        """Write the peak, the log total and the entropy of each row's softmax to `out` [rows, 3].
+
+        A token's logprob is (logit - peak) - log total.
+        """

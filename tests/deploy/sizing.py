@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from rayspec.actors.memory import Memory, cache_blocks, pool_blocks
+from rayspec.actors.memory import Memory, cache_blocks, pool_blocks, replica_blocks
 from rayspec.actors.topology import plan_topology
 from rayspec.models.description import describe
 from rayspec.models.eagle_config import default_taps
@@ -37,7 +37,7 @@ def topology_on(config, nodes):
 
 
 def cache_tokens(config, topology, free_bytes):
-    """The KV cache's size when each GPU, or the one host, has `free_bytes`. Raises ResourceError if nothing fits."""
+    """The smaller KV cache's size when each GPU, or the one host, has `free_bytes`. Raises if nothing fits."""
 
     def memory(gpu):
         return Memory(f"GPU {gpu}" if topology.target.device == "cuda" else "the host", free_bytes)
@@ -48,4 +48,4 @@ def cache_tokens(config, topology, free_bytes):
         shared = pool_blocks(config, memory(ranks), topology.draft, topology.pool)
         return min(shared, cache_blocks(config, placements)) * BLOCK_SIZE
     placements.append((memory(ranks if topology.draft_bundle else 0), topology.draft, 0))
-    return cache_blocks(config, placements, topology.sharing) * BLOCK_SIZE
+    return min(filter(None, replica_blocks(config, topology, placements))) * BLOCK_SIZE

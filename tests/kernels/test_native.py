@@ -78,6 +78,11 @@ def test_embed_reads_packed_rows_and_zeroes_other_ranks_tokens(native, int8):
     assert not ours[:5].any() and not ours[75:].any()
 
 
+def summaries(kernels, logits):
+    kernels.summarise_into(logits, out := torch.empty(len(logits), 3))
+    return out
+
+
 def rowwise(kernels, x, update, weight):
     residual, normed, gated = x.clone(), torch.empty_like(x), torch.empty(len(x), x.shape[1] // 2)
     kernels.add_and_norm(residual, update, weight, 1e-5, normed)
@@ -160,7 +165,7 @@ def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
     def everything(kernels):
         tensors = [linear(kernels, matrix, x, int8=int8) for int8 in (False, True)]
         tensors.append(attend(kernels, qkv, [60, 30], 9, 3, 64, torch.float16, 64))
-        return [each.tolist() for each in (*tensors, *rowwise(kernels, x, x, x[0]))], kernels.summarise(x)
+        return [each.tolist() for each in (*tensors, *rowwise(kernels, x, x, x[0]), summaries(kernels, x))]
 
     assert everything(built(build, threads)) == everything(built("native"))
 
@@ -196,10 +201,7 @@ def test_sample_reports_a_row_with_no_finite_score(native, fill, temperature):
 def test_summaries_match_their_reference(native):
     logits = torch.randn(5, 1003) * 4
     logits[:, 3] = -math.inf
-    for ours, theirs in zip(native.summarise(logits), REFERENCE.summarise(logits), strict=True):
-        assert (ours.peak, ours.log_total, ours.entropy) == pytest.approx(
-            (theirs.peak, theirs.log_total, theirs.entropy), abs=1e-5
-        )
+    torch.testing.assert_close(summaries(native, logits), summaries(REFERENCE, logits), atol=1e-5, rtol=0)
 
 
 def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():

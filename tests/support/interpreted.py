@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import defaultdict
 
 import torch
 
@@ -13,6 +14,7 @@ from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
 
 from rayspec.gpucheck import kernel_checks  # noqa: E402
 from rayspec.gpucheck.models import kernels_on  # noqa: E402
+from rayspec.kernels.gpu.launcher import TritonKernels  # noqa: E402
 from rayspec.kernels.interface import Draw, Reach  # noqa: E402
 from rayspec.kernels.noise import noise_key  # noqa: E402
 from rayspec.kernels.parity import Trial, disagreements  # noqa: E402
@@ -75,6 +77,22 @@ def every_tile_gives_the_same_bits():
     kernels.graph_rows, kernels.has_wgmma = (), True
     for packed in False, True:  # the most rows have one program for all spans
         assert kernel_checks.matmul_bits(kernels, torch.bfloat16, packed, (1400, 1152), [1, 33, 192, 1536]) is None
+
+
+def one_tile_serves_every_number_of_rows():
+    single, launched = TritonKernels(CPU, one_tile=True), defaultdict(set)
+    single.max_tree_rows, launch = 8, single._launch
+
+    def recorded(kernel, grid, *arguments, **options):
+        launched[kernel.__name__].add(tuple(size for name, size in options.items() if name.startswith("BLOCK_")))
+        launch(kernel, grid, *arguments, **options)
+
+    single._launch = recorded
+    assert kernel_checks.matmul_bits(single, torch.bfloat16, False, (72, 1024), [1, 17, 40, 130]) is None
+    assert kernel_checks.attention_bits(single, (3, 1, 16), 300, 60, Reach()) is None
+    assert len(launched["matmul"]) == len(launched["attend_split"] | launched["attend_prefill"]) == 1, launched
+    problems = disagreements(TritonKernels(CPU, one_tile=True), Trial(torch.bfloat16, ("plain", "int4"), 3, 1, 16, 50))
+    assert not any(problems.values()), problems
 
 
 if __name__ == "__main__":

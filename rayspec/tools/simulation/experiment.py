@@ -140,7 +140,8 @@ def _site(config: Config, hardware: Hardware, world: World, number: int, random:
     costs, connector = (profile.target.pass_cost(), draft), TimedConnector(block_bytes)
     executor = build_executor(limits, speculation, costs, world.clock, placement, connector=connector)
     clock, replica = DeviceClock(), Replica(number, hardware.blocks * BLOCK_SIZE, limits.max_running, prefill_only)
-    workers = simulated_workers(profile, limits, placement == "dedicated", clock, default_rng(random.getrandbits(64)))
+    generator = default_rng(random.getrandbits(64))
+    workers = simulated_workers(profile, limits, placement == "dedicated", clock, generator, hardware.draft_blocks)
     return Site(replica, executor, workers, clock, profile.target.overhead, connector)
 
 

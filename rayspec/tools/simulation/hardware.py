@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.actors.cluster import Node
-from rayspec.actors.memory import Memory, cache_blocks, pool_blocks
+from rayspec.actors.memory import Memory, pool_blocks, replica_blocks
 from rayspec.actors.topology import plan_topology
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
@@ -28,6 +28,7 @@ class Hardware:
     token_bytes: int  # of KV, on one rank
     pool: int = 0  # draft actors
     pool_blocks: int = 0  # of each
+    draft_blocks: int | None = None  # the most that a dedicated drafter has
 
 
 HardwareFor = Callable[[Config], Hardware]
@@ -82,10 +83,10 @@ def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
         draft=Costs.of(estimate(topology.draft, draft_device)) if topology.draft else None,
         guesses=DraftRates.assumed(acceptance),
     )
-    blocks = cache_blocks(config, placements)
+    blocks, draft_blocks = replica_blocks(config, topology, placements)
     positions = min(topology.target.max_positions, blocks * BLOCK_SIZE)
     token_bytes = topology.target.kv_bytes_per_token(0)
-    return Hardware(profile, blocks, positions, "cuda", token_bytes, topology.pool, shared_blocks)
+    return Hardware(profile, blocks, positions, "cuda", token_bytes, topology.pool, shared_blocks, draft_blocks)
 
 
 def _data_sheet(gpu: str) -> Device:

@@ -109,13 +109,20 @@ class SimulatedDrafter:
 
 
 def simulated_workers(
-    profile: Profile, limits: Limits, dedicated: bool, clock: DeviceClock, random: np.random.Generator
+    profile: Profile,
+    limits: Limits,
+    dedicated: bool,
+    clock: DeviceClock,
+    random: np.random.Generator,
+    draft_blocks: int | None = None,
 ) -> LocalWorkers:
     target, other = (Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock) for _ in range(2))
     target.target, drafter = SimulatedTarget(profile.target.pass_cost(), clock), other if dedicated else target
     if limits.draft_positions and profile.draft and profile.guesses:
         runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random, not profile.on_cpu)
         drafter.drafter = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
+        if draft_blocks and draft_blocks < limits.blocks:
+            drafter.drafter.start_cache(draft_blocks, limits.blocks)
     return LocalWorkers(target, drafter)
 
 

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from rayspec import ConfigError
+from rayspec.config.settings import build_config
+from rayspec.tools.simulation.hardware import estimated
 from rayspec.tools.simulation.profile import read_profile
 from rayspec.tools.simulation.traffic import Arrival, read_traffic
 from tests.support.commands import invoke, run
@@ -97,6 +99,15 @@ def test_a_data_sheet_gives_a_large_models_decoding_speed(tmp_path):
     )
     roofline = 4 * 864e9 / (2 * 32e9)
     assert 0.6 * roofline < json.loads((tmp_path / "rows.json").read_text())["results"][0]["throughput"] < roofline
+
+
+def test_a_dedicated_drafter_leaves_the_target_its_whole_cache():
+    target = {"target.model": "examples/models/qwen3-32b", "target.tensor_parallel": 4}
+    drafter = {"draft.model": "examples/models/qwen3-1.7b", "draft.placement": "dedicated"}
+    plain, dedicated = (
+        estimated("L40", 0.75, build_config(target | each)) for each in ({"draft.model": "none"}, drafter)
+    )
+    assert dedicated.draft_blocks < dedicated.blocks == plain.blocks
 
 
 @pytest.mark.slow
