@@ -33,15 +33,9 @@ def test_four_ranks_share_a_node_and_the_drafter_takes_the_fifth_gpu():
         asyncio.run(group.start())
         actors = [*group.ranks, group.drafter]
         locations = ray.get([actor.location.remote() for actor in actors])
-        visible = ray.get(
-            [each.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")) for each in actors]
-        )
-        assert sorted(locations[:4]) == [(large.node_id, gpu) for gpu in "0123"] and locations[4] == (
-            small.node_id,
-            "0",
-        )
-        assert [gpus[0] for gpus in visible] == [gpu for _, gpu in locations]
-        assert [sorted(gpus) for gpus in visible] == [list("0123")] * 4 + [["0"]]
+        assert locations == [(large.node_id, gpu) for gpu in "0123"] + [(small.node_id, "0")]
+        seen = [each.__ray_call__.remote(lambda own: (os.environ["CUDA_VISIBLE_DEVICES"], own._gpu)) for each in actors]
+        assert ray.get(seen) == [("0,1,2,3", rank) for rank in range(4)] + [("0", None)]
         group.stop()
         eventually(lambda: ray.available_resources().get("GPU") == 5)
 
