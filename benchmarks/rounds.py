@@ -66,7 +66,7 @@ def main():
         for prompt in read_prompts(Path(sys.argv[1]), 8):
             streams.append(stream.seconds())
             for name, length, most in ("plain", 0, 24), ("default", None, 64):
-                connection.ask("retune", build_config({"speculation": {"length": length}}))
+                connection.ask("retune", build_config({"speculation": {"length": length, "suffix": False}}))
                 connection.ask("timelines")
                 stats = engine.chat(prompt, SamplingParams(temperature=0, max_tokens=most))[0].stats
                 count_rounds(connection.ask("timelines")[0], parts[name])

@@ -15,8 +15,9 @@ from rayspec.config.parsing import read_settings
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, merge, model_settings
 from rayspec.errors import EngineError, RequestError
+from rayspec.frontend.conversation import Conversation, is_conversation, require_conversation
 from rayspec.frontend.outputs import Output, gather
-from rayspec.frontend.prompts import Conversation, Prompt, is_conversation, require_conversation
+from rayspec.frontend.prompts import Prompt
 from rayspec.protocol import EngineRequest
 
 logger = logging.getLogger("rayspec")

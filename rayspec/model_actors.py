@@ -17,7 +17,15 @@ from rayspec.protocol import TokenSequence
 from rayspec.speculation.proposers import LOOKUPS, PROPOSERS
 
 _SECTIONS = {"timeouts"}
-_ENGINE_ONLY = {"stop", "logprobs", "prompt_logprobs", "priority", "include_stop_str_in_output", "skip_special_tokens"}
+_ENGINE_ONLY = {
+    "stop",
+    "logprobs",
+    "prompt_logprobs",
+    "priority",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "prediction",
+}
 
 
 class ModelActors:

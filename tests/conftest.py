@@ -14,6 +14,8 @@ LONGEST_FILES = {
     "test_train",
     "test_recovery",
     "test_load",
+    "test_agents",
+    "test_real_clients",
     "test_generate",
     "test_traced",
     "test_triton",

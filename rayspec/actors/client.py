@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import logging
 import threading
 import time
 import uuid
@@ -21,6 +22,8 @@ from rayspec.config.settings import TimeoutsConfig
 from rayspec.errors import EngineError, RayspecError
 from rayspec.frontend.detokenizer import OutputProcessor
 from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode_outputs, encode
+
+logger = logging.getLogger("rayspec")
 
 _MOST_RESTARTS = 5  # of the router with no new token; the request may be their cause
 _RETRY_SECONDS = 0.1
@@ -178,6 +181,7 @@ class Client:
         """Send every open request again, to go on from the tokens that have been delivered."""
         with self._changed:
             for held in self._open.values():
+                logger.info("Request %s is replayed after %d tokens.", held.request.id, len(held.tokens))
                 held.restarts += 1
                 held.earlier = replace(held.so_far, replays=held.earlier.replays + 1)
             hopeless = [request_id for request_id, held in self._open.items() if held.restarts > _MOST_RESTARTS]

@@ -13,6 +13,7 @@ from rayspec.actors.status import Status
 from rayspec.config.settings import Config
 from rayspec.frontend.outputs import Output, piece_of
 from rayspec.protocol import EngineOutput, EngineRequest
+from rayspec.scheduler.timeline import Interval
 
 _ASK_SECONDS = 60
 _STATUS_SECONDS = 10
@@ -62,6 +63,11 @@ class Connection:
 
     async def status(self) -> Status:
         return (await results([self.launched.actor.status.remote()], _STATUS_SECONDS, "reporting its health"))[0]
+
+    async def trace(self, seconds: float) -> dict[int, list[Interval]]:
+        """Record each replica's steps for this long."""
+        limit = seconds + 3 * self.launched.timeouts.stall
+        return (await results([self.launched.actor.trace.remote(seconds)], limit, "taking a trace"))[0]
 
     def close(self) -> None:
         self._client.close()

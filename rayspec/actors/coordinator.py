@@ -17,6 +17,7 @@ from rayspec.actors.drafter_recovery import DrafterRecovery
 from rayspec.actors.group import Loaded, WorkerGroup
 from rayspec.actors.identity import Identity
 from rayspec.actors.kv_transfer import SavedKV, WorkerConnector
+from rayspec.actors.logs import LogBuffer, LogLine
 from rayspec.actors.memory import with_swap
 from rayspec.actors.output_queues import POLL_SECONDS
 from rayspec.actors.ray_internals import actor_is_dead
@@ -60,6 +61,7 @@ class PollResult:
     failure: Failure | None
     totals: Totals
     intervals: list[Interval]
+    log: list[LogLine]
 
 
 class Coordinator:
@@ -82,6 +84,7 @@ class Coordinator:
         router: str,
     ) -> None:
         """The ranks go in `reservation`. `router` is that actor's id."""
+        self._log, self._num_logged = LogBuffer.of_actor(), 0
         self._config = config
         self._topology = topology
         self._vocabulary = vocabulary
@@ -107,7 +110,7 @@ class Coordinator:
         self._group.blocks = blocks
         return await self._group.load(identity)
 
-    async def serve(self, blocks: int, identity: Identity, traced: bool) -> Loaded:
+    async def serve(self, blocks: int, identity: Identity) -> Loaded:
         """Warm up with caches of this size, and start the scheduler."""
         config, topology = self._config, self._topology
         loaded, cost = await self._group.warm_up(blocks, identity), first_estimate(topology.target)
@@ -123,7 +126,6 @@ class Coordinator:
             rule=self._acceptance_rule(),
             connector=self._connector,
         )
-        self._executor.timeline = [] if traced else None
         self._drafter = DrafterRecovery(self._group, self._executor, self._rules, self._tasks, config.timeouts.stall)
         for role in self._executor.in_flight:
             self._sent[role] = asyncio.Queue()
@@ -133,7 +135,7 @@ class Coordinator:
         gc.freeze()  # or each full collection would walk all that was imported, in the middle of a round
         return loaded
 
-    async def adopt(self, life: str) -> tuple[list[str], Room]:
+    async def adopt(self, life: str, traced: bool) -> tuple[list[str], Room]:
         """Serve this run of the router, and no earlier one. Returns the requests that it drops, and its room.
 
         Their callers send them again. Their KV stays in the prefix cache.
@@ -142,6 +144,7 @@ class Coordinator:
         self._stop(dropped := [*scheduler.requests, *self._rules.held])
         scheduler.outputs.take()
         self._connector.take_sent()
+        await self.record(traced)
         return dropped, scheduler.admission.room()
 
     async def command(
@@ -172,9 +175,10 @@ class Coordinator:
         scheduler, self._polled = self._executor.scheduler, time.monotonic()
         outputs, self._refused = self._refused + scheduler.outputs.take(), []
         room = scheduler.admission.room()
-        room.commands, intervals = self._commands, await self.timeline() if self._executor.timeline else []
+        room.commands, intervals = self._commands, await self.record(self._executor.timeline is not None)
         totals = scheduler.totals.copy()  # Ray encodes the answer later, on another thread
-        return PollResult(encode_outputs(outputs), room, self._connector.take_sent(), self._failure, totals, intervals)
+        saved, (log, self._num_logged) = self._connector.take_sent(), self._log.since(self._num_logged)
+        return PollResult(encode_outputs(outputs), room, saved, self._failure, totals, intervals, log)
 
     async def report(self) -> Load:
         executor, scheduler, error = self._executor, self._executor.scheduler, self._drafter.error
@@ -198,9 +202,9 @@ class Coordinator:
         self._executor.controller.tune(speculation)
         self._executor.scheduler.totals.peak_swap_bytes = 0
 
-    async def timeline(self) -> list[Interval]:
-        """The steps that no poll has reported. Recording starts with the first call."""
-        recorded, self._executor.timeline = self._executor.timeline or [], []
+    async def record(self, traced: bool) -> list[Interval]:
+        """Start or stop recording the steps. Returns those that no poll has reported."""
+        recorded, self._executor.timeline = self._executor.timeline or [], [] if traced else None
         return recorded
 
     async def workers(self) -> tuple[list[Any], Any]:

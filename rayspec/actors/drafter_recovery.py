@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from typing import Any
 
@@ -14,8 +15,11 @@ from rayspec.actors.tasks import Tasks, back_off
 from rayspec.errors import EngineError, RayspecError
 from rayspec.scheduler.executors.executor import Executor
 
+logger = logging.getLogger("rayspec")
+
 _HEALTHY_SECONDS = 60  # a drafter that lasted so long is replaced without a pause
 _NO_ACTOR = "No draft actor of the pool is up."
+_MOVING = "It is moving to another draft actor of the pool."
 
 
 class DrafterRecovery:
@@ -34,6 +38,8 @@ class DrafterRecovery:
 
     def lose(self, cause: str) -> None:
         if not self.error:
+            level = logging.INFO if cause in (_NO_ACTOR, _MOVING) else logging.WARNING  # the pool logs its own faults
+            logger.log(level, "Replica %d decodes without its drafter: %s", self._group.replica, cause)
             self.error, self._executor.controller.drafter_up = cause, False
             self._restoring = self._tasks.spawn(self._restore())
 
@@ -42,7 +48,7 @@ class DrafterRecovery:
         if actor != self._offered:
             self._offered, self._pauses = actor, back_off()
             self._new_offer.set()
-            self.lose("It is moving to another draft actor of the pool." if actor else _NO_ACTOR)
+            self.lose(_MOVING if actor else _NO_ACTOR)
         if actor and self._restoring:
             await asyncio.wait([self._restoring], timeout=self._stall / 2)
 
@@ -73,6 +79,7 @@ class DrafterRecovery:
             if not self._new_offer.is_set():
                 self._executor.restart_drafter()
                 self.error, self._since = None, time.monotonic()
+                logger.info("Replica %d drafts again.", self._group.replica)
 
     async def _reconnect(self) -> None:
         if self._placement == "colocated":

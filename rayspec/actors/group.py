@@ -49,7 +49,7 @@ class WorkerGroup:
         self._vocabulary = vocabulary
         self._channels: dict[Any, Channel] = {}  # by worker
         self._reservations: dict[str, PlacementGroup] = {"target": reservation} if reservation else {}
-        self._replica = replica
+        self.replica = replica
         self._own_draft = None if topology.pool else topology.draft  # the router starts the pool's
         self._draft_blocks: int | None = None  # that fit on a dedicated drafter's GPU, if its cache may be the smaller
         self._fitting: int | None = None  # the blocks that fit, as measured
@@ -145,7 +145,7 @@ class WorkerGroup:
         if old := self._channels.pop(self.drafter, None):
             old.close()
         stall, self.drafter = self._config.timeouts.stall, actor
-        (self._client,) = await results([actor.attach.remote(self._replica)], stall, "drafting")
+        (self._client,) = await results([actor.attach.remote(self.replica)], stall, "drafting")
         await self.open_channels([actor])
 
     async def free_host_bytes(self) -> int:

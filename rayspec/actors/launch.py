@@ -19,10 +19,11 @@ from rayspec.actors.cluster import Cluster
 from rayspec.actors.devices import await_topology
 from rayspec.actors.group import Loaded
 from rayspec.actors.imports import import_in_background
+from rayspec.actors.logs import follow
 from rayspec.actors.reservations import sweep
 from rayspec.actors.router import ROUTER_OPTIONS, Router, deposit
 from rayspec.actors.topology import Topology
-from rayspec.actors.trace import TRACE_FORMAT, write_trace
+from rayspec.actors.trace import TRACE_FORMAT, by_replica, write_trace
 from rayspec.config.settings import Config, TimeoutsConfig
 from rayspec.errors import ConfigError, RayspecError
 from rayspec.files.access import require_replaceable
@@ -52,6 +53,7 @@ class Launched:
     topology: Topology
     timeouts: TimeoutsConfig
     fingerprint: str
+    summary: str  # for a log
 
 
 @dataclass(slots=True, frozen=True)
@@ -73,18 +75,19 @@ class Loading:
 
     def launched(self) -> Launched:
         """Wait for the weights, and return the engine."""
-        config, loaded = self.config, self.loaded()
+        config, loaded, target = self.config, self.loaded(), self.topology.target
+        guidance, date = config.reward.guidance(), config.target.template_date
         return Launched(
             self.actor,
-            PromptEncoder(
-                self.tokenizer, self.vocab_size, self.vocabulary, loaded.max_model_len, config.reward.guidance()
-            ),
+            PromptEncoder(self.tokenizer, self.vocab_size, self.vocabulary, loaded.max_model_len, guidance, date),
             config.target_model,
             self.sampling_defaults,
             config.scheduler.max_running * (config.most_replicas - config.prefill_replicas),
             self.topology,
             config.timeouts,
             "fp_" + digest_of(loaded.identity, *self.front_end),
+            f"model={config.target_model} dtype={target.spec.dtype} device={target.device} "
+            f"context={loaded.max_model_len} kv_cache_tokens={loaded.kv_cache_tokens} drafter={config.draft_model}",
         )
 
 
@@ -112,6 +115,7 @@ class Launch:
         if config.trace:
             require_replaceable(Path(config.trace), TRACE_FORMAT)
         self._config, self._progress, self._undo, self._name = config, progress, undo, name
+        self._has_router = owner is Router
         self._loading: Loading | None = None
         self._launched: Launched | None = None
         with _stage(f"Reading {config.target_model}", progress):
@@ -128,7 +132,7 @@ class Launch:
             options = {} if name is None else named_engines.claim(name, cluster.embedded)
             self._topology, self._device_reason = await_topology(config, self._pair.models, cluster.embedded)
             arguments: tuple[Any, ...] = config, self._topology, self._pair.vocabulary
-            if owner is Router:
+            if self._has_router:
                 options, arguments = options | ROUTER_OPTIONS, (deposit(*arguments),)
             self.actor: Any = ray.remote(owner).options(num_cpus=0, **options).remote(*arguments)
             self._ownership = undo.enter_context(contextlib.ExitStack())
@@ -166,10 +170,14 @@ class Launch:
             loaded = loading.loaded()
         for warning in loaded.warnings:
             logger.warning(warning)
-        logger.info(ready := _ready_line(config, self._topology, loaded, self._device_reason))
+        ready = _ready_line(config, self._topology, loaded, self._device_reason)
         if self._progress:
             print(ready, file=sys.stderr)
+        else:
+            logger.info(ready)
         self._launched = loading.launched()
+        if self._has_router:
+            self._undo.callback(follow(self.actor, from_start=True).close)
         if config.trace:
             result(self.actor.timelines.remote(), config.timeouts.job, "starting the trace")
             self._undo.callback(_save_trace, self.actor, Path(config.trace))
@@ -189,6 +197,7 @@ def attach(name: str, address: str | None, seconds: float, undo: contextlib.Exit
     cluster = Cluster.acquire(address or (None if ray.is_initialized() or os.environ.get("RAY_ADDRESS") else "auto"))
     undo.callback(cluster.release)
     actor, launched = named_engines.look_up(name, seconds)
+    undo.callback(follow(actor, from_start=False).close)
     return dataclasses.replace(launched, actor=actor)
 
 
@@ -209,13 +218,13 @@ def _front_end_identity(config: Config, pair: "Pair") -> tuple[object, ...]:
     if callable(function):
         function = f"{function.__module__}:{getattr(function, '__qualname__', type(function).__qualname__)}"
     text = pair.vocabulary.tokenizer, pair.tokenizer.chat_template, pair.tokenizer.special_tokens_map
-    return text, pair.vocabulary.end_tokens, pair.sampling_defaults, reward, function
+    date = [str(config.target.template_date)] if config.target.template_date else []
+    return text, pair.vocabulary.end_tokens, pair.sampling_defaults, reward, function, *date
 
 
 def _save_trace(actor: Any, path: Path) -> None:
     try:
-        timelines = result(actor.timelines.remote(), 60, "reading the trace")
-        write_trace(path, {f"replica {number}": timeline for number, timeline in timelines.items()})
+        write_trace(path, by_replica(result(actor.timelines.remote(), 60, "reading the trace")))
     except RayspecError as error:
         logger.warning("No trace was written: %s", error)
 

@@ -71,6 +71,7 @@ class PoolSupervisor:
                 await asyncio.sleep(next(pauses))
                 await self.place()
                 await self.load()
+                logger.info("A draft actor of the pool is up.")
             except RayspecError as error:
                 logger.warning("A draft actor of the pool failed: %s", error)
                 pauses = back_off() if was_up and time.monotonic() - since > _HEALTHY_SECONDS else pauses

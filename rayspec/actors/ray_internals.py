@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, state
+from ray._private import node, ray_constants, state, worker
 from ray.experimental import internal_kv
 
 logger = logging.getLogger("rayspec")
@@ -73,6 +73,11 @@ def without_monitoring() -> Iterator[None]:
         node.Node, start_monitor=mock.DEFAULT, start_log_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT
     ):
         yield
+
+
+def silence_task_errors() -> None:
+    """Stop Ray from printing the cluster's failed tasks in this program. Serve's shutdown fails two of its own."""
+    worker._worker_logs_enabled = False
 
 
 def forget_token() -> None:

@@ -8,12 +8,14 @@ from rayspec.actors.group import Loaded
 from rayspec.actors.identity import Identity
 from rayspec.actors.pool_supervisor import PoolSupervisor
 from rayspec.actors.reservations import find_lasting_actors
-from rayspec.actors.supervisor import Shared, Supervisor
+from rayspec.actors.supervisor import Shared, Supervisor, new_recording
 from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
 from rayspec.errors import ConfigError
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.scheduler.totals import Totals
+
+ENGINE_TRACE = "engine"  # the recording that lasts as long as the engine
 
 _ADOPTION_SECONDS = 2.0
 
@@ -111,12 +113,13 @@ class ReplicaSet:
         }
         pool = [(each.actor.name if each.actor and each.up else None, each.replicas) for each in self.pool]
         counts = shared.retired, shared.dispatcher.replays, self._next_id
-        return Snapshot(shared.blocks, shared.identity, shared.traced, *counts, replicas, pool)
+        return Snapshot(shared.blocks, shared.identity, ENGINE_TRACE in shared.recordings, *counts, replicas, pool)
 
     async def resume(self, saved: Snapshot) -> None:
         """Take over the replicas and the draft actors of an earlier run of the router, and rebuild the lost ones."""
         shared, self._next_id = self._shared, saved.next_id
-        shared.blocks, shared.identity, shared.traced = saved.blocks, saved.identity, saved.traced
+        shared.blocks, shared.identity = saved.blocks, saved.identity
+        shared.recordings |= {ENGINE_TRACE: new_recording()} if saved.traced else {}
         shared.retired, shared.dispatcher.replays = saved.retired, saved.replays
         names = [name for _, _, name in saved.replicas.values()] + [name for name, _ in saved.pool]
         actors = find_lasting_actors([name for name in names if name])

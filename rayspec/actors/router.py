@@ -1,8 +1,8 @@
 """The actor that clients talk to. It owns the replicas, and keeps each request's tokens so that any can go on."""
 
 import asyncio
-import contextlib
 import gc
+import logging
 import os
 import pickle
 import time
@@ -12,20 +12,23 @@ from typing import Any
 from ray import cloudpickle
 
 from rayspec.actors.group import Loaded
+from rayspec.actors.logs import LogBuffer, LogLine
 from rayspec.actors.output_queues import OutputQueues
 from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
-from rayspec.actors.replica_set import ReplicaSet, Snapshot
+from rayspec.actors.replica_set import ENGINE_TRACE, ReplicaSet, Snapshot
 from rayspec.actors.status import Status
-from rayspec.actors.supervisor import Shared
+from rayspec.actors.supervisor import Shared, new_recording
 from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
-from rayspec.errors import EngineError, RayspecError
+from rayspec.errors import EngineError
 from rayspec.models.roofline import first_estimate
 from rayspec.protocol import Vocabulary, decode, encode_outputs
 from rayspec.router.dispatcher import Dispatcher
 from rayspec.router.online import OnlinePredictor
 from rayspec.scheduler.timeline import Interval
+
+logger = logging.getLogger("rayspec")
 
 # It lives on the head, the one node whose loss nothing survives in any case.
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
@@ -59,7 +62,7 @@ class Router:
             config.resolved_routing(first_estimate(topology.target)), OnlinePredictor(), time.monotonic
         )
         self._tasks = Tasks(lambda _: os._exit(1))  # a restart is the one way back to a known state
-        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save)
+        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save, LogBuffer.of_actor())
         self._replicas = ReplicaSet(self._shared, topology, self._tasks)
         self._output_queues = OutputQueues()
         self._autoscaler = config.autoscaler()
@@ -159,22 +162,45 @@ class Router:
             drafters_down=sum(bool(each.error) for each in self._replicas.pool),
         )
 
+    # Logs and traces
+
+    async def write_log(self, lines: list[LogLine]) -> None:
+        self._shared.log.add(lines)
+
+    async def read_log(self, place: tuple[str, int] | None) -> tuple[list[LogLine], tuple[str, int]]:
+        """Return the lines since a place that an earlier call gave, and the next place. None starts from now."""
+        life = self._shared.life
+        lines, count = self._shared.log.since(place and place[1] * (place[0] == life))
+        return lines, (life, count)
+
+    async def trace(self, seconds: float) -> dict[int, list[Interval]]:
+        """Record each replica's steps for this long."""
+        await self._resumed.wait()
+        await self._record()  # so that it gets no step from before
+        recordings, key = self._shared.recordings, uuid.uuid4().hex
+        recording = recordings[key] = new_recording()
+        try:
+            await self._record()
+            await asyncio.sleep(seconds)
+            await self._record()
+        finally:
+            del recordings[key]
+            self._tasks.spawn(self._record())
+        return {replica: list(recording[replica]) for replica in sorted(recording)}
+
+    async def timelines(self) -> dict[int, list[Interval]]:
+        """Each replica's steps since the last call. Recording starts with the first."""
+        recording = self._shared.recordings.setdefault(ENGINE_TRACE, new_recording())
+        self._save()
+        await self._record()
+        return {replica: list(recording.pop(replica)) for replica in sorted(recording)}
+
     # For rayspec's own tools
 
     async def retune(self, config: Config) -> None:
         """Change settings on the same loaded weights, for a benchmark. The router forgets what it learnt of lengths."""
         self._dispatcher.tune(config.resolved_routing(first_estimate(self._topology.target)), OnlinePredictor())
         await asyncio.gather(*(each.call("retune", config.resolved_speculation()) for each in self._replicas.up))
-
-    async def timelines(self) -> dict[int, list[Interval]]:
-        """Each replica's steps since the last call. Recording starts with the first."""
-        self._shared.traced, timelines = True, self._shared.timelines
-        self._save()
-        for supervisor in self._replicas.up:
-            with contextlib.suppress(RayspecError):  # what it reported before it failed is kept
-                latest = await supervisor.call("timeline")
-                timelines[supervisor.id] += latest
-        return {replica: list(timelines.pop(replica)) for replica in sorted(timelines)}
 
     async def coordinators(self) -> dict[int, Any]:
         return {each.id: each.actor.handle for each in self._replicas.up if each.actor}
@@ -189,12 +215,17 @@ class Router:
         return os.getpid()
 
     async def _resume(self, snapshot: Snapshot, published: tuple[str, bytes] | None) -> None:
+        logger.warning("The router failed, and was restarted.")
         self._published = published
         if published:
             self._is_published.set()
         await self._replicas.resume(snapshot)
         self._begin()
         self._resumed.set()
+        logger.info("The router is up again, with %d replicas.", len(self._replicas.up))
+
+    async def _record(self) -> None:
+        await asyncio.gather(*(each.record() for each in self._replicas.up))
 
     def _begin(self) -> None:
         gc.freeze()

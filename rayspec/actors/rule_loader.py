@@ -39,7 +39,7 @@ class RuleLoader:
     def holds(self, request: EngineRequest) -> bool:
         """Hold the request back, and return True, if its rules have yet to be compiled."""
         rules = request.sampling.rules
-        if rules is None or rules.key in self._loaded or not (rules.has_grammar or len(rules.data) > _SMALL_BYTES):
+        if rules is None or rules.key in self._loaded or not (rules.slow_to_compile or len(rules.data) > _SMALL_BYTES):
             return False
         self.held[request.id] = request
         if rules.key not in self._loading:

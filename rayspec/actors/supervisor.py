@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import time
 import uuid
 from collections import defaultdict, deque
@@ -17,6 +18,7 @@ from rayspec.actors.calls import actor_died, results
 from rayspec.actors.coordinator import Coordinator, Failure, PollResult
 from rayspec.actors.group import Loaded
 from rayspec.actors.identity import Identity, require_same
+from rayspec.actors.logs import LogBuffer
 from rayspec.actors.output_queues import POLL_SECONDS
 from rayspec.actors.reservations import LastingActor, sweep
 from rayspec.actors.status import Load, ReplicaInfo
@@ -38,6 +40,13 @@ _POLL_INTERVAL = 0.02  # the least time between polls: faster rounds are reporte
 _HEALTHY_SECONDS = 10  # a replica that lasted so long is rebuilt without a pause
 
 
+Recording = defaultdict[int, deque[Interval]]  # by replica, over all its lives
+
+
+def new_recording() -> Recording:
+    return defaultdict(lambda: deque(maxlen=_RECORDED_STEPS))
+
+
 @dataclass(slots=True)
 class Shared:
     """What a router's supervisors share."""
@@ -47,14 +56,12 @@ class Shared:
     dispatcher: Dispatcher
     flush: Callable[[], None]  # to call after each use of the dispatcher
     save: Callable[[], None]  # to call whenever the snapshot has changed
+    log: LogBuffer
     life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
     blocks: int = 0  # the same in every replica, so that any can take any request
     retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
     identity: Identity = field(default_factory=dict)  # that of the first replica to load, which all must have
-    traced: bool = False
-    timelines: defaultdict[int, deque[Interval]] = field(  # by replica, over all its lives
-        default_factory=lambda: defaultdict(lambda: deque(maxlen=_RECORDED_STEPS))
-    )
+    recordings: dict[str, Recording] = field(default_factory=dict)  # the traces that are being taken
 
 
 class Supervisor:
@@ -85,7 +92,7 @@ class Supervisor:
 
     async def warm_up(self) -> Loaded:
         shared, seconds = self._shared, self._timeouts.load + self._timeouts.job
-        loaded: Loaded = await self.call("serve", shared.blocks, shared.identity, shared.traced, seconds=seconds)
+        loaded: Loaded = await self.call("serve", shared.blocks, shared.identity, seconds=seconds)
         require_same(shared.identity, loaded.identity, f"Replica {self.id}", "the engine's other replicas")
         shared.identity, self.loaded = loaded.identity, True
         await self.name_drafter()
@@ -116,7 +123,9 @@ class Supervisor:
             try:
                 for warning in (await self.build()).warnings:
                     logger.warning("Replica %d: %s", self.id, warning)
+                logger.info("Replica %d is up%s.", self.id, " again" * bool(self.restarts))
             except RayspecError as error:
+                logger.warning("Replica %d did not start, and will be tried again: %s", self.id, error)
                 self.error = str(error)
 
     def send(self, commands: Commands) -> None:
@@ -139,6 +148,11 @@ class Supervisor:
             if self.loaded and self._topology.pool:
                 with contextlib.suppress(RayspecError):
                     await self.call("use_drafter", self.drafter and self.drafter.handle)
+
+    async def record(self) -> None:
+        """Fetch the latest steps, and have more recorded only if a trace is being taken."""
+        with contextlib.suppress(RayspecError):  # what it reported before it failed is kept
+            self._keep(await self.call("record", bool(self._shared.recordings)))
 
     async def report(self) -> tuple[ReplicaInfo, Load]:
         """Return the replica's status. A coordinator that is slow to answer is reported as it last was."""
@@ -171,7 +185,7 @@ class Supervisor:
 
     async def _adopt(self) -> None:
         shared, dispatcher = self._shared, self._shared.dispatcher
-        dropped, room = await self.call("adopt", shared.life)
+        dropped, room = await self.call("adopt", shared.life, bool(shared.recordings))
         self.up, self.error, self._commands = True, None, asyncio.Queue()
         most = shared.config.scheduler.max_running
         dispatcher.replica_up(Replica(self.id, shared.blocks * BLOCK_SIZE, most, self.prefill_only), room, dropped)
@@ -198,13 +212,20 @@ class Supervisor:
             began = time.monotonic()
             result: PollResult = await self.call("poll", shared.life)
             self.totals = result.totals
-            shared.timelines[self.id] += result.intervals
+            self._keep(result.intervals)
+            shared.log.add(result.log)
             shared.dispatcher.receive(self.id, decode_outputs(result.outputs), result.room, result.saved_kv)
             shared.flush()
             if result.failure:
                 return result.failure
             if (early := began + _POLL_INTERVAL - time.monotonic()) > 0:
                 await asyncio.sleep(early)
+
+    def _keep(self, intervals: list[Interval]) -> None:
+        for interval in intervals:  # or each step would hold a copy of each id
+            interval.request_ids[:] = map(sys.intern, interval.request_ids)
+        for recording in self._shared.recordings.values():
+            recording[self.id] += intervals
 
     async def _send_commands(self) -> Failure:
         """Pass on the dispatcher's commands. One call at a time, since an async actor may run calls out of order."""

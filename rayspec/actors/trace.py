@@ -10,8 +10,16 @@ from rayspec.scheduler.timeline import Interval
 TRACE_FORMAT = "rayspec-trace"
 
 
+def by_replica(timelines: Mapping[int, Sequence[Interval]]) -> dict[str, Sequence[Interval]]:
+    return {f"replica {number}": timeline for number, timeline in timelines.items()}
+
+
 def write_trace(path: Path, timelines: Mapping[str, Sequence[Interval]]) -> None:
-    """Write a trace file in which each timeline is a process, with a track for each actor."""
+    path.write_text(json.dumps(trace_of(timelines)))
+
+
+def trace_of(timelines: Mapping[str, Sequence[Interval]]) -> dict[str, Any]:
+    """Make a trace in which each timeline is a process, with a track for each actor."""
     origin = min((interval.began for timeline in timelines.values() for interval in timeline), default=0.0)
     events: list[dict[str, Any]] = []
     for process, (title, timeline) in enumerate(timelines.items(), 1):
@@ -20,7 +28,7 @@ def write_trace(path: Path, timelines: Mapping[str, Sequence[Interval]]) -> None
             track = {"pid": process, "tid": thread}
             events.append(track | {"ph": "M", "name": "thread_name", "args": {"name": actor}})
             events += [track | each for each in _slices([each for each in timeline if each.actor == actor], origin)]
-    path.write_text(json.dumps({"otherData": {"format": TRACE_FORMAT, "version": 1}, "traceEvents": events}))
+    return {"otherData": {"format": TRACE_FORMAT, "version": 1}, "traceEvents": events}
 
 
 def _slices(intervals: list[Interval], origin: float) -> Iterator[dict[str, Any]]:
@@ -29,6 +37,7 @@ def _slices(intervals: list[Interval], origin: float) -> Iterator[dict[str, Any]
         start, length = max(free_since or 0, round((interval.began - origin) * 1e6)), round(interval.seconds * 1e6)
         if free_since is not None and start > free_since:
             yield {"ph": "X", "name": "idle", "ts": free_since, "dur": start - free_since}
-        details = {"requests": interval.requests, "rows": [shape.rows for shape in interval.shapes]}
+        rows = [shape.rows for shape in interval.shapes]
+        details = {"requests": interval.requests, "rows": rows, "request_ids": interval.request_ids}
         yield {"ph": "X", "name": interval.name, "ts": start, "dur": length, "args": details}
         free_since = start + length

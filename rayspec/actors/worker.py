@@ -20,6 +20,7 @@ from rayspec.actors.imports import import_quickly
 from rayspec.actors.memory import Memory, free_host_bytes, local_gpu_problem
 from rayspec.actors.numa import pin_rank
 from rayspec.errors import ResourceError
+from rayspec.files.log_output import log_to_stderr
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE, PackedRules, Vocabulary, decode, encode
 from rayspec.reward.function import FunctionReward, RewardFunction
@@ -48,6 +49,7 @@ class WorkerActor:
     _target: "ModelRunner"
 
     def __init__(self) -> None:
+        log_to_stderr("info")
         self._samplers: list[Sampler] = []  # one for each model here
         self._drafter: DraftModelProposer | None = None
         self._warm_ups: dict[str, WarmUp] = {}  # by role, for the models that have graphs

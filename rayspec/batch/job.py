@@ -10,12 +10,12 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from rayspec.actors.connection import Connection
-from rayspec.api.openai.errors import ApiError
-from rayspec.api.openai.service import Service
+from rayspec.api.errors import ApiError
+from rayspec.api.service import Service
 from rayspec.batch.ledger import Ledger
 from rayspec.batch.lines import Line, body_of, ignored_options
 from rayspec.batch.resume import EarlierRun
@@ -24,6 +24,7 @@ from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, EngineError, RayspecError
 from rayspec.files.progress import progress_bar
 from rayspec.files.records import read_records
+from rayspec.frontend.parser_names import Parsers
 
 logger = logging.getLogger("rayspec")
 
@@ -37,6 +38,7 @@ class BatchJob:
     config: Config
     defaults: dict[str, Any]  # sampling fields for the lines that lack them
     served_names: list[str]
+    parsers: Parsers = field(default_factory=Parsers)
     _failed: int = 0
     _written: int = 0
     _stopping: bool = False
@@ -53,10 +55,11 @@ class BatchJob:
                 earlier.repair()
             else:
                 connection = Connection.to_new_engine(self.config, address, undo)
-                earlier.require_fingerprint(connection.launched.fingerprint)
+                service = Service(connection.launched, self.served_names, self.parsers)
+                earlier.require_fingerprint(service.fingerprint)
                 earlier.repair()
                 with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
-                    asyncio.run(self._answer_all(self._unanswered(file, ledger), connection, output, bar))
+                    asyncio.run(self._answer_all(self._unanswered(file, ledger), service, connection, output, bar))
         answered = self._written - self._failed
         summary = f"{answered} answered, {self._failed} failed, {ledger.answered} done before"
         print(f"{self.destination}: {summary}", file=sys.stderr)
@@ -104,13 +107,13 @@ class BatchJob:
             if line:
                 yield line
 
-    async def _answer_all(self, lines: Iterator[Line], connection: Connection, output: OutputFile, bar: Any) -> None:
-        service = Service(connection.launched, self.served_names)
-
+    async def _answer_all(
+        self, lines: Iterator[Line], service: Service, connection: Connection, output: OutputFile, bar: Any
+    ) -> None:
         async def work() -> None:
             for line in itertools.takewhile(lambda _: not self._stopping, lines):
                 outcome = await self._answer(line, service, connection)
-                output.append(line.result(self._run_id, connection.launched.fingerprint, outcome))
+                output.append(line.result(self._run_id, service.fingerprint, outcome))
                 self._failed += isinstance(outcome, ApiError)
                 self._written += 1
                 bar.update()

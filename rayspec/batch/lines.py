@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rayspec.api.openai.errors import ApiError
+from rayspec.api.errors import ApiError
 from rayspec.api.openai.requests import ChatRequest, CompletionRequest, Generation
 from rayspec.errors import RequestError
 from rayspec.files.records import Record
-from rayspec.frontend.prompts import is_conversation
+from rayspec.frontend.conversation import is_conversation
 
 FORMAT_VERSION = 2
 RESULT_START = b'{"id": "batch_req_'
 
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_CHAT, _COMPLETIONS, _RESPONSES = _URLS = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PLAIN_MAX_TOKENS = 256
 _OPTIONS = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *Generation.passed_on}
 # Other programs' options. They could also be a data set's own columns, so they are copied, with a warning.
@@ -119,10 +119,13 @@ class Line:
 
     def _enveloped(self) -> tuple[str, dict[str, Any]]:
         value = self.record.value
-        implied = _CHAT if body_of(self.record).get("messages") is not None else _COMPLETIONS
+        given = {key for key, each in body_of(self.record).items() if each is not None}
+        implied = _CHAT if "messages" in given else _RESPONSES if "input" in given else _COMPLETIONS
         url = "/v1/" + str(value.get("url") or implied).removeprefix("/").removeprefix("v1/")
-        if url not in (_CHAT, _COMPLETIONS) or str(value.get("method") or "POST").upper() != "POST":
-            raise ApiError(400, f"give the method POST, and the url {_CHAT} or {_COMPLETIONS}.", "invalid_url")
+        if url not in _URLS or str(value.get("method") or "POST").upper() != "POST":
+            raise ApiError(
+                400, f"give the method POST, and the url {_CHAT}, {_COMPLETIONS} or {_RESPONSES}.", "invalid_url"
+            )
         if not isinstance(value["body"], dict):
             raise RequestError("body: give a JSON object.")
         return url, value["body"]

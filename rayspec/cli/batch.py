@@ -14,6 +14,9 @@ def batch(
     temperature: Annotated[float | None, typer.Option(help="For lines without one.")] = None,
     seed: Annotated[int | None, typer.Option(help="For lines without one. Default: a hash of the line.")] = None,
     served_model_name: options.ServedNames = None,
+    reasoning_parser: options.ReasoningParser = None,
+    tool_call_parser: options.ToolCallParser = None,
+    chat_template: options.ChatTemplate = None,
     config: options.ConfigFile = None,
     target: options.Target = None,
     draft: options.Draft = None,
@@ -24,12 +27,14 @@ def batch(
     """Answer a file of requests."""
     from rayspec.config.sampling_params import SamplingParams
     from rayspec.config.settings import build_config
+    from rayspec.frontend.parser_names import Parsers
 
     given = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     defaults = {key: value for key, value in given.items() if value is not None}
     SamplingParams(**defaults)
-    settings = build_config(options.settings_from(config, target, draft, overrides, trace))
+    settings = build_config(options.settings_from(config, target, draft, overrides, trace, chat_template))
+    parsers = Parsers(reasoning_parser, tool_call_parser or "auto")
 
     from rayspec.batch.job import BatchJob
 
-    BatchJob(source, destination, settings, defaults, served_model_name or []).run(address)
+    BatchJob(source, destination, settings, defaults, served_model_name or [], parsers).run(address)

@@ -25,6 +25,13 @@ ServedNames = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="Another name that requests may give the model. Can be repeated."),
 ]
+ReasoningParser = Annotated[
+    str | None, typer.Option(metavar="auto|NAME", help="Return every chat's reasoning apart from its content.")
+]
+ToolCallParser = Annotated[
+    str | None, typer.Option(metavar="auto|NAME", help="The format of tool calls. Default: the chat template's.")
+]
+ChatTemplate = Annotated[Path | None, typer.Option(metavar="FILE", help="A chat template, in place of the model's.")]
 
 
 def layered(file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None) -> dict[str, Any]:
@@ -36,12 +43,18 @@ def layered(file: Path | None, target: str | None, draft: str | None, overrides:
 
 
 def settings_from(
-    file: Path | None, target: str | None, draft: str | None, overrides: list[str] | None, trace: Path | None = None
+    file: Path | None,
+    target: str | None,
+    draft: str | None,
+    overrides: list[str] | None,
+    trace: Path | None = None,
+    chat_template: Path | None = None,
 ) -> dict[str, Any]:
     """Merge the settings as `layered` does, and check them."""
-    from rayspec.config.settings import build_config
+    from rayspec.config.settings import build_config, merge
 
-    settings = layered(file, target, draft, overrides) | ({"trace": str(trace)} if trace else {})
+    files = {"trace": trace, "target.chat_template": chat_template}
+    settings = merge(layered(file, target, draft, overrides), {key: path for key, path in files.items() if path})
     build_config(settings)
     return settings
 

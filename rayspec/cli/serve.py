@@ -14,6 +14,18 @@ def serve(
     api_key: Annotated[str | None, typer.Option(help="Clients must send it. Default: RAYSPEC_API_KEY.")] = None,
     served_model_name: options.ServedNames = None,
     max_queued: Annotated[int | None, typer.Option(help="Waiting requests before 429. Default: 256.")] = None,
+    reasoning_parser: options.ReasoningParser = None,
+    tool_call_parser: options.ToolCallParser = None,
+    chat_template: options.ChatTemplate = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let this origin's web pages call it. Can be repeated.")
+    ] = None,
+    log_level: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="debug (with prompts), info (the default), warning or error.")
+    ] = None,
+    metric_prefix: Annotated[
+        str | None, typer.Option(metavar="PREFIX", help="Default: rayspec. Give vllm for its dashboards.")
+    ] = None,
     config: options.ConfigFile = None,
     target: options.Target = None,
     draft: options.Draft = None,
@@ -21,14 +33,18 @@ def serve(
     address: options.Address = None,
     trace: options.Trace = None,
 ) -> None:
-    """Serve the OpenAI API."""
+    """Serve OpenAI's and Anthropic's APIs."""
     from rayspec.config.settings import build_config
+    from rayspec.files.log_output import log_to_stderr
     from rayspec.serve.options import read_options
     from rayspec.serve.placeholder import Placeholder
 
-    settings = build_config(options.settings_from(config, target, draft, overrides, trace))
+    settings = build_config(options.settings_from(config, target, draft, overrides, trace, chat_template))
     given = {"api_key": api_key, "served_model_name": served_model_name, "max_queued": max_queued}
+    given |= {"reasoning_parser": reasoning_parser, "tool_call_parser": tool_call_parser}
+    given |= {"allowed_origins": allowed_origins, "log_level": log_level, "metric_prefix": metric_prefix}
     server_options = read_options({key: value for key, value in given.items() if value is not None})
+    log_to_stderr(server_options.log_level)
     with contextlib.closing(Placeholder(host, port)) as placeholder:
         from rayspec.serve.standalone import run_server
 

@@ -71,6 +71,7 @@ class SamplingParams(Strict):
     reward_threshold: NonNegativeFloat | None = None
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    prediction: str = ""
 
     def __init__(self, /, **values: Any) -> None:
         try:

@@ -1,6 +1,7 @@
 """The engine's settings."""
 
 import copy
+import datetime
 import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -51,6 +53,8 @@ class TargetConfig(Strict):
     threads: PositiveInt | Auto = "auto"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+    chat_template: Name | None = None  # a file
+    template_date: Annotated[datetime.date, PlainSerializer(str)] | None = None
 
     @model_validator(mode="after")
     def _matmul_is_used(self) -> Self:
@@ -89,6 +93,7 @@ class SpeculationConfig(Strict):
     overlap: Literal["auto", "none", "batches", "ahead"] = "auto"
     token_budget: PositiveInt | None = None
     lookup: bool | Auto = "auto"
+    suffix: bool | Auto = "auto"
     tree: bool | Auto = "auto"
 
     @model_validator(mode="after")
@@ -220,6 +225,8 @@ class Config(Strict):
             raise ValueError(f"draft.revision is for a hub model, and draft.model is {draft}. Remove it.")
         if not self.has_draft_model and speculation.lookup == (draft == "none"):
             raise ValueError(f"speculation.lookup contradicts draft.model={draft}. Remove it.")
+        if (draft, speculation.suffix) in (("none", True), ("suffix", False)):
+            raise ValueError(f"speculation.suffix contradicts draft.model={draft}. Remove it.")
         return self
 
     @model_validator(mode="after")
@@ -339,8 +346,10 @@ class Config(Strict):
         asked, draft = self.speculation, self.draft_model
         automatic = draft in LOOKUPS or (draft != "none" and asked.policy == "auto")
         lookup = automatic if asked.lookup == "auto" else asked.lookup
-        lookups = tuple(dict.fromkeys(name for name in (draft, "ngram") if lookup and name in LOOKUPS))
-        return Speculation(lookups=lookups, **asked.model_dump(exclude={"lookup"}))
+        suffix = lookup and asked.policy == "auto" if asked.suffix == "auto" else asked.suffix
+        wanted = {draft: draft in LOOKUPS, "ngram": lookup, "suffix": suffix or draft == "suffix"}
+        lookups = tuple(name for name, on in wanted.items() if on)
+        return Speculation(lookups=lookups, **asked.model_dump(exclude={"lookup", "suffix"}))
 
 
 def build_config(*layers: Mapping[str, Any], also: Iterable[str] = ()) -> Config:

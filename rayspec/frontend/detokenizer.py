@@ -59,6 +59,7 @@ class TextStream:
         self._longest_stop = max(map(len, self._stops), default=0)
         self._marks: dict[int, str] = {}  # from a mark's code point to its special token's text
         self._unsent = ""
+        self.stop_string: str | None = None  # the one that was found
 
     def push(self, token: int, may_stop: bool) -> bool:
         """Add a token. Returns True if it completes a stop string."""
@@ -70,7 +71,8 @@ class TextStream:
         ends = [(start + length, start) for start, length in found if start >= 0]
         if ends:
             end, start = min(ends)
-            self._unsent = self._unsent[:start] + self._unsent[start:end].translate(self._marks) * self._include_stop
+            self.stop_string = self._unsent[start:end].translate(self._marks)
+            self._unsent = self._unsent[:start] + self.stop_string * self._include_stop
         return bool(ends)
 
     def take(self, final: bool) -> str:
@@ -133,7 +135,7 @@ class OutputProcessor:
 
     def _cut(self, output: EngineOutput, count: int) -> None:
         output.finish_reason, output.error, output.stats = "stop", None, output.stats or Stats()
-        output.stats.generated_tokens = self.num_tokens
+        output.stop_string, output.stats.generated_tokens = self._text.stop_string, self.num_tokens
         # The tokens past the cut count as rejected. The first token is never a draft's, nor a round's.
         output.stats.rounds = min(output.stats.rounds, self.num_tokens - 1)
         output.stats.accepted_tokens = min(output.stats.accepted_tokens, self.num_tokens - 1)

@@ -21,6 +21,7 @@ class Output:
     prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
     lossy: bool = False  # reward-guided, and so not the target's own answer
     fingerprint: str = ""  # of all that decides the tokens besides the request
+    stop_string: str | None = None  # the one that ended the answer, if any did
 
 
 def piece_of(request: EngineRequest, output: EngineOutput, fingerprint: str = "") -> Output:
@@ -37,6 +38,7 @@ def piece_of(request: EngineRequest, output: EngineOutput, fingerprint: str = ""
         output.prompt_logprobs,
         request.guidance is not None,
         fingerprint,
+        output.stop_string,
     )
 
 
@@ -53,6 +55,7 @@ def join(pieces: Sequence[Output]) -> Output:
         first.prompt_logprobs,
         first.lossy,
         first.fingerprint,
+        last.stop_string,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ModelError
+from rayspec.frontend.template_file import use_template
 from rayspec.models.description import describe, load_tokenizer, vocabulary_of
 from rayspec.models.length_file import find_length_head
 from rayspec.models.plan import Models
@@ -26,6 +27,8 @@ class Pair:
 def read_pair(config: Config) -> Pair:
     target = describe(config.target_model, config.target.dtype, config.target.revision)
     tokenizer = load_tokenizer(target)
+    if config.target.chat_template:
+        use_template(tokenizer, config.target.chat_template)
     vocabulary = tokenizer.get_vocab()
     vocab_size = min(target.spec.vocab_size, max(vocabulary.values()) + 1)
     shards(target.spec, config.target.tensor_parallel, vocab_size)  # refuses an impossible size

@@ -1,23 +1,26 @@
 """Turns prompts and sampling parameters into checked requests."""
 
 import dataclasses
+import datetime
 import numbers
 import secrets
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.errors import RequestError
 from rayspec.frontend.cancellation import stop_if_cancelled
+from rayspec.frontend.chat_template import ChatTemplate
+from rayspec.frontend.conversation import Conversation, content_of, is_conversation, require_conversation
 from rayspec.frontend.grammars import GrammarCompiler
 from rayspec.protocol import EngineRequest, Guidance, PackedRules, Sampling, TokenRules, Vocabulary
 
-Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
 
 _GREEDY_BELOW = 1e-5
+_CHARACTERS_A_TOKEN = 16  # so that no more of a prediction is tokenized than an answer could reach
 
 
 @dataclass(slots=True, frozen=True)
@@ -36,10 +39,13 @@ class PromptEncoder:
     vocabulary: Vocabulary
     max_model_len: int
     guidance: Guidance | None = None  # the engine's `reward` settings
+    date: datetime.date | None = None  # for a chat template that prints today's
     grammars: GrammarCompiler = field(init=False)
+    template: ChatTemplate = field(init=False)
 
     def __post_init__(self) -> None:
         self.grammars = GrammarCompiler(self.vocabulary)
+        self.template = ChatTemplate(self.tokenizer, self.date)
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -55,22 +61,11 @@ class PromptEncoder:
         _require_unicode("The prompt", text)
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def encode_chat(self, messages: Conversation, /, **template_options: Any) -> list[int]:
-        return self.encode_text(self.render_chat(messages, **template_options), add_special_tokens=False)
+    def encode_chat(self, messages: Conversation) -> list[int]:
+        return self.encode_text(self.template.render(require_conversation(messages), {}), add_special_tokens=False)
 
-    def render_chat(self, messages: Conversation, /, **template_options: Any) -> str:
-        require_conversation(messages)
-        if not self.tokenizer.chat_template:
-            raise RequestError("This model has no chat template. Give it a plain prompt (on the command line: --raw).")
-        options = {"add_generation_prompt": True} | template_options | {"tokenize": False}
-        flattened = [{**message, "content": content_of(message)} for message in messages]
-        try:
-            text: str = self.tokenizer.apply_chat_template(flattened, **options)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError(f"The model's chat template refused these messages: {error!s:.500}") from error
-        return text
-
-    def prepare(self, params: SamplingParams) -> PreparedParams:
+    def prepare(self, params: SamplingParams, chat_rules: TokenRules | None = None) -> PreparedParams:
+        """`chat_rules` holds the rules that come from a chat's reasoning and tools."""
         for name, ids in (
             ("logit_bias", params.logit_bias),
             ("stop_token_ids", params.stop_token_ids),
@@ -78,7 +73,8 @@ class PromptEncoder:
         ):
             self.require_known(name, ids)
         _require_unicode(
-            "A stop string, a bad word or the cache salt", "".join([*params.stop, *params.bad_words, params.cache_salt])
+            "A stop string, a bad word, the prediction or the cache salt",
+            "".join([*params.stop, *params.bad_words, params.prediction, params.cache_salt]),
         )
         stop_token_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else self.vocabulary.end_tokens)})
         sampling = Sampling(
@@ -95,7 +91,8 @@ class PromptEncoder:
             stop_token_ids=stop_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
-            rules=self._rules(params, stop_token_ids),
+            rules=self._rules(params, stop_token_ids, chat_rules or TokenRules()),
+            prediction=self._prediction(params.prediction),
         )
         return PreparedParams(params, sampling, list(params.stop))
 
@@ -136,7 +133,12 @@ class PromptEncoder:
             if not 0 <= token < self.vocab_size:
                 raise RequestError(f"{name} holds the token id {token!s:.40}. Use ids from 0 to {self.vocab_size - 1}.")
 
-    def _rules(self, params: SamplingParams, stop_token_ids: list[int]) -> PackedRules | None:
+    def _prediction(self, text: str) -> list[int]:
+        """Tokenize as much of a predicted answer as fits in the context, without tokens that the model lacks."""
+        tokens = self.encode_text(text[: _CHARACTERS_A_TOKEN * self.max_model_len], False) if text else []
+        return [token for token in tokens[: self.max_model_len] if token < self.vocab_size]
+
+    def _rules(self, params: SamplingParams, stop_token_ids: list[int], chat: TokenRules) -> PackedRules | None:
         rules = TokenRules(
             params.logit_bias,
             sorted(set(params.allowed_token_ids or ())),
@@ -145,6 +147,9 @@ class PromptEncoder:
         )
         if params.structured_outputs:
             rules.grammar = self.grammars.compile(*params.structured_outputs.given().popitem())
+            rules.call_openings = chat.call_openings
+        if chat.thinking and (rules.grammar or chat.thinking.budget is not None):
+            rules.thinking = chat.thinking
         if params.max_tokens != 0:
             _require_a_choice(rules)
         return None if rules == TokenRules() else rules.pack()
@@ -188,38 +193,6 @@ def _require_a_choice(rules: TokenRules) -> None:
         raise RequestError(
             "min_tokens: every token of allowed_token_ids would end the answer. Allow another, or remove min_tokens."
         )
-
-
-def is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and all(isinstance(each, Mapping) for each in prompt)
-
-
-def require_conversation(messages: Any) -> Conversation:
-    if not is_conversation(messages) or not all(isinstance(message.get("role"), str) for message in messages):
-        raise RequestError('A chat is a non-empty list of messages like {"role": "user", "content": "Hello"}.')
-    return messages
-
-
-def content_of(message: Mapping[str, Any]) -> str:
-    """A message's text. A call may come without any, and so may a tool's result."""
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message["role"] in ("assistant", "tool")):
-        return content or ""
-    if not isinstance(content, list):
-        raise RequestError(
-            f"The content of a {message['role']!r:.40} message must be a string or a list of text parts."
-        )
-    return "\n".join(map(_text_of, content))
-
-
-def _text_of(part: object) -> str:
-    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
-    if not isinstance(text, str):
-        raise RequestError(
-            'A message holds a part that is not text. Give only text parts, like {"type": "text", "text": "Hello"}: '
-            "images, audio and files are not supported."
-        )
-    return text
 
 
 def _require_unicode(name: str, text: str) -> None:

@@ -27,7 +27,7 @@ from rayspec.protocol.requests import (
     TokenSequence,
     Vocabulary,
 )
-from rayspec.protocol.rules import PackedRules, TokenRules
+from rayspec.protocol.rules import PackedRules, Thinking, TokenRules
 from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length
 from rayspec.protocol.steps import (
     DraftOutput,

@@ -26,7 +26,10 @@ _MESSAGES: list[type] = [
 _ARRAY = 125  # the extension code of a vector or a matrix
 _ARRAY_HEAD = struct.Struct("<7sBq")  # its type, its number of dimensions, and its rows
 _FIRST_USE, _LATER_USE = 126, 127  # the extension codes of a shared value
-_SHARED_FIELDS = {requests.EngineRequest: ("prompt", "stop"), requests.Sampling: ("stop_token_ids", "rules")}
+_SHARED_FIELDS = {
+    requests.EngineRequest: ("prompt", "stop"),
+    requests.Sampling: ("stop_token_ids", "rules", "prediction"),
+}
 _SHORT = 8  # a list of at most this length is cheaper to repeat
 
 

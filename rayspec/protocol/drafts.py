@@ -33,6 +33,7 @@ class ProposerSpec:
     reads_target: bool = False  # it needs the target's hidden states, which are stored by the target's blocks
     standalone: bool = False  # it can continue any tokens of the target's vocabulary, verified or not
     learns: bool = False  # it drafts from the requests that have been released
+    on_request: bool = False  # a request turns it on for itself, whatever the engine's drafter
 
 
 @dataclass(slots=True)

@@ -29,6 +29,7 @@ class Sampling:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     rules: PackedRules | None = None
+    prediction: list[int] = field(default_factory=list)  # the answer that the caller expects, to draft from
 
     @property
     def penalised(self) -> bool:
@@ -42,7 +43,7 @@ class Sampling:
     @property
     def needs_history(self) -> bool:
         """Whether the host must know every token before a position to sample there."""
-        return self.rules is not None and (self.rules.has_grammar or self.rules.has_bad_words)
+        return self.rules is not None and self.rules.reads_output
 
 
 @dataclass(slots=True, frozen=True)
@@ -177,6 +178,7 @@ class EngineOutput:
     stats: Stats | None = None
     drafter_tokens: int | None = None  # if the tokens are a step of a guided answer: all of them, or none
     remaining: float | None = None  # the tokens to come, by the running predictor
+    stop_string: str | None = None  # the one that ended it; filled in by the front end
 
     @property
     def is_plain(self) -> bool:

@@ -1,9 +1,19 @@
 """The sampling settings that can be as large as the vocabulary, packed once for a whole request."""
 
 import hashlib
-from dataclasses import dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields
 
 import msgpack
+
+
+@dataclass(slots=True, frozen=True)
+class Thinking:
+    """The tags around the reasoning with which an answer may begin."""
+
+    start: str
+    end: str
+    is_open: bool = False  # the prompt has the start tag already
+    budget: int | None = None  # the tokens of reasoning after which the end tag is forced
 
 
 @dataclass(slots=True)
@@ -15,10 +25,13 @@ class TokenRules:
     bad_words: list[list[int]] = field(default_factory=list)
     held_back: list[int] = field(default_factory=list)  # the stop tokens, until `min_tokens` are there
     grammar: str | None = None  # for llguidance
+    call_openings: list[int] = field(default_factory=list)  # those that begin a tool call; see `_weigh_call`
+    thinking: Thinking | None = None  # the grammar begins after it
 
     def pack(self) -> "PackedRules":
-        data = msgpack.packb([getattr(self, each.name) for each in fields(self)])
-        return PackedRules(hashlib.sha256(data).hexdigest()[:32], data, bool(self.bad_words), self.grammar is not None)
+        data = msgpack.packb([getattr(self, each.name) for each in fields(self)], default=astuple)
+        slow = self.grammar is not None or self.thinking is not None
+        return PackedRules(hashlib.sha256(data).hexdigest()[:32], data, slow or bool(self.bad_words), slow)
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,8 +40,10 @@ class PackedRules:
 
     key: str
     data: bytes = field(compare=False, repr=False)
-    has_bad_words: bool
-    has_grammar: bool
+    reads_output: bool  # what they allow depends on the tokens so far
+    slow_to_compile: bool
 
     def unpack(self) -> TokenRules:
-        return TokenRules(*msgpack.unpackb(self.data, strict_map_key=False))
+        rules = TokenRules(*(values := msgpack.unpackb(self.data, strict_map_key=False)))
+        rules.thinking = values[-1] and Thinking(*values[-1])
+        return rules

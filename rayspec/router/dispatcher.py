@@ -6,6 +6,7 @@ tokens that the client already has.
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,6 +16,8 @@ from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
 from rayspec.scheduler.room import Need, Room
 from rayspec.scheduler.table import ROUND_STATS
+
+logger = logging.getLogger("rayspec")
 
 _PROGRESS_TOKENS = 16  # new tokens after which a request's crash count is reset
 _SUMMED_STATS = (*ROUND_STATS, "preemptions")
@@ -237,6 +240,7 @@ class Dispatcher:
     def _move(self, request: Routed) -> None:
         self._recall(request)
         self._queue(request)
+        logger.info("Request %s is replayed after %d tokens.", request.source.id, len(request.source.output))
         request.replays += 1
         self.replays += 1
 

@@ -41,11 +41,14 @@ class Grammar:
     def note_seconds(self, seconds: float) -> None:
         self.mean_seconds += (seconds - self.mean_seconds) / _AVERAGED
 
-    def forbidden(self, sampling: Sampling, history: list[int], width: int) -> Tensor:
-        """Return a [width] mask of the tokens that cannot come next. It is all true if the output broke the grammar."""
+    def forbidden(self, sampling: Sampling, history: list[int], width: int, skipped: int = 0) -> Tensor:
+        """Return a [width] mask of the tokens that cannot come next. It is all true if the output broke the grammar.
+
+        The grammar begins after the output's first `skipped` tokens.
+        """
         if len(history) > sampling.prompt_length and history[-1] in self._end_tokens:
             return torch.zeros(width, dtype=torch.bool)  # a sample after a drafted end is never used
-        output, mask = history[sampling.prompt_length :], torch.ones(width, dtype=torch.bool)
+        output, mask = history[sampling.prompt_length + skipped :], torch.ones(width, dtype=torch.bool)
         parse = self._parse((sampling.seed, hash(tuple(history[: sampling.prompt_length]))), output)
         if len(parse.consumed) == len(output):
             allowed = torch.frombuffer(bytearray(parse.matcher.compute_logit_bias()), dtype=torch.uint8)[:width]

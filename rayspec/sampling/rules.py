@@ -9,6 +9,7 @@ import torch
 
 from rayspec.protocol import PackedRules, Vocabulary
 from rayspec.sampling.grammar import Grammar
+from rayspec.sampling.thinking import ThinkingTracker
 
 _MOST = 1024  # rule sets; one that was dropped is compiled again when a step needs it
 _IDLE = 16  # kept for later requests, when no request needs them
@@ -23,6 +24,9 @@ class CompiledRules:
         self.allowed = torch.tensor(rules.allowed_token_ids, dtype=torch.int64)
         self.held_back = torch.tensor(rules.held_back, dtype=torch.int64)
         self.grammar = None if rules.grammar is None else Grammar(rules.grammar, vocabulary)
+        self.thinking = rules.thinking and ThinkingTracker(rules.thinking, vocabulary, self.grammar is not None)
+        self.call_openings = rules.call_openings
+        self.end_tokens = torch.tensor(vocabulary.end_tokens, dtype=torch.int64)
         self._bad_tokens = [word[0] for word in rules.bad_words if len(word) == 1]
         self._bad_words = defaultdict(list)  # the longer ones, by their last token but one
         for word in (each for each in rules.bad_words if len(each) > 1):

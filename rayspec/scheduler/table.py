@@ -44,6 +44,7 @@ class RequestTable:
         self.streams = self.add_column(True)  # its tokens are reported as they come
         self.draft_computed = self.add_column(0)  # about the leading tokens that the draft model's cache holds
         self.draft_length = self.add_column(0)  # see `Policy.next_lengths`
+        self.has_prediction = self.add_column(False)  # of its answer's text, from its caller
         self.remaining = self.add_column(np.nan)  # the tokens to come, by the running predictor
         self.predicted_end = self.add_column(np.nan)  # NaN unless a prediction is to change its place in the order
         self.priority, self.head_start = self.add_column(0), self.add_column(0)
@@ -65,7 +66,7 @@ class RequestTable:
         self.prompt_length[slot], self.max_length[slot] = len(source.prompt), request.max_length
         self.num_reported[slot], self.remaining[slot] = request.num_reported, request.remaining
         self.held[slot], self.prefills[slot], self.reserved[slot] = request.held, request.prefills, request.reserved
-        self.streams[slot] = request.by_drafter is None
+        self.streams[slot], self.has_prediction[slot] = request.by_drafter is None, bool(source.sampling.prediction)
         self.priority[slot], self.head_start[slot] = source.priority, source.head_start
         self.arrived[slot], self.last_token[slot] = request.arrived, request.last_token
         if source.predicted is not None:
@@ -122,4 +123,5 @@ class RequestTable:
     def progress(self, slots: Array) -> Progress:
         lengths = self.num_tokens[slots]
         generated, left = lengths - self.prompt_length[slots], self.max_length[slots] - lengths
-        return Progress(lengths, generated, left, lengths - self.draft_computed[slots], self.draft_length[slots])
+        lag = lengths - self.draft_computed[slots]
+        return Progress(lengths, generated, left, lag, self.draft_length[slots], self.has_prediction[slots])

@@ -1,6 +1,6 @@
 """A record of one model's part in a step, for traces and for fitting profiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rayspec.protocol import MODEL, Shape, Tally, Timing
 
@@ -17,11 +17,20 @@ class Interval:
     shapes: list[Shape]
     trials: list[int]  # by confidence bin, the draft model's first choices that were put to the test; or empty
     accepted: list[int]
+    request_ids: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
-        cls, actor: str, name: str, timing: Timing, overhead: float | None, requests: int, tally: Tally | None = None
+        cls,
+        actor: str,
+        name: str,
+        timing: Timing,
+        overhead: float | None,
+        attempts: list[str],
+        tally: Tally | None = None,
     ) -> "Interval":
+        """`attempts` are the ids that the step's requests have in a replica: see `Dispatcher._start`."""
+        ids = [each.rpartition("/")[0] or each for each in attempts]
         trials, accepted = (tally.trials[MODEL].tolist(), tally.accepted[MODEL].tolist()) if tally else ([], [])
         times = timing.began, timing.seconds, timing.kernel_seconds, overhead
-        return cls(actor, name, *times, requests, timing.shapes, trials, accepted)
+        return cls(actor, name, *times, len(ids), timing.shapes, trials, accepted, ids)

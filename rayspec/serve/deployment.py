@@ -10,9 +10,11 @@ from ray import serve
 
 from rayspec.actors.connection import Connection
 from rayspec.actors.launch import Loading, attach, launch
+from rayspec.actors.logs import LogBuffer, forward
 from rayspec.config.parsing import parse_overrides, read_settings
 from rayspec.config.settings import Config, build_config, merge
 from rayspec.errors import ConfigError
+from rayspec.files.log_output import log_to_stderr
 from rayspec.sampling.token_table import load_token_table
 from rayspec.serve.gate import Gate, digest
 from rayspec.serve.options import DRAIN_SECONDS, ServerOptions, read_options
@@ -27,20 +29,23 @@ class _Server:
     """The deployment. `source` is the settings of an engine to start, a running engine's name, or one that loads."""
 
     async def __init__(  # type: ignore[misc]
-        self, source: Config | str | Loading, names: list[str], key: bytes | None, max_queued: int
+        self, source: Config | str | Loading, options: ServerOptions, key: bytes | None
     ) -> None:
         with contextlib.ExitStack() as undo:
+            log_to_stderr(options.log_level)
+            self._log = undo.enter_context(contextlib.ExitStack())
             if isinstance(source, Config):
                 launched = await asyncio.to_thread(launch, source, None, True, undo)
             elif isinstance(source, str):
                 launched = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
             else:
+                self._log.callback(forward(LogBuffer.of_actor(options.log_level), source.actor).close)
                 load_token_table(source.vocabulary)  # while the weights load
                 launched = await asyncio.to_thread(source.launched)
             connection = Connection(launched)
             undo.callback(connection.close)
-            self._gate = Gate(key, launched.capacity + max_queued)
-            self._routes = build_routes(connection, names, self._gate)
+            self._gate = Gate(key, launched.capacity + options.max_queued)
+            self._routes = build_routes(connection, options, self._gate)
             self._undo = undo.pop_all()
         gc.freeze()  # or a large body would make each full collection walk all that was imported
 
@@ -53,6 +58,7 @@ class _Server:
         while self._gate.busy:
             await asyncio.sleep(0.1)
         await asyncio.sleep(1)  # for the last bytes to pass the proxy
+        await asyncio.to_thread(self._log.close)
 
     def __del__(self) -> None:
         if hasattr(self, "_undo"):
@@ -83,4 +89,4 @@ def bind(source: Config | str | Loading, options: ServerOptions) -> Any:
         logging_config={"enable_access_log": False},
     )
     key = digest(options.api_key) if options.api_key else None
-    return deployment.bind(source, options.served_model_name, key, options.max_queued)
+    return deployment.bind(source, options.model_copy(update={"api_key": None}), key)

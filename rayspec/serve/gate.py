@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from starlette.requests import Request
 
-from rayspec.api.openai.errors import ApiError
+from rayspec.api.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
 _DISCARDED_BYTES = 4 * MAX_BODY_BYTES
@@ -34,9 +34,11 @@ class Gate:
         return self._sequences > 0
 
     def authenticate(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(digest(key.strip()), self._key)):
-            raise ApiError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = request.headers.get("x-api-key", ""), bearer * (scheme.lower() == "bearer")
+        if self._key and not any(hmac.compare_digest(digest(key.strip()), self._key) for key in given):
+            advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise ApiError(401, f"The API key is missing or wrong. {advice}", "invalid_api_key")
 
     async def read(self, request: Request) -> bytes:
         try:

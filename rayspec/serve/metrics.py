@@ -1,4 +1,4 @@
-"""Prometheus metrics, under vLLM's names with the prefix `rayspec:`.
+"""Prometheus metrics, under vLLM's names with a prefix of their own.
 
 Counts of tokens and of cache use are the engine's. Latencies are those of this server's own requests.
 """
@@ -44,15 +44,15 @@ _PER_REQUEST: dict[str, tuple[str, Callable[[Stats], float]]] = {
 
 
 class Metrics:
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, model: str, prefix: str) -> None:
+        self._model, self._prefix = model, prefix
         self._status: Status | None = None
         registry = self._registry = CollectorRegistry()
         registry.register(self)
         meanings = {name: meaning for name, (meaning, _) in _PER_REQUEST.items()}
         self._histograms = {
             name: Histogram(
-                f"rayspec:{name}",
+                prefix + name,
                 meaning,
                 ["model_name"],
                 registry=registry,
@@ -63,9 +63,15 @@ class Metrics:
             ).items()
         }
         ends = Counter(
-            "rayspec:request_success", "Ended requests.", ["model_name", "finished_reason"], registry=registry
+            f"{prefix}request_success", "Ended requests.", ["model_name", "finished_reason"], registry=registry
         )
         self._ends = {reason: ends.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
+        self._statuses = Counter(
+            f"{prefix}http_requests", "Ended HTTP requests.", ["model_name", "route", "status"], registry=registry
+        )
+
+    def count_status(self, route: str, status: int) -> None:
+        self._statuses.labels(self._model, route, status).inc()
 
     @contextlib.contextmanager
     def watching(self, requests: int) -> Iterator[Callable[[int, Output], None]]:
@@ -108,17 +114,17 @@ class Metrics:
             yield self._family(GaugeMetricFamily, *gauge)
         for counter in _counters(status):
             yield self._family(CounterMetricFamily, *counter)
-        states = GaugeMetricFamily("rayspec:replicas", "Replicas in each state.", labels=["model_name", "state"])
+        states = GaugeMetricFamily(f"{self._prefix}replicas", "Replicas in each state.", labels=["model_name", "state"])
         for state in "starting", "up", "degraded", "recovering":
             states.add_metric([self._model, state], sum(each.state == state for each in status.replicas))
         yield states
         off = GaugeMetricFamily(
-            "rayspec:drafting_off", "Replicas that draft nothing, by reason.", labels=["model_name", "reason"]
+            f"{self._prefix}drafting_off", "Replicas that draft nothing, by reason.", labels=["model_name", "reason"]
         )
         for reason in OFF_REASONS:
             off.add_metric([self._model, reason], status.drafting_off.count(reason))
         yield off
-        name = "rayspec:spec_decode_num_accepted_tokens_per_pos"
+        name = f"{self._prefix}spec_decode_num_accepted_tokens_per_pos"
         by_position = CounterMetricFamily(
             name, "Accepted draft tokens by place in a draft.", labels=["model_name", "position"]
         )
@@ -129,7 +135,7 @@ class Metrics:
     def _family(
         self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: float
     ) -> Metric:
-        family = kind(f"rayspec:{name}", meaning, labels=["model_name"])
+        family = kind(self._prefix + name, meaning, labels=["model_name"])
         family.add_metric([self._model], value)
         return family
 

@@ -10,7 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from rayspec.api.openai.errors import ApiError
+from rayspec.api.errors import ApiError
 from rayspec.errors import ResourceError
 from rayspec.protocol.version import __version__
 
@@ -72,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
     def refuse(self) -> None:
         with contextlib.suppress(ValueError):  # closing with a body unread would reset the connection
             self.rfile.read(min(max(0, int(self.headers.get("Content-Length", 0))), _MAX_BODY_BYTES))
-        body = ApiError(503, "The server is starting. Try again once /health answers 200.", "starting").body()
+        body = ApiError(503, "The server is starting. Try again once /health answers 200.", "starting").body(self.path)
         if self.path.partition("?")[0] == "/health":
             body = {"status": "starting", "version": __version__, "replicas": []} | body
         data = json.dumps(body).encode()

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from rayspec.api.openai.errors import ApiError
-from rayspec.api.openai.requests import parse_json
-from rayspec.api.openai.service import Json
+from rayspec.api.bodies import Json, parse_json
+from rayspec.api.errors import ApiError
 from rayspec.frontend.cancellation import cancelled_by, wait_unless_cancelled
 from rayspec.serve.gate import Gate
 from rayspec.serve.responses import hang_up

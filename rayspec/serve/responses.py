@@ -9,10 +9,11 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rayspec.api.openai.call import Call
-from rayspec.api.openai.errors import ApiError
+from rayspec.api.call import Call
+from rayspec.api.errors import ApiError
 from rayspec.errors import RayspecError
 from rayspec.frontend.outputs import Output
+from rayspec.serve.access import Exchange
 
 _KEEP_ALIVE_SECONDS = 15
 _PART_ITEMS = 512
@@ -32,9 +33,9 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(_encode_in_parts(body).encode(), status, headers, "application/json")
 
 
-def error_response(error: RayspecError) -> Response:
-    refusal = ApiError.of(error)
-    return json_response(refusal.body(), refusal.status)
+def error_response(error: RayspecError, scope: Scope) -> Response:
+    refusal = Exchange.of(scope).error = ApiError.of(error)
+    return json_response(refusal.body(scope["path"]), refusal.status)
 
 
 class CallResponse(Response):
@@ -52,7 +53,7 @@ class CallResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Serve cancels a handler whose client has gone, but has lost that signal in races. So listen as well.
         tasks = [asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(hang_up(receive))]
-        if self._call.request.stream:
+        if self._call.stream:
             tasks.append(asyncio.create_task(self._keep_alive(send)))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -64,7 +65,7 @@ class CallResponse(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with contextlib.aclosing(self._pieces) as pieces:
-                if not self._call.request.stream:
+                if not self._call.stream:
                     whole = [each async for each in pieces]
                     response = await asyncio.to_thread(self._whole_response, whole)
                     await response(scope, receive, send)
@@ -76,16 +77,21 @@ class CallResponse(Response):
                         await self._send(send, self._events(index, piece, _encode))
         except RayspecError as error:
             if not self._started:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope)(scope, receive, send)
                 return
-            await self._send(send, _event(_encode(ApiError.of(error).body())))
-        await self._send(send, b"data: [DONE]\n\n", last=True)
+            refusal = Exchange.of(scope).error = ApiError.of(error)
+            await self._send(send, self._event(self._call.failure(refusal), _encode))
+        await self._send(send, b"" if self._call.names_events else b"data: [DONE]\n\n", last=True)
 
     def _whole_response(self, pieces: list[tuple[int, Output]]) -> Response:
         return json_response(self._call.response(pieces, lambda choice: _Encoded(_encode_in_parts(choice))))
 
     def _events(self, index: int, piece: Output, encode: Callable[[Any], str]) -> bytes:
-        return b"".join(_event(encode(chunk)) for chunk in self._call.chunks(index, piece))
+        return b"".join(self._event(chunk, encode) for chunk in self._call.chunks(index, piece))
+
+    def _event(self, chunk: dict[str, Any], encode: Callable[[Any], str]) -> bytes:
+        name = f"event: {chunk['type']}\n" if self._call.names_events else ""
+        return f"{name}data: {encode(chunk)}\n\n".encode()
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
@@ -96,17 +102,13 @@ class CallResponse(Response):
         if not self._started:
             self._started = True
             await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        if data:
+        if data or last:
             await send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
 async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _event(data: str) -> bytes:
-    return f"data: {data}\n\n".encode()
 
 
 def _encode(body: Any) -> str:

@@ -1,65 +1,92 @@
 """The HTTP routes."""
 
+import asyncio
 import contextlib
 import dataclasses
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from rayspec.actors.connection import Connection
-from rayspec.api.openai.call import Call
-from rayspec.api.openai.errors import ApiError
-from rayspec.api.openai.limits import MAX_CHOICES
-from rayspec.api.openai.service import Json, Service
-from rayspec.errors import RayspecError
+from rayspec.actors.trace import by_replica, trace_of
+from rayspec.api.bodies import Json
+from rayspec.api.call import Call
+from rayspec.api.errors import ApiError
+from rayspec.api.limits import MAX_CHOICES
+from rayspec.api.service import Service
+from rayspec.errors import RayspecError, RequestError
 from rayspec.frontend.outputs import Output
 from rayspec.protocol.version import __version__
 from rayspec.sampling.token_table import load_token_table
+from rayspec.serve.access import HUNG_UP, AccessLog, Exchange, quoted
 from rayspec.serve.gate import Gate
 from rayspec.serve.metrics import Metrics
+from rayspec.serve.options import ServerOptions
 from rayspec.serve.preparation import Preparer
 from rayspec.serve.responses import CallResponse, error_response, json_response
+from rayspec.serve.start_log import log_start
+
+logger = logging.getLogger("rayspec")
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
+_TRACE_SECONDS, _LONGEST_TRACE = 5, 120
 
 
-def build_routes(connection: Connection, served_names: list[str], gate: Gate) -> Starlette:
-    service = Service(connection.launched, served_names)
+def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> ASGIApp:
+    service = Service(connection.launched, options.served_model_name, options.parsers())
     load_token_table(connection.encoder.vocabulary)
-    server = _Endpoints(connection, service, gate)
+    metrics = Metrics(service.names[0], options.metric_prefix)
+    server = _Endpoints(connection, service, gate, metrics)
     routes = [
         *(Route(path, server.generation(prepare), methods=["POST"]) for path, prepare in service.routes.items()),
+        Route("/v1/messages/count_tokens", server.lookup(service.count_tokens), methods=["POST"]),
         Route("/tokenize", server.lookup(service.tokenize), methods=["POST"]),
         Route("/detokenize", server.lookup(service.detokenize), methods=["POST"]),
         Route("/v1/models", server.models),
         Route("/v1/models/{name:path}", server.models),
         Route("/health", server.health),
         Route("/metrics", server.metrics),
+        Route("/trace", server.trace),
     ]
     handlers = dict.fromkeys((RayspecError, HTTPException, ClientDisconnect, Exception), _refuse)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+    if options.allowed_origins:
+        exposed = ["x-request-id", "request-id", "retry-after"]
+        app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+    log_start(connection.launched, service)
+    return AccessLog(app, {route.path for route in routes}, metrics.count_status)
 
 
 class _Endpoints:
-    def __init__(self, connection: Connection, service: Service, gate: Gate) -> None:
+    def __init__(self, connection: Connection, service: Service, gate: Gate, metrics: Metrics) -> None:
         self._connection = connection
         self._service = service
         self._gate = gate
         self._preparer = Preparer(gate)
-        self._metrics = Metrics(service.names[0])
+        self._metrics = metrics
         # Of one call's sequences, this many are in the engine at a time: enough to keep it full.
         self._window = max(MAX_CHOICES, 2 * connection.launched.capacity)
 
     def generation(self, prepare: Callable[[Json], Call]) -> _Endpoint:
+        def prepare_and_log(body: Json) -> Call:
+            call = prepare(body)
+            if logger.isEnabledFor(logging.DEBUG):
+                prompt = self._service.detokenize({"tokens": call.requests[0].prompt})["prompt"]
+                logger.debug("Prompt id=%s text=%s", call.id, quoted(prompt))
+            return call
+
         async def endpoint(request: Request) -> Response:
             self._gate.authenticate(request)
             self._gate.require_room()  # before the work of tokenizing
-            call = await self._preparer.run(request, prepare)
+            call = Exchange.of(request.scope).call = await self._preparer.run(request, prepare_and_log)
             return CallResponse(call, self._run(call))
 
         return endpoint
@@ -89,6 +116,17 @@ class _Endpoints:
             status = await self._connection.status()
         return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
 
+    async def trace(self, request: Request) -> Response:
+        self._gate.authenticate(request)
+        seconds = float("nan")
+        with contextlib.suppress(ValueError):
+            seconds = float(request.query_params.get("seconds", _TRACE_SECONDS))
+        if not 0 < seconds <= _LONGEST_TRACE or set(request.query_params) - {"seconds"}:
+            raise RequestError(f"seconds: give only that, above 0 and up to {_LONGEST_TRACE}, like /trace?seconds=5.")
+        with self._gate.holding(1):
+            timelines = by_replica(await self._connection.trace(seconds))
+            return await asyncio.to_thread(lambda: json_response(trace_of(timelines)))
+
     async def _run(self, call: Call) -> AsyncGenerator[tuple[int, Output], None]:
         count = len(call.requests)
         with self._gate.holding(min(count, self._window)), self._metrics.watching(count) as observe:
@@ -100,8 +138,11 @@ class _Endpoints:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        advice = "The routes for generation are POST /v1/chat/completions and POST /v1/completions."
+        advice = "To generate, POST to /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages."
         error = ApiError(error.status_code, f"{request.method} {request.url.path:.200}: {error.detail}. {advice}")
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(400, "The connection closed before the answer.")
-    return error_response(error if isinstance(error, RayspecError) else ApiError(500, f"The server failed: {error!r}"))
+        error = ApiError(HUNG_UP, "The connection closed before the answer.", "hung_up")
+    elif not isinstance(error, RayspecError):
+        logger.error("Request %s failed", Exchange.of(request.scope).id, exc_info=error)
+        error = ApiError(500, f"The server failed: {error!r}")
+    return error_response(error, request.scope)

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 
 from rayspec.actors.imports import import_quickly
 from rayspec.actors.launch import Launch, stop
+from rayspec.actors.ray_internals import silence_task_errors
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
 from rayspec.serve.options import DRAIN_SECONDS, ServerOptions
@@ -40,6 +41,7 @@ def run_server(
             signal.signal(signal.SIGTERM, lambda *_: terminated.set())
             print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
             terminated.wait()
+            logger.info("Stopping, once the running requests have finished.")
             _drain(handle)
         except BaseException:
             stop(launch.actor)  # first, or Serve's shutdown would wait for the requests or the loading
@@ -61,6 +63,7 @@ def _start(
         placeholder.close()
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     undo.callback(serve.shutdown)
+    undo.callback(silence_task_errors)
     try:
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET)
         target = serve.RunTarget(bind(launch.begin_loading(), options), _NAME, logging_config=_QUIET)

@@ -35,6 +35,13 @@ class Variant:
         moves_drafter = self.config.speculation.overlaps and self.config.draft.placement == "auto"
         return f"{self.config.model_dump_json(exclude=_TUNABLE)} {moves_drafter}"
 
+    def tuning(self, shares_salt: bool) -> Config:
+        """The settings for its turn. With one salt for all turns, it would draft from its rivals' very answers."""
+        speculation = self.config.speculation
+        if not shares_salt or speculation.suffix != "auto":
+            return self.config
+        return self.config.model_copy(update={"speculation": speculation.model_copy(update={"suffix": False})})
+
     def params(self, common: SamplingParams) -> SamplingParams:
         """Add this variant's reward threshold, its one per-request setting, to the common sampling parameters."""
         reward = self.config.reward

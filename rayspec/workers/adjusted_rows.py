@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rayspec.protocol import Array, Logprob, PersistentBatch, RowError
 from rayspec.sampling.logprobs import start_logprobs
-from rayspec.sampling.sampler import HostRow, Sampler
+from rayspec.sampling.masks import HostRow
+from rayspec.sampling.sampler import Sampler
 from rayspec.workers.target import Sampled, TargetPass
 
 _NOT_FINITE = "The model's logits are not finite. Check the checkpoint, or try another target.dtype."

@@ -71,7 +71,8 @@ def plain(models):
     return [answer(each) for each in Rig(models.target).generate(PROMPTS, PARAMS)]
 
 
-def test_one_replica_with_two_ranks_and_overlap(models):
+def test_one_replica_with_two_ranks_and_overlap(models, caplog):
+    caplog.set_level("INFO", "rayspec")
     target, speculation = {"model": models.target, "tensor_parallel": 2}, {"policy": "constant", "overlap": "batches"}
     with Engine(target, models.good, speculation=speculation, **SETTINGS) as engine:
         expected = [answer(each) for each in engine.generate(PROMPTS, PARAMS)]
@@ -81,6 +82,8 @@ def test_one_replica_with_two_ranks_and_overlap(models):
         survive(engine, expected, Fault("rank", "killed"), "prompt")
         survive(engine, expected, Fault("rank", "paused"), "stream")
         assert engine.replicas()[0].restarts == 2
+    lines = "decodes without its drafter", "drafts again", "Replica 0 failed", "Replica 0 is up again"
+    assert [caplog.text.count(each) for each in lines] == [2] * 4
 
 
 def test_two_replicas(models, plain):

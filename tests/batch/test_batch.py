@@ -4,6 +4,7 @@ import subprocess
 
 import fsspec
 import pytest
+from openai.types.responses import Response
 
 from rayspec import ConfigError
 from rayspec.batch.job import BatchJob
@@ -69,6 +70,16 @@ def test_lines_are_answered_and_bad_ones_do_not_sink_the_rest(batch, models):
     )
     for number, (result, message) in enumerate(zip(results[5:], bad.values(), strict=True), 6):
         assert result["error"]["message"].startswith(f"line {number}: ") and message in result["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_responses_line_gets_the_tokens_of_its_chat(batch):
+    body = {"input": CHAT, "max_output_tokens": 9, "seed": 1}
+    lines = [LINES[0], {"url": "/v1/responses", "body": body}, {"body": body | {"previous_response_id": "r"}}]
+    results = sorted(batch("\n".join(map(json.dumps, lines))), key=lambda each: each["line"])
+    chat, response, _ = (each["response"]["body"] for each in results)
+    assert Response.model_validate(response).output_text == chat["choices"][0]["message"]["content"]
+    assert "stores nothing" in results[2]["error"]["message"]
 
 
 @pytest.mark.slow

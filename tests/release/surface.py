@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 import rayspec
 from rayspec.actors.sequences import DraftActor, TargetActor
+from rayspec.api.bodies import HARMLESS
 from rayspec.api.openai import requests
 from rayspec.cli.main import app
 from rayspec.config.settings import Config
@@ -31,7 +32,7 @@ def surface():
     lines += [*_fields("setting ", Config), *_fields("build_app ", ServerOptions), *_commands()]
     for name, body in _BODIES.items():
         lines += _fields(f"{name} body ", body)
-        lines += [f"{name} body {key}" for key in body.passed_on | requests.HARMLESS]
+        lines += [f"{name} body {key}" for key in body.passed_on | HARMLESS]
     return sorted(set(lines))
 
 

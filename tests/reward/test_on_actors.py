@@ -6,7 +6,7 @@ import pytest
 import ray
 
 from rayspec import Engine, SamplingParams
-from rayspec.api.openai.service import Service
+from rayspec.api.service import Service
 from rayspec.batch.job import BatchJob
 from rayspec.config.settings import build_config
 from rayspec.errors import ConfigError

@@ -254,3 +254,8 @@ def test_the_openai_example(server):
 def test_a_busy_port_is_refused_before_loading(server):
     result = run("serve", "--port", server.port, "--target", "./nowhere")
     assert result.returncode == 1 and "Change --host or --port" in result.stderr
+
+
+def test_cors_is_off_by_default(server):
+    status, headers, _ = server.request("/v1/models", headers={"Origin": "https://chat.example.com"})
+    assert status == 200 and "access-control-allow-origin" not in headers

@@ -4,7 +4,7 @@ import threading
 import pytest
 from starlette.requests import ClientDisconnect, Request
 
-from rayspec.api.openai.errors import ApiError
+from rayspec.api.errors import ApiError
 from rayspec.frontend.cancellation import wait_unless_cancelled
 from rayspec.serve.gate import Gate
 from rayspec.serve.preparation import Preparer

@@ -1,6 +1,6 @@
 """Random request bodies: mostly sound fields in odd combinations, and some values of the wrong kind or size."""
 
-from rayspec.api.openai.requests import HARMLESS
+from rayspec.api.bodies import HARMLESS, SAMPLING_KEYS
 
 _TEXTS = [
     "",
@@ -73,6 +73,9 @@ def body_for(route, random):
         "continue_final_message": pick(flag),
         "add_generation_prompt": pick(flag),
         "add_special_tokens": pick(flag),
+        "reasoning_effort": pick(["none", "low"]),
+        "thinking_token_budget": pick([-1, 0, 2]),
+        "template_date": "2026-01-31",
         "chat_template_kwargs": {pick(["x", "tokenize", "messages", "return_dict", "documents"]): junk(random)},
     }
     generation = {
@@ -107,10 +110,43 @@ def body_for(route, random):
         "guided_grammar": pick(_GRAMMARS),
         pick(sorted(HARMLESS)): junk(random),
     }
+    sampling = {key: value for key, value in generation.items() if key in SAMPLING_KEYS or key == "stream"}
+    sampling["prediction"] = {"type": "content", "content": pick(_TEXTS)}
+    items = [
+        *turns[:2],
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": pick(_TEXTS)}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": pick(["{}", "{"])},
+        {"type": "function_call_output", "call_id": "1", "output": pick(_TEXTS)},
+    ]
+    responses = {
+        "instructions": pick(_TEXTS),
+        "tools": [{"type": "function", **tool["function"]}],
+        "tool_choice": pick(["required", {"type": "function", "name": "f"}]),
+        "text": {"format": {"type": "json_schema", "schema": pick(_SCHEMAS)}, "verbosity": "low"},
+        "reasoning": {"effort": pick(["none", "high"])},
+    }
+    blocks = [
+        {"type": "text", "text": pick(_TEXTS)},
+        {"type": "thinking", "thinking": pick(_TEXTS)},
+        {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}},
+        {"type": "tool_result", "tool_use_id": "1", "content": pick(_TEXTS), "is_error": pick(flag)},
+    ]
+    messages = {"messages": some([{"role": role, "content": some(blocks)} for role in ("user", "assistant")])}
+    anthropic = {
+        "system": pick([pick(_TEXTS), blocks[:1]]),
+        "tools": [{"name": "f", "input_schema": pick(_SCHEMAS), "strict": pick(flag)}],
+        "tool_choice": pick([{"type": "any"}, {"type": "tool", "name": "f"}]),
+        "thinking": pick([{"type": "enabled", "budget_tokens": 1}, {"type": "disabled"}]),
+        "output_config": {"format": {"type": "json_schema", "schema": pick(_SCHEMAS)}},
+        "context_management": {"edits": [{"keep": "all"}]},
+    }
     prompt, limit = pick([pick(_TEXTS), "the", some(ids), [some(ids), "a"]]), {"max_tokens": pick([0, 1, 5, 5])}
     needed, optional = {
         "/v1/completions": ({"prompt": prompt} | limit, generation | {"echo": True, "logprobs": pick([0, 100])}),
         "/v1/chat/completions": ({"messages": some(turns)} | limit, generation | chat | {"logprobs": True}),
+        "/v1/responses": ({"input": pick([pick(_TEXTS), some(items)])} | limit, sampling | responses),
+        "/v1/messages": (messages | limit, sampling | anthropic | {"stop_sequences": some(words)}),
+        "/v1/messages/count_tokens": (messages, anthropic),
         "/tokenize": (pick([{"prompt": prompt}, {"messages": some(turns)}]), chat | {"return_token_strs": True}),
         "/detokenize": ({"tokens": some(ids)}, {"model": "tiny"}),
     }[route]

@@ -10,11 +10,12 @@ class Lookups:
     def __init__(self, proposer):
         self.proposer, self.batch = proposer, PersistentBatch(8)
 
-    def put(self, slot, prompt, answer=(), salt=""):
+    def put(self, slot, prompt, answer=(), salt="", prediction=()):
         """Give a slot a new request."""
         spans = Spans.of_lists([slot], [0], [[*prompt, *answer]])
         self.proposer.rewind(spans.rows, spans.starts)
-        self.batch.apply(TableUpdate(added=[NewRow(slot, Sampling(0, len(prompt)), 10_000, 0, salt)], tokens=spans))
+        sampling = Sampling(0, len(prompt), prediction=list(prediction))
+        self.batch.apply(TableUpdate(added=[NewRow(slot, sampling, 10_000, 0, salt)], tokens=spans))
 
     def append(self, slot, tokens):
         self.batch.apply(TableUpdate(tokens=Spans.of_lists([slot], [self.batch.num_tokens[slot]], [tokens])))

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 from transformers import AutoTokenizer
 
-from rayspec.api.openai.service import Service
+from rayspec.api.service import Service
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import RewardConfig
 from rayspec.frontend.detokenizer import OutputProcessor
 from rayspec.frontend.outputs import join, piece_of
+from rayspec.frontend.parser_names import Parsers
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe, vocabulary_of
@@ -45,6 +46,11 @@ def encoder(model):
     found = describe(model)
     tokenizer = AutoTokenizer.from_pretrained(found.folder)
     return PromptEncoder(tokenizer, len(tokenizer), vocabulary_of(tokenizer, found.end_tokens), POSITIONS)
+
+
+def service_of(encoder, **parsers):
+    launched = SimpleNamespace(model="tiny", encoder=encoder, sampling_defaults={}, fingerprint="fp")
+    return Service(launched, parsers=Parsers(**parsers))
 
 
 def best_kernels(plan, activations="float32"):
@@ -122,10 +128,9 @@ class Rig:
         ]
         return self.run(requests)
 
-    def respond(self, route, body):
+    def respond(self, route, body, **parsers):
         """What the server would answer."""
-        launched = SimpleNamespace(model="tiny", encoder=self.encoder, sampling_defaults={}, fingerprint="fp")
-        call = Service(launched).routes[route](body)
+        call = service_of(self.encoder, **parsers).routes[route](body)
         return call.response((i, piece) for i, pieces in enumerate(self.run(call.requests)) for piece in pieces)
 
     def run(self, requests):

@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-import subprocess
 import tempfile
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,22 +18,27 @@ KEY = "secret"
 
 
 class Server:
-    def __init__(self, port, command=None):
-        self.port, self.command = port, command
+    def __init__(self, port, command=None, log=None):
+        self.port, self.command, self._log, self.prefix = port, command, log, "rayspec:"
         self.start_statuses = []
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
 
-    def request(self, path, body=None, key=KEY):
+    def request(self, path, body=None, key=KEY, method=None, headers=None):
         """The status, the headers and the text."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {key}"})
+        headers = {"Authorization": f"Bearer {key}"} | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
             response = urllib.request.urlopen(request, timeout=120)
         except urllib.error.HTTPError as error:
             response = error
         with response:
             return response.status, response.headers, response.read().decode()
+
+    def log(self):
+        """All that it has printed."""
+        return Path(self._log).read_text()
 
     def healthy(self):
         with contextlib.suppress(OSError):
@@ -52,7 +57,7 @@ class Server:
 
     def metric(self, name, **labels):
         samples = [s for family in text_string_to_metric_families(self.request("/metrics")[2]) for s in family.samples]
-        (value,) = (s.value for s in samples if s.name == f"rayspec:{name}" and labels.items() <= s.labels.items())
+        (value,) = (s.value for s in samples if s.name == self.prefix + name and labels.items() <= s.labels.items())
         return value
 
     def idle(self):
@@ -66,11 +71,10 @@ class Server:
 @contextlib.contextmanager
 def serving(*arguments):
     port = free_port()
-    with tempfile.TemporaryFile("w+") as log:
-        options = {"env": {"RAYSPEC_API_KEY": KEY}, "stderr": log, "stdout": subprocess.DEVNULL}
+    with tempfile.NamedTemporaryFile("w+") as log:
+        options = {"env": {"RAYSPEC_API_KEY": KEY}, "stderr": log, "stdout": log}
         with Started("serve", "--port", port, *arguments, **options) as command:
-            server = Server(port, command)
+            server = Server(port, command, log.name)
             eventually(lambda: command.process.poll() is not None or server.started(), 200)
-            log.seek(0)
-            assert command.process.poll() is None, log.read()
+            assert command.process.poll() is None, server.log()
             yield server

@@ -1,17 +1,18 @@
 """Turns one answer's pieces into OpenAI choices. An unstreamed answer is a stream of one piece."""
 
-import uuid
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
+from rayspec.api.call import new_id
 from rayspec.api.openai.logprobs import LogprobWriter
 from rayspec.api.openai.offsets import Echo, TextOffsets
 from rayspec.api.openai.requests import Generation
+from rayspec.frontend.answers import AnswerFormat, AnswerParser, Delta
+from rayspec.frontend.chat_template import REASONING_KEYS
 from rayspec.frontend.detokenizer import Detokenizer
 from rayspec.frontend.outputs import Output
 from rayspec.frontend.prompts import PromptEncoder
-from rayspec.frontend.tool_parsers import ToolParser
 from rayspec.protocol import EngineRequest, Logprob, Vocabulary
 
 
@@ -71,27 +72,29 @@ class CompletionChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(
-        self, request: Generation, vocabulary: Vocabulary, parser: ToolParser | None, max_calls: int | None
-    ) -> None:
+    def __init__(self, request: Generation, vocabulary: Vocabulary, answer: AnswerFormat) -> None:
         super().__init__(request, vocabulary)
-        self._parser = parser
-        self._max_calls = max_calls
-        self._calls = 0
+        self._parser = AnswerParser(answer, request.stream)
+        self._num_calls = 0
 
     def _fields(self, piece: Output) -> dict[str, Any]:
-        streamed = self._request.stream
-        content, calls = self._parser.feed(piece.text, bool(piece.finish_reason)) if self._parser else (piece.text, [])
+        deltas = self._parser.feed(piece.text, bool(piece.finish_reason))
+        content, reasoning = ("".join(d.text for d in deltas if d.kind == kind) for kind in ("text", "reasoning"))
+        calls = [self._call(delta) for delta in deltas if delta.kind == "call"]
         message: dict[str, Any] = {"role": "assistant"} if self._first else {}
         message["content"] = content or (None if calls else "")
-        for call in calls[: self._max_calls and self._max_calls - self._calls]:
-            function = {"name": call.name, "arguments": call.arguments}
-            entry = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(entry | ({"index": self._calls} if streamed else {}))
-            self._calls += 1
-        fields: dict[str, Any] = {"delta" if streamed else "message": message}
-        if self._calls and piece.finish_reason == "stop":
+        message |= dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
+        message |= {"tool_calls": calls} if calls else {}
+        fields: dict[str, Any] = {"delta" if self._request.stream else "message": message}
+        if self._num_calls and piece.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         if piece.logprobs is not None:
             fields["logprobs"] = self._logprobs.for_chat(piece.logprobs)
         return fields
+
+    def _call(self, delta: Delta) -> dict[str, Any]:
+        entry: dict[str, Any] = {"function": {"arguments": delta.text}}
+        if delta.name:
+            entry = {"id": new_id("call_"), "type": "function", "function": {"name": delta.name, **entry["function"]}}
+            self._num_calls += 1
+        return entry | ({"index": self._num_calls - 1} if self._request.stream else {})

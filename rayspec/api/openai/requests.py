@@ -1,42 +1,23 @@
-"""The bodies that clients send. Every field is honoured, or cannot change the answer, or is refused."""
+"""The bodies of OpenAI's chat and completions routes, and of vLLM's for tokens."""
 
-import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from rayspec.api.openai.limits import MAX_CHOICES, MAX_KEYS, MAX_LISTS, MAX_MESSAGES, MAX_NESTING, MAX_TOOLS, MAX_VALUES
-from rayspec.config.sampling_params import MAX_LOGPROBS, SamplingParams
-from rayspec.config.validation import Strict, explain
+from rayspec.api.bodies import SAMPLING_KEYS, Body, ChatOptions, Json, constrain, require_neutral, sampling_fields
+from rayspec.api.limits import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
+from rayspec.config.sampling_params import MAX_LOGPROBS
+from rayspec.config.validation import Strict
 from rayspec.errors import RequestError
+from rayspec.frontend import conversation
 
-HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
-    *("prediction", "request_id", "cache_prompt", "spaces_between_special_tokens", "guided_decoding_backend"),
-}
-# Options that rayspec lacks, and the value with which each does nothing.
-_NEUTRAL = {"use_beam_search": False, "length_penalty": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
+_NEUTRAL = {"use_beam_search": False, "length_penalty": 1, "suffix": "", "modalities": ["text"]}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
-SAMPLING_KEYS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs"}
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 _Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-
-
-class Body(Strict):
-    passed_on: ClassVar[set[str]] = set()  # keys that another model checks
-
-    model: str | None = None
-
-    @classmethod
-    def read(cls, body: Mapping[str, Any]) -> Self:
-        """Validate a request body. A field that is null counts as absent."""
-        _require_shallow(body)
-        skipped = HARMLESS | cls.passed_on
-        try:
-            return cls.model_validate({k: v for k, v in body.items() if v is not None and k not in skipped})
-        except ValidationError as error:
-            raise RequestError(explain(error, cls, cls.passed_on)) from None
 
 
 class StreamOptions(Strict):
@@ -78,12 +59,28 @@ class Generation(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    def sampling_fields(self, body: Mapping[str, Any]) -> Json:
+        """Extract the fields of its body that are for `SamplingParams`, except logprobs and `response_format`."""
+        require_neutral(body, _NEUTRAL)
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of: rayspec returns every choice that it generates. Use n.")
+        fields = sampling_fields(body)
+        if self.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self.prompt_logprobs
+        if self.max_completion_tokens is not None:
+            fields["max_tokens"] = self.max_completion_tokens
+        for key, kind in _GUIDED.items():
+            if body.get(key) is not None:
+                constrain(fields, {kind: body[key]})
+        return fields
+
 
 class CompletionRequest(Generation):
     prompt: str | list[Any]
     echo: bool = False
     logprobs: _Top | None = None
     add_special_tokens: bool = True
+    verbosity: Literal["medium"] | None = None
 
     @field_validator("logprobs", mode="wrap")
     @classmethod
@@ -104,14 +101,53 @@ class Tool(Strict):
     function: Function
 
 
-class Conversational(Body):
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedChoice(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Conversational(ChatOptions):
     messages: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool | None = None
+    verbosity: Verbosity | None = None
+
+    def chat(self, always_splits: bool, schema: Json | None = None) -> conversation.Chat:
+        """Map the request onto a `Chat`. Its reasoning is split only if the server or the request asks for that."""
+        asks = (self.reasoning_effort, self.include_reasoning, self.thinking_token_budget) != (None, None, None)
+        reasoning = conversation.Reasoning(self.reasoning_effort, self.budget, self.include_reasoning is not False)
+        prompting = {} if self.add_generation_prompt is None else {"add_generation_prompt": self.add_generation_prompt}
+        options = {key: value for key, value in self.chat_template_kwargs.items() if key != "add_generation_prompt"}
+        return conversation.Chat(
+            self.messages,
+            [conversation.Tool(**dict(tool.function)) for tool in self.tools],
+            self._choice(),
+            schema,
+            reasoning if always_splits or asks else None,
+            self.verbosity or "medium",
+            self.continue_final_message,
+            options | prompting,
+            self.template_date,
+        )
+
+    def _choice(self) -> conversation.ToolChoice:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, Tool):
+            return conversation.ToolChoice("required", frozenset([choice.function.name]), parallel=False)
+        if isinstance(choice, AllowedChoice):
+            names = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
+            return conversation.ToolChoice(choice.allowed_tools.mode, names, parallel)
+        return conversation.ToolChoice(choice, None, parallel)
 
 
 class ChatRequest(Generation, Conversational):
@@ -129,70 +165,3 @@ class TokenizeRequest(Conversational):
 
 class DetokenizeRequest(Body):
     tokens: Annotated[list[int], Field(fail_fast=True)]
-
-
-def parse_json(data: bytes) -> dict[str, Any]:
-    """Parse a body that must be one JSON object.
-
-    Parsing holds Python's global lock, and so pauses every stream. Counting the punctuation first bounds its time.
-    """
-    for kind, marks, most in (
-        ("values", b",", MAX_VALUES),
-        ("keys", b":", MAX_KEYS),
-        ("lists and objects", b"[{", MAX_LISTS),
-    ):
-        if len(data) > most and sum(map(data.count, marks)) > most:
-            counted = " and ".join(marks.decode())
-            raise RequestError(
-                f"The body has more than {most} {kind}, counted by each {counted} in it. Split the request."
-            )
-    try:
-        body = json.loads(data)
-    except RecursionError:
-        raise _too_deep() from None
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON ({error!s:.200}). Send one JSON object.") from None
-    if not isinstance(body, dict):
-        raise RequestError("The body is not a JSON object. Send one.")
-    return body
-
-
-def _require_shallow(body: Mapping[str, Any]) -> None:
-    level: list[Any] = [body]
-    for _ in range(MAX_NESTING):
-        children = (child for each in level for child in (each.values() if isinstance(each, Mapping) else each))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return
-    raise _too_deep()
-
-
-def sampling_fields(request: Generation, body: Mapping[str, Any]) -> dict[str, Any]:
-    """Extract the fields of a body that are for `SamplingParams`, except logprobs and `response_format`."""
-    for key, neutral in _NEUTRAL.items():
-        if body.get(key) not in (None, neutral):
-            raise RequestError(f"{key}: rayspec does not support this option. Remove it.")
-    if request.best_of not in (None, request.n):
-        raise RequestError("best_of: rayspec returns every choice that it generates. Use n.")
-    fields = {key: value for key, value in body.items() if key in SAMPLING_KEYS and value is not None}
-    if request.prompt_logprobs is not None:
-        fields["prompt_logprobs"] = request.prompt_logprobs
-    if request.max_completion_tokens is not None:
-        fields["max_tokens"] = request.max_completion_tokens
-    if isinstance(stops := fields.get("stop"), list | str):  # an empty string stops nothing
-        fields["stop"] = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop != ""]
-    for key, kind in _GUIDED.items():
-        if body.get(key) is not None:
-            constrain(fields, {kind: body[key]})
-    return fields
-
-
-def constrain(fields: dict[str, Any], structure: dict[str, Any]) -> None:
-    if "structured_outputs" in fields:
-        raise RequestError(
-            "The answer has two constraints. Keep one of response_format, structured_outputs, guided_* and tool_choice."
-        )
-    fields["structured_outputs"] = structure
-
-
-def _too_deep() -> RequestError:
-    return RequestError(f"The body is nested more than {MAX_NESTING} levels deep. Flatten it, with $ref in a schema.")

@@ -212,8 +212,8 @@ class Executor(ABC):
             self.controller.observe_step(plan, output, decoding, lost, self.scheduler.clock())
             self.scheduler.totals.verify_seconds += timing.seconds
             if self.timeline is not None:
-                name = "verify" if decoding else "prompt"
-                self.timeline.append(Interval.of("target", name, timing, overhead, len(batch.slots), output.tally))
+                name, ids = "verify" if decoding else "prompt", self.request_ids(pending)
+                self.timeline.append(Interval.of("target", name, timing, overhead, ids, output.tally))
         if output.tally:
             running = self.is_running(pending)
             slots, drafted, accepted = batch.slots[running], output.num_drafted[running], output.num_accepted[running]
@@ -235,7 +235,8 @@ class Executor(ABC):
         # With less than an even share, a replica would pay for the others' rows, draft less, and so pay ever more.
         self.controller.observe_draft(timing, overhead, max(report.share, 1 / report.replicas))
         if self.timeline is not None and timing.shapes:
-            self.timeline.append(Interval.of("drafter", name, timing, overhead, len(set(slots.tolist()))))
+            ids = [table.requests[slot].id for slot in dict.fromkeys(slots.tolist())]
+            self.timeline.append(Interval.of("drafter", name, timing, overhead, ids))
 
     def _draft_seconds(self, slots: Array, passes: int) -> float:
         """An estimate of the draft model's time to catch up with these requests and run this many passes."""

@@ -104,7 +104,7 @@ class SpeculationController:
         )
         best = self._best_forecast(rounds, decoding)
         budget = self._budget(rounds, best)
-        looks_up = bool(budget.lookups) and budget.row_price <= self.rates.chances[FIRST_LOOKUP:].max()
+        looks_up = bool((budget.row_price <= self.rates.chances[FIRST_LOOKUP:][: len(budget.lookups)]).any())
         self._plan, self._steps_since_plan = Plan(rounds, best, budget, looks_up), 0
         return self._plan
 
@@ -116,9 +116,12 @@ class SpeculationController:
 
     def lookups(self, requests: Progress, plan: Plan) -> tuple[Array, DraftBudget]:
         """The most tokens that a lookup may give each request in this round, and the round's budget."""
-        probe = bool(plan.budget.lookups) and self._probes.take()
-        lengths = self.policy.limits(requests) * (plan.looks_up or probe)
-        return lengths, dataclasses.replace(plan.budget, probe=True) if probe else plan.budget
+        budget = plan.budget
+        if requests.has_prediction.any():
+            budget = dataclasses.replace(budget, lookups=[*budget.lookups, "prediction"])
+        probe = bool(budget.lookups) and self._probes.take()
+        lengths = self.policy.limits(requests) * (requests.has_prediction | (plan.looks_up or probe))
+        return lengths, dataclasses.replace(budget, probe=True) if probe else budget
 
     def observe_draft(self, timing: Timing, overhead: float | None, share: float = 1.0) -> None:
         """Learn the draft model's cost from one of its steps.
@@ -140,7 +143,7 @@ class SpeculationController:
         """Learn from a step of the target. `overhead` is the time for which it left the worker idle."""
         self._steps_since_plan += 1
         self._feedback.observe(plan.forecast, len(output.token_ids) if only_decoding else None, now)
-        if plan.budget.lookups and (output.lookup or only_decoding):
+        if output.lookup or (plan.budget.lookups and only_decoding):
             self._observe_lookup(plan, output)
         if output.tally:
             self.rates.observe(output.tally)

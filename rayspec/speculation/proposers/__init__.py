@@ -9,11 +9,12 @@ from rayspec.protocol import ProposerSpec
 PROPOSERS = {
     "ngram": ProposerSpec("ngram:NgramProposer"),
     "suffix": ProposerSpec("suffix:SuffixProposer", learns=True),
+    "prediction": ProposerSpec("prediction:PredictionProposer", on_request=True),
     "draft_model": ProposerSpec("draft_model:DraftModelProposer", has_model=True, standalone=True),
     "cross_tokenizer": ProposerSpec("cross_tokenizer:CrossTokenizerProposer", has_model=True),
     "eagle3": ProposerSpec("eagle3:Eagle3Proposer", has_model=True, reads_target=True),
 }
-LOOKUPS = tuple(name for name, spec in PROPOSERS.items() if not spec.has_model)
+LOOKUPS = tuple(name for name, spec in PROPOSERS.items() if not (spec.has_model or spec.on_request))
 
 
 def proposer_class(spec: ProposerSpec) -> Any:

@@ -12,7 +12,7 @@ from random import Random
 from rayspec.actors.topology import Topology
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.engine import Engine
-from rayspec.frontend.prompts import Conversation
+from rayspec.frontend.conversation import Conversation
 from rayspec.scheduler.timeline import Interval
 from rayspec.tools.bench.subjects import Answer, EngineSubject, ServerSubject, Subject
 from rayspec.tools.variants import Contender, Server, Transformers, Variant
@@ -94,7 +94,7 @@ def _measure(subject: Subject, measured: Measurement, prompts: list[Conversation
     random, params = Random(turn), plan.params
     if isinstance(measured.variant, Variant) and isinstance(subject, EngineSubject):
         params = measured.variant.params(params)
-        subject.retune(measured.variant.config)
+        subject.retune(measured.variant.tuning(plan.reuses_prefixes))
     prompts = random.sample(prompts, len(prompts)) if plan.rate else prompts
     arrivals = list(itertools.accumulate(random.expovariate(plan.rate) if plan.rate else 0 for _ in prompts))
 

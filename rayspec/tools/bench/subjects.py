@@ -15,8 +15,8 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.engine import Engine
 from rayspec.errors import EngineError
+from rayspec.frontend.conversation import Conversation
 from rayspec.frontend.outputs import join
-from rayspec.frontend.prompts import Conversation
 from rayspec.protocol import Stats
 from rayspec.scheduler.timeline import Interval
 

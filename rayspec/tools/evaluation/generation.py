@@ -90,7 +90,7 @@ def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: l
             params = SamplingParams(max_tokens=1, reward_threshold=threshold, cache_salt=salt)
             asyncio.run(_answer_all(connection, plan, group, params))
     for variant in due:
-        connection.ask("retune", variant.config)
+        connection.ask("retune", variant.tuning(plan.share_prompts))
         params = variant.params(plan.params).model_copy(
             update={"cache_salt": salt if plan.share_prompts else uuid.uuid4().hex}
         )

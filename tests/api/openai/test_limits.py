@@ -8,8 +8,8 @@ import pydantic
 import pytest
 
 from rayspec import RequestError
-from rayspec.api.openai import requests
-from rayspec.api.openai.service import Service
+from rayspec.api.bodies import parse_json
+from rayspec.api.service import Service
 from rayspec.config import validation
 from rayspec.frontend.cancellation import Cancelled, cancelled_by
 from rayspec.protocol import decode, encode
@@ -84,7 +84,7 @@ def test_too_much_is_refused_after_little_tokenizing(service, tokenized, route, 
 def test_a_body_with_millions_of_values_is_not_parsed(monkeypatch, item, millions, kind):
     monkeypatch.delattr(json, "loads")
     with pytest.raises(RequestError, match=f"more than \\d+ {kind}"):
-        requests.parse_json(item * millions * 10**6)
+        parse_json(item * millions * 10**6)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_body_with_millions_of_values_is_not_parsed(monkeypatch, item, million
 )
 def test_many_wrong_values_make_few_errors(service, monkeypatch, route, body):
     counts, errors = [], pydantic.ValidationError.errors
-    for module in "rayspec.api.openai.requests", "rayspec.config.sampling_params":
+    for module in "rayspec.api.bodies", "rayspec.config.sampling_params":
         monkeypatch.setattr(
             f"{module}.explain", lambda e, *rest: counts.append(len(errors(e))) or validation.explain(e, *rest)
         )

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from rayspec import EngineError, RequestError
-from rayspec.api.openai.errors import ApiError
+from rayspec.api.errors import ApiError
 from tests.support import tiny
 from tests.support.rig import SMALL, Rig
 
@@ -104,7 +104,7 @@ def test_a_complete_structure_outranks_min_tokens(rig):
         ({"allowed_token_ids": [58, 2], "bad_words": ["XX"], "min_tokens": 5}, "min_tokens"),
         ({"allowed_token_ids": [58], "guided_regex": "XY"}, "structured_outputs"),
         ({"min_tokens": 10**30}, "min_tokens"),
-        ({"verbosity": "low"}, "verbosity"),
+        ({"verbosity": "terse"}, "verbosity"),
         ({"echo": True}, "echo"),
     ],
 )

@@ -9,6 +9,7 @@ from rayspec import ConfigError, ModelActors, SamplingParams
 from rayspec.config.settings import build_config
 from rayspec.speculation.proposers import suffix
 from rayspec.speculation.proposers.ngram import SIZES
+from rayspec.tools.variants import parse_variants
 from tests.support.lookups import Lookups
 from tests.support.rig import Rig, answer
 
@@ -100,3 +101,27 @@ def test_a_repeated_request_is_drafted_from_its_first_answer_which_stays_the_sam
 def test_the_actor_api_refuses_it(models):
     with pytest.raises(ConfigError, match="Use Engine"):
         ModelActors(models.target, "suffix")
+
+
+@pytest.mark.parametrize(
+    ("settings", "lookups"),
+    [
+        ({"draft": "some/model"}, {"ngram", "suffix"}),
+        ({"draft": "ngram"}, {"ngram", "suffix"}),
+        ({"draft": "none"}, set()),
+        ({"speculation.suffix": False}, {"ngram"}),
+        ({"speculation.lookup": False}, set()),
+        ({"draft": "ngram", "speculation.policy": "constant"}, {"ngram"}),
+        ({"speculation.policy": "constant", "speculation.suffix": True}, {"suffix"}),
+    ],
+)
+def test_auto_adds_the_history_to_any_drafter(settings, lookups):
+    assert set(build_config(settings).resolved_speculation().lookups) == lookups
+
+
+def test_variants_that_share_a_salt_do_not_draft_from_each_others_answers():
+    (variant,) = parse_variants(["default"], {})
+    assert ["suffix" in variant.tuning(shared).resolved_speculation().lookups for shared in (False, True)] == [
+        True,
+        False,
+    ]

@@ -35,6 +35,7 @@ class Progress:
     tokens_left: Array
     draft_lag: Array  # the tokens that the draft model has yet to run
     draft_length: Array  # what `Policy.next_lengths` last gave, or 0
+    has_prediction: Array
 
     @property
     def horizon(self) -> Array:

@@ -1,0 +1,156 @@
+"""Checks request bodies and turns them into calls. It runs no model."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rayspec.actors.launch import Launched
+from rayspec.api.anthropic.call import MessagesCall
+from rayspec.api.anthropic.requests import CountRequest, MessagesRequest
+from rayspec.api.bodies import Json, constrain
+from rayspec.api.call import Call, Job
+from rayspec.api.errors import ApiError
+from rayspec.api.limits import MAX_SEQUENCES
+from rayspec.api.openai import requests
+from rayspec.api.openai.call import ChoicesCall
+from rayspec.api.openai.choices import ChatChoice, Choice, CompletionChoice
+from rayspec.api.openai.offsets import Echo
+from rayspec.api.openai.responses_call import ResponsesCall
+from rayspec.api.openai.responses_request import ResponsesRequest
+from rayspec.api.sequences import SequenceMaker, Shape
+from rayspec.errors import RequestError
+from rayspec.frontend.answers import AnswerFormat
+from rayspec.frontend.cancellation import stop_if_cancelled
+from rayspec.frontend.chats import ChatRenderer
+from rayspec.frontend.conversation import Chat
+from rayspec.frontend.parser_names import Parsers
+from rayspec.models.digests import digest_of
+from rayspec.protocol import EngineRequest
+from rayspec.sampling.thinking import ThinkingTracker
+
+
+class Service:
+    def __init__(self, launched: Launched, served_names: Sequence[str] = (), parsers: Parsers | None = None) -> None:
+        self.names = list(served_names) or [launched.model]
+        self.routes: dict[str, Callable[[Json], Call]] = {
+            "/v1/chat/completions": self.chat,
+            "/v1/completions": self.completion,
+            "/v1/responses": self.responses,
+            "/v1/messages": self.messages,
+        }
+        self.parsers = parsers or Parsers()
+        self.renderer = ChatRenderer(launched.encoder, self.parsers)
+        self.fingerprint = launched.fingerprint
+        if self.parsers != Parsers():  # they decide prompts and grammars
+            self.fingerprint = "fp_" + digest_of(launched.fingerprint, self.parsers.reasoning, self.parsers.tool_call)
+        self._target = launched.model
+        self._encoder = launched.encoder
+        self._maker = SequenceMaker(launched.encoder, launched.sampling_defaults)
+        self._started = int(time.time())
+
+    def chat(self, body: Json) -> Call:
+        request = requests.ChatRequest.read(body)
+        model, fields = self.model_name(request.model), request.sampling_fields(body)
+        if request.top_logprobs and not request.logprobs:
+            raise RequestError("top_logprobs: set logprobs to true as well.")
+        if request.echo:
+            raise RequestError("echo: a chat cannot return its prompt. Remove it, or use /v1/completions.")
+        fields["logprobs"] = request.top_logprobs if request.logprobs else None
+        chat = request.chat(bool(self.parsers.reasoning), request.response_format.required_schema())
+        shape = Shape(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
+        job, answer = self._chat_job(model, chat, fields, shape)
+        return ChoicesCall(request, job, [ChatChoice(request, self._encoder.vocabulary, answer) for _ in job.requests])
+
+    def responses(self, body: Json) -> Call:
+        request = ResponsesRequest.read(body)
+        model, fields = self.model_name(request.model), request.sampling_fields(body)
+        return ResponsesCall(request, *self._chat_job(model, request.chat(), fields, Shape()))
+
+    def messages(self, body: Json) -> Call:
+        request = MessagesRequest.read(body)
+        model, fields = self.model_name(request.model), request.sampling_fields(body)
+        return MessagesCall(request, *self._chat_job(model, request.chat(), fields, Shape(may_cut_answer=True)))
+
+    def completion(self, body: Json) -> Call:
+        request = requests.CompletionRequest.read(body)
+        model, fields = self.model_name(request.model), request.sampling_fields(body)
+        if (schema := request.response_format.required_schema()) is not None:
+            constrain(fields, {"json": schema})
+        if request.echo and request.logprobs is not None:
+            fields.setdefault("prompt_logprobs", request.logprobs)
+        params = self._maker.params({"max_tokens": 16, **fields, "logprobs": request.logprobs})
+        many = isinstance(request.prompt, list) and request.prompt and not isinstance(request.prompt[0], int)
+        prompts = list(request.prompt) if many else [request.prompt]
+        if len(prompts) * request.n > MAX_SEQUENCES:
+            raise RequestError(f"prompt: prompts times n may be at most {MAX_SEQUENCES}. Split the request.")
+        shape = Shape(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
+        tokens = self._maker.prompt_tokens(prompts, params, shape)
+        prepared, sequences, choices = self._encoder.prepare(params), list[EngineRequest](), list[Choice]()
+        for prompt, ids in zip(prompts, tokens, strict=True):
+            stop_if_cancelled()
+            sequences += (own := self._maker.requests(prompt, ids, prepared, shape))
+            echo = self._echo(request, prompt, ids) if request.echo else None
+            choices += [CompletionChoice(request, self._encoder, each, echo) for each in own]
+        return ChoicesCall(request, Job(model, self.fingerprint, sequences, request.n), choices)
+
+    def count_tokens(self, body: Json) -> Json:
+        request = CountRequest.read(body)
+        self.model_name(request.model)
+        prompt = self.renderer.render(request.chat()).prompt
+        return {"input_tokens": len(self._maker.tokenizer.encode(prompt, False, must_fit=False))}
+
+    def tokenize(self, body: Json) -> Json:
+        request = requests.TokenizeRequest.read(body)
+        self.model_name(request.model)
+        if (request.prompt is None) == (not request.messages):
+            raise RequestError("Give either a prompt or messages.")
+        chat = request.chat(bool(self.parsers.reasoning))
+        text = self.renderer.render(chat).prompt if request.prompt is None else request.prompt
+        special = request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens
+        tokens = self._maker.tokenizer.encode(text, special, must_fit=False)
+        names = self._encoder.tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
+        return {
+            "count": len(tokens),
+            "max_model_len": self._encoder.max_model_len,
+            "tokens": tokens,
+            "token_strs": names,
+        }
+
+    def detokenize(self, body: Json) -> Json:
+        request = requests.DetokenizeRequest.read(body)
+        self.model_name(request.model)
+        self._encoder.require_known("tokens", request.tokens)
+        # The batch form releases Python's global lock.
+        return {"prompt": self._encoder.tokenizer.backend_tokenizer.decode_batch([request.tokens], False)[0]}
+
+    def model_card(self, name: str) -> Json:
+        card = {"id": self.model_name(name), "object": "model", "created": self._started, "owned_by": "rayspec"}
+        card |= {"lossy": True} if self._encoder.guidance else {}
+        return card | {"root": self._target, "max_model_len": self._encoder.max_model_len}
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in (*self.names, self._target):
+            advice = f"Ask for {self.names[0]}, or add the name with --served-model-name."
+            raise ApiError(404, f"The model {asked!r:.200} is not served here. {advice}", "model_not_found", "model")
+        return asked or self.names[0]
+
+    def _chat_job(self, model: str, chat: Chat, fields: Json, shape: Shape) -> tuple[Job, AnswerFormat]:
+        """Make a chat's engine requests. Every protocol comes through here, and so gets the same tokens."""
+        rendered = self.renderer.render(chat)
+        if rendered.structure:
+            constrain(fields, rendered.structure)
+        if rendered.keeps_special_tokens:
+            fields["skip_special_tokens"] = False
+        params, thinking = self._maker.params({"max_tokens": None} | fields), rendered.answer.thinking
+        (prompt,) = self._maker.prompt_tokens([rendered.prompt], params, shape)
+        sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
+        for sequence in sequences:
+            sequence.continues_prompt = chat.continues
+        tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
+        return Job(model, self.fingerprint, sequences, shape.n, tracker), rendered.answer
+
+    def _echo(self, request: requests.CompletionRequest, prompt: Any, tokens: list[int]) -> Echo:
+        tokenizer, with_offsets = self._encoder.tokenizer, request.logprobs is not None
+        if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
+            return Echo.of_text(tokenizer, prompt, request.add_special_tokens, with_offsets)
+        return Echo.of_tokens(tokenizer.backend_tokenizer, tokens, with_offsets)

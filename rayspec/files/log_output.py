@@ -1,0 +1,13 @@
+"""Where the log of a server or an actor goes, and how its lines look."""
+
+import logging
+
+_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+
+def log_to_stderr(level: str) -> None:
+    """Write rayspec's records from this level on to standard error, with their times, in place of any other output."""
+    logger, handler = logging.getLogger("rayspec"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(_FORMAT))
+    logger.handlers = [handler]
+    logger.setLevel(level.upper())

@@ -1,0 +1,144 @@
+"""Arguments that are written one by one between tags, with strings unquoted. Only the schema tells their types."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rayspec.errors import RequestError
+from rayspec.frontend.conversation import Tool
+from rayspec.frontend.reader import Write, parse_json
+from rayspec.frontend.tool_parsers.lark import ANY_TEXT, Lark, literal
+
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates print them
+_KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_SHORT = 8  # characters, beyond which a value cannot be null or a boolean
+_MAX_PARTS = 64  # of one parameter's schema
+
+
+class Arguments:
+    """Writes a call's arguments as one JSON object, while they are read. A string is passed on as it arrives."""
+
+    def __init__(self, tool: Tool, write: Write) -> None:
+        self._schema, self._write, self._count = tool.parameters or {}, write, 0
+        self._types: set[str] = set()
+        self._held: str | None = ""  # the value so far, unless it is known to be a string
+        write("{")
+
+    def begin(self, key: str) -> None:
+        self._write(", " * bool(self._count) + literal(key) + ": ")
+        self._types = _types(_properties(self._schema).get(key), self._schema)
+        self._held, self._count = "", self._count + 1
+
+    def add(self, text: str) -> None:
+        if self._held is None:
+            self._write(literal(text)[1:-1])
+            return
+        self._held += text
+        is_long = len(self._held.strip()) > _SHORT
+        if self._types == {"string"} or (is_long and self._types - {"null", "boolean"} == {"string"}):
+            self._write(literal(self._held)[:-1])
+            self._held = None
+
+    def end(self) -> None:
+        self._write('"' if self._held is None else json.dumps(self._typed(self._held), ensure_ascii=False))
+
+    def close(self) -> None:
+        self._write("}")
+
+    def _typed(self, text: str) -> Any:
+        try:
+            value = parse_json(_PYTHON.get(text.strip(), text))
+        except ValueError:
+            return text
+        kind = _KINDS.get(type(value))
+        fits = kind in self._types or (kind == "integer" and "number" in self._types)
+        return value if fits or (kind and "string" not in self._types) else text
+
+
+def spell_values(arguments: Any) -> Iterator[tuple[str, str]]:
+    """Each argument's name and text. Arguments that were no JSON object are kept as one."""
+    for key, value in (arguments if isinstance(arguments, Mapping) else {"arguments": arguments}).items():
+        yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def parameters_rule(lark: Lark, tool: Tool, pair: Callable[[str, str], str], closing: str, gap: str) -> str:
+    """The grammar of a tool's parameters, in its schema's order.
+
+    `pair` writes the grammar of one, given those of its name and of its value with `gap` and `closing` after it.
+    """
+    root = tool.parameters or {"properties": {}}
+    schema = _resolved(root, root)
+    if tool.strict and not {"anyOf", "oneOf", "allOf"}.isdisjoint(schema):
+        raise RequestError(
+            f"tools: this model's format cannot enforce alternatives among all the parameters of {tool.name!r:.80}. "
+            "List them under properties, or remove strict."
+        )
+    if "properties" not in schema and schema.get("additionalProperties") is not False:
+        return f"({pair('/[A-Za-z0-9_.-]+/', lark.text_and(closing, gap=gap))})*"
+    rules, required = [], schema.get("required")
+    for key, value in _properties(root).items():
+        values = " | ".join(_value_rule(lark, each, root, closing, gap) for each in _alternatives(value, root))
+        optional = not isinstance(required, list) or key not in required
+        rules.append(f"({pair(literal(key), lark.rule(values))})" + "?" * optional)
+    return " ".join(rules)
+
+
+def _value_rule(lark: Lark, schema: Mapping[str, Any], root: Mapping[str, Any], closing: str, gap: str) -> str:
+    if isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        texts = (text for _, text in spell_values(dict(enumerate(choices))))
+        return lark.text_and(closing, " | ".join(map(literal, texts)), gap)
+    if schema.get("type", "string") == "string":
+        return lark.text_and(closing, _string_pattern(schema), gap)
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    return f"{lark.json({**definitions, **schema})} {lark.tag(gap)} {lark.tag(closing)}"
+
+
+def _string_pattern(schema: Mapping[str, Any]) -> str:
+    least, most, pattern = schema.get("minLength", 0), schema.get("maxLength", ""), schema.get("pattern")
+    parts = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANY_TEXT]
+    if isinstance(pattern, str):  # it may match anywhere, unless it is anchored
+        before, after = "(?s:.*)" * (not pattern.startswith("^")), "(?s:.*)" * (not pattern.endswith("$"))
+        inner = re.sub(r"\\.|/", lambda found: found[0].rjust(2, "\\"), pattern.removeprefix("^").removesuffix("$"))
+        parts.append(f"/{before}(?:{inner}){after}/")
+    return " & ".join(parts)
+
+
+def _properties(root: Mapping[str, Any]) -> Mapping[str, Any]:
+    properties = _resolved(root, root).get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """The JSON types that a schema allows. Empty if it does not say."""
+    types = set()
+    for each in _alternatives(schema, root):
+        choices = [each["const"]] if "const" in each else each.get("enum")
+        types |= {_KINDS.get(type(value), "string") for value in choices} if isinstance(choices, list) else set()
+        types |= {each["type"]} if isinstance(each.get("type"), str) else set()
+    return types
+
+
+def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Split a schema into schemas of one type each."""
+    found, left = [], [schema]
+    for _ in range(_MAX_PARTS):
+        if not left:
+            break
+        each = _resolved(left.pop(0), root)
+        if isinstance(options := each.get("anyOf") or each.get("oneOf"), list):
+            left += options
+        elif isinstance(kinds := each.get("type"), list):
+            left += [{**each, "type": kind} for kind in kinds]
+        else:
+            found.append(each)
+    return found + [each for each in left if isinstance(each, Mapping)] or [{}]
+
+
+def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Follow a reference into the schema's own definitions."""
+    if isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
+        schema = root
+        for key in reference.split("/")[1:]:
+            schema = schema.get(key) if isinstance(schema, Mapping) else None
+    return schema if isinstance(schema, Mapping) else {}

@@ -1,0 +1,67 @@
+"""The interface that every format of tool calls shares."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self
+
+from rayspec.frontend.conversation import Message, Tool
+from rayspec.frontend.reader import Reader, Reading
+from rayspec.frontend.tool_parsers.lark import Lark
+
+
+class Calls(Protocol):
+    """Takes the calls that a format reads, as they are written."""
+
+    tools: Mapping[str, Tool]  # those that may be called
+
+    def begin(self, name: str) -> None: ...
+
+    def write(self, arguments: str) -> None:
+        """Add to the JSON text of the latest call's arguments."""
+
+    def end(self) -> None:
+        """Finish the latest call. Raises ValueError if it is to stay text."""
+
+
+class ToolFormat(ABC):
+    """Reads, writes and enforces one way of spelling tool calls."""
+
+    name: ClassVar[str]
+    opening: ClassVar[str]  # the tag before a call; without one, calls can only start the answer
+    tags: ClassVar[tuple[str, ...]]  # all that may be special tokens
+    separator = "\n"  # between calls
+    single_call = False
+
+    @classmethod
+    @abstractmethod
+    def of(cls, sample: str) -> Self | None:
+        """The format of a prompt that shows a tool and a call of it, if that is this one."""
+
+    @abstractmethod
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        """Read what follows an opening tag. Raises ValueError where that is no call. The last call needs no `end`."""
+
+    @abstractmethod
+    def spell_call(self, name: str, arguments: Any) -> str:
+        """Write what follows an opening tag. The arguments are text if they were no JSON."""
+
+    @abstractmethod
+    def call(self, lark: Lark, tool: Tool) -> str:
+        """Write the grammar of what follows an opening tag in a valid call of this tool."""
+
+    def spell(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """Write calls as the model would, for a template that cannot."""
+        return self.separator.join(self.opening + self.spell_call(*call) for call in calls)
+
+    def calls(self, lark: Lark, tools: Sequence[Tool], single: bool) -> str:
+        """Write the grammar of all that follows the first opening tag."""
+        one = lark.rule(" | ".join(self.call(lark, tool) for tool in tools))
+        return one if single else f"{one} ({lark.tag(self.separator)} {lark.tag(self.opening)} {one})*"
+
+    def instruction(self) -> str:
+        """Explain the format to a model whose template does not."""
+        return "To use one, write a call like this:\n" + self.spell([("function_name", {"parameter_name": "value"})])
+
+    def with_usable_ids(self, message: Message) -> Message:
+        """The message with call ids of the form that this format's templates demand."""
+        return message

@@ -1,0 +1,76 @@
+"""Finds a thinking model's reasoning in its tokens, so that a grammar can begin after it and a budget can end it."""
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rayspec.protocol import Array, Thinking, Vocabulary
+from rayspec.sampling.token_table import token_table
+
+_LINE_BREAKS = (b"\n", b"\n\n")  # one such token may stand before the reasoning, and one after it
+
+
+@dataclass(slots=True, frozen=True)
+class Phase:
+    """Where an output stands in its reasoning, and what that means for its next token."""
+
+    num_reasoning: int = 0  # the tokens between the two tags
+    answer_start: int | None = None  # the first token that a grammar reads; None while the model is thinking
+    also_allowed: list[int] = field(default_factory=list)  # whatever a grammar says
+    forced: int | None = None
+
+
+class ThinkingTracker:
+    """Reads the phase from the output's bytes alone. So it is the same under any draft, and after any replay.
+
+    A tag may be one token or several. The front end's `AnswerParser` finds the same tags in the text.
+    """
+
+    def __init__(self, thinking: Thinking, vocabulary: Vocabulary, has_grammar: bool = False) -> None:
+        self._thinking, self._has_grammar = thinking, has_grammar
+        self._start, self._end = thinking.start.encode(), thinking.end.encode()
+        self._table = token_table(vocabulary)
+        self._sizes, self._ids = _spellings(vocabulary)
+        self._breaks = [self._ids[each] for each in _LINE_BREAKS if each in self._ids]
+
+    def phase(self, output: list[int]) -> Phase:
+        text, begin = self._table.decode_bytes(output), 0
+        if not self._thinking.is_open:
+            head = text.lstrip()
+            if not head.startswith(self._start):
+                may_think = self._start.startswith(head) and len(text) - len(head) <= len(_LINE_BREAKS[-1])
+                return self._answering(output, 0, 0, [self._first_token(self._start[len(head) :])] if may_think else [])
+            begin = len(text) - len(head) + len(self._start)
+        ends = self._sizes[output].cumsum()  # of each token, in the text
+        first, end = int(ends.searchsorted(begin, "right")), text.find(self._end, begin)
+        if end >= 0:
+            after = int(ends.searchsorted(end + len(self._end))) + 1
+            return self._answering(output, after, max(0, int(ends.searchsorted(end, "right")) - first), [])
+        return Phase(len(output) - first, forced=self._closing(text[begin:], len(output) - first))
+
+    def _answering(self, output: list[int], start: int, num_reasoning: int, openings: list[int]) -> Phase:
+        if len(output) == start:
+            return Phase(num_reasoning, start, openings + self._breaks)
+        return Phase(num_reasoning, start + (output[start] in self._breaks), openings)
+
+    def _closing(self, reasoning: bytes, num_reasoning: int) -> int | None:
+        """The token that must come next for the end tag to be written, if it has to be."""
+        end, budget = self._end, self._thinking.budget
+        written = next((size for size in range(len(end) - 1, 0, -1) if reasoning.endswith(end[:size])), 0)
+        if budget is not None and num_reasoning >= budget:
+            return self._ids.get(end) if end in self._ids else self._first_token(end[written:])
+        # Left free, the tag's last token could run on into the answer, unseen by the grammar.
+        return self._first_token(end[written:]) if self._has_grammar and written == len(end) - 1 else None
+
+    def _first_token(self, text: bytes) -> int:
+        """The longest token with which the text can begin."""
+        return next(self._ids[text[:size]] for size in range(len(text), 0, -1) if text[:size] in self._ids)
+
+
+@functools.lru_cache(4)
+def _spellings(vocabulary: Vocabulary) -> tuple[Array, dict[bytes, int]]:
+    """Each token's size in bytes, and the token that spells some bytes."""
+    table = token_table(vocabulary)
+    spellings = [table.decode_bytes([token]) for token in range(table.vocab_size)]
+    return np.array([*map(len, spellings)]), {spelling: token for token, spelling in enumerate(spellings)}

@@ -1,0 +1,252 @@
+"""The three protocols, against their SDKs' own types and accumulators, and against each other."""
+
+import json
+
+import pytest
+from anthropic.lib.streaming._messages import accumulate_event
+from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
+from openai import omit
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.lib.streaming.responses import ResponseStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from rayspec import RequestError
+from rayspec.api.errors import ApiError
+from tests.support.chats import Scripted, save_model
+from tests.support.rig import Rig
+
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+RESPONSES_EVENT, MESSAGES_EVENT = TypeAdapter(ResponseStreamEvent), TypeAdapter(RawMessageStreamEvent)
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 4}}, "required": ["city"]}
+FUNCTION = {"name": "weather", "description": "Look it up.", "parameters": PARAMETERS}
+OSLO, SCHEMA = {"city": "Oslo"}, {"type": "boolean"}
+ANSWER = (
+    '<think>\nHm, so.\n</think>\n\nLet me look.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
+    '</tool_call>\n<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>'
+)
+BLOCKS = ["Hm, so.", "Let me look.", OSLO, {"city": "東京"}]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+# One conversation, in each protocol
+BODIES = {
+    CHAT: {
+        "messages": [
+            {"role": "system", "content": "Be kind."},
+            *HELLO,
+            {
+                "role": "assistant",
+                "reasoning": "Hm.",
+                "content": "Wait.",
+                "tool_calls": [{"id": "c", "function": {"name": "weather", "arguments": json.dumps(OSLO)}}],
+            },
+            {"role": "tool", "tool_call_id": "c", "content": "Cold"},
+            {"role": "user", "content": "And?"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "include_reasoning": True,
+    },
+    RESPONSES: {
+        "instructions": "Be kind.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
+            {"type": "reasoning", "id": "r", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
+            {"type": "function_call", "call_id": "c", "name": "weather", "arguments": json.dumps(OSLO)},
+            {"type": "function_call_output", "call_id": "c", "output": "Cold"},
+            {"role": "user", "content": "And?"},
+        ],
+        "tools": [{"type": "function", **FUNCTION}],
+        "store": False,
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "k",
+        "client_metadata": {},
+    },
+    MESSAGES: {
+        "system": [
+            {"type": "text", "text": "x-anthropic-billing-header: cch=12345;"},
+            {"type": "text", "text": "Be kind.", "cache_control": {"type": "ephemeral"}},
+        ],
+        "messages": [
+            *HELLO,
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm.", "signature": ""},
+                    {"type": "text", "text": "Wait."},
+                    {"type": "tool_use", "id": "c", "name": "weather", "input": OSLO},
+                ],
+            },
+            {
+                "role": "user",
+                "content": [
+                    {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "Cold"}]},
+                    {"type": "text", "text": "And?"},
+                ],
+            },
+        ],
+        "tools": [{"name": "weather", "description": "Look it up.", "input_schema": PARAMETERS}],
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "metadata": {"user_id": "u"},
+    },
+}
+VARIANTS = [
+    ({}, {}, {}),
+    ({"tool_choice": "none"}, {"tool_choice": "none"}, {"tool_choice": {"type": "none"}}),
+    (
+        {"tool_choice": "required", "parallel_tool_calls": False},
+        {"tool_choice": "required", "parallel_tool_calls": False},
+        {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
+    ),
+    (
+        {"tool_choice": {"type": "function", "function": {"name": "weather"}}, "thinking_token_budget": 5},
+        {"tool_choice": {"type": "function", "name": "weather"}, "thinking_token_budget": 5},
+        {"tool_choice": {"type": "tool", "name": "weather"}, "thinking": {"type": "enabled", "budget_tokens": 5}},
+    ),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}, "reasoning_effort": "none"},
+        {"text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}}, "reasoning": {"effort": "none"}},
+        {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}, "thinking": {"type": "disabled"}},
+    ),
+    ({"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}, {"output_config": {"effort": "low"}}),
+]
+
+
+@pytest.fixture
+def scripted():
+    return Scripted("qwen3", True)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_conversation_is_the_same_request_in_every_protocol(scripted, variant):
+    common, made = {"seed": 7, "temperature": 0.5, "top_p": 0.9, "max_tokens": 50}, []
+    for (route, body), own in zip(BODIES.items(), variant, strict=True):
+        (request,) = scripted.service.routes[route](body | own | common).requests
+        request.id = ""
+        made.append(request)
+    assert made[0] == made[1] == made[2]
+    assert scripted.service.count_tokens(BODIES[MESSAGES] | variant[2]) == {"input_tokens": len(made[0].prompt)}
+
+
+def from_chat(scripted, streamed):
+    if streamed:
+        state, body = ChatCompletionStreamState(), BODIES[CHAT] | {"stream_options": {"include_usage": True}}
+        for event in scripted.events(CHAT, body, ANSWER):
+            state.handle_chunk(ChatCompletionChunk.model_validate(event))
+        response = state.get_final_completion()
+    else:
+        response = ChatCompletion.model_validate(scripted.whole(CHAT, BODIES[CHAT], ANSWER))
+    message, usage = response.choices[0].message, response.usage
+    assert response.choices[0].finish_reason == "tool_calls" and message.reasoning == message.reasoning_content
+    calls = [json.loads(each.function.arguments) for each in message.tool_calls]
+    counts = usage.prompt_tokens, usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens
+    return [message.reasoning, message.content, *calls], counts
+
+
+def from_responses(scripted, streamed):
+    if streamed:
+        state = ResponseStreamState(input_tools=omit, text_format=omit)
+        events = [*map(RESPONSES_EVENT.validate_python, scripted.events(RESPONSES, BODIES[RESPONSES], ANSWER))]
+        assert [each.sequence_number for each in events] == [*range(len(events))]
+        for event in events:
+            state.handle_event(event)
+        response = events[-1].response
+        assert [each.item for each in events if each.type == "response.output_item.done"] == response.output
+        for item in response.output:
+            deltas = [each.delta for each in events if each.type.endswith(".delta") and each.item_id == item.id]
+            assert len(deltas) > 1 and "".join(deltas) == (getattr(item, "arguments", "") or item.content[0].text)
+    else:
+        response = Response.model_validate(scripted.whole(RESPONSES, BODIES[RESPONSES], ANSWER))
+    (reasoning, _, *calls), usage = response.output, response.usage
+    assert response.status == "completed" and len({each.call_id for each in calls}) == 2
+    counts = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.reasoning_tokens
+    return [reasoning.content[0].text, response.output_text, *(json.loads(each.arguments) for each in calls)], counts
+
+
+def from_messages(scripted, streamed):
+    if streamed:
+        message, buffers = None, {}
+        for event in map(MESSAGES_EVENT.validate_python, scripted.events(MESSAGES, BODIES[MESSAGES], ANSWER)):
+            message = accumulate_event(event=event, current_snapshot=message, json_bufs=buffers)
+        assert event.type == "message_stop"
+    else:
+        message = Message.model_validate(scripted.whole(MESSAGES, BODIES[MESSAGES], ANSWER))
+    (thinking, text, *calls), usage = message.content, message.usage
+    assert message.stop_reason == "tool_use"
+    counts = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.thinking_tokens
+    return [thinking.thinking, text.text, *(each.input for each in calls)], counts
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("read", [from_chat, from_responses, from_messages])
+def test_every_event_has_its_sdks_type_and_they_add_up_to_the_answer(scripted, read, streamed):
+    prompt = scripted.service.chat(BODIES[CHAT]).requests[0].prompt
+    answer, reasoning = (len(scripted.encoder.encode_text(text, False)) for text in (ANSWER, "\nHm, so.\n"))
+    assert read(scripted, streamed) == (BLOCKS, (len(prompt), answer + 1, reasoning))
+
+
+def test_an_answer_that_is_cut_off_says_so(scripted):
+    text = ANSWER.partition("slo")[0]
+    *_, last = map(RESPONSES_EVENT.validate_python, scripted.events(RESPONSES, BODIES[RESPONSES], text, "length"))
+    assert (last.type, last.response.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
+    assert [each.status for each in last.response.output] == ["completed", "completed", "incomplete"]
+    count = len(scripted.encoder.encode_text(text, False))
+    for most, reason in (count, "max_tokens"), (10**6, "model_context_window_exceeded"):
+        message = scripted.whole(MESSAGES, BODIES[MESSAGES] | {"max_tokens": most}, text, "length")
+        assert Message.model_validate(message).stop_reason == reason
+
+
+def test_a_message_names_its_stop_sequence_and_can_go_on_from_the_assistants_words(scripted):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "One,"}], "stop_sequences": ["four", "three"]}
+    message = scripted.whole(MESSAGES, body, " two, three, four")
+    assert scripted.prompt(MESSAGES, body).endswith("assistant\nOne,")
+    assert message["content"] == [{"type": "text", "text": " two, "}]
+    assert (message["stop_reason"], message["stop_sequence"]) == ("stop_sequence", "three")
+
+
+def test_a_failed_stream_ends_with_its_protocols_event(scripted):
+    error = ApiError(503, "It broke.")
+    failed = RESPONSES_EVENT.validate_python(scripted.service.responses(BODIES[RESPONSES]).failure(error))
+    assert (failed.type, failed.response.error.message) == ("response.failed", "It broke.")
+    failed = ErrorResponse.model_validate(scripted.service.messages(BODIES[MESSAGES]).failure(error))
+    assert (failed.error.type, failed.error.message) == ("api_error", "It broke.")
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: .* send the whole conversation"),
+        (RESPONSES, {"conversation": "c"}, "stores nothing"),
+        (RESPONSES, {"background": True}, "background"),
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "r"}]}, "stores nothing"),
+        (RESPONSES, {"input": [{"type": "function_call_output"}]}, "input.0: .*call_id"),
+        (RESPONSES, {"input": []}, "input: give a text"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "images"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "no 'web_search' tool"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "no logprobs"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "give a schema"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "no 'web_search_20250305' tool"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages.0: .*'image'"),
+        (MESSAGES, {"tool_choice": {"type": "tool"}}, "give a name"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "clears nothing"),
+        (MESSAGES, {"mcp_servers": []}, "mcp_servers"),
+        (CHAT, {"prediction": {"type": "content"}}, "prediction: give the text"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_with_its_cause(scripted, route, fields, words):
+    with pytest.raises(RequestError, match=words):
+        scripted.service.routes[route](BODIES[route] | fields)
+
+
+def test_a_later_turn_reuses_the_kv_of_the_whole_earlier_one(tmp_path):
+    rig = Rig(
+        save_model(tmp_path, "qwen3", False),
+    )
+    body = {"input": HELLO, "seed": 1}
+    only_marks = dict.fromkeys(rig.encoder.encode_text("#@", False), 100)
+    first = rig.respond(RESPONSES, body | {"structured_outputs": {"regex": "[#@]{60}"}, "logit_bias": only_marks})
+    second = rig.respond(RESPONSES, body | {"input": [*HELLO, *first["output"], *HELLO], "max_output_tokens": 1})
+    computed = first["usage"]["total_tokens"] - 1
+    assert second["usage"]["input_tokens_details"]["cached_tokens"] == computed // 16 * 16 > 60
