@@ -64,6 +64,13 @@ def renumbered(result: dict[str, Any], line: int, custom_id: Any) -> dict[str, A
     return result | {"custom_id": custom_id, "error": error, "line": line}
 
 
+def _is_option(key: str, value: Any) -> bool:
+    """A data set's own column can be called `prediction` too, and then often holds a label or a score."""
+    if key == "prediction" and value is not None:
+        return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
+    return key in _OPTIONS
+
+
 def _plain_json(value: Any) -> Any:
     """Replace NaN and Infinity with null. Python reads and writes them, but JSON lacks them."""
     return (
@@ -131,7 +138,7 @@ class Line:
         return url, value["body"]
 
     def _plain(self) -> tuple[str, dict[str, Any]]:
-        body = {key: value for key, value in self.record.value.items() if key in _OPTIONS and value is not None}
+        body = {key: value for key, value in self.record.value.items() if _is_option(key, value) and value is not None}
         for key in self._extra():
             if key not in _OPTIONS and (near := difflib.get_close_matches(key.strip().lower(), _OPTIONS, 1, 0.87)):
                 raise RequestError(f"{key}: unknown key. Did you mean {near[0]}?")
@@ -145,5 +152,5 @@ class Line:
     def _extra(self) -> dict[str, Any]:
         """A plain line's own columns, which are copied to its result. Beside messages, a prompt is one of them."""
         value = self.record.value
-        extra = {key: each for key, each in value.items() if key not in (*_OPTIONS, "custom_id")}
+        extra = {key: each for key, each in value.items() if key != "custom_id" and not _is_option(key, each)}
         return extra | ({"prompt": value["prompt"]} if None not in (value.get("prompt"), value.get("messages")) else {})

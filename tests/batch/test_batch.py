@@ -173,15 +173,16 @@ def test_results_follow_their_lines_when_one_is_inserted(batch):
 def test_the_shapes_of_data_sets_and_their_stray_columns(batch, tmp_path, caplog):
     same = {"max_tokens": 5, "seed": 1}
     lines = [
-        {"id": 1, "messages": CHAT, "score": float("nan"), "system": "Be brief.", **same},
+        {"id": 1, "messages": CHAT, "score": float("nan"), "system": "Be brief.", "prediction": 0.5, **same},
         {"custom_id": "no url", "body": {"messages": CHAT, **same}},
         {"id": "both", "prompt": "a copy", "messages": CHAT, "max_new_tokens": 3, **same},
-        {"id": "chat as prompt", "prompt": CHAT, **same},
+        {"id": "chat as prompt", "prompt": CHAT, "prediction": "Hello", **same},
         {"id": 1, "prompt": "again"},
     ]
     *chats, repeated = sorted(batch("\n".join(map(json.dumps, lines))), key=lambda each: each["line"])
     assert len({each["response"]["body"]["choices"][0]["message"]["content"] for each in chats}) == 1
     assert chats[0]["extra"]["score"] is None and "NaN" not in (tmp_path / "out.jsonl").read_text()
+    assert chats[0]["extra"]["prediction"] == 0.5 and "prediction" not in chats[3]["extra"]
     assert chats[2]["extra"]["prompt"] == "a copy" and repeated["error"]["code"] == "duplicate_custom_id"
     assert "line 1: system is no option" in caplog.text and "line 3: max_new_tokens is no option" in caplog.text
 
