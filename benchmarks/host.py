@@ -109,7 +109,7 @@ if __name__ == "__main__":
     for name, settings in {
         "plain": Speculation(length=0),
         "3 draft tokens": Speculation(length=3),
-        "auto, with lookups": Speculation("auto", lookups=("ngram",)),
+        "auto, with lookups": Speculation("auto", lookups=("ngram", "suffix")),
     }.items():
         rounds = time_rounds(settings)
         totals = [1e3 * sum(each[part] for part in PARTS) for each in rounds]

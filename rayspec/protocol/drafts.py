@@ -102,6 +102,10 @@ class DraftBudget:
     token_price: float = 0.0  # of drafting and verifying one more token
     pass_price: float = 0.0  # of one more forward pass, however few drafts it extends
 
+    # By a token's place in its draft, how much less it costs to verify than `token_price` and `row_price` say.
+    # The first ones can be nearly free, since the pass has to read the weights in any case.
+    discounts: Array = field(default_factory=lambda: np.zeros(MAX_DRAFT_LENGTH + 1))
+
     # When a lookup takes the draft model's place
     lookups: list[str] = field(default_factory=list)  # the names of the proposers without a model
     row_price: float = 0.0  # of verifying one more token

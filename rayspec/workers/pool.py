@@ -128,5 +128,6 @@ def _joint_budget(budgets: list[DraftBudget]) -> DraftBudget:
         typical_length=max(each.typical_length for each in budgets),
         runners_up=any(each.runners_up for each in budgets),
         token_price=statistics.fmean(each.token_price for each in budgets),
+        discounts=np.mean([each.discounts for each in budgets], axis=0),
         pass_price=sum(each.pass_price for each in budgets),
     )

@@ -8,6 +8,7 @@ import pytest
 
 from rayspec.protocol import CONFIDENCE_BINS, DraftBudget, Drafts, EngineRequest, Sampling
 from rayspec.scheduler.limits import Limits
+from rayspec.speculation.proposers.best_of import worthwhile
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
 from rayspec.speculation.selection import path_chances, select, tally
 from tests.support.fake_models import PLAIN, VOCABULARY, executor_for, fake_workers, plain_decoding
@@ -29,6 +30,14 @@ def test_a_token_budget_keeps_the_likeliest_tokens_of_the_whole_batch():
     drafts.scores[:], drafts.counts[:] = [[0.99, 0.99, 0.15], [0.55, 0.93, 0.93], [0.75, 0.45, 0.99]], [3, 3, 2]
     kept = [select(drafts, DraftBudget(**BUDGET, max_verified=n), 3, False).tolist() for n in (1, 3, 5, 7, 20)]
     assert kept == [[1, 0, 0], [2, 0, 1], [2, 2, 1], [2, 3, 2], [3, 3, 2]]
+
+
+def test_a_lookups_first_tokens_are_kept_at_their_discount():
+    lookups, budget = Drafts.empty(1, 6), DraftBudget(**BUDGET, row_price=0.5)
+    lookups.scores[:], lookups.counts[:] = 0.45, 6
+    assert worthwhile(lookups, budget, None)[0].counts == [0]
+    budget.discounts[:4] = 0.49, 0.45, 0.42, 0.3
+    assert worthwhile(lookups, budget, None)[0].counts == [3]
 
 
 def test_a_sibling_has_a_rate_of_its_own_and_counts_only_if_its_parent_was_accepted():

@@ -202,7 +202,11 @@ class SpeculationController:
             rows = batch * (1 + forecast.drafted * forecast.size)
             row_seconds = rounds.target.row_slope(rows) + budget.attention_seconds
             budget.row_price, chance = budget.time_price * row_seconds, rounds.level_chance(forecast.tree)
-            accepted = sum(chance**level for level in range(1, length + 1)) - forecast.size * budget.row_price
+            if forecast.overlap == "none":
+                slopes = rounds.target.row_slope(batch * np.arange(1, len(budget.discounts) + 1))
+                budget.discounts = budget.time_price * np.maximum(rounds.target.row_slope(rows) - slopes, 0)
+            verifying = forecast.size * budget.row_price - float(budget.discounts[: forecast.size].sum())
+            accepted = sum(chance**level for level in range(1, length + 1)) - verifying
             drafting = forecast.rate * forecast.draft_weight * rounds.drafting(batch, length) / batch
             budget.model_gain = max(0.0, accepted - drafting)
         elif rounds.draft:

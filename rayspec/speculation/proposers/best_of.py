@@ -59,7 +59,7 @@ def worthwhile(lookups: Drafts, budget: DraftBudget, rivals: Drafts | None) -> t
     chances = path_chances(lookups, budget)
     rival_gains = budget.model_gain if rivals is None else _gains(path_chances(rivals, budget), budget)
     better = (_gains(chances, budget) > rival_gains) & (chances[:, 0] >= budget.min_chance)
-    counts, outcome = (chances > budget.row_price).sum(axis=1) * better, "used" if better.any() else "refused"
+    counts, outcome = (_margins(chances, budget) > 0).sum(axis=1) * better, "used" if better.any() else "refused"
     if budget.probe and outcome == "refused":
         first = (lookups.counts > 0).argmax()
         counts[first], outcome = min(_PROBE_LENGTH, lookups.counts[first]), "probed"
@@ -68,4 +68,8 @@ def worthwhile(lookups: Drafts, budget: DraftBudget, rivals: Drafts | None) -> t
 
 def _gains(chances: Array, budget: DraftBudget) -> Array:
     """The tokens that each draft is expected to yield, less the price of verifying them."""
-    return np.maximum(chances - budget.row_price, 0).sum(axis=1)
+    return np.maximum(_margins(chances, budget), 0).sum(axis=1)
+
+
+def _margins(chances: Array, budget: DraftBudget) -> Array:
+    return chances - (budget.row_price - budget.discounts[: chances.shape[1]])

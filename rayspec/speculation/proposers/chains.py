@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rayspec.protocol import MODEL, Array, DraftBudget, Drafts, SampleRows, confidence_bins
+from rayspec.protocol import MAX_DRAFT_LENGTH, MODEL, Array, DraftBudget, Drafts, SampleRows, confidence_bins
 from rayspec.speculation.proposers.passes import BurstOutput
 from rayspec.speculation.proposers.proposer import DraftRequest
 
@@ -62,13 +62,13 @@ class Chains:
             self._chances[going] *= np.where(counted, budget.chances[MODEL, confidence_bins(scores)], 1)
             is_open &= (self.length < self._limits[going]) & ~request.batch.is_stop(request.slots[index], tokens)
             is_open &= ~(counted & (entropies > budget.max_entropy))
-        kept = _worth_extending(self._chances[going], is_open, budget)
+        kept = _worth_extending(self._chances[going], is_open, self.length, budget)
         self.going = going[kept]
         return kept
 
 
-def _worth_extending(chances: Array, is_open: Array, budget: DraftBudget) -> Array:
+def _worth_extending(chances: Array, is_open: Array, length: int, budget: DraftBudget) -> Array:
     """Which open drafts get another token, given each one's chance of being accepted whole."""
-    gains = chances * budget.mean_chance - budget.token_price
+    gains = chances * budget.mean_chance - budget.token_price + budget.discounts[min(length, MAX_DRAFT_LENGTH)]
     kept = (is_open & (gains >= 0)).nonzero()[0]
     return kept if gains[kept].sum() >= budget.pass_price else kept[:0]

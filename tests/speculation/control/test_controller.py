@@ -27,6 +27,12 @@ def test_auto_keeps_up_with_the_best_constant_length(concurrency, acceptance):
     assert throughput(costs, concurrency=concurrency) > 0.96 * max(fixed)
 
 
+def test_auto_fills_the_rows_that_a_pass_limited_by_memory_has_to_spare():
+    costs = profile(target=(0.1, 0.02), draft=(0.0001, 0.00001), acceptance=0.8)
+    rows = [count for _, count in verified_rows(simulate(costs, arrivals=[Arrival(0, 8, 1500)]))]
+    assert sum(count <= 2 for count in rows) < 0.1 * len(rows)
+
+
 def test_auto_backs_off_under_load_and_comes_back():
     crowd = [Arrival(0, 8, 4000), *[Arrival(20, 8, 100)] * 31]
     rows = verified_rows(simulate(profile(), concurrency=None, arrivals=crowd))

@@ -30,8 +30,22 @@ def test_it_finds_its_place_again_after_each_kind_of_edit():
     start = FILE[:50]
     assert following([*start, 1, 2])[-1] == []
     assert following([*start, 1, 2, FILE[50]])[-1] == FILE[51:54]
-    assert following([*start, FILE[70]])[-1] == FILE[71:74]
+    assert following([*start, *FILE[70:72]])[-1] == FILE[72:75]
     assert following([1, 2, *FILE[:2]])[-1] == FILE[2:5]
+
+
+def test_one_different_token_is_taken_for_a_replacement_of_all_its_kind_until_the_answer_shows_otherwise():
+    file = [token for n in range(100, 160, 10) for token in (*range(n, n + 10), 7)]
+    renamed = [5 if token == 7 and n < 30 else token for n, token in enumerate(file)]
+    drafts = following(renamed, file)
+    assert drafts[10] == [110, 111, 112]
+    assert [drafts[n][0] for n in range(9, 60, 11)] == [7, 5, 5, 7, 7]
+
+
+def test_replacements_that_one_draft_passes_over_are_all_learnt():
+    lookups = Lookups(PredictionProposer(8, 1024))
+    lookups.put(0, [1], [20, 21, 5, 22, 6, 23, 24], prediction=[20, 21, 7, 22, 8, 23, 24, 8, 25, 7])
+    assert lookups.propose([0], 9) == [[6, 25, 5]]
 
 
 def test_among_equal_matches_it_takes_the_next_one():
