@@ -84,7 +84,8 @@ def time_rounds(speculation):
             length = int(random.integers(200, 1200))  # so that a running request has about `CONTEXT` tokens
             prompt = [int(random.integers(10, 1 << 30)), *stem[: CONTEXT - length // 2]]
             sampling = Sampling(length, len(prompt), stop_token_ids=[END])
-            executor.add(EngineRequest(random.bytes(16).hex(), prompt, sampling, 1200, predicted=300))
+            name = random.bytes(16).hex()  # also its salt, since the stand-in gives all requests the same answer
+            executor.add(EngineRequest(name, prompt, sampling, 1200, predicted=300, cache_salt=name))
         if not scheduler.table.requests:
             gc.freeze()  # as the coordinator and the worker do
         watch.seconds.clear()

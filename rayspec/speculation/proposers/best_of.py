@@ -30,8 +30,8 @@ class BestOf(Proposer):
         for source, member in enumerate(self.members(budget), FIRST_LOOKUP):
             drafts = member.propose(request).drafts
             drafts.sources[:] = source
-            if best is None:
-                best = drafts
+            if best is None or not (best.width and drafts.width):
+                best = best if best and best.width else drafts
                 continue
             rivals = best, drafts
             better = (path_chances(drafts, budget).sum(axis=1) > path_chances(best, budget).sum(axis=1)).nonzero()[0]

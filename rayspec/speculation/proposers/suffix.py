@@ -12,6 +12,9 @@ _HISTORY_BITS = 19  # half a million tokens, which with their index take 22 MB
 _MAX_ANSWER = 1 << 14  # tokens kept of one answer, so that storing it does not hold up a step
 _VOTERS = 4  # the latest occurrences that are kept of each n-gram
 _END = -1  # follows each answer, and so ends every match and every draft
+_SIZES = np.array(SIZES)
+_PAIRS = np.array(np.triu_indices(_VOTERS, 1))  # [2, pairs] of voters
+_IN_PAIR = (_PAIRS[..., None] == np.arange(_VOTERS)).sum(axis=0)  # [pairs, voters]
 
 
 class SuffixProposer(Proposer):
@@ -31,18 +34,22 @@ class SuffixProposer(Proposer):
 
     def propose(self, request: DraftRequest) -> Proposal:
         ends, matched = self._matches(request.batch, request.slots)
-        following = self._read(ends[..., None] + np.arange(request.max_tokens.max()))  # [requests, voters, width]
-        usable = np.logical_and.accumulate(following != _END, axis=2) & (matched > 0)[..., None]
+        rows = matched.any(axis=1).nonzero()[0]
+        if not (len(rows) and (width := request.max_tokens[rows].max())):
+            return Proposal(Drafts.empty(len(ends)))
+        ends, matched = ends[rows], matched[rows]
+        following = self._read(ends[..., None] + np.arange(width))  # [rows, voters, width]
+        usable = _run_lengths(following == _END) * (matched > 0)
 
         # Each occurrence gets a vote for every token on which another agrees with it. The latest wins a tie.
-        same = (following[:, :, None] == following[:, None]) & usable[:, :, None] & usable[:, None]
-        votes = np.logical_and.accumulate(same, axis=3).sum(axis=(2, 3)) - usable.sum(axis=2)
-        best = np.arange(len(ends)), (votes + (matched > 0)).argmax(axis=1)
+        agreed = _run_lengths(following[:, _PAIRS[0]] != following[:, _PAIRS[1]])
+        votes = np.minimum(agreed, usable[:, _PAIRS].min(axis=1)) @ _IN_PAIR
+        best = np.arange(len(rows)), (votes + (matched > 0)).argmax(axis=1)
 
-        counts = np.minimum(usable[best].sum(axis=1), request.max_tokens)
-        drafts = Drafts.empty(len(ends), counts.max())
-        drafts.tokens, drafts.counts = (following * usable)[best][:, : drafts.width], counts
-        drafts.scores = match_scores(matched[best], drafts.width)
+        counts = np.minimum(usable[best], request.max_tokens[rows])
+        drafts = Drafts.empty(len(request.slots), counts.max())
+        drafts.tokens[rows], drafts.counts[rows] = following[best][:, : drafts.width].clip(0), counts
+        drafts.scores[rows] = match_scores(matched[best], drafts.width)
         return Proposal(drafts)
 
     def rewind(self, slots: Array, lengths: Array) -> None:
@@ -65,13 +72,15 @@ class SuffixProposer(Proposer):
         lengths, owners = batch.num_tokens[slots], self._owners_of(batch, slots)
         latest = batch.tokens.data[slots[:, None], np.maximum(lengths[:, None] - LOOK_BACK, 0)]
         ends = self._ends[ngram_hashes(latest, owners, self._bits)]  # [requests, sizes, voters]
-        differs = self._read(ends[..., None] - LOOK_BACK) != latest[:, None, None]
-        matched = first_true(differs.reshape(-1, len(LOOK_BACK))).reshape(ends.shape)
-        matched = np.minimum(matched, lengths[:, None, None])
-        valid = (matched >= np.array(SIZES)[:, None]) & (self._owners[ends] == owners[:, None, None])
-        valid &= self._history[ends] != _END
-        longest = np.arange(len(slots)), (valid.any(axis=2) * SIZES).argmax(axis=1)
-        return ends[longest], (matched * valid)[longest]
+        # Most entries are empty or stale, and one token shows that.
+        likely = (self._read(ends - _SIZES[:, None]) == latest[:, _SIZES - 1, None]).nonzero()
+        rows, found = likely[0], ends[likely]
+        runs = np.minimum(first_true(self._read(found[:, None] - LOOK_BACK) != latest[rows]), lengths[rows])
+        valid = (runs >= _SIZES[likely[1]]) & (self._owners[found] == owners[rows]) & (self._history[found] != _END)
+        matched = np.zeros(ends.shape, np.int64)
+        matched[likely] = runs * valid
+        longest = np.arange(len(slots)), (matched.any(axis=2) * _SIZES).argmax(axis=1)
+        return ends[longest], matched[longest]
 
     def _append(self, tokens: Array, first: int, owner: int) -> None:
         """Write tokens over the oldest ones, and index the n-grams that those from `first` on follow."""
@@ -89,4 +98,9 @@ class SuffixProposer(Proposer):
         return self._slot_owners[slots]
 
     def _read(self, positions: Array) -> Array:
-        return self._history.take(positions, mode="wrap")
+        return self._history.take(positions & (len(self._history) - 1))
+
+
+def _run_lengths(stops: Array) -> Array:
+    """How many values come before the first true one, along the last axis."""
+    return first_true(stops.reshape(-1, stops.shape[-1])).reshape(stops.shape[:-1])
