@@ -1,7 +1,7 @@
 """Reads a chat template that a user gives in place of the model's."""
 
-import contextlib
 import json
+import re
 from typing import Any
 
 from rayspec.errors import ConfigError, RequestError
@@ -18,8 +18,13 @@ def use_template(tokenizer: Any, path: str) -> None:
         raise ConfigError(f"Cannot read the chat template {path!s:.200}: {error.strerror}. Give a file.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
-    with contextlib.suppress(ValueError, RecursionError):
+    if template.lstrip().startswith("```"):
+        raise ConfigError(f"{path} starts with a Markdown fence, which would go into every prompt. Remove the fences.")
+    try:
         template = json.loads(template)
+    except (ValueError, RecursionError) as error:
+        if re.search(r"""["']chat_template["']\s*:""", template):  # as Jinja, it would render, with the JSON around it
+            raise ConfigError(f"{path} is not valid JSON ({error}). Correct it, or give the Jinja alone.") from None
     if isinstance(template, dict):
         template = template.get("chat_template")
     if isinstance(template, list) and all(isinstance(each, dict) for each in template):

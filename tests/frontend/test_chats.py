@@ -165,6 +165,8 @@ def test_a_template_file_replaces_the_models_however_it_was_saved(models, tmp_pa
         (None, "No such file"),
         (b"", "holds no chat template"),
         (b'{"model_max_length": 5}', "holds no chat template"),
+        (b'{"chat_template": "{{ messages[0].content }}",}', "not valid JSON"),
+        (f"```jinja\n{TEMPLATE}\n```".encode(), "Markdown fence"),
         (b"{% for %}", "cannot render"),
         (b"Just words", "does not show the message"),
         (TEMPLATE.encode("cp1252"), "Save it as UTF-8"),
