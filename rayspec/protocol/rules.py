@@ -13,7 +13,7 @@ class Thinking:
     start: str
     end: str
     is_open: bool = False  # the prompt has the start tag already
-    budget: int | None = None  # the tokens of reasoning after which the end tag is forced
+    budget: int | None = None  # the tokens of reasoning after which a line break and the end tag are forced
 
 
 @dataclass(slots=True)

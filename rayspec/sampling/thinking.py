@@ -15,7 +15,7 @@ _LINE_BREAKS = (b"\n", b"\n\n")  # one such token may stand before the reasoning
 class Phase:
     """Where an output stands in its reasoning, and what that means for its next token."""
 
-    num_reasoning: int = 0  # the tokens between the two tags
+    num_reasoning: int = 0  # the tokens between the two tags, up to the budget
     answer_start: int | None = None  # the first token that a grammar reads; None while the model is thinking
     also_allowed: list[int] = field(default_factory=list)  # whatever a grammar says
     forced: int | None = None
@@ -44,10 +44,11 @@ class ThinkingTracker:
             begin = len(text) - len(head) + len(self._start)
         ends = self._sizes[output].cumsum()  # of each token, in the text
         first, end = int(ends.searchsorted(begin, "right")), text.find(self._end, begin)
+        count = len(output) - first if end < 0 else max(0, int(ends.searchsorted(end, "right")) - first)
+        own = count if self._thinking.budget is None else min(count, self._thinking.budget)
         if end >= 0:
-            after = int(ends.searchsorted(end + len(self._end))) + 1
-            return self._answering(output, after, max(0, int(ends.searchsorted(end, "right")) - first), [])
-        return Phase(len(output) - first, forced=self._closing(text[begin:], len(output) - first))
+            return self._answering(output, int(ends.searchsorted(end + len(self._end))) + 1, own, [])
+        return Phase(own, forced=self._closing(text[begin:], count))
 
     def _answering(self, output: list[int], start: int, num_reasoning: int, openings: list[int]) -> Phase:
         if len(output) == start:
@@ -59,6 +60,8 @@ class ThinkingTracker:
         end, budget = self._end, self._thinking.budget
         written = next((size for size in range(len(end) - 1, 0, -1) if reasoning.endswith(end[:size])), 0)
         if budget is not None and num_reasoning >= budget:
+            if num_reasoning == budget and (end in self._ids or not written):
+                return self._first_token(b"\n")  # after a tag in the middle of a line, models start thinking again
             return self._ids.get(end) if end in self._ids else self._first_token(end[written:])
         # Left free, the tag's last token could run on into the answer, unseen by the grammar.
         return self._first_token(end[written:]) if self._has_grammar and written == len(end) - 1 else None

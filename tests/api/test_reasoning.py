@@ -36,7 +36,9 @@ def test_a_budget_ends_the_reasoning_exactly_and_the_grammar_begins_after_it(rig
     tokenizer, counts = rigs[0]().encoder.tokenizer, []
     for choice in plain["choices"]:
         tokens = choice["token_ids"]
-        counts.append(next(n for n in range(60) if tokenizer.decode(tokens[n:]).startswith("</think>")))
+        end = next(n for n in range(60) if tokenizer.decode(tokens[n:]).startswith("</think>"))
+        assert end < budget or tokenizer.decode(tokens[budget:]).startswith("\n</think>")
+        counts.append(min(end, budget))
         assert json.loads(choice["message"]["content"]) in ({"a": 1}, {"b": 2})
         assert choice["message"].get("reasoning", "") == tokenizer.decode(tokens[: counts[-1]]).strip(" \t\n\r\v\f")
     assert max(counts) == budget and plain["usage"]["completion_tokens_details"]["reasoning_tokens"] == sum(counts)
