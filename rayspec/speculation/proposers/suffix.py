@@ -34,7 +34,7 @@ class SuffixProposer(Proposer):
 
     def propose(self, request: DraftRequest) -> Proposal:
         ends, matched = self._matches(request.batch, request.slots)
-        rows = matched.any(axis=1).nonzero()[0]
+        rows = np.flatnonzero(matched.any(axis=1))
         if not (len(rows) and (width := request.max_tokens[rows].max())):
             return Proposal(Drafts.empty(len(ends)))
         ends, matched = ends[rows], matched[rows]
