@@ -28,6 +28,7 @@ class Exchange:
     call: Call | None = None
     error: ApiError | None = None
     status: int = HUNG_UP
+    gathered_tokens: int = 0  # of an answer that is not streamed, whose usage is counted only once it is whole
     began: float = field(default_factory=time.perf_counter)
 
     @classmethod
@@ -87,7 +88,8 @@ def _line(exchange: Exchange, route: str, given_id: str) -> str:
         fields["x_request_id"] = quoted(given_id)
     if exchange.call:
         usage = exchange.call.usage
-        fields |= {"prompt_tokens": usage.prompt, "cached_tokens": usage.cached, "output_tokens": usage.generated}
+        generated = usage.generated or exchange.gathered_tokens
+        fields |= {"prompt_tokens": usage.prompt, "cached_tokens": usage.cached, "output_tokens": generated}
         fields |= {"reasoning_tokens": usage.reasoning} if usage.reasoning else {}
         if usage.stats:
             fields["queue"] = f"{min(each.queue_seconds for each in usage.stats):.3f}s"

@@ -66,7 +66,10 @@ class CallResponse(Response):
         try:
             async with contextlib.aclosing(self._pieces) as pieces:
                 if not self._call.stream:
-                    whole = [each async for each in pieces]
+                    whole = []
+                    async for index, piece in pieces:
+                        whole.append((index, piece))
+                        Exchange.of(scope).gathered_tokens += len(piece.token_ids)
                     response = await asyncio.to_thread(self._whole_response, whole)
                     await response(scope, receive, send)
                     return

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import anthropic
 import openai
@@ -112,6 +113,15 @@ def test_each_request_has_a_line_with_its_counts_and_without_its_text(server):
     headers = server.request("/a%0AINFO%20forged")[1]
     assert 'route="GET /a\\nINFO forged" status=404' in line_of(server, headers["request-id"])
     assert "secret" not in server.log()
+
+
+def test_an_answer_that_was_hung_up_on_is_logged_with_its_tokens_so_far(server):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2**63, "ignore_eos": True}
+    before, connection = server.metric("generation_tokens_total"), HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/messages", json.dumps(body), {"x-api-key": KEY, "x-request-id": "left"})
+    eventually(lambda: server.metric("generation_tokens_total") > before + 300)
+    connection.close()
+    eventually(lambda: re.search(r'status=499 x_request_id="left" .* output_tokens=[1-9]', server.log()))
 
 
 def test_statuses_are_counted_under_the_chosen_prefix(server):

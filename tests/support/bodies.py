@@ -152,5 +152,9 @@ def body_for(route, random):
     }[route]
     body = needed | dict(random.sample(list(optional.items()), min(len(optional), random.randrange(7))))
     body = spoiled(random, body) if random.random() < 0.5 else body
-    endless = isinstance(body, dict) and "max_tokens" in needed and body.get("max_tokens") in (None, 58, 330, 331)
+    if not (isinstance(body, dict) and "max_tokens" in needed):
+        return body
+    most = body.get("max_tokens")
+    lowered = route == "/v1/messages" and isinstance(most, int | float) and most > 58  # to fill the context
+    endless = lowered or most in (None, 58, 330, 331)
     return body | limit if endless else body
