@@ -1,7 +1,7 @@
 """How much one request may ask for, checked before the work that would grow with it."""
 
 from rayspec.errors import RequestError
-from rayspec.frontend.prompts import PromptEncoder
+from rayspec.frontend.prompts import CHARACTERS_A_TOKEN, PromptEncoder
 
 MAX_VALUES = 1 << 21  # in a body's JSON
 MAX_KEYS = 300_000  # more than any vocabulary has tokens, for `logit_bias`
@@ -15,7 +15,6 @@ MAX_PROMPT_TOKENS = 1 << 21  # of all its prompts
 MAX_PROMPT_LOGPROBS = 1 << 21  # values, over all its choices
 
 _TEXT_CHARACTERS = 1 << 21
-_CHARACTERS_A_TOKEN = 16  # so that a very long context can still be filled
 _PART_CHARACTERS = 1 << 16
 _CUT_TOKENS = 256  # far more than cutting a text in two can add to its tokens
 
@@ -26,7 +25,7 @@ class BoundedTokenizer:
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
         self._context = encoder.max_model_len
-        self._longest_text = max(_TEXT_CHARACTERS, _CHARACTERS_A_TOKEN * self._context)
+        self._longest_text = max(_TEXT_CHARACTERS, CHARACTERS_A_TOKEN * self._context)
 
     def encode(self, text: str, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Tokenize a text. With `must_fit`, a long one is refused as soon as it is known to exceed the context."""

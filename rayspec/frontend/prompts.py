@@ -19,8 +19,9 @@ from rayspec.protocol import EngineRequest, Guidance, PackedRules, Sampling, Tok
 
 Prompt = str | Sequence[int] | Conversation
 
+CHARACTERS_A_TOKEN = 16  # far more than usual, so that a text cut by it can still fill the context
+
 _GREEDY_BELOW = 1e-5
-_CHARACTERS_A_TOKEN = 16  # so that no more of a prediction is tokenized than an answer could reach
 
 
 @dataclass(slots=True, frozen=True)
@@ -135,7 +136,7 @@ class PromptEncoder:
 
     def _prediction(self, text: str) -> list[int]:
         """Tokenize as much of a predicted answer as fits in the context, without tokens that the model lacks."""
-        tokens = self.encode_text(text[: _CHARACTERS_A_TOKEN * self.max_model_len], False) if text else []
+        tokens = self.encode_text(text[: CHARACTERS_A_TOKEN * self.max_model_len], False) if text else []
         return [token for token in tokens[: self.max_model_len] if token < self.vocab_size]
 
     def _rules(self, params: SamplingParams, stop_token_ids: list[int], chat: TokenRules) -> PackedRules | None:

@@ -63,13 +63,14 @@ class CallResponse(Response):
                 task.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange.of(scope)
         try:
             async with contextlib.aclosing(self._pieces) as pieces:
                 if not self._call.stream:
                     whole = []
                     async for index, piece in pieces:
                         whole.append((index, piece))
-                        Exchange.of(scope).gathered_tokens += len(piece.token_ids)
+                        exchange.gathered_tokens += len(piece.token_ids)
                     response = await asyncio.to_thread(self._whole_response, whole)
                     await response(scope, receive, send)
                     return
@@ -82,7 +83,7 @@ class CallResponse(Response):
             if not self._started:
                 await error_response(error, scope)(scope, receive, send)
                 return
-            refusal = Exchange.of(scope).error = ApiError.of(error)
+            refusal = exchange.error = ApiError.of(error)
             await self._send(send, self._event(self._call.failure(refusal), _encode))
         await self._send(send, b"" if self._call.names_events else b"data: [DONE]\n\n", last=True)
 
