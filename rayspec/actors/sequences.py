@@ -112,7 +112,9 @@ class DraftActor:
         if not self._lookup:
             step = DraftStep(update, slots, lengths, DraftBudget())
             return (await self._group.receive("drafter", self._group.send("drafter", step))).drafts
-        known = [self._batch.history(slot) if slot in self._batch.rows else [] for slot in slots.tolist()]
+        known: list[list[int]] = [
+            self._batch.history(slot).tolist() if slot in self._batch.rows else [] for slot in slots.tolist()
+        ]
         self._lookup.rewind(
             slots, np.array([shared_length(e.tokens, k) for e, k in zip(sequences, known, strict=True)])
         )

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from rayspec.api.bodies import Json
 from rayspec.api.errors import ApiError
 from rayspec.frontend.outputs import Output
@@ -42,7 +44,8 @@ class Usage:
         self.generated += len(piece.token_ids)
         if tracker := self._job.tracker:
             self._tokens[index] += piece.token_ids
-            self.reasoning += tracker.phase(self._tokens.pop(index)).num_reasoning if piece.stats else 0
+            if piece.stats:
+                self.reasoning += tracker.phase(np.array(self._tokens.pop(index), np.int32)).num_reasoning
         if stats := piece.stats:
             self.stats.append(stats)
             self.cached += stats.cached_tokens * (index % self._job.n == 0)

@@ -43,8 +43,9 @@ class PersistentBatch:
         for row in update.added:
             self._add(row)
 
-    def history(self, slot: int) -> list[int]:
-        return self.tokens.data[slot, : self.num_tokens[slot]].tolist()
+    def history(self, slot: int) -> Array:
+        """A view of the request's tokens."""
+        return self.tokens.data[slot, : self.num_tokens[slot]]
 
     def is_stop(self, slots: Array, tokens: Array) -> Array:
         """Whether each token ends its request. The two arrays must broadcast."""

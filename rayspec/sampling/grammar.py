@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next."""
 
+import zlib
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rayspec.errors import RequestError
-from rayspec.protocol import Sampling, Vocabulary, shared_length
+from rayspec.protocol import Array, Sampling, Vocabulary, shared_length
 from rayspec.sampling.token_table import PARSER_LIMITS, token_table
 
 if TYPE_CHECKING:
@@ -41,15 +42,15 @@ class Grammar:
     def note_seconds(self, seconds: float) -> None:
         self.mean_seconds += (seconds - self.mean_seconds) / _AVERAGED
 
-    def forbidden(self, sampling: Sampling, history: list[int], width: int, skipped: int = 0) -> Tensor:
+    def forbidden(self, sampling: Sampling, history: Array, width: int, skipped: int = 0) -> Tensor:
         """Return a [width] mask of the tokens that cannot come next. It is all true if the output broke the grammar.
 
         The grammar begins after the output's first `skipped` tokens.
         """
         if len(history) > sampling.prompt_length and history[-1] in self._end_tokens:
             return torch.zeros(width, dtype=torch.bool)  # a sample after a drafted end is never used
-        output, mask = history[sampling.prompt_length + skipped :], torch.ones(width, dtype=torch.bool)
-        parse = self._parse((sampling.seed, hash(tuple(history[: sampling.prompt_length]))), output)
+        output, mask = history[sampling.prompt_length + skipped :].tolist(), torch.ones(width, dtype=torch.bool)
+        parse = self._parse((sampling.seed, zlib.crc32(history[: sampling.prompt_length].data)), output)
         if len(parse.consumed) == len(output):
             allowed = torch.frombuffer(bytearray(parse.matcher.compute_logit_bias()), dtype=torch.uint8)[:width]
             mask[: len(allowed)] = allowed == 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rayspec.errors import RequestError
-from rayspec.protocol import Sampling
+from rayspec.protocol import Array, Sampling
 from rayspec.sampling.grammar import Grammar
 from rayspec.sampling.rules import CompiledRules
 from rayspec.sampling.thinking import Phase
@@ -20,7 +20,7 @@ class HostRow:
 
     sampling: Sampling
     position: int
-    history: list[int]  # every earlier token, draft tokens included, if the sampling needs them
+    history: Array  # every earlier token, draft tokens included, if the sampling needs them
     rules: CompiledRules | None
     problem: str | None = None  # why its grammar allowed no token
     deferred: bool = False  # there was no time for its grammar's mask, so it must be sampled in a later step

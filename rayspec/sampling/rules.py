@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from rayspec.protocol import PackedRules, Vocabulary
+from rayspec.protocol import Array, PackedRules, Vocabulary
 from rayspec.sampling.grammar import Grammar
 from rayspec.sampling.thinking import ThinkingTracker
 
@@ -32,10 +32,10 @@ class CompiledRules:
         for word in (each for each in rules.bad_words if len(each) > 1):
             self._bad_words[word[-2]].append(word)
 
-    def bad_endings(self, output: list[int]) -> list[int]:
+    def bad_endings(self, output: Array) -> list[int]:
         """The tokens that would complete a bad word after this output."""
-        words = self._bad_words.get(output[-1], []) if output else []
-        return self._bad_tokens + [word[-1] for word in words if output[1 - len(word) :] == word[:-1]]
+        words = self._bad_words.get(int(output[-1]), []) if len(output) else []
+        return self._bad_tokens + [word[-1] for word in words if output[1 - len(word) :].tolist() == word[:-1]]
 
 
 class RuleCache:

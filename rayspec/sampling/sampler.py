@@ -40,7 +40,9 @@ class Sampler:
         on_host = {}
         for index in (batch.needs_host[rows.slots[first : first + len(logits)]].nonzero()[0] + first).tolist():
             sampling = batch.rows[slot := rows.slots[index]].sampling
-            history = batch.history(slot) + rows.drafted(index) if sampling.needs_history else []
+            history = np.zeros(0, np.int32)
+            if sampling.needs_history:
+                history = np.concatenate([batch.history(slot), np.array(rows.drafted(index), np.int32)])
             rules = self.rules.get(sampling.rules) if sampling.rules else None
             on_host[index] = HostRow(sampling, int(rows.positions[index]), history, rules)
             if rules and len(rules.biased):

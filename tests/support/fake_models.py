@@ -51,7 +51,7 @@ def plain_decoding(request):
 
 
 def history(batch, rows, row):
-    return batch.history(rows.slots[row]) + rows.drafted(row)
+    return batch.history(rows.slots[row]).tolist() + rows.drafted(row)
 
 
 class FakeCache:

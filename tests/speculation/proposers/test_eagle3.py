@@ -29,7 +29,7 @@ def test_every_steps_logits_match_a_plain_implementation_cold_and_cached(target,
     def checking(request):
         seen.clear()
         request.blind = False
-        proposal, history = propose(request), request.batch.history(request.slots[0])
+        proposal, history = propose(request), request.batch.history(request.slots[0]).tolist()
         drafted = proposal.drafts.tokens[0, : proposal.drafts.counts[0] - 1].tolist()
         expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS[layout][1], history, drafted)
         torch.testing.assert_close(torch.cat(seen).cpu(), expected, atol=0.03, rtol=0.01)
@@ -64,7 +64,7 @@ def test_a_trees_leaves_have_the_logits_of_their_paths(target, tmp_path):
     runner._logits = lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1]
 
     def checking(leaves):
-        children, known = branch(leaves), leaves.batch.history(leaves.rows.slots[0])
+        children, known = branch(leaves), leaves.batch.history(leaves.rows.slots[0]).tolist()
         for row, found in enumerate(seen[-1]):
             path = leaves.rows.drafted(row)
             expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS["specforge"][1], known, path)[-1]
