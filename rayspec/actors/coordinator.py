@@ -20,6 +20,7 @@ from rayspec.actors.kv_transfer import SavedKV, WorkerConnector
 from rayspec.actors.logs import LogBuffer, LogLine
 from rayspec.actors.memory import with_swap
 from rayspec.actors.output_queues import POLL_SECONDS
+from rayspec.actors.paging import with_pages
 from rayspec.actors.ray_internals import actor_is_dead
 from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.status import Load
@@ -117,6 +118,7 @@ class Coordinator:
         await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
         limits = config.limits(topology.target.device, blocks, *positions, topology.proposer, topology.predictor)
+        limits = with_pages(limits, topology.target)
         self._executor = build_executor(
             with_swap(limits, config, cost, topology.target.kv_bytes_per_token(0), await self._group.free_host_bytes()),
             config.resolved_speculation(),
@@ -126,6 +128,7 @@ class Coordinator:
             rule=self._acceptance_rule(),
             connector=self._connector,
         )
+        self._executor.deliver = self._deliver
         self._drafter = DrafterRecovery(self._group, self._executor, self._rules, self._tasks, config.timeouts.stall)
         for role in self._executor.in_flight:
             self._sent[role] = asyncio.Queue()
@@ -241,14 +244,17 @@ class Coordinator:
         self._send_steps()
 
     def _send_steps(self) -> None:
-        for pending in [] if self._failure else self._executor.next_steps():
-            calls = self._group.send(pending.role, pending.message)
-            copies = self._connector.take_copies() if pending.role == "target" else []
-            self._sent[pending.role].put_nowait((pending, calls + copies))
+        if not self._failure:
+            self._executor.next_steps()
         if self._alarm:
             self._alarm.cancel()
         if (deadline := self._executor.deadline) is not None and not self._failure:
             self._alarm = asyncio.get_running_loop().call_at(deadline, lambda: self._tasks.spawn(self._wake()))
+
+    def _deliver(self, pending: PendingStep) -> None:
+        calls = self._group.send(pending.role, pending.message)
+        copies = self._connector.take_copies() if pending.role == "target" else []
+        self._sent[pending.role].put_nowait((pending, calls + copies))
 
     async def _wake(self) -> None:
         self._send_steps()

@@ -26,11 +26,11 @@ class WorkerConnector:
         self._sent: SavedKV = {}
         self._copies: list[Any] = []
 
-    def save(self, request_id: str, blocks: list[int]) -> None:
-        self._copy("save", request_id, blocks)
+    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
+        self._copy("save", request_id, blocks, pages)
 
-    def load(self, request_id: str, first: int, blocks: list[int]) -> None:
-        self._copy("load", request_id, first, blocks)
+    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
+        self._copy("load", request_id, first, blocks, pages)
 
     def discard(self, request_id: str) -> None:
         self._copy("discard", request_id)

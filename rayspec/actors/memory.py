@@ -1,7 +1,11 @@
 """Checks that the weights fit, and sizes the KV cache and its swap space from what is left."""
 
+import bisect
 import dataclasses
+import functools
+import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,28 +66,39 @@ def cache_blocks(config: Config, placements: list[tuple[Memory, ModelPlan, int]]
     shared = defaultdict(list)
     for memory, plan, rank in placements:
         unloaded = 0 if measured else plan.weight_bytes()
-        shared[memory.name].append((memory.free_bytes // sharing, unloaded, plan.kv_bytes_per_token(rank)))
+        shared[memory.name].append((memory.free_bytes // sharing, unloaded, (plan, rank)))
 
     asked = config.target.kv_cache_tokens
     least = asked or config.target.max_model_len or BLOCK_SIZE
-    tokens = config.scheduler.max_running * blocks_for(target.max_positions) * BLOCK_SIZE
+    blocks = config.scheduler.max_running * blocks_for(target.max_positions)
+    if paging := target.paging:  # the pages grow with the blocks
+        blocks = max(blocks, math.ceil(paging.most / paging.per_block))
     for name, residents in shared.items():
-        frees, weights, per_token = zip(*residents, strict=True)
-        left = min(frees) - sum(weights) - working
-        if left < BLOCK_SIZE * sum(per_token):
+        frees, weights, caches = zip(*residents, strict=True)
+        left, size = min(frees) - sum(weights) - working, functools.partial(_cache_bytes, caches)
+        if left < size(1):
             needs = f"needs {_gb(sum(weights) + working)} for the weights and has {_gb(min(frees))} free"
             raise ResourceError(
                 f"{target.spec.source} does not fit: {name} {_FULL if measured else needs}. "
                 "Use a smaller model, or more devices with target.tensor_parallel."
             )
-        if left < least * sum(per_token):
-            key = "kv_cache_tokens" if asked else "max_model_len"
+        if left < size(blocks_for(least)):
+            key, fitting = "kv_cache_tokens" if asked else "max_model_len", _fitting(size, left, blocks_for(least))
             raise ResourceError(
-                f"A KV cache of {least} tokens needs {_gb(least * sum(per_token))}, and the weights leave {_gb(left)} "
-                f"on {name}. Lower target.{key} to {left // sum(per_token)} or less."
+                f"A KV cache of {least} tokens needs {_gb(size(blocks_for(least)))}, and the weights leave {_gb(left)} "
+                f"on {name}. Lower target.{key} to {fitting * BLOCK_SIZE} or less."
             )
-        tokens = min(tokens, int(left * _CACHE_SHARE[target.device]) // sum(per_token))
-    return blocks_for(asked or max(tokens, least))
+        blocks = _fitting(size, left * _CACHE_SHARE[target.device], blocks)
+    return blocks_for(asked) if asked else max(blocks, blocks_for(least))
+
+
+def _cache_bytes(caches: Sequence[tuple[ModelPlan, int]], blocks: int) -> int:
+    return sum(plan.cache_bytes(blocks, rank) for plan, rank in caches)
+
+
+def _fitting(size: Callable[[int], int], room: float, most: int) -> int:
+    """The most blocks, up to `most`, whose caches fit in `room` bytes."""
+    return bisect.bisect(range(1, most + 1), room, key=size)
 
 
 def pool_blocks(config: Config, memory: Memory, plan: ModelPlan, actors: int, sharing: int = 1) -> int:
@@ -129,7 +144,9 @@ def with_swap(limits: Limits, config: Config, cost: PassCost, token_bytes: int, 
     """Add the host memory for paused requests' KV to a replica's limits. Both sizes are those of one rank."""
     asked, block_bytes = config.scheduler.swap_space, BLOCK_SIZE * token_bytes
     if asked == "auto":
-        size = min(_SWAP_BYTES, limits.blocks * block_bytes, _SWAP_SHARE * free_bytes)
+        size = min(
+            _SWAP_BYTES, (limits.blocks + limits.pages * limits.state_blocks) * block_bytes, _SWAP_SHARE * free_bytes
+        )
     elif (size := asked * 2**30) > free_bytes:
         raise ResourceError(
             f"scheduler.swap_space is {asked:g} GiB, and the host has {free_bytes / 2**30:.1f} free for each rank. "

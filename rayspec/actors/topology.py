@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from rayspec.actors.cluster import Node, count_gpus, device_for, gpu_resources
+from rayspec.actors.paging import paging_for
 from rayspec.config.settings import TYPICAL_CONTEXT, Config
 from rayspec.errors import ConfigError, ResourceError
 from rayspec.models.plan import ModelPlan, Models
@@ -189,7 +190,11 @@ def _model_plans(
     files = {models.length_head.reads: models.length_head.path} if models.length_head else {}
     head = drafter if drafter and drafter.proposer.reads_target else None
     target_plan = dataclasses.replace(
-        target_plan, drafter=head, length_head=files.get("target"), learns_lengths=not files
+        target_plan,
+        paging=paging_for(config, target_plan),
+        drafter=head,
+        length_head=files.get("target"),
+        learns_lengths=not files,
     )
     draft_plan = draft_plan and dataclasses.replace(draft_plan, length_head=files.get("draft"))
     return target_plan, draft_plan, reward_plan
@@ -197,7 +202,11 @@ def _model_plans(
 
 def _require_weights_for(activations: str, spec: ModelSpec) -> None:
     if activations == "bfloat16" and (spec.quantization or spec.dtype != "bfloat16"):
-        stored, fix = ("4-bit", "") if spec.quantization else (spec.dtype, ", or set target.dtype=bfloat16")
+        stored, fix = (
+            (f"{spec.quantization.bits}-bit", "")
+            if spec.quantization
+            else (spec.dtype, ", or set target.dtype=bfloat16")
+        )
         raise ConfigError(
             f"target.activations=bfloat16 needs bfloat16 weights, and {spec.source} would have {stored} ones. "
             f"Remove it{fix}."

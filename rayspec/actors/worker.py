@@ -47,6 +47,7 @@ class WorkerActor:
     _reward: Reward
     _host_blocks: "HostBlocks"
     _target: "ModelRunner"
+    _plan: ModelPlan  # the target's
 
     def __init__(self) -> None:
         log_to_stderr("info")
@@ -109,7 +110,7 @@ class WorkerActor:
         ranks.join(rendezvous, plan.device, seconds)
         if kernels.asynchronous:
             ranks.verify(kernels.device)
-        ranks = fastest_ranks(ranks, kernels, seconds)
+        ranks, self._plan = fastest_ranks(ranks, kernels, seconds), plan
         self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
         self._samplers.append(self._target.sampler)
         self._check("target", target_warm_up(self._target))
@@ -152,20 +153,21 @@ class WorkerActor:
     def allocate(self, blocks: int, slots: int) -> list[str]:
         """Give its models caches of `blocks` if they have none yet, and capture their graphs. Returns warnings."""
         warnings = []
-        for warm_up in self._warm_ups.values():
-            warm_up.resize(blocks)
+        for role, warm_up in self._warm_ups.items():
+            warm_up.resize(blocks, *[self._plan.pages_for(blocks)] if role == "target" else [])
             warnings += warm_up.capture()
         if self._samplers:
             from rayspec.workers.host_blocks import HostBlocks
 
             self._worker, self._host_blocks = Worker(slots, slots * BLOCK_SIZE, self._clock), HostBlocks()
         if hasattr(self, "_target"):
-            self._worker.target, cache = self._target, self._target.model.cache
-            self._host_blocks.paged += [cache.keys.transpose(0, 1), cache.values.transpose(0, 1)]
+            self._worker.target, caches = self._target, self._target.model.caches
+            self._host_blocks.by_block += caches.by_block()
+            (self._host_blocks.by_page if self._plan.paging else self._host_blocks.by_block).extend(caches.by_page())
         if self._drafter:
             self._drafter.start_cache(blocks, slots)
             self._worker.drafter = self._drafter
-            self._host_blocks.paged += self._drafter.paged_tensors()
+            self._host_blocks.by_block += self._drafter.paged_tensors()
         gc.freeze()  # see `Coordinator.serve`
         return warnings
 

@@ -25,7 +25,7 @@ class Pair:
 
 
 def read_pair(config: Config) -> Pair:
-    target = describe(config.target_model, config.target.dtype, config.target.revision)
+    target = describe(config.target_model, config.target.dtype, config.target.revision, config.target.max_model_len)
     tokenizer = load_tokenizer(target)
     if config.target.chat_template:
         use_template(tokenizer, config.target.chat_template)
@@ -60,6 +60,6 @@ def read_pair(config: Config) -> Pair:
 def _reward_model(model: str) -> ModelSpec:
     """Describe the reward model. Its layout shows only in its tensors, which the worker checks."""
     spec = describe(model).spec
-    if spec.fallback:
+    if spec.fallback or spec.recurrent:
         raise ModelError(f"{model} is no process reward model that rayspec reads. Use a Skywork or Qwen one.")
     return dataclasses.replace(spec, tied_embeddings=True)  # it has no use for an output head

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 _STEP = 16  # the inputs that a tensor core sums before it adds them to the rest
+_BINARY = {"shr.u32": np.right_shift, "shl.b32": np.left_shift, "and.b32": np.bitwise_and, "mul.lo.u32": np.multiply}
 
 
 def use_interpreter() -> None:
@@ -67,11 +68,15 @@ def use_interpreter() -> None:
 
 
 def _run_ptx(code: str, registers: dict[str, Any]) -> dict[str, Any]:
-    """Run the two instructions with which 4-bit weights are unpacked."""
+    """Run the instructions with which quantised weights are unpacked."""
     for instruction, result, operands in re.findall(r"(\S+) (\$\d), ([^;]+);", code):
         a, b, *rest = (registers[each] if "$" in each else np.uint32(int(each, 0)) for each in operands.split(", "))
-        if instruction == "shr.u32":
-            registers[result] = a >> b
+        if instruction in _BINARY:
+            registers[result] = _BINARY[instruction](a, b)
+        elif instruction == "prmt.b32":  # each selector picks a byte of a, and with its fourth bit, spreads its sign
+            picked = [(a >> 8 * (rest[0] >> 4 * n & 3) & 255, rest[0] >> 4 * n & 8) for n in range(4)]
+            parts = [(byte // 128 * 255 if spreads else byte) << 8 * n for n, (byte, spreads) in enumerate(picked)]
+            registers[result] = np.bitwise_or.reduce(parts)
         elif instruction == "lop3.b32":
             c, table = rest
             terms = [(a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in range(8)]

@@ -8,35 +8,32 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rayspec.gpucheck.models import kernels_on
+from rayspec.gpucheck.models import kernels_on, random_matrix
 from rayspec.gpucheck.report import Check
 from rayspec.kernels.gpu.launcher import TritonKernels
-from rayspec.kernels.int4 import Int4
 from rayspec.kernels.interface import Draw, Layout, Reach
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import Trial, disagreements
+from rayspec.kernels.quantized import BITS
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.protocol import blocks_for
 
 
 def checks(device: torch.device) -> Iterator[Check]:
     on_gpu, kernels = device.type == "cuda", kernels_on(device)
+    large = (16, 8, 128, 5000) if on_gpu else (2, 1, 16, 50)
     trials = [
         Trial(torch.float16, context=300),
-        Trial(torch.bfloat16, ("plain", "int4"), *((16, 8, 128, 5000) if on_gpu else (2, 1, 16, 50)), experts=False),
-        Trial(torch.float32, ("plain",), context=50, experts=False),
+        Trial(torch.bfloat16, ("plain", *BITS), *large, experts=on_gpu, recurrent=(2, 4, 128, 128) if on_gpu else None),
+        Trial(torch.float32, ("plain",), context=50, experts=False, recurrent=None),
     ]
     for trial in trials:
         yield f"each kernel matches its reference in {trial.dtype}", partial(_parity, device, trial)
     counts = range(1, 2049) if on_gpu else (1, 17, 40, 100, 130)
-    for dtype, packed in itertools.product((torch.bfloat16, torch.float16), (False, True)):
-        name = f"{'4-bit' if packed else 'dense'} matmul in {dtype}: the same bits for 1 to {counts[-1]} rows"
-        yield (
-            name,
-            partial(
-                matmul_bits, TritonKernels(device), dtype, packed, (2560, 4096) if on_gpu else (72, 1024), [*counts]
-            ),
-        )
+    size = (2560, 4096) if on_gpu else (72, 1024)
+    for dtype, coding in itertools.product((torch.bfloat16, torch.float16), ("", *BITS)):
+        name = f"{coding or 'dense'} matmul in {dtype}: the same bits for 1 to {counts[-1]} rows"
+        yield name, partial(matmul_bits, TritonKernels(device), dtype, coding, size, [*counts])
     shape, context, rows = ((32, 8, 128), 5000, 2048) if on_gpu else ((3, 1, 16), 600, 60)
     for reach in Reach(), Reach(window=context // 5):
         name = f"attention to {min(context, reach.window)} of {context} positions: the same bits in any chunks"
@@ -51,14 +48,13 @@ def _parity(device: torch.device, trial: Trial) -> str | None:
 
 
 def matmul_bits(
-    kernels: TritonKernels, dtype: torch.dtype, packed: bool, shape: tuple[int, int], counts: list[int]
+    kernels: TritonKernels, dtype: torch.dtype, coding: str, shape: tuple[int, int], counts: list[int]
 ) -> str | None:
     (outputs, inputs), random = shape, partial(torch.randn, device=kernels.device)
-    matrix: Tensor | Int4 = (random(shape) / inputs**0.5).to(dtype)
-    if packed:
-        values, scales = torch.randint(16, shape, device=kernels.device).byte(), random(outputs, inputs // 128) / 99
-        matrix = Int4(values, scales.to(dtype), values[:, ::128], torch.arange(inputs) // 128)
-    weight, x = kernels.weight(matrix), random(counts[-1], inputs).to(dtype)
+    weight, x = (
+        kernels.weight(random_matrix(coding, shape, dtype, kernels.device)),
+        random(counts[-1], inputs).to(dtype),
+    )
     kernels.linear(weight, x, whole := random(len(x), outputs))
     ReferenceKernels(kernels.device).linear(kernels.as_reference(weight), x.float(), expected := whole.clone())
     if (gap := float((whole - expected).abs().max() / expected.abs().max())) > 0.01 or math.isnan(gap):

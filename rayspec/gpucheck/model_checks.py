@@ -16,7 +16,7 @@ import torch
 from rayspec.gpucheck.models import kernels_on, random_decoder, small_models
 from rayspec.gpucheck.report import Check
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.models.spec import ModelSpec
+from rayspec.models.spec import Attention, ModelSpec
 from rayspec.protocol import BLOCK_SIZE, EngineRequest, ForwardBatch, PassCost, Sampling, Segment, Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.scheduler.executors import build_executor
@@ -33,6 +33,7 @@ from rayspec.workers.warm_up import spare_bytes
 from rayspec.workers.worker import Worker
 
 _BLOCKS = 512
+_PAGES = 256, 8  # for sliding windows, and for recurrent state
 _RANKS_SECONDS = 110
 
 
@@ -57,8 +58,12 @@ def _near_reference(spec: ModelSpec, device: torch.device) -> str | None:
     return None if gap < 0.03 else f"hidden states differ by {gap:.3f}"
 
 
+def _without_recurrence(spec: ModelSpec) -> ModelSpec:
+    return dataclasses.replace(spec, stack=tuple(each for each in spec.stack if isinstance(each.mixer, Attention)))
+
+
 class _Replica:
-    """A target, and a copy of it as a colocated drafter, which must then have every token accepted."""
+    """A target, and a copy of it as a colocated drafter, which has every token accepted unless it lacks layers."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self._spec, self._kernels = spec, kernels_on(device)
@@ -67,15 +72,17 @@ class _Replica:
         spec, kernels = self._spec, self._kernels
         sampler = Sampler(kernels, Vocabulary("", ()))
         self._target = ModelRunner(random_decoder(spec, kernels, 1), sampler, None, OnlineProbe(spec.hidden_size))
-        runner = DraftRunner(random_decoder(spec, kernels, 1), sampler)
+        runner = DraftRunner(random_decoder(_without_recurrence(spec), kernels, 1), sampler)
+        self._pages = _PAGES[spec.recurrent] if spec.recurrent or spec.window else 0
         self._drafter = DraftModelProposer(runner, _BLOCKS, spec.max_positions)
         warm_ups = target_warm_up(self._target), drafter_warm_up(self._drafter, 16)
         for each in warm_ups:
             each.check()
         if kernels.device.type == "cuda" and not 0 < spare_bytes(warm_ups) < torch.cuda.mem_get_info()[1]:
             return "the memory that is left was measured wrongly"
+        warm_ups[0].resize(_BLOCKS, self._pages)
+        warm_ups[1].resize(_BLOCKS)
         for each in warm_ups:
-            each.resize(_BLOCKS)
             each.capture()
         return None
 
@@ -84,11 +91,15 @@ class _Replica:
         with mock.patch.object(self._kernels.stream, "capture", side_effect=RuntimeError("a graph was captured late")):
             plain, _ = generate(Speculation(length=0), 1, 2048)
             chains, totals = generate(Speculation(length=3), 3, prompt_length // 2 + 2)
-            trees, _ = generate(Speculation(length=7, tree=True), 3, 2048)
+            trees, _ = generate(Speculation(length=7, tree=not self._spec.recurrent), 3, 2048)
         if not plain or chains != plain or trees != plain:
             return f"tokens or logprobs differ with {'chains' if chains != plain else 'trees'}"
         accepted, drafted = sum(totals.accepted_by_position), totals.drafted_tokens
-        return None if accepted == drafted > 0 else f"a model drafting for itself had {accepted} of {drafted} accepted"
+        return (
+            None
+            if drafted and (accepted == drafted or self._spec.recurrent)
+            else f"a model drafting for itself had {accepted} of {drafted} accepted"
+        )
 
     def _generate(
         self, prompt_length: int, count: int, speculation: Speculation, at_once: int, chunk: int
@@ -100,6 +111,7 @@ class _Replica:
         self._drafter.start_cache(_BLOCKS, _BLOCKS)
         worker.target, worker.drafter = self._target, self._drafter
         limits, costs = Limits(_BLOCKS, positions, positions, at_once, chunk), (PassCost(1, 1, 1, 0),) * 2
+        limits = dataclasses.replace(limits, pages=self._pages, window=self._spec.window)
         executor = build_executor(limits, speculation, costs, time.monotonic)
         usual = Sampling(1, prompt_length, 0.8, 20, 0.9)
         samplings = usual, Sampling(2, 3), dataclasses.replace(usual, prompt_length=4, presence_penalty=1, logprobs=2)

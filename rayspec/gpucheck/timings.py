@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rayspec.gpucheck.models import random_decoder, shaped
+from rayspec.gpucheck.models import random_decoder, random_matrix, shaped
+from rayspec.kernels.activation import SILU
 from rayspec.kernels.gpu.launcher import TritonKernels
-from rayspec.kernels.int4 import Int4
 from rayspec.kernels.interface import Draw, Reach
+from rayspec.kernels.quantized import BITS
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.decoder import Decoder
+from rayspec.models.layers.attention import SelfAttention
+from rayspec.models.layers.feed_forward import Mlp
+from rayspec.models.layers.layer import PreNormLayer
 from rayspec.models.spec import ModelSpec
 from rayspec.protocol import ForwardBatch, Segment, blocks_for
 
@@ -38,7 +42,7 @@ def run(device: torch.device) -> Iterator[str]:
     bandwidth = filler.nbytes / _seconds(filler.sum, device)
     yield f"Reading memory: {bandwidth / 1e9:.0f} GB/s, which is the roofline below"
     if on_gpu and torch.cuda.mem_get_info()[0] < _WHOLE_MODEL_BYTES:
-        spec = dataclasses.replace(spec, layers=4)
+        spec = dataclasses.replace(spec, stack=spec.stack[:4])
         yield "This GPU has too little free memory for the whole model, so it has 4 of its 32 layers."
     model = random_decoder(spec, kernels, blocks_for(context + counts[-1]))
     one, five = (_whole_pass(model, rows, context // 4) for rows in (1, 5))
@@ -87,7 +91,8 @@ def _whole_pass(model: Decoder, rows: int, context: int) -> float:
 def _layer_products(model: Decoder, rows: int, filler: Tensor) -> tuple[float, float]:
     """The seconds of one layer's four matmuls: ours, and cuBLAS's."""
     kernels, layer, ours, theirs = model.kernels, model.weights.layers[0], 0.0, 0.0
-    for weight in layer.qkv, layer.attention_out, layer.gate_up, layer.down:
+    assert isinstance(layer, PreNormLayer) and isinstance(layer.mixer, SelfAttention) and isinstance(layer.mlp, Mlp)
+    for weight in layer.mixer.qkv, layer.mixer.out, layer.mlp.gate_up, layer.mlp.down:
         x = torch.randn(rows, weight.inputs, device=kernels.device).to(weight.data.dtype)
         ours += _seconds(partial(kernels.linear, weight, x, x.new_empty(rows, weight.outputs)), kernels.device, filler)
         theirs += _seconds(partial(functional.linear, x, weight.data), kernels.device, filler)
@@ -99,7 +104,7 @@ def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_C
         kernels.device,
         getattr(torch, spec.dtype),
         spec.hidden_size,
-        2 * spec.intermediate_size,
+        2 * spec.stack[0].mlp_size,
     )
     for name, outputs in ("square matmul", hidden), ("wide matmul", inner):
         matrix, x = (
@@ -108,9 +113,9 @@ def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_C
         )
         out, cublas = x.new_empty(rows, outputs), partial(functional.linear, x, matrix)
         yield name, matrix.nbytes, partial(kernels.linear, kernels.weight(matrix), x, out), cublas
-    scales = matrix[:, ::128]
-    packed = kernels.weight(Int4((matrix > 0).byte(), scales, (scales > 0).byte(), torch.arange(hidden) // 128))
-    yield "4-bit matmul", matrix.numel() // 2, partial(kernels.linear, packed, x, out), cublas
+    for coding, bits in BITS.items():
+        packed = kernels.weight(random_matrix(coding, (inner, hidden), dtype, device))
+        yield f"{coding} matmul", matrix.numel() * bits // 8, partial(kernels.linear, packed, x, out), cublas
     chosen, parts = torch.tensor([[0, 1]] * rows, dtype=torch.int32, device=device), out.view(2 * rows, -1)
     yield (
         "grouped matmul",
@@ -121,29 +126,29 @@ def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_C
 
 
 def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
-    kernels, spec, cache = model.kernels, model.spec, model.cache.layer(0)
+    kernels, spec, cache = model.kernels, model.spec, model.caches.kv[0]
     random = partial(torch.randn, device=kernels.device)
     layout = model.prepare(_inputs(rows, context)).layout
     qkv, attended = (
-        random(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size),
-        random(rows, spec.heads * spec.head_size),
+        random(rows, (spec.attention.heads + 2 * spec.attention.kv_heads) * spec.attention.head_size),
+        random(rows, spec.attention.heads * spec.attention.head_size),
     )
     queries, keys, values = (
-        random(1, heads, length, spec.head_size).half()
-        for heads, length in [(spec.heads, rows), *[(spec.kv_heads, context + rows)] * 2]
+        random(1, heads, length, spec.attention.head_size).half()
+        for heads, length in [(spec.attention.heads, rows), *[(spec.attention.kv_heads, context + rows)] * 2]
     )
     sdpa = partial(functional.scaled_dot_product_attention, queries, keys, values, enable_gqa=True)
     yield "attention", 2 * keys.nbytes, partial(kernels.attention, qkv, cache, layout, Reach(), attended), sdpa
     x, gate_up, logits = (
         random(rows, spec.hidden_size),
-        random(rows, 2 * spec.intermediate_size),
+        random(rows, 2 * spec.stack[0].mlp_size),
         random(min(rows, 128), spec.vocab_size),
     )
     calls: dict[str, tuple[Any, ...]] = {
         "rope_and_store": (
             2 * qkv.nbytes,
             qkv,
-            random(context + rows, spec.head_size),
+            random(context + rows, spec.attention.head_size),
             cache,
             dataclasses.replace(
                 layout,
@@ -153,7 +158,7 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
             ),
         ),
         "add_and_norm": (4 * x.nbytes, x, x.clone(), x[0].clone(), 1e-5, x.clone()),
-        "gated_silu": (3 * gate_up.nbytes // 2, gate_up, random(rows, spec.intermediate_size)),
+        "activate": (3 * gate_up.nbytes // 2, *gate_up.chunk(2, 1), SILU, random(rows, spec.stack[0].mlp_size)),
     }
     for name, (size, *arguments) in calls.items():
         yield (

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Draw, Kernels, KVCache, Layout, Weight
+from rayspec.kernels.interface import DeltaWeights, Draw, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import one_line
 from rayspec.kernels.reference import ReferenceKernels
@@ -26,7 +26,8 @@ logger = logging.getLogger("rayspec")
 _BY_ROWS = ("linear", "expert_linear", "attention")  # the number of rows chooses their kernels
 _OPERATIONS = (
     *_BY_ROWS,
-    *("embed", "add_parts", "add_and_norm", "norm_heads", "rope_and_store", "gated_silu", "route", "mix"),
+    *("embed", "add_parts", "add_and_norm", "norm_heads", "rope_and_store", "activate", "rescale"),
+    *("route", "mix", "delta_rule"),
     *("sample_into", "sample_shards", "summarise_into", "accept_into"),
 )
 _TRUNCATIONS = [(0.7, 20, 0.9, -math.inf), (0.0, 0, 1.0, -math.inf), (1.3, 0, 1.0, -3.0), (1.0, 0, 0.8, -math.inf)]
@@ -106,7 +107,9 @@ class Audit:
         if isinstance(value, Weight):
             return self._kernels.as_reference(value)
         if isinstance(value, KVCache):
-            return KVCache(value.keys.clone(), value.values.clone())
+            return KVCache(value.keys.clone(), value.values.clone(), value.borrowed)
+        if isinstance(value, RecurrentState):
+            return RecurrentState(*(each.clone() for each in value.tensors()))
         if isinstance(value, Tensor):
             return value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
         return value
@@ -115,25 +118,34 @@ class Audit:
 def _kind(value: Any) -> object:
     """All of an argument that can choose a kernel's variant, besides its number of rows."""
     if isinstance(value, Tensor):
-        return value.dtype, value.dim(), value.shape[-1] if value.dim() > 1 else 0
-    if isinstance(value, Weight):
+        return value.dtype, value.dim(), value.shape[-1] if value.dim() > 1 else 0, value.is_contiguous()
+    if isinstance(value, Weight | KVCache | Reach | RecurrentState | DeltaWeights):
         return tuple(_kind(getattr(value, each.name)) for each in dataclasses.fields(value))
-    return None if isinstance(value, KVCache | Layout) or callable(value) else value
+    return None if isinstance(value, Layout) or callable(value) else value
 
 
 def _randomised(value: Any) -> Any:
     if isinstance(value, KVCache):
-        return KVCache(torch.randn_like(value.keys), torch.randn_like(value.values))
-    if isinstance(value, Tensor):
-        return torch.randn_like(value) if value.is_floating_point() else value.clone()
-    return value
+        return KVCache(torch.randn_like(value.keys), torch.randn_like(value.values), value.borrowed)
+    if isinstance(value, RecurrentState):  # small, so that the replay of made-up rows stays finite
+        return RecurrentState(*[torch.rand_like(each) / 16 for each in value.tensors()[:3]] + [value.settled.clone()])
+    if not isinstance(value, Tensor):
+        return value
+    if not value.is_floating_point():
+        return value.clone()
+    if value.dim() == 2 and value.stride(0) > value.shape[1] > 0:  # some columns of a matrix keep their alignment
+        first = int(value.storage_offset()) % value.stride(0)
+        return value.new_empty(len(value), value.stride(0)).normal_()[:, first : first + value.shape[1]]
+    return torch.randn_like(value)
 
 
 def _tensors(arguments: list[Any]) -> Iterator[Tensor]:
     for each in arguments:
         if isinstance(each, KVCache):
             yield from (each.keys, each.values)
-        elif isinstance(each, Tensor):
+        elif isinstance(each, RecurrentState):
+            yield from each.tensors()
+        elif isinstance(each, Tensor) and each.numel():
             yield each
 
 

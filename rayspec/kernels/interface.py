@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.int4 import Int4, words_of
+from rayspec.kernels.activation import Activation
+from rayspec.kernels.quantized import BITS, Quantized, words_of
 from rayspec.kernels.stream import stream_of
-from rayspec.protocol import BLOCK_SIZE, padded_value_width, reached_rows
+from rayspec.protocol import BLOCK_SIZE, RECENT_ROWS, padded_value_width, reached_rows
 
 DRAW = struct.Struct("ddddQ")
 EXPERT_ALIGNMENT = 32  # each expert's rows in a stacked weight start at a multiple of this
@@ -24,36 +25,73 @@ class Weight:
     """A matrix [outputs, inputs], arranged as its back end likes it."""
 
     data: Tensor
-    scales: Tensor | None  # [outputs] for int8; for int4, one for each group of each output
+    scales: Tensor | None  # [outputs] for a drafter's int8; if it has a `coding`, one for each group of each output
     bias: Tensor | None  # [outputs]
     outputs: int
     inputs: int
-    zeros: Tensor | None = None  # the rest is for int4
+    zeros: Tensor | None = None  # from here to `dtype`, see `Quantized`
     group_size: int = 0
-    order: Tensor | None = None  # the input that each stored column multiplies, or -1; see `Int4.regrouped`
+    order: Tensor | None = None  # the input that each stored column multiplies, or -1; see `Quantized.regrouped`
+    coding: str = ""
+    dtype: torch.dtype | None = None
     rounds: bool = False  # the activations are rounded to bfloat16 before they multiply it
     packing: tuple[Tensor, Tensor] | None = None  # if it is held in 12 bits: its panels' headers, and its exceptions
 
     @property
     def width(self) -> int:
-        """The number of stored columns, which includes a 4-bit weight's padding."""
+        """The number of stored columns, which includes a quantised weight's padding."""
         return self.inputs if self.order is None else len(self.order)
 
 
 @dataclass(slots=True, frozen=True)
 class KVCache:
-    """One layer's cache, in float16 or float32. A whole model's has the layers as a first dimension."""
+    """One layer's cache, in float16 or float32. That of several layers has them as a first dimension."""
 
     keys: Tensor  # [blocks, kv_heads, head_size, BLOCK_SIZE]
     values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size padded]
+    borrowed: bool = False  # an earlier layer writes it, so this one's qkv has only queries
 
-    def layer(self, index: int) -> "KVCache":
-        return KVCache(self.keys[index], self.values[index])
+    def layer(self, index: int, borrowed: bool = False) -> "KVCache":
+        return KVCache(self.keys[index], self.values[index], borrowed)
 
-    def shape_for(self, qkv: Tensor) -> tuple[int, int, int, int]:
-        """Return the numbers of heads and of KV heads, the head size and the padded head size."""
+    def shape_for(self, qkv: Tensor) -> tuple[int, int, int, int, int]:
+        """Return the numbers of heads and of KV heads, the head size plain and padded, and all the heads in a row."""
         _, kv_heads, head_size, _ = self.keys.shape
-        return qkv.shape[1] // head_size - 2 * kv_heads, kv_heads, head_size, self.values.shape[-1]
+        in_row = qkv.shape[1] // head_size
+        return in_row - 2 * kv_heads * (not self.borrowed), kv_heads, head_size, self.values.shape[-1], in_row
+
+
+@dataclass(slots=True, frozen=True)
+class RecurrentState:
+    """One delta-rule layer's state, a page for each sequence. That of several layers has them as a first dimension.
+
+    A page holds the state after its first `settled` positions, and the rows of the latest positions, each at its
+    position modulo RECENT_ROWS. A pass replays those from `settled` up to its own first, so it can start at any.
+    """
+
+    matrices: Tensor  # [pages, value heads, key size, value size]
+    inputs: Tensor  # [pages, RECENT_ROWS, channels]: queries, keys and values before the convolution
+    rows: Tensor  # [pages, RECENT_ROWS, channels + 2 * value heads]: after it, then the step sizes and the decays
+    settled: Tensor  # int32 [pages, 1]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.matrices, self.inputs, self.rows, self.settled]
+
+    def layer(self, index: int) -> "RecurrentState":
+        return RecurrentState(*(each[index] for each in self.tensors()))
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """The numbers of key heads and of value heads, and their sizes."""
+        _, heads, key_size, value_size = self.matrices.shape
+        return (self.inputs.shape[-1] - heads * value_size) // (2 * key_size), heads, key_size, value_size
+
+
+@dataclass(slots=True, frozen=True)
+class DeltaWeights:
+    taps: Tensor  # [4, channels]: the convolution, oldest position first
+    rates: Tensor  # [value heads]: the logarithm of a decay is rate * softplus(its input + bias)
+    biases: Tensor  # [value heads]
 
 
 @dataclass(slots=True, frozen=True)
@@ -73,10 +111,13 @@ class Layout:
 
 @dataclass(slots=True, frozen=True)
 class Reach:
-    """What a row attends to: the last `window` positions up to its own, and none below `lowest`."""
+    """What a row attends to, and how: the last `window` positions up to its own, and none below `lowest`."""
 
     window: int = 1 << 30
     lowest: int = 0
+    scale: float = 0.0  # of the scores; zero stands for one over the root of the head size
+    cap: float = 0.0  # if it is not zero, a score becomes cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads]: the score of one more position, whose value is zero
 
 
 @dataclass(slots=True)
@@ -114,14 +155,15 @@ class Kernels(ABC):
         """Allocate keys or values, whose first dimensions are the layer and the block."""
         return self.zeros(shape, dtype)
 
-    def weight(self, matrix: Tensor | Int4, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
+    def weight(self, matrix: Tensor | Quantized, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
         if bias is not None:
             bias = bias.to(self.device, torch.float32, copy=True)
-        if isinstance(matrix, Int4):
+        if isinstance(matrix, Quantized):
             regrouped, group_size, order = matrix.regrouped()
-            data, group_scales, zeros = self.arrange_int4(regrouped)
+            data, group_scales, zeros = self.arrange_quantized(regrouped)
             order = None if order is None else order.to(self.device)
-            return Weight(data, group_scales, bias, matrix.shape[0], matrix.shape[1], zeros, group_size, order)
+            (outputs, inputs), dtype = matrix.shape, matrix.dtype or matrix.scales.dtype
+            return Weight(data, group_scales, bias, outputs, inputs, zeros, group_size, order, matrix.coding, dtype)
         if matrix.dtype == torch.bfloat16 and not int8:
             return self.arrange_bfloat16(matrix, bias, self.activations == "bfloat16")
         scales = None
@@ -135,11 +177,11 @@ class Kernels(ABC):
         """Copy a bfloat16 matrix to the device. See `Weight.rounds`."""
         return Weight(self.arrange(matrix), None, bias, matrix.shape[0], matrix.shape[1], rounds=rounds)
 
-    def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
-        """Copy a 4-bit matrix to the device, as words [outputs, width / 8] and scales and zeros [groups, outputs]."""
-        parts = words_of(matrix.values), matrix.scales.T, matrix.zeros.T
-        data, scales, zeros = (part.contiguous().to(self.device) for part in parts)
-        return data, scales, zeros
+    def arrange_quantized(self, matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Copy a matrix with equal groups to the device: its codes, and its scales and zeros as [groups, outputs]."""
+        parts = words_of(matrix.values) if BITS[matrix.coding] == 4 else matrix.values, matrix.scales.T
+        data, scales = (part.to(self.device, copy=True, memory_format=torch.contiguous_format) for part in parts)
+        return data, scales, None if matrix.zeros is None else matrix.zeros.T.contiguous().to(self.device)
 
     def as_reference(self, weight: Weight) -> Weight:
         """Return the same matrix, arranged for the reference kernels. The C back end cannot."""
@@ -153,6 +195,17 @@ class Kernels(ABC):
         return KVCache(
             self.paged_zeros((layers, blocks, kv_heads, head_size, BLOCK_SIZE), dtype),
             self.paged_zeros((layers, blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype),
+        )
+
+    def recurrent_state(
+        self, layers: int, pages: int, key_heads: int, heads: int, key_size: int, value_size: int
+    ) -> RecurrentState:
+        channels = 2 * key_heads * key_size + heads * value_size
+        shapes = (heads, key_size, value_size), (RECENT_ROWS, channels), (RECENT_ROWS, channels + 2 * heads)
+        matrices, inputs, rows = (self.zeros((layers, pages, *shape), torch.float32) for shape in shapes)
+        # Triton compiles anew for an unaligned tensor.
+        return RecurrentState(
+            matrices, inputs, rows, self.zeros((layers, pages + -pages % 4, 1), torch.int32)[:, :pages]
         )
 
     def padded(self, rows: int) -> int:
@@ -178,7 +231,7 @@ class Kernels(ABC):
         out.copy_(source)
 
     def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
-        """Copy keys and values between slots of a whole model's cache. No source may be an earlier destination."""
+        """Copy keys and values between slots of several layers' cache. No source may be an earlier destination."""
         for by_slot in cache.keys.permute(1, 4, 0, 2, 3), cache.values.permute(1, 3, 0, 2, 4):
             moved = by_slot[sources // BLOCK_SIZE, sources % BLOCK_SIZE]
             by_slot[destinations // BLOCK_SIZE, destinations % BLOCK_SIZE] = moved
@@ -236,12 +289,15 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
-        """Choose each row's experts, best first, and their softmax shares. With `normalise`, those sum to one."""
+    def route(self, logits: Tensor, normalise: bool, scales: Tensor | None, chosen: Tensor, shares: Tensor) -> None:
+        """Choose each row's experts, best first, and their softmax shares.
+
+        With `normalise`, those sum to one. Each is then multiplied by its expert's entry in `scales`.
+        """
 
     @abstractmethod
-    def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
-        """Sum each row's expert outputs, weighted by their shares."""
+    def mix(self, parts: Tensor, shares: Tensor, shared: Tensor | None, gates: Tensor | None, out: Tensor) -> None:
+        """Sum each row's expert outputs times their shares, and a shared expert's times sigmoid(gates [rows, 1])."""
 
     @abstractmethod
     def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
@@ -249,22 +305,39 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_and_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
+        self, residual: Tensor, update: Tensor | None, weight: Tensor | None, epsilon: float, out: Tensor
     ) -> None:
-        """Add `update` to `residual` in place, then take the RMS norm of the sum.
+        """Add `update` to `residual` in place, then take the RMS norm of the sum, unless there is no `weight`.
 
         Except on the C kernels, `update` may be the ranks' parts [ranks, rows, width], as `add_parts` takes them.
         """
 
     @abstractmethod
-    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        """Compute silu(left half) * right half of each row."""
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        """Apply a gated activation. `gate` and `up` may be some adjacent columns of wider matrices."""
+
+    @abstractmethod
+    def rescale(self, factor: float, cap: float, x: Tensor) -> None:
+        """Multiply by `factor` in place. If `cap` is not zero, each product becomes cap * tanh(product / cap)."""
 
     @abstractmethod
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
         """Rotate the queries and keys in place, and write keys and values to the cache.
 
-        qkv is [rows, (heads + 2 * kv_heads) * head_size]; rotations is [positions, head_size], cosines first.
+        qkv is [rows, (heads + 2 * kv_heads) * head_size]. `rotations` has for each position the cosines and then the
+        sines, and as many of a head's leading dimensions are rotated as it has columns.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+    ) -> None:
+        """Run the gated delta rule (arXiv 2412.06464), a position at a time, after a causal convolution of qkv.
+
+        qkv may have further columns. `gates` [rows, 2 * value heads] has the inputs of the step sizes and then of the
+        decays. The rows must be chains. A sequence's table is its page, the position up to which to settle its state,
+        and the end of its rows. A later pass cannot start before that position, and the end can be at most
+        MAX_UNSETTLED beyond it.
         """
 
     @abstractmethod

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.int4 import Int4
-from rayspec.kernels.interface import Draw, Kernels, KVCache, Layout, Reach
+from rayspec.kernels.activation import GELU, SIGMOID, SILU, Activation
+from rayspec.kernels.interface import DeltaWeights, Draw, Kernels, KVCache, Layout, Reach
 from rayspec.kernels.noise import noise_key
+from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.protocol import BLOCK_SIZE, blocks_for
 
@@ -22,12 +23,13 @@ class Trial:
     """The types and shapes to try. The defaults fill no tile evenly."""
 
     dtype: torch.dtype
-    storages: tuple[str, ...] = ("plain", "int8", "int4", "int4 reordered")
+    storages: tuple[str, ...] = ("plain", "drafter", "int4", "int4 reordered", "fp4", "fp8", "int8")
     heads: int = 6
     kv_heads: int = 2
     head_size: int = 24
     context: int = 300
     experts: bool = True
+    recurrent: tuple[int, int, int, int] | None = (2, 4, 12, 40)  # see `RecurrentState.shape`
 
 
 class _Inputs:
@@ -46,16 +48,24 @@ class _Inputs:
     def blank(self, *shape: int) -> Tensor:
         return torch.full(shape, math.nan, device=self.kernels.device)
 
-    def matrix(self, storage: str, outputs: int, inputs: int) -> Tensor | Int4:
-        if not storage.startswith("int4"):
+    def matrix(self, storage: str, outputs: int, inputs: int) -> Tensor | Quantized:
+        if storage in ("plain", "drafter"):
             return (self.normal(outputs, inputs) / inputs**0.5).to(self.trial.dtype)
+        if not storage.startswith("int4"):
+            size, values = FP4_GROUP if storage == "fp4" else 128, self.below(2 ** BITS[storage], outputs, inputs - 32)
+            scales = self.normal(outputs, inputs // size) / 99 / inputs**0.5
+            scales = (self.below(4, *scales.shape) + 118).byte() if storage == "fp4" else scales
+            values[(values & 127 == 127) & (storage == "fp8")] = 1  # in place of NaN
+            return Quantized(values.byte(), scales, None, torch.arange(inputs - 32) // size, storage, self.trial.dtype)
         groups = (
             torch.arange(inputs)
             if storage == "int4"
             else torch.randperm(inputs, generator=self.generator)[: inputs - 5]
         ) // 128
         scales = (self.normal(outputs, inputs // 128) / 6 / inputs**0.5).to(self.trial.dtype)
-        return Int4(self.below(16, outputs, len(groups)).byte(), scales, self.below(16, *scales.shape).byte(), groups)
+        return Quantized(
+            self.below(16, outputs, len(groups)).byte(), scales, self.below(16, *scales.shape).byte(), groups
+        )
 
     def paged(self) -> tuple[Tensor, KVCache, Layout]:
         """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""
@@ -86,7 +96,7 @@ Results = list[Tensor]
 def _linear(given: _Inputs) -> Results:
     results = []
     for storage in given.trial.storages:
-        weight = given.kernels.weight(given.matrix(storage, 72, 1152), given.normal(72), int8=storage == "int8")
+        weight = given.kernels.weight(given.matrix(storage, 72, 1152), given.normal(72), int8=storage == "drafter")
         x, outs = given.normal(70, weight.inputs), [given.blank(rows, 72) for rows in (70, 40, 3)]
         for out in outs:
             given.kernels.linear(weight, x[: len(out)], out)
@@ -99,7 +109,7 @@ def _linear(given: _Inputs) -> Results:
 def _expert_linear(given: _Inputs) -> Results:
     results = []
     for storage in given.trial.storages:
-        weight = given.kernels.weight(given.matrix(storage, 4 * 64, 256), int8=storage == "int8")
+        weight = given.kernels.weight(given.matrix(storage, 4 * 64, 256), given.normal(256), int8=storage == "drafter")
         for rows in 30, 60:  # each row for both its choices, and then a row for each
             results.append(given.blank(60, 50))
             given.kernels.expert_linear(
@@ -112,19 +122,22 @@ def _route(given: _Inputs) -> Results:
     results = []
     for normalise in False, True:
         results += [given.below(1, 5, 3).int(), given.blank(5, 3)]
-        given.kernels.route(given.normal(5, 11), normalise, *results[-2:])
+        given.kernels.route(given.normal(5, 11), normalise, given.normal(11) if normalise else None, *results[-2:])
     return results
 
 
 def _mix(given: _Inputs) -> Results:
-    given.kernels.mix(given.normal(6, 70), given.normal(2, 3), out := given.blank(2, 70))
-    return [out]
+    outs = [given.blank(2, 70), given.blank(2, 70)]
+    for shared, out in zip(((None, None), (given.normal(2, 70), given.normal(2, 1))), outs, strict=True):
+        given.kernels.mix(given.normal(6, 70), given.normal(2, 3), *shared, out)
+    return outs
 
 
 def _add_and_norm(given: _Inputs) -> Results:
     residual, outs = given.normal(3, 75), [given.blank(3, 75), given.blank(3, 75)]
     for update, out in zip((None, given.normal(3, 75)), outs, strict=True):
         given.kernels.add_and_norm(residual, update, given.normal(75), 1e-5, out)
+    given.kernels.add_and_norm(residual, given.normal(3, 75), None, 1e-5, residual)
     return [residual, *outs]
 
 
@@ -135,27 +148,75 @@ def _norm_heads(given: _Inputs) -> Results:
     return [qkv]
 
 
-def _gated_silu(given: _Inputs) -> Results:
-    given.kernels.gated_silu(4 * given.normal(3, 2 * 1030), out := given.blank(3, 1030))
-    return [out]
+def _activate(given: _Inputs) -> Results:
+    results = []
+    for activation in SILU, GELU, SIGMOID, Activation(1.702, shift=1, limit=7):
+        gate, up = 4 * given.normal(3, 2 * 1030), 4 * given.normal(3, 1033)
+        given.kernels.activate(gate[:, 1030:], up[:, :1030], activation, out := given.blank(3, 1030))
+        results.append(out)
+    return results
+
+
+def _rescale(given: _Inputs) -> Results:
+    results = [40 * given.normal(3, 1030), 40 * given.normal(3, 1030)]
+    for cap, x in zip((0, 30), results, strict=True):
+        given.kernels.rescale(0.7, cap, x)
+    return results
 
 
 def _rope_and_store(given: _Inputs) -> Results:
-    qkv, cache, layout = given.paged()
-    given.kernels.rope_and_store(qkv, given.normal(given.trial.context + 35, given.trial.head_size), cache, layout)
-    return [qkv, cache.keys, cache.values[..., : given.trial.head_size]]
+    trial, results = given.trial, []
+    for rotated, borrowed in (trial.head_size, False), (trial.head_size // 4, False), (0, False), (4, True):
+        qkv, cache, layout = given.paged()
+        qkv = qkv[:, : trial.heads * trial.head_size].contiguous() if borrowed else qkv
+        cache = KVCache(cache.keys, cache.values, borrowed)
+        given.kernels.rope_and_store(qkv, given.normal(trial.context + 35, rotated), cache, layout)
+        results += [qkv, cache.keys, cache.values[..., : trial.head_size]]
+    return results
+
+
+def _delta_rule(given: _Inputs) -> Results:
+    """Two sequences run whole, and then in passes whose last rows are wrong and are rolled back."""
+    assert given.trial.recurrent
+    state, heads = given.kernels.recurrent_state(1, 5, *given.trial.recurrent).layer(0), given.trial.recurrent[1]
+    for each in state.tensors()[:3]:
+        each.fill_(math.nan)
+    channels, width = state.inputs.shape[-1], heads * given.trial.recurrent[3]
+    weights = DeltaWeights(given.normal(4, channels), -given.normal(heads).exp() / 4, given.normal(heads))
+    qkv, gates = given.normal(2, 30, channels + 16), 3 * given.normal(2, 30, 2 * heads)
+
+    def run(pages: list[int], start: int, settled: int, right: int, end: int) -> Tensor:
+        offsets, out = torch.arange(end - start).repeat(2), given.blank(2 * (end - start), width)
+        tables = torch.tensor([[page, settled, end] for page in pages]).flatten()
+        fields = offsets + start, 0 * offsets, torch.tensor([0, 3]).repeat_interleave(end - start), offsets, tables
+        own = torch.cat([qkv[:, start:right], -qkv[:, right:end]], dim=1).flatten(0, 1)
+        layout = Layout(*(each.to(given.kernels.device, torch.int32) for each in fields))
+        given.kernels.delta_rule(own, gates[:, start:end].flatten(0, 1).contiguous(), weights, state, layout, out)
+        return out.view(2, -1, width)[:, : right - start]
+
+    whole = run([3, 1], 0, 30, 30, 30)
+    parts = (0, 0, 1, 3), (1, 1, 2, 2), (2, 4, 6, 25), (6, 5, 25, 26), (25, 27, 30, 30)
+    pieces = torch.cat([run([0, 4], *part) for part in parts], dim=1)
+    if given.kernels.invariant and not torch.equal(pieces, whole):
+        raise ArithmeticError("a row's result changes with the chunks, or after a rollback")
+    return [whole, pieces, state.matrices[[3, 1]]]
 
 
 def _attention(given: _Inputs) -> Results:
     (qkv, cache, layout), trial, results = given.paged(), given.trial, []
     rotations = given.normal(trial.context + 35, trial.head_size).clamp(-1, 1)
     ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, layout)
-    for reach in Reach(), Reach(window=20), Reach(window=2), Reach(lowest=1):
+    scored = Reach(window=20, scale=0.3, cap=2.5, sinks=given.normal(trial.heads))
+    for reach in Reach(), scored, Reach(window=2), Reach(lowest=1):
         given.kernels.attention(qkv, cache, layout, reach, out := given.blank(len(qkv), trial.heads * trial.head_size))
         results.append(out[layout.positions >= reach.lowest])
         if given.kernels.invariant and not torch.equal(out[_PATH], _attend_as_chain(given, qkv, cache, layout, reach)):
             raise ArithmeticError("a path through a tree gives other results than a chain of its tokens")
-    return results
+    queries = qkv[:, : out.shape[1]].contiguous()
+    given.kernels.attention(
+        queries, KVCache(cache.keys, cache.values, True), layout, Reach(), out := given.blank(*out.shape)
+    )
+    return [*results, out]
 
 
 def _attend_as_chain(given: _Inputs, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach) -> Tensor:
@@ -204,7 +265,8 @@ _CASES = (
     _linear,
     _add_and_norm,
     _norm_heads,
-    _gated_silu,
+    _activate,
+    _rescale,
     _rope_and_store,
     _attention,
     _sample_into,
@@ -215,15 +277,17 @@ _CASES = (
 
 def disagreements(kernels: Kernels, trial: Trial) -> dict[str, str | None]:
     """Compare each operation with its reference, and return what is wrong with it, or None, by name."""
-    cases = _CASES + _EXPERT_CASES * trial.experts
+    cases = _CASES + _EXPERT_CASES * trial.experts + (_delta_rule,) * bool(trial.recurrent)
     return {case.__name__.lstrip("_"): _disagreement(case, kernels, trial) for case in cases}
 
 
 def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: Trial) -> str | None:
     expected = case(_Inputs(ReferenceKernels(kernels.device, kernels.activations), trial))
-    tolerance = {torch.float32: 5e-3 if "int8" in trial.storages else 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}[
-        trial.dtype
-    ]
+    tolerance = {
+        torch.float32: 5e-3 if "drafter" in trial.storages else 1e-4,
+        torch.float16: 1e-2,
+        torch.bfloat16: 5e-2,
+    }[trial.dtype]
     try:
         for ours, theirs in zip(case(_Inputs(kernels, trial)), expected, strict=True):
             slack = tolerance if ours.is_floating_point() else 0

@@ -65,6 +65,9 @@ class BlockPool:
         """The blocks of the longest cached prefix."""
         return [self._by_hash[each] for each in itertools.takewhile(self._by_hash.__contains__, hashes)]
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._by_hash
+
     def num_held(self, blocks: list[int]) -> int:
         return int(np.count_nonzero(self._holders[blocks]))
 

@@ -12,6 +12,7 @@ class FullAttentionCache(CacheGroup):
         self.size = size
         self.block_tables = RowTable()
         self.num_blocks = np.zeros(num_rows, np.int64)
+        self.page_tables, self.num_pages = RowTable(), np.zeros(num_rows, np.int64)
         self._pool = BlockPool(size)
         self._num_shared = np.zeros(num_rows, np.int64)  # leading blocks that other rows may read
 
@@ -25,11 +26,15 @@ class FullAttentionCache(CacheGroup):
     def blocks_needed(self, rows: Array, lengths: Array) -> Array:
         return blocks_for(lengths) - self.num_blocks[rows]
 
-    def blocks_to_start(self, hashes: list[bytes], length: int) -> int:
-        return blocks_for(length) - self._pool.num_held(self._pool.find(hashes))
+    def fits(self, rows: Array, lengths: Array) -> bool:
+        return bool(np.maximum(self.blocks_needed(rows, lengths), 0).sum() <= self.num_free)
 
-    def num_unshared(self, row: int, length: int) -> int:
-        return self._pool.num_unshared(self.block_tables.data[row, : min(self.num_blocks[row], blocks_for(length))])
+    def shortage(self, hashes: list[bytes], length: int) -> Array:
+        return np.array([blocks_for(length) - self._pool.num_held(self._prefix(hashes)) - self.num_free, 0])
+
+    def freed_by(self, row: int, length: int) -> Array:
+        blocks = self.block_tables.data[row, : min(self.num_blocks[row], blocks_for(length))]
+        return np.array([self._pool.num_unshared(blocks), 0])
 
     def allocate(self, rows: Array, lengths: Array) -> None:
         counts = np.maximum(self.blocks_needed(rows, lengths), 0)
@@ -42,7 +47,7 @@ class FullAttentionCache(CacheGroup):
             self.num_blocks[rows] += counts
 
     def share_prefix(self, row: int, hashes: list[bytes]) -> int:
-        self._share(row, blocks := self._pool.find(hashes))
+        self._share(row, blocks := self._prefix(hashes))
         return len(blocks) * BLOCK_SIZE
 
     def publish(self, row: int, hashes: list[bytes]) -> None:
@@ -83,6 +88,10 @@ class FullAttentionCache(CacheGroup):
 
     def clear_prefix_cache(self) -> None:
         self._pool.clear_prefix_cache()
+
+    def _prefix(self, hashes: list[bytes]) -> list[int]:
+        """The blocks of the longest prefix that a row can start with."""
+        return self._pool.find(hashes)
 
     def _share(self, row: int, blocks: list[int]) -> None:
         self._pool.hold(blocks)

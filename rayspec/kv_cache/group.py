@@ -2,18 +2,24 @@
 
 from abc import ABC, abstractmethod
 
-from rayspec.protocol import Array, RowTable
+from rayspec.protocol import MAX_DRAFT_LENGTH, Array, RowTable, Snapshots
 
 
 class CacheGroup(ABC):
     """Allocates, shares, rolls back and frees the state of a table's rows. Lengths are in tokens.
 
     The scheduler has one for the target. A proposer with a model has its own, in its worker.
+
+    Full attention lies in blocks. Other kinds of state lie in pages, which come from a second pool. So what a row lacks
+    or holds is given as two counts: blocks, and pages.
     """
 
     size: int  # in blocks
     block_tables: RowTable
     num_blocks: Array  # by row
+    page_tables: RowTable
+    num_pages: Array  # by row: the length of its table of pages
+    max_lookahead = MAX_DRAFT_LENGTH  # the draft tokens that can be rolled back
 
     @property
     @abstractmethod
@@ -33,12 +39,16 @@ class CacheGroup(ABC):
         """The blocks that each row lacks for its length. It is negative for a row that has some to spare."""
 
     @abstractmethod
-    def blocks_to_start(self, hashes: list[bytes], length: int) -> int:
-        """The free blocks that a new row would take, after sharing the longest cached prefix of `hashes`."""
+    def fits(self, rows: Array, lengths: Array) -> bool:
+        """Whether all the rows can grow to these lengths."""
 
     @abstractmethod
-    def num_unshared(self, row: int, length: int) -> int:
-        """Of the blocks of a row's first `length` tokens, those that no other row holds."""
+    def shortage(self, hashes: list[bytes], length: int) -> Array:
+        """What a new row would take beyond what is free, after sharing the longest cached prefix of `hashes`."""
+
+    @abstractmethod
+    def freed_by(self, row: int, length: int) -> Array:
+        """What freeing a row would give back, of what it holds for its first `length` tokens."""
 
     @abstractmethod
     def allocate(self, rows: Array, lengths: Array) -> None:
@@ -76,3 +86,25 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def clear_prefix_cache(self) -> None: ...
+
+    # The rest is for a group with pages.
+
+    def chunk_end(self, row: int, start: int, end: int) -> int:
+        """Where a chunk of prefill that could run up to `end` is to stop."""
+        return end
+
+    def prepare(self, rows: Array, starts: Array, ends: Array) -> None:
+        """Give the rows the pages for a step that runs, at the most, these tokens of theirs."""
+        return
+
+    def end_step(self, rows: Array, computed: Array) -> Snapshots | None:
+        """Note that the step is complete, and how far its prefills will get. Returns the copies that it must make."""
+        return None
+
+    def pages_to_save(self, row: int, length: int) -> list[int]:
+        """The pages without which a row cannot go on after `length` tokens."""
+        return []
+
+    def pages_to_load(self, row: int, length: int) -> list[int]:
+        """Give a row that has just started pages of its own, for those that `pages_to_save` named."""
+        return []

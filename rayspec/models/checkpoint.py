@@ -1,6 +1,7 @@
 """Reads slices of tensors from safetensors and torch files."""
 
 import pickle
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from rayspec.models.hub import weight_files
 from rayspec.models.spec import ModelSpec
 
 _MAPPED_BYTES = 256 << 20  # a mapped page stays resident until its file is closed
+_TEXT_PREFIXES = ("model.language_model.", "language_model.model.")  # of a multimodal model's text decoder
+_STACKED_SUFFIXES = {"weight": "", "weight_scale_inv": "_scale_inv"}
 
 
 class Tensors(Protocol):
@@ -20,9 +23,11 @@ class Tensors(Protocol):
 
     def __contains__(self, tensor: str) -> bool: ...
 
+    def shape(self, tensor: str) -> tuple[int, ...]: ...
+
     def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor: ...
 
-    def require_all_read(self, harmless: tuple[str, ...]) -> None: ...
+    def require_all_read(self, harmless: tuple[str, ...], under: str = "") -> None: ...
 
 
 class _Pickled(dict[str, Tensor]):
@@ -36,47 +41,60 @@ class _Pickled(dict[str, Tensor]):
 
 
 class Checkpoint:
-    def __init__(self, name: str, files: list[Path]) -> None:
+    """The text decoder of a multimodal model has the tensor names that it would have by itself."""
+
+    def __init__(self, name: str, files: list[Path], multimodal: bool = False) -> None:
         self.name = name
         self._mapped: dict[Path, Any] = {}
         self._mapped_bytes = 0
-        self._files = {tensor: path for path in files for tensor in self._open(path).keys()}  # noqa: SIM118
-        self._unread = set(self._files)
+        self._stored = {_text_name(key): (path, key) for path in files for key in self._open(path).keys()}  # noqa: SIM118
+        self._unread = {
+            new for new, (_, key) in self._stored.items() if new != key or not multimodal or key.startswith("mtp.")
+        }
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Checkpoint":
-        return cls(spec.source, weight_files(spec.source, spec.revision))
+        return cls(spec.source, weight_files(spec.source, spec.revision), spec.multimodal)
 
     def __contains__(self, tensor: str) -> bool:
-        return tensor in self._files
+        return tensor in self._stored
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        stored = self._slice(tensor)
+        return tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
 
     def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor:
         """Read the given part of each dimension. The result may be a view of the file: copy what you keep."""
-        if tensor not in self._files:
-            raise ModelError(f"{self.name} lacks the tensor {tensor}. Check that the checkpoint is whole.")
         if self._mapped_bytes > _MAPPED_BYTES:
             self._mapped, self._mapped_bytes = {}, 0
-        stored = self._open(self._files[tensor]).get_slice(tensor)
-        if (actual := tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())) != shape:
+        if (actual := self.shape(tensor)) != shape:
             raise ModelError(
                 f"{tensor} in {self.name} has shape {list(actual)}, but config.json implies {list(shape)}. "
                 "Use the config that was saved with these weights."
             )
         self._unread.discard(tensor)
-        found: Tensor = stored[tuple(slice(None) if p is None else slice(p.start, p.stop) for p in parts or [None])]
+        slices = tuple(slice(None) if each is None else slice(each.start, each.stop) for each in parts)
+        found: Tensor = self._slice(tensor)[slices or ...]
         self._mapped_bytes += found.nbytes
         return found
 
-    def require_all_read(self, harmless: tuple[str, ...]) -> None:
-        """Refuse a checkpoint with tensors that were not read.
+    def require_all_read(self, harmless: tuple[str, ...], under: str = "") -> None:
+        """Refuse a checkpoint with tensors that were not read, unless `harmless` has their beginnings or their ends.
 
         An unused tensor means that the model computes something that the decoder does not.
         """
-        if unused := sorted(tensor for tensor in self._unread if not tensor.endswith(harmless)):
+        unread = (each for each in self._unread if each.startswith(under))
+        if unused := sorted(each for each in unread if not (each.startswith(harmless) or each.endswith(harmless))):
             raise ModelError(
                 f"{self.name} has {len(unused)} tensors that its architecture does not use, such as {unused[0]}. "
                 "Check that config.json belongs to these weights."
             )
+
+    def _slice(self, tensor: str) -> Any:
+        if tensor not in self._stored:
+            raise ModelError(f"{self.name} lacks the tensor {tensor}. Check that the checkpoint is whole.")
+        path, key = self._stored[tensor]
+        return self._open(path).get_slice(key)
 
     def _open(self, path: Path) -> Any:
         if path not in self._mapped:
@@ -85,3 +103,38 @@ class Checkpoint:
             except (SafetensorError, OSError, RuntimeError, pickle.UnpicklingError) as error:
                 raise ModelError(f"Cannot read {path} ({error}). Delete it and download it again.") from error
         return self._mapped[path]
+
+
+@dataclass(slots=True, frozen=True)
+class OneExpert:
+    """Presents one expert's part of tensors that hold all the experts, as if it were a linear layer."""
+
+    whole: Tensors
+    index: int
+    count: int
+    transposed: bool = False  # an unquantised matrix is stored as [inputs, outputs]
+
+    def __contains__(self, tensor: str) -> bool:
+        return _stacked_name(tensor) in self.whole
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return self.whole.shape(_stacked_name(tensor))[1:]
+
+    def read(self, tensor: str, shape: tuple[int, ...], *parts: range | None) -> Tensor:
+        name, own = _stacked_name(tensor), range(self.index, self.index + 1)
+        if self.transposed and tensor.endswith(".weight"):
+            return self.whole.read(name, (self.count, *shape[::-1]), own, *parts[::-1])[0].T
+        return self.whole.read(name, (self.count, *shape), own, *parts)[0]
+
+    def require_all_read(self, harmless: tuple[str, ...], under: str = "") -> None:
+        self.whole.require_all_read(harmless, under)
+
+
+def _stacked_name(tensor: str) -> str:
+    name, _, kind = tensor.rpartition(".")
+    return name + _STACKED_SUFFIXES.get(kind, f"_{kind}")
+
+
+def _text_name(key: str) -> str:
+    prefix = next((each for each in _TEXT_PREFIXES if key.startswith(each)), None)
+    return f"model.{key.removeprefix(prefix)}" if prefix else key.removeprefix("language_model.")

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from rayspec.errors import ModelError
 from rayspec.models.digests import digest_of
+from rayspec.models.families import FAMILIES, MULTIMODAL, family_class
+from rayspec.models.families.llama import Family
+from rayspec.models.formats.schemes import quantization_of
 from rayspec.models.hub import TOKENIZER_FILES, locate
-from rayspec.models.spec import Experts, ModelSpec, Quantization
+from rayspec.models.rope import context_length
+from rayspec.models.spec import Attention, LayerSpec, ModelSpec
 from rayspec.protocol import Vocabulary
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-# The other kinds change their frequencies with the sequence's length, so cached keys would go stale.
-_FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
 # Keys of a config that say where it came from, or that only generation reads.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "eos_token_id", "pad_token_id")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -36,15 +36,16 @@ class Description:
     sampling_defaults: dict[str, float]  # what its makers recommend
 
 
-def describe(model: str, dtype: str = "auto", revision: str | None = None) -> Description:
+def describe(model: str, dtype: str = "auto", revision: str | None = None, context: int | None = None) -> Description:
+    """`context` is the length that the model is wanted for. See `context_length`."""
     source, commit, folder = locate(model, revision)
     raw = read_json(folder / "config.json")
-    spec = spec_of(model, _config(model, folder, raw), dtype)
+    spec = spec_of(model, _config(model, folder, raw), dtype, context)
     config_digest = digest_of({key: value for key, value in raw.items() if key not in _INCIDENTAL_KEYS})
     spec = dataclasses.replace(spec, source=source, revision=commit, config_digest=config_digest)
     # As in transformers, config.json has a say in generation only if there is no generation config.
-    path = folder / "generation_config.json"
-    generation: dict[str, Any] = read_json(path) if path.is_file() else {"eos_token_id": raw.get("eos_token_id")}
+    path, stated_end = folder / "generation_config.json", ((raw.get("text_config") or {}) | raw).get("eos_token_id")
+    generation: dict[str, Any] = read_json(path) if path.is_file() else {"eos_token_id": stated_end}
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     ends = generation.get("eos_token_id")
     return Description(spec, folder, tuple(sorted({ends} if isinstance(ends, int) else set(ends or ()))), defaults)
@@ -63,44 +64,57 @@ def load_tokenizer(model: Description) -> Any:
     return tokenizer
 
 
-def spec_of(model: str, config: Any, dtype: str) -> ModelSpec:
-    heads, kinds = config.num_attention_heads, getattr(config, "layer_types", None)
-    if other := set(kinds or ()) - {"full_attention", "sliding_attention"}:
-        raise ModelError(f"{model} has {min(other)} layers. Use a model with only full or sliding attention.")
-    window, stored = getattr(config, "sliding_window", None), str(config.dtype or "float32").removeprefix("torch.")
-    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
+def spec_of(model: str, whole: Any, dtype: str, context: int | None = None) -> ModelSpec:
+    """Describe the model that a transformers config stands for, or its text decoder."""
+    config, multimodal = _text_config(whole), whole.model_type in MULTIMODAL
+    family = family_class(config.model_type) if config.model_type in FAMILIES else None
+    family = family if family and family.runs(config) else None
+    if other := set(getattr(config, "layer_types", None) or ()) - set((family or Family).mixers):
+        raise ModelError(
+            f"{model} has {min(other)} layers, and rayspec has no kernels for those of {config.model_type}. "
+            "Use a model with only full or sliding attention, or one of the Qwen3.5 family."
+        )
+    stated = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
+    quantization = quantization_of(model, stated)
+    usual = "bfloat16" if quantization and quantization.layout == "mxfp4" else "float32"  # gpt-oss names no dtype
     spec = ModelSpec(
         source=model,
         revision=None,
-        dtype=stored if dtype == "auto" else dtype,
-        layers=config.num_hidden_layers,
+        dtype=str(config.dtype or whole.dtype or usual).removeprefix("torch.") if dtype == "auto" else dtype,
+        family=config.model_type if family else "",
+        stack=tuple(_plain_layer(config, index) for index in range(config.num_hidden_layers)),
         hidden_size=config.hidden_size,
-        intermediate_size=getattr(config, "intermediate_size", None) or 3 * config.hidden_size,
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None)
-        or (1 if getattr(config, "multi_query", False) else heads),
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
         vocab_size=config.vocab_size,
-        max_positions=_context_length(config),
+        max_positions=context_length(config, context),
         norm_epsilon=getattr(config, "rms_norm_eps", 0.0),
-        rope_frequencies=(),
-        tied_embeddings=config.tie_word_embeddings,
-        head_norms=config.model_type.startswith("qwen3"),
-        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds) if window else (),
-        quantization=_quantization(model, getattr(config, "quantization_config", None)),
-        fallback=config.model_type not in _FAMILIES or config.hidden_act != "silu",
+        tied_embeddings=getattr(whole, "tie_word_embeddings", False),
+        quantization=quantization,
+        multimodal=multimodal and bool(family),
     )
-    if spec.fallback:
-        _require_fallback_works(spec, config)
-        return dataclasses.replace(spec, fallback_parameters=_count_parameters(model, config))
-    frequencies, scale = _rope(model, config, spec.head_size)
-    return dataclasses.replace(
-        spec, rope_frequencies=tuple(frequencies.tolist()), rope_scale=scale, experts=_experts(config)
+    if family:
+        return family.describe(config, spec)
+    _require_fallback_works(spec, whole)
+    return dataclasses.replace(spec, fallback_parameters=_count_parameters(model, config))
+
+
+def _text_config(config: Any) -> Any:
+    return config.get_text_config() if config.model_type in MULTIMODAL else config
+
+
+def _plain_layer(config: Any, index: int) -> LayerSpec:
+    """A layer, as far as all configs describe it in the same way."""
+    kinds, own = getattr(config, "layer_types", None), config.per_layer_config[index]
+    heads, window = own.num_attention_heads, getattr(own, "sliding_window", None)
+    kv_heads = getattr(own, "num_key_value_heads", None) or (1 if getattr(own, "multi_query", False) else heads)
+    size = getattr(own, "head_dim", None) or config.hidden_size // heads
+    attention = Attention(
+        heads, kv_heads, size, window=None if kinds and kinds[index] != "sliding_attention" else window
     )
+    return LayerSpec(attention, getattr(own, "intermediate_size", None) or 3 * config.hidden_size)
 
 
 def _config(model: str, folder: Path, raw: dict[str, Any]) -> Any:
-    if raw.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if raw.get("model_type") not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL, *FAMILIES):
         raise ModelError(
             f"{model} is of type {raw.get('model_type')!r}. Use a causal language model that transformers knows."
         )
@@ -109,7 +123,7 @@ def _config(model: str, folder: Path, raw: dict[str, Any]) -> Any:
     except Exception as error:
         raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
     for key in "num_attention_heads", "num_hidden_layers", "hidden_size", "max_position_embeddings":
-        if not isinstance(getattr(config, key, None), int):
+        if not isinstance(getattr(_text_config(config), key, None), int):
             raise ModelError(f"The config of {model} has no {key}. Use a text-only transformer decoder.")
     return config
 
@@ -118,23 +132,13 @@ def _require_fallback_works(spec: ModelSpec, config: Any) -> None:
     rope = str(getattr(config, "rope_parameters", None))
     obstacles = {
         "quantised weights": spec.quantization,
+        "parts besides its text decoder": config.model_type in MULTIMODAL,
         "a soft cap on attention scores": getattr(config, "attn_logit_softcapping", None),
         "RoPE that changes with the length": "dynamic" in rope or "longrope" in rope,
     }
     for obstacle, present in obstacles.items():
         if present:
             raise ModelError(f"{spec.source} has {obstacle}, which the transformers fallback lacks. Use another model.")
-
-
-def _context_length(config: Any) -> int:
-    """The most positions that the model supports.
-
-    RoPE scaling stretches the original context, whether or not `max_position_embeddings` was raised to match.
-    """
-    rope, stated = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
-    if rope.get("rope_type") not in ("yarn", "linear"):
-        return stated
-    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
 
 
 def _count_parameters(model: str, config: Any) -> tuple[int, int]:
@@ -148,46 +152,6 @@ def _count_parameters(model: str, config: Any) -> tuple[int, int]:
     for module in built.modules():
         counts[type(module) in (torch.nn.Linear, Conv1D)] += sum(each.numel() for each in module.parameters(False))
     return counts[True], counts[False]
-
-
-def _experts(config: Any) -> Experts | None:
-    if config.model_type != "qwen3_moe":
-        return None
-    step, dense = config.decoder_sparse_step, config.mlp_only_layers
-    layers = frozenset(index for index in range(step - 1, config.num_hidden_layers, step) if index not in dense)
-    return Experts(
-        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob, layers
-    )
-
-
-def _quantization(model: str, stated: dict[str, Any] | None) -> Quantization | None:
-    if stated is None:
-        return None
-    method, bits = stated.get("quant_method"), stated.get("bits")
-    packing = str(
-        stated.get("version") or "gemm"
-        if method == "awq"
-        else stated.get("checkpoint_format") or stated.get("format") or "gptq"
-    ).lower()
-    layout = {("awq", "gemm"): "awq", ("gptq", "gptq"): "gptq", ("gptq", "gptq_v2"): "gptq_v2"}.get(
-        (str(method), packing)
-    )
-    if layout is None or bits != 4 or stated.get("zero_point") is False or stated.get("dynamic"):
-        scheme = f"{method} ({bits} bits, {packing} layout)" if method in ("awq", "gptq") else method
-        raise ModelError(
-            f"{model} is quantised with {scheme}. Use an unquantised checkpoint, or one with the same 4-bit scheme "
-            "throughout: AWQ (gemm, with zero points) or GPTQ."
-        )
-    return Quantization(layout, stated.get("group_size", 128))
-
-
-def _rope(model: str, config: Any, head_size: int) -> tuple[torch.Tensor, float]:
-    kind = config.rope_parameters["rope_type"]
-    if kind == "default":
-        return 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    if kind not in _FIXED_ROPE_SCALINGS:
-        raise ModelError(f"{model} uses {kind!r} RoPE scaling. Use a model with {', '.join(_FIXED_ROPE_SCALINGS)}.")
-    return ROPE_INIT_FUNCTIONS[kind](config)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ The hub's cache names each large file by its SHA-256. Any other file is hashed o
 long as the file is unchanged. A sample of the weights would be cheaper, but would miss an edit of a few rows.
 """
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -36,9 +35,7 @@ def model_digest(spec: ModelSpec) -> str:
     files += [files[0].with_name("config.json")] * spec.fallback  # transformers reads it again at each load
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         weights = list(pool.map(file_digest, files))
-    # The frequencies' last bits may vary with the maths library, so the config that they come from stands for them.
-    shape = dataclasses.replace(spec, source="", revision=None, rope_frequencies=(), rope_scale=1.0)
-    return digest_of(weights, dataclasses.asdict(shape))
+    return digest_of(weights, spec.config_digest, spec.family, spec.dtype, spec.max_positions)
 
 
 def file_digest(path: Path) -> str:

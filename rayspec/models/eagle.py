@@ -4,21 +4,20 @@ The row for token p sits at position p, one later than in the paper. RoPE sees o
 of the head's cache depends on no token past the block, so the prefix cache can share it. Position 0 is never read.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Reach
 from rayspec.models.checkpoint import Tensors
 from rayspec.models.collectives import Ranks
-from rayspec.models.decoder import Decoder
+from rayspec.models.decoder import Decoder, Weights
+from rayspec.models.families import family_class
+from rayspec.models.layers.activations import Activations
 from rayspec.models.paged import Pass
-from rayspec.models.sharding import shards
 from rayspec.models.spec import Eagle, ModelSpec
-from rayspec.models.weights import Projection, WeightLoader, Weights, embedding_names
-
-
-def _loader(tensors: Tensors, spec: ModelSpec, kernels: Kernels, int8: bool) -> WeightLoader:
-    return WeightLoader(tensors, spec, shards(spec, 1, spec.vocab_size)[0], kernels, int8)
+from rayspec.models.weights import HARMLESS, Projection, WeightLoader, embedding_names
 
 
 class Projector:
@@ -28,14 +27,15 @@ class Projector:
     """
 
     def __init__(self, tensors: Tensors, spec: ModelSpec, eagle: Eagle, kernels: Kernels) -> None:
-        loader, width, count = _loader(tensors, spec, kernels, False), eagle.target.hidden_size, len(eagle.taps)
+        assert spec.target is not None
+        loader, width, count = WeightLoader.whole(tensors, spec, kernels), spec.target.hidden_size, len(spec.taps)
         self._kernels, self._epsilon = kernels, spec.norm_epsilon
         self._weight = loader.weight(Projection("fc", spec.hidden_size, count * width))
         self._norms = None
         if eagle.norms_each_feature:
-            self._norms = torch.stack([loader.norm(f"fc_norm.{index}", width) for index in range(count)])
+            self._norms = torch.stack([loader.vector(f"fc_norm.{index}.weight", width) for index in range(count)])
         elif eagle.norms_all_features:
-            self._norms = loader.norm("input_norm", count * width)[None]
+            self._norms = loader.vector("input_norm.weight", count * width)[None]
 
     def project(self, taps: Tensor) -> Tensor:
         if self._norms is not None:
@@ -64,25 +64,35 @@ class EagleDecoder(Decoder):
         blocks: int,
         positions: int,
     ) -> None:
-        loader, hidden = _loader(tensors, spec, kernels, int8), spec.hidden_size
+        assert spec.target is not None
+        loader, hidden, prefix = WeightLoader.whole(tensors, spec, kernels, int8), spec.hidden_size, eagle.prefix
         if "embed_tokens.weight" in tensors:
             embedding = loader.weight(Projection("embed_tokens", spec.vocab_size, hidden))
         else:
-            embedding = _loader(targets_tensors, spec, kernels, int8).weight(
-                Projection(embedding_names(targets_tensors, eagle.target)[0], eagle.target.vocab_size, hidden)
-            )
-        head = loader.weight(Projection("lm_head", eagle.draft_vocab_size, hidden))
-        weights = Weights(embedding, [loader.layer(eagle.prefix, 2 * hidden)], loader.norm("norm"), head)
-        super().__init__(spec, weights, kernels, shards(spec, 1, spec.vocab_size), Ranks(), blocks, positions)
-        self._eagle, self._reaches = eagle, [Reach(lowest=1)]
-        self._carried_norm = loader.norm(f"{eagle.prefix}.hidden_norm")
+            name = embedding_names(targets_tensors, spec.target)[0]
+            embedding = loader.weight(Projection(name, spec.target.vocab_size, hidden, tensors=targets_tensors))
+        head, family = (
+            loader.weight(Projection("lm_head", eagle.draft_vocab_size, hidden)),
+            family_class(spec.family)(loader),
+        )
+        attention = family.attention(f"{prefix}.self_attn", 0, 2 * hidden)
+        self._attention, self._mlp = (
+            dataclasses.replace(attention, reach=Reach(lowest=1)),
+            family.feed_forward(prefix, 0),
+        )
+        self._embedding_norm, self._carried_norm, self._mlp_norm = (
+            family.norm(f"{prefix}.{name}") for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+        )
+        weights = Weights(embedding, [], family.norm("norm"), head, loader.operand)
+        super().__init__(spec, weights, kernels, spec.vocab_size, Ranks(), blocks, positions)
+        self._eagle = eagle
         self.target_ids = torch.arange(eagle.draft_vocab_size)
         if eagle.draft_vocab_size != spec.vocab_size:
             self.target_ids += tensors.read("d2t", (eagle.draft_vocab_size,))  # it holds offsets
         self.target_ids = self.target_ids.to(kernels.device)
         norms = ["input_norm.weight"] * eagle.norms_all_features
-        norms += [f"fc_norm.{index}.weight" for index in range(len(eagle.taps))] * eagle.norms_each_feature
-        tensors.require_all_read(harmless=("d2t", "t2d", "fc.weight", "fc.bias", "rotary_emb.inv_freq", *norms))
+        norms += [f"fc_norm.{index}.weight" for index in range(len(spec.taps))] * eagle.norms_each_feature
+        tensors.require_all_read(harmless=("d2t", "t2d", "fc.weight", "fc.bias", *HARMLESS, *norms))
 
     def carried(self, prepared: Pass) -> Tensor:
         return self.workspace.buffer("carried", *prepared.hidden.shape)
@@ -95,24 +105,17 @@ class EagleDecoder(Decoder):
         return super().logits(hidden)
 
     def _compute(self, prepared: Pass) -> None:
-        kernels, epsilon, layer, (rows, width) = (
-            self.kernels,
-            self.spec.norm_epsilon,
-            self.weights.layers[0],
-            prepared.hidden.shape,
-        )
-        other, update = (self.workspace.buffer(name, rows, width) for name in ("residual", "update"))
-        residual, normed = (other, prepared.hidden) if self._eagle.norms_state else (prepared.hidden, other)
-        both, carried = self.workspace.buffer("both", rows, 2 * width), self.carried(prepared)
-        kernels.embed(self.weights.embedding, prepared.tokens, 0, update)
-        for source, weight, half in (
-            (update, layer.attention_norm, both[:, :width]),
-            (carried, self._carried_norm, both[:, width:]),
-        ):
-            kernels.add_and_norm(source, None, weight, epsilon, normed)
-            kernels.copy(normed, half)
-        kernels.copy(normed if self._eagle.norms_residual else carried, residual)
-        self._attend(0, prepared, both, update)
-        kernels.add_and_norm(residual, update, layer.mlp_norm, epsilon, normed)
-        self._feed_forward(layer, normed, update)
-        kernels.add_and_norm(residual, update, self.weights.final_norm, epsilon, normed)
+        flow, kernels, eagle = Activations(self, prepared, self.weights.operand), self.kernels, self._eagle
+        both, carried = flow.buffer("both", 2 * flow.width), self.carried(prepared)
+        self._embed(prepared, flow.residual)
+        kernels.copy(flow.normed(self._embedding_norm, prepared.hidden), both[:, : flow.width])
+        kernels.copy(carried, flow.residual)
+        kernels.copy(flow.normed(self._carried_norm, prepared.hidden), both[:, flow.width :])
+        if eagle.norms_residual:
+            kernels.copy(prepared.hidden, flow.residual)
+        flow.add_partial(self._attention.run(flow, both))
+        flow.add_partial(self._mlp.run(flow, flow.normed(self._mlp_norm)))
+        if eagle.norms_state:
+            flow.normed(self.weights.final_norm, prepared.hidden)
+        else:
+            kernels.copy(flow.current(), prepared.hidden)

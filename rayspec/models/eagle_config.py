@@ -32,31 +32,32 @@ def describe_head(model: str, target: ModelSpec, revision: str | None = None) ->
         spec = spec_of(model, AutoConfig.for_model(family, **fields), target.dtype)
     except (ValueError, TypeError) as error:
         raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
-    eagle = _eagle(raw, target, spec.vocab_size)
+    eagle, taps = _eagle(raw, spec.vocab_size), _taps(raw) or default_taps(target.layers)
     made_for = raw.get("target_hidden_size") or spec.hidden_size
-    if made_for != target.hidden_size or not all(0 <= tap < target.layers for tap in eagle.taps):
+    if made_for != target.hidden_size or not all(0 <= tap < target.layers for tap in taps):
         raise ModelError(
-            f"{model} reads layers {list(eagle.taps)} of a target {made_for} wide, and {target.source} has "
+            f"{model} reads layers {list(taps)} of a target {made_for} wide, and {target.source} has "
             f"{target.layers} layers {target.hidden_size} wide. Use a head trained for this target."
         )
     if spec.layers != 1:
         raise ModelError(f"{model} has {spec.layers} layers. Use an EAGLE-3 head with one.")
     # A head's own context is only the length that it was trained at.
-    return dataclasses.replace(spec, source=source, revision=commit, max_positions=target.max_positions, eagle=eagle)
+    return dataclasses.replace(
+        spec, source=source, revision=commit, max_positions=target.max_positions, target=target, taps=taps, eagle=eagle
+    )
 
 
-def _eagle(raw: dict[str, Any], target: ModelSpec, vocab_size: int) -> Eagle:
-    """Read the head's options.
-
-    The switches mean the same in every layout, as in vLLM and SGLang. Only the layers are numbered differently.
-    """
-    flat, options = "transformer_layer_config" not in raw, raw | (raw.get("eagle_config") or {})
+def _taps(raw: dict[str, Any]) -> tuple[int, ...]:
+    flat = "transformer_layer_config" not in raw
     layers = (raw.get("eagle_config") or {} if flat else raw).get("eagle_aux_hidden_state_layer_ids") or ()
-    taps = tuple(each + 1 if flat else each for each in layers)  # SpecForge counts layers' outputs
+    return tuple(each + 1 if flat else each for each in layers)  # SpecForge counts layers' outputs
+
+
+def _eagle(raw: dict[str, Any], vocab_size: int) -> Eagle:
+    """Read the head's options. They mean the same in every layout, as in vLLM and SGLang."""
+    options = raw | (raw.get("eagle_config") or {})
     return Eagle(
-        target,
-        "midlayer" if flat else "layers.0",
-        taps or default_taps(target.layers),
+        "layers.0" if "transformer_layer_config" in raw else "midlayer",
         raw.get("draft_vocab_size") or vocab_size,
         norms_each_feature=bool(options.get("fc_norm")),
         norms_all_features=bool(options.get("norm_before_fc")),

@@ -15,7 +15,8 @@ from transformers.utils import logging
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels, Reach
 from rayspec.models.paged import PagedModel, Pass
-from rayspec.models.spec import ModelSpec
+from rayspec.models.sharding import Shard
+from rayspec.models.spec import Attention, ModelSpec, Rope
 from rayspec.protocol import ForwardBatch, Segment
 
 _UNSUPPORTED = {"softcap": "a soft cap on attention scores", "s_aux": "attention sinks"}
@@ -51,7 +52,7 @@ class FallbackDecoder(PagedModel):
         blocks: int,
         max_positions: int,
     ) -> None:
-        super().__init__(spec, kernels, spec.kv_heads, max(blocks, 2), max_positions)
+        super().__init__(spec, kernels, Shard(0, 1, range(vocab_size)), max(blocks, 2), max_positions)
         self._vocab_size = vocab_size
         self._model = _load(spec, folder)
         _replace_products(self._model, kernels, int8)
@@ -89,18 +90,20 @@ class FallbackDecoder(PagedModel):
         for name, feature in _UNSUPPORTED.items():
             if options.get(name) is not None:
                 raise ValueError(f"it has {feature}")
-        if not (key.shape == value.shape and (key.shape[1], key.shape[3]) == (self.spec.kv_heads, self.spec.head_size)):
+        spec = self.spec.stack[self._layer].mixer
+        assert isinstance(spec, Attention)
+        if not (key.shape == value.shape and (key.shape[1], key.shape[3]) == (spec.kv_heads, spec.head_size)):
             raise ValueError("its keys or values do not have the shape that its config implies")
         query = query * ((options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5)
         qkv = torch.cat([query, key, value], dim=1)[0].transpose(0, 1).flatten(1).contiguous()
         cache, window, out = (
-            self._caches[self._layer],
+            self.caches.kv[self._layer],
             options.get("sliding_window"),
             qkv.new_empty(len(qkv), query.shape[1] * query.shape[3]),
         )
-        window = window or (self.spec.windows[self._layer] if self.spec.windows else None)
+        window = window or spec.window
         self._layer += 1
-        self.kernels.rope_and_store(qkv, self._rotations, cache, self._layout)
+        self.kernels.rope_and_store(qkv, self.rotations[Rope()], cache, self._layout)
         self.kernels.attention(qkv, cache, self._layout, Reach(window) if window else Reach(), out)
         return out.view(1, len(out), query.shape[1], -1), None
 

@@ -9,6 +9,7 @@ from rayspec.kernels.selection import cpu_kernels, gpu_kernels
 from rayspec.models.checkpoint import Checkpoint, Tensors
 from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
+from rayspec.models.families import family_class
 from rayspec.models.hub import weight_files
 from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
@@ -43,17 +44,21 @@ def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, ranks: Ranks | 
         from rayspec.models.fallback import FallbackDecoder  # transformers takes seconds to import
 
         return FallbackDecoder(spec, files[0].parent, kernels, plan.vocab_size, plan.int8, blocks, plan.max_positions)
-    return decoder_from(Checkpoint(spec.source, files), plan, kernels, blocks, ranks)
+    return decoder_from(Checkpoint(spec.source, files, spec.multimodal), plan, kernels, blocks, ranks)
 
 
 def decoder_from(
     tensors: Tensors, plan: ModelPlan, kernels: Kernels, blocks: int, ranks: Ranks | None = None
 ) -> Decoder:
     ranks = ranks or Ranks()
-    weights = WeightLoader(tensors, plan.spec, plan.shards[ranks.rank], kernels, plan.int8).load()
+    weights = family_class(plan.spec.family)(
+        WeightLoader(tensors, plan.spec, plan.shards[ranks.rank], kernels, plan.int8)
+    ).load()
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()  # what unpacking left behind
-    return Decoder(plan.spec, weights, kernels, plan.shards, ranks, blocks, plan.max_positions)
+    decoder = Decoder(plan.spec, weights, kernels, plan.vocab_size, ranks, 1, plan.max_positions)
+    decoder.resize(blocks, plan.pages_for(blocks))
+    return decoder
 
 
 def load_length_head(plan: ModelPlan, kernels: Kernels) -> LengthHead | None:

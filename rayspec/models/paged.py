@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Layout
+from rayspec.models.caches import Caches
 from rayspec.models.collectives import Ranks
-from rayspec.models.spec import ModelSpec
+from rayspec.models.sharding import Shard
+from rayspec.models.spec import Attention, ModelSpec, Rope
 from rayspec.models.workspace import Workspace
 from rayspec.protocol import Array, ForwardBatch
 
@@ -22,6 +24,7 @@ class Pass:
 
     tokens: Tensor
     layout: Layout
+    state_layout: Layout  # the same, with the tables of pages
     hidden: Tensor  # the result, valid until the next pass
     replay: Callable[[], None] | None = None
 
@@ -30,23 +33,24 @@ class PagedModel(ABC):
     recordable = True
     ranks = Ranks()
 
-    def __init__(self, spec: ModelSpec, kernels: Kernels, kv_heads: int, blocks: int, max_positions: int) -> None:
+    def __init__(self, spec: ModelSpec, kernels: Kernels, shard: Shard, blocks: int, max_positions: int) -> None:
         self.spec = spec
         self.kernels = kernels
-        self.workspace = Workspace(kernels)
+        self.shard = shard
+        self.workspace = Workspace(kernels, spec.recurrent)
         self.max_positions = max_positions
-        self._kv_heads = kv_heads
-        self._rotations = rotations(spec, max_positions).to(kernels.device)
+        ropes = {each.mixer.rope for each in spec.stack if isinstance(each.mixer, Attention)}
+        self.rotations = {rope: rotations(rope, max_positions).to(kernels.device) for rope in ropes}
         self.resize(blocks)
 
-    def resize(self, blocks: int) -> None:
-        """Replace the KV cache with an empty one of this size. That discards the recorded passes."""
-        spec = self.spec
+    def resize(self, blocks: int, pages: int = 0) -> None:
+        """Replace the caches with empty ones of this size. That discards the recorded passes.
+
+        Without `pages`, there is one for each block, and a batch needs no tables of them.
+        """
         self._passes: dict[int, Pass] = {}
-        self.cache = self.kernels.kv_cache(
-            spec.layers, blocks, self._kv_heads, spec.head_size, getattr(torch, spec.kv_dtype)
-        )
-        self._caches = [self.cache.layer(index) for index in range(spec.layers)]
+        vars(self).pop("caches", None)  # the old and the new need not fit together
+        self.caches = Caches(self.spec, self.kernels, self.shard, blocks, pages or blocks)
 
     def forward(self, inputs: ForwardBatch) -> Tensor:
         """Write the inputs' KV and return their final hidden states [rows, hidden], valid until the next call."""
@@ -55,37 +59,42 @@ class PagedModel(ABC):
     def passes(self, inputs: ForwardBatch, most_rows: int = 1 << 30) -> Iterator[tuple[Pass, slice]]:
         """Prepare the inputs in parts that fit the graphs, if there are any. Yields each part's pass and rows."""
         count, kernels, entries = len(inputs.token_ids), self.kernels, self.workspace.table_entries
-        crowded = bool(kernels.graph_rows) and inputs.block_tables.size > entries
+        width = self.workspace.entries_for(inputs)
+        crowded = bool(kernels.graph_rows) and len(inputs.counts) * width > entries
         if kernels.graph_rows:
-            most_rows = min(kernels.graph_rows[-1], count if inputs.skips is None else kernels.max_tree_rows)
+            most_rows = min(most_rows, kernels.graph_rows[-1], count if inputs.skips is None else kernels.max_tree_rows)
         if crowded:  # a part has no more block tables than rows
-            most_rows = min(most_rows, max(1, entries // inputs.block_tables.shape[1]))
+            most_rows = min(most_rows, max(1, entries // width))
+        if inputs.snapshots:
+            _copy(self.caches.by_page(), inputs.snapshots.restored)
         for first in range(0, count, most_rows):
             part = inputs.part(first, first + most_rows) if count > most_rows or crowded else inputs
             yield self.prepare(part), slice(first, min(count, first + most_rows))
+        if inputs.snapshots:
+            _copy(self.caches.by_page(), inputs.snapshots.saved)
 
-    def join(self, inputs: ForwardBatch, run: Callable[[Pass, slice], list[Tensor]]) -> list[Tensor]:
+    def join(
+        self, inputs: ForwardBatch, run: Callable[[Pass, slice], list[Tensor]], most_rows: int = 1 << 30
+    ) -> list[Tensor]:
         """Call `run` on each of the inputs' `passes`, and join the tensors that it returns, without their padding."""
         results = []
-        for prepared, rows in self.passes(inputs):
+        for prepared, rows in self.passes(inputs, most_rows):
             tensors = [each[: rows.stop - rows.start] for each in run(prepared, rows)]
-            if rows == slice(0, len(inputs.token_ids)):
-                return tensors
-            results.append([each.clone() for each in tensors])
-        return [torch.cat(each) for each in zip(*results, strict=True)]
+            results.append(tensors if rows.stop == len(inputs.token_ids) else [each.clone() for each in tensors])
+        return [torch.cat(each) for each in zip(*results, strict=True)] if len(results) > 1 else results[0]
 
     def states_at(self, inputs: ForwardBatch, rows: Array) -> Tensor:
         """Run the inputs in passes of bounded size, and return the hidden states of these rows, which must ascend."""
         upload = self.kernels.stream.upload
         states = [
             self.run(prepared)[upload(rows[(part.start <= rows) & (rows < part.stop)] - part.start)]
-            for prepared, part in self.passes(inputs, _MOST_ROWS)
+            for prepared, part in self.passes(inputs, max(self.kernels.graph_rows, default=_MOST_ROWS))
         ]
         return torch.cat(states) if len(states) > 1 else states[0]
 
     def prepare(self, inputs: ForwardBatch) -> Pass:
         rows = self.kernels.padded(len(inputs.token_ids))
-        if self.workspace.grow(rows, inputs.block_tables.size):
+        if self.workspace.grow(rows, len(inputs.counts) * self.workspace.entries_for(inputs)):
             self._passes.clear()
         if rows not in self._passes:
             hidden = self.workspace.buffer("hidden", rows, self.spec.hidden_size)
@@ -98,19 +107,23 @@ class PagedModel(ABC):
             self._compute(prepared)
             return prepared.hidden
         if prepared.replay is None:
+            positions = prepared.layout.positions.clone()
+            prepared.layout.positions.fill_(-1)  # recording may run the pass, and a recurrent state must not advance
             prepared.replay = self.kernels.record(lambda: self._compute(prepared), len(prepared.tokens))
+            prepared.layout.positions.copy_(positions)
         prepared.replay()
         self.ranks.check()
         return prepared.hidden
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, destination in copies:
-            for tensor in self.cache.keys, self.cache.values:
-                tensor[:, destination] = tensor[:, source]
+        """It is for a model that has a page for each block."""
+        _copy(self.caches.by_block() + self.caches.by_page(), copies)
 
-    def move_slots(self, sources: Array, destinations: Array) -> None:
-        if len(sources):
-            self.kernels.move_slots(self.cache, *map(self.kernels.stream.upload, (sources, destinations)))
+    def move_slots(self, in_blocks: Array, in_pages: Array) -> None:
+        """Copy keys and values from the slots in the first row of each argument to those in its second."""
+        for caches, slots in (self.caches.full, in_blocks), (self.caches.windowed, in_pages):
+            for cache in caches if slots.size else ():
+                self.kernels.move_slots(cache, *map(self.kernels.stream.upload, slots))
 
     def sample_shards(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
         """Sample on every rank without gathering the logits. Only a model with several ranks is asked to."""
@@ -122,13 +135,19 @@ class PagedModel(ABC):
 
     @abstractmethod
     def _compute(self, prepared: Pass) -> None:
-        """Fill in `prepared.hidden`. Running it twice must do no harm."""
+        """Fill in `prepared.hidden`."""
 
 
-def rotations(spec: ModelSpec, positions: int) -> Tensor:
-    """Build the RoPE table [positions, head_size]: cosines, then sines. With no frequencies, nothing rotates."""
-    frequencies = torch.tensor(spec.rope_frequencies or [0.0] * (spec.head_size // 2))
+def _copy(tensors: list[Tensor], copies: Sequence[Sequence[int]]) -> None:
+    for source, destination in copies:
+        for tensor in tensors if source != destination else ():
+            tensor[destination] = tensor[source]
+
+
+def rotations(rope: Rope, positions: int) -> Tensor:
+    """Build the RoPE table [positions, 2 * frequencies]: cosines, then sines."""
+    frequencies = torch.tensor(rope.frequencies)
     # Angles are rounded to float32 as in training. Their sines are taken in float64, where the last
     # bits, which vary with the maths library, do not survive the final rounding.
     angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * spec.rope_scale).float()
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale).float()

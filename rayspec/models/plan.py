@@ -4,10 +4,20 @@ from dataclasses import dataclass
 
 from rayspec.models.length_file import LengthFile
 from rayspec.models.sharding import Shard, shards
-from rayspec.models.spec import ModelSpec
-from rayspec.protocol import ProposerSpec, Vocabulary
+from rayspec.models.spec import Attention, DeltaNet, ModelSpec
+from rayspec.protocol import BLOCK_SIZE, ProposerSpec, Vocabulary
 
-_INT4_BYTES = 0.57  # a weight, with its share of the scales
+LEAST_STATES = 3  # pages of recurrent state, which a GPU's warm-up needs
+_QUANTIZED_BYTES = {4: 0.57, 8: 1.04}  # by its bits: a weight, with its share of the scales
+
+
+@dataclass(slots=True, frozen=True)
+class Paging:
+    """How many pages a target's sliding windows or recurrent state get, for a given number of blocks."""
+
+    least: int
+    most: int  # more would not be used
+    per_block: float
 
 
 @dataclass(slots=True, frozen=True)
@@ -47,6 +57,7 @@ class ModelPlan:
     length_head: str | None = None  # the file of a length head that reads this model's state
     learns_lengths: bool = False  # a probe learns from this model's state, since there is no length head
     drafter: Drafter | None = None  # in a draft model's own plan, and in the plan of a target that it reads
+    paging: Paging | None = None  # without it, sliding windows keep all their tokens, in pages numbered as the blocks
 
     @property
     def shards(self) -> list[Shard]:
@@ -58,12 +69,32 @@ class ModelPlan:
         if spec.fallback:  # all but its linear layers are held in float32
             linear, other = spec.fallback_parameters
             return linear * element + other * 4
-        layer_element = _INT4_BYTES if spec.quantization else element
-        return int(spec.layer_parameters() * layer_element + spec.embedding_parameters * element) // self.ranks
+        layers, scheme = spec.layer_parameters(), spec.quantization
+        packed = 0 if not scheme else spec.expert_parameters() if scheme.layout == "mxfp4" else layers
+        plain = (layers - packed + spec.embedding_parameters) * element
+        return int(plain + packed * _QUANTIZED_BYTES[scheme.bits if scheme else 8]) // self.ranks
+
+    def pages_for(self, blocks: int) -> int:
+        paging = self.paging
+        return max(paging.least, min(paging.most, int(blocks * paging.per_block))) if paging else 0
+
+    def cache_bytes(self, blocks: int, rank: int) -> int:
+        """The memory that one rank's cache takes, with its pages."""
+        windowed, pages = self._attention_bytes(rank, True), self.pages_for(blocks) or blocks
+        full = self.kv_bytes_per_token(rank) - windowed
+        return BLOCK_SIZE * (blocks * full + pages * windowed) + pages * self.state_bytes(rank)
 
     def kv_bytes_per_token(self, rank: int) -> int:
-        """One rank's cache bytes for each token. A draft model that reads the target also stores a hidden state."""
-        stores_states = self.drafter and self.drafter.proposer.reads_target and self.spec == self.drafter.spec
-        return self.spec.kv_bytes_per_token(len(self.shards[rank].kv_heads)) + 2 * self.spec.hidden_size * bool(
-            stores_states
-        )
+        """One rank's cache bytes for each token in all layers. A draft head also stores the target's hidden state."""
+        states = 2 * self.spec.hidden_size * bool(self.spec.target)
+        return self._attention_bytes(rank, False) + self._attention_bytes(rank, True) + states
+
+    def state_bytes(self, rank: int) -> int:
+        """One rank's bytes for a request's recurrent state."""
+        shard, mixers = self.shards[rank], (each.mixer for each in self.spec.stack)
+        return 4 * sum(each.state_values(*map(len, shard.heads(each))) for each in mixers if isinstance(each, DeltaNet))
+
+    def _attention_bytes(self, rank: int, windowed: bool) -> int:
+        shard, mixers = self.shards[rank], (each.mixer for each in self.spec.stack)
+        layers = (each for each in mixers if isinstance(each, Attention) and bool(each.window) == windowed)
+        return self.spec.element_bytes * sum(each.cached_values(len(shard.heads(each)[1])) for each in layers)

@@ -3,39 +3,45 @@
 from dataclasses import dataclass
 
 from rayspec.errors import ConfigError
-from rayspec.models.spec import ModelSpec
+from rayspec.models.spec import Attention, DeltaNet, ModelSpec
 
 
 @dataclass(slots=True, frozen=True)
 class Shard:
-    heads: range
-    kv_heads: range
-    intermediate: range
-    expert_intermediate: range
+    rank: int
+    ranks: int
     vocabulary: range
+
+    def part(self, size: int) -> range:
+        return _split(range(size), self.ranks)[self.rank]
+
+    def heads(self, mixer: Attention | DeltaNet) -> tuple[range, range]:
+        """Its heads and its KV heads. Those stay whole, so parts can be uneven. With too few, ranks share one."""
+        group = mixer.heads // mixer.kv_heads
+        if self.ranks <= mixer.kv_heads:
+            kv = self.part(mixer.kv_heads)
+            return range(kv.start * group, kv.stop * group), kv
+        return [
+            (heads, range(kv, kv + 1))
+            for kv, holders in enumerate(_split(range(self.ranks), mixer.kv_heads))
+            for heads in _split(range(kv * group, (kv + 1) * group), len(holders))
+        ][self.rank]
 
 
 def shards(spec: ModelSpec, ranks: int, vocab_size: int) -> list[Shard]:
-    """Split a model among ranks by whole KV heads, unevenly if need be. If there are too few, ranks share a KV head."""
-    if ranks > spec.heads:
+    if ranks > (heads := min(each.mixer.heads for each in spec.stack)):
         raise ConfigError(
-            f"target.tensor_parallel is {ranks}, but {spec.source} has only {spec.heads} attention heads. "
-            f"Use at most {spec.heads}."
+            f"target.tensor_parallel is {ranks}, but {spec.source} has only {heads} attention heads. "
+            f"Use at most {heads}."
         )
     if spec.fallback and ranks > 1:
         raise ConfigError(f"{spec.source} runs through transformers, on one device. Set target.tensor_parallel=1.")
-    group = spec.heads // spec.kv_heads
-    if ranks <= spec.kv_heads:
-        attention = [(range(kv.start * group, kv.stop * group), kv) for kv in _split(range(spec.kv_heads), ranks)]
-    else:
-        attention = [
-            (heads, range(kv, kv + 1))
-            for kv, holders in enumerate(_split(range(ranks), spec.kv_heads))
-            for heads in _split(range(kv * group, (kv + 1) * group), len(holders))
-        ]
-    sizes = spec.intermediate_size, spec.experts.intermediate_size if spec.experts else 0, vocab_size
-    rest = zip(*(_split(range(size), ranks) for size in sizes), strict=True)
-    return [Shard(*heads, *columns) for heads, columns in zip(attention, rest, strict=True)]
+    return [Shard(rank, ranks, part) for rank, part in enumerate(_split(range(vocab_size), ranks))]
+
+
+def scaled(heads: range, size: int, first: int = 0) -> range:
+    """The rows of these heads in a matrix whose heads begin at row `first`."""
+    return range(first + heads.start * size, first + heads.stop * size)
 
 
 def _split(whole: range, parts: int) -> list[range]:

@@ -2,7 +2,62 @@
 
 from dataclasses import dataclass
 
-from rayspec.protocol import padded_value_width
+from rayspec.kernels.activation import SILU, Activation
+from rayspec.protocol import RECENT_ROWS, padded_value_width
+
+
+@dataclass(slots=True, frozen=True)
+class Rope:
+    """Each frequency rotates two of a head's leading dimensions. With none, nothing rotates."""
+
+    frequencies: tuple[float, ...] = ()
+    scale: float = 1.0
+
+
+@dataclass(slots=True, frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope = Rope()
+    window: int | None = None
+    scale: float = 0.0  # this and `cap` are as in `Reach`
+    cap: float = 0.0
+    gated: bool = False  # each head's output is multiplied by a sigmoid of the layer's input
+    keys_are_values: bool = False  # one matrix gives both
+    source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
+
+    def parameters(self, hidden: int) -> int:
+        return hidden * self.head_size * ((2 + self.gated) * self.heads + 2 * self.kv_heads * (self.source is None))
+
+    def cached_values(self, kv_heads: int) -> int:
+        """The numbers that this many KV heads store for each token."""
+        return kv_heads * (self.head_size + padded_value_width(self.head_size)) * (self.source is None)
+
+
+@dataclass(slots=True, frozen=True)
+class DeltaNet:
+    """A recurrent layer with the gated delta rule. Each key head serves adjacent value heads, as a KV head does."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+    def parameters(self, hidden: int) -> int:
+        return hidden * (2 * self.kv_heads * self.key_size + self.heads * (3 * self.value_size + 2))
+
+    def state_values(self, heads: int, kv_heads: int) -> int:
+        """The numbers that this many heads store for each sequence. See `RecurrentState`."""
+        channels = 2 * kv_heads * self.key_size + heads * self.value_size
+        return heads * self.key_size * self.value_size + 2 * RECENT_ROWS * (channels + heads)
+
+
+@dataclass(slots=True, frozen=True)
+class LayerSpec:
+    mixer: Attention | DeltaNet
+    mlp_size: int  # zero if it has only experts
+    sparse: bool = False  # it has experts
 
 
 @dataclass(slots=True, frozen=True)
@@ -10,23 +65,22 @@ class Experts:
     count: int
     choices: int  # for each token
     intermediate_size: int
-    normalise: bool
-    layers: frozenset[int]  # the others have a plain MLP
+    normalise: bool = True
 
 
 @dataclass(slots=True, frozen=True)
 class Quantization:
-    layout: str  # awq, gptq or gptq_v2; always 4 bits
-    group_size: int  # -1: one group for all inputs
+    layout: str  # awq, gptq, gptq_v2, fp8, compressed-tensors or mxfp4
+    group_size: int  # of inputs; -1: one group for all
+    bits: int = 4
+    block_rows: int = 1  # the outputs that share a scale
 
 
 @dataclass(slots=True, frozen=True)
 class Eagle:
     """The part of a model's shape that only an EAGLE-3 head has."""
 
-    target: "ModelSpec"
     prefix: str  # of its layer's tensors
-    taps: tuple[int, ...]  # the target's layers whose inputs are its features
     draft_vocab_size: int = 0
     norms_each_feature: bool = False
     norms_all_features: bool = False
@@ -39,26 +93,50 @@ class ModelSpec:
     source: str  # a hub name or an absolute folder
     revision: str | None  # the hub commit, so that every node loads the same weights
     dtype: str  # bfloat16, float16 or float32
-    layers: int
+    family: str  # a key of `FAMILIES`; empty if transformers' own model runs, on our attention and matmul
+    stack: tuple[LayerSpec, ...]
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     vocab_size: int
     max_positions: int
     norm_epsilon: float
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float = 1.0
+    activation: Activation = SILU
     tied_embeddings: bool = False
-    head_norms: bool = False  # of queries and keys
-    windows: tuple[int | None, ...] = ()  # for each layer, if any has a sliding window
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each part of a layer adds to the residual stream
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # see `Kernels.rescale`
+    layer_input_size: int = 0  # the width of a further embedding that each layer has
     experts: Experts | None = None
     quantization: Quantization | None = None
-    eagle: Eagle | None = None
-    fallback: bool = False  # transformers' own model runs, on our attention and matmul
+    multimodal: bool = False  # its checkpoint also has other parts, which are not loaded
     fallback_parameters: tuple[int, int] = (0, 0)  # its own count: in linear layers, and elsewhere, as in experts
     config_digest: str = ""
+    # A draft head reads its target's hidden states.
+    target: "ModelSpec | None" = None
+    taps: tuple[int, ...] = ()  # the target's layers whose inputs are its features
+    eagle: Eagle | None = None
+
+    @property
+    def fallback(self) -> bool:
+        return not self.family
+
+    @property
+    def layers(self) -> int:
+        return len(self.stack)
+
+    @property
+    def attention(self) -> Attention:
+        """The first attention layer."""
+        return next(each.mixer for each in self.stack if isinstance(each.mixer, Attention))
+
+    @property
+    def window(self) -> int:
+        """The longest sliding window, or zero if no layer has one."""
+        return max(each.mixer.window or 0 for each in self.stack if isinstance(each.mixer, Attention))
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(each.mixer, DeltaNet) for each in self.stack)
 
     @property
     def kv_dtype(self) -> str:
@@ -71,15 +149,18 @@ class ModelSpec:
 
     @property
     def embedding_parameters(self) -> int:
-        return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+        width = self.hidden_size * (1 if self.tied_embeddings else 2) + self.layers * self.layer_input_size
+        return self.vocab_size * width
+
+    def expert_parameters(self, active: bool = False) -> int:
+        """Count the parameters of all the experts, or if `active`, of those that one token uses."""
+        if not (experts := self.experts):
+            return 0
+        count = sum(each.sparse for each in self.stack) * (experts.choices if active else experts.count)
+        return 3 * self.hidden_size * experts.intermediate_size * count
 
     def layer_parameters(self, active: bool = False) -> int:
-        """Count the parameters of all the layers. If `active`, count only the experts that one token uses."""
-        inner = self.layers * self.intermediate_size
-        if experts := self.experts:
-            sparse = (experts.choices if active else experts.count) * experts.intermediate_size
-            inner += len(experts.layers) * (sparse - self.intermediate_size)
-        return self.hidden_size * (self.layers * 2 * (self.heads + self.kv_heads) * self.head_size + 3 * inner)
-
-    def kv_bytes_per_token(self, kv_heads: int) -> int:
-        return self.layers * kv_heads * (self.head_size + padded_value_width(self.head_size)) * self.element_bytes
+        """Count the parameters of all the layers. See `expert_parameters`."""
+        hidden, mixers = self.hidden_size, sum(each.mixer.parameters(self.hidden_size) for each in self.stack)
+        inner = sum(each.mlp_size + self.layer_input_size for each in self.stack)
+        return mixers + 3 * hidden * inner + self.expert_parameters(active)

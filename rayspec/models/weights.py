@@ -1,5 +1,6 @@
-"""Loads one rank's slice of a checkpoint into the layout of a kernel back end."""
+"""Loads one rank's slice of a checkpoint's matrices into the layout of a kernel back end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,34 +8,35 @@ import torch
 from torch import Tensor
 
 from rayspec.errors import ModelError
-from rayspec.kernels.int4 import Int4
 from rayspec.kernels.interface import EXPERT_ALIGNMENT, Kernels, Weight
+from rayspec.kernels.quantized import Quantized
 from rayspec.models.checkpoint import Tensors
-from rayspec.models.quantized import read_int4
+from rayspec.models.formats.awq_gptq import read_awq_or_gptq
+from rayspec.models.formats.mxfp4 import read_mxfp4
+from rayspec.models.formats.scaled import read_eight_bits, read_packed
+from rayspec.models.formats.stored import Stored
 from rayspec.models.sharding import Shard
-from rayspec.models.spec import Experts, ModelSpec
+from rayspec.models.spec import ModelSpec
 
 _COMPARED_ROWS = 4096
-
-
-@dataclass(slots=True, frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Weight
-    head_norms: Tensor | None  # [heads + kv_heads, head_size]
-    attention_out: Weight
-    mlp_norm: Tensor
-    router: Weight | None  # if there is one, gate_up and down hold every expert's rows
-    gate_up: Weight
-    down: Weight
-
-
-@dataclass(slots=True, frozen=True)
-class Weights:
-    embedding: Weight
-    layers: list[Layer]
-    final_norm: Tensor
-    head: Weight
+# By the tensor that shows the format. A checkpoint can mix formats, and leave some matrices unquantised.
+_READERS = {
+    "qweight": read_awq_or_gptq,
+    "weight_packed": read_packed,
+    "weight_scale": read_eight_bits,
+    "weight_scale_inv": read_eight_bits,
+    "blocks": read_mxfp4,
+}
+# Activations and the KV cache have 16 bits or more, so they need no scales.
+HARMLESS = (
+    "rotary_emb.inv_freq",
+    ".weight_shape",
+    ".input_scale",
+    ".input_scale_ub",
+    ".input_zero_point",
+    ".k_scale",
+    ".v_scale",
+)
 
 
 @dataclass(slots=True, frozen=True)
@@ -44,8 +46,9 @@ class Projection:
     name: str
     outputs: int
     inputs: int
-    rows: range | None = None
+    rows: range | None = None  # it can have a step
     columns: range | None = None
+    tensors: Tensors | None = None  # if they are not the loader's own
 
 
 @dataclass(slots=True)
@@ -55,85 +58,64 @@ class WeightLoader:
     shard: Shard
     kernels: Kernels
     int8: bool = False
+    operand: torch.dtype = torch.float32  # the type of what multiplies the last matrix with split columns
     _staging: Tensor = field(default_factory=lambda: torch.empty(0))
 
-    def load(self) -> Weights:
-        spec, shape = self.spec, (self.spec.vocab_size, self.spec.hidden_size, self.shard.vocabulary)
-        embedding_name, head_name = embedding_names(self.checkpoint, spec)
-        embedding = self.weight(Projection(embedding_name, *shape))
-        head = embedding if head_name == embedding_name else self.weight(Projection(head_name, *shape))
-        sparse = spec.experts.layers if spec.experts else ()
-        layers = [
-            self.layer(f"model.layers.{index}", spec.hidden_size, index in sparse) for index in range(spec.layers)
-        ]
-        weights = Weights(embedding, layers, self.norm("model.norm"), head)
-        self.checkpoint.require_all_read(harmless=("rotary_emb.inv_freq", "lm_head.weight"))
-        return weights
-
-    def layer(self, prefix: str, inputs: int, sparse: bool = False) -> Layer:
-        spec, shard, size, attention = self.spec, self.shard, self.spec.head_size, f"{prefix}.self_attn"
-        queries, keys = (range(heads.start * size, heads.stop * size) for heads in (shard.heads, shard.kv_heads))
-        head_norms = None
-        if spec.head_norms:
-            counts = {"q_norm": len(shard.heads), "k_norm": len(shard.kv_heads)}
-            head_norms = torch.cat([self.norm(f"{attention}.{name}", size).expand(n, -1) for name, n in counts.items()])
-        return Layer(
-            self.norm(f"{prefix}.input_layernorm"),
-            self.weight(
-                Projection(f"{attention}.q_proj", spec.heads * size, inputs, queries),
-                *(Projection(f"{attention}.{name}_proj", spec.kv_heads * size, inputs, keys) for name in "kv"),
-            ),
-            head_norms,
-            self.weight(Projection(f"{attention}.o_proj", spec.hidden_size, spec.heads * size, columns=queries)),
-            self.norm(f"{prefix}.post_attention_layernorm"),
-            *(self._experts(f"{prefix}.mlp", spec.experts) if sparse and spec.experts else self._mlp(f"{prefix}.mlp")),
-        )
+    @classmethod
+    def whole(cls, checkpoint: Tensors, spec: ModelSpec, kernels: Kernels, int8: bool = False) -> "WeightLoader":
+        """A loader for a model on one rank."""
+        return cls(checkpoint, spec, Shard(0, 1, range(spec.vocab_size)), kernels, int8)
 
     def weight(self, *projections: Projection) -> Weight:
         """Load the projections as one matrix, with their rows one after another."""
-        read, first, bias = self.checkpoint.read, projections[0], None
-        if f"{first.name}.bias" in self.checkpoint:
-            bias = torch.cat([read(f"{each.name}.bias", (each.outputs,), each.rows) for each in projections])
+        return self.stacked([projections], alignment=1)
+
+    def stacked(self, experts: Sequence[Sequence[Projection]], alignment: int = EXPERT_ALIGNMENT) -> Weight:
+        """Load each expert's projections in turn, as one matrix."""
+        matrices, biases, first = list[Tensor | Quantized](), list[Tensor](), experts[0][0]
         # Ranks that split the columns sum their results, so only the first adds the bias.
         shared = first.columns is not None and first.columns.start > 0
-        matrix = self._joined([self._matrix(each) for each in projections], first.name)
-        return self.kernels.weight(matrix, None if shared else bias, int8=self.int8)
-
-    def norm(self, name: str, width: int | None = None) -> Tensor:
-        weight = self.checkpoint.read(f"{name}.weight", (width or self.spec.hidden_size,))
-        return weight.to(self.kernels.device, torch.float32, copy=True)
-
-    def _mlp(self, prefix: str) -> tuple[None, Weight, Weight]:
-        gate, up, down = self._mlp_projections(prefix, self.spec.intermediate_size, self.shard.intermediate)
-        return None, self.weight(gate, up), self.weight(down)
-
-    def _experts(self, prefix: str, experts: Experts) -> tuple[Weight, Weight, Weight]:
-        inner = experts.intermediate_size, self.shard.expert_intermediate
-        each = [self._mlp_projections(f"{prefix}.experts.{index}", *inner) for index in range(experts.count)]
-        router = self.weight(Projection(f"{prefix}.gate", experts.count, self.spec.hidden_size))
-        return router, self._stacked([three[:2] for three in each]), self._stacked([three[2:] for three in each])
-
-    def _mlp_projections(self, prefix: str, inner: int, part: range) -> list[Projection]:
-        hidden = self.spec.hidden_size
-        widening = [Projection(f"{prefix}.{name}_proj", inner, hidden, part) for name in ("gate", "up")]
-        return [*widening, Projection(f"{prefix}.down_proj", hidden, inner, columns=part)]
-
-    def _stacked(self, experts: list[list[Projection]]) -> Weight:
-        matrices = []
         for projections in experts:
-            own = [self._matrix(each) for each in projections]
-            matrices += [*own, _blank_rows(own[0], -sum(each.shape[0] for each in own) % EXPERT_ALIGNMENT)]
-        return self.kernels.weight(self._joined(matrices, experts[0][0].name), int8=self.int8)
+            matrices += (own := [self._matrix(each) for each in projections])
+            padding = -sum(each.shape[0] for each in own) % alignment
+            matrices += [own[0][torch.zeros(padding, dtype=torch.int64)]] if padding else []
+            if f"{first.name}.bias" in (first.tensors or self.checkpoint):
+                biases += [*map(self._bias, projections)]
+                biases.append(biases[-1].new_zeros(padding))
+        bias = torch.cat(biases) if biases and not shared else None
+        weight = self.kernels.weight(self._joined(matrices, first.name), bias, int8=self.int8)
+        self.operand = self.operand if first.columns is None else self.kernels.operand_dtype(weight)
+        return weight
 
-    def _matrix(self, projection: Projection) -> Tensor | Int4:
-        name, shape = projection.name, (projection.outputs, projection.inputs)
-        parts = projection.rows, projection.columns
-        dtype, scheme = getattr(torch, self.spec.dtype), self.spec.quantization
-        if scheme and f"{name}.qweight" in self.checkpoint:
-            return read_int4(self.checkpoint, name, scheme, shape, parts, dtype, self.kernels.device)
-        return self.checkpoint.read(f"{name}.weight", shape, *parts).to(dtype)
+    def vector(self, name: str, size: int, part: range | None = None) -> Tensor:
+        return self.checkpoint.read(name, (size,), part).to(self.kernels.device, torch.float32, copy=True)
 
-    def _joined(self, matrices: list[Any], name: str) -> Tensor | Int4:
+    def embedding_and_head(self) -> tuple[Weight, Weight]:
+        names, shape = embedding_names(self.checkpoint, self.spec), (self.spec.vocab_size, self.spec.hidden_size)
+        loaded = {name: self.weight(Projection(name, *shape, self.shard.vocabulary)) for name in dict.fromkeys(names)}
+        if loaded[names[0]].coding:
+            raise ModelError(f"{self.spec.source} has a quantised embedding. Use a checkpoint without one.")
+        return loaded[names[0]], loaded[names[1]]
+
+    def _matrix(self, projection: Projection) -> Tensor | Quantized:
+        name, shape, tensors = (
+            projection.name,
+            (projection.outputs, projection.inputs),
+            projection.tensors or self.checkpoint,
+        )
+        rows, columns = projection.rows or range(shape[0]), projection.columns or range(shape[1])
+        dtype, scheme, run = getattr(torch, self.spec.dtype), self.spec.quantization, range(rows.start, rows[-1] + 1)
+        read = next((read for kind, read in _READERS.items() if f"{name}.{kind}" in tensors), None)
+        if scheme and read:
+            return read(Stored(tensors, name, scheme, *shape, run, columns, dtype, self.kernels.device))[:: rows.step]
+        return tensors.read(f"{name}.weight", shape, run, columns)[:: rows.step].to(dtype)
+
+    def _bias(self, projection: Projection) -> Tensor:
+        rows = projection.rows or range(projection.outputs)
+        bias = (projection.tensors or self.checkpoint).read(f"{projection.name}.bias", (projection.outputs,))
+        return bias[rows.start : rows.stop : rows.step]
+
+    def _joined(self, matrices: list[Any], name: str) -> Tensor | Quantized:
         """Concatenate the parts.
 
         Reuses one buffer: faulting in fresh pages for each layer would double the loading time.
@@ -141,13 +123,14 @@ class WeightLoader:
         first = matrices[0]
         if len(matrices) == 1:
             return first
-        if any(isinstance(each, Int4) for each in matrices):
-            if not all(isinstance(each, Int4) and torch.equal(each.groups, first.groups) for each in matrices):
+        if any(isinstance(each, Quantized) for each in matrices):
+            alike = all(isinstance(each, Quantized) and each.coding == first.coding for each in matrices)
+            if not (alike and all(torch.equal(each.groups, first.groups) for each in matrices)):
                 raise ModelError(
                     f"In {self.spec.source}, {name} and the matrices fused with it are quantised in different ways or "
-                    "orders. Use a checkpoint without desc_act."
+                    "orders. Use a checkpoint with one scheme for them, and without desc_act."
                 )
-            return Int4.stacked(matrices)
+            return Quantized.stacked(matrices)
         size = sum(matrix.numel() for matrix in matrices)
         if size > len(self._staging) or (self._staging.dtype, self._staging.device) != (first.dtype, first.device):
             self._staging = first.new_empty(size)
@@ -171,10 +154,3 @@ def embedding_names(checkpoint: Tensors, spec: ModelSpec) -> tuple[str, str]:
         if not torch.equal(*(checkpoint.read(f"{name}.weight", shape, rows) for name in (embedding, head))):
             return embedding, head
     return embedding, embedding
-
-
-def _blank_rows(like: Tensor | Int4, rows: int) -> Tensor | Int4:
-    if isinstance(like, Tensor):
-        return like.new_zeros(rows, like.shape[1])
-    values, scales, zeros = (each.new_zeros(rows, each.shape[1]) for each in (like.values, like.scales, like.zeros))
-    return Int4(values, scales, zeros, like.groups)

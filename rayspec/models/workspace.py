@@ -5,16 +5,16 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Layout
-from rayspec.protocol import ForwardBatch, flat_index
+from rayspec.protocol import Array, ForwardBatch, flat_index
 
-_FIELDS = 5  # for each row: its token, and four of the `Layout`
+_FIELDS = 6  # for each row: its token, four of the `Layout`, and where its table of pages starts
 _TABLE_ENTRIES = 1 << 22  # on a GPU: 512 sequences of 128k tokens
 
 
 class Workspace:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, recurrent: bool = False) -> None:
         """With graphs it has its full size from the start, since growing would discard them."""
-        self._device, self._stream = kernels.device, kernels.stream
+        self._device, self._stream, self._recurrent = kernels.device, kernels.stream, recurrent
         self._allocate(*((kernels.graph_rows[-1], _TABLE_ENTRIES) if kernels.graph_rows else (64, 1024)))
 
     def grow(self, rows: int, table_entries: int) -> bool:
@@ -26,9 +26,22 @@ class Workspace:
         )
         return True
 
-    def inputs(self, rows: int) -> tuple[Tensor, Layout]:
-        tokens, *fields = self._inputs[: _FIELDS * self._rows].view(_FIELDS, -1)[:, :rows]
-        return tokens, Layout(fields[0], fields[1], fields[2], fields[3], self._inputs[_FIELDS * self._rows :])
+    def entries_for(self, inputs: ForwardBatch) -> int:
+        """The table entries that each of these sequences takes."""
+        pages = 0 if inputs.page_tables is None else inputs.page_tables.shape[1]
+        return inputs.block_tables.shape[1] + (3 if self._recurrent else pages)
+
+    def inputs(self, rows: int) -> tuple[Tensor, Layout, Layout]:
+        """The tokens, and the layouts over blocks and over pages."""
+        tokens, positions, skips, starts, offsets, page_starts = self._inputs[: _FIELDS * self._rows].view(_FIELDS, -1)[
+            :, :rows
+        ]
+        tables = self._inputs[_FIELDS * self._rows :]
+        return (
+            tokens,
+            Layout(positions, skips, starts, offsets, tables),
+            Layout(positions, skips, page_starts, offsets, tables),
+        )
 
     def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if (name, width, dtype) not in self._buffers:
@@ -38,20 +51,36 @@ class Workspace:
     def fill(self, inputs: ForwardBatch, rows: int) -> None:
         """Write the tokens and the fields of the `Layout`, padded to `rows`."""
         staged, tables, (sequences, offsets) = self._staging.numpy(), inputs.block_tables, flat_index(inputs.counts)
+        pages, shift = self._page_tables(inputs), 0
+        if pages is not None:
+            tables, shift = np.concatenate([tables, pages], axis=1), tables.shape[1]
         skips = np.zeros_like(offsets) if inputs.skips is None else inputs.skips
         fields, end = staged[: _FIELDS * self._rows].reshape(_FIELDS, -1), _FIELDS * self._rows + tables.size
         fields[:, : len(offsets)] = (
             inputs.token_ids,
             inputs.starts[sequences] + offsets - np.bitwise_count(skips),
             skips,
-            sequences * tables.shape[1],
+            (starts := sequences * tables.shape[1]),
             offsets,
+            starts + shift,
         )
         if rows > len(offsets):
-            fields[:, len(offsets) : rows] = [[0], [-1], [0], [0], [0]]
+            fields[:, len(offsets) : rows] = [[0], [-1], [0], [0], [0], [0]]
         staged[_FIELDS * self._rows : end] = tables.ravel()
         if self._inputs is not self._staging:
             self._inputs[:end] = self._stream.upload(self._staging[:end])
+
+    def _page_tables(self, inputs: ForwardBatch) -> Array | None:
+        """For recurrent layers, they are as `Kernels.delta_rule` takes them."""
+        if not self._recurrent:
+            return inputs.page_tables
+        pages, ends = (
+            inputs.block_tables if inputs.page_tables is None else inputs.page_tables,
+            inputs.starts + inputs.counts,
+        )
+        return np.stack(
+            [pages[:, 0], ends if inputs.settled is None else np.minimum(inputs.settled, ends), ends], axis=1
+        )
 
     def _allocate(self, rows: int, table_entries: int) -> None:
         self._rows = rows + -rows % 4  # Triton compiles anew for an unaligned tensor

@@ -15,7 +15,7 @@ from rayspec.protocol.drafts import (
     ProposerSpec,
     confidence_bins,
 )
-from rayspec.protocol.forward import ForwardBatch, SampleRows, Segment
+from rayspec.protocol.forward import ForwardBatch, SampleRows, Segment, Snapshots
 from rayspec.protocol.persistent_batch import PersistentBatch
 from rayspec.protocol.requests import (
     EngineOutput,
@@ -28,7 +28,16 @@ from rayspec.protocol.requests import (
     Vocabulary,
 )
 from rayspec.protocol.rules import PackedRules, Thinking, TokenRules
-from rayspec.protocol.sizes import BLOCK_SIZE, blocks_for, padded_value_width, shared_length
+from rayspec.protocol.sizes import (
+    BLOCK_SIZE,
+    CONVOLUTION_WIDTH,
+    MAX_UNSETTLED,
+    RECENT_ROWS,
+    blocks_for,
+    first_block_in,
+    padded_value_width,
+    shared_length,
+)
 from rayspec.protocol.steps import (
     DraftOutput,
     DraftReport,

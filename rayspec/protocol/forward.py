@@ -20,6 +20,15 @@ class Segment:
 
 
 @dataclass(slots=True)
+class Snapshots:
+    """Copies of recurrent state, between requests' pages and the prefix cache's. Each is a source and a destination."""
+
+    restored: list[list[int]]  # in order, before the pass
+    saved: list[list[int]]  # after it
+    positions: dict[int, int]  # by slot: the position at which a state that is saved must stand
+
+
+@dataclass(slots=True)
 class ForwardBatch:
     """The tokens of consecutive slots of each of several sequences. A sequence may have none."""
 
@@ -28,6 +37,10 @@ class ForwardBatch:
     counts: Array  # [sequences]
     block_tables: Array  # [sequences, blocks]
     skips: Array | None = None  # [rows], if any is a node of a tree: see `Layout`
+    # Sliding-window and recurrent layers have pages. Without tables of them, the pages are numbered as the blocks.
+    page_tables: Array | None = None  # [sequences, a page for each block, or one for a recurrent state]
+    settled: Array | None = None  # [sequences]: no later pass will start before this position; by default, the end
+    snapshots: Snapshots | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "ForwardBatch":
@@ -43,15 +56,15 @@ class ForwardBatch:
         skipped, taken = (np.clip(row - (ends - self.counts), 0, self.counts) for row in (first, end))
         tokens, skips = self.token_ids[first:end], None if self.skips is None else self.skips[first:end]
         present = taken > skipped
-        return ForwardBatch(
-            tokens, (self.starts + skipped)[present], (taken - skipped)[present], self.block_tables[present], skips
-        )
+        pages, settled = (None if each is None else each[present] for each in (self.page_tables, self.settled))
+        starts, counts = (self.starts + skipped)[present], (taken - skipped)[present]
+        return ForwardBatch(tokens, starts, counts, self.block_tables[present], skips, pages, settled)
 
-    def cache_slots(self, shift: int = 0) -> Array:
-        """Where each row's slot, plus `shift`, is in the cache. Slot 0 stands in for those before it."""
+    def cache_slots(self, shift: int = 0, tables: Array | None = None) -> Array:
+        """Where each row's slot, plus `shift`, is in the blocks, or in `tables`. Slot 0 stands for those before it."""
         sequences, offsets = flat_index(self.counts)
         positions = np.maximum(self.starts[sequences] + offsets + shift, 0)
-        blocks = self.block_tables[sequences, positions // BLOCK_SIZE].astype(np.int64)
+        blocks = (self.block_tables if tables is None else tables)[sequences, positions // BLOCK_SIZE].astype(np.int64)
         return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
     def shape(self, logit_rows: int) -> Shape:

@@ -17,6 +17,7 @@ class PersistentBatch:
         self.rows: dict[int, NewRow] = {}
         self.tokens = RowTable()
         self.block_tables = RowTable()
+        self.page_tables: RowTable | None = None  # if the target has pages
         self.num_tokens = np.zeros(num_slots, np.int64)
         self.num_computed = np.zeros(num_slots, np.int64)
         self.prompt_length = np.zeros(num_slots, np.int64)
@@ -40,6 +41,9 @@ class PersistentBatch:
             self.finished[spans.rows] = False
         if update.blocks:
             self.block_tables.write(update.blocks)
+        if update.pages:
+            self.page_tables = self.page_tables or RowTable()
+            self.page_tables.write(update.pages)
         for row in update.added:
             self._add(row)
 
@@ -53,8 +57,13 @@ class PersistentBatch:
 
     def forward_batch(self, slots: Array, starts: Array, counts: Array) -> ForwardBatch:
         """Build the inputs of a forward pass over these spans of the requests' tokens, in the target's blocks."""
-        tables = self.block_tables.data[slots, : blocks_for((starts + counts).max())]
-        return ForwardBatch(self.tokens.read(slots, starts, counts).values, starts, counts, tables)
+        width, tokens = blocks_for((starts + counts).max()), self.tokens.read(slots, starts, counts).values
+        inputs = ForwardBatch(tokens, starts, counts, self.block_tables.data[slots, :width])
+        if self.page_tables:
+            self.page_tables.reserve(slots.max() + 1, 0)
+            # The last token runs again if it gives none, and all after it are drafts.
+            inputs.page_tables, inputs.settled = self.page_tables.data[slots, :width], self.num_tokens[slots] - 1
+        return inputs
 
     def _add(self, row: NewRow) -> None:
         slot, sampling = row.slot, row.sampling

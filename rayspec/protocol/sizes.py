@@ -2,12 +2,22 @@
 
 from typing import Any
 
+import numpy as np
+
 BLOCK_SIZE = 16  # KV slots a block
+CONVOLUTION_WIDTH = 4  # in a recurrent layer
+RECENT_ROWS = 24  # that a recurrent layer keeps of each sequence
+MAX_UNSETTLED = RECENT_ROWS - (CONVOLUTION_WIDTH - 1)  # the positions by which it can be rolled back
 
 
 def blocks_for(tokens: Any) -> Any:
     """The blocks that hold this many tokens. It takes a number or an array."""
     return -(-tokens // BLOCK_SIZE)
+
+
+def first_block_in(window: int, position: Any) -> Any:
+    """The first block that a token at this position attends to. It takes a number or an array."""
+    return np.maximum(position + 1 - window, 0) // BLOCK_SIZE
 
 
 def shared_length(one: list[int], other: list[int]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from rayspec.protocol.arrays import Array, Spans
 from rayspec.protocol.costs import Shape
 from rayspec.protocol.drafts import DraftBudget, Drafts
+from rayspec.protocol.forward import Snapshots
 from rayspec.protocol.requests import Logprob, Sampling
 
 
@@ -30,6 +31,7 @@ class TableUpdate:
     added: list[NewRow] = field(default_factory=list)
     tokens: Spans | None = None  # each span ends its row
     blocks: Spans | None = None  # of the target's block tables
+    pages: Spans | None = None  # of its tables of pages
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class Step:
     budget: DraftBudget
     drafts: Drafts | None = None  # those that were made elsewhere
     to_judge: dict[int, StepToJudge] = field(default_factory=dict)  # by index in `slots`
+    snapshots: Snapshots | None = None
 
 
 @dataclass(slots=True)

@@ -6,8 +6,6 @@ import numpy as np
 
 from rayspec.kv_cache.block_pool import extend_hashes
 from rayspec.kv_cache.connector import KVConnector
-from rayspec.kv_cache.full_attention import FullAttentionCache
-from rayspec.kv_cache.group import CacheGroup
 from rayspec.protocol import BLOCK_SIZE, NO_SLOTS, Array, blocks_for
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
@@ -34,7 +32,7 @@ class KVCacheManager:
         requeue: Callable[[Request], None],
     ) -> None:
         """`requeue` is given each request that loses its slot, to be computed again later."""
-        self.cache: CacheGroup = FullAttentionCache(limits.blocks, limits.num_slots)
+        self.cache = limits.cache_group()
         self.mirrors: list[Mirror] = []
         self.num_swapped = 0  # blocks in host memory
         self.starved = False  # a request with a slot lacks blocks
@@ -56,9 +54,10 @@ class KVCacheManager:
         self.starved, order = bool(table.swapped[order].any()), order[~table.swapped[order]]
         slots = order[:most]
         lengths = table.needed_length(slots)
-        if (missing := np.maximum(cache.blocks_needed(slots, lengths), 0).sum()) <= cache.num_free:
-            if missing:
-                cache.allocate(slots, lengths)
+        if (cache.capacity(slots) >= lengths).all():
+            return slots
+        if cache.fits(slots, lengths):
+            cache.allocate(slots, lengths)
             return slots
         if not may_preempt:
             return None
@@ -72,12 +71,11 @@ class KVCacheManager:
 
     def blocks_to_start(self, request: Request) -> int:
         """The free blocks that a request without a slot would take."""
-        length = min(len(request.tokens) + request.reserved, request.max_length)
-        return self.cache.blocks_to_start(self._reusable(request), length)
+        return int(self._shortage(request)[0]) + self.cache.num_free
 
     def fits(self, request: Request) -> bool:
         """Whether all of a request's tokens fit. If need be, blocks are taken back from draft tokens for it."""
-        return bool(self._clear(lambda: self.blocks_to_start(request), NO_SLOTS, 0, False))
+        return bool(self._clear(lambda: self._shortage(request), NO_SLOTS, 0, False))
 
     def make_way(self, request: Request, outranked: Array, due: bool, may_preempt: bool) -> bool | None:
         """Swap out the last of `outranked` until a request fits, and return whether it does.
@@ -86,7 +84,7 @@ class KVCacheManager:
         for the steps in flight.
         """
         most = self._limits.swap_blocks // (1 if due else 2)
-        return self._clear(lambda: self.blocks_to_start(request), outranked, most, may_preempt)
+        return self._clear(lambda: self._shortage(request), outranked, most, may_preempt)
 
     def start(self, request: Request) -> tuple[int, int]:
         """Give a request that fits a slot and blocks. Returns the slot, and its tokens found in the prefix cache."""
@@ -105,6 +103,7 @@ class KVCacheManager:
     def reserve_lookahead(self, slots: Array, wanted: Array) -> Array:
         """Make room for up to `wanted` draft tokens, from free blocks alone, and return how many fit."""
         lengths, most = self._table.needed_length(slots), self._table.max_length[slots]
+        wanted = np.minimum(wanted, self.cache.max_lookahead)
         self.cache.allocate(slots, np.minimum(lengths + wanted, most))
         capacity = self.cache.capacity(slots)
         return np.where(capacity >= most, wanted, np.minimum(wanted, capacity - lengths))
@@ -118,7 +117,7 @@ class KVCacheManager:
         """Have a request's KV sent to another replica. Every token but the last must have some."""
         if (slot := request.slot) is not None:
             if not self._table.swapped[slot]:
-                self._connector.save(request.id, self._blocks(slot, self._table.num_tokens[slot] - 1))
+                self._save(slot, int(self._table.num_tokens[slot]) - 1)
             self._leave_host(slot)
         request.source.kv_source = None
         self._connector.send(request.id)
@@ -139,49 +138,49 @@ class KVCacheManager:
         """Preempt the last of the `later` requests until this one has a block for its next token."""
         table, cache, limits, length = self._table, self.cache, self._limits, self._table.needed_length(slot)
         for last in later[cache.num_blocks[later] > 0][::-1].tolist():
-            if cache.blocks_needed(slot, length)[0] <= cache.num_free:
+            if cache.fits(slot, length):
                 break
             computed = table.num_computed[last]
-            if computed >= limits.least_swap and self.num_swapped + blocks_for(computed) <= limits.swap_blocks:
+            if computed >= limits.least_swap and self.num_swapped + self._size_on_host(last) <= limits.swap_blocks:
                 self._swap_out(last)
             else:
                 self._outputs.collect(np.array([last]))  # its caller must not wait for tokens that are done
                 self._count_preemption(request := table.requests[last])
                 self.release(request)
                 self._requeue(request)
-        if cache.blocks_needed(slot, length)[0] <= cache.num_free:
+        if cache.fits(slot, length):
             cache.allocate(slot, length)
 
-    def _clear(self, needed: Callable[[], int], later: Array, most: int, may_preempt: bool) -> bool | None:
-        """Free `needed()` blocks if that can be done, by swapping out the last of `later`, up to `most` blocks."""
+    def _clear(self, shortage: Callable[[], Array], later: Array, most: int, may_preempt: bool) -> bool | None:
+        """Make up for a `CacheGroup.shortage` if possible, by swapping out the last of `later`, up to `most` blocks."""
         table, cache = self._table, self.cache
-        if (missing := needed() - cache.num_free) <= 0:
+        if (missing := shortage()).max() <= 0:
             return True
-        missing += np.minimum(cache.blocks_needed(table.running, table.needed_length(table.running)), 0).sum()
+        missing[0] += np.minimum(cache.blocks_needed(table.running, table.needed_length(table.running)), 0).sum()
         victims, swapped = [], self.num_swapped
         for last in later[cache.num_blocks[later] > 0][::-1].tolist():
-            if missing <= 0 or (swapped := swapped + blocks_for(table.num_computed[last])) > most:
+            if missing.max() <= 0 or (swapped := swapped + self._size_on_host(last)) > most:
                 break
             victims.append(last)
-            missing -= cache.num_unshared(last, int(table.num_tokens[last]))
-        if missing > 0:
+            missing -= cache.freed_by(last, int(table.num_tokens[last]))
+        if missing.max() > 0:
             return False
         if victims and not may_preempt:
             return None
         self._free_lookahead()
         for last in victims:
             self._swap_out(last)
-        return needed() <= cache.num_free  # a victim may have held the prefix that was to be shared
+        return bool(shortage().max() <= 0)  # a victim may have held the prefix that was to be shared
 
     def _swap_out(self, slot: int) -> None:
         table, computed = self._table, int(self._table.num_computed[slot])
-        self._connector.save(table.requests[slot].id, blocks := self._blocks(slot, computed))
+        self._save(slot, computed)
         self.publish(slot, computed)
         self.cache.free(slot)
         for mirror in self.mirrors:
-            mirror.num_blocks[slot] = 0
-        table.swapped[slot], self._host_blocks[slot] = True, len(blocks)
-        self.num_swapped += len(blocks)
+            mirror.num_blocks[slot] = mirror.num_pages[slot] = 0
+        table.swapped[slot], self._host_blocks[slot] = True, self._size_on_host(slot)
+        self.num_swapped += int(self._host_blocks[slot])
         self._totals.peak_swap_bytes = max(self._totals.peak_swap_bytes, self.num_swapped * self._limits.block_bytes)
         self._count_preemption(table.requests[slot])
 
@@ -194,19 +193,30 @@ class KVCacheManager:
         running = min(int(np.count_nonzero(cache.num_blocks)), self._limits.max_running)
         headroom = min(running, cache.size - int(blocks_for(length[0])))
 
-        def needed() -> int:
-            return cache.blocks_to_start(hashes, int(length[0])) + headroom
+        def shortage() -> Array:
+            return cache.shortage(hashes, int(length[0])) + np.array([headroom, 0])
 
-        if fits := self._clear(needed, later, self._limits.swap_blocks, may_preempt):
+        if fits := self._clear(shortage, later, self._limits.swap_blocks, may_preempt):
             cached = cache.share_prefix(slot, hashes)
             cache.allocate(slots, length)
             self._load(slot, cached, computed)
             self._leave_host(slot)
         return fits
 
+    def _shortage(self, request: Request) -> Array:
+        length = min(len(request.tokens) + request.reserved, request.max_length)
+        return self.cache.shortage(self._reusable(request), length)
+
+    def _size_on_host(self, slot: int) -> int:
+        return int(blocks_for(self._table.num_computed[slot])) + self._limits.state_blocks
+
+    def _save(self, slot: int, length: int) -> None:
+        pages = self.cache.pages_to_save(slot, length)
+        self._connector.save(self._table.requests[slot].id, self._blocks(slot, length), pages)
+
     def _load(self, slot: int, start: int, end: int) -> None:
-        first = start // BLOCK_SIZE
-        self._connector.load(self._table.requests[slot].id, first, self._blocks(slot, end)[first:])
+        first, pages = start // BLOCK_SIZE, self.cache.pages_to_load(slot, end)
+        self._connector.load(self._table.requests[slot].id, first, self._blocks(slot, end)[first:], pages)
 
     def _leave_host(self, slot: int) -> None:
         self.num_swapped -= int(self._host_blocks[slot])
@@ -221,6 +231,7 @@ class KVCacheManager:
         self.cache.shrink(running := self._table.running, self._table.needed_length(running))
         for mirror in self.mirrors:
             np.minimum(mirror.num_blocks, self.cache.num_blocks, out=mirror.num_blocks)
+            np.minimum(mirror.num_pages, self.cache.num_pages, out=mirror.num_pages)
 
     def _reusable(self, request: Request) -> list[bytes]:
         """The hashes of the blocks that may come from the prefix cache.

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from rayspec.kv_cache.full_attention import FullAttentionCache
+from rayspec.kv_cache.group import CacheGroup
+from rayspec.kv_cache.recurrent import RecurrentCache
+from rayspec.kv_cache.sliding_window import SlidingWindowCache
 from rayspec.protocol import ProposerSpec
 
 _MOST_PAUSED = 512  # requests
@@ -23,8 +27,18 @@ class Limits:
     swap_blocks: int = 0  # that fit in host memory
     least_swap: float = 0  # a preempted request with fewer tokens is quicker to compute again than to swap
     block_bytes: int = 0  # over all the ranks
+    pages: int = 0  # for the target's sliding windows or its recurrent state, if those are kept apart
+    window: int = 0  # zero if the pages are for recurrent state
+    state_blocks: int = 0  # that take as much memory as one request's recurrent state
 
     @property
     def num_slots(self) -> int:
         """The most requests that can run or be paused at one time. A worker has a slot for each block."""
         return min(self.blocks, self.max_running + _MOST_PAUSED)
+
+    def cache_group(self) -> CacheGroup:
+        if not self.pages:
+            return FullAttentionCache(self.blocks, self.num_slots)
+        if self.window:
+            return SlidingWindowCache(self.blocks, self.num_slots, self.pages, self.window, self.prompt_chunk)
+        return RecurrentCache(self.blocks, self.num_slots, self.pages)

@@ -15,6 +15,7 @@ class Mirror:
         self.serial = np.zeros_like(table.serial)
         self.num_tokens = np.zeros_like(table.serial)
         self.num_blocks = np.zeros_like(table.serial)
+        self.num_pages = np.zeros_like(table.serial)
 
     def reset(self) -> None:
         """Start again for a worker that holds nothing. It will get every row as new."""
@@ -26,10 +27,12 @@ class Mirror:
         freed = ((self.serial != table.serial) & (self.serial > 0)).nonzero()[0]
         self.serial[freed], update.freed = 0, freed.tolist()
         for slot in dict.fromkeys(slots[self.serial[slots] == 0].tolist()):
-            self.serial[slot], self.num_tokens[slot], self.num_blocks[slot] = table.serial[slot], 0, 0
+            self.serial[slot] = table.serial[slot]
+            self.num_tokens[slot] = self.num_blocks[slot] = self.num_pages[slot] = 0
             update.added.append(self._new_row(slot))
         update.tokens = self._missing(table.tokens, self.num_tokens, table.num_tokens)
         update.blocks = self._missing(self._cache.block_tables, self.num_blocks, self._cache.num_blocks)
+        update.pages = self._missing(self._cache.page_tables, self.num_pages, self._cache.num_pages)
         return update
 
     def _missing(self, values: RowTable, sent: Array, lengths: Array) -> Spans | None:

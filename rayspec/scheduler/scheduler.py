@@ -9,7 +9,7 @@ import numpy as np
 
 from rayspec.errors import RequestError
 from rayspec.kv_cache.connector import KVConnector, NullConnector
-from rayspec.protocol import BLOCK_SIZE, Array, EngineRequest, Spans, Stats, StepOutput
+from rayspec.protocol import BLOCK_SIZE, Array, EngineRequest, Snapshots, Spans, Stats, StepOutput
 from rayspec.scheduler.admission import Admission
 from rayspec.scheduler.kv_cache_manager import KVCacheManager
 from rayspec.scheduler.limits import Limits
@@ -30,6 +30,7 @@ class Batch:
     chunks: Array  # see `Step`
     max_new: Array  # the most tokens that each can get: its draft tokens and one more, or none in mid-prefill
     num_decoding: int
+    snapshots: Snapshots | None
 
 
 class Scheduler:
@@ -129,9 +130,14 @@ class Scheduler:
         if not len(slots):
             return None
         table.num_pending[slots] += max_new
+        cache, prefilled = self.kv.cache, slots[len(decoding) :]
+        if self.limits.pages:
+            ends = np.minimum(table.needed_length(decoding), cache.capacity(decoding))
+            cache.prepare(decoding, table.num_computed[decoding], ends)
+        snapshots = cache.end_step(prefilled, table.num_computed[prefilled])
         self.admission.note_step()
         self.num_in_flight += 1
-        return Batch(slots, table.serial[slots], chunks, max_new, len(decoding))
+        return Batch(slots, table.serial[slots], chunks, max_new, len(decoding), snapshots)
 
     def update(self, batch: Batch, output: StepOutput) -> None:
         """Commit a step's tokens, and finish the requests that they end."""
@@ -194,7 +200,8 @@ class Scheduler:
         while budget and (slot := next(slots, None)) is not None:
             if not table.is_blocked(slot):
                 start, length = int(table.num_computed[slot]), int(table.num_tokens[slot])
-                end = min(length - int(table.held[slot]), start + budget)
+                end = self.kv.cache.chunk_end(slot, start, min(length - int(table.held[slot]), start + budget))
+                self.kv.cache.prepare(*np.array([[slot], [start], [end]]))
                 chunks.append((slot, end - start, int(end == length)))
                 budget -= end - start
                 table.num_computed[slot] = min(end, length - 1)  # the last token may be deferred, and run again

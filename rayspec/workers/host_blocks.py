@@ -12,18 +12,21 @@ class HostBlocks:
     """Safe to use from two threads: the one that runs steps, and one that moves KV between replicas."""
 
     def __init__(self) -> None:
-        self.paged: list[Tensor] = []  # every tensor of the worker that the target's blocks index, blocks first
+        self.by_block: list[Tensor] = []  # every tensor of the worker that the target's blocks index, blocks first
+        self.by_page: list[Tensor] = []
         self._saved: dict[str, list[Array]] = {}  # by request, the bytes of each tensor's blocks
         self._changed = threading.Condition()
 
-    def save(self, request_id: str, blocks: list[int]) -> None:
-        self.put(request_id, [tensor[blocks].cpu().contiguous().view(torch.uint8).numpy() for tensor in self.paged])
+    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
+        parts = [tensor[blocks] for tensor in self.by_block] + [tensor[pages] for tensor in self.by_page]
+        self.put(request_id, [part.cpu().contiguous().view(torch.uint8).numpy() for part in parts])
 
-    def load(self, request_id: str, first: int, blocks: list[int]) -> None:
-        """Write the saved blocks from `first` on into these, and forget them."""
-        saved = self.take(request_id, 0)
-        for tensor, array in zip(self.paged, saved, strict=True) if blocks else ():
-            tensor[blocks] = torch.from_numpy(array[first : first + len(blocks)]).view(tensor.dtype).to(tensor.device)
+    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
+        """See `KVConnector.load`."""
+        places = [(each, first, blocks) for each in self.by_block] + [(each, 0, pages) for each in self.by_page]
+        for (tensor, start, ids), array in zip(places, self.take(request_id, 0), strict=True):
+            if ids:
+                tensor[ids] = torch.from_numpy(array[start : start + len(ids)]).view(tensor.dtype).to(tensor.device)
 
     def discard(self, request_id: str) -> None:
         with self._changed:

@@ -85,10 +85,11 @@ class ModelRunner:
         return sampled
 
     def move(self, sources: Array, destinations: Array) -> None:
-        slots = self._inputs.cache_slots()
+        inputs, rows = self._inputs, np.stack([sources, destinations])
+        moves = inputs.cache_slots()[rows], inputs.cache_slots(tables=inputs.page_tables)[rows]
         if self._ranks.size > 1:
-            self._ranks.broadcast(encode((slots[sources], slots[destinations])))
-        self.model.move_slots(slots[sources], slots[destinations])
+            self._ranks.broadcast(encode(moves))
+        self.model.move_slots(*moves)
 
     def skip(self) -> None:
         if self._ranks.size > 1:

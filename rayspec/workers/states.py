@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayspec.models.decoder import Decoder
 from rayspec.models.paged import Pass
-from rayspec.protocol import ForwardBatch, HiddenStates, Segment, blocks_for
+from rayspec.protocol import BLOCK_SIZE, ForwardBatch, HiddenStates, Segment, blocks_for
 from rayspec.workers.model_runner import ModelRunner
 
 
@@ -30,7 +30,10 @@ def read_states(
         return results + ([target.tapped(count)] if head and target.tapped else [])
 
     inputs = ForwardBatch.of([Segment(tokens[:-1], 0, table)])
-    hidden_states, *features = model.join(inputs, run)
+    most_rows = len(tokens)
+    if model.caches.windowed and (pages := model.caches.pages) < len(table):  # they are used again, in a ring
+        inputs.page_tables, most_rows = inputs.block_tables % pages, (pages - 1) * BLOCK_SIZE - model.spec.window
+    hidden_states, *features = model.join(inputs, run, most_rows)
     states["target"] = hidden_states[prompt_length - 1 :]
     if taps and isinstance(model, Decoder):
         states["taps"] = features[0]

@@ -72,6 +72,10 @@ def verify(
     starts, lengths = batch.num_computed[slots], batch.num_tokens[slots]
     num_drafted = _write_drafts(batch, step, sampling, drafts.tokens, counts)
     inputs = batch.forward_batch(slots, starts, chunks + num_drafted)
+    if step.snapshots and inputs.settled is not None:
+        inputs.snapshots = step.snapshots
+        for slot, position in step.snapshots.positions.items():
+            inputs.settled[slots == slot] = position
     firsts = inputs.counts.cumsum() - inputs.counts  # each request's first row in the pass
     num_sampled = (num_drafted + 1) * (sampling & (lengths < batch.max_length[slots]))
     rows = _Rows.of(num_sampled, firsts + chunks - 1, drafts)

@@ -13,7 +13,8 @@ import numpy as np
 from rayspec.kernels.audit import Audit
 from rayspec.kernels.interface import Kernels
 from rayspec.models.paged import PagedModel
-from rayspec.protocol import BLOCK_SIZE, Array, ForwardBatch, blocks_for
+from rayspec.models.plan import LEAST_STATES
+from rayspec.protocol import BLOCK_SIZE, Array, ForwardBatch, Snapshots, blocks_for
 
 # Runs all the work that can follow these inputs. Its results have a row for each input, hidden states first.
 Rehearsal = Callable[[ForwardBatch], list[Array]]
@@ -28,8 +29,8 @@ _ADVICE = (
 
 
 class WarmUp:
-    def __init__(self, model: PagedModel, rehearse: Rehearsal, resize: Callable[[int], None]) -> None:
-        """`resize` gives the model, and all that shares its block ids, an empty cache of that many blocks."""
+    def __init__(self, model: PagedModel, rehearse: Rehearsal, resize: Callable[..., None]) -> None:
+        """`resize` gives the model, and all that shares its block ids, an empty cache: see `PagedModel.resize`."""
         self.model = model
         self.resize = resize
         self.digest = ""  # of the canary's first states, if they are batch-invariant
@@ -38,11 +39,11 @@ class WarmUp:
     def check(self) -> None:
         """Check every kind of call against its reference kernel. If one fails on any rank, all ranks raise an error."""
         audit, length = Audit(self._kernels), _canary_length(self._kernels, self.model.max_positions)
-        self.resize(blocks_for(length) * -(-self._kernels.graph_rows[-1] // length))
+        self._resize_for(blocks_for(length) * -(-self._kernels.graph_rows[-1] // length))
         with audit.running():
             for rows in min(8, self._kernels.graph_rows[-1]), *self._kernels.graph_rows:
                 self._rehearse(self._canary(length, rows, apart=True))
-        self.resize(blocks_for(length))
+        self._resize_for(blocks_for(length))
         failed = "; ".join(f"{name} ({problem})" for name, problem in audit.problems.items())
         self.model.ranks.require_none(failed and f"Triton kernels failed their check on this GPU: {failed}. {_ADVICE}")
 
@@ -58,7 +59,7 @@ class WarmUp:
             inputs = self._canary(length, rows)
             if not _equal(self._rehearse(inputs), whole, inputs.cache_slots()):
                 differing.append(f"a pass of {rows} rows")
-        if length > len(_TREE_SKIPS):
+        if length > len(_TREE_SKIPS) and not self.model.spec.recurrent:
             path = np.arange(length - 4, length - 1)
             tree = dataclasses.replace(self._canary(length, 4), skips=np.array(_TREE_SKIPS, np.int32))
             tree.token_ids[1], tree.token_ids[_TREE_PATH] = 0, self._tokens(path)
@@ -75,8 +76,12 @@ class WarmUp:
         self.digest = hashlib.sha256(whole[0][:2].tobytes()).hexdigest()[:16] if exact else ""
         return [f"{problem}, so its answers can depend on the batch."] if problem and kernels.invariant else []
 
+    def _resize_for(self, blocks: int) -> None:
+        self.resize(blocks, *[LEAST_STATES] * self.model.spec.recurrent)
+
     def _length(self) -> int:
-        room = self.model.cache.keys.shape[1] * BLOCK_SIZE
+        caches = self.model.caches
+        room = min(caches.blocks, caches.pages if caches.windowed else caches.blocks) * BLOCK_SIZE
         return min(room, _canary_length(self._kernels, self.model.max_positions))
 
     def _canary(self, length: int, rows: int, apart: bool = False) -> ForwardBatch:
@@ -84,7 +89,17 @@ class WarmUp:
         counts = np.minimum(length, rows - np.arange(0, rows, length))
         tables = np.arange(blocks_for(length)) + apart * blocks_for(length) * np.arange(len(counts))[:, None]
         positions = np.concatenate([np.arange(length - count, length) for count in counts])
-        return ForwardBatch(self._tokens(positions), length - counts, counts, tables.astype(np.int32))
+        inputs = ForwardBatch(self._tokens(positions), length - counts, counts, tables.astype(np.int32))
+        if self.model.spec.recurrent:
+            # The last sequence goes on from a snapshot, so that it can run again. The others never read their page.
+            inputs.page_tables, inputs.snapshots = (
+                (counts < length).astype(np.int32)[:, None],
+                Snapshots([[2, 1]], [], {}),
+            )
+            if start := int(inputs.starts[-1]):
+                before = self._tokens(np.arange(start)), np.zeros(1, int), np.array([start]), inputs.block_tables[-1:]
+                self.model.forward(ForwardBatch(*before, page_tables=np.array([[2]])))
+        return inputs
 
     def _tokens(self, positions: Array) -> Array:
         return ((positions + 1) * 7919 % min(self.model.spec.vocab_size, 30_000)).astype(np.int32)

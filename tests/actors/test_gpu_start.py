@@ -123,5 +123,5 @@ def test_when_one_ranks_check_fails_every_rank_stops_with_its_cause(two_ranks):
         for rank, actor in enumerate(two_ranks.ranks)
     ]
     for call in calls:
-        with pytest.raises(EngineError, match=r"On rank 1: Triton kernels failed their check on this GPU: gated_silu"):
+        with pytest.raises(EngineError, match=r"On rank 1: Triton kernels failed their check on this GPU: activate"):
             ray.get(call, timeout=120)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy import stats
 
+from rayspec.kernels.activation import SILU
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.interface import Draw, Layout, Reach
 from rayspec.kernels.noise import gumbel, noise_key
@@ -86,7 +87,7 @@ def summaries(kernels, logits):
 def rowwise(kernels, x, update, weight):
     residual, normed, gated = x.clone(), torch.empty_like(x), torch.empty(len(x), x.shape[1] // 2)
     kernels.add_and_norm(residual, update, weight, 1e-5, normed)
-    kernels.gated_silu(x * 30, gated)
+    kernels.activate(*(x * 30).chunk(2, 1), SILU, gated)
     return residual, normed, gated
 
 

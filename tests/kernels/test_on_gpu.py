@@ -7,8 +7,9 @@ import torch
 
 from rayspec import Engine
 from rayspec.models.loading import load_decoder
-from tests.models.test_decoder import QUANTIZED, SHAPES, TOKENS, WHOLE_GROUPS, expected, plan_for
+from tests.models.test_decoder import QUANTIZED, TOKENS, WHOLE_GROUPS, expected, plan_for
 from tests.support import tiny
+from tests.support.families import SHAPES
 from tests.support.packing import save_quantized
 from tests.support.ranks import logits_of
 from tests.support.rig import answer, best_kernels
@@ -43,7 +44,7 @@ def test_four_bit_weights_match_transformers(tmp_path, name):
 
 
 def test_the_fallback_matches_transformers(tmp_path):
-    model = tiny.model(family="granite", logits_scaling=2.0, attention_multiplier=0.1)
+    model = tiny.model(family="granite", logits_scaling=2.0, attention_multiplier=0.1, hidden_act="gelu")
     assert_matches_transformers_in_any_chunks(tiny.save(model, tmp_path, torch.float32), 1e-3)
 
 

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from rayspec.kernels.int4 import Int4
 from rayspec.kernels.interface import Layout, Reach
+from rayspec.kernels.quantized import Quantized
 from tests.support.sass import compiled
 from tests.support.traced import META, PAIRS, TracingKernels, trace, variants
 
@@ -125,7 +125,7 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
     weights.append(kernels.weight(empty(2560, 5120), int8=True))
     for dtype, groups in (torch.bfloat16, order.flip(0) // 128), (torch.float16, order // 32):
         scales = empty(2560, int(groups.max()) + 1, dtype=dtype)
-        weights.append(kernels.weight(Int4(nibbles, scales, nibbles[:, : scales.shape[1]], groups)))
+        weights.append(kernels.weight(Quantized(nibbles, scales, nibbles[:, : scales.shape[1]], groups)))
     for rows, weight in [(rows, weight) for rows in (5, 2048) for weight in weights]:
         kernels.linear(weight, empty(rows, 5120), empty(rows, 2560))
         kernels.expert_linear(weight, 4, empty(rows, 5120), empty(rows, 2, dtype=torch.int32), empty(2 * rows, 640))
@@ -136,8 +136,8 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
     ):
         qkv, cache = empty(600, (heads + 2 * kv_heads) * size), kernels.kv_cache(1, 8, kv_heads, size, dtype).layer(0)
         kernels.attention(qkv, cache, Layout(*[empty(600, dtype=torch.int32)] * 5), Reach(), empty(600, heads * size))
-    kernels.route(empty(5, 128), True, empty(5, 8, dtype=torch.int32), empty(5, 8))
-    kernels.mix(empty(40, 5120), empty(5, 8), empty(5, 5120))
+    kernels.route(empty(5, 128), True, None, empty(5, 8, dtype=torch.int32), empty(5, 8))
+    kernels.mix(empty(40, 5120), empty(5, 8), None, None, empty(5, 5120))
     binaries = {each: compiled(each, architecture) for each in variants(kernels.stream.take())}
     assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
     assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]

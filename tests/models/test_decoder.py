@@ -21,25 +21,11 @@ from rayspec.models.loading import load_decoder
 from rayspec.models.plan import ModelPlan
 from rayspec.models.sharding import shards
 from tests.support import ranks, tiny
-from tests.support.packing import save_quantized
+from tests.support.families import EXPERTS, SHAPES
+from tests.support.packing import SCALED, save_mxfp4, save_quantized, save_scaled
 from tests.support.rig import SMALL
 
 TOKENS = [(7 * index * index + 3) % 331 for index in range(40)]
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-EXPERTS = {"family": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2}
-SHAPES = {
-    "plain": {},
-    "tied": {"tie_word_embeddings": True},
-    "biased": {"attention_bias": True, "mlp_bias": True},
-    "two_kv_heads": {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8},
-    "llama3_rope": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5e5}},
-    "yarn_rope": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
-    "mistral": {"family": "mistral", "sliding_window": 9},
-    "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    "qwen3": {"family": "qwen3"},
-    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 20, "norm_topk_prob": True},
-    "qwen3_moe_mixed": EXPERTS | {"moe_intermediate_size": 20, "mlp_only_layers": [0]},
-}
 WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "head_dim": 16}
 QUANTIZED = {
     "awq": ("awq", {"family": "qwen2"}, {}),
@@ -61,7 +47,10 @@ def checkpoints(tmp_path_factory):
         save_quantized(tiny.model(**WHOLE_GROUPS | shape), root / name, layout, **options)[0]
         for name, (layout, shape, options) in QUANTIZED.items()
     ]
-    return plain + packed
+    scaled = [save_scaled(tiny.model(**WHOLE_GROUPS), root / layout, layout)[0] for layout in SCALED]
+    hybrid = tiny.model(**WHOLE_GROUPS | SHAPES["qwen3_5_moe"] | {"moe_intermediate_size": 64})
+    mxfp4 = save_mxfp4(tiny.model(**WHOLE_GROUPS | SHAPES["gpt_oss"]), root / "mxfp4")[0]
+    return [*plain, *packed, *scaled, save_scaled(hybrid, root / "hybrid_fp8", "fp8_block")[0], mxfp4]
 
 
 @functools.cache
@@ -82,7 +71,7 @@ def logits(model, kernels=None, dtype="auto"):
 
 @pytest.mark.parametrize("size", [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3))])
 def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_size(checkpoints, tmp_path, size):
-    cases = [(model, "auto", 2e-4) for model in checkpoints] + [(SMALL, "float32", 1e-3), (SMALL, "auto", 0.1)]
+    cases = [(model, "auto", 5e-4) for model in checkpoints] + [(SMALL, "float32", 1e-3), (SMALL, "auto", 0.1)]
     (tmp_path / "work").write_bytes(pickle.dumps(([plan_for(model, size, dtype) for model, dtype, _ in cases], TOKENS)))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     processes = [
@@ -103,7 +92,11 @@ def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_
 def test_the_reference_kernels_run_the_same_decoder(checkpoints):
     for model in checkpoints:
         torch.testing.assert_close(
-            logits(model, ReferenceKernels(torch.device("cpu"))), expected(model), atol=2e-4, rtol=0
+            logits(model, ReferenceKernels(torch.device("cpu"))),
+            expected(model),
+            atol=5e-4,
+            rtol=0,
+            msg=lambda text, m=model: f"{m}: {text}",
         )
 
 
@@ -116,12 +109,13 @@ def test_sixteen_bit_weights_stay_as_stored(tmp_path, dtype):
 
 def test_shards_keep_kv_heads_whole_and_cover_everything(models):
     spec = describe(models.target).spec
-    assert [(len(each.heads), len(each.kv_heads)) for each in shards(spec, 2, 331)] == [(6, 2), (3, 1)]
+    assert [tuple(map(len, each.heads(spec.attention))) for each in shards(spec, 2, 331)] == [(6, 2), (3, 1)]
     for size in range(1, 10):
         parts = shards(spec, size, 331)
-        assert [head for each in parts for head in each.heads] == list(range(9))
+        heads = [each.heads(spec.attention) for each in parts]
+        assert [head for own, _ in heads for head in own] == list(range(9))
         assert [token for each in parts for token in each.vocabulary] == list(range(331))
-        assert all({head // 3 for head in each.heads} == set(each.kv_heads) for each in parts)
+        assert all({head // 3 for head in own} == set(kv) for own, kv in heads)
     with pytest.raises(ConfigError, match="at most 9"):
         shards(spec, 10, 331)
 
@@ -146,7 +140,7 @@ def edit_config(folder, **changes):
         ),
         (lambda folder: edit_tensors(folder, lambda t: t.update(extra=torch.ones(1))), "does not use, such as extra"),
         (lambda folder: edit_config(folder, intermediate_size=100), "gate_proj.weight .* has shape"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}), "quantised with fp8"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "quantised with hqq"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 8}), "8 bits"),
         (lambda folder: edit_config(folder, model_type="t5"), "type 't5'"),
         (lambda folder: os.truncate(folder / "model.safetensors", 5000), "download it again"),

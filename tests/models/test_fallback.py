@@ -10,6 +10,7 @@ from tests.support import tiny
 from tests.support.rig import SMALL, Rig, answer, encoder
 
 GPT2 = "openai-community/gpt2"
+EXACT_GELU = {"hidden_activation": "gelu"}  # which no family has
 PROMPTS = ["The capital of France is", "def fib(n):\n    if n < 2:", "Once upon a time, naïve 你好 said"]
 PARAMS = [SamplingParams(temperature=t, seed=1, max_tokens=30, logprobs=1) for t in (0, 0.8, 0.5)]
 
@@ -41,8 +42,8 @@ def test_a_drafter_with_another_tokenizer_is_exact_and_useful(plain):
 @pytest.mark.parametrize(
     ("family", "shape"),
     [
-        ("gemma2", {"attn_logit_softcapping": None, "sliding_window": 8, "query_pre_attn_scalar": 7}),
-        ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
+        ("gemma2", EXACT_GELU | {"attn_logit_softcapping": None, "sliding_window": 8, "query_pre_attn_scalar": 7}),
+        ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1, "hidden_act": "gelu"}),
         ("llama", {"hidden_act": "gelu"}),
     ],
 )
@@ -56,8 +57,12 @@ def test_windows_scales_and_caps_are_honoured(tmp_path, family, shape):
 @pytest.mark.parametrize(
     ("family", "shape", "message"),
     [
-        ("gemma2", {}, "soft cap"),
-        ("gpt_oss", {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
+        ("gemma2", EXACT_GELU, "soft cap"),
+        (
+            "gpt_oss",
+            {"hidden_act": "gelu", "intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1},
+            "sinks",
+        ),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     ],
 )

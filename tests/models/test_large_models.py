@@ -9,8 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rayspec.gpucheck.models import RandomTensors
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.description import describe
+from rayspec.models.families import family_class
+from rayspec.models.formats.awq_gptq import read_awq_or_gptq
+from rayspec.models.formats.stored import Stored
 from rayspec.models.plan import ModelPlan
-from rayspec.models.quantized import read_int4
 from rayspec.models.spec import Quantization
 from rayspec.models.weights import WeightLoader
 
@@ -43,11 +45,14 @@ def test_each_of_four_ranks_gets_its_quarter(name, shapes, gigabytes):
             key: tuple(each.shape) for key, each in AutoModelForCausalLM.from_config(config).state_dict().items()
         }
     plan = ModelPlan(spec, "cuda", 1, spec.vocab_size, spec.max_positions, 4)
-    assert [each.kv_heads for each in plan.shards] == [range(n, n + 2) for n in (0, 2, 4, 6)]
+    assert [each.heads(spec.attention)[1] for each in plan.shards] == [range(n, n + 2) for n in (0, 2, 4, 6)]
     for shard in plan.shards[::3]:
-        weights = WeightLoader(tensors := Asked(bool(spec.quantization)), spec, shard, ReferenceKernels(META)).load()
+        loader = WeightLoader(tensors := Asked(bool(spec.quantization)), spec, shard, ReferenceKernels(META))
+        weights = family_class(spec.family)(loader).load()
         matrices = [
-            each for layer in weights.layers for each in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+            each
+            for layer in weights.layers
+            for each in (layer.mixer.qkv, layer.mixer.out, layer.mlp.gate_up, layer.mlp.down)
         ]
         assert [(each.outputs, each.inputs) for each in matrices] == shapes * config.num_hidden_layers
         assert {(each.group_size, each.order) for each in matrices} == {(128 if spec.quantization else 0, None)}
@@ -77,6 +82,8 @@ def test_known_words(layout, word, zeros, zero):
             return torch.full(shape, self[tensor]).to(torch.float32 if tensor == "w.scales" else torch.int32)
 
     stored = Words({"w.qweight": word, "w.qzeros": zeros, "w.scales": 1})
-    matrix = read_int4(stored, "w", Quantization(layout, 8), (8, 8), (None, None), torch.float32, torch.device("cpu"))
+    matrix = read_awq_or_gptq(
+        Stored(stored, "w", Quantization(layout, 8), 8, 8, range(8), range(8), torch.float32, "cpu")
+    )
     assert (matrix.values.T if layout == "awq" else matrix.values).tolist() == [list(range(8))] * 8
     assert matrix.zeros.flatten().tolist() == [zero] * 8

@@ -41,7 +41,7 @@ def run_schedule(seed):
     executor = executor_for(limits, float, placement, rule, connector, length=random.choice([0, 3]))
     workers, stems = fake_workers(executor, random), [random.choices(range(VOCABULARY), k=40) for _ in range(3)]
     workers.reward = lambda items: [Score(random.random()) for _ in items]
-    connector.executor, connector.cache = executor, workers.target.target.cache
+    connector.executor, connector.target = executor, workers.target.target
     requests, queues, answers = [], defaultdict(list), defaultdict(list)
     for number in range(10):
         prompt = random.choice(stems)[: random.choice([1, 16, 16, 19, 32, 35])]

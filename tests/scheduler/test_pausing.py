@@ -18,7 +18,7 @@ class Replica:
         limits = Limits(blocks, 900, max_running=max_running, prefix_cache=False, **limits)
         self.executor = executor_for(limits, lambda: self.clock.now, connector=self.connector, length=0)
         self.scheduler, self.workers = self.executor.scheduler, fake_workers(self.executor, Random(0), 1, self.clock)
-        self.connector.executor, self.connector.cache = self.executor, self.workers.target.target.cache
+        self.connector.executor, self.connector.target = self.executor, self.workers.target.target
         self.requests, self.tokens, self.times, self.ended, self.rows = {}, defaultdict(list), defaultdict(list), {}, 0
         self._steps = []
 

@@ -3,14 +3,18 @@
 import inspect
 import textwrap
 from collections import Counter, defaultdict
+from dataclasses import replace
 from random import Random
 
 import pytest
 
 from rayspec.kv_cache import block_pool
 from rayspec.kv_cache.block_pool import BlockPool
+from rayspec.kv_cache.hybrid import HybridCache
+from rayspec.kv_cache.recurrent import RecurrentCache
 from rayspec.kv_cache.sequence_cache import SequenceCache
-from rayspec.protocol import BLOCK_SIZE, EngineRequest, Sampling
+from rayspec.kv_cache.sliding_window import SlidingWindowCache, window_quota
+from rayspec.protocol import BLOCK_SIZE, EngineRequest, Sampling, blocks_for
 from rayspec.scheduler.executors.executor import Executor
 from rayspec.scheduler.kv_cache_manager import KVCacheManager
 from rayspec.scheduler.limits import Limits
@@ -34,7 +38,7 @@ from tests.support.fake_models import (
 )
 
 
-def random_executor(random, clock, connector):
+def random_executor(random, clock, connector, state):
     blocks = random.choice([random.randint(3, 14), random.randint(3, 14), 40])
     limits = Limits(
         blocks=blocks,
@@ -49,6 +53,14 @@ def random_executor(random, clock, connector):
         swap_blocks=random.choice([0, 6, 40, 40]),
         least_swap=random.choice([0, 20]),
     )
+    if state == "windows":
+        limits = replace(
+            limits, blocks=random.choice([14, 20, 40]), max_positions=224, window=random.choice([1, 9, 17, 40])
+        )
+        pages = window_quota(limits.window) + blocks_for(limits.prompt_chunk) + random.choice([0, 5, 12, 40])
+        limits = replace(limits, pages=pages)
+    elif state == "recurrent":
+        limits = replace(limits, pages=random.choice([1, 3, 5, 20]), state_blocks=1, tries_trees=False)
     overlap = random.choice(["none", "none", "batches", "ahead", "auto"])
     return executor_for(
         limits,
@@ -57,18 +69,20 @@ def random_executor(random, clock, connector):
         connector=connector,
         policy=random.choice(list(POLICIES)),
         overlap=overlap,
-        length=random.choice([None, 1, 3, 5, 20]),
+        length=random.choice([None, 1, 3, 5, 30 if state else 20]),
         token_budget=random.choice([None, None, 4]),
         lookups=("ngram",) * (random.random() < 0.4),
-        tree=random.choice([False, "auto", "auto" if overlap == "ahead" else True]),
+        tree=random.choice([False, "auto", "auto" if overlap == "ahead" or state == "recurrent" else True]),
     )
 
 
 def random_requests(random, capacity):
-    stems = [[random.randrange(VOCABULARY) for _ in range(70)] for _ in range(2)]
+    stems = [[random.randrange(VOCABULARY) for _ in range(70 if capacity <= 110 else 170)] for _ in range(2)]
     requests, head_start = [], random.choice([0, 2, 10])
     for number in range(random.randint(3, 14)):
-        prompt = random.choice(stems)[: random.choice([1, 16, 17, 32, 33, 60])]
+        prompt = random.choice(stems)[
+            : random.choice([1, 16, 17, 32, 33, 60] if capacity <= 110 else [1, 33, 60, 130, 170])
+        ]
         if requests and random.random() < 0.3:  # the next turn of an earlier conversation
             earlier = random.choice(requests)
             prompt = earlier.prompt + plain_decoding(earlier)
@@ -81,16 +95,16 @@ def random_requests(random, capacity):
     return requests
 
 
-def run_schedule(seed):
+def run_schedule(seed, state=None):
     random = Random(seed)
     clock, connector = DeviceClock(), FakeConnector()
-    executor = connector.executor = random_executor(random, lambda: clock.now, connector)
+    executor = connector.executor = random_executor(random, lambda: clock.now, connector, state)
     scheduler, workers = executor.scheduler, fake_workers(executor, random, accuracy=random.choice([0, 0.7, 1]))
-    requests, connector.cache = random_requests(random, scheduler.limits.max_positions), workers.target.target.cache
+    requests, connector.target = random_requests(random, scheduler.limits.max_positions), workers.target.target
     arrivals, outputs, seen = list(requests), defaultdict(list), Counter()
     queues = {"drafter": [], "target": []}  # each worker runs its steps in order, at any time before it answers
 
-    for _ in range(5000):
+    for _ in range(20_000):
         roll, busy = random.random(), [queue for queue in queues.values() if queue]
         assert busy or not scheduler.requests, "requests are left, but no step runs"
         if arrivals and (roll < 0.25 or not busy):
@@ -104,7 +118,7 @@ def run_schedule(seed):
         else:
             if (pending := random.choice(busy).pop(0)).role == "target":
                 connector.catch_up(pending)
-                assert sum(map(len, connector.saved.values())) <= scheduler.limits.swap_blocks
+                assert sum(len(blocks) for blocks, _ in connector.saved.values()) <= scheduler.limits.swap_blocks
                 assert len(pending.slots) <= scheduler.limits.max_running
             output, clock.now = workers.run(pending), clock.now + random.choice([0.01, 0.03])
             assert pending.role == "drafter" or not output.draft_error, output.draft_error
@@ -132,6 +146,7 @@ def run_schedule(seed):
     assert not connector.saved, "host memory leaked"
     totals, seen["swapped in"] = scheduler.totals, connector.loads
     seen.update({"foreseen": totals.ahead_hits, "unforeseen": totals.ahead_rounds - totals.ahead_hits})
+    seen["restored"] += workers.target.target.pages.restored
     seen["moved"] += workers.target.target.moves
     seen[executor.controller.settings.policy] += totals.drafts
     return seen
@@ -185,6 +200,14 @@ def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks(schedul
         assert seen[situation] > schedules / 10, f"the schedules seldom reach {situation}"
 
 
+@pytest.mark.parametrize(("state", "own"), [("windows", "moved"), ("recurrent", "restored")])
+@pytest.mark.parametrize("schedules", [60, pytest.param(600, marks=pytest.mark.slow)])
+def test_so_does_every_schedule_of_a_model_with_pages(schedules, state, own):
+    seen = sum((run_schedule(seed, state) for seed in range(schedules)), Counter())
+    for situation in own, "queued", "preempted", "cached", "accepted", "rejected", "paused", "swapped in":
+        assert seen[situation] > schedules / 10, f"the schedules seldom reach {situation}"
+
+
 PLANTED = {
     "the draft model keeps the KV of its last token": (DraftModelProposer._draft, "[chosen] - 1, 0)", "[chosen], 0)"),
     "the draft model keeps rejected tokens": (SequenceCache.write, "!= spans.values", "< 0"),
@@ -198,7 +221,11 @@ PLANTED = {
     "a worker keeps its slot's last request": (Mirror.update, "self.serial != table.serial", "table.serial == 0"),
     "a worker misses that blocks were taken back": (KVCacheManager._free_lookahead, "in self.mirrors", "in ()"),
     "a worker misses that a request was swapped": (KVCacheManager._swap_out, "in self.mirrors", "in ()"),
-    "a request's last block is not swapped": (KVCacheManager._swap_out, "(slot, computed))", "(slot, computed & -16))"),
+    "a request's last block is not swapped": (
+        KVCacheManager._swap_out,
+        "_save(slot, computed)",
+        "_save(slot, computed & -16)",
+    ),
     "an aborted request stays in host memory": (KVCacheManager.release, "self._connector.discard(request.id)", "pass"),
     "a finished request leaks": (KVCacheManager.release, "self.cache.free(slot)", "self.cache.num_blocks[slot] = 0"),
     "a partly computed block is published": (Scheduler._schedule_prefills, "else end)", "else length)"),
@@ -216,10 +243,28 @@ PLANTED = {
     "the draft model's blocks are never released": (DraftModelProposer.release, "self.cache.free(row)", "pass"),
 }
 
+PLANTED_IN_PAGES = {
+    "windows": {
+        "a page is freed inside the window": (SlidingWindowCache._release_behind, "positions)", "positions + 8)"),
+        "no page is ever freed": (SlidingWindowCache._release_behind, "counts.any()", "False"),
+        "a prefix is shared without its window": (BlockPool.__contains__, "digest in self._by_hash", "True"),
+        "more pages are promised than there are": (HybridCache._unpromised, "self._promisable", "999"),
+    },
+    "recurrent": {
+        "a snapshot is not at its block's end": (verification.verify, "== slot] = position", "== slot] += 0"),
+        "a snapshot is not restored": (RecurrentCache.prepare, "snapshot is None", "True"),
+        "a chunk runs past a snapshot": (RecurrentCache.chunk_end, "reached[0] if", "end if"),
+        "a draft is longer than the recent rows": (KVCacheManager.reserve_lookahead, "self.cache.max_lookahead", "99"),
+    },
+}
+BUGS = {
+    bug: (state, *each) for state, some in ({None: PLANTED} | PLANTED_IN_PAGES).items() for bug, each in some.items()
+}
 
-@pytest.mark.parametrize("bug", PLANTED)
+
+@pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    method, right, wrong = PLANTED[bug]
+    state, method, right, wrong = BUGS[bug]
     source = textwrap.dedent(inspect.getsource(method))
     assert right in source
     scope = dict(method.__globals__)
@@ -230,4 +275,4 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
         monkeypatch.setattr(method, "__code__", scope[method.__name__].__code__)
     with pytest.raises((AssertionError, LookupError, ValueError)):
         for seed in range(600):
-            run_schedule(seed)
+            run_schedule(seed, state)

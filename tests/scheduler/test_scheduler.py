@@ -77,7 +77,7 @@ def test_a_transfer_moves_the_kv_of_every_token_but_the_last(predictor, tokens):
     output = [token for each in fake_workers(prefill, Random(0)).run_all(prefill) for token in each.token_ids]
     decode.add(request("a", 32, output=output, kv_source="a"))
     assert len(output) == tokens and decode.next_steps()[0].message.chunks.tolist() == [1]
-    assert len(connector.save.call_args.args[-1]) == len(connector.load.call_args.args[-1]) == 2 + (tokens > 1)
+    assert len(connector.save.call_args.args[-2]) == len(connector.load.call_args.args[-2]) == 2 + (tokens > 1)
 
 
 def test_drafts_shrink_before_anyone_is_preempted():

@@ -16,6 +16,7 @@ from rayspec.workers.in_process import LocalWorkers
 from rayspec.workers.pool import PoolWorker
 from rayspec.workers.target import Sampled
 from rayspec.workers.worker import Worker
+from tests.support.fake_pages import fake_pages
 
 VOCABULARY = 40
 END = 0
@@ -81,15 +82,19 @@ class FakeConnector:
     """Its copies wait for the target's next step, as real ones go behind the steps that are in flight."""
 
     def __init__(self):
-        self.cache, self.executor, self.saved, self.sent, self.loads = None, None, {}, {}, 0
+        self.target, self.executor, self.saved, self.sent, self.loads = None, None, {}, {}, 0
         self._pending = []
 
-    def save(self, request_id, blocks):
-        self._later(lambda: self.saved.__setitem__(request_id, self.cache.blocks[blocks]))
+    def save(self, request_id, blocks, pages):
+        def save():
+            self.saved[request_id] = self.target.cache.blocks[blocks], self.target.pages.pages[pages]
 
-    def load(self, request_id, first, blocks):
+        self._later(save)
+
+    def load(self, request_id, first, blocks, pages):
         def load():
-            self.cache.blocks[blocks] = self.saved.pop(request_id)[first : first + len(blocks)]
+            saved, self.target.pages.pages[pages] = self.saved.pop(request_id)
+            self.target.cache.blocks[blocks] = saved[first : first + len(blocks)]
             self.loads += bool(blocks)
 
         self._later(load)
@@ -113,7 +118,7 @@ class FakeConnector:
 class FakeTarget:
     def __init__(self, limits, clock):
         self.cache, self.clock, self.predict = FakeCache(limits.blocks, limits.max_positions), clock, None
-        self.moves = 0
+        self.pages, self.moves = fake_pages(limits), 0
 
     def run(self, batch, work):
         self.clock.now += 0.03
@@ -122,6 +127,7 @@ class FakeTarget:
                 ours = (tokens < 0) & (tokens >= -len(work.unread))
                 tokens[ours] = work.unread[-1 - tokens[ours]]
         self.inputs, held = work.inputs, self.cache.run(work.inputs)
+        self.pages.run(work.inputs, [each[:, 1] for each in held])
         for row, at in enumerate(work.sample_at):
             assert held[at][:, 0].tolist() == history(batch, work.rows, row), "a row's history is not its context"
             assert len(held[at]) == work.rows.positions[row]
@@ -132,6 +138,7 @@ class FakeTarget:
     def move(self, sources, destinations):
         cache, slots = self.cache.blocks.reshape(-1, 2), self.inputs.cache_slots()
         cache[slots[destinations]] = cache[slots[sources]]
+        self.pages.move(self.inputs, sources, destinations)
         self.moves += len(sources)
 
     def skip(self):
@@ -247,6 +254,8 @@ def assert_all_free(executor, workers):
     """No block is held, once the draft model's worker has heard of the last requests' end."""
     cache = executor.scheduler.kv.cache
     assert cache.num_free == cache.size, "the target's blocks leaked"
+    pages = executor.scheduler.limits.pages
+    assert not pages or cache._pages.num_free == pages, "the target's pages leaked"
     assert not executor.scheduler.kv.num_swapped, "swap space leaked"
     workers.drafter.apply(executor.draft_mirror.update(np.zeros(0, int)))
     assert workers.drafter.drafter.cache.group.usage == 0, "the draft model's blocks leaked"

@@ -75,8 +75,8 @@ def stripes_take_turns_at_a_long_context():
 
 def every_tile_gives_the_same_bits():
     kernels.graph_rows, kernels.has_wgmma = (), True
-    for packed in False, True:  # the most rows have one program for all spans
-        assert kernel_checks.matmul_bits(kernels, torch.bfloat16, packed, (1400, 1152), [1, 33, 192, 1536]) is None
+    for coding in "", "int4":  # the most rows have one program for all spans
+        assert kernel_checks.matmul_bits(kernels, torch.bfloat16, coding, (1400, 1152), [1, 33, 192, 1536]) is None
 
 
 def one_tile_serves_every_number_of_rows():
@@ -88,7 +88,7 @@ def one_tile_serves_every_number_of_rows():
         launch(kernel, grid, *arguments, **options)
 
     single._launch = recorded
-    assert kernel_checks.matmul_bits(single, torch.bfloat16, False, (72, 1024), [1, 17, 40, 130]) is None
+    assert kernel_checks.matmul_bits(single, torch.bfloat16, "", (72, 1024), [1, 17, 40, 130]) is None
     assert kernel_checks.attention_bits(single, (3, 1, 16), 300, 60, Reach()) is None
     assert len(launched["matmul"]) == len(launched["attend_split"] | launched["attend_prefill"]) == 1, launched
     problems = disagreements(TritonKernels(CPU, one_tile=True), Trial(torch.bfloat16, ("plain", "int4"), 3, 1, 16, 50))

@@ -152,6 +152,6 @@ class MockGpuActor(WorkerActor):
 
 
 class WrongActivation(MockGpuKernels):
-    def gated_silu(self, gate_up, out):
-        super().gated_silu(gate_up, out)
+    def activate(self, gate, up, activation, out):
+        super().activate(gate, up, activation, out)
         out[:, -1] += 1

@@ -99,6 +99,9 @@ class Rig:
         drafter = drafter_of(draft, target, dtype) if isinstance(draft, str) else None
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
         limits = Limits(**defaults | {"proposer": drafter.proposer if drafter else draft and PLAIN} | limits)
+        if model.spec.recurrent or (model.spec.window and not (model.spec.fallback or reward)):
+            pages = 12 if model.spec.recurrent else 60
+            limits = dataclasses.replace(limits, pages=pages, window=model.spec.window)
 
         self.target, self.proposer = ModelRunner(model, Sampler(model.kernels, vocabulary)), None
         sampler = Sampler(model.kernels, vocabulary)

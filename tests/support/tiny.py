@@ -55,6 +55,11 @@ def model(seed=0, family="llama", **overrides):
     for name, parameter in built.named_parameters():
         scale = 0.3 if "norm" in name or "bias" in name else 1.0 if "embed" in name else 0.12
         parameter.data = torch.randn_like(parameter) * (0.35 if "lm_head" in name else scale) + ("norm" in name)
+        if name.endswith(("sinks", "A_log", "scale")):
+            parameter.data = parameter.data * 4 + name.endswith("scale")
+    for name, buffer in built.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.4)
     return built
 
 

@@ -146,7 +146,8 @@ def fake_dist(stream, rank, messages):
 
 def shortened(name):
     """Further layers repeat the second one's calls."""
-    return dataclasses.replace(describe(str(MODELS / name)).spec, layers=2, windows=(), max_positions=8192)
+    spec = describe(str(MODELS / name)).spec
+    return dataclasses.replace(spec, stack=spec.stack[:2], max_positions=8192)
 
 
 def requests(vocab_size):

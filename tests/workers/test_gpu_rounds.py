@@ -137,7 +137,7 @@ class DoesNotCompile(MockGpuKernels):
 @pytest.mark.parametrize(
     ("kernels", "message"),
     [
-        (WrongActivation, r"failed their check on this GPU: gated_silu \(.*gpucheck.*target.kernels=torch"),
+        (WrongActivation, r"failed their check on this GPU: activate \(.*gpucheck.*target.kernels=torch"),
         (OneTileIsWrong, r"failed their check on this GPU: linear \(ArithmeticError: \d+ values of a \[32,"),
         (DoesNotCompile, r"embed \(OSError: Stale file handle\)"),
         (RowsMatter, "other bits in a pass of 32 rows than in a whole prompt, so its answers would depend"),
@@ -173,7 +173,7 @@ def test_block_tables_that_do_not_fit_are_cut_and_cost_no_graph(models, plain, m
 
 def test_a_nan_ends_its_own_request_with_an_error(models, plain):
     rig = on_mock_gpu(models.target, models.good)
-    store = rig.actor._target.model.cache.values
+    store = rig.actor._target.model.caches.full[0].values
 
     def poison(message, step=rig.actor._worker.step):
         output, batch = step(message), rig.actor._worker.batch

@@ -9,7 +9,9 @@
 typedef struct {
   Paged paged;
   float *out;  // [rows, heads, head_size]
+  const float *sinks;
   i64 window, lowest;
+  double scale, cap;  // see `Reach` in interface.py
 } Attention;
 
 typedef struct {
@@ -22,6 +24,7 @@ typedef struct {
   float *out;
   i64 earliest, position;  // it sees the positions from the one to the other
   uint32_t skips;
+  float sink;  // minus infinity for none
 } Query;
 
 // Up to QUERIES queries of one sequence and KV head. Slots and positions count from the start of `table`.
@@ -29,6 +32,7 @@ typedef struct {
   const Cache *cache;
   const int32_t *table;
   i64 kv_head, length, stride;
+  float scale, cap;
   int cold;  // the cache has yet to be fetched from memory
   Query query[QUERIES];
   float *vectors;  // [head_size, QUERIES]
@@ -43,7 +47,7 @@ INLINE void score(const int storage, const int queries, const Tile *t) {
   const Cache *c = t->cache;
   const int side = smaller(MOST_BLOCKS, larger(1, SUMS / queries / GROUP_VECTORS)), vectors = side * GROUP_VECTORS;
   const i64 last = (t->length - 1) / BLOCK, line = BLOCK * element_size(storage);
-  const float scale = 1 / sqrtf(c->head_size);
+  const float scale = t->scale;
   for (i64 first = 0; first <= last; first += side) {
     const char *keys[MOST_BLOCKS], *later[MOST_BLOCKS], *values[MOST_BLOCKS];
     UNROLL for (int b = 0; b < side; b++) {
@@ -74,14 +78,15 @@ INLINE int skipped_reach(uint32_t skips) { return skips ? 32 - __builtin_clz(ski
 // weight zero, and adding zero changes no bit.
 //
 // A tree's node has its ancestors' scores moved to their positions meanwhile, so that they are summed as in a chain.
-static float soften(float *scores, const Query *query, i64 length) {
+static float soften(float *scores, const Query *query, i64 length, float cap) {
   const i64 slot = query->position + __builtin_popcount(query->skips), end = divide_up(length, GROUP) * GROUP;
   const int reach = skipped_reach(query->skips);
+  for (i64 i = 0; cap && i < end; i += LANES) store(scores + i, capped(load(scores + i), cap));
   for (i64 back = reach, to = slot - reach; reach && back >= 0; back--)
     if (!back || !(query->skips >> (back - 1) & 1)) scores[to++] = scores[slot - back];
   for (i64 i = 0; i < query->earliest; i++) scores[i] = -INFINITY;
   for (i64 i = query->position + 1; i < end; i++) scores[i] = -INFINITY;
-  floats peaks = splat(-INFINITY), sums[GROUP_VECTORS] = {0};
+  floats peaks = splat(query->sink), sums[GROUP_VECTORS] = {0};
   for (i64 i = 0; i < end; i += LANES) peaks = maximum(load(scores + i), peaks);
   float peak = lane_maximum(peaks);
   for (i64 i = 0; i < end; i += GROUP)
@@ -92,7 +97,7 @@ static float soften(float *scores, const Query *query, i64 length) {
     }
   for (i64 back = 0, from = query->position; reach && back <= reach; back++)
     scores[slot - back] = back && query->skips >> (back - 1) & 1 ? 0 : scores[from--];
-  return group_sum(sums);
+  return group_sum(sums) + (query->sink > -INFINITY ? exponential(splat(query->sink - peak))[0] : 0);
 }
 
 // Sums `vectors` vectors of each query's weighted values, from dimension `d` on.
@@ -117,7 +122,7 @@ INLINE void mix_values(const int storage, const int queries, const int vectors, 
 INLINE void attend(const int storage, const int queries, const Tile *t) {
   float totals[QUERIES];
   score(storage, queries, t);
-  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, &t->query[q], t->length);
+  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, &t->query[q], t->length, t->cap);
   i64 d = 0;
   for (; queries <= 3 && d + 4 * LANES <= t->cache->head_size; d += 4 * LANES) mix_values(storage, queries, 4, t, totals, d);
   for (; d < t->cache->head_size; d += 2 * LANES) mix_values(storage, queries, 2, t, totals, d);
@@ -147,7 +152,8 @@ static void attend_span(const void *context, i64 item) {
   const Paged *p = &s->attention.paged;
   const i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->cache.kv_heads;
   const i64 total = (s->span_starts[span + 1] - first_row) * group, tiles = divide_up(total, QUERIES);
-  Tile t = {.cache = &p->cache, .kv_head = item / s->spans};
+  Tile t = {.cache = &p->cache, .kv_head = item / s->spans, .cap = s->attention.cap};
+  t.scale = s->attention.scale ? (float)s->attention.scale : 1 / sqrtf(p->cache.head_size);
   for (i64 tile = 0; tile < tiles; tile++) {
     const i64 first = total * tile / tiles, queries = total * (tile + 1) / tiles - first;
     const i64 last_row = first_row + (first + queries - 1) / group;
@@ -166,7 +172,8 @@ static void attend_span(const void *context, i64 item) {
       const float *vector = head_of(p, row, head);
       for (i64 d = 0; d < p->cache.head_size; d++) t.vectors[d * QUERIES + q] = vector[d];
       t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->cache.head_size,
-                           earliest(&s->attention, row) - start, p->positions[row] - start, p->skips[row]};
+                           earliest(&s->attention, row) - start, p->positions[row] - start, p->skips[row],
+                           s->attention.sinks ? s->attention.sinks[head] : -INFINITY};
     }
     attend_tile(&t, queries);
   }

@@ -3,7 +3,8 @@
 
 typedef struct {
   Paged paged;
-  const float *rotations;  // [positions, head_size]: cosines, then sines
+  const float *rotations;  // [positions, rotated]: cosines, then sines
+  i64 rotated;
 } Rope;
 
 INLINE void rotate(float *head, const float *rotation, i64 half) {
@@ -34,10 +35,11 @@ static void rope_head(const void *context, i64 kv_head) {
   i64 group = p->heads / p->cache.kv_heads, size = p->cache.head_size;
   for (i64 row = 0; row < p->rows; row++) {
     i64 slot = slot_of(p, row) % BLOCK, block = p->tables[p->table_starts[row] + slot_of(p, row) / BLOCK];
-    const float *rotation = a->rotations + p->positions[row] * size;
+    const float *rotation = a->rotations + p->positions[row] * a->rotated;
+    for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, a->rotated / 2);
+    if (p->row_heads == p->heads) continue;
     float *key = head_of(p, row, p->heads + kv_head);
-    for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, size / 2);
-    rotate(key, rotation, size / 2);
+    rotate(key, rotation, a->rotated / 2);
     write_cache(p->cache.storage, key_block(&p->cache, block, kv_head), slot, BLOCK, key, size);
     write_cache(p->cache.storage, value_block(&p->cache, block, kv_head), slot * p->cache.value_width, 1,
                 key + p->cache.kv_heads * size, size);

@@ -48,13 +48,15 @@ static void quantise(const void *context, i64 tile) {
 }
 
 // Adds the products of one step of one panel to each row's sums.
-INLINE void add_products(const int storage, const int rows, const Weight *weight, i64 group, const char *w,
-                         const float *x, floats sums[][2]) {
+INLINE void add_products(const int storage, const int rows, const Weight *weight, i64 group, const float *scales,
+                         const char *w, const float *x, floats sums[][2]) {
   floats low, high;
   widen(storage, w, &low, &high);
   if (storage == INT4) {
-    const float *scales = weight->scales + group * PANEL, *offsets = weight->offsets + group * PANEL;
+    const float *offsets = weight->offsets + group * PANEL;
     low = fused(low, load(scales), load(offsets)), high = fused(high, load(scales + LANES), load(offsets + LANES));
+  } else if (is_grouped(storage)) {
+    low *= load(scales), high *= load(scales + LANES);
   }
   UNROLL for (int row = 0; row < rows; row++) {
     if (storage == INT8) {
@@ -66,6 +68,15 @@ INLINE void add_products(const int storage, const int rows, const Weight *weight
       sums[row][1] = accumulate(sums[row][1], splat(x[row]), high);
     }
   }
+}
+
+// A group's scales for one panel, as they multiply what `widen` gives. They may be put in `room`.
+INLINE const float *scales_of(const int storage, const Weight *weight, i64 group, float *room) {
+  if (storage != FP4 && storage != FP8) return is_grouped(storage) ? weight->scales + group * PANEL : NULL;
+  for (i64 lane = 0, at = group * PANEL; lane < PANEL; lane += LANES, at += LANES)
+    if (storage == FP8) store(room + lane, load(weight->scales + at) * 256);
+    else store(room + lane, (floats)((load_bytes((const char *)weight->scales + at) & 255) << 23));
+  return room;
 }
 
 static void write_panel(const Product *p, float results[][PANEL], i64 first, i64 rows, i64 panel) {
@@ -95,18 +106,21 @@ INLINE void multiply_tile(const int storage, const int rows, const Product *p, i
 
   floats sums[TILE_ROWS][2];
   UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-  const i64 group_size = storage == INT4 ? weight->group_size : weight->width, groups = weight->width / group_size;
+  const i64 group_size = is_grouped(storage) ? weight->group_size : weight->width, groups = weight->width / group_size;
   for (i64 group = panel * groups; group < (panel + 1) * groups; group++) {
+    float room[PANEL];
+    const float *scales = scales_of(storage, weight, group, room);
     i64 left = group_size;
     for (; left >= planes * steps; left -= planes * steps, w += steps * step - planes * plane, ahead -= falling_back)
       ROLL for (int turn = 0; turn < planes; turn++, w += plane) {
         __builtin_prefetch(w + ahead, 0, 2);
         if (step > LINE) __builtin_prefetch(w + ahead + LINE, 0, 2);
         if (rows > 10) __builtin_prefetch(x + 256);  // a prompt's rows outgrow the L2 cache
-        UNROLL for (int k = 0; k < steps; k++, x += rows) add_products(storage, rows, weight, group, w + k * step, x, sums);
+        UNROLL for (int k = 0; k < steps; k++, x += rows)
+          add_products(storage, rows, weight, group, scales, w + k * step, x, sums);
       }
     ROLL for (i64 k = 0; k < left; k++, x += rows)
-      add_products(storage, rows, weight, group, w + step_offset(storage, plane, k), x, sums);
+      add_products(storage, rows, weight, group, scales, w + step_offset(storage, plane, k), x, sums);
   }
 
   float results[TILE_ROWS][PANEL];
@@ -131,9 +145,13 @@ static void bfloat16_panel(const void *p, i64 panel) { multiply_panel(BFLOAT16, 
 static void float16_panel(const void *p, i64 panel) { multiply_panel(FLOAT16, p, panel); }
 static void int8_panel(const void *p, i64 panel) { if (!WITH_AMX) multiply_panel(INT8, p, panel); }
 static void int4_panel(const void *p, i64 panel) { multiply_panel(INT4, p, panel); }
+static void fp4_panel(const void *p, i64 panel) { multiply_panel(FP4, p, panel); }
+static void grouped_int8_panel(const void *p, i64 panel) { multiply_panel(GROUPED_INT8, p, panel); }
+static void fp8_panel(const void *p, i64 panel) { multiply_panel(FP8, p, panel); }
 
 void linear(const Linear *a) {
-  static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel, int8_panel, int4_panel};
+  static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel,      int8_panel,
+                                    int4_panel,    fp4_panel,      grouped_int8_panel, fp8_panel};
   const Weight *weight = &a->weight;
   if (in_stretches(weight)) return linear_in_sweeps(a);
 #if WITH_AMX
@@ -168,10 +186,11 @@ void expert_linear(const ExpertLinear *a) {
         memcpy(x + one.rows++ * inputs, a->x + pair / a->pairs_a_row * inputs, inputs * sizeof(float));
     if (!one.rows) continue;
     Weight *weight = &one.weight;
-    i64 first = expert * stride, groups = weight->storage == INT4 ? weight->width / weight->group_size : 1;
+    i64 first = expert * stride, groups = is_grouped(weight->storage) ? weight->width / weight->group_size : 1;
     weight->outputs = a->outputs;
     weight->panels += first / PANEL * panel_bytes(weight->storage, weight->width);
-    if (weight->scales) weight->scales += first * groups;
+    if (weight->scales) weight->scales += first * groups / (weight->storage == FP4 ? sizeof(float) : 1);
+    if (weight->bias) weight->bias += first;
     if (weight->headers) weight->headers += first / PANEL;
     if (weight->offsets) weight->offsets += first * groups;
     linear(&one);

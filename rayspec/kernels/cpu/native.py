@@ -9,13 +9,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rayspec.kernels.activation import Activation
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.kernels.cpu.build import load_library
-from rayspec.kernels.int4 import Int4
-from rayspec.kernels.interface import Kernels, KVCache, Layout, Reach, Weight
+from rayspec.kernels.interface import DeltaWeights, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.quantized import BITS, Quantized
 
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
-_INT4, _UNPACKED, _PACKED = 4, 5, 6
+_GROUPED = {"int4": 4, "fp4": 5, "int8": 6, "fp8": 7}
+_UNPACKED, _PACKED = 8, 9
 _OPERATION_BYTES = 192  # sizeof(Operation)
 _CROWDED_STRIDE, _BLOCK_GAP = 16384, 320  # bytes
 _MOST_EXCEPTIONS = 0.01  # of a matrix's weights, for it to be packed in 12 bits; each takes 8 bytes
@@ -88,21 +90,25 @@ class NativeKernels(Kernels):
         headers[:, 0] = lengths.cumsum(0) - lengths
         return headers, self.zeros((int(lengths.sum()), 2), torch.int32)
 
-    def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
-        """Pack a 4-bit matrix into panels.
+    def arrange_quantized(self, matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Pack a quantised matrix into panels.
 
-        A byte holds two columns half a panel apart. Each zero point is stored as the offset -zero * scale.
+        With 4 bits, a byte holds two columns half a panel apart. Each zero point is stored as the offset -zero * scale.
         """
 
         def in_panels(rows: Tensor) -> Tensor:
             padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % self._panel))
             return padded.view(-1, self._panel, rows.shape[1]).transpose(1, 2)
 
-        low, high = in_panels(matrix.values).chunk(2, dim=2)
-        scales = in_panels(matrix.scales.float())
-        parts = low | high << 4, scales, -scales * in_panels(matrix.zeros)
-        data, scales, zeros = (self.zeros(part.shape, part.dtype).copy_(part) for part in parts)
-        return data, scales, zeros
+        def held(part: Tensor) -> Tensor:
+            return self.zeros(part.shape, part.dtype).copy_(part)
+
+        values = in_panels(matrix.values)
+        if BITS[matrix.coding] == 4:
+            low, high = values.chunk(2, dim=2)
+            values = low | high << 4
+        scales = in_panels(matrix.scales if matrix.coding == "fp4" else matrix.scales.float())
+        return held(values), held(scales), None if matrix.zeros is None else held(-scales * in_panels(matrix.zeros))
 
     def copy(self, source: Tensor, out: Tensor) -> None:
         self.call("copy_rows", source, out[0], *source.shape, out.stride(0))
@@ -110,11 +116,11 @@ class NativeKernels(Kernels):
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
         self.call("expert_linear", *self._weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
 
-    def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
-        self.call("route", logits, chosen, shares, *logits.shape, chosen.shape[1], normalise)
+    def route(self, logits: Tensor, normalise: bool, scales: Tensor | None, chosen: Tensor, shares: Tensor) -> None:
+        self.call("route", logits, scales, chosen, shares, *logits.shape, chosen.shape[1], normalise)
 
-    def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
-        self.call("mix_experts", parts, shares, out, *shares.shape, out.shape[1])
+    def mix(self, parts: Tensor, shares: Tensor, shared: Tensor | None, gates: Tensor | None, out: Tensor) -> None:
+        self.call("mix_experts", parts, shares, shared, gates, out, *shares.shape, out.shape[1])
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
         self.call("norm_heads", qkv, weights, *qkv.shape, *weights.shape, float(epsilon))
@@ -126,18 +132,30 @@ class NativeKernels(Kernels):
         self.call("linear", *self._weight(weight), x, out, len(x))
 
     def add_and_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
+        self, residual: Tensor, update: Tensor | None, weight: Tensor | None, epsilon: float, out: Tensor
     ) -> None:
         self.call("add_and_norm", residual, update, weight, out, *residual.shape, float(epsilon))
 
-    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        self.call("gated_silu", gate_up, out, *out.shape)
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        numbers = map(float, (activation.slope, activation.cubic, activation.shift, activation.limit))
+        self.call("activate", gate[0], up[0], out, *out.shape, gate.stride(0), up.stride(0), activation.bare, *numbers)
+
+    def rescale(self, factor: float, cap: float, x: Tensor) -> None:
+        self.call("rescale", x, *x.shape, float(factor), float(cap))
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
-        self.call("rope_and_store", *_paged(qkv, cache, layout), rotations)
+        self.call("rope_and_store", *_paged(qkv, cache, layout), rotations, rotations.shape[1])
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
-        self.call("attention", *_paged(qkv, cache, layout), out, reach.window, reach.lowest)
+        numbers = reach.window, reach.lowest, float(reach.scale), float(reach.cap)
+        self.call("attention", *_paged(qkv, cache, layout), out, reach.sinks, *numbers)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+    ) -> None:
+        given = qkv, gates, weights.taps, weights.rates, weights.biases, *state.tensors()
+        places = layout.positions, layout.offsets, layout.table_starts, layout.tables
+        self.call("delta_rule", *given, *places, out, *qkv.shape, state.rows.shape[1], *state.shape)
 
     def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         self.call("move_slots", *_cache(cache.layer(0)), sources, destinations, len(sources), *cache.keys.shape[:2])
@@ -166,7 +184,7 @@ class NativeKernels(Kernels):
     def _weight(self, weight: Weight) -> tuple[_Argument, ...]:
         tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order, *(weight.packing or (None, None))
         in_stretches = _PACKED if weight.packing else _UNPACKED
-        storage = _INT4 if weight.group_size else _STORAGE.get(weight.data.dtype, in_stretches)
+        storage = _GROUPED[weight.coding] if weight.coding else _STORAGE.get(weight.data.dtype, in_stretches)
         width = -(-weight.inputs // self._int8_group) if weight.data.dtype == torch.int8 else weight.width
         plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
         return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes, weight.rounds
@@ -203,4 +221,5 @@ def _cache(cache: KVCache) -> tuple[_Argument, ...]:
 
 def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:
     places = layout.positions, layout.skips, layout.table_starts, layout.tables
-    return *_cache(cache), qkv, *places, len(qkv), cache.shape_for(qkv)[0]
+    heads, *_, in_row = cache.shape_for(qkv)
+    return *_cache(cache), qkv, *places, len(qkv), heads, in_row

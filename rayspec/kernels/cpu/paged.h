@@ -16,9 +16,9 @@ typedef struct {
 
 typedef struct {
   Cache cache;
-  float *qkv;  // [rows, heads + 2 * kv_heads, head_size]
+  float *qkv;  // [rows, row_heads, head_size]: queries, and unless the cache is borrowed, keys and values
   const int32_t *positions, *skips, *table_starts, *tables;
-  i64 rows, heads;
+  i64 rows, heads, row_heads;
 } Paged;
 
 INLINE char *key_block(const Cache *c, i64 block, i64 kv_head) {
@@ -28,6 +28,6 @@ INLINE char *value_block(const Cache *c, i64 block, i64 kv_head) {
   return c->values + block * c->value_stride + kv_head * BLOCK * c->value_width * element_size(c->storage);
 }
 INLINE float *head_of(const Paged *p, i64 row, i64 head) {
-  return p->qkv + (row * (p->heads + 2 * p->cache.kv_heads) + head) * p->cache.head_size;
+  return p->qkv + (row * p->row_heads + head) * p->cache.head_size;
 }
 INLINE i64 slot_of(const Paged *p, i64 row) { return p->positions[row] + __builtin_popcount(p->skips[row]); }

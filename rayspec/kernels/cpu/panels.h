@@ -23,8 +23,8 @@ typedef struct {
 
 typedef struct {
   const char *panels;
-  const float *scales, *bias;  // [outputs] or null; for INT4 the scales are like the offsets
-  const float *offsets;        // [panels, groups, PANEL]: a 4-bit weight is value * scale + offset, exactly
+  const float *scales, *bias;  // [outputs] or null; scales by group are like the offsets, and for FP4 are bytes
+  const float *offsets;        // [panels, groups, PANEL]: an INT4 weight is value * scale + offset, exactly
   const int32_t *order;        // the input of each stored column, -1 for padding; or null
   const Header *headers;       // [panels], for PACKED
   const Exception *exceptions;
@@ -40,6 +40,7 @@ typedef struct {
 } Linear;
 
 INLINE int in_stretches(const Weight *weight) { return weight->storage >= UNPACKED; }
+INLINE int is_grouped(int storage) { return storage >= INT4 && storage <= FP8; }
 void linear_in_sweeps(const Linear *a);
 void int8_linear_with_amx(const Linear *a);
 void read_stretches(const Weight *weight, i64 row, float *out);
@@ -64,10 +65,13 @@ INLINE i64 place_in_step(int storage, i64 column) {
   return storage == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
 }
 
-// A step is one input of a panel, or INT8_GROUP of them; a weight is `width` steps wide. native.py packs INT4.
+// A step is one input of a panel, or INT8_GROUP of them; a weight is `width` steps wide. native.py packs the
+// grouped kinds.
 // AMX reads a step of INT8 from each of 16 planes at once.
-INLINE int step_bytes(int storage) { return storage == INT4 ? LANES : PANEL * element_size(storage); }
-INLINE int planes_of(int storage) { return storage == INT4 ? 1 : WITH_AMX && storage == INT8 ? 16 : PLANES; }
+INLINE int step_bytes(int storage) {
+  return storage == INT4 || storage == FP4 ? LANES : is_grouped(storage) ? PANEL : PANEL * element_size(storage);
+}
+INLINE int planes_of(int storage) { return is_grouped(storage) ? 1 : WITH_AMX && storage == INT8 ? 16 : PLANES; }
 INLINE int steps_a_turn(int storage) { return storage == INT4 ? 1 : divide_up(LINE, step_bytes(storage)); }
 
 // The bytes that one panel takes in each plane.
@@ -80,6 +84,18 @@ INLINE i64 panel_bytes(int storage, i64 inputs) {
 INLINE i64 step_offset(int storage, i64 plane_bytes, uint64_t input) {
   const uint64_t steps = steps_a_turn(storage), turn = input / steps, planes = planes_of(storage);
   return turn % planes * plane_bytes + (turn / planes * steps + input % steps) * step_bytes(storage);
+}
+
+// The FP4 numbers whose codes are each lane's lowest four bits.
+INLINE floats from_fp4(ints codes) {
+  static const float numbers[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+#if LANES == 16
+  return _mm512_permutexvar_ps((__m512i)codes, load(numbers));
+#elif LANES == 8
+  return (floats)((words)_mm256_permutevar8x32_ps(load(numbers), (__m256i)codes) | (words)codes >> 3 << 31);
+#else
+  return (floats){numbers[codes[0] & 15], numbers[codes[1] & 15], numbers[codes[2] & 15], numbers[codes[3] & 15]};
+#endif
 }
 
 // Loads one step of a panel as two vectors of floats. For INT8, each SIMD lane holds two 16-bit integers instead.
@@ -101,6 +117,14 @@ INLINE void widen(int storage, const char *from, floats *low, floats *high) {
   } else if (storage == INT4) {
     ints pairs = load_bytes(from);
     *low = to_floats(pairs & 15), *high = to_floats(pairs >> 4 & 15);
+  } else if (storage == FP4) {
+    ints pairs = load_bytes(from);
+    *low = from_fp4(pairs), *high = from_fp4(pairs >> 4);
+  } else if (storage == GROUPED_INT8) {
+    *low = to_floats(load_bytes(from)), *high = to_floats(load_bytes(from + LANES));
+  } else if (storage == FP8) {  // with its bits moved to a float16's places, it is 2^-8 times itself
+    const shorts halves = load_byte_pairs(from) << 7 & (int16_t)0xbf80;
+    *low = load_halves(&halves), *high = load_halves((const char *)&halves + 2 * LANES);
   } else {
     *low = load(from), *high = load(from + 4 * LANES);
   }

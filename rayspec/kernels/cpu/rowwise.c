@@ -1,10 +1,10 @@
-// Operations that treat each row by itself: norms, the gated activation and copying.
+// Operations that treat each row by itself: norms, the gated activation, scaling and copying.
 #include "pool.h"
 
 typedef struct {
   float *residual;      // [rows, width]
   const float *update;  // [rows, width] or null
-  const float *weight;  // [width]
+  const float *weight;  // [width] or null
   float *out;
   i64 rows, width;
   double epsilon;
@@ -25,6 +25,7 @@ static void norm_row(const void *context, i64 row) {
       }
       squares[v] = fused(x, x, squares[v]);
     }
+  if (!a->weight) return;
   float scale = 1 / sqrtf(group_sum(squares) / width + (float)a->epsilon);
   for (i64 i = 0; i < width; i += LANES) {
     floats x = load_some(residual + i, width - i, 0) * scale;
@@ -63,19 +64,41 @@ void copy_rows(const Copy *a) {
 }
 
 typedef struct {
-  const float *gate_up;  // [rows, 2 * width]
-  float *out;            // [rows, width]
-  i64 rows, width;
+  const float *gate, *up;  // [rows, their strides]
+  float *out;              // [rows, width]
+  i64 rows, width, gate_stride, up_stride, bare;
+  double slope, cubic, shift, limit;  // see activation.py
 } Gate;
 
 static void gate_row(const void *context, i64 row) {
   const Gate *a = context;
   const i64 width = a->width;
-  const float *gates = a->gate_up + 2 * row * width;
+  const float slope = a->slope, cubic = a->cubic, shift = a->shift, limit = a->limit;
   for (i64 i = 0; i < width; i += LANES) {
-    floats gate = load_some(gates + i, width - i, 0), up = load_some(gates + width + i, width - i, 0);
-    store_some(a->out + row * width + i, gate / (1 + exponential(-gate)) * up, width - i);
+    floats gate = load_some(a->gate + row * a->gate_stride + i, width - i, 0);
+    floats up = load_some(a->up + row * a->up_stride + i, width - i, 0);
+    if (limit < INFINITY) gate = -maximum(splat(-limit), -gate), up = maximum(splat(-limit), -maximum(splat(-limit), -up));
+    const floats inner = cubic ? gate * (slope + cubic * gate * gate) : gate * slope;
+    const floats opened = (a->bare ? splat(1) : gate) / (1 + exponential(-inner));
+    store_some(a->out + row * width + i, opened * (shift ? up + shift : up), width - i);
   }
 }
 
-void gated_silu(const Gate *a) { parallel(gate_row, a, a->rows, a->rows * a->width * 4); }
+void activate(const Gate *a) { parallel(gate_row, a, a->rows, a->rows * a->width * 4); }
+
+typedef struct {
+  float *x;  // [rows, width]
+  i64 rows, width;
+  double factor, cap;
+} Rescale;
+
+static void rescale_row(const void *context, i64 row) {
+  const Rescale *a = context;
+  float *values = a->x + row * a->width;
+  for (i64 i = 0; i < a->width; i += LANES) {
+    const floats x = load_some(values + i, a->width - i, 0) * (float)a->factor;
+    store_some(values + i, a->cap ? capped(x, a->cap) : x, a->width - i);
+  }
+}
+
+void rescale(const Rescale *a) { parallel(rescale_row, a, a->rows, a->rows * a->width * (a->cap ? 4 : 1)); }

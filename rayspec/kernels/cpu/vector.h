@@ -37,7 +37,8 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
-enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, UNPACKED, PACKED };  // the last two: see stretches.h
+// INT8 is a drafter's. The four after it have a scale for each group of inputs. For the last two, see stretches.h.
+enum Storage { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP4, GROUPED_INT8, FP8, UNPACKED, PACKED };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
@@ -233,3 +234,8 @@ INLINE floats exponential(floats x) {
   UNROLL for (int i = 0; i < 7; i++) series = fused(series, rest, splat(taylor[i]));
   return choose(vanishes, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
+
+INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-x)); }
+
+// cap * tanh(x / cap)
+INLINE floats capped(floats x, float cap) { return cap - 2 * cap / (1 + exponential(x * (2 / cap))); }

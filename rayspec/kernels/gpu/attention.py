@@ -13,10 +13,12 @@ import triton.language as tl
 
 from rayspec.kernels.gpu.rope import SLOTS, count_bits
 from rayspec.kernels.gpu.rounding import rounded
+from rayspec.kernels.gpu.rowwise import capped
 from rayspec.protocol import MAX_TREE_SIZE
 
 SKIP_BITS = tl.constexpr(MAX_TREE_SIZE)
 SPAN = tl.constexpr(256)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -67,7 +69,10 @@ def _sum_weights(weights):
 @triton.jit
 def _scores(queries, cache, slots, wanted, scale, SHAPE: tl.constexpr):
     """The scores in powers of two: `scale` includes log2(e)."""
-    return tl.dot(queries, _load_keys(cache, slots, wanted, SHAPE), input_precision="ieee") * scale
+    scores = tl.dot(queries, _load_keys(cache, slots, wanted, SHAPE), input_precision="ieee") * scale
+    if SHAPE.cap > 0:
+        scores = capped(scores, SHAPE.cap * LOG2_E)
+    return scores
 
 
 @triton.jit
@@ -89,7 +94,9 @@ def _merge(peak, mass, total, its_peak, its_mass, its_total):
 
 
 @triton.jit
-def _store_result(out, row, head, live, mass, total, SHAPE: tl.constexpr):
+def _store_result(out, sinks, row, head, live, peak, mass, total, SHAPE: tl.constexpr):
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head, live, other=0.0) * LOG2_E - peak)
     d, result = tl.arange(0, SHAPE.block_d)[None, :], total * tl.div_rn(1.0, tl.where(mass == 0, 1.0, mass))[:, None]
     places = out + (row * SHAPE.heads + head).to(tl.int64)[:, None] * SHAPE.size + d
     tl.store(places, rounded(result, out), live[:, None] & (d < SHAPE.size))
@@ -123,7 +130,7 @@ def _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q: tl.constexpr, SHAP
 @triton.jit
 def _load_queries(qkv, keys, row, head, live, SHAPE: tl.constexpr):
     d = tl.arange(0, SHAPE.block_d)[None, :]
-    places = qkv + (row.to(tl.int64) * (SHAPE.heads + 2 * SHAPE.kv_heads) + head)[:, None] * SHAPE.size + d
+    places = qkv + (row.to(tl.int64) * SHAPE.row_heads + head)[:, None] * SHAPE.size + d
     return rounded(tl.load(places, live[:, None] & (d < SHAPE.size), other=0.0), keys)
 
 
@@ -135,10 +142,12 @@ def _context_of(position, live, window, lowest, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _attend_chain(queries, cache, earliest, position, lowest, end, low, high, stripe, scale, SHAPE: tl.constexpr):
+def _attend_chain(queries, cache, earliest, position, end, low, high, stripe, scale, SHAPE: tl.constexpr):
     """Take the softmax over a stripe's part of the tiles `low` to `high`, whose slots are their positions."""
     peak, mass, total = _no_softmax(queries.shape[0], SHAPE.block_d)
     seen_from, seen_to = tl.max(earliest, 0), tl.min(tl.where(position < 0, end, position), 0)  # by all the queries
+    # The blocks before this position may have gone to another request, whose values could be NaN.
+    lowest = tl.min(tl.where(position < 0, end, earliest), 0)
     for turn in range(_turns_before(low, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
         start = _start_of(turn, stripe, SHAPE)
         p = start + tl.arange(0, SHAPE.block_kv)
@@ -199,14 +208,13 @@ def attend_split(
             first_slot = tl.load(positions + first_row) + count_bits(tl.load(skips + first_row))
             forked = tl.maximum(low, tl.minimum(high, (first_slot - SKIP_BITS) // SHAPE.block_kv))
         cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
-        peak, mass, total = _attend_chain(
-            queries, cache, earliest, position, lowest, end, low, forked, stripe, scale, SHAPE
-        )
+        peak, mass, total = _attend_chain(queries, cache, earliest, position, end, low, forked, stripe, scale, SHAPE)
         for turn in range(_turns_before(forked, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
             # Each row has the tile to itself, with its ancestors at their positions.
             for own_row in tl.range(first_row, tl.max(tl.where(live, row, 0), 0) + 1, num_stages=1):
                 p, own = _start_of(turn, stripe, SHAPE) + tl.arange(0, SHAPE.block_kv), tl.load(positions + own_row)
-                slots, present = _slots_of(p, own, tl.load(skips + own_row)), (p <= own) & (p >= lowest)
+                slots = _slots_of(p, own, tl.load(skips + own_row))
+                present = (p <= own) & (p >= lowest) & (p > own - window)
                 visible = (row == own_row)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])
                 scores = tl.where(visible, _scores(queries, cache, slots, present, scale, SHAPE), -float("inf"))
                 peak, mass, total = _add_tile(scores, cache, slots, present, peak, mass, total, SHAPE)
@@ -222,6 +230,7 @@ def join_stripes(
     statistics,
     positions,
     offsets,
+    sinks,
     out,
     rows,
     SHAPE: tl.constexpr,
@@ -238,7 +247,7 @@ def join_stripes(
             its_mass = tl.load(statistics + 2 * place + 1, real, other=0.0)
             its_total = tl.load(partials + place[:, None] * SHAPE.size + d, real[:, None] & (d < SHAPE.size), other=0.0)
             peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
-        _store_result(out, row, head, real, mass, total, SHAPE)
+        _store_result(out, sinks, row, head, real, peak, mass, total, SHAPE)
 
 
 @triton.jit(do_not_specialize=["rows", "window", "lowest"])
@@ -250,6 +259,7 @@ def attend_prefill(
     table_starts,
     offsets,
     tables,
+    sinks,
     out,
     rows,
     window,
@@ -275,8 +285,8 @@ def attend_prefill(
         peak, mass, total = _no_softmax(BLOCK_Q, SHAPE.block_d)
         for stripe in range(tl.minimum(SHAPE.stripes, tl.cdiv(end, SPAN))):
             its_peak, its_mass, its_total = _attend_chain(
-                queries, cache, earliest, position, lowest, end, low, high, stripe, scale, SHAPE
+                queries, cache, earliest, position, end, low, high, stripe, scale, SHAPE
             )
             peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
-        _store_result(out, row, head, live, mass, total, SHAPE)
+        _store_result(out, sinks, row, head, live, peak, mass, total, SHAPE)
         first_row = next_row

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from rayspec.kernels.gpu import attention, int4_layout, matmul, rope, rowwise, sampling, tiles
+from rayspec.kernels.activation import Activation
+from rayspec.kernels.gpu import attention, delta, matmul, packing, rope, rowwise, sampling, tiles
 from rayspec.kernels.gpu.graphs import Replayed
-from rayspec.kernels.int4 import Int4
-from rayspec.kernels.interface import Kernels, KVCache, Layout, Reach, Weight
+from rayspec.kernels.interface import DeltaWeights, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.quantized import Quantized
 
 _SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # rows
 _COLUMNS = 1024  # for each program of an elementwise kernel
+_SEQUENCES = 61  # that the delta rule runs side by side; a prime, so that drafts of any one length spread evenly
 _LISTED = 256  # logits that the sampler's selection takes at a time
 
 
@@ -38,26 +40,24 @@ class TritonKernels(Kernels):
         self.invariant = not cublas
         self.has_wgmma = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
         self._programs = 3 if device.type == "cpu" else 528  # in `attend_split`: enough to fill a large GPU twice over
+        self._delta_columns = 32 if device.type == "cpu" else 8  # of a head's matrix, for one program
         self._cublas, self._one_tile = cublas, one_tile
 
     def arrange(self, matrix: Tensor) -> Tensor:
         return matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
-    def arrange_int4(self, matrix: Int4) -> tuple[Tensor, Tensor, Tensor]:
-        words, both = (each.to(self.device) for each in int4_layout.pack(matrix))
-        return words, both[..., 0], both[..., 1]
+    def arrange_quantized(self, matrix: Quantized) -> tuple[Tensor, Tensor, None]:
+        words, scales = (each.to(self.device) for each in packing.pack(matrix))
+        return words, scales, None
 
     def as_reference(self, weight: Weight) -> Weight:
-        if weight.scales is None or weight.zeros is None:
+        if not weight.coding:
             return weight
-        matrix = int4_layout.unpack(weight.data, torch.stack([weight.scales, weight.zeros], dim=2))
-        data, scales, zeros = super().arrange_int4(matrix)
+        data, scales, zeros = super().arrange_quantized(packing.unpack(weight))
         return dataclasses.replace(weight, data=data, scales=scales, zeros=zeros)
 
     def operand_dtype(self, weight: Weight) -> torch.dtype:
-        if weight.scales is None:
-            return weight.data.dtype
-        return weight.scales.dtype if weight.group_size else torch.float16
+        return weight.dtype or (weight.data.dtype if weight.scales is None else torch.float16)
 
     def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
         if rows not in self.graph_rows or not self.captures:
@@ -104,18 +104,21 @@ class TritonKernels(Kernels):
         self._launch(matmul.list_members, (experts,), chosen, members, counts, pairs, BLOCK=1024)
         sizes = pairs, pairs // len(x), outputs, weight.width, weight.outputs // experts, weight.outputs
         grid = cdiv(2 * usual, tile["BLOCK_M"]), cdiv(outputs, tile["BLOCK_N"]), experts
-        self._launch(matmul.grouped_matmul, grid, x, *_stored(weight), members, counts, out, *sizes, **tile)
+        self._launch(
+            matmul.grouped_matmul, grid, x, *_stored(weight), weight.bias, members, counts, out, *sizes, **tile
+        )
 
-    def route(self, logits: Tensor, normalise: bool, chosen: Tensor, shares: Tensor) -> None:
+    def route(self, logits: Tensor, normalise: bool, scales: Tensor | None, chosen: Tensor, shares: Tensor) -> None:
         rows, experts = logits.shape
         sizes = chosen.shape[1], next_power_of_2(experts)
-        self._launch(rowwise.route, (rows,), logits, chosen, shares, experts, normalise, *sizes, num_warps=1)
+        self._launch(rowwise.route, (rows,), logits, scales, chosen, shares, experts, normalise, *sizes, num_warps=1)
 
-    def mix(self, parts: Tensor, shares: Tensor, out: Tensor) -> None:
-        self._launch(rowwise.mix, _by_columns(out), parts, shares, out, out.shape[1], shares.shape[1], _COLUMNS)
+    def mix(self, parts: Tensor, shares: Tensor, shared: Tensor | None, gates: Tensor | None, out: Tensor) -> None:
+        arguments = parts, shares, shared, gates, out, out.shape[1], shares.shape[1]
+        self._launch(rowwise.mix, _by_columns(out), *arguments, _COLUMNS)
 
     def add_and_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor
+        self, residual: Tensor, update: Tensor | None, weight: Tensor | None, epsilon: float, out: Tensor
     ) -> None:
         (rows, width), parts = residual.shape, 0 if update is None else update.numel() // residual.numel()
         arguments = residual, update, weight, out, parts, width, float(epsilon), next_power_of_2(width)
@@ -126,32 +129,55 @@ class TritonKernels(Kernels):
         arguments = qkv, weights, qkv.shape[1], float(epsilon), heads, size, 16, next_power_of_2(size)
         self._launch(rowwise.norm_heads, (len(qkv), cdiv(heads, 16)), *arguments)
 
-    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        self._launch(rowwise.gated_silu, _by_columns(out), gate_up, out, out.shape[1], _COLUMNS)
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        numbers = map(float, (activation.slope, activation.cubic, activation.shift, activation.limit))
+        arguments = gate, up, out, out.shape[1], gate.stride(0), up.stride(0), *numbers, activation.bare
+        self._launch(rowwise.activate, _by_columns(out), *arguments, _COLUMNS)
+
+    def rescale(self, factor: float, cap: float, x: Tensor) -> None:
+        self._launch(rowwise.rescale, _by_columns(x), x, x.shape[1], float(factor), float(cap), _COLUMNS)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
-        heads, kv_heads, size, _ = shape = cache.shape_for(qkv)
+        _, _, size, _, in_row = shape = cache.shape_for(qkv)
         tensors = qkv, rotations, cache.keys, cache.values, layout.positions, layout.skips, layout.table_starts
-        grid = len(qkv), cdiv(heads + 2 * kv_heads, 16)
-        self._launch(rope.rope_and_store, grid, *tensors, layout.tables, *shape, 16, next_power_of_2(size // 2))
+        sizes = *shape, rotations.shape[1], 16, next_power_of_2(size // 2)
+        self._launch(rope.rope_and_store, (len(qkv), cdiv(in_row, 16)), *tensors, layout.tables, *sizes)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+    ) -> None:
+        shape = tiles.DeltaShape(*state.shape, state.inputs.shape[-1], state.rows.shape[-1])
+        (count, stride), rows = qkv.shape, qkv.new_empty(len(qkv), shape.width)
+        places = layout.positions, layout.offsets, layout.table_starts, layout.tables
+        block_k, block_v = next_power_of_2(shape.key_size), next_power_of_2(shape.value_size)
+        arguments: tuple[Any, ...] = qkv, gates, weights.taps, weights.rates, weights.biases, state.inputs, *places
+        grid: tuple[int, ...] = count, cdiv(2 * shape.key_heads + shape.heads, 8)
+        self._launch(delta.prepare_rows, grid, *arguments, rows, stride, shape, 8, max(block_k, block_v))
+        arguments = rows, state.matrices, state.rows, state.settled, *places, out, count, shape.key_size**-0.5
+        grid = cdiv(shape.value_size, self._delta_columns), shape.heads, min(count, _SEQUENCES)
+        self._launch(delta.recur, grid, *arguments, shape, block_k, self._delta_columns, num_warps=1)
+        arguments = qkv, rows, state.inputs, state.rows, state.settled, layout.positions, *places[2:]
+        self._launch(delta.keep_rows, _by_columns(rows), *arguments, stride, shape, _COLUMNS)
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
         shape, split_tile, tile = tiles.attention_tiles(
-            cache.shape_for(qkv), cache.keys.dtype, out.dtype, self.has_wgmma
+            cache.shape_for(qkv), cache.keys.dtype, out.dtype, float(reach.cap), self.has_wgmma
         )
         rows, split, constants = len(qkv), min(len(qkv), self.max_tree_rows), (shape, self.max_tree_rows)
         partials, statistics = (qkv.new_empty(split, shape.heads, shape.stripes, each) for each in (shape.size, 2))
         paged, places = (qkv, cache.keys, cache.values), (layout.table_starts, layout.offsets, layout.tables)
-        numbers = rows, reach.window, reach.lowest, shape.size**-0.5 * math.log2(math.e), *constants
+        numbers = rows, reach.window, reach.lowest, (reach.scale or shape.size**-0.5) * math.log2(math.e), *constants
         grid = min(split * shape.stripes, cdiv(self._programs, shape.kv_heads)), shape.kv_heads
         arguments: tuple[Any, ...] = *paged, layout.positions, layout.skips, *places, partials, statistics, *numbers
         self._launch(attention.attend_split, grid, *arguments, **split_tile)
-        arguments = partials, statistics, layout.positions, layout.offsets, out, rows, *constants
+        arguments = partials, statistics, layout.positions, layout.offsets, reach.sinks, out, rows, *constants
         self._launch(attention.join_stripes, (split, cdiv(shape.heads, 4)), *arguments, 4)
         if rows > split:
             tile = split_tile if self._one_tile else tile
             grid = shape.kv_heads, cdiv(rows, tile["BLOCK_Q"] // (shape.heads // shape.kv_heads))
-            self._launch(attention.attend_prefill, grid, *paged, layout.positions, *places, out, *numbers, **tile)
+            self._launch(
+                attention.attend_prefill, grid, *paged, layout.positions, *places, reach.sinks, out, *numbers, **tile
+            )
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         (rows, width), (limits, totals, listed) = logits.shape, self._list_candidates(logits, draws)
@@ -209,7 +235,7 @@ class TritonKernels(Kernels):
 
 
 def _stored(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return a weight's data, its 4-bit scales with their zero points, and its 8-bit scales."""
+    """Return a weight's data, the scales of its groups with any zero points, and those of its rows."""
     return (weight.data, weight.scales, None) if weight.group_size else (weight.data, None, weight.scales)
 
 

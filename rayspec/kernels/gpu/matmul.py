@@ -7,43 +7,28 @@ is taken transposed, with the weight on the left: then every row count uses the 
 x already has the type in which it is multiplied, so its tiles go from memory to the tensor cores without a stop.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from rayspec.kernels.gpu.int4_layout import unpacking_code
 from rayspec.kernels.gpu.rounding import rounded
-
-TO_BFLOAT16 = tl.constexpr(unpacking_code(torch.bfloat16))
-TO_FLOAT16 = tl.constexpr(unpacking_code(torch.float16))
+from rayspec.kernels.gpu.unpacking import unpacked
 
 
 @triton.jit
-def _unpack(weight, groups, n, block, height, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Load one group of a 4-bit weight's rows n, and unpack it in registers. See `int4_layout`."""
-    DTYPE: tl.constexpr = groups.dtype.element_ty
-    row = block * height + n
-    words = tl.load(weight + row[:, None] * (BLOCK_K // 4) + tl.arange(0, BLOCK_K // 4)[None, :])
-    a, b, c, d = tl.inline_asm_elementwise(
-        TO_BFLOAT16 if tl.bfloat16 == DTYPE else TO_FLOAT16,
-        "=&r,=&r,=&r,=&r,r",
-        [words],
-        (tl.int16, tl.int16, tl.int16, tl.int16),
-        is_pure=True,
-        pack=2,
-    )
-    bits = tl.reshape(tl.permute(tl.join(tl.join(a, c), tl.join(b, d)), (0, 2, 3, 1)), (BLOCK_N, BLOCK_K))
-    values = bits.to(tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16, bitcast=True).to(DTYPE)
-    if tl.float32 == DTYPE:
-        scale, zero = tl.load(groups + 2 * row), tl.load(groups + 2 * row + 1)
-    else:
-        both = tl.load(groups.to(tl.pointer_type(tl.int32)) + row)
-        scale, zero = both.to(tl.int16).to(DTYPE, bitcast=True), (both >> 16).to(tl.int16).to(DTYPE, bitcast=True)
-    return (values - zero[:, None]) * scale[:, None]
-
-
-@triton.jit
-def _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K: tl.constexpr, EVEN: tl.constexpr):
+def _add_block(
+    total,
+    x,
+    weight,
+    groups,
+    m,
+    n,
+    block,
+    width,
+    height,
+    BLOCK_K: tl.constexpr,
+    EVEN: tl.constexpr,
+    CODING: tl.constexpr,
+):
     """Add the products over one block of inputs, for rows m of x and n of the weight, to total [len(n), len(m)]."""
     k = block * BLOCK_K + tl.arange(0, BLOCK_K)
     if EVEN:
@@ -51,7 +36,7 @@ def _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K: tl
     else:
         values = tl.load(x + m[None, :] * width + k[:, None], (k < width)[:, None], other=0.0)
     if groups is not None:
-        tile = _unpack(weight, groups, n, block, height, total.shape[0], BLOCK_K)
+        tile = unpacked(weight, groups, block * height + n, CODING, values.dtype, BLOCK_K)
     elif EVEN:
         tile = tl.load(weight + n[:, None] * width + k[None, :])
     else:
@@ -85,6 +70,7 @@ def matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN: tl.constexpr,
+    CODING: tl.constexpr,
 ):
     """Compute one tile of x @ weight^T, in spans of `span` blocks.
 
@@ -97,11 +83,11 @@ def matmul(
     part, total = tl.program_id(2), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     if ONE_SPAN:
         for block in range(part * span, tl.minimum((part + 1) * span, blocks)):
-            total = _add_block(total, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN)
+            total = _add_block(total, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN, CODING)
     else:  # one flat loop, so that the loads run ahead across the ends of spans
         current, end = tl.zeros_like(total), span
         for block in range(blocks):
-            current = _add_block(current, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN)
+            current = _add_block(current, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN, CODING)
             if block + 1 == end:
                 total, current, end = total + current, tl.zeros_like(total), tl.minimum(end + span, blocks)
     total = rounded(_finish(total, row_scales, bias, own_n), out)
@@ -123,7 +109,7 @@ def add_partials(partials, row_scales, bias, out, rows, outputs, parts, BLOCK_N:
 
 @triton.jit
 def arrange_inputs(x, order, out, inputs, width, BLOCK: tl.constexpr):
-    """Round x to the type of `out`, and put its columns in a 4-bit weight's `order`, if there is one."""
+    """Round x to the type of `out`, and put its columns in a quantised weight's `order`, if there is one."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = column if order is None else tl.load(order + column, column < width, other=-1)
     values = tl.load(x + row * inputs + source, (source >= 0) & (source < inputs), other=0.0)
@@ -148,6 +134,7 @@ def grouped_matmul(
     weight,
     groups,
     row_scales,
+    bias,
     members,
     counts,
     out,
@@ -161,6 +148,7 @@ def grouped_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN: tl.constexpr,
+    CODING: tl.constexpr,
 ):
     """Multiply an expert's rows by some of its columns. The programs on the first axis take turns at its rows."""
     column, expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
@@ -170,6 +158,6 @@ def grouped_matmul(
         pair = tl.load(members + expert * pairs + tl.minimum(member, count - 1))
         m, total = (pair // pairs_a_row).to(tl.int64), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for block in range(tl.cdiv(width, BLOCK_K)):
-            total = _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K, EVEN)
+            total = _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K, EVEN, CODING)
         places, wanted = pair.to(tl.int64)[None, :] * outputs + column[:, None], (column < outputs)[:, None]
-        tl.store(out + places, rounded(_finish(total, row_scales, None, n), out), wanted & (member < count)[None, :])
+        tl.store(out + places, rounded(_finish(total, row_scales, bias, n), out), wanted & (member < count)[None, :])

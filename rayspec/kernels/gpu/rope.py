@@ -30,28 +30,36 @@ def rope_and_store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
+    ROW_HEADS: tl.constexpr,
+    ROTATED: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    row, HALF = tl.program_id(0).to(tl.int64), SIZE // 2
+    """Each lane has two dimensions of a head: a pair that rotates, or two of those after the first ROTATED."""
+    row, HALF, PAIRS = tl.program_id(0).to(tl.int64), SIZE // 2, ROTATED // 2
     position = tl.load(positions + row)
     if position >= 0:
-        head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-        inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
-        rotated, source = inside & (head < HEADS + KV_HEADS), qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + d
-        low, high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
-        rotation = rotations + position.to(tl.int64) * SIZE + d
-        cosine, sine = tl.load(rotation, d < HALF, other=0), tl.load(rotation + HALF, d < HALF, other=0)
-        new_low, new_high = low * cosine - high * sine, high * cosine + low * sine
-        tl.store(source, new_low, rotated)
-        tl.store(source + HALF, new_high, rotated)
+        head, lane = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
+        d, apart = lane, HALF
+        if ROTATED != SIZE and ROTATED != 0:
+            d, apart = tl.where(lane < PAIRS, lane, lane + PAIRS), tl.where(lane < PAIRS, PAIRS, HALF - PAIRS)
+        inside = (head < ROW_HEADS) & (lane < HALF)
+        rotated, source = inside & (head < HEADS + KV_HEADS), qkv + (row * ROW_HEADS + head) * SIZE + d
+        low, high = tl.load(source, inside, other=0), tl.load(source + apart, inside, other=0)
+        new_low, new_high = low, high
+        if ROTATED != 0:
+            rotation = rotations + position.to(tl.int64) * ROTATED + lane
+            cosine, sine = tl.load(rotation, lane < PAIRS, other=1), tl.load(rotation + PAIRS, lane < PAIRS, other=0)
+            new_low, new_high = low * cosine - high * sine, high * cosine + low * sine
+            tl.store(source, new_low, rotated)
+            tl.store(source + apart, new_high, rotated)
 
         own = position + count_bits(tl.load(skips + row))
         block, slot = tl.load(tables + tl.load(table_starts + row) + own // SLOTS).to(tl.int64), own % SLOTS
         key, is_key = keys + ((block * KV_HEADS + head - HEADS) * SIZE + d) * SLOTS + slot, rotated & (head >= HEADS)
         tl.store(key, rounded(new_low, keys), is_key)
-        tl.store(key + HALF * SLOTS, rounded(new_high, keys), is_key)
+        tl.store(key + apart * SLOTS, rounded(new_high, keys), is_key)
         value = values + ((block * KV_HEADS + head - HEADS - KV_HEADS) * SLOTS + slot) * VALUE_WIDTH + d
         is_value = inside & (head >= HEADS + KV_HEADS)
         tl.store(value, rounded(low, values), is_value)
-        tl.store(value + HALF, rounded(high, values), is_value)
+        tl.store(value + apart, rounded(high, values), is_value)

@@ -1,4 +1,4 @@
-"""Operations that treat each row by itself: embedding, norms, the gated activation, experts, and acceptance."""
+"""Operations that treat each row by itself: embedding, norms, activations, scaling, experts and acceptance."""
 
 import triton
 import triton.language as tl
@@ -22,15 +22,16 @@ def add_and_norm(residual, update, weight, out, parts, width, epsilon, BLOCK: tl
     """`update` is [parts, rows, width]. Their sum is rounded to their type, as if `add_partials` had made it."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, place = column < width, row * width + column
-    x = tl.load(residual + place, inside, other=0.0)
+    x = tl.load(residual + place, inside, other=0.0).to(tl.float32)
     if update is not None:
         total = tl.zeros_like(x)
         for part in range(parts):
             total += tl.load(update + (part * tl.num_programs(0) + row) * width + column, inside, other=0.0)
         x += rounded(total, update)
-        tl.store(residual + place, x, inside)
-    scale = tl.rsqrt(tl.sum(x * x, 0) / width + epsilon)
-    tl.store(out + place, rounded(x * scale * tl.load(weight + column, inside, other=0.0), out), inside)
+        tl.store(residual + place, rounded(x, residual), inside)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 0) / width + epsilon)
+        tl.store(out + place, rounded(x * scale * tl.load(weight + column, inside, other=0.0), out), inside)
 
 
 @triton.jit
@@ -45,15 +46,37 @@ def norm_heads(
 
 
 @triton.jit
-def gated_silu(gate_up, out, width, BLOCK: tl.constexpr):
+def activate(
+    gates, ups, out, width, gate_stride, up_stride, slope, cubic, shift, limit, BARE: tl.constexpr, BLOCK: tl.constexpr
+):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, gates = column < width, gate_up + 2 * row * width + column
-    gate, up = tl.load(gates, inside, other=0.0).to(tl.float32), tl.load(gates + width, inside, other=0.0)
-    tl.store(out + row * width + column, rounded(gate * tl.sigmoid(gate) * up, out), inside)
+    gate = tl.load(gates + row * gate_stride + column, column < width, other=0.0).to(tl.float32)
+    up = tl.load(ups + row * up_stride + column, column < width, other=0.0).to(tl.float32)
+    gate, up = tl.minimum(gate, limit, tl.PropagateNan.ALL), tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
+    opened = tl.sigmoid(gate * (slope + cubic * gate * gate))
+    tl.store(
+        out + row * width + column, rounded((opened if BARE else gate * opened) * (up + shift), out), column < width
+    )
 
 
 @triton.jit
-def route(logits, chosen, shares, experts, normalise: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
+def capped(x, cap):
+    """cap * tanh(x / cap)"""
+    return cap - 2 * cap / (1 + tl.exp(x * (2 / cap)))
+
+
+@triton.jit
+def rescale(x, width, factor, CAP: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * width + column
+    values = tl.load(places, column < width, other=0.0).to(tl.float32) * factor
+    if CAP > 0:
+        values = capped(values, CAP)
+    tl.store(places, rounded(values, x), column < width)
+
+
+@triton.jit
+def route(logits, scales, chosen, shares, experts, normalise: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     scores = tl.load(logits + row * experts + expert, expert < experts, other=-float("inf"))
     weights = tl.exp(scores - tl.max(scores, 0))  # a NaN reaches the shares, and no choice
@@ -65,17 +88,21 @@ def route(logits, chosen, shares, experts, normalise: tl.constexpr, CHOICES: tl.
         ranks = tl.where(expert == best, choice, ranks)
     taken = ranks < CHOICES
     total = tl.sum(tl.where(taken, weights, 0.0) if normalise else weights, 0)
+    if scales is not None:
+        weights *= tl.load(scales + expert, taken, other=0.0)
     tl.store(chosen + row * CHOICES + ranks, expert, taken)
     tl.store(shares + row * CHOICES + ranks, weights / total, taken)
 
 
 @triton.jit
-def mix(parts, shares, out, width, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
+def mix(parts, shares, shared, gates, out, width, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in range(CHOICES):
         pair = row * CHOICES + choice
         total += tl.load(parts + pair * width + column, column < width, other=0.0) * tl.load(shares + pair)
+    if shared is not None:
+        total += tl.load(shared + row * width + column, column < width, other=0.0) * tl.sigmoid(tl.load(gates + row))
     tl.store(out + row * width + column, rounded(total, out), column < width)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
+from rayspec.kernels.gpu.packing import block_size
 from rayspec.kernels.interface import Weight
 
 _BUSY_PROGRAMS = 512  # of the smallest tile, that keep a large GPU's memory busy
@@ -20,14 +21,25 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     size: int
     value_width: int
+    row_heads: int
     block_d: int
     block_kv: int
     stripes: int
+    cap: float
+
+
+class DeltaShape(NamedTuple):
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    channels: int
+    width: int  # of a row after the convolution
 
 
 def matmul_tiles(weight: Weight, dtype: torch.dtype, rows: int, has_wgmma: bool) -> dict[str, Any]:
     """Choose the tile for this many rows. `has_wgmma` is for Hopper's tensor cores, which read shared memory."""
-    block_k = weight.group_size or (32 if dtype == torch.float32 else 64)
+    block_k = block_size(weight) or (32 if dtype == torch.float32 else 64)
     # Half a tile of padding would waste more than a smaller tile does.
     block_m = min(64, max(16, next_power_of_2(rows))) if rows <= 64 or rows % 128 == 64 else 128
     if dtype == torch.float32 or (weight.group_size and not has_wgmma):  # their operands take many registers
@@ -38,6 +50,7 @@ def matmul_tiles(weight: Weight, dtype: torch.dtype, rows: int, has_wgmma: bool)
         "BLOCK_N": 128 if large else 64,
         "BLOCK_K": block_k,
         "EVEN": weight.width % block_k == 0,
+        "CODING": weight.coding,
         "num_warps": 8 if large else 4,
         "num_stages": 4 if block_m < 64 or (has_wgmma and large) else 3,
     }
@@ -55,16 +68,16 @@ def spreads_spans(weight: Weight, rows: int, tiles: dict[str, Any]) -> bool:
 
 
 def attention_tiles(
-    shape: tuple[int, int, int, int], dtype: torch.dtype, out: torch.dtype, has_wgmma: bool
+    shape: tuple[int, int, int, int, int], dtype: torch.dtype, out: torch.dtype, cap: float, has_wgmma: bool
 ) -> tuple[AttentionShape, dict[str, int], dict[str, int]]:
     """Choose the tiles of `attend_split` and of `attend_prefill`, the largest that fit the registers.
 
     `shape` is from `KVCache.shape_for`. On Hopper both need 64 queries, or they would use different instructions.
     """
-    heads, kv_heads, size, _ = shape
+    heads, kv_heads, size, *_ = shape
     block_d, group = max(16, next_power_of_2(size)), heads // kv_heads
-    if dtype == torch.float32:
-        block_kv, queries, warps = 16, (16, 32), (8, 8)
+    if dtype == torch.float32 or block_d > 256:
+        block_kv, queries, warps = 16, (16, 32 if block_d <= 256 else 16), (8, 8)
     elif block_d > 128:
         block_kv, queries, warps = 16 if has_wgmma else 32, (64, 64) if has_wgmma else (32, 32), (8, 8)
     elif has_wgmma:
@@ -76,4 +89,8 @@ def attention_tiles(
         {"BLOCK_Q": max(block_q, next_power_of_2(group)), "num_warps": num_warps, "num_stages": 2}
         for block_q, num_warps in zip(queries, warps, strict=True)
     )
-    return AttentionShape(*shape, block_d, block_kv, min(64, max(8, _PROGRAMS_A_SEQUENCE // kv_heads))), split, prefill
+    return (
+        AttentionShape(*shape, block_d, block_kv, min(64, max(8, _PROGRAMS_A_SEQUENCE // kv_heads)), cap),
+        split,
+        prefill,
+    )

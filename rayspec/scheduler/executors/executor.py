@@ -83,6 +83,8 @@ class Executor(ABC):
         self.controller = SpeculationController(
             settings, *costs, self._overlaps(), max_prefill, scheduler.limits.tries_trees
         )
+        # It is given each step as that is made, and so in order with the calls of the `KVConnector`.
+        self.deliver: Callable[[PendingStep], None] = lambda _: None
         self.in_flight: dict[str, list[PendingStep]] = {"target": [], "drafter": [], "reward": []}
         self.timeline: list[Interval] | None = None  # steps are recorded while it is a list
         self.draft_cache_usage = 0.0
@@ -121,6 +123,7 @@ class Executor(ABC):
         queue = self.in_flight[pending.role]
         pending.sent = None if queue else self.scheduler.clock()
         queue.append(pending)
+        self.deliver(pending)
         return pending
 
     def draft_step(
@@ -185,6 +188,7 @@ class Executor(ABC):
         lengths = np.zeros((2, len(slots)), np.int64)
         lengths[:, : len(decoding)] = np.minimum((num_draft, num_lookup), room)
         step = Step(self.scheduler.target_mirror.update(slots), slots, batch.chunks, lengths[0], lengths[1], budget)
+        step.snapshots = batch.snapshots
         if drafts is not None and drafts.width:
             step.drafts, drafts.counts = Drafts.empty(len(slots), drafts.width), np.minimum(drafts.counts, room)
             step.drafts.put(np.arange(len(decoding)), drafts)

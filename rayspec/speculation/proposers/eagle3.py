@@ -65,8 +65,8 @@ class Eagle3Proposer(DraftModelProposer):
     @classmethod
     def load(cls, plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Self:
         spec, kernels, tensors = plan.spec, sampler.kernels, Checkpoint.of(plan.spec)
-        assert spec.eagle is not None
-        embedding = tensors if "embed_tokens.weight" in tensors else Checkpoint.of(spec.eagle.target)
+        assert spec.eagle is not None and spec.target is not None
+        embedding = tensors if "embed_tokens.weight" in tensors else Checkpoint.of(spec.target)
         head = EagleDecoder(tensors, embedding, spec, spec.eagle, kernels, plan.int8, blocks, plan.max_positions)
         runner = Eagle3Runner(head, sampler, blocks, plan.vocab_size, load_length_head(plan, kernels))
         return cls(runner, blocks, plan.max_positions)
@@ -75,7 +75,7 @@ class Eagle3Proposer(DraftModelProposer):
     def tap(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
         """Prepare the target. The result gives what `store` needs of the first rows of its last forward pass."""
         assert head.eagle is not None
-        target.tap(head.eagle.taps)
+        target.tap(head.taps)
         projector = Projector(Checkpoint.of(head), head, head.eagle, target.kernels)
         return lambda rows: projector.project(target.tapped(rows))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rayspec.errors import ModelError
 from rayspec.models.description import Description, describe, load_tokenizer, vocabulary_of
 from rayspec.models.eagle_config import describe_head
 from rayspec.models.plan import Drafter
@@ -13,6 +14,10 @@ def match_drafter(model: str, revision: str | None, target: Description, tokeniz
     if head := describe_head(model, target.spec, revision):
         return Drafter(head, PROPOSERS["eagle3"])
     drafter = describe(model, revision=revision)
+    if drafter.spec.recurrent:
+        raise ModelError(
+            f"{model} has recurrent layers, which a draft model cannot have. Use draft.model=mtp, or a draft head."
+        )
     if _tokenizer_file(drafter) != (_tokenizer_file(target) or True):
         own = load_tokenizer(drafter)
         if not _same_ids(tokenizer.get_vocab(), own.get_vocab()):

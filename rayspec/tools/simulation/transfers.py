@@ -16,11 +16,11 @@ class TimedConnector:
     _seconds: float = 0.0
     _network_seconds: float = 0.0
 
-    def save(self, request_id: str, blocks: list[int]) -> None:
+    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
         self._saved[request_id] = len(blocks)
         self._seconds += copy_seconds(len(blocks) * self.block_bytes)
 
-    def load(self, request_id: str, first: int, blocks: list[int]) -> None:
+    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
         del self._saved[request_id]
         self._seconds += copy_seconds(len(blocks) * self.block_bytes)
 

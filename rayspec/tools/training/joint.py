@@ -76,7 +76,7 @@ def build_network(recipe: Recipe, target: ModelSpec, examples: list[Example]) ->
     network = EagleNetwork(
         head_spec(target),
         embedding,
-        head[ids].to(_precision(torch.device("cpu"))),
+        (head[ids] * target.logit_scale).to(_precision(torch.device("cpu"))),
         ids,
         taps.square().mean(0).sqrt() + 1e-4,
         positions,

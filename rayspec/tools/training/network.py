@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayspec.models.paged import rotations
-from rayspec.models.spec import ModelSpec
+from rayspec.models.spec import Attention, LayerSpec, ModelSpec, Rope
 from rayspec.tools.training.examples import Example
 
 _FEATURE_DROPOUT = 0.1
@@ -18,25 +18,21 @@ _FEATURE_DROPOUT = 0.1
 
 def head_spec(target: ModelSpec) -> ModelSpec:
     """The shape of a new head: the target's, with one plain layer and unscaled RoPE."""
-    size = target.head_size
-    shape = (
-        target.hidden_size,
-        min(target.intermediate_size, 4 * target.hidden_size),
-        target.heads,
-        target.kv_heads,
-        size,
-    )
-    frequencies = tuple(10000 ** (-2 * index / size) for index in range(size // 2))
-    return ModelSpec(
-        "", None, "bfloat16", 1, *shape, target.vocab_size, target.max_positions, target.norm_epsilon, frequencies
-    )
+    like, inner = target.attention, max(each.mlp_size for each in target.stack) or 3 * target.hidden_size
+    rope = Rope(tuple(10000 ** (-2 * index / like.head_size) for index in range(like.head_size // 2)))
+    layer = LayerSpec(Attention(like.heads, like.kv_heads, like.head_size, rope), min(inner, 4 * target.hidden_size))
+    sizes = target.hidden_size, target.vocab_size, target.max_positions
+    return ModelSpec("", None, "bfloat16", "llama", (layer,), *sizes, target.norm_epsilon)
 
 
 class _Layer(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        hidden, inner = spec.hidden_size, spec.stack[0].mlp_size
+        queries, keys = (
+            spec.attention.heads * spec.attention.head_size,
+            spec.attention.kv_heads * spec.attention.head_size,
+        )
         attention = {
             "q": (2 * hidden, queries),
             "k": (2 * hidden, keys),
@@ -71,7 +67,7 @@ class EagleNetwork(nn.Module):
         self.midlayer = _Layer(spec)
         self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_epsilon)
         fixed = {"embedding": embedding, "head": head, "target_ids": target_ids, "tap_scales": tap_scales}
-        for name, tensor in (fixed | {"turns": rotations(spec, positions)}).items():
+        for name, tensor in (fixed | {"turns": rotations(spec.attention.rope, positions)}).items():
             self.register_buffer(name, tensor, persistent=False)
 
     def unroll(self, example: Example, steps: int) -> Iterator[Tensor]:
@@ -94,7 +90,7 @@ class EagleNetwork(nn.Module):
             if step:
                 both, state = self._joined(tokens[first + step :], state[:rows]), state[:rows]
                 own.append((self._heads(projections["k_proj"](both), here), self._heads(projections["v_proj"](both))))
-            queries = self._heads(projections["q_proj"](both), here) * self.spec.head_size**-0.5
+            queries = self._heads(projections["q_proj"](both), here) * self.spec.attention.head_size**-0.5
             scores = [(queries @ keys.mT).masked_fill(hidden_from[:rows], -torch.inf)]
             scores += [(queries * key[..., :rows, :]).sum(-1, keepdim=True) for key, _ in own]
             shared, *mine = torch.cat(scores, -1).softmax(-1).split([len(tokens), *[1] * len(own)], -1)
@@ -117,10 +113,10 @@ class EagleNetwork(nn.Module):
             "dtype": "bfloat16",
             "num_hidden_layers": 1,
             "hidden_size": spec.hidden_size,
-            "intermediate_size": spec.intermediate_size,
-            "num_attention_heads": spec.heads,
-            "num_key_value_heads": spec.kv_heads,
-            "head_dim": spec.head_size,
+            "intermediate_size": spec.stack[0].mlp_size,
+            "num_attention_heads": spec.attention.heads,
+            "num_key_value_heads": spec.attention.kv_heads,
+            "head_dim": spec.attention.head_size,
             "rms_norm_eps": spec.norm_epsilon,
             "rope_theta": 10000.0,
             "max_position_embeddings": spec.max_positions,
@@ -137,7 +133,9 @@ class EagleNetwork(nn.Module):
 
     def _heads(self, projected: Tensor, positions: Tensor | None = None) -> Tensor:
         """Split a projection into [kv_heads, heads of each, rows, head_size], and rotate it if there are positions."""
-        heads = projected.view(len(projected), self.spec.kv_heads, -1, self.spec.head_size).permute(1, 2, 0, 3)
+        heads = projected.view(len(projected), self.spec.attention.kv_heads, -1, self.spec.attention.head_size).permute(
+            1, 2, 0, 3
+        )
         if positions is None:
             return heads
         (cosine, sine), (low, high) = self.turns[positions].chunk(2, -1), heads.chunk(2, -1)

@@ -1,6 +1,7 @@
 """Seeded schedules of faults over the real dispatcher and schedulers, on fake KV caches that check every read."""
 
 import copy
+import dataclasses
 from collections import Counter, defaultdict
 from functools import partial
 from random import Random
@@ -68,6 +69,8 @@ class FaultyWorld(World):
             max_pause=max_pause,
             swap_blocks=random.choice([0, 30]),
         )
+        pages = random.choice([{}, {}, {"pages": 16, "window": 9}, {"pages": 4, "state_blocks": 1}])
+        self.limits = dataclasses.replace(self.limits, **pages)
         self.speculation = {
             "policy": random.choice(list(POLICIES)),
             "overlap": random.choice(["none", "none", "batches", "ahead"]),
@@ -81,7 +84,7 @@ class FaultyWorld(World):
         placement = "pool" if self.pool else None
         executor = executor_for(self.limits, self.clock, placement, connector=connector, **self.speculation)
         workers = fake_workers(executor, self.random, 0.7, clock)
-        connector.cache = workers.target.target.cache
+        connector.target = workers.target.target
         self.connectors.append(connector)
         workers.target.target.predict = self.limits.predictor and (lambda _: self.random.uniform(0, 50))
         replica = Replica(number, 999, self.limits.max_running, number < self.prefill_replicas)
