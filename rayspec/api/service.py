@@ -56,7 +56,7 @@ class Service:
         if request.echo:
             raise RequestError("echo: a chat cannot return its prompt. Remove it, or use /v1/completions.")
         fields["logprobs"] = request.top_logprobs if request.logprobs else None
-        chat = request.chat(bool(self.parsers.reasoning), request.response_format.required_schema())
+        chat = request.chat(self.renderer.always_splits, request.response_format.required_schema())
         shape = Shape(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
         job, answer = self._chat_job(model, chat, fields, shape)
         return ChoicesCall(request, job, [ChatChoice(request, self._encoder.vocabulary, answer) for _ in job.requests])
@@ -104,7 +104,7 @@ class Service:
         self.model_name(request.model)
         if (request.prompt is None) == (not request.messages):
             raise RequestError("Give either a prompt or messages.")
-        chat = request.chat(bool(self.parsers.reasoning))
+        chat = request.chat(self.renderer.always_splits)
         text = self.renderer.render(chat).prompt if request.prompt is None else request.prompt
         special = request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens
         tokens = self._maker.tokenizer.encode(text, special, must_fit=False)

@@ -1,7 +1,8 @@
 """Splits a chat's answer into reasoning, text and tool calls. The result does not depend on how the text is cut."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from rayspec.frontend.conversation import Tool
@@ -48,6 +49,8 @@ class AnswerParser:
         self._space = ""  # it is written only if more of its kind follows
         self._call: tuple[str, list[str]] | None = None  # the name and the arguments of the one being read
         self._opening = ""  # the tag that has been read, until a whole call has followed it
+        self._written: set[Kind] = set()
+        self._gap = ""  # before the paragraph being read, unless that turns out to be empty
 
     def feed(self, text: str, final: bool) -> list[Delta]:
         """Add text, and return the parts of the answer that are now certain."""
@@ -80,14 +83,25 @@ class AnswerParser:
         self._space = self._opening = ""
         self._reader.mark()
 
+    def read_part(self, kind: Kind, ends: Sequence[str], head: str = "") -> Reading[None]:
+        self._gap = "\n\n" * (kind in self._written)
+        self._add(kind, head)
+        if kind == "reasoning":
+            yield from self._reader.skip_space()
+        yield from self._reader.until(ends, self._trimmed(kind) if kind == "reasoning" else partial(self._add, kind))
+        self._space = self._gap = ""
+
+    def add_text(self, text: str) -> None:
+        self._add("text", "\n\n" * ("text" in self._written) + text)
+
     def _read(self) -> Reading[None]:
         reader, thinking = self._reader, self._answer.thinking
         if thinking and (thinking.is_open or (yield from reader.accept(thinking.start))):
+            yield from self.read_part("reasoning", [thinking.end])
             yield from reader.skip_space()
-            yield from reader.until([thinking.end], self._trimmed("reasoning"))
-            self._space = ""
-            yield from reader.skip_space()
-        if self.tools:
+        if self._answer.tool_format.frames_answer:
+            yield from self._answer.tool_format.read(reader, self)
+        elif self.tools:
             yield from self._read_calls()
         self._add("text", self._space)
         yield from reader.until([], lambda text: self._add("text", text))
@@ -137,7 +151,9 @@ class AnswerParser:
         if text and (kind != "reasoning" or self._answer.includes_reasoning):
             if not self._deltas or self._deltas[-1][0] != kind:
                 self._deltas.append((kind, [], None))
-            self._deltas[-1][1].append(text)
+            self._deltas[-1][1].append(self._gap + text)
+            self._written.add(kind)
+            self._gap = ""
 
 
 def arguments_of(text: str) -> dict[str, object] | None:

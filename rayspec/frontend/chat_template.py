@@ -92,8 +92,13 @@ class ChatTemplate:
                 "rayspec_date": {c: day.strftime(c) for c in _DATE_CODES},
             }
         messages = [{**message, "content": content_of(message)} for message in messages]
+        tool_format = tool_format or self.tool_format or Hermes()
+        if knows_tools:
+            for message in messages:
+                calls_of(message)  # refuses a malformed call before the format takes it apart
+            messages = tool_format.history(messages)
         marked, problem, tried = [*map(_marked, range(len(messages)), messages)], None, []
-        for rewrite in rewrites(tool_format or self.tool_format or Hermes(), knows_tools):
+        for rewrite in rewrites(tool_format, knows_tools):
             stop_if_cancelled()
             if (shape := rewrite(marked)) in tried:
                 continue

@@ -2,21 +2,19 @@
 
 import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from rayspec.errors import RequestError
-from rayspec.frontend import reasoning
 from rayspec.frontend.answers import AnswerFormat
 from rayspec.frontend.chat_template import REASONING_KEYS
 from rayspec.frontend.conversation import Chat, Message, Tool, calls_of, content_of, require_conversation, with_calls
 from rayspec.frontend.history import with_instructions
 from rayspec.frontend.parser_names import Parsers
-from rayspec.frontend.prompts import PromptEncoder
+from rayspec.frontend.prompts import ChatRules, PromptEncoder
 from rayspec.frontend.tool_parsers import TOOL_FORMATS
-from rayspec.frontend.tool_parsers.hermes import Hermes
 from rayspec.frontend.tool_parsers.lark import Lark
-from rayspec.protocol import TokenRules
 
 _SCHEMA = "Once you need no more function calls, give your final answer as JSON that matches this schema:\n{}"
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
@@ -27,7 +25,7 @@ class RenderedChat:
     prompt: str
     answer: AnswerFormat
     structure: dict[str, Any] | None  # as `structured_outputs`
-    rules: TokenRules
+    rules: ChatRules
     keeps_special_tokens: bool  # or the tags that the parser looks for would vanish with them
 
 
@@ -36,47 +34,53 @@ class ChatRenderer:
 
     def __init__(self, encoder: PromptEncoder, parsers: Parsers) -> None:
         self._encoder, self._template = encoder, encoder.template
-        template, own = self._template, self._template.tool_format
-        asked = TOOL_FORMATS.get(parsers.tool_call)
-        self.tool_format = own or Hermes() if asked is None else asked.of(template.tool_sample) or asked()
-        self.knows_tools = template.shows_tools and (type(own) is type(self.tool_format) if own else bool(asked))
-        self.tags = reasoning.REASONING_PARSERS.get(parsers.reasoning or "") or reasoning.tags_in(template.source)
+        self._reasoning, self.tool_format = parsers.formats(self._template)
+        own, is_named = self._template.tool_format, parsers.tool_call in TOOL_FORMATS
+        self.knows_tools = self._template.shows_tools and (type(own) is type(self.tool_format) if own else is_named)
+        self.tags = self._reasoning.tags if self._reasoning else None
+        self.always_splits = bool(parsers.reasoning or (self._reasoning and self._reasoning.always_split))
 
     def render(self, chat: Chat) -> RenderedChat:
         require_conversation(chat.messages)
-        choice = chat.tool_choice
+        choice, tool_format = chat.tool_choice, self.tool_format
         offered = [] if choice.mode == "none" else list(chat.tools)
         allowed = [tool for tool in offered if choice.names is None or tool.name in choice.names]
         if (choice.mode == "required" and not allowed) or (choice.names or set()) - {tool.name for tool in chat.tools}:
             raise RequestError("tool_choice: it asks for a tool that `tools` does not list. Add the tool.")
+        if only_text := chat.continues and tool_format.frames_answer:  # the prompt ends inside the text's frame
+            if choice.mode == "required":
+                raise RequestError(
+                    "tool_choice: in this model's format, a message that is continued cannot go on to a call. "
+                    "Use auto, or end the conversation with a message of the user or of a tool."
+                )
+            allowed = []
         prompt, thinking = self._prompt(chat, offered), None
-        if chat.reasoning and self.tags:
+        if chat.reasoning and self._reasoning and not only_text:
             begun = content_of(chat.messages[-1]) if chat.continues else ""
-            thinking = reasoning.thinking_after(prompt, begun, self.tags, chat.reasoning, self._template.source)
+            thinking = self._reasoning.thinking_after(prompt, begun, chat.reasoning, self._template.source)
         answer = AnswerFormat(
             thinking,
             bool(chat.reasoning and chat.reasoning.included),
-            self.tool_format,
+            tool_format,
             {tool.name: tool for tool in allowed},
-            self.tool_format.single_call or not choice.parallel,
+            tool_format.single_call or not choice.parallel,
         )
-        tags = [*(self.tool_format.tags if allowed else ()), *((thinking.start, thinking.end) if thinking else ())]
-        structure = self._structure(chat, answer, restricted=len(allowed) < len(offered))
-        rules = TokenRules(thinking=thinking)
-        if allowed and chat.schema is not None:
-            opening, tokenizer = self.tool_format.opening, self._encoder.tokenizer.backend_tokenizer
-            starts = (tokenizer.token_to_id(opening[:size]) for size in range(1, len(opening) + 1))
-            rules.call_openings = [token for token in starts if token is not None]
+        tags = [*tool_format.tags] if allowed or tool_format.frames_answer else []
+        tags += [thinking.start, thinking.end] if thinking else []
+        grammar, rules = self._grammar(chat, answer, restricted=len(allowed) < len(offered)), self._rules(chat, answer)
+        structure = {"grammar": grammar} if grammar else None if chat.schema is None else {"json": chat.schema}
+        if not (grammar or only_text) and (header := tool_format.before_text(lark := self._lark())):
+            rules.frame = lark.grammar(f"{header} @answer")
         return RenderedChat(prompt, answer, structure, rules, any(map(self._is_skipped, tags)))
 
     def _prompt(self, chat: Chat, offered: list[Tool]) -> str:
         if "chat_template" in chat.template_options:
             raise RequestError("chat_template_kwargs: a request cannot bring its own template. Remove chat_template.")
-        options = reasoning.template_options(chat.reasoning) if chat.reasoning and self.tags else {}
+        options = self._reasoning.template_options(chat.reasoning) if chat.reasoning and self._reasoning else {}
         options |= {"add_generation_prompt": not chat.continues, **chat.template_options}
         options["continue_final_message"], instructions = chat.continues, []
         if offered and self.knows_tools:
-            options["tools"] = [tool.definition() for tool in offered]
+            options["tools"] = [self.tool_format.definition(tool) for tool in offered]
         elif offered:
             listed = "\n".join(json.dumps(tool.definition()["function"], ensure_ascii=False) for tool in offered)
             instructions.append(f"You can use these functions:\n{listed}\n{self.tool_format.instruction()}")
@@ -96,34 +100,48 @@ class ChatRenderer:
         if kept["role"] == "developer":
             kept["role"] = "system"
         thought = next(filter(None, map(kept.get, REASONING_KEYS)), None)
-        if chat.reasoning and self.tags and isinstance(thought, str):
-            if self._template.shows_reasoning:
+        if chat.reasoning and self._reasoning and isinstance(thought, str):
+            tags, key = self._reasoning.tags, self._reasoning.key
+            if key:
+                kept[key] = thought
+            elif self._template.shows_reasoning:
                 kept |= dict.fromkeys(REASONING_KEYS, thought)
             else:  # as the model wrote it, so that its KV is found again
-                kept["content"] = f"{self.tags.start}\n{thought}\n{self.tags.end}\n{content_of(kept)}"
+                kept["content"] = f"{tags.start}\n{thought}\n{tags.end}\n{content_of(kept)}"
         calls = [(name, _decoded(arguments)) for name, arguments in calls_of(kept)]
         return self.tool_format.with_usable_ids(with_calls(kept, calls))
 
-    def _structure(self, chat: Chat, answer: AnswerFormat, restricted: bool) -> dict[str, Any] | None:
+    def _grammar(self, chat: Chat, answer: AnswerFormat, restricted: bool) -> str | None:
+        """The grammar of an answer whose calls are to be enforced."""
         tools, required = list(answer.tools.values()), chat.tool_choice.mode == "required"
         if not (tools and (required or restricted or chat.schema is not None or any(each.strict for each in tools))):
-            return None if chat.schema is None else {"json": chat.schema}
-        lark, opening = (
-            Lark(self._encoder.tokenizer.backend_tokenizer, self._encoder.vocabulary),
-            self.tool_format.opening,
-        )
-        calls = lark.rule(self.tool_format.calls(lark, tools, answer.single_call))
-        if required or chat.schema is not None:
-            start = f"{lark.tag(opening)} {calls}" + ("" if required else f" | {lark.json(chat.schema or {})}")
-        elif opening:
-            start = f"{lark.text_and(opening)} {calls} | {lark.text_without(opening)}"
-        else:
-            start = f"{calls} | " + r"/\s*[^\s{](?s:.*)/"
-        return {"grammar": lark.grammar(start)}
+            return None
+        lark = self._lark()
+        other = "" if required else None if chat.schema is None else lark.json(chat.schema)
+        return lark.grammar(self.tool_format.answer(lark, tools, answer.single_call, other))
+
+    def _rules(self, chat: Chat, answer: AnswerFormat) -> ChatRules:
+        rules, opening = ChatRules(answer.thinking), self.tool_format.opening
+        rules.end_tokens = self._tokens(self.tool_format.stops)
+        if answer.tools and chat.schema is not None:
+            rules.call_openings = self._tokens(opening[:size] for size in range(1, len(opening) + 1))
+        reopening = self._reasoning.reopening if self._reasoning else None
+        if reopening and answer.thinking and answer.thinking.budget is not None:  # or it would think on past the cut
+            header, word = (self._encoder.encode_text(text, False) for text in reopening)
+            rules.bad_words = [header + word[:1]]
+        return rules
+
+    def _lark(self) -> Lark:
+        return Lark(self._encoder.tokenizer.backend_tokenizer, self._encoder.vocabulary)
+
+    def _tokens(self, texts: Iterable[str]) -> list[int]:
+        """The ids of those texts that are one token."""
+        tokens = map(self._encoder.tokenizer.backend_tokenizer.token_to_id, texts)
+        return [token for token in tokens if token is not None]
 
     def _is_skipped(self, tag: str) -> bool:
-        tokenizer = self._encoder.tokenizer.backend_tokenizer
-        return (token := tokenizer.token_to_id(tag)) is not None and not tokenizer.decode([token], True)
+        tokenizer, tokens = self._encoder.tokenizer.backend_tokenizer, self._encoder.encode_text(tag, False)
+        return tokenizer.decode(tokens, True) != tokenizer.decode(tokens, False)
 
 
 def _decoded(arguments: Any) -> Any:

@@ -38,7 +38,10 @@ class GrammarCompiler:
         return GrammarCompiler, (self._vocabulary,)
 
     def compile(self, kind: str, source: Any) -> str:
-        """Compile a structured output into a grammar, or raise RequestError. `kind` is a key of `StructuredOutputs`."""
+        """Compile a structured output into a grammar, or raise RequestError.
+
+        `kind` is a key of `StructuredOutputs`, or llguidance for a list of grammars in that library's own form.
+        """
         try:
             if kind == "json_object":
                 kind, source = "json", {"type": "object"}
@@ -50,6 +53,12 @@ class GrammarCompiler:
             return self._compiled(kind, text)
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError(f"Cannot use this schema or grammar: {error!s:.400}. Correct or simplify it.") from None
+
+    def framed(self, frame: str, grammar: str) -> str:
+        """Put a compiled grammar in the place of `@answer` in a Lark one."""
+        is_lark = not grammar.lstrip().startswith("{")
+        first, *others = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
+        return self.compile("llguidance", {"grammars": [{"lark_grammar": frame}, first | {"name": "answer"}, *others]})
 
     def close(self) -> None:
         """End the processes. A later call starts another."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from rayspec.frontend.conversation import Conversation, Message, calls_of, content_of
+from rayspec.frontend.exchanges import result_from_user
 from rayspec.frontend.tool_parsers.tool_format import ToolFormat
 
 Rewrite = Callable[[Conversation], Conversation]
@@ -18,7 +19,7 @@ def rewrites(tool_format: ToolFormat, knows_tools: bool) -> Iterator[Rewrite]:
         return [_with_calls_in_text(message, tool_format) for message in messages]
 
     def spell_all(messages: Conversation) -> Conversation:
-        return [*map(_result_from_user, spell_calls(messages))]
+        return [*map(result_from_user, spell_calls(messages))]
 
     def combined(tools: Rewrite, system: Rewrite, turns: Rewrite) -> Rewrite:
         return lambda messages: turns(system(tools(messages)))
@@ -42,12 +43,6 @@ def _with_calls_in_text(message: Message, tool_format: ToolFormat) -> Message:
         return message
     text = f"{message['content']}\n{tool_format.spell(calls)}".lstrip()
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
-
-
-def _result_from_user(message: Message) -> Message:
-    if message["role"] != "tool":
-        return message
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
 def _one_system_message(messages: Conversation) -> Conversation:

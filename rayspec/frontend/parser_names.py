@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from rayspec.errors import ConfigError
-from rayspec.frontend.reasoning import REASONING_PARSERS
+from rayspec.frontend.chat_template import ChatTemplate
+from rayspec.frontend.reasoning import REASONING_PARSERS, ReasoningFormat, format_in
 from rayspec.frontend.tool_parsers import TOOL_FORMATS
+from rayspec.frontend.tool_parsers.hermes import Hermes
+from rayspec.frontend.tool_parsers.tool_format import ToolFormat
 
 
 @dataclass(slots=True, frozen=True)
@@ -19,3 +22,28 @@ class Parsers:
         ):
             if name not in (None, "auto", *known):
                 raise ConfigError(f"There is no {kind} parser {name!r}. Use auto, or one of {', '.join(known)}.")
+        if self.reasoning in REASONING_PARSERS and self.tool_call in TOOL_FORMATS:
+            self._require_pair(REASONING_PARSERS[self.reasoning], TOOL_FORMATS[self.tool_call])
+
+    def formats(self, template: ChatTemplate) -> tuple[ReasoningFormat | None, ToolFormat]:
+        """The formats that are named, or else the template's. One that works only with a partner brings that along."""
+        reasoning, kind = REASONING_PARSERS.get(self.reasoning or ""), TOOL_FORMATS.get(self.tool_call)
+        own = template.tool_format or Hermes()
+        reasoning = reasoning or _partner_of(kind or type(own)) or format_in(template.source)
+        kind = kind or (reasoning.tool_format if reasoning else None)
+        tool_format = own if kind is None else kind.of(template.tool_sample) or kind()
+        self._require_pair(reasoning, type(tool_format))
+        return reasoning, tool_format
+
+    def _require_pair(self, reasoning: ReasoningFormat | None, kind: type[ToolFormat]) -> None:
+        needed = reasoning.tool_format if reasoning else None
+        if needed is not (kind if _partner_of(kind) else None):
+            name = (needed or kind).name
+            raise ConfigError(
+                f"The format {name} holds both the reasoning and the tool calls, so it cannot be mixed with another. "
+                f"Set --reasoning-parser and --tool-call-parser to {name} or auto."
+            )
+
+
+def _partner_of(kind: type[ToolFormat]) -> ReasoningFormat | None:
+    return next((each for each in REASONING_PARSERS.values() if each.tool_format is kind), None)

@@ -15,7 +15,7 @@ from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.chat_template import ChatTemplate
 from rayspec.frontend.conversation import Conversation, content_of, is_conversation, require_conversation
 from rayspec.frontend.grammars import GrammarCompiler
-from rayspec.protocol import EngineRequest, Guidance, PackedRules, Sampling, TokenRules, Vocabulary
+from rayspec.protocol import EngineRequest, Guidance, PackedRules, Sampling, Thinking, TokenRules, Vocabulary
 
 Prompt = str | Sequence[int] | Conversation
 
@@ -31,6 +31,17 @@ class PreparedParams:
     params: SamplingParams
     sampling: Sampling  # without its seed and its prompt's length
     stop: list[str]
+
+
+@dataclass(slots=True)
+class ChatRules:
+    """What a chat's formats of reasoning and of tool calls add to its sampling."""
+
+    thinking: Thinking | None = None
+    call_openings: list[int] = field(default_factory=list)
+    bad_words: list[list[int]] = field(default_factory=list)
+    end_tokens: list[int] = field(default_factory=list)
+    frame: str | None = None  # a Lark grammar around the request's own, which it calls @answer
 
 
 @dataclass(slots=True)
@@ -65,8 +76,7 @@ class PromptEncoder:
     def encode_chat(self, messages: Conversation) -> list[int]:
         return self.encode_text(self.template.render(require_conversation(messages), {}), add_special_tokens=False)
 
-    def prepare(self, params: SamplingParams, chat_rules: TokenRules | None = None) -> PreparedParams:
-        """`chat_rules` holds the rules that come from a chat's reasoning and tools."""
+    def prepare(self, params: SamplingParams, chat_rules: ChatRules | None = None) -> PreparedParams:
         for name, ids in (
             ("logit_bias", params.logit_bias),
             ("stop_token_ids", params.stop_token_ids),
@@ -77,7 +87,9 @@ class PromptEncoder:
             "A stop string, a bad word, the prediction or the cache salt",
             "".join([*params.stop, *params.bad_words, params.prediction, params.cache_salt]),
         )
-        stop_token_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else self.vocabulary.end_tokens)})
+        chat_rules = chat_rules or ChatRules()
+        end_tokens = () if params.ignore_eos else (*self.vocabulary.end_tokens, *chat_rules.end_tokens)
+        stop_token_ids = sorted({*params.stop_token_ids, *end_tokens})
         sampling = Sampling(
             seed=0,
             prompt_length=0,
@@ -92,7 +104,7 @@ class PromptEncoder:
             stop_token_ids=stop_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
-            rules=self._rules(params, stop_token_ids, chat_rules or TokenRules()),
+            rules=self._rules(params, stop_token_ids, chat_rules),
             prediction=self._prediction(params.prediction),
         )
         return PreparedParams(params, sampling, list(params.stop))
@@ -139,15 +151,19 @@ class PromptEncoder:
         tokens = self.encode_text(text[: CHARACTERS_A_TOKEN * self.max_model_len], False) if text else []
         return [token for token in tokens[: self.max_model_len] if token < self.vocab_size]
 
-    def _rules(self, params: SamplingParams, stop_token_ids: list[int], chat: TokenRules) -> PackedRules | None:
+    def _rules(self, params: SamplingParams, stop_token_ids: list[int], chat: ChatRules) -> PackedRules | None:
         rules = TokenRules(
             params.logit_bias,
             sorted(set(params.allowed_token_ids or ())),
-            self._spellings(params.bad_words),
+            self._spellings(params.bad_words) + chat.bad_words,
             stop_token_ids if params.min_tokens else [],
         )
         if params.structured_outputs:
             rules.grammar = self.grammars.compile(*params.structured_outputs.given().popitem())
+            if chat.frame:
+                rules.grammar = self.grammars.framed(chat.frame, rules.grammar)
+            # The grammar holds back only the model's own end tokens, and these would end the answer in its reasoning.
+            rules.bad_words += [[token] for token in chat.end_tokens if token not in self.vocabulary.end_tokens]
             rules.call_openings = chat.call_openings
         if chat.thinking and (rules.grammar or chat.thinking.budget is not None):
             rules.thinking = chat.thinking

@@ -48,7 +48,7 @@ class Reader:
         return self._text[self._position : self._position + 1]
 
     def skip_space(self) -> Reading[None]:
-        yield from self._run(_SPACES, len)
+        yield from self.run(_SPACES, len)
 
     def accept(self, text: str, after_space: bool = True) -> Reading[bool]:
         """Read this text if it comes next. Space before it is read in any case."""
@@ -81,6 +81,15 @@ class Reader:
         write(self._take(found.start()))
         return self._take(found.end())
 
+    def run(self, pattern: re.Pattern[str], write: Write) -> Reading[None]:
+        """Write the characters that match a pattern of the form [...]*."""
+        while True:
+            found = pattern.match(self._text, self._position)
+            write(self._take(found.end() if found else self._position))
+            if self._ended or self._position < len(self._text):
+                return
+            yield
+
     def json_text(self, write: Write) -> Reading[None]:
         """Write the text of the next JSON value, with the control characters in its strings escaped.
 
@@ -88,7 +97,7 @@ class Reader:
         """
         yield from self.skip_space()
         if (yield from self.peek()) not in ('"', "{", "["):
-            yield from self._run(_IN_SCALAR, write)
+            yield from self.run(_IN_SCALAR, write)
             return
         depth = 0
         while character := (yield from self._character()):
@@ -98,7 +107,7 @@ class Reader:
             depth += (character in "{[") - (character in "}]")
             if not depth:
                 return
-            yield from self._run(_IN_CONTAINER, write)
+            yield from self.run(_IN_CONTAINER, write)
 
     def json_value(self) -> Reading[Any]:
         """Read the next JSON value. Raises ValueError if it is none."""
@@ -108,7 +117,7 @@ class Reader:
 
     def _rest_of_string(self, write: Write) -> Reading[None]:
         while True:
-            yield from self._run(_IN_STRING, write)
+            yield from self.run(_IN_STRING, write)
             character = yield from self._character()
             if character in ('"', ""):
                 write(character)
@@ -119,15 +128,6 @@ class Reader:
         character = yield from self.peek()
         self._position += len(character)
         return character
-
-    def _run(self, pattern: re.Pattern[str], write: Write) -> Reading[None]:
-        """Write the characters that match a pattern of the form [...]*."""
-        while True:
-            found = pattern.match(self._text, self._position)
-            write(self._take(found.end() if found else self._position))
-            if self._ended or self._position < len(self._text):
-                return
-            yield
 
     def _take(self, end: int) -> str:
         start, self._position = self._position, end

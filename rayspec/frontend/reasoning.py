@@ -1,43 +1,71 @@
 """How thinking models mark their reasoning, and how a request steers it."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.frontend.conversation import Reasoning
+from rayspec.frontend.tool_parsers import harmony
+from rayspec.frontend.tool_parsers.tool_format import ToolFormat
 from rayspec.protocol import Thinking
 
-_THINK = Thinking("<think>", "</think>")
-# The names are vLLM's.
-REASONING_PARSERS = {
-    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "olmo3"), _THINK),
-    "mistral": Thinking("[THINK]", "[/THINK]"),
-    "seed_oss": Thinking("<seed:think>", "</seed:think>"),
-}
-
-# For the templates that do not read `reasoning_effort` themselves. A higher effort has no limit.
+# For the efforts that a template does not read itself. A higher effort has no limit.
 _BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 
 
-def tags_in(template: str) -> Thinking | None:
-    """The reasoning tags that a chat template mentions."""
-    return next((tags for tags in REASONING_PARSERS.values() if tags.end in template or tags.start in template), None)
+@dataclass(slots=True, frozen=True)
+class ReasoningFormat:
+    tags: Thinking
+    sign: str = ""  # what tells it in a chat template's source, if not either tag
+    always_split: bool = False  # its tags hold plain words, which would otherwise run into the content
+    key: str = ""  # the only place where its templates take earlier reasoning
+    efforts: Mapping[str, str] = field(default_factory=dict)  # the nearest to each that the model does not know
+    reopening: tuple[str, str] | None = None  # a text, and the word after it with which the model thinks again
+    tool_format: type[ToolFormat] | None = None  # one that works only together with it
+
+    def is_in(self, template: str) -> bool:
+        return self.sign in template if self.sign else self.tags.start in template or self.tags.end in template
+
+    def template_options(self, reasoning: Reasoning) -> dict[str, Any]:
+        """The variables with which chat templates turn thinking on or off."""
+        if reasoning.effort is None and not reasoning.budget:
+            return {}
+        on = reasoning.effort != "none"
+        effort = self.efforts.get(reasoning.effort or "", reasoning.effort if on else None)
+        return {"enable_thinking": on, "thinking": on} | ({"reasoning_effort": effort} if effort else {})
+
+    def thinking_after(self, prompt: str, begun: str, reasoning: Reasoning, template: str) -> Thinking | None:
+        """How the answer to a prompt may think. None if it is past that. `begun` is what the prompt has of it."""
+        tags, tail = self.tags, prompt.rstrip()
+        is_open = tail.endswith(tags.start) or begun.rfind(tags.start) > begun.rfind(tags.end)
+        if not is_open and (begun.strip() or tail.endswith(tags.end)):
+            return None
+        budget = 0 if reasoning.effort == "none" else reasoning.budget
+        if budget is None and ("reasoning_effort" not in template or reasoning.effort in self.efforts):
+            budget = _BUDGETS.get(reasoning.effort or "")
+        return Thinking(tags.start, tags.end, is_open, budget)
 
 
-def template_options(reasoning: Reasoning) -> dict[str, Any]:
-    """The variables with which chat templates turn thinking on or off."""
-    if reasoning.effort is None and not reasoning.budget:
-        return {}
-    on = reasoning.effort != "none"
-    effort = {"reasoning_effort": reasoning.effort} if on and reasoning.effort else {}
-    return {"enable_thinking": on, "thinking": on, **effort}
+_THINK = ReasoningFormat(Thinking("<think>", "</think>"))
+_HARMONY = ReasoningFormat(
+    Thinking(f"{harmony.CHANNEL}analysis{harmony.MESSAGE}", harmony.END),
+    sign=harmony.CHANNEL,  # Phi's templates have the end tag too
+    always_split=True,
+    key=harmony.THOUGHT_KEY,
+    efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
+    reopening=(f"{harmony.START}assistant{harmony.CHANNEL}", "analysis"),
+    tool_format=harmony.Harmony,
+)
+# The names are vLLM's, except for harmony.
+REASONING_PARSERS = {
+    **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "olmo3"), _THINK),
+    "mistral": ReasoningFormat(Thinking("[THINK]", "[/THINK]")),
+    "seed_oss": ReasoningFormat(Thinking("<seed:think>", "</seed:think>")),
+    **dict.fromkeys(("harmony", "openai_gptoss"), _HARMONY),
+    "gemma4": ReasoningFormat(Thinking("<|channel>thought", "<channel|>"), always_split=True, key="reasoning"),
+}
 
 
-def thinking_after(prompt: str, begun: str, tags: Thinking, reasoning: Reasoning, template: str) -> Thinking | None:
-    """How the answer to a prompt may think. None if it is past that. `begun` is the part of it that the prompt has."""
-    tail = prompt.rstrip()
-    is_open = tail.endswith(tags.start) or begun.rfind(tags.start) > begun.rfind(tags.end)
-    if not is_open and (begun.strip() or tail.endswith(tags.end)):
-        return None
-    budget = 0 if reasoning.effort == "none" else reasoning.budget
-    if budget is None and "reasoning_effort" not in template:
-        budget = _BUDGETS.get(reasoning.effort or "")
-    return Thinking(tags.start, tags.end, is_open, budget)
+def format_in(template: str) -> ReasoningFormat | None:
+    """The format of reasoning that a chat template mentions."""
+    return next((each for each in REASONING_PARSERS.values() if each.is_in(template)), None)

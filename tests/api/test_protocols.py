@@ -27,6 +27,20 @@ ANSWER = (
     '</tool_call>\n<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>'
 )
 BLOCKS = ["Hm, so.", "Let me look.", OSLO, {"city": "東京"}]
+ANSWERS = {  # each up to the token that ends it
+    "qwen3": (ANSWER + "<|im_end|>", BLOCKS),
+    "harmony": (
+        "<|channel|>analysis<|message|>\nHm, so.\n<|end|><|start|>assistant<|channel|>commentary<|message|>Let me look."
+        '<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": '
+        '"Oslo"}<|call|>',
+        BLOCKS[:3],
+    ),
+    "gemma4": (
+        '<|channel>thought\nHm, so.\n<channel|>Let me look.<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+        '<|tool_call>call:weather{city:<|"|>東京<|"|>}<tool_call|><|tool_response>',
+        BLOCKS,
+    ),
+}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 # One conversation, in each protocol
@@ -91,6 +105,8 @@ BODIES = {
         "metadata": {"user_id": "u"},
     },
 }
+THINKING = {route: body | {"chat_template_kwargs": {"enable_thinking": True}} for route, body in BODIES.items()}
+BUDGET = {"thinking_token_budget": 5}
 VARIANTS = [
     ({}, {}, {}),
     ({"tool_choice": "none"}, {"tool_choice": "none"}, {"tool_choice": {"type": "none"}}),
@@ -100,8 +116,8 @@ VARIANTS = [
         {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
     ),
     (
-        {"tool_choice": {"type": "function", "function": {"name": "weather"}}, "thinking_token_budget": 5},
-        {"tool_choice": {"type": "function", "name": "weather"}, "thinking_token_budget": 5},
+        {"tool_choice": {"type": "function", "function": {"name": "weather"}}, **BUDGET, "reasoning_effort": "high"},
+        {"tool_choice": {"type": "function", "name": "weather"}, **BUDGET, "reasoning": {"effort": "high"}},
         {"tool_choice": {"type": "tool", "name": "weather"}, "thinking": {"type": "enabled", "budget_tokens": 5}},
     ),
     (
@@ -118,8 +134,10 @@ def scripted():
     return Scripted("qwen3", True)
 
 
+@pytest.mark.parametrize("template", ["qwen3", "harmony", "gemma4"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_one_conversation_is_the_same_request_in_every_protocol(scripted, variant):
+def test_one_conversation_is_the_same_request_in_every_protocol(template, variant):
+    scripted = Scripted(template, True)
     common, made = {"seed": 7, "temperature": 0.5, "top_p": 0.9, "max_tokens": 50}, []
     for (route, body), own in zip(BODIES.items(), variant, strict=True):
         (request,) = scripted.service.routes[route](body | own | common).requests
@@ -129,14 +147,14 @@ def test_one_conversation_is_the_same_request_in_every_protocol(scripted, varian
     assert scripted.service.count_tokens(BODIES[MESSAGES] | variant[2]) == {"input_tokens": len(made[0].prompt)}
 
 
-def from_chat(scripted, streamed):
+def from_chat(scripted, streamed, answer):
     if streamed:
-        state, body = ChatCompletionStreamState(), BODIES[CHAT] | {"stream_options": {"include_usage": True}}
-        for event in scripted.events(CHAT, body, ANSWER):
+        state, body = ChatCompletionStreamState(), THINKING[CHAT] | {"stream_options": {"include_usage": True}}
+        for event in scripted.events(CHAT, body, answer):
             state.handle_chunk(ChatCompletionChunk.model_validate(event))
         response = state.get_final_completion()
     else:
-        response = ChatCompletion.model_validate(scripted.whole(CHAT, BODIES[CHAT], ANSWER))
+        response = ChatCompletion.model_validate(scripted.whole(CHAT, THINKING[CHAT], answer))
     message, usage = response.choices[0].message, response.usage
     assert response.choices[0].finish_reason == "tool_calls" and message.reasoning == message.reasoning_content
     calls = [json.loads(each.function.arguments) for each in message.tool_calls]
@@ -144,10 +162,10 @@ def from_chat(scripted, streamed):
     return [message.reasoning, message.content, *calls], counts
 
 
-def from_responses(scripted, streamed):
+def from_responses(scripted, streamed, answer):
     if streamed:
         state = ResponseStreamState(input_tools=omit, text_format=omit)
-        events = [*map(RESPONSES_EVENT.validate_python, scripted.events(RESPONSES, BODIES[RESPONSES], ANSWER))]
+        events = [*map(RESPONSES_EVENT.validate_python, scripted.events(RESPONSES, THINKING[RESPONSES], answer))]
         assert [each.sequence_number for each in events] == [*range(len(events))]
         for event in events:
             state.handle_event(event)
@@ -157,21 +175,21 @@ def from_responses(scripted, streamed):
             deltas = [each.delta for each in events if each.type.endswith(".delta") and each.item_id == item.id]
             assert len(deltas) > 1 and "".join(deltas) == (getattr(item, "arguments", "") or item.content[0].text)
     else:
-        response = Response.model_validate(scripted.whole(RESPONSES, BODIES[RESPONSES], ANSWER))
+        response = Response.model_validate(scripted.whole(RESPONSES, THINKING[RESPONSES], answer))
     (reasoning, _, *calls), usage = response.output, response.usage
-    assert response.status == "completed" and len({each.call_id for each in calls}) == 2
+    assert response.status == "completed" and len({each.call_id for each in calls}) == len(calls)
     counts = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.reasoning_tokens
     return [reasoning.content[0].text, response.output_text, *(json.loads(each.arguments) for each in calls)], counts
 
 
-def from_messages(scripted, streamed):
+def from_messages(scripted, streamed, answer):
     if streamed:
         message, buffers = None, {}
-        for event in map(MESSAGES_EVENT.validate_python, scripted.events(MESSAGES, BODIES[MESSAGES], ANSWER)):
+        for event in map(MESSAGES_EVENT.validate_python, scripted.events(MESSAGES, THINKING[MESSAGES], answer)):
             message = accumulate_event(event=event, current_snapshot=message, json_bufs=buffers)
         assert event.type == "message_stop"
     else:
-        message = Message.model_validate(scripted.whole(MESSAGES, BODIES[MESSAGES], ANSWER))
+        message = Message.model_validate(scripted.whole(MESSAGES, THINKING[MESSAGES], answer))
     (thinking, text, *calls), usage = message.content, message.usage
     assert message.stop_reason == "tool_use"
     counts = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.thinking_tokens
@@ -180,10 +198,13 @@ def from_messages(scripted, streamed):
 
 @pytest.mark.parametrize("streamed", [True, False])
 @pytest.mark.parametrize("read", [from_chat, from_responses, from_messages])
-def test_every_event_has_its_sdks_type_and_they_add_up_to_the_answer(scripted, read, streamed):
-    prompt = scripted.service.chat(BODIES[CHAT]).requests[0].prompt
-    answer, reasoning = (len(scripted.encoder.encode_text(text, False)) for text in (ANSWER, "\nHm, so.\n"))
-    assert read(scripted, streamed) == (BLOCKS, (len(prompt), answer + 1, reasoning))
+@pytest.mark.parametrize("template", ANSWERS)
+def test_every_event_has_its_sdks_type_and_they_add_up_to_the_answer(template, read, streamed):
+    text, blocks = ANSWERS[template]
+    scripted = Scripted(template, True)
+    prompt = scripted.service.chat(THINKING[CHAT]).requests[0].prompt
+    answer, reasoning = (len(scripted.encoder.encode_text(each, False)) for each in (text, "\nHm, so.\n"))
+    assert read(scripted, streamed, text + " Never sent.") == (blocks, (len(prompt), answer, reasoning))
 
 
 def test_an_answer_that_is_cut_off_says_so(scripted):

@@ -100,3 +100,14 @@ def test_a_continued_message_is_reasoning_only_if_it_is_inside_the_tags(begun, c
     body = {"messages": [*HELLO, {"role": "assistant", "content": begun}], "continue_final_message": True}
     response = Scripted("qwen3", reasoning="auto").whole(CHAT, body, "a</think>b")
     assert response["choices"][0]["message"]["content"] == content
+
+
+def test_a_template_that_opens_the_reasoning_and_writes_calls_in_xml_needs_no_names():
+    tools = [{"function": {"name": "time", "parameters": {"properties": {"utc": {"type": "boolean"}}}}}]
+    text = (
+        "Hm.\n</think>\n\n<tool_call>\n<function=time>\n<parameter=utc>\nTrue\n</parameter>\n</function>\n</tool_call>"
+    )
+    response = Scripted("qwen3.5", False, reasoning="auto").whole(CHAT, {"messages": HELLO, "tools": tools}, text)
+    message = response["choices"][0]["message"]
+    assert message["reasoning"] == "Hm."
+    assert message["tool_calls"][0]["function"] == {"name": "time", "arguments": '{"utc": true}'}

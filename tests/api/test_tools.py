@@ -1,13 +1,12 @@
 """The grammars of tool calls, followed by a random model: whatever it writes must parse, and match the schemas."""
 
 import json
+from functools import partial
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
 
 from rayspec import RequestError
-from rayspec.sampling.token_table import token_table
 from tests.support.chats import Scripted, save_model
 from tests.support.rig import Rig
 
@@ -27,7 +26,9 @@ TIME = {"type": "function", "function": {"name": "time"}}
 TOOLS = [{"function": {"name": "weather", "parameters": PARAMETERS}}, TIME]
 BOOLEAN = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
 CASES = [("hermes", False), ("llama3", None), ("mistral", True), ("qwen3_coder", False), ("glm47", True)]
+CASES += [("harmony", True), ("gemma4", True)]
 MORE = [("hermes", True), ("hermes", None), ("mistral list", True), ("qwen3_coder", None), ("glm45", None)]
+MORE += [("harmony", None), ("gemma4", None)]
 
 
 @pytest.fixture(
@@ -41,6 +42,7 @@ def rig(request, tmp_path_factory):
 def answers(rig, **body):
     """The content and the calls of each answer that has ended by itself."""
     common = {"messages": [{"role": "user", "content": "hi"}], "tools": TOOLS, "temperature": 3}
+    common["thinking_token_budget"] = 8
     choices = rig.respond(CHAT, common | {"seed": 0, "n": 20} | body)["choices"]
     messages = [each["message"] for each in choices if each["finish_reason"] != "length"]
     return [(each["content"], [call["function"] for call in each.get("tool_calls", [])]) for each in messages]
@@ -79,18 +81,13 @@ def test_a_model_that_wants_to_write_a_sentence_gives_the_json_and_does_not_call
         assert [bool(some) for _, some in results] == [calls] * 20
 
 
-@pytest.mark.parametrize(("template", "special"), [each for each in CASES + MORE if each[0] != "llama3"], ids=str)
+@pytest.mark.parametrize(
+    ("template", "special"), [each for each in CASES + MORE if each[0] not in ("llama3", "harmony")], ids=str
+)
 def test_a_strict_tool_allows_text_and_then_a_valid_call(template, special):
     scripted = Scripted(template, special)
     tools = [{"function": {"name": "weather", "parameters": PARAMETERS, "strict": True}}]
-    (request,) = scripted.service.chat({"messages": [{"role": "user", "content": "hi"}], "tools": tools}).requests
-
-    def allows(text):
-        matcher = LLMatcher(
-            token_table(scripted.encoder.vocabulary), request.sampling.rules.unpack().grammar, log_level=0
-        )
-        return matcher.consume_tokens(scripted.encoder.encode_text(text, False)) and matcher.is_accepting()
-
+    allows = partial(scripted.allows, CHAT, {"messages": [{"role": "user", "content": "hi"}], "tools": tools})
     right, wrong = (scripted.service.renderer.tool_format.spell([("weather", {"unit": u, "note": ""})]) for u in "CK")
     assert allows("Just text <") and allows(right) and allows(f"Let me look <it up>.\n{right}")
     assert not allows(wrong) and not allows(f"Let me look.\n{wrong}")

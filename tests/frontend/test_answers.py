@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from rayspec.frontend.answers import AnswerFormat, AnswerParser
 from rayspec.frontend.conversation import Tool
+from rayspec.frontend.tool_parsers.gemma4 import Gemma4
 from rayspec.frontend.tool_parsers.glm import Glm
+from rayspec.frontend.tool_parsers.harmony import Harmony
 from rayspec.frontend.tool_parsers.hermes import Hermes
 from rayspec.frontend.tool_parsers.llama3 import Llama3
 from rayspec.frontend.tool_parsers.mistral import Mistral
@@ -24,7 +26,7 @@ PROPERTIES = {
     "stops": {"type": "array"},
 }
 TOOLS = {"a": Tool("a", None, {"properties": PROPERTIES, "$defs": {"text": {"type": "string"}}}), "ab": Tool("ab")}
-FORMATS = [Hermes(), Llama3(), Mistral(), Mistral(lists=False), Qwen3Coder(), Glm(), Glm("")]
+FORMATS = [Hermes(), Llama3(), Mistral(), Mistral(lists=False), Qwen3Coder(), Glm(), Glm(""), Gemma4()]
 THINK = Thinking("<think>", "</think>")
 
 A, B = ("a", {"city": "東京 </tool_call>"}), ("ab", {})
@@ -88,6 +90,19 @@ def every_way(tool_format, text, **options):
         (Qwen3Coder(), "<tool_call>\n<function=abc>\n</function>\n</tool_call>", None),
         (Glm(), f"<tool_call>a\n{GLM}\n</tool_call>\n<tool_call>ab</tool_call>", [TYPED, B]),
         (Glm(), "<tool_call>abc</tool_call>", None),
+        (
+            Gemma4(),
+            'So: <|tool_call>call:a{city:<|"|>12<|"|>,days:3,note:None,rain:true,stops:[1,<|"|>x<|"|>],extra:{k:1.5}}'
+            "<tool_call|><|tool_call>call:ab{}<tool_call|>",
+            [("text", "So:"), TYPED, B],
+        ),
+        (
+            Gemma4(),
+            '<|tool_call>call:a{ "city": "x}", <|"|>a:b<|"|> : New York , note:<|"|>"\\n,}\n<|"|>,stops:[[],{},],}',
+            [("a", {"city": "x}", "a:b": "New York", "note": '"\\n,}\n', "stops": [[], {}]})],
+        ),
+        (Gemma4(), "<|tool_call>call:abc{}<tool_call|>", None),
+        (Gemma4(), "<|tool_call>call:a(days=1)<tool_call|>", None),
     ],
 )
 def test_calls_and_text_are_the_same_however_the_answer_is_cut(tool_format, text, blocks, streamed):
@@ -96,11 +111,11 @@ def test_calls_and_text_are_the_same_however_the_answer_is_cut(tool_format, text
 
 @pytest.mark.parametrize("tool_format", FORMATS)
 def test_arguments_stream_as_they_are_written_and_a_broken_call_is_text_only_in_a_whole_answer(tool_format):
-    text = tool_format.spell([("a", {"days": 2, "city": "Reykjavik"})]).partition("javik")[0]
-    assert parse(tool_format, [text]) == [("a", '{"days": 2, "city": "Reyk')]
+    text = tool_format.spell([("a", {"age": 2, "city": "Reykjavik"})]).partition("javik")[0]
+    assert parse(tool_format, [text]) == [("a", '{"age": 2, "city": "Reyk')]
     assert parse(tool_format, list(text), streamed=False) == [("text", text)]
     parser = AnswerParser(AnswerFormat(None, True, tool_format, TOOLS, False), True)
-    assert [delta.text for delta in parser.feed(text, False)] == ['{"days": 2, "city": "Reyk']
+    assert [delta.text for delta in parser.feed(text, False)] == ['{"age": 2, "city": "Reyk']
 
 
 VALUES = st.fixed_dictionaries(
@@ -121,7 +136,7 @@ def test_a_format_reads_what_it_spells(tool_format, arguments):
     assert [(name, json.loads(text)) for name, text in parse(tool_format, list(tool_format.spell(calls)))] == calls
 
 
-@pytest.mark.parametrize("tool_format", FORMATS)
+@pytest.mark.parametrize("tool_format", [*FORMATS, Harmony()])
 def test_damaged_calls_give_the_same_result_however_they_are_cut(tool_format):
     random, source = Random(0), f"<think>hm</think> {tool_format.spell([TYPED, B, A])} done"
     for _ in range(300):
@@ -151,3 +166,48 @@ def test_only_the_first_call_counts_where_one_is_allowed():
 )
 def test_reasoning_is_split_off_and_calls_begin_after_it(is_open, text, blocks):
     assert every_way(Hermes(), text, thinking=Thinking("<think>", "</think>", is_open)) == blocks
+
+
+def test_arguments_that_are_nested_without_end_stay_text():
+    text = "<|tool_call>call:a{stops:" + "[" * 5000
+    assert parse(Gemma4(), [text], streamed=False) == [("text", text)]
+
+
+ANALYSIS = Thinking("<|channel|>analysis<|message|>", "<|end|>")
+NEXT, FINAL, DAYS = "<|end|><|start|>assistant", "<|channel|>final<|message|>", '<|message|>{"days": 1}'
+HM, DAY = ("reasoning", "Hm."), ("a", {"days": 1})
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        (f"{ANALYSIS.start} Hm.\n{NEXT}{FINAL} a < b\n", [HM, ("text", " a < b\n")]),
+        (f"{FINAL}Yes<|return|>", [("text", "Yes")]),
+        (f"<|channel|>final <|constrain|>json{DAYS}", [("text", '{"days": 1}')]),
+        (f"{ANALYSIS.start}Hm.{NEXT}<|channel|>commentary to=functions.a <|constrain|>json{DAYS}<|call|>", [HM, DAY]),
+        (f"<|channel|>commentary to=functions.a<|constrain|>json{DAYS}", [DAY]),
+        (f"<|channel|>commentary to=functions.a{DAYS}\n", [DAY]),
+        (f" to=functions.a<|channel|>commentary json{DAYS}", [DAY]),
+        (f"{ANALYSIS.start}Hm.{NEXT} to=functions.ab<|channel|>commentary <|constrain|>json<|message|>{{}}", [HM, B]),
+        (f"<|channel|>analysis to=functions.a code{DAYS}", [DAY]),
+        (f"<|channel|>commentary to=functions.a<|channel|>commentary{DAYS}", [DAY]),
+        (f"<|channel|>commentary<|message|>Wait.{NEXT} to=functions.a{DAYS}", [("text", "Wait."), DAY]),
+        (f"<|channel|>commentary to=user<|message|>Wait.{NEXT}{FINAL}Yes<|end|>\n", [("text", "Wait.\n\nYes")]),
+        (f"{ANALYSIS.start}Hm.{NEXT}{ANALYSIS.start}{NEXT}{ANALYSIS.start}So.", [("reasoning", "Hm.\n\nSo.")]),
+        (f"<|channel|>??<|message|>Hm.{NEXT}<|channel|>final Yes", [HM, ("text", "Yes")]),
+        (f"<|channel|>commentary to=functions.abc{DAYS}", [("text", 'to=functions.abc {"days": 1}')]),
+        ("<|channel|>commentary to=functions.a<|message|>soon", [("text", "to=functions.a soon")]),
+        (f"{ANALYSIS.start}Hm.{NEXT}<|channel|>commentary to=funct", [HM]),
+        (f"{FINAL}Write to=functions.a", [("text", "Write to=functions.a")]),
+    ],
+)
+def test_a_harmony_message_goes_where_its_header_says(text, blocks, streamed):
+    assert every_way(Harmony(), text, streamed=streamed, thinking=ANALYSIS) == blocks
+
+
+def test_a_harmony_call_streams_and_is_text_in_a_whole_answer_if_it_is_cut_off():
+    text = ' to=functions.a<|channel|>commentary<|message|>{"city": "Reyk'
+    parser = AnswerParser(AnswerFormat(ANALYSIS, True, Harmony(), TOOLS, True), True)
+    assert [(delta.name, delta.text) for delta in parser.feed(text, False)] == [("a", '{"city": "Reyk')]
+    assert every_way(Harmony(), text, streamed=False) == [("text", 'to=functions.a {"city": "Reyk')]

@@ -45,8 +45,10 @@ HISTORY = [
 def test_every_template_shows_the_whole_history_in_order(template, tools):
     prompt = Scripted(template).prompt(CHAT, {"messages": HISTORY, "tools": tools})
     texts = ["Rule one.", "Rule two.", "Question?", "Let me look.", "Oslo", "Lima", "Cold", "Warm", "Rule three."]
+    if paired := template == "harmony":  # each result follows its own call, and names the tool
+        texts[5:7] = "Cold", "Lima"
     assert re.findall("|".join(map(re.escape, texts)), prompt) == texts
-    assert prompt.count("weather") == 2 + bool(tools)
+    assert prompt.count("weather") == 2 + 2 * paired + bool(tools)
 
 
 @pytest.mark.parametrize("template", ["named", "smollm3"])
@@ -61,6 +63,7 @@ def test_the_python_api_keeps_a_call_that_the_template_would_drop(template):
         *((each, "hermes") for each in ("hermes", "smollm3", "named")),
         *(("llama3", "llama3_json"), ("mistral", "mistral"), ("mistral list", "mistral")),
         *(("qwen3_coder", "qwen3_coder"), ("glm45", "glm45"), ("glm47", "glm45")),
+        ("harmony", "harmony"),
     ],
 )
 def test_the_format_is_the_templates_own_and_a_call_comes_back_as_it_was_written(template, name):

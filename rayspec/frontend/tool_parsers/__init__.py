@@ -1,14 +1,19 @@
 """The formats of tool calls. To add one, write a `ToolFormat` in a file of its own and name it in `TOOL_FORMATS`."""
 
+from rayspec.frontend.tool_parsers.gemma4 import Gemma4
 from rayspec.frontend.tool_parsers.glm import Glm
+from rayspec.frontend.tool_parsers.harmony import Harmony
 from rayspec.frontend.tool_parsers.hermes import Hermes
 from rayspec.frontend.tool_parsers.llama3 import Llama3
 from rayspec.frontend.tool_parsers.mistral import Mistral
 from rayspec.frontend.tool_parsers.qwen3_coder import Qwen3Coder
 from rayspec.frontend.tool_parsers.tool_format import ToolFormat
 
-# The names are vLLM's. They are tried in this order, since others have Hermes's tags too.
+# The names are vLLM's, except for harmony. They are tried in this order, since others have Hermes's tags too.
 TOOL_FORMATS: dict[str, type[ToolFormat]] = {
+    "harmony": Harmony,
+    "openai": Harmony,
+    "gemma4": Gemma4,
     "qwen3_coder": Qwen3Coder,
     "qwen3_xml": Qwen3Coder,
     "glm45": Glm,

@@ -20,13 +20,23 @@ class Lark:
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._names: dict[tuple[str, str], str] = {}
+        self._declared: dict[str, str] = {}  # the body of each rule that was named first
 
     def grammar(self, start: str) -> str:
-        rules = (f"{name}: {body}" for (_, body), name in self._names.items())
+        bodies = {name: body for (_, body), name in self._names.items()} | self._declared
+        rules = (f"{name}: {body}" for name, body in bodies.items())
         return "\n".join(["%llguidance {}", f"start: {start}", *rules])
 
     def rule(self, body: str) -> str:
         return self._named("rule", body)
+
+    def declare(self) -> str:
+        """Name a rule before `define` gives its body, so that it can refer to itself."""
+        self._declared[name := f"declared_{len(self._declared)}"] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._declared[name] = body
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.rule(f"%json {json.dumps(enforceable(schema))}")

@@ -68,7 +68,7 @@ def parameters_rule(lark: Lark, tool: Tool, pair: Callable[[str, str], str], clo
     `pair` writes the grammar of one, given those of its name and of its value with `gap` and `closing` after it.
     """
     root = tool.parameters or {"properties": {}}
-    schema = _resolved(root, root)
+    schema = resolved(root, root)
     if tool.strict and not {"anyOf", "oneOf", "allOf"}.isdisjoint(schema):
         raise RequestError(
             f"tools: this model's format cannot enforce alternatives among all the parameters of {tool.name!r:.80}. "
@@ -89,12 +89,13 @@ def _value_rule(lark: Lark, schema: Mapping[str, Any], root: Mapping[str, Any], 
         texts = (text for _, text in spell_values(dict(enumerate(choices))))
         return lark.text_and(closing, " | ".join(map(literal, texts)), gap)
     if schema.get("type", "string") == "string":
-        return lark.text_and(closing, _string_pattern(schema), gap)
+        return lark.text_and(closing, string_pattern(schema), gap)
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     return f"{lark.json({**definitions, **schema})} {lark.tag(gap)} {lark.tag(closing)}"
 
 
-def _string_pattern(schema: Mapping[str, Any]) -> str:
+def string_pattern(schema: Mapping[str, Any]) -> str:
+    """The lexeme of an unquoted string with the schema's length and pattern."""
     least, most, pattern = schema.get("minLength", 0), schema.get("maxLength", ""), schema.get("pattern")
     parts = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANY_TEXT]
     if isinstance(pattern, str):  # it may match anywhere, unless it is anchored
@@ -105,7 +106,7 @@ def _string_pattern(schema: Mapping[str, Any]) -> str:
 
 
 def _properties(root: Mapping[str, Any]) -> Mapping[str, Any]:
-    properties = _resolved(root, root).get("properties")
+    properties = resolved(root, root).get("properties")
     return properties if isinstance(properties, Mapping) else {}
 
 
@@ -125,7 +126,7 @@ def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any
     for _ in range(_MAX_PARTS):
         if not left:
             break
-        each = _resolved(left.pop(0), root)
+        each = resolved(left.pop(0), root)
         if isinstance(options := each.get("anyOf") or each.get("oneOf"), list):
             left += options
         elif isinstance(kinds := each.get("type"), list):
@@ -135,7 +136,7 @@ def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any
     return found + [each for each in left if isinstance(each, Mapping)] or [{}]
 
 
-def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     """Follow a reference into the schema's own definitions."""
     if isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
         schema = root

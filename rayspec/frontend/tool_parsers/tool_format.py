@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
-from rayspec.frontend.conversation import Message, Tool
+from rayspec.frontend.conversation import Conversation, Message, Tool
 from rayspec.frontend.reader import Reader, Reading
 from rayspec.frontend.tool_parsers.lark import Lark
 
@@ -22,6 +22,12 @@ class Calls(Protocol):
     def end(self) -> None:
         """Finish the latest call. Raises ValueError if it is to stay text."""
 
+    def read_part(self, kind: Literal["reasoning", "text"], ends: Sequence[str], head: str = "") -> Reading[None]:
+        """Read reasoning or text up to one of these tags, as a paragraph that starts with `head`."""
+
+    def add_text(self, text: str) -> None:
+        """Add a paragraph of text that has been read already."""
+
 
 class ToolFormat(ABC):
     """Reads, writes and enforces one way of spelling tool calls."""
@@ -29,8 +35,10 @@ class ToolFormat(ABC):
     name: ClassVar[str]
     opening: ClassVar[str]  # the tag before a call; without one, calls can only start the answer
     tags: ClassVar[tuple[str, ...]]  # all that may be special tokens
+    stops: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, even if the model's config leaves them out
     separator = "\n"  # between calls
     single_call = False
+    frames_answer = False  # it has tags around the text too, so `read` takes every answer, and all of it
 
     @classmethod
     @abstractmethod
@@ -57,6 +65,30 @@ class ToolFormat(ABC):
         """Write the grammar of all that follows the first opening tag."""
         one = lark.rule(" | ".join(self.call(lark, tool) for tool in tools))
         return one if single else f"{one} ({lark.tag(self.separator)} {lark.tag(self.opening)} {one})*"
+
+    def answer(self, lark: Lark, tools: Sequence[Tool], single: bool, other: str | None) -> str:
+        """Write the grammar of an answer whose calls are valid.
+
+        `other` is the grammar of an answer without calls. It is empty if there must be one, and None for free text.
+        """
+        calls, opening = lark.rule(self.calls(lark, tools, single)), self.opening
+        if other is not None:
+            return f"{lark.tag(opening)} {calls}" + (f" | {other}" if other else "")
+        if opening:
+            return f"{lark.text_and(opening)} {calls} | {lark.text_without(opening)}"
+        return f"{calls} | " + r"/\s*[^\s{](?s:.*)/"
+
+    def before_text(self, lark: Lark) -> str:
+        """Write the grammar of what stands before an answer's text."""
+        return ""
+
+    def definition(self, tool: Tool) -> dict[str, Any]:
+        """The tool as this format's templates take it."""
+        return tool.definition()
+
+    def history(self, messages: Conversation) -> Conversation:
+        """The conversation in the shape that this format's templates show rightly. Each content is a string."""
+        return messages
 
     def instruction(self) -> str:
         """Explain the format to a model whose template does not."""

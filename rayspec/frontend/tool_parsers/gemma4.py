@@ -1,0 +1,61 @@
+"""Gemma 4's format: <|tool_call>call:name{key:<|"|>text<|"|>,other:1}<tool_call|>."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rayspec.frontend.conversation import Conversation, Message, Tool, calls_of, with_calls
+from rayspec.frontend.exchanges import exchanges, is_calling
+from rayspec.frontend.reader import Reader, Reading, parse_json
+from rayspec.frontend.tool_parsers.gemma4_grammar import ArgumentsGrammar
+from rayspec.frontend.tool_parsers.gemma4_values import QUOTE, read_value, spell_value
+from rayspec.frontend.tool_parsers.lark import Lark, literal
+from rayspec.frontend.tool_parsers.tool_format import Calls, ToolFormat
+
+_OPEN, _CLOSE, _CALL = "<|tool_call>", "<tool_call|>", "call:"
+
+
+class Gemma4(ToolFormat):
+    name, opening, tags = "gemma4", _OPEN, (_OPEN, _CLOSE, QUOTE)
+    stops = "<|tool_response>", "<turn|>"  # the model opens the result of its calls, and would go on to invent it
+    separator = ""
+
+    @classmethod
+    def of(cls, sample: str) -> Self | None:
+        return cls() if _OPEN + _CALL in sample else None
+
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        yield from reader.expect(_CALL)
+        name = yield from reader.expect(*calls.tools)
+        yield from reader.skip_space()
+        if (yield from reader.peek()) != "{":
+            raise ValueError("no arguments follow")
+        calls.begin(name)
+        yield from read_value(reader, calls.write)
+        yield from reader.accept(_CLOSE)
+
+    def spell_call(self, name: str, arguments: Any) -> str:
+        return _CALL + name + spell_value(_as_object(arguments)) + _CLOSE
+
+    def call(self, lark: Lark, tool: Tool) -> str:
+        return f"{literal(_CALL + tool.name)} {ArgumentsGrammar(lark, tool).rule()} {lark.tag(_CLOSE)}"
+
+    def history(self, messages: Conversation) -> Conversation:
+        """The template would print the text beside a call after the results, and end the model's turn there."""
+        shown: list[Message] = []
+        for message, results in exchanges(messages):
+            if is_calling(message):
+                message = with_calls(message, [(name, _as_object(each)) for name, each in calls_of(message)])
+                if message["content"].strip():
+                    shown.append({key: value for key, value in message.items() if key != "tool_calls"})
+                    message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+            shown += [message, *results]
+        return shown
+
+
+def _as_object(arguments: Any) -> Mapping[str, Any]:
+    """Arguments that are no JSON object are kept as one."""
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = parse_json(arguments)
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
