@@ -171,6 +171,9 @@ class Launch:
         for warning in loaded.warnings:
             logger.warning(warning)
         ready = _ready_line(config, self._topology, loaded, self._device_reason)
+        if partner := self._pair.suggestion:
+            kind = "has a draft head of its own" if partner == "mtp" else "has a known drafter"
+            ready += f"\nThis model {kind}. To use it, add --draft {partner}, or set draft.model."
         if self._progress:
             print(ready, file=sys.stderr)
         else:

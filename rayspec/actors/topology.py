@@ -176,7 +176,7 @@ def _model_plans(
             vocab_size=own_ids if drafter.vocabulary else min(models.vocab_size, own_ids),
             max_positions=min(positions, drafter.spec.max_positions),
             ranks=1,
-            max_rows=max(target_plan.max_rows, sequences),
+            max_rows=max(target_plan.max_rows, sequences * (drafter.spec.block.rows if drafter.spec.block else 1)),
             max_sequences=sequences,
             int8=draft.quantize == "int8" or (draft.quantize == "auto" and device == "cpu" and not config.reward.on),
             drafter=drafter,

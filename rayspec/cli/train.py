@@ -12,6 +12,7 @@ from rayspec.errors import ConfigError
 
 class Fit(StrEnum):
     joint = "joint"
+    dspark = "dspark"
     length = "length"
     probe = "probe"
 
@@ -22,29 +23,30 @@ def train(
     ],
     output: Annotated[Path, typer.Option(help="A folder for the heads. An unfinished run in it is resumed.")],
     fit: Annotated[
-        Fit, typer.Option(help="A drafter and its length head; a length head for --draft; or a probe.")
+        Fit,
+        typer.Option(
+            help="An EAGLE-3 head and its length head; a DSpark drafter; a length head for --draft; or a probe."
+        ),
     ] = Fit.joint,
     limit: Annotated[int | None, typer.Option(min=1, help="Use this many prompts of each file.")] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="The most tokens in an answer.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, help="Of the answers. Use that of your traffic.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, help="Of the answers and of the training.")] = 0,
-    epochs: Annotated[int | None, typer.Option(min=1, help="For --fit joint. Default: 4.")] = None,
-    draft_vocab: Annotated[int | None, typer.Option(min=2, help="For --fit joint. Default: 32000.")] = None,
-    devices: Annotated[
-        int | None, typer.Option(min=1, help="For --fit joint: GPUs, or CPU workers. Default: 1.")
-    ] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="For a drafter. Default: 4.")] = None,
+    draft_vocab: Annotated[int | None, typer.Option(min=2, help="For a drafter. Default: 32000.")] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="For a drafter: GPUs, or CPU workers. Default: 1.")] = None,
     config: options.ConfigFile = None,
     target: options.Target = None,
     draft: options.Draft = None,
     overrides: options.Overrides = None,
     address: options.Address = None,
 ) -> None:
-    """Train an EAGLE-3 drafter and length predictors on a target's own answers."""
+    """Train a drafter and length predictors on a target's own answers."""
     from rayspec.config.settings import build_config
     from rayspec.tools.workload import read_labelled
 
-    if fit != Fit.joint and (epochs or draft_vocab or devices):
-        raise ConfigError("--epochs, --draft-vocab and --devices are for --fit joint. Remove them.")
+    if fit not in (Fit.joint, Fit.dspark) and (epochs or draft_vocab or devices):
+        raise ConfigError("--epochs, --draft-vocab and --devices are for --fit joint and dspark. Remove them.")
     settings = options.settings_from(config, target, draft, overrides)
     if build_config(settings).reward.on:
         raise ConfigError("Heads are trained on the target's own answers. Remove the reward settings.")

@@ -221,7 +221,7 @@ class Config(Strict):
             raise ValueError(
                 f"speculation.tree needs a draft model, and draft.model is {draft}. Name one, or remove it."
             )
-        if self.draft.revision and not self.has_draft_model:
+        if self.draft.revision and (draft == "mtp" or not self.has_draft_model):
             raise ValueError(f"draft.revision is for a hub model, and draft.model is {draft}. Remove it.")
         if not self.has_draft_model and speculation.lookup == (draft == "none"):
             raise ValueError(f"speculation.lookup contradicts draft.model={draft}. Remove it.")

@@ -9,6 +9,7 @@ from rayspec.errors import ConfigError, ModelError
 from rayspec.frontend.template_file import use_template
 from rayspec.models.description import describe, load_tokenizer, vocabulary_of
 from rayspec.models.length_file import find_length_head
+from rayspec.models.partners import partner_of
 from rayspec.models.plan import Models
 from rayspec.models.sharding import shards
 from rayspec.models.spec import ModelSpec
@@ -22,6 +23,7 @@ class Pair:
     tokenizer: Any
     vocabulary: Vocabulary
     sampling_defaults: dict[str, float]
+    suggestion: str | None  # a value for `draft.model`, if the settings name none
 
 
 def read_pair(config: Config) -> Pair:
@@ -40,13 +42,14 @@ def read_pair(config: Config) -> Pair:
     drafter = None
     if config.has_draft_model:
         drafter = match_drafter(config.draft_model, config.draft.revision, target, tokenizer)
+        _require_reach(config, drafter.proposer.block_tokens)
     if config.reward.on and drafter and not drafter.proposer.standalone:
         raise ModelError(
             f"{config.draft_model} cannot write steps by itself. "
             "Reward-guided decoding needs a whole draft model with the target's tokenizer."
         )
     reward = _reward_model(config.reward.model) if config.reward.model and config.reward.has_actor else None
-    head = drafter.spec if drafter and drafter.proposer.reads_target else None
+    head = drafter.spec if drafter and drafter.spec.eagle else None
     length_head = find_length_head(config.routing.predictor, target.spec, head) if config.routing.predictor else None
     end_tokens = {*target.end_tokens, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
     return Pair(
@@ -54,7 +57,16 @@ def read_pair(config: Config) -> Pair:
         tokenizer,
         vocabulary_of(tokenizer, end_tokens),
         target.sampling_defaults,
+        partner_of(target.spec, target.folder) if config.target.model and not config.draft.model else None,
     )
+
+
+def _require_reach(config: Config, block: int) -> None:
+    if block and (config.speculation.tree is True or (config.speculation.length or 0) > block):
+        raise ConfigError(
+            f"{config.draft_model} drafts chains of up to {block} tokens. "
+            "Remove speculation.tree, and set speculation.length no higher."
+        )
 
 
 def _reward_model(model: str) -> ModelSpec:

@@ -19,6 +19,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
+from safetensors import SafetensorError, safe_open
 
 from rayspec.errors import ModelError
 
@@ -44,6 +45,22 @@ def is_eagle_config(config: dict[str, Any]) -> bool:
         "draft_vocab_size" in config
         or "eagle3" in str([config.get(key) for key in ("architectures", "speculators_model_type")]).lower()
     )
+
+
+def is_block_config(config: dict[str, Any]) -> bool:
+    kinds = str([config.get(key) for key in ("architectures", "speculators_model_type")]).lower()
+    return "dflash" in kinds or "dspark" in kinds
+
+
+def listed_tensors(folder: Path) -> list[str] | None:
+    """The names of a model's tensors, or None if they cannot be known before its weights are downloaded."""
+    try:
+        if (folder / _SINGLE).is_file():
+            with safe_open(folder / _SINGLE, framework="numpy") as file:
+                return list(file.keys())
+        return list(json.loads((folder / _INDEX).read_bytes())["weight_map"])
+    except (OSError, ValueError, KeyError, SafetensorError):  # loading will say what is wrong with a damaged file
+        return None
 
 
 def locate(model: str, revision: str | None = None) -> tuple[str, str | None, Path]:
@@ -160,9 +177,10 @@ def _cached(model: str, revision: str | None = None) -> Path | None:
 
 def _is_head(folder: Path) -> bool:
     try:
-        return is_eagle_config(json.loads((folder / "config.json").read_bytes()))
+        config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError):
         return False
+    return is_eagle_config(config) or is_block_config(config)
 
 
 def _on_hub(model: str, name: str, revision: str) -> bool:

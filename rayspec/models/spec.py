@@ -89,6 +89,22 @@ class Eagle:
 
 
 @dataclass(slots=True, frozen=True)
+class Block:
+    """The part of a model's shape that only a block drafter has: DFlash or DSpark."""
+
+    rows: int  # of its one pass: the request's last token, and then masks
+    mask_token: int
+    first_row: int  # that gives a draft token
+    causal: tuple[bool, ...]  # for each layer; if not, all the rows see each other
+    markov_rank: int = 0  # of the bias that each draft token gives the next
+    confidence_inputs: int = 0  # the width of the confidence head, if it has one
+
+    @property
+    def tokens(self) -> int:
+        return self.rows - self.first_row
+
+
+@dataclass(slots=True, frozen=True)
 class ModelSpec:
     source: str  # a hub name or an absolute folder
     revision: str | None  # the hub commit, so that every node loads the same weights
@@ -108,6 +124,7 @@ class ModelSpec:
     layer_input_size: int = 0  # the width of a further embedding that each layer has
     experts: Experts | None = None
     quantization: Quantization | None = None
+    mtp_layers: int = 0  # of a draft head that its own checkpoint holds
     multimodal: bool = False  # its checkpoint also has other parts, which are not loaded
     fallback_parameters: tuple[int, int] = (0, 0)  # its own count: in linear layers, and elsewhere, as in experts
     config_digest: str = ""
@@ -115,6 +132,7 @@ class ModelSpec:
     target: "ModelSpec | None" = None
     taps: tuple[int, ...] = ()  # the target's layers whose inputs are its features
     eagle: Eagle | None = None
+    block: Block | None = None
 
     @property
     def fallback(self) -> bool:

@@ -32,6 +32,7 @@ class ProposerSpec:
     has_model: bool = False  # it has weights and a KV cache of its own
     reads_target: bool = False  # it needs the target's hidden states, which are stored by the target's blocks
     standalone: bool = False  # it can continue any tokens of the target's vocabulary, verified or not
+    block_tokens: int = 0  # if it drafts a whole chain in one pass: the most tokens of that
     learns: bool = False  # it drafts from the requests that have been released
     on_request: bool = False  # a request turns it on for itself, whatever the engine's drafter
 

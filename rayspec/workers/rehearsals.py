@@ -48,14 +48,13 @@ def rehearse_target(runner: ModelRunner, inputs: ForwardBatch) -> list[Array]:
 
 
 def rehearse_drafter(runner: DraftRunner, max_sequences: int, inputs: ForwardBatch) -> list[Array]:
-    """Run a pass, and draft a token after as many of its rows as there can be requests."""
-    stream, hidden = runner.model.kernels.stream, runner.model.forward(inputs)
-    count, result = min(len(hidden), runner.model.kernels.padded(max_sequences)), stream.fetch(hidden)
-    batch, part = _batch(), inputs.part(0, count)
-    for sampling in _SAMPLINGS[1::2]:
-        runner.start_from(hidden[:count])
-        runner.draft(Burst(batch, _sample_rows(part, sampling), part, True, 1, np.ones(count), DraftBudget()))
-    return [result.copy()]
+    def bursts(last: ForwardBatch) -> list[Burst]:
+        left = np.ones(len(last.token_ids))
+        return [
+            Burst(_batch(), _sample_rows(last, each), last, True, 1, left, DraftBudget()) for each in _SAMPLINGS[1::2]
+        ]
+
+    return runner.rehearse(inputs, max_sequences, bursts)
 
 
 def _batch() -> PersistentBatch:

@@ -73,7 +73,7 @@ class WarmUp:
         else:
             fatal = f"{problem}, so its answers would depend on the batch. {_ADVICE}" if problem and exact else ""
         self.model.ranks.require_none(fatal)
-        self.digest = hashlib.sha256(whole[0][:2].tobytes()).hexdigest()[:16] if exact else ""
+        self.digest = hashlib.sha256(whole[0][:2].tobytes()).hexdigest()[:16] if exact and whole else ""
         return [f"{problem}, so its answers can depend on the batch."] if problem and kernels.invariant else []
 
     def _resize_for(self, blocks: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from rayspec.actors.memory import Memory, cache_blocks, pool_blocks, replica_blocks
 from rayspec.actors.topology import plan_topology
 from rayspec.models.description import describe
-from rayspec.models.eagle_config import default_taps
+from rayspec.models.heads.eagle_config import default_taps
 from rayspec.models.plan import Drafter, Models
 from rayspec.models.spec import Eagle
 from rayspec.protocol import BLOCK_SIZE

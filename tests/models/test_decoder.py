@@ -49,7 +49,7 @@ def checkpoints(tmp_path_factory):
     ]
     scaled = [save_scaled(tiny.model(**WHOLE_GROUPS), root / layout, layout)[0] for layout in SCALED]
     hybrid = tiny.model(**WHOLE_GROUPS | SHAPES["qwen3_5_moe"] | {"moe_intermediate_size": 64})
-    mxfp4 = save_mxfp4(tiny.model(**WHOLE_GROUPS | SHAPES["gpt_oss"]), root / "mxfp4")[0]
+    mxfp4 = save_mxfp4(tiny.model(**SHAPES["gpt_oss"] | WHOLE_GROUPS), root / "mxfp4")[0]
     return [*plain, *packed, *scaled, save_scaled(hybrid, root / "hybrid_fp8", "fp8_block")[0], mxfp4]
 
 

@@ -133,7 +133,13 @@ class MockGpuKernels(NativeKernels):
         assert len(qkv) <= self.max_tree_rows or not layout.skips.any()
         real, layout = without_padding(layout)
         self._plain.attention(qkv[real], cache, layout, reach, rows := out[real])
-        out.fill_(torch.nan)[real] = rows
+        out.fill_(torch.nan if self.captures else 0)[real] = rows  # an audit compares the padding too
+
+    @opaque
+    def delta_rule(self, qkv, gates, weights, state, layout, out):
+        real, layout = without_padding(layout)
+        self._plain.delta_rule(qkv[real], gates[real], weights, state, layout, rows := out[real])
+        out[real] = rows
 
 
 def without_padding(layout):

@@ -8,10 +8,13 @@ import torch
 
 from rayspec import EngineError, SamplingParams
 from rayspec.models.length_head import LengthHead
-from rayspec.models.plan import ModelPlan
+from rayspec.models.plan import ModelPlan, Paging
 from rayspec.workers.in_process import LocalWorkers
-from tests.support import eagle, tiny
+from tests.speculation.proposers.test_blocks import FEW
+from tests.support import blocks, eagle, tiny
+from tests.support.families import SHAPES
 from tests.support.mock_gpu import MockGpuActor, MockGpuKernels, WrongActivation
+from tests.support.mtp import WithMtp
 from tests.support.rig import BLOCKS, POSITIONS, Rig, answer, drafter_of
 from tests.workers.test_exactness import PARAMS, PROMPTS
 
@@ -92,6 +95,22 @@ def test_a_colocated_heads_states_stay_on_the_device(tmp_path, tree):
     assert answer(found) == answer(expected) and found.stats.accepted_tokens == expected.stats.accepted_tokens > 0
     assert rig.actor.stream.fetched_bytes - before < 297 * rig.target.model.spec.hidden_size
     assert tree or max(rig.waits) == 1
+
+
+@pytest.mark.parametrize("name", ["mtp", "deepspec", pytest.param("zlab_sliding", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [{"temperature": 9}, FEW])
+def test_the_newer_heads_draft_what_the_cpu_would_in_one_wait(tmp_path, name, options):
+    if name == "mtp":
+        target, head, paging = WithMtp(tmp_path).folder, name, Paging(12, 12, 1)
+    else:
+        target = tiny.save(tiny.model(**blocks.TARGET, **SHAPES["mistral"]), tmp_path / "target", torch.float32)
+        head, paging = blocks.BlockDrafter(tmp_path / "head", name).folder, Paging(60, 60, 1)
+    rig, cpu = on_mock_gpu(target, head, plan={"paging": paging}, prompt_chunk=100), Rig(target, head, prompt_chunk=100)
+    prompts, params = [list(range(3, 300)), [5], list(range(3, 70))] * 2, SamplingParams(seed=1, **options)
+    found, expected = (
+        [(answer(e), e.stats.accepted_tokens) for e in each.generate(prompts, params)] for each in (rig, cpu)
+    )
+    assert found == expected and sum(accepted for _, accepted in found) > 5 and max(rig.waits) == 1
 
 
 def test_a_length_head_reads_the_last_accepted_row_in_the_same_wait(models, tmp_path):

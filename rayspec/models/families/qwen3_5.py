@@ -25,6 +25,12 @@ class Qwen35(Family):
     mixers = (*Family.mixers, "linear_attention")
 
     @classmethod
+    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
+        return super().describe(
+            config, dataclasses.replace(spec, mtp_layers=getattr(config, "mtp_num_hidden_layers", 0))
+        )
+
+    @classmethod
     def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
         layer = spec.stack[index]
         if config.layer_types[index] != "linear_attention":

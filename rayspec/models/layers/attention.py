@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayspec.kernels.activation import SIGMOID
-from rayspec.kernels.interface import KVCache, Reach, Weight
+from rayspec.kernels.interface import Layout, Reach, Weight
 from rayspec.models.layers.activations import Activations
 from rayspec.models.spec import Attention
 
@@ -21,21 +21,23 @@ class SelfAttention:
     out: Weight
 
     def run(self, flow: Activations, x: Tensor) -> Tensor:
-        kernels, (qkv, cache) = flow.kernels, self.store(flow, x)
-        layout = flow.prepared.state_layout if self.spec.window else flow.prepared.layout
-        kernels.attention(
-            qkv, cache, layout, self.reach, attended := flow.buffer("attended", self.out.inputs, flow.operand)
-        )
+        return self.attend(flow, x, self.store(flow, x), self._layout(flow))
+
+    def attend(self, flow: Activations, x: Tensor, qkv: Tensor, layout: Layout) -> Tensor:
+        kernels, attended = flow.kernels, flow.buffer("attended", self.out.inputs, flow.operand)
+        kernels.attention(qkv, flow.model.caches.kv[self.index], layout, self.reach, attended)
         if self.gate:
             kernels.activate(flow.project("gate", self.gate, x), attended, SIGMOID, attended)
         kernels.linear(self.out, attended, out := flow.partial())
         return out
 
-    def store(self, flow: Activations, x: Tensor) -> tuple[Tensor, KVCache]:
-        """Write the rows' keys and values to the cache. Returns the rotated qkv, and the cache."""
+    def store(self, flow: Activations, x: Tensor) -> Tensor:
+        """Write the rows' keys and values to the cache, and return the rotated qkv."""
         qkv, cache = flow.project("qkv", self.qkv, x), flow.model.caches.kv[self.index]
         if self.head_norms is not None:
             flow.kernels.norm_heads(qkv, self.head_norms, flow.epsilon)
-        layout = flow.prepared.state_layout if self.spec.window else flow.prepared.layout
-        flow.kernels.rope_and_store(qkv, flow.model.rotations[self.spec.rope], cache, layout)
-        return qkv, cache
+        flow.kernels.rope_and_store(qkv, flow.model.rotations[self.spec.rope], cache, self._layout(flow))
+        return qkv
+
+    def _layout(self, flow: Activations) -> Layout:
+        return flow.prepared.state_layout if self.spec.window else flow.prepared.layout

@@ -80,8 +80,9 @@ class Executor(ABC):
     ) -> None:
         self.scheduler, self.table, self.rule = scheduler, scheduler.table, rule
         max_prefill = DRAFT_CHUNKS * scheduler.limits.prompt_chunk
+        block = scheduler.limits.proposer.block_tokens if scheduler.limits.proposer else 0
         self.controller = SpeculationController(
-            settings, *costs, self._overlaps(), max_prefill, scheduler.limits.tries_trees
+            settings, *costs, self._overlaps(), max_prefill, scheduler.limits.tries_trees and not block, block
         )
         # It is given each step as that is made, and so in order with the calls of the `KVConnector`.
         self.deliver: Callable[[PendingStep], None] = lambda _: None

@@ -43,9 +43,10 @@ class SpeculationController:
         overlaps: Sequence[str],
         max_prefill: int,
         tries_trees: bool = False,
+        block: int = 0,
     ) -> None:
         """Start from first estimates of the models' costs. `overlaps` are the modes that the executor offers."""
-        self._tries_trees = tries_trees
+        self._tries_trees, self._block = tries_trees, block  # see `Rounds.block`
         self.rates = AcceptanceRates()
         self.drafter_up = draft is not None
         self.drafter_late = False  # rounds go on without it until its step is back
@@ -101,6 +102,7 @@ class SpeculationController:
             context,
             _PRICING_GAIN * self.policy.priced,
             self.policy.largest_tree,
+            self._block,
         )
         best = self._best_forecast(rounds, decoding)
         budget = self._budget(rounds, best)

@@ -44,6 +44,7 @@ class Rounds:
     context: float
     gain: float = 0.0  # by which accepted tokens are expected to exceed those of a constant length
     largest: int = MAX_TREE_SIZE  # the most tokens in a tree
+    block: int = 0  # if the draft model makes a whole chain in one pass: the most tokens of that
 
     def forecast(self, overlap: str, length: int, tree: bool = False) -> Forecast:
         count, size = self.requests, min(_BREADTH * length, self.largest) if tree else length
@@ -90,6 +91,8 @@ class Rounds:
     def drafting(self, rows: float, steps: int) -> float:
         if not (steps and self.draft):
             return 0.0
+        if self.block:
+            return self.draft.overhead + self.draft.seconds(rows * self.block, rows * self.context)
         return self.draft.overhead + steps * self.draft.seconds(rows, rows * self.context)
 
     def verifying(self, requests: float, length: float) -> float:
@@ -102,7 +105,7 @@ class Rounds:
 
     def tokens(self, length: int, tree: bool = False) -> float:
         """The tokens that a round gives one request."""
-        mean = self.level_chance(tree)
+        mean, length = self.level_chance(tree), min(length, self.block or length)
         return 1 + (1 + self.gain) * (mean * (1 - mean**length) / (1 - mean) if mean < 0.999 else length)
 
     def _hit(self, length: int, branches: int) -> float:

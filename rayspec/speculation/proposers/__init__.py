@@ -5,7 +5,7 @@ from typing import Any
 
 from rayspec.protocol import ProposerSpec
 
-# `draft.model` takes the name of one without a model. The others are recognised by their checkpoints: see `matching`.
+# `draft.model` takes `mtp`, or the name of one without a model. The others are recognised by their checkpoints.
 PROPOSERS = {
     "ngram": ProposerSpec("ngram:NgramProposer"),
     "suffix": ProposerSpec("suffix:SuffixProposer", learns=True),
@@ -13,6 +13,9 @@ PROPOSERS = {
     "draft_model": ProposerSpec("draft_model:DraftModelProposer", has_model=True, standalone=True),
     "cross_tokenizer": ProposerSpec("cross_tokenizer:CrossTokenizerProposer", has_model=True),
     "eagle3": ProposerSpec("eagle3:Eagle3Proposer", has_model=True, reads_target=True),
+    "mtp": ProposerSpec("mtp:MtpProposer", has_model=True, reads_target=True),
+    "dflash": ProposerSpec("dflash:DFlashProposer", has_model=True, reads_target=True),
+    "dspark": ProposerSpec("dspark:DSparkProposer", has_model=True, reads_target=True),
 }
 LOOKUPS = tuple(name for name, spec in PROPOSERS.items() if not (spec.has_model or spec.on_request))
 

@@ -107,6 +107,16 @@ class DraftModelProposer(Proposer):
     def _own_ids(self, tokens: Array) -> Array:
         return tokens
 
+    # One that drafts a whole chain in a pass overrides these two.
+
+    def _make_room(self, rows: Array, ends: Array, limits: Array) -> Array:
+        """Allocate for drafts of up to `limits` tokens, and return how long they can be. The last token is not run."""
+        self.cache.group.allocate(rows, ends + limits - 1)
+        return np.minimum(limits, self.cache.group.capacity(rows) + 1 - ends)
+
+    def _burst_length(self, chains: Chains, blind: bool) -> int:
+        return chains.burst_length(blind) if self.runner.asynchronous else 1
+
     def _read_requests(self, request: DraftRequest) -> tuple[Array, Array]:
         """Give the cache the tokens that each draft is to follow. Returns its rows, or -1, and their lengths."""
         batch, cache = request.batch, self.cache
@@ -167,10 +177,8 @@ class DraftModelProposer(Proposer):
         chosen, ends = chosen[fits], ends[fits]
         rows, lengths = rows[chosen], lengths[chosen]
 
-        # The last draft token is never run, so a draft needs one position less than it has tokens.
         limits = np.minimum(request.max_tokens[chosen], self._max_positions + 1 - lengths) * (ends == lengths)
-        cache.group.allocate(rows, ends + limits - 1)
-        limits = np.minimum(limits, cache.group.capacity(rows) + 1 - ends)
+        limits = self._make_room(rows, ends, limits)
         drafting = limits.nonzero()[0]
         starts = np.minimum(cache.num_computed[rows], ends - (limits > 0))
         if not (ends - starts).any():
@@ -204,7 +212,7 @@ class DraftModelProposer(Proposer):
         chains, tables = Chains(request, chosen, limits, proposal.drafts), self.cache.block_tables(rows)
         last, blind = self.cache.tokens.data[rows, lengths - 1], request.blind and self.runner.asynchronous
         while len(going := chains.going):
-            first, passes = not chains.length, chains.burst_length(blind) if self.runner.asynchronous else 1
+            first, passes = not chains.length, self._burst_length(chains, blind)
             inputs = ForwardBatch(last, lengths[going] + (chains.length - 1), np.ones_like(going), tables[going])
             burst = Burst(request.batch, chains.next_rows(), inputs, first, passes, chains.left, request.budget, blind)
             output = self.runner.draft(burst)

@@ -41,9 +41,14 @@ class DraftRunner:
         self._hidden = self.model.states_at(inputs, inputs.counts.cumsum()[drafting] - 1)
         return None
 
-    def start_from(self, hidden: Tensor) -> None:
-        """Draft after these states, as if a prefill had given them."""
-        self._hidden = hidden
+    def rehearse(self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[Burst]]) -> list[Array]:
+        """Run a pass, and draft after as many of its rows as there can be requests. See `Rehearsal`."""
+        hidden = self.model.forward(inputs)
+        count, result = min(len(hidden), self.model.kernels.padded(most)), self._stream.fetch(hidden)
+        for burst in bursts(inputs.part(0, count)):
+            self._hidden = hidden[:count]
+            self.draft(burst)
+        return [result.copy()]
 
     def keep(self, indices: Array) -> None:
         self._hidden = self._hidden[self._stream.upload(indices)]

@@ -1,16 +1,24 @@
 """Finds the proposer that runs a draft checkpoint with a given target."""
 
+import dataclasses
 from typing import Any
 
 from rayspec.errors import ModelError
 from rayspec.models.description import Description, describe, load_tokenizer, vocabulary_of
-from rayspec.models.eagle_config import describe_head
+from rayspec.models.heads.block_config import describe_block_drafter
+from rayspec.models.heads.eagle_config import describe_head
+from rayspec.models.heads.mtp import describe_mtp
 from rayspec.models.plan import Drafter
 from rayspec.speculation.proposers import PROPOSERS
 
 
 def match_drafter(model: str, revision: str | None, target: Description, tokenizer: Any) -> Drafter:
     """Choose the proposer for a draft checkpoint. `tokenizer` is the target's."""
+    if model == "mtp":
+        return Drafter(describe_mtp(target.spec, target.folder), PROPOSERS["mtp"])
+    if (spec := describe_block_drafter(model, target.spec, revision)) and (block := spec.block):
+        name = "dspark" if block.markov_rank or block.confidence_inputs else "dflash"
+        return Drafter(spec, dataclasses.replace(PROPOSERS[name], block_tokens=block.tokens))
     if head := describe_head(model, target.spec, revision):
         return Drafter(head, PROPOSERS["eagle3"])
     drafter = describe(model, revision=revision)

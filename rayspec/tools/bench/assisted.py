@@ -29,7 +29,7 @@ class _Times(BaseStreamer):  # type: ignore[misc]
 
 class TransformersSubject(Subject):
     def __init__(self, config: Config) -> None:
-        if config.draft_model in LOOKUPS:
+        if config.draft_model in (*LOOKUPS, "mtp"):
             raise ConfigError("The transformers baseline takes a draft model or none. Set draft.model.")
         self._target = _load(config.target_model, config.target.revision, config)
         self._tokenizer = AutoTokenizer.from_pretrained(config.target_model, revision=config.target.revision)

@@ -58,6 +58,8 @@ def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
 
     if config.draft_model in LOOKUPS:
         raise ConfigError("Lookup depends on the text, so it cannot be simulated. Name a --draft model, or none.")
+    if config.draft_model == "mtp":
+        raise ConfigError("A draft head cannot be estimated. Name a whole --draft model, or give a measured --profile.")
     device, target = _data_sheet(gpu), describe(config.target_model, config.target.dtype, config.target.revision).spec
     draft = describe(config.draft_model, revision=config.draft.revision).spec if config.has_draft_model else None
     models = Models(target, Drafter(draft, PROPOSERS["draft_model"]) if draft else None, target.vocab_size)

@@ -1,4 +1,4 @@
-"""Runs the joint training in this process, or on several devices with Ray Train."""
+"""Trains a drafter in this process, or on several devices with Ray Train."""
 
 import contextlib
 import shutil
@@ -12,21 +12,23 @@ from rayspec.actors.devices import usable_nodes
 from rayspec.errors import ConfigError, EngineError, ResourceError
 from rayspec.models.collectives import Ranks
 from rayspec.models.spec import ModelSpec
+from rayspec.tools.training.dspark import train_dspark
 from rayspec.tools.training.joint import train_jointly
 from rayspec.tools.training.recipe import Recipe
 
 _COLLECTIVE_SECONDS = 1800
+_TRAINERS = {"joint": train_jointly, "dspark": train_dspark}
 
 
 def train_on_devices(recipe: Recipe, target: ModelSpec, cluster: Cluster, device: str) -> None:
-    """Run the joint training in this process if it can, and otherwise through Ray Train.
+    """Train in this process if it can, and otherwise through Ray Train.
 
     A Ray job's driver is on the head and has no GPU, so even one GPU of a cluster is reached through Ray Train.
     """
     nodes = usable_nodes(cluster.embedded)
     on_gpus = device_for(device, nodes) == "cuda"
     if recipe.devices == 1 and (cluster.embedded or not on_gpus):
-        train_jointly(recipe, target, torch.device("cuda" if on_gpus else "cpu"), Ranks())
+        _TRAINERS[recipe.fit](recipe, target, torch.device("cuda" if on_gpus else "cpu"), Ranks())
         return
     free = sum(round(node.gpus if on_gpus else node.cpus) for node in nodes)
     if free < recipe.devices:
@@ -46,7 +48,7 @@ def train_on_devices(recipe: Recipe, target: ModelSpec, cluster: Cluster, device
         ranks, kind = Ranks(ray.train.get_context().get_world_rank(), recipe.devices), "cuda" if on_gpus else "cpu"
         torch.set_num_threads(cores)
         ranks.join(f"file://{scratch}/ranks", kind, _COLLECTIVE_SECONDS)
-        train_jointly(recipe, target, torch.device(kind), ranks)
+        _TRAINERS[recipe.fit](recipe, target, torch.device(kind), ranks)
 
     scaling = ScalingConfig(num_workers=recipe.devices, use_gpu=on_gpus, resources_per_worker={"CPU": cores})
     with contextlib.ExitStack() as undo:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rayspec.errors import ConfigError
 from rayspec.files.access import require_lasting
+from rayspec.models.length_file import FILES
 from rayspec.tools.workload import Labelled
 
 FORMAT_VERSION = 1
@@ -17,7 +18,7 @@ FORMAT_VERSION = 1
 class Recipe:
     output: Path
     target: str
-    fit: str  # joint, length or probe
+    fit: str  # joint, dspark, length or probe
     max_tokens: int
     temperature: float
     seed: int
@@ -28,6 +29,12 @@ class Recipe:
     @property
     def states(self) -> Path:
         return self.output / "states"
+
+    @property
+    def last_file(self) -> Path | None:
+        """The file that ends the training of a drafter, or None if no drafter is trained."""
+        name = {"joint": FILES["draft"], "dspark": "model.safetensors"}.get(self.fit)
+        return self.output / name if name else None
 
     def require_fingerprint(self, fingerprint: str) -> None:
         """Keep the engine's fingerprint beside the states, so that no run goes on with another target's answers."""

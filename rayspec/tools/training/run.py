@@ -14,7 +14,7 @@ from rayspec.config.settings import build_config
 from rayspec.errors import ConfigError, ModelError
 from rayspec.frontend.outputs import gather
 from rayspec.models.description import describe
-from rayspec.models.eagle_config import default_taps, describe_head
+from rayspec.models.heads.eagle_config import default_taps, describe_head
 from rayspec.models.length_file import FILES
 from rayspec.models.length_head import LengthHead
 from rayspec.tools.figures import print_rows
@@ -41,27 +41,28 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
     head = config.draft_model if recipe.fit == "length" else None
     if head and not (config.has_draft_model and describe_head(head, target, config.draft.revision)):
         raise ConfigError("--fit length reads an EAGLE-3 head's state. Name the head with --draft, or use --fit probe.")
-    if target.fallback and recipe.fit == "joint":
+    if target.fallback and recipe.last_file:
         raise ModelError(f"{target.source} runs through transformers, which gives a head no features. Use --fit probe.")
     prompts = Random(recipe.seed).sample(prompts, len(prompts))
     recipe.claim(prompts, head)
     with contextlib.ExitStack() as undo:
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
-        taps = default_taps(target.layers) if recipe.fit == "joint" else ()
+        taps = default_taps(target.layers) if recipe.last_file else ()
         collect(recipe, prompts, config, address, taps, target.hidden_size)
         examples = read_shards(recipe.states)
         learnt, held_out = ([each for each in examples if each.held_out == side] for side in (False, True))
         if not (learnt and held_out):
             raise ConfigError("Too few different prompts were answered to hold some out. Give more.")
-        if recipe.fit == "joint" and not (recipe.output / FILES["draft"]).exists():
+        if recipe.last_file and not recipe.last_file.exists():
             train_on_devices(recipe, target, cluster, config.target.device)
         report: dict[str, Any] = {"version": 1, "trained_on": len(learnt), "held_out": len(held_out)}
         predictors = evaluation.baselines(learnt) | evaluation.of_online_probe(learnt, recipe.max_tokens)
         for reads, name in {"target": "probe", "draft": "length head"}.items() if head else [("target", "probe")]:
             predictors |= _fit_alone(recipe, learnt, reads, name)
-        if recipe.fit == "joint":
+        if recipe.last_file:
             report["tokens_a_round"], states = _try_head(recipe, held_out, settings, address)
+        if recipe.fit == "joint":
             joint = LengthHead.load(str(recipe.output / FILES["draft"]), torch.device("cpu"))
             predictors |= evaluation.of_head("joint head", joint, lambda each: states[each.index], recipe.max_tokens)
     _report(recipe, report | {"lengths": evaluation.score(predictors, held_out, recipe.max_tokens)})
@@ -80,7 +81,7 @@ def _fit_alone(recipe: Recipe, learnt: list[Example], reads: str, name: str) -> 
 def _try_head(
     recipe: Recipe, held_out: list[Example], settings: dict[str, Any], address: str | None
 ) -> tuple[float, dict[int, Any]]:
-    """Draft with the new head in a real engine, and return its tokens a round and its held-out states."""
+    """Draft with the new head in a real engine. Returns its tokens a round, and the states for its length head."""
     speculation = {"policy": "constant", "length": _DRAFT_LENGTH, "overlap": "none", "lookup": False}
     config = build_config(
         settings,
@@ -95,7 +96,11 @@ def _try_head(
             connection.encoder.make_request(e.tokens[: e.prompt_length], params) for e in held_out[:_DRAFTED_PROMPTS]
         ]
         stats = [each.stats for each in gather(len(requests), connection.pieces(requests)) if each.stats]
-        states = {each.index: read_states(connection, each, (), draft=True)["draft"] for each in held_out}
+        states = {
+            each.index: read_states(connection, each, (), draft=True)["draft"]
+            for each in held_out
+            if recipe.fit == "joint"
+        }
     return sum(each.generated_tokens - 1 for each in stats) / max(1, sum(each.rounds for each in stats)), states
 
 

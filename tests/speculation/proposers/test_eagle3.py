@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from rayspec import ModelError, SamplingParams
 from rayspec.models.description import describe
-from rayspec.models.eagle_config import describe_head
+from rayspec.models.heads.eagle_config import describe_head
 from tests.support import eagle, tiny
 from tests.support.rig import Rig, answer
 from tests.workers.test_exactness import PARAMS, PROMPTS

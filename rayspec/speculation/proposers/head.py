@@ -1,0 +1,76 @@
+"""What the proposers that read the target's hidden states share.
+
+Those are stored by the target's own blocks. So they are there after a prefix hit, and a head may fall behind and catch
+up like any draft model.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayspec.models.checkpoint import Checkpoint
+from rayspec.models.decoder import Decoder
+from rayspec.models.heads.head import Projector, carried
+from rayspec.models.length_head import LengthHead
+from rayspec.models.paged import PagedModel, Pass
+from rayspec.models.spec import ModelSpec
+from rayspec.protocol import BLOCK_SIZE, Array, ForwardBatch, HiddenStates, PersistentBatch
+from rayspec.sampling.sampler import Sampler
+from rayspec.speculation.proposers.draft_model import DraftModelProposer
+from rayspec.speculation.proposers.draft_runner import DraftRunner
+
+
+class HeadRunner(DraftRunner):
+    def __init__(self, model: PagedModel, sampler: Sampler, length_head: LengthHead | None = None) -> None:
+        super().__init__(model, sampler)
+        self._reader, self._length_head = model, length_head  # the former takes the target's states
+        self.target_states = self._no_states()
+
+    def resize(self, blocks: int) -> None:
+        super().resize(blocks)
+        self.target_states = self._no_states()
+
+    def states(self, inputs: ForwardBatch, in_target: ForwardBatch) -> Tensor:
+        """Run the inputs, each with the target's state at the position before. `in_target` has the target's blocks."""
+        stored, slots = self.target_states.flatten(0, 1), self._stream.upload(in_target.cache_slots(shift=-1))
+        return self._reader.join(inputs, lambda prepared, rows: [self._follow(prepared, stored[slots[rows]])])[0]
+
+    def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
+        states, stream = self.states(inputs, batch.forward_batch(slots, inputs.starts, inputs.counts)), self._stream
+        self._hidden = states[stream.upload(inputs.counts.cumsum()[drafting] - 1)]
+        if not (self._length_head and len(drafting)):
+            return None
+        generated = stream.upload((batch.num_tokens - batch.prompt_length)[slots[drafting]])
+        return stream.fetch(self._length_head.remaining(self._hidden, generated))
+
+    def _follow(self, prepared: Pass, hidden: Tensor) -> Tensor:
+        carried(self._reader, prepared)[: len(hidden)] = hidden
+        return self._reader.run(prepared)
+
+    def _no_states(self) -> Tensor:
+        return self.model.kernels.zeros(
+            (self.model.caches.blocks, BLOCK_SIZE, self.model.spec.hidden_size), torch.bfloat16
+        )
+
+
+class HeadProposer(DraftModelProposer):
+    runner: HeadRunner
+    keeps_draft_kv = False  # accepted tokens run again, on the target's real states
+
+    @staticmethod
+    def tap(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
+        """Prepare the target. The result gives what `store` needs of the first rows of its last forward pass."""
+        target.tap(head.taps)
+        projector = Projector(Checkpoint.of(head), head, target.kernels)
+        return lambda rows: projector.project(target.tapped(rows))
+
+    def store(self, states: HiddenStates) -> None:
+        upload, values = self.runner.model.kernels.stream.upload, states.values
+        if isinstance(values, bytes):
+            values = upload(torch.frombuffer(bytearray(values), dtype=torch.bfloat16).view(len(states.rows), -1))
+        self.runner.target_states.flatten(0, 1)[upload(states.cache_slots)] = values[upload(states.rows)]
+
+    def paged_tensors(self) -> list[Any]:
+        return [self.runner.target_states]

@@ -1,0 +1,184 @@
+"""A DSpark drafter as a trainable module. It is saved in DeepSpec's layout."""
+
+import json
+import math
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rayspec.models.heads.block_config import DSPARK
+from rayspec.models.paged import rotations
+from rayspec.models.spec import ModelSpec, Rope
+from rayspec.tools.training.examples import Example
+from rayspec.tools.training.frozen import Frozen
+
+BLOCK = 4
+_LAYERS = 2
+_RANK = 256  # of the Markov head
+_THETA = 10000.0
+_FEATURE_DROPOUT = 0.1
+_EXCLUDED = -1000.0  # the bias of a token outside the draft vocabulary
+
+
+class _Layer(nn.Module):
+    def __init__(self, hidden: int, size: int, inner: int, epsilon: float) -> None:
+        super().__init__()
+        self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(hidden, hidden) for name in "qkvo"})
+        self.self_attn.update({f"{name}_norm": nn.RMSNorm(size, epsilon) for name in "qk"})
+        shapes = {"gate": (hidden, inner), "up": (hidden, inner), "down": (inner, hidden)}
+        self.mlp = nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(hidden, epsilon) for _ in range(2))
+        self.size = size
+
+    def forward(self, state: Tensor, context: Tensor, turns: Tensor, positions: Tensor) -> Tensor:
+        """`state` is [blocks, BLOCK, hidden]. A block sees itself, and the context before its first position."""
+        x, attention = self.input_layernorm(state), self.self_attn
+        queries, keys, values = (self._heads(name, x, turns[positions]) for name in "qkv")
+        their_keys, their_values = (self._heads(name, context, turns[: len(context)]) for name in "kv")
+        hidden_from = torch.arange(len(context), device=x.device) >= positions[:, :1, None]
+        before = (
+            (queries.flatten(1, 2) @ their_keys.mT).unflatten(1, positions.shape).masked_fill(hidden_from, -torch.inf)
+        )
+        shares, own = (
+            (torch.cat([before, queries @ keys.mT], -1) * self.size**-0.5).softmax(-1).split([len(context), BLOCK], -1)
+        )
+        attended = (shares.flatten(1, 2) @ their_values).unflatten(1, positions.shape) + own @ values
+        state = state + attention["o_proj"](attended.movedim(0, -2).flatten(-2))
+        x = self.post_attention_layernorm(state)
+        return state + self.mlp["down_proj"](functional.silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x))
+
+    @torch.no_grad()
+    def look_back(self, frequencies: Tensor) -> None:
+        """Start as a layer that copies the position before, which is how a block gets the target's latest features.
+
+        Constant queries and keys that lie one step apart in RoPE's fastest dimensions have their best score there.
+        """
+        attention, fast = self.self_attn, (torch.arange(len(frequencies)) < max(2, len(frequencies) // 4)).float()
+        for name, angles in ("q", -frequencies), ("k", 0 * frequencies):
+            bias = torch.cat([angles.cos() * fast, angles.sin() * fast]) * 4
+            attention[f"{name}_proj"].get_parameter("bias").copy_(
+                bias.repeat(attention["q_proj"].get_parameter("bias").numel() // self.size)
+            )
+            attention[f"{name}_norm"].get_parameter("weight").fill_(2)
+        for name in "vo":
+            nn.init.eye_(attention[f"{name}_proj"].get_parameter("weight"))
+
+    def _heads(self, name: str, x: Tensor, turns: Tensor) -> Tensor:
+        """Project, and return [heads, ..., size]."""
+        heads = self.self_attn[f"{name}_proj"](x).unflatten(-1, (-1, self.size)).movedim(-2, 0)
+        if name == "v":
+            return heads
+        (cosine, sine), (low, high) = turns.chunk(2, -1), self.self_attn[f"{name}_norm"](heads.float()).chunk(2, -1)
+        return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1)
+
+
+class DSparkNetwork(nn.Module):
+    """The embedding and the output head are the target's, and are not trained.
+
+    Nor are the Markov head's tables trained row by row, which would leave rare tokens with nothing learnt. The first
+    is a function of the embedding, and the second is the output head times a matrix.
+    """
+
+    embedding: Tensor
+    head: Tensor
+    tap_scales: Tensor
+    turns: Tensor
+
+    def __init__(self, target: ModelSpec, frozen: Frozen) -> None:
+        super().__init__()
+        hidden, epsilon = target.hidden_size, target.norm_epsilon
+        self.target, self.frozen, self.size = target, frozen, math.gcd(hidden, 64)
+        self.inner, rank = 2 * hidden, min(_RANK, hidden) - 1
+        rope = Rope(tuple(_THETA ** (-2 * index / self.size) for index in range(self.size // 2)))
+        self.fc = nn.Linear(len(frozen.tap_scales), hidden, bias=False)
+        self.layers = nn.ModuleList(layers := [_Layer(hidden, self.size, self.inner, epsilon) for _ in range(_LAYERS)])
+        self.hidden_norm, self.norm = nn.RMSNorm(hidden, epsilon), nn.RMSNorm(hidden, epsilon)
+        self.previous = nn.Sequential(nn.Linear(hidden, 4 * rank), nn.GELU(), nn.Linear(4 * rank, rank))
+        self.to_state = nn.Linear(rank, hidden, bias=False)
+        self.confidence, self.confidence_bias = nn.Parameter(torch.zeros(hidden + rank)), nn.Parameter(torch.zeros(1))
+        self.mask = nn.Parameter(torch.randn(hidden))
+        layers[0].look_back(torch.tensor(rope.frequencies))
+        self.norm.weight.data.fill_(frozen.state_scale)
+        embedding = functional.rms_norm(frozen.embedding.float(), (hidden,)).bfloat16()
+        fixed = {"embedding": embedding, "head": frozen.head, "tap_scales": frozen.tap_scales}
+        for name, tensor in (fixed | {"turns": rotations(rope, frozen.positions + BLOCK)}).items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(self, example: Example, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """Draft after the tokens at these positions, each draft token after the true one before it.
+
+        Returns the logits [anchors, BLOCK, draft vocabulary], and the log-odds of acceptance.
+        """
+        device = self.head.device
+        tokens, taps = torch.tensor(example.tokens, device=device), example.state("taps").to(device) / self.tap_scales
+        context = self.hidden_norm(self.fc(functional.dropout(taps, _FEATURE_DROPOUT, self.training)).float())
+        positions = anchors[:, None] + torch.arange(BLOCK, device=device)
+        before = self.embedding[tokens[positions.clamp(max=len(tokens) - 1)]].float()
+        state = torch.cat([before[:, :1], self.mask.expand(len(anchors), BLOCK - 1, -1)], dim=1)
+        for layer in self.layers:
+            state = layer(state, context, self.turns, positions)
+        state, previous = self.norm(state), self.previous(before)
+        odds = (
+            torch.cat([state, previous], -1).detach() @ self.confidence / self.frozen.state_scale / 8
+            + self.confidence_bias
+        )
+        return functional.linear(state + self.to_state(previous), self.head), odds
+
+    @torch.no_grad()
+    def save(self, folder: Path, taps: tuple[int, ...]) -> None:
+        """The Markov head gets one more dimension, which rules out the tokens that the drafter was not trained on."""
+        target, frozen, device = self.target, self.frozen, self.head.device
+        known = torch.isin(torch.arange(target.vocab_size), frozen.target_ids).to(device)
+        mask_token, embedding = _unused_token(frozen), self.embedding.clone()
+        embedding[mask_token] = self.mask
+        first = torch.cat([self.previous(rows.float()) for rows in self.embedding.split(8192)])
+        second = frozen.whole_head.to(device).float() @ self.to_state.weight
+        published = ("layers.", "hidden_norm.", "norm.")
+        tensors = {name: each for name, each in self.state_dict().items() if name.startswith(published)} | {
+            "fc.weight": self.fc.weight / self.tap_scales,
+            "embed_tokens.weight": embedding,
+            "lm_head.weight": frozen.whole_head,
+            "markov_head.markov_w1.weight": functional.pad(first, (0, 1), value=1),
+            "markov_head.markov_w2.weight": torch.cat([second, _EXCLUDED * ~known[:, None]], dim=1),
+            "confidence_head.proj.weight": functional.pad(self.confidence / frozen.state_scale / 8, (0, 1))[None],
+            "confidence_head.proj.bias": self.confidence_bias,
+        }
+        config = {
+            "architectures": [DSPARK],
+            "model_type": "qwen3",
+            "dtype": "bfloat16",
+            "num_hidden_layers": len(self.layers),
+            "hidden_size": target.hidden_size,
+            "intermediate_size": self.inner,
+            "num_attention_heads": target.hidden_size // self.size,
+            "num_key_value_heads": target.hidden_size // self.size,
+            "head_dim": self.size,
+            "attention_bias": True,
+            "layer_types": ["full_attention"] * len(self.layers),
+            "rms_norm_eps": target.norm_epsilon,
+            "rope_theta": _THETA,
+            "max_position_embeddings": target.max_positions,
+            "vocab_size": target.vocab_size,
+            "tie_word_embeddings": False,
+            "block_size": BLOCK,
+            "mask_token_id": mask_token,
+            "num_target_layers": target.layers,
+            "target_layer_ids": [tap - 1 for tap in taps],
+            "markov_rank": first.shape[1] + 1,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        }
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        stored = {name: each.to("cpu", torch.bfloat16) for name, each in tensors.items()}
+        save_file(stored, unfinished := folder / "model.part", {"format": "pt", "rayspec_version": "1"})
+        unfinished.replace(folder / "model.safetensors")
+
+
+def _unused_token(frozen: Frozen) -> int:
+    """The last token that is not in the draft vocabulary, or if all are, the last."""
+    unused = set(range(len(frozen.embedding))) - set(frozen.target_ids.tolist())
+    return max(unused, default=len(frozen.embedding) - 1)
