@@ -1,6 +1,6 @@
 """Where a round's time goes, and how near plain decoding comes to streaming the weights. For the CPU.
 
-Usage: python benchmarks/rounds.py PROMPTS.jsonl
+Usage: python benchmarks/rounds.py PROMPTS.jsonl [TARGET]
 """
 
 import ctypes
@@ -60,7 +60,7 @@ def count_rounds(timeline, parts):
 
 def main():
     parts, streams, tokens = {"plain": Counter(), "default": Counter()}, [], []
-    with Engine(target={"kv_cache_tokens": 4096}) as engine:
+    with Engine(target={"model": next(iter(sys.argv[2:]), None), "kv_cache_tokens": 4096}) as engine:
         connection = engine._connection
         stream = Stream(connection.launched.topology.target)
         for prompt in read_prompts(Path(sys.argv[1]), 8):

@@ -24,6 +24,7 @@ def test_a_colocated_draft_error_under_a_reward_names_the_requests_of_its_step(m
     async def run():
         coordinator = Coordinator(build_config({"reward": {"model": "target"}}), Mock(), Mock(), None, 0, "")
         coordinator._executor, coordinator._sent["target"] = executor, asyncio.Queue()
+        executor.deliver = coordinator._deliver
         coordinator._admit([request("a")])
         await asyncio.wait_for(coordinator._receive("target"), 30)
         return coordinator._failure

@@ -28,7 +28,9 @@ def spec(model):
 def topology_on(config, nodes):
     target = spec(config.target_model)
     if config.draft_model.endswith("-head"):  # the shape that `rayspec train` gives it
-        draft = dataclasses.replace(head_spec(target), eagle=Eagle(target, "midlayer", default_taps(target.layers)))
+        draft = dataclasses.replace(
+            head_spec(target), target=target, taps=default_taps(target.layers), eagle=Eagle("midlayer")
+        )
     else:
         draft = spec(config.draft_model)
     return plan_topology(

@@ -1,11 +1,14 @@
 """What Qwen3-32B and Llama-3.3-70B-AWQ ask of four GPUs, from start-up to serving, and the code that it compiles to."""
 
+import itertools
 import re
 
 import pytest
 import torch
 
-from rayspec.kernels.interface import Layout, Reach
+from rayspec.gpucheck.models import random_matrix
+from rayspec.kernels.activation import GELU
+from rayspec.kernels.interface import DeltaWeights, Layout, Reach
 from rayspec.kernels.quantized import Quantized
 from tests.support.sass import compiled
 from tests.support.traced import META, PAIRS, TracingKernels, trace, variants
@@ -141,3 +144,63 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
     binaries = {each: compiled(each, architecture) for each in variants(kernels.stream.take())}
     assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
     assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(architecture):
+    def empty(*shape, dtype=torch.float32):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, layout = TracingKernels(architecture), Layout(*[empty(600, dtype=torch.int32)] * 5)
+    for coding, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 2048)):
+        weight = kernels.weight(
+            random_matrix(coding, (5760, 2880 if coding == "fp4" else 5120), torch.bfloat16, META), empty(5760)
+        )
+        x = empty(rows, weight.inputs, dtype=torch.bfloat16)
+        kernels.linear(weight, x, empty(rows, 5760))
+        kernels.expert_linear(weight, 4, x, empty(rows, 2, dtype=torch.int32), empty(2 * rows, 1440))
+    for heads, kv_heads, size, rotated, reach in (
+        (64, 8, 64, 64, Reach(128, sinks=empty(64))),
+        (32, 16, 128, 96, Reach(cap=50.0)),
+    ):
+        qkv, cache = (
+            empty(600, (heads + 2 * kv_heads) * size),
+            kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0),
+        )
+        kernels.rope_and_store(qkv, empty(99, rotated), cache, layout)
+        kernels.attention(qkv, cache, layout, reach, empty(600, heads * size, dtype=torch.bfloat16))
+    state, weights = (
+        kernels.recurrent_state(1, 4, 16, 32, 128, 128).layer(0),
+        DeltaWeights(empty(4, 8192), empty(32), empty(32)),
+    )
+    kernels.delta_rule(empty(600, 12288), empty(600, 64), weights, state, layout, empty(600, 4096))
+    kernels.activate(*empty(5, 8192).chunk(2, 1), GELU, empty(5, 4096))
+    kernels.rescale(1, 30, empty(5, 262144))
+    kernels.route(empty(5, 256), True, empty(256), empty(5, 8, dtype=torch.int32), empty(5, 8))
+    kernels.mix(empty(40, 2048), empty(5, 8), empty(5, 2048), empty(5, 1), empty(5, 2048))
+    binaries = {each: compiled(each, architecture) for each in variants(kernels.stream.take())}
+    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
+    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+    for each in (
+        each for variant, each in binaries.items() if variant.name == "matmul" and each.given["BLOCK_M"] == 16
+    ):
+        weights = each.given["BLOCK_N"] * each.given["BLOCK_K"] / (32 * each.given["num_warps"])  # of one thread
+        assert 1 < len(each.inner_loop) / weights <= (6.5 if each.given["CODING"] == "int8" else 5.5)
+        assert not any(re.search(r"\bSTS", text) for text in each.inner_loop)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 2, 256), (8, 1, 512)])
+def test_attention_with_the_widest_heads_fits_the_shared_memory(architecture, heads, kv_heads, size):
+    kernels, layout = TracingKernels(architecture), Layout(*[torch.empty(600, dtype=torch.int32, device=META)] * 5)
+    cache, qkv = (
+        kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0),
+        torch.empty(600, (heads + 2 * kv_heads) * size, device=META),
+    )
+    kernels.attention(qkv, cache, layout, Reach(), qkv.new_empty(600, heads * size, dtype=torch.bfloat16))
+    assert (
+        max(compiled(each, architecture).shared_bytes for each in variants(kernels.stream.take()))
+        <= SHARED_BYTES[architecture]
+    )

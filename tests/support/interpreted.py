@@ -62,7 +62,7 @@ def the_sampler_keeps_what_the_reference_keeps():
 
 def each_kernel_matches_its_reference():
     kernels.max_tree_rows = 512
-    trial = Trial(torch.bfloat16, ("plain", "int4 reordered"), 3, 1, 16, 50)
+    trial = Trial(torch.bfloat16, ("plain", "int4 reordered", "fp4", "fp8", "int8"), 3, 1, 16, 50)
     assert not any(disagreements(kernels, trial).values()), disagreements(kernels, trial)
     assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, Reach()) is None
 

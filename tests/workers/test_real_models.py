@@ -1,5 +1,7 @@
 """SmolLM2-360M as the target, with the 135M model, itself and random weights as drafters."""
 
+import os
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -79,3 +81,19 @@ def test_logprobs_of_accepted_corrected_and_bonus_tokens_match_transformers():
         assert ours.top[ours.token_id] == ours.logprob == pytest.approx(float(row.max()), abs=1e-3)
         assert list(ours.top.values()) == pytest.approx(row.topk(5).values.tolist(), abs=1e-3)
     assert 0 < output.stats.accepted_tokens < output.stats.drafted_tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["ibm-granite/granite-4.0-350m", *os.environ.get("RAYSPEC_TEST_MODELS", "").split()])
+def test_other_families_match_transformers_and_are_exact_on_their_real_weights(model):
+    prompts = [[{"role": "user", "content": "Why is the sky blue?"}], "def fib(n):", COUNT]
+    params = [SamplingParams(temperature=t, seed=7, max_tokens=16, logprobs=5) for t in (0, 0.9, 0)]
+    plain = (rig := Rig(model, max_running=1)).generate(prompts, params)
+    outputs = Rig(model, SMALL, 3, int8=True, prompt_chunk=29).generate(prompts, params)
+    assert [*map(answer, outputs)] == [*map(answer, plain)] and not rig.target.model.spec.fallback
+    assert sum(each.stats.accepted_tokens for each in outputs) > 10
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+    for output in plain:
+        rows = oracle(torch.tensor([output.prompt_token_ids + output.token_ids])).logits[0].log_softmax(1)
+        for row, ours in zip(rows[len(output.prompt_token_ids) - 1 : -1], output.logprobs, strict=True):
+            assert list(ours.top.values()) == pytest.approx(row[list(ours.top)].tolist(), abs=0.03)  # KV is float16

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 from random import Random
@@ -10,16 +11,20 @@ from safetensors.torch import load_file
 from rayspec import ConfigError, Engine, ModelError, SamplingParams
 from rayspec.models.collectives import Ranks
 from rayspec.models.description import describe
+from rayspec.models.heads.eagle_config import default_taps
 from rayspec.models.length_file import find_length_head
 from rayspec.models.length_head import length_loss
 from rayspec.protocol import DraftBudget, DraftStep, EngineRequest, NewRow, Sampling, Spans, TableUpdate
 from rayspec.router.online import OnlinePredictor
 from rayspec.tools.training import joint
+from rayspec.tools.training.block_network import BLOCK, DSparkNetwork
 from rayspec.tools.training.examples import read_shards
+from rayspec.tools.training.frozen import Frozen
 from rayspec.tools.training.recipe import Recipe
 from rayspec.workers.states import read_states
 from tests.support import eagle, tiny
 from tests.support.commands import invoke, run
+from tests.support.drafts import watch
 from tests.support.rig import Rig, answer
 
 TARGET = eagle.TARGET
@@ -161,3 +166,31 @@ def test_the_head_is_exact_and_as_good_across_a_prefill_and_decode_split(trained
         for steps in (prefill, decode)
     ]
     assert prompt_rows == [sum(each.stats.prompt_tokens - each.stats.cached_tokens - 1 for each in split), 0]
+
+
+@pytest.mark.slow
+def test_a_dspark_drafter_is_trained_and_the_engine_computes_what_its_network_does(trained, tmp_path):
+    target, head, command = trained
+    shutil.copytree(head / "states", (folder := tmp_path / "dspark") / "states")
+    (folder / "training.json").write_text((head / "training.json").read_text().replace("joint", "dspark"))
+    result = invoke(*command, "--output", folder, "--fit", "dspark", "--epochs", 6)
+    assert result.exit_code == 0 and json.loads((folder / "report.json").read_text())["tokens_a_round"] > 1.1
+
+    examples, spec = read_shards(head / "states"), describe(target).spec
+    example = max(examples, key=lambda each: each.length)
+    network = DSparkNetwork(spec, frozen := Frozen.of(recipe_for(target, head), spec, examples))
+    for each in network.parameters():
+        each.data += 0.03 * torch.randn_like(each)
+    network.bfloat16().float().eval().save(tmp_path, default_taps(spec.layers))
+    drafts = watch(rig := Rig(target, str(tmp_path), BLOCK))
+    assert (
+        rig.one(example.tokens[: example.prompt_length], max_tokens=9).token_ids
+        == example.tokens[example.prompt_length :][:9]
+    )
+    forced = dataclasses.replace(example, tokens=drafts[0].history + drafts[0].tokens)
+    logits, odds = network(forced, torch.tensor([example.prompt_length]))
+    torch.testing.assert_close(drafts[0].logits[:, frozen.target_ids], logits[0], atol=0.15, rtol=0)
+    torch.testing.assert_close(drafts[0].scores, odds[0].sigmoid(), atol=0.02, rtol=0)
+    assert set(drafts[0].logits.topk(len(frozen.target_ids)).indices.flatten().tolist()) == set(
+        frozen.target_ids.tolist()
+    )
