@@ -1,7 +1,9 @@
 import pytest
 import ray
 
-from rayspec import EngineError, ModelActors, RequestError, SamplingParams
+from rayspec import ConfigError, EngineError, ModelActors, RequestError, SamplingParams
+from tests.support import tiny
+from tests.support.families import SHAPES
 from tests.support.rig import Rig
 
 
@@ -56,3 +58,14 @@ def test_a_call_that_failed_can_be_made_again(cluster, models):
         sequence.id = "fresh"
         assert again == [ray.get(call()) for call in calls.values()]
         assert again[0] == [Rig(models.target).generate([sequence.tokens], params)[0].token_ids]
+
+
+@pytest.mark.slow
+def test_a_windowed_target_keeps_all_its_tokens_and_a_recurrent_one_is_refused(cluster, tmp_path):
+    windowed, recurrent = (tiny.save(tiny.model(**SHAPES[name]), tmp_path / name) for name in ("mistral", "qwen3_5"))
+    prompt, params = list(range(3, 300)), SamplingParams(seed=2, max_tokens=3)
+    expected = Rig(windowed).generate([prompt], params)[0].token_ids
+    with ModelActors({"model": windowed}, "ngram", progress=False) as actors:
+        assert ray.get(actors.target.verify.remote([actors.sequence(prompt, params)], [expected[:2]])) == [expected]
+    with pytest.raises(ConfigError, match="recurrent layers"):
+        ModelActors({"model": recurrent}, "ngram", progress=False)

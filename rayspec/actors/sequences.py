@@ -39,7 +39,8 @@ class TargetActor:
     """Verifies draft tokens with the target model. It owns the target's ranks and the drafter's worker."""
 
     def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
-        self._group = WorkerGroup(config, topology, vocabulary)
+        target = dataclasses.replace(topology.target, paging=None)  # a caller can go back to any token
+        self._group = WorkerGroup(config, dataclasses.replace(topology, target=target), vocabulary)
         self._vocab_size = topology.target.vocab_size
 
     async def verify(self, sequences: Sequence[TokenSequence], guesses: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -69,6 +70,8 @@ class TargetActor:
     async def place(self) -> None:
         if (proposer := self._group.topology.proposer) and proposer.reads_target:
             raise ConfigError("This draft head reads the target's cache, so it is no actor of its own. Use Engine.")
+        if (spec := self._group.topology.target.spec).recurrent:
+            raise ConfigError(f"{spec.source} has recurrent layers, which cannot go back to any token. Use Engine.")
         if self._group.topology.pool:
             raise ConfigError(
                 "ModelActors has one replica, and so no pool. Set draft.placement=dedicated, or use Engine."

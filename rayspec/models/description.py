@@ -87,7 +87,7 @@ def spec_of(model: str, whole: Any, dtype: str, context: int | None = None) -> M
         vocab_size=config.vocab_size,
         max_positions=context_length(config, context),
         norm_epsilon=getattr(config, "rms_norm_eps", 0.0),
-        tied_embeddings=getattr(whole, "tie_word_embeddings", False),
+        tied_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (whole, config)),
         quantization=quantization,
         multimodal=multimodal and bool(family),
     )

@@ -93,7 +93,9 @@ class PagedModel(ABC):
         return torch.cat(states) if len(states) > 1 else states[0]
 
     def prepare(self, inputs: ForwardBatch) -> Pass:
-        rows = self.kernels.padded(len(inputs.token_ids))
+        rows, caches = self.kernels.padded(len(inputs.token_ids)), self.caches
+        if inputs.page_tables is None and caches.pages < caches.blocks and inputs.block_tables.max() >= caches.pages:
+            raise ValueError("this cache has fewer pages than blocks, so a batch needs tables of them")
         if self.workspace.grow(rows, len(inputs.counts) * self.workspace.entries_for(inputs)):
             self._passes.clear()
         if rows not in self._passes:

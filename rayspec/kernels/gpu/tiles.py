@@ -83,7 +83,8 @@ def attention_tiles(
     elif has_wgmma:
         block_kv, queries, warps = 64 if block_d < 128 else 32, (64, 128), (4, 8)
     else:
-        has_room = group.bit_count() == 1 and out.itemsize == 2 and not cap  # else indices, results or a tanh take it
+        # Otherwise the indices, the results or a tanh need the registers.
+        has_room = group in ((1, 2, 4) if block_d < 128 else (1, 2, 4, 8, 16)) and out.itemsize == 2 and not cap
         block_kv = 64 if has_room else 32
         queries, warps = (32, 128 if block_d < 128 else 64), (4, 8)
     split, prefill = (  # a third stage would prefetch the block table, which Triton 3.5 cannot compile
