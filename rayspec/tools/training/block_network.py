@@ -17,9 +17,14 @@ from rayspec.tools.training.frozen import Frozen
 
 BLOCK = 4
 _LAYERS = 2
+_WIDENING = 2  # of the MLP
 _RANK = 256  # of the Markov head
 _THETA = 10000.0
 _FEATURE_DROPOUT = 0.1
+_WHOLLY, _HALFWAY = 0.5, 0.25  # powers of whitening: for the inputs, and for the output head
+_HEAD_SCALE = 0.02  # keeps the first logits near the prior
+_SAMPLED = 128  # examples, for the features' covariance
+_CONFIDENCE_SCALE = 0.1
 _EXCLUDED = -1000.0  # the bias of a token outside the draft vocabulary
 
 
@@ -76,35 +81,57 @@ class _Layer(nn.Module):
 
 
 class DSparkNetwork(nn.Module):
-    """The embedding and the output head are the target's, and are not trained.
+    """Its tables have a row for each token, but are not trained row by row, which would teach rare tokens nothing.
 
-    Nor are the Markov head's tables trained row by row, which would leave rare tokens with nothing learnt. The first
-    is a function of the embedding, and the second is the output head times a matrix.
+    Each is a trained function of the target's embedding or of its output head. These and the target's features are
+    whitened first: a few directions hold most of their variance, and the rest would be learnt too slowly. `save` folds
+    the whitening into the weights.
     """
 
     embedding: Tensor
     head: Tensor
-    tap_scales: Tensor
+    teacher_head: Tensor
+    tap_whitening: Tensor
+    head_whitening: Tensor
     turns: Tensor
 
-    def __init__(self, target: ModelSpec, frozen: Frozen) -> None:
+    def __init__(self, target: ModelSpec, frozen: Frozen, examples: list[Example]) -> None:
         super().__init__()
         hidden, epsilon = target.hidden_size, target.norm_epsilon
         self.target, self.frozen, self.size = target, frozen, math.gcd(hidden, 64)
-        self.inner, rank = 2 * hidden, min(_RANK, hidden) - 1
+        self.inner, rank = _WIDENING * hidden, min(_RANK, hidden) - 1
         rope = Rope(tuple(_THETA ** (-2 * index / self.size) for index in range(self.size // 2)))
         self.fc = nn.Linear(len(frozen.tap_scales), hidden, bias=False)
         self.layers = nn.ModuleList(layers := [_Layer(hidden, self.size, self.inner, epsilon) for _ in range(_LAYERS)])
         self.hidden_norm, self.norm = nn.RMSNorm(hidden, epsilon), nn.RMSNorm(hidden, epsilon)
         self.previous = nn.Sequential(nn.Linear(hidden, 4 * rank), nn.GELU(), nn.Linear(4 * rank, rank))
-        self.to_state = nn.Linear(rank, hidden, bias=False)
+        self.from_state, self.from_previous = (nn.Linear(width, hidden, bias=False) for width in (hidden, rank))
         self.confidence, self.confidence_bias = nn.Parameter(torch.zeros(hidden + rank)), nn.Parameter(torch.zeros(1))
         self.mask = nn.Parameter(torch.randn(hidden))
         layers[0].look_back(torch.tensor(rope.frequencies))
-        self.norm.weight.data.fill_(frozen.state_scale)
-        embedding = functional.rms_norm(frozen.embedding.float(), (hidden,)).bfloat16()
-        fixed = {"embedding": embedding, "head": frozen.head, "tap_scales": frozen.tap_scales}
-        for name, tensor in (fixed | {"turns": rotations(rope, frozen.positions + BLOCK)}).items():
+
+        tokens = torch.tensor([token for each in examples for token in each.tokens[each.prompt_length :]])
+        counts = tokens.bincount(minlength=target.vocab_size)[frozen.target_ids]
+        self.prior = nn.Parameter(counts.log() - counts.log().mean())
+        taps = (
+            torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:_SAMPLED]]).float()
+            / frozen.tap_scales
+        )
+        embedding, head = frozen.embedding.float(), frozen.head.float()
+        embedding = embedding - embedding[frozen.target_ids].mean(0)
+        embedding = functional.rms_norm(embedding @ _whitening(embedding[frozen.target_ids], _WHOLLY), (hidden,))
+        self.centre = head.mean(0)
+        head_whitening = _whitening(head - self.centre, _HALFWAY) * _HEAD_SCALE
+        fixed = {
+            "embedding": embedding.bfloat16(),
+            "head": ((head - self.centre) @ head_whitening).to(frozen.head.dtype),
+            "teacher_head": frozen.head,
+            "tap_whitening": torch.stack([_whitening(each, _WHOLLY) for each in taps.split(hidden, 1)])
+            / frozen.tap_scales.view(-1, hidden, 1),
+            "head_whitening": head_whitening,
+            "turns": rotations(rope, frozen.positions + BLOCK),
+        }
+        for name, tensor in fixed.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, example: Example, anchors: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,7 +140,12 @@ class DSparkNetwork(nn.Module):
         Returns the logits [anchors, BLOCK, draft vocabulary], and the log-odds of acceptance.
         """
         device = self.head.device
-        tokens, taps = torch.tensor(example.tokens, device=device), example.state("taps").to(device) / self.tap_scales
+        tokens, taps = torch.tensor(example.tokens, device=device), example.state("taps").to(device, torch.float32)
+        taps = (
+            (taps.unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1) @ self.tap_whitening)
+            .transpose(0, 1)
+            .flatten(1)
+        )
         context = self.hidden_norm(self.fc(functional.dropout(taps, _FEATURE_DROPOUT, self.training)).float())
         positions = anchors[:, None] + torch.arange(BLOCK, device=device)
         before = self.embedding[tokens[positions.clamp(max=len(tokens) - 1)]].float()
@@ -121,29 +153,28 @@ class DSparkNetwork(nn.Module):
         for layer in self.layers:
             state = layer(state, context, self.turns, positions)
         state, previous = self.norm(state), self.previous(before)
-        odds = (
-            torch.cat([state, previous], -1).detach() @ self.confidence / self.frozen.state_scale / 8
-            + self.confidence_bias
-        )
-        return functional.linear(state + self.to_state(previous), self.head), odds
+        odds = torch.cat([state, previous], -1).detach() @ self.confidence * _CONFIDENCE_SCALE + self.confidence_bias
+        return functional.linear(self.from_state(state) + self.from_previous(previous), self.head, self.prior), odds
 
     @torch.no_grad()
     def save(self, folder: Path, taps: tuple[int, ...]) -> None:
-        """The Markov head gets one more dimension, which rules out the tokens that the drafter was not trained on."""
+        """The Markov head gets one more dimension, for each token's prior. It rules out those that were not trained."""
         target, frozen, device = self.target, self.frozen, self.head.device
-        known = torch.isin(torch.arange(target.vocab_size), frozen.target_ids).to(device)
         mask_token, embedding = _unused_token(frozen), self.embedding.clone()
         embedding[mask_token] = self.mask
+        head = (frozen.whole_head.float() - self.centre).to(device) @ self.head_whitening
         first = torch.cat([self.previous(rows.float()) for rows in self.embedding.split(8192)])
-        second = frozen.whole_head.to(device).float() @ self.to_state.weight
+        priors = head.new_full((len(head), 1), _EXCLUDED)
+        priors[frozen.target_ids, 0] = self.prior
+        by_tap = self.fc.weight.unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
         published = ("layers.", "hidden_norm.", "norm.")
         tensors = {name: each for name, each in self.state_dict().items() if name.startswith(published)} | {
-            "fc.weight": self.fc.weight / self.tap_scales,
+            "fc.weight": (by_tap @ self.tap_whitening.mT).transpose(0, 1).flatten(1),
             "embed_tokens.weight": embedding,
-            "lm_head.weight": frozen.whole_head,
+            "lm_head.weight": head @ self.from_state.weight,
             "markov_head.markov_w1.weight": functional.pad(first, (0, 1), value=1),
-            "markov_head.markov_w2.weight": torch.cat([second, _EXCLUDED * ~known[:, None]], dim=1),
-            "confidence_head.proj.weight": functional.pad(self.confidence / frozen.state_scale / 8, (0, 1))[None],
+            "markov_head.markov_w2.weight": torch.cat([head @ self.from_previous.weight, priors], dim=1),
+            "confidence_head.proj.weight": functional.pad(self.confidence * _CONFIDENCE_SCALE, (0, 1))[None],
             "confidence_head.proj.bias": self.confidence_bias,
         }
         config = {
@@ -176,6 +207,13 @@ class DSparkNetwork(nn.Module):
         stored = {name: each.to("cpu", torch.bfloat16) for name, each in tensors.items()}
         save_file(stored, unfinished := folder / "model.part", {"format": "pt", "rayspec_version": "1"})
         unfinished.replace(folder / "model.safetensors")
+
+
+def _whitening(rows: Tensor, power: float) -> Tensor:
+    """A matrix that evens out the rows' principal directions, wholly at a power of 0.5, and gives them unit size."""
+    variances, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
+    factors = (variances + 0.05 * variances.mean()) ** -power
+    return directions * (factors / (variances * factors**2).mean().sqrt()) @ directions.T
 
 
 def _unused_token(frozen: Frozen) -> int:

@@ -9,23 +9,21 @@ from torch.nn import functional
 from rayspec.models.collectives import Ranks
 from rayspec.models.heads.eagle_config import default_taps
 from rayspec.models.spec import ModelSpec
-from rayspec.tools.training import block_network
-from rayspec.tools.training.block_network import DSparkNetwork
+from rayspec.tools.training.block_network import BLOCK, DSparkNetwork
 from rayspec.tools.training.examples import Example, read_shards
 from rayspec.tools.training.frozen import Frozen, teacher_logits
 from rayspec.tools.training.loop import run_steps
 from rayspec.tools.training.recipe import Recipe
 
-_ANCHORED = 0.5  # the share of an answer's tokens after which a block is drafted, in one epoch
+_ANCHORED = 0.35  # the share of an answer's tokens after which a block is drafted, in one epoch
 _DECAY = 0.6  # of the weight, from each draft token to the next
-_RATE = 4e-3
-_HARD = 0.0
+_RATE = 8e-3
 
 
 def train_dspark(recipe: Recipe, target: ModelSpec, device: torch.device, ranks: Ranks) -> None:
     examples = [each for each in read_shards(recipe.states) if not each.held_out and each.length > 1]
     torch.manual_seed(recipe.seed)
-    network = DSparkNetwork(target, Frozen.of(recipe, target, examples)).to(device)
+    network = DSparkNetwork(target, Frozen.of(recipe, target, examples), examples).to(device)
 
     def loss_of(example: Example, batch: list[Example]) -> Tensor:
         return _loss(network, example) / (_ANCHORED * sum(each.length for each in batch))
@@ -43,14 +41,14 @@ def train_dspark(recipe: Recipe, target: ModelSpec, device: torch.device, ranks:
 
 def _loss(network: DSparkNetwork, example: Example) -> Tensor:
     """The cross-entropy to the target's distribution, and that of the confidence, summed over some blocks' rows."""
-    device, offsets = network.head.device, torch.arange(block_network.BLOCK)
+    device, offsets = network.head.device, torch.arange(BLOCK)
     anchors = torch.randperm(example.length - 1)[: math.ceil(_ANCHORED * (example.length - 1))]  # in the answer
     following = anchors[:, None] + offsets + 1
     weights = (_DECAY**offsets * (following < example.length)).to(device)
     logits, odds = network(example, (example.prompt_length + anchors).to(device))
-    teacher = teacher_logits(example, network.head)
-    teacher = (teacher / (1 - _HARD)).softmax(1)[following.clamp(max=example.length - 1)]
-    divergence = -(teacher * logits.float().log_softmax(-1)).sum(-1)
-    agrees = (logits.argmax(-1) == teacher.argmax(-1)).float()
+    teacher, rows = teacher_logits(example, network.teacher_head), following.clamp(max=example.length - 1)
+    shares, logits = teacher.softmax(1)[rows], logits.float()
+    divergence = functional.cross_entropy(logits.flatten(0, 1), shares.flatten(0, 1), reduction="none").view_as(rows)
+    agrees = (logits.detach().max(-1).indices == teacher.max(1).indices[rows]).float()
     doubt = functional.binary_cross_entropy_with_logits(odds.float(), agrees, reduction="none")
     return ((divergence + doubt) * weights).sum()

@@ -178,7 +178,7 @@ def test_a_dspark_drafter_is_trained_and_the_engine_computes_what_its_network_do
 
     examples, spec = read_shards(head / "states"), describe(target).spec
     example = max(examples, key=lambda each: each.length)
-    network = DSparkNetwork(spec, frozen := Frozen.of(recipe_for(target, head), spec, examples))
+    network = DSparkNetwork(spec, frozen := Frozen.of(recipe_for(target, head), spec, examples), examples)
     for each in network.parameters():
         each.data += 0.03 * torch.randn_like(each)
     network.bfloat16().float().eval().save(tmp_path, default_taps(spec.layers))
