@@ -16,7 +16,7 @@ from rayspec.models.length_file import find_length_head
 from rayspec.models.length_head import length_loss
 from rayspec.protocol import DraftBudget, DraftStep, EngineRequest, NewRow, Sampling, Spans, TableUpdate
 from rayspec.router.online import OnlinePredictor
-from rayspec.tools.training import joint
+from rayspec.tools.training import joint, loop
 from rayspec.tools.training.block_network import BLOCK, DSparkNetwork
 from rayspec.tools.training.examples import read_shards
 from rayspec.tools.training.frozen import Frozen
@@ -84,8 +84,8 @@ def test_the_unrolled_network_computes_what_the_engine_does(trained, tmp_path):
 @pytest.mark.slow
 def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkeypatch):
     target, head, _ = trained
-    monkeypatch.setattr(joint, "_SAVE_SECONDS", 0)
-    update, calls = joint._update, []
+    monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
+    update, calls = loop._update, []
 
     def train(name):
         shutil.copytree(head / "states", tmp_path / name / "states", dirs_exist_ok=True)
@@ -95,7 +95,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkey
         )
 
     whole = train("whole")
-    monkeypatch.setattr(joint, "_update", lambda *each: 1 / 0 if calls.append(0) or len(calls) == 5 else update(*each))
+    monkeypatch.setattr(loop, "_update", lambda *each: 1 / 0 if calls.append(0) or len(calls) == 5 else update(*each))
     with pytest.raises(ZeroDivisionError):
         train("cut")
     assert torch.equal(train("cut"), whole) and len(calls) < 17
