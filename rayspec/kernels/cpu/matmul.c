@@ -5,6 +5,7 @@
 #include "panels.h"
 
 #define STREAM_AHEAD (LANES == 16 ? 10240 : 3072)  // bytes over all planes; tuned on Zen 4 and on Zen 3
+#define PAIR_AHEAD 256                              // bytes in each plane; tuned on Zen 3
 
 typedef struct {
   Linear linear;
@@ -128,6 +129,37 @@ INLINE void multiply_tile(const int storage, const int rows, const Product *p, i
   write_panel(p, results, first, rows, panel);
 }
 
+// A lone row has only two chains in a panel. With narrow vectors, waiting for their additions is slower than fast memory.
+// So it takes a panel from each half of the weight at once.
+INLINE void multiply_pair(const int storage, const Product *p, i64 panel) {
+  const Weight *weight = &p->linear.weight;
+  const int step = step_bytes(storage), steps = steps_a_turn(storage);
+  const i64 half = divide_up(weight->outputs, 2 * PANEL), apart = (panel + half) * PANEL < weight->outputs ? half : 0;
+  const i64 stride = panel_bytes(storage, weight->width), plane = weight->plane_bytes;
+  const char *w = weight->panels + panel * stride;
+  const float *x = p->interleaved;
+  floats sums[2][2] = {0};
+  i64 left = weight->width;
+  for (; left >= PLANES * steps; left -= PLANES * steps, w += steps * step - PLANES * plane)
+    ROLL for (int turn = 0; turn < PLANES; turn++, w += plane, x += steps)
+      UNROLL for (int side = 0; side < 2; side++) {
+        const char *own = w + side * apart * stride;
+        __builtin_prefetch(own + PAIR_AHEAD, 0, 2);
+        UNROLL for (int k = 0; k < steps; k++) add_products(storage, 1, weight, 0, NULL, own + k * step, x + k, sums + side);
+      }
+  for (int side = 0; side < 2; side++) {
+    const char *own = w + side * apart * stride;
+    ROLL for (i64 k = 0; k < left; k++)
+      add_products(storage, 1, weight, 0, NULL, own + step_offset(storage, plane, k), x + k, sums + side);
+    float results[1][PANEL];
+    store(results[0], sums[side][0]), store(results[0] + LANES, sums[side][1]);
+    write_panel(p, results, 0, 1, panel + side * apart);
+  }
+}
+
+static void bfloat16_pair(const void *p, i64 panel) { multiply_pair(BFLOAT16, p, panel); }
+static void float16_pair(const void *p, i64 panel) { multiply_pair(FLOAT16, p, panel); }
+
 #define TILE_OF(rows) \
   case rows: \
     if (rows <= TILE_ROWS) multiply_tile(storage, smaller(rows, TILE_ROWS), p, panel, tile); \
@@ -163,8 +195,10 @@ void linear(const Linear *a) {
     product.row_scales = product.interleaved + a->rows * weight->width;
     parallel(weight->storage == INT8 ? quantise : interleave, &product, product.tiles, a->rows * weight->inputs * 4);
   }
-  parallel(by_storage[weight->storage], &product, divide_up(weight->outputs, PANEL),
-           a->rows * weight->inputs * weight->outputs);
+  const i64 work = a->rows * weight->inputs * weight->outputs;
+  const Task pair = weight->storage == BFLOAT16 ? bfloat16_pair : weight->storage == FLOAT16 ? float16_pair : NULL;
+  if (LANES < 16 && pair && a->rows == 1) parallel(pair, &product, divide_up(weight->outputs, 2 * PANEL), work);
+  else parallel(by_storage[weight->storage], &product, divide_up(weight->outputs, PANEL), work);
 }
 
 typedef struct {
