@@ -69,7 +69,8 @@ def test_the_answers_are_the_cpus(models, plain, speculation, limits):
         rig.workers.target.drafter = None
     outputs = rig.generate(PROMPTS, PARAMS)
     assert [answer(each) for each in outputs] == plain
-    assert sum(each.stats.accepted_tokens for each in outputs) > 50
+    # `auto` goes by measured times, and on a busy machine may do little more than try the drafter.
+    assert sum(each.stats.accepted_tokens for each in outputs) > (0 if speculation.get("policy") == "auto" else 50)
 
 
 def test_a_round_waits_once_and_drafts_what_the_cpu_would_with_penalties_too(models):
