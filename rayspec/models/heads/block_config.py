@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from rayspec.errors import ModelError
@@ -32,7 +33,7 @@ def describe_block_drafter(model: str, target: ModelSpec, revision: str | None =
         config = AutoConfig.for_model("qwen3", **fields | {"use_sliding_window": True})
         spec = spec_of(model, config, target.dtype)
         block = _block(options, kind, spec)
-    except (KeyError, ValueError, TypeError) as error:
+    except (KeyError, ValueError, TypeError, StrictDataclassError) as error:
         raise ModelError(f"Cannot read the config of {model} ({error!r}). {_ADVICE}") from error
     outputs = options.get("target_layer_ids") or _spread(target.layers, spec.layers)
     fits = spec.hidden_size == target.hidden_size and options.get("num_target_layers", target.layers) == target.layers

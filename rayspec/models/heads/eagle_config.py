@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from rayspec.errors import ModelError
@@ -30,7 +31,7 @@ def describe_head(model: str, target: ModelSpec, revision: str | None = None) ->
     fields.pop("model_type", None)
     try:
         spec = spec_of(model, AutoConfig.for_model(family, **fields), target.dtype)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, StrictDataclassError) as error:
         raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
     eagle, taps = _eagle(raw, spec.vocab_size), _taps(raw) or default_taps(target.layers)
     made_for = raw.get("target_hidden_size") or spec.hidden_size

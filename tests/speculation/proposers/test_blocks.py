@@ -62,6 +62,7 @@ def test_a_block_is_forecast_as_one_pass_of_limited_reach():
         ({"architectures": ["DFlash2DraftModel"]}, {}, ModelError, "architecture DFlash2DraftModel"),
         ({"markov_head_type": "rnn"}, {}, ModelError, "a rnn Markov head"),
         ({"num_target_layers": 36}, {}, ModelError, "trained for this target"),
+        ({"vocab_size": "400"}, {}, ModelError, "field 'vocab_size'"),
         ({}, {"tree": True}, ConfigError, "chains of up to 5"),
         ({}, {"length": 6}, ConfigError, "chains of up to 5"),
     ],

@@ -86,6 +86,9 @@ def test_a_head_for_another_target_is_refused(models, tmp_path):
     eagle.save_head(tmp_path / "head", "specforge")
     with pytest.raises(ModelError, match="trained for this target"):
         describe_head(str(tmp_path / "head"), describe(models.target).spec)
+    tiny.edit_json(tmp_path / "head/config.json", vocab_size="400")
+    with pytest.raises(ModelError, match="field 'vocab_size'"):
+        describe_head(str(tmp_path / "head"), describe(models.target).spec)
 
 
 def test_a_prefix_read_across_the_heads_restart_drafts_as_well_as_any(target, tmp_path):
