@@ -6,6 +6,7 @@ import json
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from ray.exceptions import TaskCancelledError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -111,8 +112,10 @@ class CallResponse(Response):
 
 
 async def hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    # When a client leaves, Ray may cancel Serve's fetch of the next message before that message says so.
+    with contextlib.suppress(TaskCancelledError):
+        while (await receive())["type"] != "http.disconnect":
+            pass
 
 
 def _encode(body: Any) -> str:
