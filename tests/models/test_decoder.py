@@ -53,6 +53,10 @@ def checkpoints(tmp_path_factory):
     return [*plain, *packed, *scaled, save_scaled(hybrid, root / "hybrid_fp8", "fp8_block")[0], mxfp4]
 
 
+def tolerance_of(model):
+    return 2e-4 if describe(model).spec.family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe") else 5e-4
+
+
 @functools.cache
 def expected(model):
     model = model.replace("/packed", "/plain")
@@ -71,7 +75,10 @@ def logits(model, kernels=None, dtype="auto"):
 
 @pytest.mark.parametrize("size", [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3))])
 def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_size(checkpoints, tmp_path, size):
-    cases = [(model, "auto", 5e-4) for model in checkpoints] + [(SMALL, "float32", 1e-3), (SMALL, "auto", 0.1)]
+    cases = [(model, "auto", tolerance_of(model)) for model in checkpoints] + [
+        (SMALL, "float32", 1e-3),
+        (SMALL, "auto", 0.1),
+    ]
     (tmp_path / "work").write_bytes(pickle.dumps(([plan_for(model, size, dtype) for model, dtype, _ in cases], TOKENS)))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     processes = [
@@ -94,7 +101,7 @@ def test_the_reference_kernels_run_the_same_decoder(checkpoints):
         torch.testing.assert_close(
             logits(model, ReferenceKernels(torch.device("cpu"))),
             expected(model),
-            atol=5e-4,
+            atol=tolerance_of(model),
             rtol=0,
             msg=lambda text, m=model: f"{m}: {text}",
         )

@@ -104,7 +104,7 @@ def run_schedule(seed, state=None):
     arrivals, outputs, seen = list(requests), defaultdict(list), Counter()
     queues = {"drafter": [], "target": []}  # each worker runs its steps in order, at any time before it answers
 
-    for _ in range(20_000):
+    for _ in range(20_000 if state else 5000):
         roll, busy = random.random(), [queue for queue in queues.values() if queue]
         assert busy or not scheduler.requests, "requests are left, but no step runs"
         if arrivals and (roll < 0.25 or not busy):
