@@ -63,8 +63,7 @@ def random_matrix(coding: str, shape: tuple[int, int], dtype: torch.dtype, devic
 def shaped(
     dtype: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, size: int, vocabulary: int
 ) -> ModelSpec:
-    rope = Rope(tuple(10000 ** (-2 * index / size) for index in range(size // 2)))
-    stack = (LayerSpec(Attention(heads, kv_heads, size, rope), inner),) * layers
+    stack = (LayerSpec(Attention(heads, kv_heads, size, Rope.plain(size)), inner),) * layers
     return ModelSpec("random", None, dtype, "llama", stack, hidden, vocabulary, 8192, 1e-5)
 
 

@@ -79,7 +79,7 @@ def decoded(coding: str, values: Tensor) -> Tensor:
 
 
 def nibbles(words: Tensor) -> Tensor:
-    """Unpack each int32 of the last dimension into its eight 4-bit values, lowest first."""
+    """Unpack each integer of the last dimension into its 4-bit values, lowest first."""
     pairs = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from rayspec.kernels.activation import SILU, Activation
 from rayspec.protocol import RECENT_ROWS, padded_value_width
 
+PLAIN_THETA = 10000.0
+
 
 @dataclass(slots=True, frozen=True)
 class Rope:
@@ -12,6 +14,11 @@ class Rope:
 
     frequencies: tuple[float, ...] = ()
     scale: float = 1.0
+
+    @classmethod
+    def plain(cls, head_size: int) -> "Rope":
+        """For the models that rayspec makes itself: unscaled, on the whole of a head."""
+        return cls(tuple(PLAIN_THETA ** (-2 * index / head_size) for index in range(head_size // 2)))
 
 
 @dataclass(slots=True, frozen=True)

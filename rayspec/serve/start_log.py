@@ -21,7 +21,7 @@ def log_start(launched: Launched, service: Service) -> None:
         service.fingerprint,
         f"{context.get_temp_dir()}/{context.get_session_name()}/logs",
     )
-    if renderer.tags and not (service.parsers.reasoning or renderer.always_splits):
+    if renderer.tags and not renderer.always_splits:
         logger.info("This model thinks. Add --reasoning-parser auto to return every chat's reasoning apart.")
     if service.parsers.reasoning and not renderer.tags:
         logger.warning("The chat template shows no reasoning tags, so nothing is split. Name a --reasoning-parser.")

@@ -22,6 +22,17 @@ def served(name, architecture):
     return variants(traced.warmed + traced.served)
 
 
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def assert_all_fit(launched, architecture):
+    binaries = {each: compiled(each, architecture) for each in launched}
+    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
+    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+    return binaries
+
+
 def matmuls(name, architecture, packed):
     binaries = (compiled(each, architecture) for each in served(name, architecture) if each.name == "matmul")
     return [each for each in binaries if (each.given["groups"] is not None) == packed]
@@ -67,9 +78,7 @@ def test_ranks_make_equal_collectives_in_and_out_of_graphs(name, rank):
 @each_model
 @pytest.mark.parametrize("architecture", [89, 90])
 def test_no_served_variant_spills(name, architecture):
-    binaries = {each: compiled(each, architecture) for each in served(name, architecture)}
-    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
-    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+    binaries = assert_all_fit(served(name, architecture), architecture)
     assert not [
         variant.name
         for variant, each in binaries.items()
@@ -120,9 +129,6 @@ def test_all_tiles_of_an_operation_sum_their_inputs_in_one_order(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
-    def empty(*shape, dtype=torch.float32):
-        return torch.empty(shape, dtype=dtype, device=META)
-
     kernels, nibbles, order = TracingKernels(architecture), empty(2560, 5120, dtype=torch.uint8), torch.arange(5120)
     weights = [kernels.weight(empty(2560, 5120, dtype=dtype), empty(2560)) for dtype in (torch.bfloat16, torch.float32)]
     weights.append(kernels.weight(empty(2560, 5120), int8=True))
@@ -141,17 +147,12 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
         kernels.attention(qkv, cache, Layout(*[empty(600, dtype=torch.int32)] * 5), Reach(), empty(600, heads * size))
     kernels.route(empty(5, 128), True, None, empty(5, 8, dtype=torch.int32), empty(5, 8))
     kernels.mix(empty(40, 5120), empty(5, 8), None, None, empty(5, 5120))
-    binaries = {each: compiled(each, architecture) for each in variants(kernels.stream.take())}
-    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
-    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+    assert_all_fit(variants(kernels.stream.take()), architecture)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(architecture):
-    def empty(*shape, dtype=torch.float32):
-        return torch.empty(shape, dtype=dtype, device=META)
-
     kernels, layout = TracingKernels(architecture), Layout(*[empty(600, dtype=torch.int32)] * 5)
     for coding, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 2048)):
         weight = kernels.weight(
@@ -179,9 +180,7 @@ def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(
     kernels.rescale(1, 30, empty(5, 262144))
     kernels.route(empty(5, 256), True, empty(256), empty(5, 8, dtype=torch.int32), empty(5, 8))
     kernels.mix(empty(40, 2048), empty(5, 8), empty(5, 2048), empty(5, 1), empty(5, 2048))
-    binaries = {each: compiled(each, architecture) for each in variants(kernels.stream.take())}
-    assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
-    assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
+    binaries = assert_all_fit(variants(kernels.stream.take()), architecture)
     for each in (
         each for variant, each in binaries.items() if variant.name == "matmul" and each.given["BLOCK_M"] == 16
     ):

@@ -7,7 +7,6 @@ from safetensors.torch import save_file
 from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
 H, VOCABULARY, RANK, MASK = 72, 331, 5, 330
-TARGET = {"num_hidden_layers": 8}
 _LAYERS = {
     "hidden_size": H,
     "intermediate_size": 50,

@@ -104,7 +104,7 @@ def test_the_newer_heads_draft_what_the_cpu_would_in_one_wait(tmp_path, name, op
     if name == "mtp":
         target, head, paging = WithMtp(tmp_path).folder, name, Paging(12, 12, 1)
     else:
-        target = tiny.save(tiny.model(**blocks.TARGET, **SHAPES["mistral"]), tmp_path / "target", torch.float32)
+        target = tiny.save(tiny.model(**eagle.TARGET, **SHAPES["mistral"]), tmp_path / "target", torch.float32)
         head, paging = blocks.BlockDrafter(tmp_path / "head", name).folder, Paging(60, 60, 1)
     rig, cpu = on_mock_gpu(target, head, plan={"paging": paging}, prompt_chunk=100), Rig(target, head, prompt_chunk=100)
     prompts, params = [list(range(3, 300)), [5], list(range(3, 70))] * 2, SamplingParams(seed=1, **options)

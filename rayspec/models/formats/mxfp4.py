@@ -4,15 +4,13 @@
 [outputs, groups], and each stands for 2^(scale - 127).
 """
 
-import torch
-
-from rayspec.kernels.quantized import FP4_GROUP, Quantized
+from rayspec.kernels.quantized import FP4_GROUP, Quantized, nibbles
 from rayspec.models.formats.stored import Stored, covering, cut
 
 
 def read_mxfp4(stored: Stored) -> Quantized:
     shape, own = (stored.outputs, stored.inputs // FP4_GROUP), covering(stored.columns, FP4_GROUP)
     pairs = stored.read("blocks", (*shape, FP4_GROUP // 2), stored.rows, own)
-    values = cut(torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(1), stored.columns, FP4_GROUP)
+    values = cut(nibbles(pairs).flatten(1), stored.columns, FP4_GROUP)
     groups = stored.groups(FP4_GROUP) - own.start
     return Quantized(values, stored.read("scales", shape, stored.rows, own), None, groups, "fp4", stored.dtype)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rayspec.models.heads.block_config import DSPARK
 from rayspec.models.paged import rotations
-from rayspec.models.spec import ModelSpec, Rope
+from rayspec.models.spec import PLAIN_THETA, ModelSpec, Rope
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.frozen import Frozen
 
@@ -19,7 +19,6 @@ BLOCK = 4
 _LAYERS = 2
 _WIDENING = 2  # of the MLP
 _RANK = 256  # of the Markov head
-_THETA = 10000.0
 _FEATURE_DROPOUT = 0.1
 _WHOLLY, _HALFWAY = 0.5, 0.25  # powers of whitening: for the inputs, and for the output head
 _HEAD_SCALE = 0.02  # keeps the first logits near the prior
@@ -100,7 +99,7 @@ class DSparkNetwork(nn.Module):
         hidden, epsilon = target.hidden_size, target.norm_epsilon
         self.target, self.frozen, self.size = target, frozen, math.gcd(hidden, 64)
         self.inner, rank = _WIDENING * hidden, min(_RANK, hidden) - 1
-        rope = Rope(tuple(_THETA ** (-2 * index / self.size) for index in range(self.size // 2)))
+        rope = Rope.plain(self.size)
         self.fc = nn.Linear(len(frozen.tap_scales), hidden, bias=False)
         self.layers = nn.ModuleList(layers := [_Layer(hidden, self.size, self.inner, epsilon) for _ in range(_LAYERS)])
         self.hidden_norm, self.norm = nn.RMSNorm(hidden, epsilon), nn.RMSNorm(hidden, epsilon)
@@ -190,7 +189,7 @@ class DSparkNetwork(nn.Module):
             "attention_bias": True,
             "layer_types": ["full_attention"] * len(self.layers),
             "rms_norm_eps": target.norm_epsilon,
-            "rope_theta": _THETA,
+            "rope_theta": PLAIN_THETA,
             "max_position_embeddings": target.max_positions,
             "vocab_size": target.vocab_size,
             "tie_word_embeddings": False,

@@ -50,6 +50,6 @@ class Frozen:
         return self.whole_head[self.target_ids].to(precision(torch.device("cpu")))
 
 
-def teacher_logits(example: Example, head: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+def teacher_logits(example: Example, head: Tensor) -> Tensor:
     """The target's logits over the draft vocabulary. Row i is for the answer's token i."""
-    return functional.linear(example.state("target")[rows].to(head.device, head.dtype), head).float()
+    return functional.linear(example.state("target").to(head.device, head.dtype), head).float()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayspec.models.paged import rotations
-from rayspec.models.spec import Attention, LayerSpec, ModelSpec, Rope
+from rayspec.models.spec import PLAIN_THETA, Attention, LayerSpec, ModelSpec, Rope
 from rayspec.tools.training.examples import Example
 
 _FEATURE_DROPOUT = 0.1
@@ -19,7 +19,7 @@ _FEATURE_DROPOUT = 0.1
 def head_spec(target: ModelSpec) -> ModelSpec:
     """The shape of a new head: the target's, with one plain layer and unscaled RoPE."""
     like, inner = target.attention, max(each.mlp_size for each in target.stack) or 3 * target.hidden_size
-    rope = Rope(tuple(10000 ** (-2 * index / like.head_size) for index in range(like.head_size // 2)))
+    rope = Rope.plain(like.head_size)
     layer = LayerSpec(Attention(like.heads, like.kv_heads, like.head_size, rope), min(inner, 4 * target.hidden_size))
     sizes = target.hidden_size, target.vocab_size, target.max_positions
     return ModelSpec("", None, "bfloat16", "llama", (layer,), *sizes, target.norm_epsilon)
@@ -118,7 +118,7 @@ class EagleNetwork(nn.Module):
             "num_key_value_heads": spec.attention.kv_heads,
             "head_dim": spec.attention.head_size,
             "rms_norm_eps": spec.norm_epsilon,
-            "rope_theta": 10000.0,
+            "rope_theta": PLAIN_THETA,
             "max_position_embeddings": spec.max_positions,
             "vocab_size": spec.vocab_size,
             "draft_vocab_size": len(ids),

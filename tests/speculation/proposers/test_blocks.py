@@ -19,11 +19,6 @@ from tests.workers.test_exactness import PARAMS, PROMPTS
 FEW = {"max_tokens": 20, "allowed_token_ids": [7, 9], "temperature": 20, "repetition_penalty": 1.0001}
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return tiny.save(tiny.model(**blocks.TARGET), tmp_path_factory.mktemp("deep"), torch.float32)
-
-
 @pytest.mark.parametrize("layout", blocks.LAYOUTS)
 def test_logits_and_confidences_match_transformers_layers_cold_and_cached(target, tmp_path, layout):
     drafter, oracle = blocks.BlockDrafter(tmp_path / "head", layout), AutoModelForCausalLM.from_pretrained(target)

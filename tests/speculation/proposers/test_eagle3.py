@@ -14,11 +14,6 @@ from tests.support.rig import Rig, answer
 from tests.workers.test_exactness import PARAMS, PROMPTS
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return tiny.save(tiny.model(**eagle.TARGET), tmp_path_factory.mktemp("deep"), torch.float32)
-
-
 @pytest.mark.parametrize("layout", eagle.LAYOUTS)
 def test_every_steps_logits_match_a_plain_implementation_cold_and_cached(target, tmp_path, layout):
     weights, oracle = eagle.save_head(tmp_path / "head", layout), AutoModelForCausalLM.from_pretrained(target)
