@@ -59,7 +59,7 @@ def count_rounds(timeline, parts):
 
 
 def main():
-    parts, streams, tokens = {"plain": Counter(), "default": Counter()}, [], []
+    parts, streams, tokens, sent = {"plain": Counter(), "default": Counter()}, [], [], []
     with Engine(target={"model": next(iter(sys.argv[2:]), None), "kv_cache_tokens": 4096}) as engine:
         connection = engine._connection
         stream = Stream(connection.launched.topology.target)
@@ -70,9 +70,13 @@ def main():
                 connection.ask("timelines")
                 stats = engine.chat(prompt, SamplingParams(temperature=0, max_tokens=most))[0].stats
                 count_rounds(connection.ask("timelines")[0], parts[name])
-                tokens += [1 / stats.tokens_per_second] if length == 0 else []
+                if length == 0:
+                    *_, last = engine.stream(prompt, SamplingParams(temperature=0, max_tokens=most))
+                    tokens.append(1 / stats.tokens_per_second)
+                    sent.append(1 / last.stats.tokens_per_second)
     streaming, plain = statistics.fmean(streams), statistics.fmean(tokens)
     print(f"{cpu_name()}\nstream {1e3 * streaming:.1f} ms, plain {1e3 * plain:.1f} ms a token: {streaming / plain:.1%}")
+    print(f"with each token sent as it comes: {streaming / statistics.fmean(sent):.1%}")
     for name, seconds in parts.items():
         rounds = seconds.pop("rounds")
         outside = (seconds["between steps"] + seconds["workers' Python"]) / seconds.total()

@@ -16,7 +16,7 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, merge, model_settings
 from rayspec.errors import EngineError, RequestError
 from rayspec.frontend.conversation import Conversation, is_conversation, require_conversation
-from rayspec.frontend.outputs import Output, gather
+from rayspec.frontend.outputs import Output
 from rayspec.frontend.prompts import Prompt
 from rayspec.protocol import EngineRequest
 
@@ -67,8 +67,7 @@ class Engine:
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
         """Complete one prompt or many, and return the answers in order. Text is used as it is."""
-        requests = self._requests(prompts, params)
-        return gather(len(requests), self._connection.pieces(requests))
+        return self._connection.answers(self._requests(prompts, params))
 
     def chat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         """Answer one conversation or many, through the model's chat template."""
@@ -79,8 +78,7 @@ class Engine:
         return (piece for _, piece in self._connection.pieces(self._requests([prompt], params)))
 
     async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
-        requests = self._requests(prompts, params)
-        return gather(len(requests), [each async for each in self._connection.apieces(requests)])
+        return await self._connection.aanswers(self._requests(prompts, params))
 
     async def achat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         return await self.agenerate(_conversations(messages), params)

@@ -62,6 +62,14 @@ def test_the_async_forms_and_threads_share_one_engine(engine, plain):
         assert list(pool.map(lambda _: asyncio.run(everything()), range(3))) == [plain] * 3
 
 
+def test_a_whole_answer_is_not_passed_on_round_by_round(engine, monkeypatch):
+    client, pieces = engine._connection._client, []
+    deliver = client._deliver
+    monkeypatch.setattr(client, "_deliver", lambda output: (pieces.append(output), deliver(output)))
+    (output,) = engine.generate("the", LONG)
+    assert 2 <= len(pieces) <= 3 + 2 * output.stats.total_seconds
+
+
 def test_leaving_a_stream_aborts_its_request(engine, monkeypatch):
     aborted, abort = [], engine._connection._client.abort
     monkeypatch.setattr(engine._connection._client, "abort", lambda ids: (aborted.extend(ids), abort(ids)))

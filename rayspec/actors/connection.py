@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import queue
 from collections.abc import AsyncGenerator, Generator
 from typing import Any, Self
@@ -11,7 +12,7 @@ from rayspec.actors.client import Client
 from rayspec.actors.launch import Launched, launch
 from rayspec.actors.status import Status
 from rayspec.config.settings import Config
-from rayspec.frontend.outputs import Output, piece_of
+from rayspec.frontend.outputs import Output, gather, piece_of
 from rayspec.protocol import EngineOutput, EngineRequest
 from rayspec.scheduler.timeline import Interval
 
@@ -58,6 +59,13 @@ class Connection:
                     sent += len(more)
                 yield batch.read(await outputs.get())
 
+    def answers(self, requests: list[EngineRequest]) -> list[Output]:
+        """Run requests, and return their whole answers in order."""
+        return gather(len(requests), self.pieces(_unstreamed(requests)))
+
+    async def aanswers(self, requests: list[EngineRequest]) -> list[Output]:
+        return gather(len(requests), [each async for each in self.apieces(_unstreamed(requests))])
+
     def ask(self, method: str, *arguments: object, seconds: float = _ASK_SECONDS) -> Any:
         return result(getattr(self.launched.actor, method).remote(*arguments), seconds, "answering")
 
@@ -72,6 +80,10 @@ class Connection:
     def close(self) -> None:
         self._client.close()
         self.encoder.grammars.close()
+
+
+def _unstreamed(requests: list[EngineRequest]) -> list[EngineRequest]:
+    return [dataclasses.replace(each, streamed=False) for each in requests]
 
 
 class _Batch:

@@ -40,6 +40,7 @@ from rayspec.speculation.control.policies.policy import Speculation
 
 _HEALTH_CHECK_SECONDS = 1.0
 _SLOWNESS = 10  # times its predicted time that a step may take, beside `timeouts.stall`
+_QUIET_SECONDS = 0.5  # between reports with no news. Passing one on to its callers takes about 5 ms of a core.
 _ORPHAN_SECONDS = 5  # without a poll, after which it looks whether the router is dead for good
 
 
@@ -277,7 +278,8 @@ class Coordinator:
                 self._lose_drafter(output.draft_error, self._executor.request_ids(pending))
             self._executor.complete(pending, output)
             self._send_steps()
-            self._changed.set()
+            if self._executor.scheduler.has_news or time.monotonic() - self._polled > _QUIET_SECONDS:
+                self._changed.set()
 
     def _time_limit(self, role: str) -> float:
         """The seconds to wait for a step. It allows for long prompts, and for the other steps in flight."""

@@ -57,8 +57,9 @@ class Call(ABC):
 
     def __init__(self, prefix: str, stream: bool, job: Job) -> None:
         self.id, self.stream, self.requests, self.usage = new_id(prefix), stream, job.requests, Usage(job)
-        for index, request in enumerate(job.requests):  # so that logs and traces name the call
-            request.id = f"{self.id}.{index}" if len(job.requests) > 1 else self.id
+        for index, request in enumerate(job.requests):
+            request.id = f"{self.id}.{index}" if len(job.requests) > 1 else self.id  # so that logs and traces name it
+            request.streamed = stream
 
     @abstractmethod
     def response(

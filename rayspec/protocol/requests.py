@@ -78,6 +78,7 @@ class EngineRequest:
     prefill_only: bool = False  # stop after the first tokens, and save the KV for another replica
     kv_source: str | None = None  # the id under which another replica saved its KV
     guidance: Guidance | None = None
+    streamed: bool = True  # false if its caller waits for the whole answer
 
 
 @dataclass(slots=True)

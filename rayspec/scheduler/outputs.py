@@ -18,6 +18,12 @@ class Outputs:
         self._table = table
         self._ready: list[EngineOutput] = []
 
+    @property
+    def are_awaited(self) -> bool:
+        """Whether a caller waits for the next ones: a stream's tokens, an answer's first token, or its end."""
+        table, slots = self._table, self._table.running
+        return bool(self._ready or table.watched[slots].any() or not table.stats["rounds"][slots].all())
+
     def take(self) -> list[EngineOutput]:
         """Return the outputs with each request's tokens since the last call."""
         self.collect(self._table.running)

@@ -49,6 +49,12 @@ class Scheduler:
         self.target_mirror = self.add_mirror()
         self.num_in_flight = 0  # batches
 
+    @property
+    def has_news(self) -> bool:
+        """Whether the router should hear of the last step at once. It need not while whole answers only grow."""
+        all_run = not (self.admission.waiting or self.kv.num_swapped) and len(self.requests) <= self.limits.max_running
+        return not all_run or self.outputs.are_awaited
+
     def add_mirror(self) -> Mirror:
         self.kv.mirrors.append(Mirror(self.table, self.kv.cache))
         return self.kv.mirrors[-1]

@@ -42,6 +42,9 @@ class RequestTable:
         self.held = self.add_column(False)
         self.prefills = self.add_column(False)
         self.streams = self.add_column(True)  # its tokens are reported as they come
+        self.watched = self.add_column(
+            False
+        )  # its caller reads them as they come, to show them or to find a stop string
         self.draft_computed = self.add_column(0)  # about the leading tokens that the draft model's cache holds
         self.draft_length = self.add_column(0)  # see `Policy.next_lengths`
         self.has_prediction = self.add_column(False)  # of its answer's text, from its caller
@@ -67,6 +70,7 @@ class RequestTable:
         self.num_reported[slot], self.remaining[slot] = request.num_reported, request.remaining
         self.held[slot], self.prefills[slot], self.reserved[slot] = request.held, request.prefills, request.reserved
         self.streams[slot], self.has_prediction[slot] = request.by_drafter is None, bool(source.sampling.prediction)
+        self.watched[slot] = source.streamed or bool(source.stop)
         self.priority[slot], self.head_start[slot] = source.priority, source.head_start
         self.arrived[slot], self.last_token[slot] = request.arrived, request.last_token
         if source.predicted is not None:

@@ -59,7 +59,7 @@ class Metrics:
                 buckets=_TOKENS if name.endswith("tokens") else _SECONDS,
             ).labels(model)
             for name, meaning in (
-                meanings | {_INTER_TOKEN: "Between a request's pieces; one can hold several tokens."}
+                meanings | {_INTER_TOKEN: "Between a stream's pieces, or a whole answer's tokens."}
             ).items()
         }
         ends = Counter(
@@ -74,7 +74,7 @@ class Metrics:
         self._statuses.labels(self._model, route, status).inc()
 
     @contextlib.contextmanager
-    def watching(self, requests: int) -> Iterator[Callable[[int, Output], None]]:
+    def watching(self, requests: int, streamed: bool) -> Iterator[Callable[[int, Output], None]]:
         """Record the metrics of one call's requests. Yields the function to call with each piece."""
         latest: dict[int, float | None] = dict.fromkeys(range(requests))
 
@@ -82,7 +82,9 @@ class Metrics:
             before, now = latest[index], time.perf_counter()
             latest[index] = now
             if before is not None:
-                self._histograms[_INTER_TOKEN].observe(now - before)
+                gaps = 1 if streamed else len(piece.token_ids)  # whole answers come in pieces of many rounds
+                for _ in range(gaps):
+                    self._histograms[_INTER_TOKEN].observe((now - before) / gaps)
             if piece.stats and piece.finish_reason:
                 del latest[index]
                 self._ends[piece.finish_reason].inc()

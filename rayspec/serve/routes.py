@@ -129,7 +129,7 @@ class _Endpoints:
 
     async def _run(self, call: Call) -> AsyncGenerator[tuple[int, Output], None]:
         count = len(call.requests)
-        with self._gate.holding(min(count, self._window)), self._metrics.watching(count) as observe:
+        with self._gate.holding(min(count, self._window)), self._metrics.watching(count, call.stream) as observe:
             async with contextlib.aclosing(self._connection.apieces(call.requests, self._window)) as pieces:
                 async for index, piece in pieces:
                     observe(index, piece)

@@ -32,6 +32,33 @@ def test_lower_priority_values_go_first_then_arrival():
     assert list(finish(executor)) == ["b", "a", "c"]
 
 
+def news_after_each_step(executor):
+    workers, scheduler, news, steps = fake_workers(executor, Random(0)), executor.scheduler, [], []
+    while scheduler.requests:
+        steps += executor.next_steps()
+        executor.complete(pending := steps.pop(0), workers.run(pending))
+        news.append(scheduler.has_news)
+        scheduler.outputs.take()
+    return news
+
+
+@pytest.mark.parametrize(
+    ("options", "midway"), [({}, True), ({"streamed": False}, False), ({"streamed": False, "stop": ["."]}, True)]
+)
+def test_a_whole_answer_is_news_only_until_its_first_token_and_at_its_end(options, midway):
+    executor = executor_for(Limits(8, 100, prompt_chunk=16), length=0)
+    executor.add(request("a", **options))
+    assert news_after_each_step(executor) == [True] * 2 + [midway] * 6 + [True]
+
+
+@pytest.mark.parametrize(("most", "streamed"), [(1, False), (2, True)])
+def test_each_step_is_news_while_another_request_waits_or_streams(most, streamed):
+    executor = executor_for(Limits(8, 100, max_running=most), length=0)
+    executor.add(request("a", streamed=False))
+    executor.add(request("b", streamed=streamed))
+    assert all(news_after_each_step(executor)[:8])
+
+
 def test_only_the_younger_request_is_preempted():
     executor = executor_for(Limits(4, 64, 64, prefix_cache=False), length=4)
     for name in "old", "young":

@@ -13,7 +13,7 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.files.progress import progress_bar
-from rayspec.frontend.outputs import Output, join
+from rayspec.frontend.outputs import Output
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
 from rayspec.tools.variants import Variant
@@ -107,7 +107,7 @@ async def _answer_all(connection: Connection, plan: Plan, group: list[Problem], 
         prompt = problem.prompt(chat=not plan.raw)
         async with places:
             request = encoder.make_request(encoder.encode(prompt), params, prompt)
-            return join([piece async for _, piece in connection.apieces([request])])
+            return (await connection.aanswers([request]))[0]
 
     return await asyncio.gather(*map(one, group))
 

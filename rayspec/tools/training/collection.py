@@ -10,7 +10,6 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import RequestError
 from rayspec.files.progress import progress_bar
-from rayspec.frontend.outputs import gather
 from rayspec.protocol import EngineRequest
 from rayspec.tools.training.examples import Example, write_shard
 from rayspec.tools.training.recipe import Recipe
@@ -43,7 +42,7 @@ def collect(
             requests = {
                 index: each for index in indices if (each := _request(connection, recipe, prompts, index, str(first)))
             }
-            outputs = gather(len(requests), connection.pieces(list(requests.values())))
+            outputs = connection.answers(list(requests.values()))
             examples = [
                 Example(
                     i,

@@ -12,7 +12,6 @@ from rayspec.actors.connection import Connection
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import build_config
 from rayspec.errors import ConfigError, ModelError
-from rayspec.frontend.outputs import gather
 from rayspec.models.description import describe
 from rayspec.models.heads.eagle_config import default_taps, describe_head
 from rayspec.models.length_file import FILES
@@ -95,7 +94,7 @@ def _try_head(
         requests = [
             connection.encoder.make_request(e.tokens[: e.prompt_length], params) for e in held_out[:_DRAFTED_PROMPTS]
         ]
-        stats = [each.stats for each in gather(len(requests), connection.pieces(requests)) if each.stats]
+        stats = [each.stats for each in connection.answers(requests) if each.stats]
         states = {
             each.index: read_states(connection, each, (), draft=True)["draft"]
             for each in held_out

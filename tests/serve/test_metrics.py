@@ -1,0 +1,18 @@
+import itertools
+
+import pytest
+
+from rayspec.frontend.outputs import Output
+from rayspec.serve.metrics import Metrics
+
+
+@pytest.mark.parametrize(("streamed", "gaps"), [(True, 1), (False, 4)])
+def test_the_pieces_of_a_whole_answer_do_not_count_as_pauses(monkeypatch, streamed, gaps):
+    metrics = Metrics("m", "p:")
+    monkeypatch.setattr("rayspec.serve.metrics.time.perf_counter", itertools.count().__next__)
+    with metrics.watching(1, streamed) as observe:
+        for tokens in [1], [2, 3, 4, 5]:
+            observe(0, Output("", tokens, None, 0, None, []))
+    lines = metrics.render(None).decode().splitlines()
+    assert f'p:inter_token_latency_seconds_count{{model_name="m"}} {gaps}.0' in lines
+    assert 'p:inter_token_latency_seconds_sum{model_name="m"} 1.0' in lines
