@@ -17,7 +17,7 @@ from rayspec.errors import ModelError
 from rayspec.models.digests import digest_of
 from rayspec.models.families import FAMILIES, MULTIMODAL, family_class
 from rayspec.models.families.llama import Family
-from rayspec.models.formats.schemes import quantization_of
+from rayspec.models.formats.schemes import quantization_of, require_one_order
 from rayspec.models.hub import TOKENIZER_FILES, locate
 from rayspec.models.rope import context_length
 from rayspec.models.spec import Attention, LayerSpec, ModelSpec
@@ -92,7 +92,9 @@ def spec_of(model: str, whole: Any, dtype: str, context: int | None = None) -> M
         multimodal=multimodal and bool(family),
     )
     if family:
-        return family.describe(config, spec)
+        if (spec := family.describe(config, spec)).experts and stated:
+            require_one_order(model, stated)
+        return spec
     _require_fallback_works(spec, whole)
     return dataclasses.replace(spec, fallback_parameters=_count_parameters(model, config))
 

@@ -24,6 +24,7 @@ from tests.support.families import SHAPES
 from tests.support.packing import SCALED
 from tests.support.ranks import logits_of
 
+_OF_EMBEDDING = {"group_0": {"targets": ["Embedding"], "weights": {"num_bits": 8}}}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -92,6 +93,7 @@ def _compressed(layout="fp8_channel", **weights):
         ({"quantization_config": _compressed(num_bits=4)}, "float4"),
         ({"quantization_config": _compressed("int8_channel", symmetric=False)}, "asymmetric int8"),
         ({"quantization_config": _compressed() | {"transform_config": {"config_groups": {}}}}, "rotated"),
+        ({"quantization_config": _compressed() | {"config_groups": _OF_EMBEDDING}}, "the embedding too"),
         (
             {"model_type": "qwen3_next", "layer_types": ["linear_attention", "full_attention"]},
             "linear_attention layers",
@@ -103,6 +105,28 @@ def test_what_cannot_run_is_refused_from_its_config_alone(tmp_path, changes, mes
     tiny.edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
         describe(str(tmp_path))
+
+
+_GPTQ = {"quant_method": "gptq", "bits": 4, "desc_act": True}
+
+
+@pytest.mark.parametrize(
+    ("reordered", "in_order"),
+    [
+        (_GPTQ, _GPTQ | {"static_groups": True}),
+        (_GPTQ, _GPTQ | {"group_size": -1}),
+        (_compressed("int8_channel", actorder="group"), _compressed("int8_channel", actorder="weight")),
+    ],
+)
+def test_experts_with_orders_of_their_own_are_refused_from_the_config_alone(tmp_path, reordered, in_order):
+    def described(shape, scheme):
+        tiny.model(**shape).config.save_pretrained(tmp_path)
+        tiny.edit_json(tmp_path / "config.json", quantization_config=scheme)
+        return describe(str(tmp_path)).spec
+
+    assert described({}, reordered).quantization and described(SHAPES["qwen3_moe"], in_order).experts
+    with pytest.raises(ModelError, match="its own order of channels"):
+        described(SHAPES["qwen3_moe"], reordered)
 
 
 def test_a_recurrent_draft_model_is_refused(models, tmp_path):

@@ -23,6 +23,17 @@ def quantization_of(model: str, stated: dict[str, Any] | None) -> Quantization |
     return found
 
 
+def require_one_order(model: str, stated: dict[str, Any]) -> None:
+    """Refuse a model with experts if each matrix has its own order of channels. The experts are held as one matrix."""
+    schemes = [each.get("weights") or {} for each in (stated.get("config_groups") or {}).values()]
+    by_activations = stated.get("desc_act") and not stated.get("static_groups") and stated.get("group_size") != -1
+    if by_activations or any(each.get("actorder") in (True, "group", "dynamic") for each in schemes):
+        raise ModelError(
+            f"{model} has experts, and each is quantised in its own order of channels. "
+            "Use a checkpoint without desc_act or actorder."
+        )
+
+
 # Each of these returns the scheme, or a description of one that is not supported.
 
 
@@ -49,6 +60,8 @@ def _compressed(stated: dict[str, Any]) -> Quantization | str:
         return f"compressed-tensors ({min(formats, default='no quantised weights')})"
     if stated.get("transform_config") or (stated.get("sparsity_config") or {}).get("format", "dense") != "dense":
         return "compressed-tensors (rotated or sparse weights)"
+    if any("Embedding" in (each.get("targets") or ()) for each in groups):
+        return "compressed-tensors (the embedding too)"
     schemes = [each["weights"] for each in groups]
     for each in schemes:
         kind, asymmetric = f"{each.get('type', 'int')}{each.get('num_bits', 8)}", each.get("symmetric") is False
