@@ -16,9 +16,9 @@ class Rope:
     scale: float = 1.0
 
     @classmethod
-    def plain(cls, head_size: int) -> "Rope":
+    def plain(cls, head_size: int, theta: float = PLAIN_THETA) -> "Rope":
         """For the models that rayspec makes itself: unscaled, on the whole of a head."""
-        return cls(tuple(PLAIN_THETA ** (-2 * index / head_size) for index in range(head_size // 2)))
+        return cls(tuple(theta ** (-2 * index / head_size) for index in range(head_size // 2)))
 
 
 @dataclass(slots=True, frozen=True)

@@ -1,7 +1,6 @@
 """A DSpark drafter as a trainable module. It is saved in DeepSpec's layout."""
 
 import json
-import math
 from pathlib import Path
 
 import torch
@@ -11,29 +10,28 @@ from torch.nn import functional
 
 from rayspec.models.heads.block_config import DSPARK
 from rayspec.models.paged import rotations
-from rayspec.models.spec import PLAIN_THETA, ModelSpec, Rope
+from rayspec.models.spec import ModelSpec
+from rayspec.tools.training.copying import PAST, THETA, CopyCircuit
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.frozen import Frozen
 
 BLOCK = 4
-_LAYERS = 2
-_WIDENING = 2  # of the MLP
 _RANK = 256  # of the Markov head
-_FEATURE_DROPOUT = 0.1
 _WHOLLY, _HALFWAY = 0.5, 0.25  # powers of whitening: for the inputs, and for the output head
 _HEAD_SCALE = 0.02  # keeps the first logits near the prior
-_SAMPLED = 128  # examples, for the features' covariance
+_SAMPLED, _SAMPLED_ROWS = 128, 512  # examples, and rows of each, for the features' statistics
 _CONFIDENCE_SCALE = 0.1
 _EXCLUDED = -1000.0  # the bias of a token outside the draft vocabulary
 
 
 class _Layer(nn.Module):
-    def __init__(self, hidden: int, size: int, inner: int, epsilon: float) -> None:
+    def __init__(self, hidden: int, heads: int, size: int, epsilon: float) -> None:
         super().__init__()
-        self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(hidden, hidden) for name in "qkvo"})
+        self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(hidden, heads * size) for name in "qkv"})
+        self.self_attn["o_proj"] = nn.Linear(heads * size, hidden)
         self.self_attn.update({f"{name}_norm": nn.RMSNorm(size, epsilon) for name in "qk"})
-        shapes = {"gate": (hidden, inner), "up": (hidden, inner), "down": (inner, hidden)}
-        self.mlp = nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+        self.mlp = nn.ModuleDict({f"{n}_proj": nn.Linear(hidden, hidden, bias=False) for n in ("gate", "up", "down")})
+        self.mlp.get_parameter("down_proj.weight").data *= 0.3  # or its noise would drown the first weights' copying
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(hidden, epsilon) for _ in range(2))
         self.size = size
 
@@ -54,22 +52,6 @@ class _Layer(nn.Module):
         x = self.post_attention_layernorm(state)
         return state + self.mlp["down_proj"](functional.silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x))
 
-    @torch.no_grad()
-    def look_back(self, frequencies: Tensor) -> None:
-        """Start as a layer that copies the position before, which is how a block gets the target's latest features.
-
-        Constant queries and keys that lie one step apart in RoPE's fastest dimensions have their best score there.
-        """
-        attention, fast = self.self_attn, (torch.arange(len(frequencies)) < max(2, len(frequencies) // 4)).float()
-        for name, angles in ("q", -frequencies), ("k", 0 * frequencies):
-            bias = torch.cat([angles.cos() * fast, angles.sin() * fast]) * 4
-            attention[f"{name}_proj"].get_parameter("bias").copy_(
-                bias.repeat(attention["q_proj"].get_parameter("bias").numel() // self.size)
-            )
-            attention[f"{name}_norm"].get_parameter("weight").fill_(2)
-        for name in "vo":
-            nn.init.eye_(attention[f"{name}_proj"].get_parameter("weight"))
-
     def _heads(self, name: str, x: Tensor, turns: Tensor) -> Tensor:
         """Project, and return [heads, ..., size]."""
         heads = self.self_attn[f"{name}_proj"](x).unflatten(-1, (-1, self.size)).movedim(-2, 0)
@@ -88,6 +70,7 @@ class DSparkNetwork(nn.Module):
     """
 
     embedding: Tensor
+    embedded: Tensor  # 1 for the dimensions of it that the layers get
     head: Tensor
     teacher_head: Tensor
     tap_whitening: Tensor
@@ -97,17 +80,16 @@ class DSparkNetwork(nn.Module):
     def __init__(self, target: ModelSpec, frozen: Frozen, examples: list[Example]) -> None:
         super().__init__()
         hidden, epsilon = target.hidden_size, target.norm_epsilon
-        self.target, self.frozen, self.size = target, frozen, math.gcd(hidden, 64)
-        self.inner, rank = _WIDENING * hidden, min(_RANK, hidden) - 1
-        rope = Rope.plain(self.size)
+        self.target, self.frozen, self.circuit = target, frozen, (circuit := CopyCircuit(hidden))
+        rank = min(_RANK, hidden) - 1
         self.fc = nn.Linear(len(frozen.tap_scales), hidden, bias=False)
-        self.layers = nn.ModuleList(layers := [_Layer(hidden, self.size, self.inner, epsilon) for _ in range(_LAYERS)])
+        first, second = (_Layer(hidden, circuit.heads, circuit.head_size, epsilon) for _ in range(2))
+        self.layers = nn.ModuleList([first, second])
         self.hidden_norm, self.norm = nn.RMSNorm(hidden, epsilon), nn.RMSNorm(hidden, epsilon)
         self.previous = nn.Sequential(nn.Linear(hidden, 4 * rank), nn.GELU(), nn.Linear(4 * rank, rank))
         self.from_state, self.from_previous = (nn.Linear(width, hidden, bias=False) for width in (hidden, rank))
         self.confidence, self.confidence_bias = nn.Parameter(torch.zeros(hidden + rank)), nn.Parameter(torch.zeros(1))
-        self.mask = nn.Parameter(torch.randn(hidden))
-        layers[0].look_back(torch.tensor(rope.frequencies))
+        self.mask = nn.Parameter(circuit.blank())
 
         tokens = torch.tensor([token for each in examples for token in each.tokens[each.prompt_length :]])
         counts = tokens.bincount(minlength=target.vocab_size)[frozen.target_ids]
@@ -122,16 +104,21 @@ class DSparkNetwork(nn.Module):
         self.centre = head.mean(0)
         head_whitening = _whitening(head - self.centre, _HALFWAY) * _HEAD_SCALE
         fixed = {
-            "embedding": embedding.bfloat16(),
+            "embedding": (embedding - counts / counts.sum() @ embedding[frozen.target_ids]).bfloat16(),
+            "embedded": circuit.embedded,
             "head": ((head - self.centre) @ head_whitening).to(frozen.head.dtype),
             "teacher_head": frozen.head,
             "tap_whitening": torch.stack([_whitening(each, _WHOLLY) for each in taps.split(hidden, 1)])
             / frozen.tap_scales.view(-1, hidden, 1),
             "head_whitening": head_whitening,
-            "turns": rotations(rope, frozen.positions + BLOCK),
+            "turns": rotations(circuit.rope, frozen.positions + BLOCK),
         }
         for name, tensor in fixed.items():
             self.register_buffer(name, tensor, persistent=False)
+        circuit.read_tokens(self.fc.weight, *self._features_and_tokens(examples[:_SAMPLED]))
+        circuit.look_back(first.self_attn)
+        circuit.match(second.self_attn)
+        circuit.write_logits(self.from_state.weight, self.head, self.embedding[frozen.target_ids])
 
     def forward(self, example: Example, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """Draft after the tokens at these positions, each draft token after the true one before it.
@@ -139,16 +126,11 @@ class DSparkNetwork(nn.Module):
         Returns the logits [anchors, BLOCK, draft vocabulary], and the log-odds of acceptance.
         """
         device = self.head.device
-        tokens, taps = torch.tensor(example.tokens, device=device), example.state("taps").to(device, torch.float32)
-        taps = (
-            (taps.unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1) @ self.tap_whitening)
-            .transpose(0, 1)
-            .flatten(1)
-        )
-        context = self.hidden_norm(self.fc(functional.dropout(taps, _FEATURE_DROPOUT, self.training)).float())
+        tokens = torch.tensor(example.tokens, device=device)
+        context = self.hidden_norm(self.fc(self._whitened(example.state("taps"))).float())
         positions = anchors[:, None] + torch.arange(BLOCK, device=device)
         before = self.embedding[tokens[positions.clamp(max=len(tokens) - 1)]].float()
-        state = torch.cat([before[:, :1], self.mask.expand(len(anchors), BLOCK - 1, -1)], dim=1)
+        state = torch.cat([before[:, :1] * self.embedded, self.mask.expand(len(anchors), BLOCK - 1, -1)], dim=1)
         for layer in self.layers:
             state = layer(state, context, self.turns, positions)
         state, previous = self.norm(state), self.previous(before)
@@ -159,7 +141,7 @@ class DSparkNetwork(nn.Module):
     def save(self, folder: Path, taps: tuple[int, ...]) -> None:
         """The Markov head gets one more dimension, for each token's prior. It rules out those that were not trained."""
         target, frozen, device = self.target, self.frozen, self.head.device
-        mask_token, embedding = _unused_token(frozen), self.embedding.clone()
+        mask_token, embedding = _unused_token(frozen), self.embedding * self.embedded
         embedding[mask_token] = self.mask
         head = (frozen.whole_head.float() - self.centre).to(device) @ self.head_whitening
         first = torch.cat([self.previous(rows.float()) for rows in self.embedding.split(8192)])
@@ -182,14 +164,14 @@ class DSparkNetwork(nn.Module):
             "dtype": "bfloat16",
             "num_hidden_layers": len(self.layers),
             "hidden_size": target.hidden_size,
-            "intermediate_size": self.inner,
-            "num_attention_heads": target.hidden_size // self.size,
-            "num_key_value_heads": target.hidden_size // self.size,
-            "head_dim": self.size,
+            "intermediate_size": target.hidden_size,
+            "num_attention_heads": self.circuit.heads,
+            "num_key_value_heads": self.circuit.heads,
+            "head_dim": self.circuit.head_size,
             "attention_bias": True,
             "layer_types": ["full_attention"] * len(self.layers),
             "rms_norm_eps": target.norm_epsilon,
-            "rope_theta": PLAIN_THETA,
+            "rope_theta": THETA,
             "max_position_embeddings": target.max_positions,
             "vocab_size": target.vocab_size,
             "tie_word_embeddings": False,
@@ -206,6 +188,17 @@ class DSparkNetwork(nn.Module):
         stored = {name: each.to("cpu", torch.bfloat16) for name, each in tensors.items()}
         save_file(stored, unfinished := folder / "model.part", {"format": "pt", "rayspec_version": "1"})
         unfinished.replace(folder / "model.safetensors")
+
+    def _whitened(self, taps: Tensor) -> Tensor:
+        by_tap = taps.to(self.head.device, torch.float32).unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
+        return (by_tap @ self.tap_whitening).transpose(0, 1).flatten(1)
+
+    def _features_and_tokens(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
+        """The arguments of `read_tokens`, from each example's last positions."""
+        places = [(each, range(PAST, len(each.tokens) - 1)[-_SAMPLED_ROWS:]) for each in examples]
+        features = torch.cat([self._whitened(each.state("taps")[rows.start :]) for each, rows in places])
+        runs = [each.tokens[row - PAST : row + 2] for each, rows in places for row in rows]
+        return features, self.embedding[:, : self.circuit.head_size][torch.tensor(runs).flip(1)]
 
 
 def _whitening(rows: Tensor, power: float) -> Tensor:

@@ -15,9 +15,9 @@ from rayspec.tools.training.frozen import Frozen, teacher_logits
 from rayspec.tools.training.loop import run_steps
 from rayspec.tools.training.recipe import Recipe
 
-_ANCHORED = 0.35  # the share of an answer's tokens after which a block is drafted, in one epoch
+_ANCHORED = 0.5  # the share of an answer's tokens after which a block is drafted, in one epoch
 _DECAY = 0.6  # of the weight, from each draft token to the next
-_RATE = 8e-3
+_RATE = 4e-3
 
 
 def train_dspark(recipe: Recipe, target: ModelSpec, device: torch.device, ranks: Ranks) -> None:
