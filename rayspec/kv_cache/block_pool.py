@@ -47,15 +47,15 @@ class BlockPool:
         return taken
 
     def hold(self, blocks: list[int]) -> None:
-        """Add a holder to blocks that are cached or already held."""
+        """Add one holder to blocks that are cached or already held."""
         self._holders[blocks] += 1
         for block in blocks:
             self._evictable.pop(block, None)
 
     def release(self, blocks: Array) -> None:
-        """Release one row's blocks, last first, so that a prefix outlives its continuations."""
-        self._holders[blocks] -= 1
-        for block in blocks[self._holders[blocks] == 0][::-1].tolist():
+        """Release blocks, last first, so that a prefix outlives its continuations. A shared one may come repeatedly."""
+        np.subtract.at(self._holders, blocks, 1)
+        for block in dict.fromkeys(blocks[self._holders[blocks] == 0][::-1].tolist()):
             if block in self._hashes:
                 self._evictable[block] = None
             else:

@@ -42,9 +42,7 @@ class RequestTable:
         self.held = self.add_column(False)
         self.prefills = self.add_column(False)
         self.streams = self.add_column(True)  # its tokens are reported as they come
-        self.watched = self.add_column(
-            False
-        )  # its caller reads them as they come, to show them or to find a stop string
+        self.watched = self.add_column(False)  # its caller reads them then, to show them or to find a stop string
         self.draft_computed = self.add_column(0)  # about the leading tokens that the draft model's cache holds
         self.draft_length = self.add_column(0)  # see `Policy.next_lengths`
         self.has_prediction = self.add_column(False)  # of its answer's text, from its caller
