@@ -29,8 +29,8 @@ from rayspec.errors import ConfigError, RayspecError
 from rayspec.files.access import require_replaceable
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.models.digests import digest_of
-from rayspec.models.hub import weight_files
 from rayspec.models.plan import ModelPlan
+from rayspec.models.preflight import files_of
 from rayspec.protocol import Vocabulary
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class Launch:
                 result(self._placing, 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")
             if self.embedded:  # on a real cluster each node fetches for itself, and the driver needs no weights
                 for plan in filter(None, (topology.target, topology.draft, topology.reward)):
-                    weight_files(plan.spec.source, plan.spec.revision, progress=self._progress)
+                    files_of(plan.spec, progress=self._progress)
             self._loading = Loading(
                 self.actor,
                 self.actor.load.remote(),

@@ -10,11 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rayspec.errors import ModelError
-from rayspec.models.hub import weight_files
+from rayspec.models.preflight import files_of, text_name
 from rayspec.models.spec import ModelSpec
 
 _MAPPED_BYTES = 256 << 20  # a mapped page stays resident until its file is closed
-_TEXT_PREFIXES = ("model.language_model.", "language_model.model.")  # of a multimodal model's text decoder
 _STACKED_SUFFIXES = {"weight": "", "weight_scale_inv": "_scale_inv"}
 
 
@@ -47,14 +46,14 @@ class Checkpoint:
         self.name = name
         self._mapped: dict[Path, Any] = {}
         self._mapped_bytes = 0
-        self._stored = {_text_name(key): (path, key) for path in files for key in self._open(path).keys()}  # noqa: SIM118
+        self._stored = {text_name(key): (path, key) for path in files for key in self._open(path).keys()}  # noqa: SIM118
         self._unread = {
             new for new, (_, key) in self._stored.items() if new != key or not multimodal or key.startswith("mtp.")
         }
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Checkpoint":
-        return cls(spec.source, weight_files(spec.source, spec.revision), spec.multimodal)
+        return cls(spec.source, files_of(spec), spec.multimodal)
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self._stored
@@ -133,8 +132,3 @@ class OneExpert:
 def _stacked_name(tensor: str) -> str:
     name, _, kind = tensor.rpartition(".")
     return name + _STACKED_SUFFIXES.get(kind, f"_{kind}")
-
-
-def _text_name(key: str) -> str:
-    prefix = next((each for each in _TEXT_PREFIXES if key.startswith(each)), None)
-    return f"model.{key.removeprefix(prefix)}" if prefix else key.removeprefix("language_model.")

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from rayspec.errors import ModelError
 from rayspec.files.cache_folder import cache_folder
-from rayspec.models.hub import weight_files
+from rayspec.models.preflight import files_of
 from rayspec.models.spec import ModelSpec
 
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -31,7 +31,7 @@ def digest_of(*parts: object) -> str:
 
 def model_digest(spec: ModelSpec) -> str:
     """A digest of the weights and of how they are run. It is the same for a hub model and for a copy of its folder."""
-    files = weight_files(spec.source, spec.revision)
+    files = files_of(spec)
     files += [files[0].with_name("config.json")] * spec.fallback  # transformers reads it again at each load
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         weights = list(pool.map(file_digest, files))

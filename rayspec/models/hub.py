@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,9 +15,11 @@ from huggingface_hub import (
     file_exists,
     get_cached_repo_tree,
     hf_hub_download,
+    parse_safetensors_file_metadata,
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 from safetensors import SafetensorError, safe_open
 
@@ -104,6 +106,28 @@ def weight_files(source: str, revision: str | None, *, progress: bool = False) -
         except Exception as error:
             raise _explain(source, error) from error
     return [folder / name for name in names]
+
+
+def remote_tensors(source: str, revision: str | None) -> dict[str, TensorInfo]:
+    """The tensors of the files that are still to be downloaded, from their headers. Empty if the hub does not tell."""
+    if revision is None:
+        return {}
+    folder = _cached(source, revision) or _fetch_description(source, revision)
+    names = [each for each in _weight_names(source, revision, folder) if not (folder / each).is_file()]
+
+    def header(name: str) -> dict[str, TensorInfo]:
+        return parse_safetensors_file_metadata(source, name, revision=revision, timeout=_LOOKUP_SECONDS).tensors
+
+    def headers() -> dict[str, TensorInfo]:
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(header, (each for each in names if each.endswith(".safetensors")))
+            return {name: tensor for each in found for name, tensor in each.items()}
+
+    try:
+        return _within(_LOOKUP_SECONDS, headers)
+    except Exception as error:  # the download will say what is wrong
+        logger.debug("Cannot read the headers of %s", source, exc_info=error)
+        return {}
 
 
 def _require_model_folder(model: str, folder: Path, revision: str | None) -> None:

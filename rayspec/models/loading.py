@@ -10,10 +10,10 @@ from rayspec.models.checkpoint import Checkpoint, Tensors
 from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
 from rayspec.models.families import family_class
-from rayspec.models.hub import weight_files
 from rayspec.models.length_head import LengthHead
 from rayspec.models.paged import PagedModel
 from rayspec.models.plan import ModelPlan
+from rayspec.models.preflight import files_of
 from rayspec.models.weights import WeightLoader
 
 
@@ -39,7 +39,7 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
 
 
 def load_decoder(plan: ModelPlan, kernels: Kernels, blocks: int, ranks: Ranks | None = None) -> PagedModel:
-    spec, files = plan.spec, weight_files(plan.spec.source, plan.spec.revision)
+    spec, files = plan.spec, files_of(plan.spec)
     if spec.fallback:
         from rayspec.models.fallback import FallbackDecoder  # transformers takes seconds to import
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayspec.errors import ModelError
 from rayspec.kernels.interface import EXPERT_ALIGNMENT, Kernels, Weight
 from rayspec.kernels.quantized import Quantized
 from rayspec.models.checkpoint import Tensors
@@ -15,6 +14,7 @@ from rayspec.models.formats.awq_gptq import read_awq_or_gptq
 from rayspec.models.formats.mxfp4 import read_mxfp4
 from rayspec.models.formats.scaled import read_eight_bits, read_packed
 from rayspec.models.formats.stored import Stored
+from rayspec.models.preflight import quantised_embedding, unlike_parts
 from rayspec.models.sharding import Shard
 from rayspec.models.spec import ModelSpec
 
@@ -90,12 +90,18 @@ class WeightLoader:
     def vector(self, name: str, size: int, part: range | None = None) -> Tensor:
         return self.checkpoint.read(name, (size,), part).to(self.kernels.device, torch.float32, copy=True)
 
+    def embedding(self, name: str, width: int) -> Weight:
+        weight = self.weight(Projection(name, self.spec.vocab_size, width, self.shard.vocabulary))
+        if weight.coding:
+            raise quantised_embedding(self.spec)
+        return weight
+
     def embedding_and_head(self) -> tuple[Weight, Weight]:
-        names, shape = embedding_names(self.checkpoint, self.spec), (self.spec.vocab_size, self.spec.hidden_size)
-        loaded = {name: self.weight(Projection(name, *shape, self.shard.vocabulary)) for name in dict.fromkeys(names)}
-        if loaded[names[0]].coding:
-            raise ModelError(f"{self.spec.source} has a quantised embedding. Use a checkpoint without one.")
-        return loaded[names[0]], loaded[names[1]]
+        (name, head), spec = embedding_names(self.checkpoint, self.spec), self.spec
+        embedding = self.embedding(name, spec.hidden_size)
+        if head == name:
+            return embedding, embedding
+        return embedding, self.weight(Projection(head, spec.vocab_size, spec.hidden_size, self.shard.vocabulary))
 
     def _matrix(self, projection: Projection) -> Tensor | Quantized:
         name, shape, tensors = (
@@ -126,10 +132,7 @@ class WeightLoader:
         if any(isinstance(each, Quantized) for each in matrices):
             alike = all(isinstance(each, Quantized) and each.coding == first.coding for each in matrices)
             if not (alike and all(torch.equal(each.groups, first.groups) for each in matrices)):
-                raise ModelError(
-                    f"In {self.spec.source}, {name} and the matrices fused with it are quantised in different ways or "
-                    "orders. Use a checkpoint with one scheme for them, and without desc_act."
-                )
+                raise unlike_parts(self.spec, name)
             return Quantized.stacked(matrices)
         size = sum(matrix.numel() for matrix in matrices)
         if size > len(self._staging) or (self._staging.dtype, self._staging.device) != (first.dtype, first.device):

@@ -1,4 +1,4 @@
-"""The hub's cache as another program left it, against a stand-in for the hub."""
+"""What is fetched from the hub, and when, against a stand-in for it."""
 
 import hashlib
 import http.server
@@ -13,7 +13,11 @@ from huggingface_hub import constants, hf_api
 from rayspec import ModelError
 from rayspec.models.description import describe, load_tokenizer
 from rayspec.models.hub import weight_files
+from rayspec.models.preflight import files_of
+from tests.models.test_decoder import logits
 from tests.support import tiny
+from tests.support.families import SHAPES
+from tests.support.packing import save_mixed
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
 
@@ -39,6 +43,9 @@ def hub(tmp_path, monkeypatch):
                 return self.reply(200, json.dumps(listing).encode(), {})
             if name[0] not in files:
                 return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            if self.command == "GET" and (part := self.headers.get("range")):
+                first, last = map(int, part.removeprefix("bytes=").split("-"))
+                return self.reply(206 if server.ranges else 416, files[name[0]][first : last + 1], {})
             return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": ids[name[0]]})
 
         do_HEAD = do_GET
@@ -55,6 +62,7 @@ def hub(tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.refs = [], {"main": OLD, "v1": OLD}
+        server.folders, server.ranges = folders, True
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
@@ -96,3 +104,50 @@ def test_a_revision_pins_the_model(hub):
     assert weight_files(NAME, specs[1].revision)[0].parent.name == OLD
     with pytest.raises(ModelError, match="no such revision"):
         describe(NAME, revision="v9")
+
+
+_FP8, _INT8, _INT4 = ("fp8", (1, 0)), ("int8", (1, 0)), ("int4", (1, 8))
+
+
+def publish(hub, folder, shape, formats):
+    hub.folders[OLD] = Path(save_mixed(tiny.model(**SHAPES[shape]), folder, formats))
+    return describe(NAME)
+
+
+@pytest.mark.parametrize(
+    ("shape", "formats", "message"),
+    [
+        ("mistral", {"1.self_attn.k_proj": _FP8}, "different ways"),
+        ("mistral", {"gate_proj": _FP8, "up_proj": _INT8}, "different ways"),
+        ("mistral", {"gate_proj": _INT4, "up_proj": ("packed int8", (1, 8))}, "different ways"),
+        ("mistral", {"gate_proj": _INT4, "up_proj": ("int4", (1, 24))}, "different ways"),
+        ("qwen3_moe", {"experts.1.down_proj": _INT8}, "different ways"),
+        ("qwen3_5", {"in_proj_z": _FP8}, "different ways"),
+        ("mistral", {"embed_tokens": _INT8}, "quantised embedding"),
+        ("gemma4_edge", {"embed_tokens_per_layer": _INT8}, "quantised embedding"),
+    ],
+)
+def test_formats_that_cannot_be_loaded_are_refused_before_the_download(hub, tmp_path, shape, formats, message):
+    found = publish(hub, tmp_path / "mixed", shape, formats)
+    with pytest.raises(ModelError, match=message):
+        files_of(found.spec)
+    assert not (found.folder / "model.safetensors").exists()
+    hub.ranges = False
+    with pytest.raises(ModelError, match=message):
+        logits(NAME)
+    assert (found.folder / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "formats"),
+    [
+        ("mistral", {"0.mlp.gate_proj": _INT8, "0.mlp.up_proj": ("packed int8", (1, 0)), "o_proj": _INT4}),
+        ("qwen3_5_moe", {r"experts.\d+.\w+_proj": _FP8, "in_proj_(qkv|z)": _INT8}),
+        ("gemma4_edge", {"self_attn.[qkv]_proj": _FP8, "o_proj": _INT8}),
+    ],
+)
+def test_formats_can_differ_between_matrices_that_are_not_fused(hub, tmp_path, shape, formats):
+    found = publish(hub, tmp_path / "mixed", shape, formats)
+    assert logits(NAME).equal(logits(str(hub.folders[OLD])))
+    hub.asked.clear()
+    assert files_of(found.spec) and hub.asked == []

@@ -1,6 +1,7 @@
 """Writes quantised checkpoints by the rules of their makers' packers, each beside a plain copy of the same values."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy
@@ -157,6 +158,16 @@ def save_scaled(model, folder, layout):
         return stored | ({f"{name}.input_scale": torch.ones(1)} if layout == "fp8_tensor" else {}), values
 
     return _rewrite(model, folder, scheme, quantise)
+
+
+def save_mixed(model, folder, formats):
+    """Saves a model whose config names one scheme. `formats` has a code and a block for patterns of names' ends."""
+
+    def quantise(name, tensor):
+        own = next((each for end, each in formats.items() if re.search(rf"{end}\.weight$", name)), None)
+        return own and _scaled(name.removesuffix(".weight"), tensor.shape, *own)
+
+    return _rewrite(model, folder, SCALED["int8_channel"][0], quantise)[0]
 
 
 def save_mxfp4(model, folder):

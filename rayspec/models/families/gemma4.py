@@ -150,9 +150,7 @@ class Gemma4(Gemma2):
     def _layer_inputs(self) -> LayerInputs:
         spec, width = self.spec, self.spec.layers * self.spec.layer_input_size
         return LayerInputs(
-            self.loader.weight(
-                Projection("model.embed_tokens_per_layer", spec.vocab_size, width, self.shard.vocabulary)
-            ),
+            self.loader.embedding("model.embed_tokens_per_layer", width),
             self.loader.weight(Projection("model.per_layer_model_projection", width, spec.hidden_size)),
             self.norm("model.per_layer_projection_norm", spec.layer_input_size).repeat(spec.layers, 1),
         )

@@ -1,6 +1,7 @@
 """Reads the config of a block drafter: DFlash in z-lab's layout, or DSpark in DeepSpec's or SpecForge's."""
 
 import dataclasses
+import json
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -29,6 +30,7 @@ def describe_block_drafter(model: str, target: ModelSpec, revision: str | None =
     options, kind = raw | (raw.get("dflash_config") or {}), (raw.get("architectures") or [None])[0]
     _require_supported(model, kind, options)
     try:
+        json.dumps(raw, allow_nan=False)
         fields = {key: value for key, value in raw.items() if key != "model_type"}
         config = AutoConfig.for_model("qwen3", **fields | {"use_sliding_window": True})
         spec = spec_of(model, config, target.dtype)
@@ -78,14 +80,21 @@ def _block(options: dict[str, Any], kind: str | None, spec: ModelSpec) -> Block:
     stated, rank = options.get("is_causal", options.get("causal")), options.get("markov_rank") or 0
     windows = [isinstance(each.mixer, Attention) and bool(each.mixer.window) for each in spec.stack]
     inputs = spec.hidden_size + rank * bool(options.get("confidence_head_with_markov"))
+    first = 0 if options.get("sample_from_anchor", kind != _DFLASH) else 1
     return Block(
-        options["block_size"],
-        options["mask_token_id"],
-        0 if options.get("sample_from_anchor", kind != _DFLASH) else 1,
+        _whole(options, "block_size", first + 1),
+        _whole(options, "mask_token_id", 0),
+        first,
         tuple(each if stated is None else stated for each in windows),
         rank,
         inputs if options.get("enable_confidence_head") else 0,
     )
+
+
+def _whole(options: dict[str, Any], key: str, least: int) -> int:
+    if not isinstance(value := options[key], int) or value < least:
+        raise ValueError(f"{key} is {value}, and must be a whole number from {least}")
+    return value
 
 
 def _spread(target_layers: int, count: int) -> list[int]:
