@@ -87,15 +87,22 @@ def locate(model: str, revision: str | None = None) -> tuple[str, str | None, Pa
     return model, folder.name, folder
 
 
-def weight_files(source: str, revision: str | None, *, progress: bool = False) -> list[Path]:
-    """The weight files of a located model, downloaded if need be."""
+def weight_files(
+    source: str,
+    revision: str | None,
+    *,
+    progress: bool = False,
+    check: Callable[[dict[str, TensorInfo]], None] | None = None,
+) -> list[Path]:
+    """The weight files of a located model, downloaded if need be. `check` first sees the tensors that are to come."""
     folder = Path(source) if revision is None else _cached(source, revision) or _fetch_description(source, revision)
     if not folder.is_dir():
         raise ModelError(f"The folder {source} is missing on this node. Put the model on shared storage.")
     names = _weight_names(source, revision, folder)
-    for name in names:
-        if (folder / name).is_file():
-            continue
+    missing = [name for name in names if not (folder / name).is_file()]
+    if check and revision and missing:
+        check(_remote_tensors(source, revision, missing))
+    for name in missing:
         advice = "rayspec reads safetensors and torch files; convert other formats with save_pretrained."
         if revision is None:
             raise ModelError(f"{source} has no {name}. {advice}")
@@ -108,12 +115,8 @@ def weight_files(source: str, revision: str | None, *, progress: bool = False) -
     return [folder / name for name in names]
 
 
-def remote_tensors(source: str, revision: str | None) -> dict[str, TensorInfo]:
-    """The tensors of the files that are still to be downloaded, from their headers. Empty if the hub does not tell."""
-    if revision is None:
-        return {}
-    folder = _cached(source, revision) or _fetch_description(source, revision)
-    names = [each for each in _weight_names(source, revision, folder) if not (folder / each).is_file()]
+def _remote_tensors(source: str, revision: str, names: list[str]) -> dict[str, TensorInfo]:
+    """The tensors of a hub model's files, from their headers. Empty if the hub does not tell."""
 
     def header(name: str) -> dict[str, TensorInfo]:
         return parse_safetensors_file_metadata(source, name, revision=revision, timeout=_LOOKUP_SECONDS).tensors

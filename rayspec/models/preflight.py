@@ -3,13 +3,14 @@
 A quantised checkpoint can give each matrix its own format, which its config does not always say.
 """
 
+import functools
 import re
 from pathlib import Path
 
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 
 from rayspec.errors import ModelError
-from rayspec.models.hub import remote_tensors, weight_files
+from rayspec.models.hub import weight_files
 from rayspec.models.spec import Attention, ModelSpec
 
 _TEXT_PREFIXES = ("model.language_model.", "language_model.model.")  # of a multimodal model's text decoder
@@ -26,9 +27,8 @@ _CODINGS = {"F8_E4M3": "fp8", "I8": "int8"}
 
 
 def files_of(spec: ModelSpec, *, progress: bool = False) -> list[Path]:
-    if spec.quantization:
-        _require_loadable(spec, remote_tensors(spec.source, spec.revision))
-    return weight_files(spec.source, spec.revision, progress=progress)
+    check = functools.partial(_require_loadable, spec) if spec.quantization else None
+    return weight_files(spec.source, spec.revision, progress=progress, check=check)
 
 
 def text_name(key: str) -> str:

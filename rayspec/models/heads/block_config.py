@@ -30,7 +30,7 @@ def describe_block_drafter(model: str, target: ModelSpec, revision: str | None =
     options, kind = raw | (raw.get("dflash_config") or {}), (raw.get("architectures") or [None])[0]
     _require_supported(model, kind, options)
     try:
-        json.dumps(raw, allow_nan=False)
+        json.dumps(raw, allow_nan=False)  # refuses NaN and infinity anywhere in the config
         fields = {key: value for key, value in raw.items() if key != "model_type"}
         config = AutoConfig.for_model("qwen3", **fields | {"use_sliding_window": True})
         spec = spec_of(model, config, target.dtype)
