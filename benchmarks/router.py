@@ -68,9 +68,9 @@ def stand_in(router, coordinators, replicas):
             name: SimpleNamespace(remote=functools.partial(getattr(coordinators, name).remote, number))
             for name in ("adopt", "command", "poll")
         }
-        supervisor = router._replicas.supervisors[number] = Supervisor(router._shared, number, router._topology, False)
+        supervisor = router._replicas.supervisors[number] = Supervisor(router._shared, number, False)
         supervisor.actor = SimpleNamespace(handle=SimpleNamespace(**methods), name="", stop=lambda: None)
-        supervisor.loaded = True
+        supervisor.loaded, supervisor.holds = True, router._shared.wanted
         router._replicas._supervise(supervisor)
     router._replicas.remove(real.id)
 

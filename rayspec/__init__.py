@@ -45,6 +45,8 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `import rayspec` loads neither torch nor Ray."""
+    if name == "data":
+        return importlib.import_module("rayspec.data")
     if name not in _MODULES:
         raise AttributeError(f"module 'rayspec' has no attribute {name!r}")
     return getattr(importlib.import_module(f"rayspec.{_MODULES[name]}"), name)

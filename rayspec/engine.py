@@ -6,10 +6,12 @@ import numbers
 import os
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from rayspec.actors.connection import Connection
-from rayspec.actors.launch import Launched, attach, launch, stop
+from rayspec.actors.controls import Controls
+from rayspec.actors.launch import attach, launch, stop
+from rayspec.actors.launched import Launched
 from rayspec.actors.status import ReplicaInfo
 from rayspec.config.parsing import read_settings
 from rayspec.config.sampling_params import SamplingParams
@@ -17,7 +19,7 @@ from rayspec.config.settings import Model, build_config, merge, model_settings
 from rayspec.errors import EngineError, RequestError
 from rayspec.frontend.conversation import Conversation, is_conversation, require_conversation
 from rayspec.frontend.outputs import Output
-from rayspec.frontend.prompts import Prompt
+from rayspec.frontend.prompts import Prompt, samples_of
 from rayspec.protocol import EngineRequest
 
 logger = logging.getLogger("rayspec")
@@ -88,6 +90,39 @@ class Engine:
             async for _, piece in pieces:
                 yield piece
 
+    def update_weights(
+        self,
+        weights: str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]],
+        model: Literal["target", "draft"] = "target",
+        version: int | None = None,
+    ) -> int:
+        """Load new weights into every replica, from a folder or from named tensors, and return their version.
+
+        It is all or nothing. Requests that are running finish first, unless `pause` has kept them.
+        """
+        return self._controls.update_weights(weights, model, version)
+
+    def pause(self, mode: Literal["wait", "abort", "keep"] = "wait") -> None:
+        """Hold new requests until `resume`. The present ones finish, end where they are, or are held too."""
+        self._controls.pause(mode)
+
+    def resume(self) -> None:
+        self._controls.resume()
+
+    def sleep(self) -> None:
+        """Free the memory of the weights and the caches until `wake`, once the running requests have finished."""
+        self._controls.set_asleep(True)
+
+    def wake(self) -> None:
+        self._controls.set_asleep(False)
+
+    def add_lora(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Load a PEFT adapter for `SamplingParams(lora=name)`, in place of any that has this name."""
+        self._controls.add_adapter(name, folder)
+
+    def remove_lora(self, name: str) -> None:
+        self._controls.remove_adapter(name)
+
     def replicas(self) -> list[ReplicaInfo]:
         return self._connection.ask("status").replicas
 
@@ -122,6 +157,12 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _controls(self) -> Controls:
+        if not self._finalizer.alive:
+            raise EngineError("This engine is closed. Create a new one.")
+        return self._connection.controls
+
     def _open(self, launched: Launched, undo: contextlib.ExitStack) -> None:
         self._connection = Connection(launched)
         self._encoder = launched.encoder
@@ -139,8 +180,12 @@ class Engine:
             raise RequestError(f"Give one SamplingParams, or a list with one for each of the {len(prompts)} prompts.")
         encoder, distinct = self._encoder, {id(one): one for one in each}
         prepared = {key: encoder.prepare(one) for key, one in distinct.items()}
+        for name in {one.lora for one in distinct.values()}:
+            self._controls.require_adapter(name)
         return [
-            encoder.make_request(encoder.encode(p), prepared[id(one)], p) for p, one in zip(prompts, each, strict=True)
+            sample
+            for prompt, one in zip(prompts, each, strict=True)
+            for sample in samples_of(encoder.make_request(encoder.encode(prompt), prepared[id(one)], prompt), one.n)
         ]
 
 

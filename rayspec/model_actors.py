@@ -25,6 +25,8 @@ _ENGINE_ONLY = {
     "include_stop_str_in_output",
     "skip_special_tokens",
     "prediction",
+    "n",
+    "lora",
 }
 
 

@@ -1,6 +1,5 @@
 """Sends requests to a router, turns their tokens into text, and hands each one's outputs to its listener."""
 
-import contextlib
 import contextvars
 import logging
 import threading
@@ -16,17 +15,15 @@ from tokenizers import Tokenizer
 
 from rayspec.actors.calls import WorkerLost, result
 from rayspec.actors.output_queues import POLL_SECONDS
-from rayspec.actors.ray_internals import actor_id, actor_is_dead
-from rayspec.actors.watchdog import restart_if_hung
+from rayspec.actors.watchdog import await_restart, restart_if_hung
 from rayspec.config.settings import TimeoutsConfig
 from rayspec.errors import EngineError, RayspecError
 from rayspec.frontend.detokenizer import OutputProcessor
-from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode_outputs, encode
+from rayspec.protocol import EngineOutput, EngineRequest, Stamp, Stats, Vocabulary, decode_outputs, encode
 
 logger = logging.getLogger("rayspec")
 
 _MOST_RESTARTS = 5  # of the router with no new token; the request may be their cause
-_RETRY_SECONDS = 0.1
 
 Listener = Callable[[EngineOutput], None]
 
@@ -43,6 +40,7 @@ class _Open:
     so_far: Stats = field(default_factory=Stats)  # its steps and drafter's tokens, if it is guided
     earlier: Stats = field(default_factory=Stats)  # those that the router does not know of, and its replays
     restarts: int = 0  # since its last token
+    stamp: Stamp | None = None  # the latest
 
 
 def _unparented(method: Any, *arguments: object) -> Any:
@@ -55,7 +53,8 @@ def _unparented(method: Any, *arguments: object) -> Any:
 
 
 def _keep(held: _Open, output: EngineOutput) -> None:
-    """Keep an output's tokens, and add to its stats what a restart of the router has lost."""
+    """Keep an output's tokens and its stamp, and add to its stats what a restart of the router has lost."""
+    held.stamp = output.stamp = output.stamp or held.stamp
     if output.token_ids:
         held.tokens += output.token_ids
         held.restarts = 0
@@ -66,6 +65,12 @@ def _keep(held: _Open, output: EngineOutput) -> None:
         stats.replays += held.earlier.replays
         stats.steps += held.earlier.steps
         stats.drafter_tokens += held.earlier.drafter_tokens
+
+
+def _continued(held: _Open, now: float) -> EngineRequest:
+    """The request that goes on from its delivered tokens, with the adapter that made them."""
+    adapter_digest = held.stamp.adapter_digest if held.stamp else ""
+    return replace(held.request, output=held.tokens, age=now - held.submitted, adapter_digest=adapter_digest)
 
 
 class Client:
@@ -123,7 +128,7 @@ class Client:
                     return
             try:
                 if not self._relay():
-                    self._await_router()
+                    await_restart(self._router, self._timeouts, lambda: self._closed)
                     self._resubmit()
             except Exception as error:
                 with self._changed:
@@ -162,21 +167,6 @@ class Client:
         self._life = life
         return len(lives) == 1
 
-    def _await_router(self) -> None:
-        """Wait until the router answers again. Raises if it is gone for good."""
-        deadline = time.monotonic() + self._timeouts.recovery
-        while not self._closed:
-            with contextlib.suppress(WorkerLost):
-                result(self._router.pid.remote(), self._timeouts.stall, "restarting")
-                return
-            if actor_is_dead(actor_id(self._router)):
-                raise EngineError("The engine has been shut down, or the program that started it has ended.")
-            if time.monotonic() > deadline:
-                raise EngineError(
-                    f"The engine's router has been down for {self._timeouts.recovery:g} s. See Ray's logs."
-                )
-            time.sleep(_RETRY_SECONDS)
-
     def _resubmit(self) -> None:
         """Send every open request again, to go on from the tokens that have been delivered."""
         with self._changed:
@@ -192,7 +182,7 @@ class Client:
             if not self._closed:
                 now, self._epoch, self._life, self._unconfirmed = time.perf_counter(), self._epoch + 1, None, []
                 kept = self._open.values()
-                call = self._submit([replace(e.request, output=e.tokens, age=now - e.submitted) for e in kept])
+                call = self._submit([_continued(held, now) for held in kept])
                 for held in kept:
                     held.submit_call = call
 

@@ -7,6 +7,7 @@ import re
 import socket
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
 
@@ -69,6 +70,12 @@ class Cluster:
     @property
     def embedded(self) -> bool:
         return self._embedded is not None
+
+    @property
+    def folder(self) -> Path:
+        """A folder for files that last no longer than the cluster."""
+        context = ray.get_runtime_context()
+        return self._embedded.home if self._embedded else Path(context.get_temp_dir(), context.get_session_name())
 
     def release(self) -> None:
         with self._lock:

@@ -9,10 +9,13 @@ from typing import Any, Self
 
 from rayspec.actors.calls import result, results
 from rayspec.actors.client import Client
-from rayspec.actors.launch import Launched, launch
+from rayspec.actors.controls import Controls
+from rayspec.actors.launch import launch
+from rayspec.actors.launched import Launched
 from rayspec.actors.status import Status
 from rayspec.config.settings import Config
-from rayspec.frontend.outputs import Output, gather, piece_of
+from rayspec.errors import RayspecError
+from rayspec.frontend.outputs import Output, error_of, gather, join, piece_of
 from rayspec.protocol import EngineOutput, EngineRequest
 from rayspec.scheduler.timeline import Interval
 
@@ -24,6 +27,7 @@ class Connection:
     def __init__(self, launched: Launched) -> None:
         self.launched = launched
         self.encoder = launched.encoder
+        self.controls = Controls(launched)
         self._client = Client(launched.actor, launched.timeouts, launched.encoder.vocabulary)
 
     @classmethod
@@ -34,15 +38,18 @@ class Connection:
     def pieces(self, requests: list[EngineRequest]) -> Generator[tuple[int, Output], None, None]:
         """Run requests, and yield each piece with its request's index. Closing the generator aborts the rest."""
         outputs: queue.SimpleQueue[EngineOutput] = queue.SimpleQueue()
-        with _Batch(self._client, requests, self.launched.fingerprint) as batch:
+        with _Batch(self._client, requests) as batch:
             self._client.submit(requests, outputs.put)
             while batch.unfinished:
                 yield batch.read(outputs.get())  # the client's time limits bound this wait
 
     async def apieces(
-        self, requests: list[EngineRequest], window: int | None = None
+        self, requests: list[EngineRequest], window: int | None = None, errors: dict[int, RayspecError] | None = None
     ) -> AsyncGenerator[tuple[int, Output], None]:
-        """The async form of `pieces`. At most `window` requests run at once, so that other callers get a turn."""
+        """The async form of `pieces`. At most `window` requests run at once, so that other callers get a turn.
+
+        A request's error ends them all, unless there is a dict of `errors` to put it in.
+        """
         outputs: asyncio.Queue[EngineOutput] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -51,13 +58,17 @@ class Connection:
                 loop.call_soon_threadsafe(outputs.put_nowait, output)
 
         window, sent = window or len(requests), 0
-        with _Batch(self._client, requests, self.launched.fingerprint) as batch:
+        with _Batch(self._client, requests) as batch:
             while batch.unfinished:
                 running = len(batch.unfinished) - (len(requests) - sent)
                 if sent < len(requests) and running <= window // 2:
                     self._client.submit(more := requests[sent : sent + window - running], listen)
                     sent += len(more)
-                yield batch.read(await outputs.get())
+                output = await outputs.get()
+                if output.error and errors is not None:
+                    errors[batch.unfinished.pop(output.request_id)[0]] = error_of(output)
+                else:
+                    yield batch.read(output)
 
     def answers(self, requests: list[EngineRequest]) -> list[Output]:
         """Run requests, and return their whole answers in order."""
@@ -65,6 +76,14 @@ class Connection:
 
     async def aanswers(self, requests: list[EngineRequest]) -> list[Output]:
         return gather(len(requests), [each async for each in self.apieces(_unstreamed(requests))])
+
+    async def aoutcomes(self, requests: list[EngineRequest]) -> list[Output | RayspecError]:
+        """Return each request's answer or its error."""
+        errors: dict[int, RayspecError] = {}
+        pieces: list[list[Output]] = [[] for _ in requests]
+        async for index, piece in self.apieces(_unstreamed(requests), errors=errors):
+            pieces[index].append(piece)
+        return [errors.get(index) or join(own) for index, own in enumerate(pieces)]
 
     def ask(self, method: str, *arguments: object, seconds: float = _ASK_SECONDS) -> Any:
         return result(getattr(self.launched.actor, method).remote(*arguments), seconds, "answering")
@@ -89,16 +108,15 @@ def _unstreamed(requests: list[EngineRequest]) -> list[EngineRequest]:
 class _Batch:
     """The requests of one call. Those unfinished when the call ends are aborted."""
 
-    def __init__(self, client: Client, requests: list[EngineRequest], fingerprint: str) -> None:
+    def __init__(self, client: Client, requests: list[EngineRequest]) -> None:
         self._client = client
-        self._fingerprint = fingerprint
         self.unfinished = {request.id: (index, request) for index, request in enumerate(requests)}
 
     def read(self, output: EngineOutput) -> tuple[int, Output]:
         index, request = self.unfinished[output.request_id]
         if output.finish_reason:
             del self.unfinished[output.request_id]
-        return index, piece_of(request, output, self._fingerprint)
+        return index, piece_of(request, output)
 
     def __enter__(self) -> Self:
         return self

@@ -26,8 +26,10 @@ from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.status import Load
 from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
+from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
 from rayspec.errors import RayspecError
+from rayspec.models.outline import Outline
 from rayspec.models.roofline import first_estimate
 from rayspec.protocol import EngineOutput, EngineRequest, Stats, Vocabulary, decode, encode_outputs
 from rayspec.reward.guided import RewardGuided
@@ -39,6 +41,7 @@ from rayspec.scheduler.totals import Totals
 from rayspec.speculation.control.policies.policy import Speculation
 
 _HEALTH_CHECK_SECONDS = 1.0
+_DRAIN_SECONDS = 0.005
 _SLOWNESS = 10  # times its predicted time that a step may take, beside `timeouts.stall`
 _QUIET_SECONDS = 0.5  # between reports with no news. Passing one on to its callers takes about 5 ms of a core.
 _ORPHAN_SECONDS = 5  # without a poll, after which it looks whether the router is dead for good
@@ -84,13 +87,13 @@ class Coordinator:
         reservation: PlacementGroup,
         replica: int,
         router: str,
+        store: WeightStore,
     ) -> None:
         """The ranks go in `reservation`. `router` is that actor's id."""
         self._log, self._num_logged = LogBuffer.of_actor(), 0
         self._config = config
-        self._topology = topology
         self._vocabulary = vocabulary
-        self._group = WorkerGroup(config, topology, vocabulary, reservation, replica)
+        self._group = WorkerGroup(config, topology, vocabulary, reservation, replica, store)
         self._connector = WorkerConnector(self._group, config.timeouts.job)
         self._tasks = Tasks(lambda error: self._break(Failure(f"The coordinator failed: {error!r}.", None)))
         self._rules = RuleLoader(self._samplers, self._admit, self._tasks, config.timeouts.stall, replica)
@@ -108,13 +111,13 @@ class Coordinator:
     async def start(self) -> None:
         await self._group.start()
 
-    async def load(self, blocks: int, identity: Identity) -> int:
-        self._group.blocks = blocks
+    async def load(self, blocks: int, topology: Topology, identity: Identity) -> int:
+        self._group.blocks, self._group.topology = blocks, topology
         return await self._group.load(identity)
 
     async def serve(self, blocks: int, identity: Identity) -> Loaded:
         """Warm up with caches of this size, and start the scheduler."""
-        config, topology = self._config, self._topology
+        config, topology = self._config, self._group.topology
         loaded, cost = await self._group.warm_up(blocks, identity), first_estimate(topology.target)
         await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
@@ -138,6 +141,27 @@ class Coordinator:
         self._tasks.spawn(self._check_drafter())
         gc.freeze()  # or each full collection would walk all that was imported, in the middle of a round
         return loaded
+
+    async def hold(self, topology: Topology | None, identity: Identity, adapters: dict[int, str]) -> Identity | None:
+        """Hold these models and adapters in place of the present ones, or with no topology, nothing.
+
+        If a model is loaded or freed, the requests are dropped, and the new identity is returned.
+        """
+        group, executor, found = self._group, self._executor, None
+        async with group.busy:
+            if topology != (None if group.asleep else group.topology):
+                self._stop([*executor.scheduler.requests, *self._rules.held])
+                while any(executor.in_flight.values()) and not self._failure:
+                    await asyncio.sleep(_DRAIN_SECONDS)  # their time limits bound this
+                found = await group.reload(topology, identity, drafter_failed=bool(self._drafter.error))
+                executor.scheduler.clear_prefix_cache()
+                self._drafter.retry()
+            if topology:
+                await group.hold_adapters(adapters)
+        return found
+
+    async def outlines(self) -> dict[str, Outline]:
+        return await self._group.outlines()
 
     async def adopt(self, life: str, traced: bool) -> tuple[list[str], Room]:
         """Serve this run of the router, and no earlier one. Returns the requests that it drops, and its room.
@@ -224,7 +248,7 @@ class Coordinator:
         return RewardGuided(text, target_scores=not self._config.reward.has_actor)
 
     def _samplers(self) -> list[Any]:
-        drafter = [self._group.drafter] if self._topology.draft_bundle and not self._drafter.error else []
+        drafter = [self._group.drafter] if self._group.topology.draft_bundle and not self._drafter.error else []
         return [self._group.ranks[0], *drafter]
 
     def _stop(self, request_ids: list[str]) -> None:
@@ -297,9 +321,10 @@ class Coordinator:
             self._rules.drop_unused(each.source for each in self._executor.scheduler.requests.values())
             if time.monotonic() - self._polled > _ORPHAN_SECONDS and actor_is_dead(self._router):
                 self._group.stop()  # its last reservation holds this actor
-            idle = not (in_flight["target"] or self._failure)
-            if idle and (cause := await ping(self._group.ranks, self._config.timeouts.stall)):
-                self._break(Failure(cause, []))
+            if not (in_flight["target"] or self._failure or self._group.busy.locked()):
+                async with self._group.busy:
+                    if cause := await ping(self._group.ranks, self._config.timeouts.stall):
+                        self._break(Failure(cause, []))
 
     async def _check_drafter(self) -> None:
         while True:

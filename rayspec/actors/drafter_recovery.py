@@ -52,12 +52,19 @@ class DrafterRecovery:
         if actor and self._restoring:
             await asyncio.wait([self._restoring], timeout=self._stall / 2)
 
+    def retry(self) -> None:
+        """If the drafter is down, try it again now."""
+        if self.error:
+            self._pauses = back_off()
+            self._new_offer.set()
+
     async def check(self) -> str | None:
         """Return why an idle, dedicated drafter does not answer. The router checks the pool."""
         drafter = self._group.drafter
         if self._placement != "dedicated" or self._executor.in_flight["drafter"] or self.error:
             return None
-        cause = await ping([drafter], self._stall)
+        async with self._group.busy:
+            cause = await ping([drafter], self._stall)
         return cause if drafter is self._group.drafter else None
 
     async def _restore(self) -> None:

@@ -52,12 +52,12 @@ def loopback_environment(home: Path) -> dict[str, str]:
 
 class EmbeddedRay:
     def __init__(self, **options: Any) -> None:
-        self._home = Path(tempfile.mkdtemp(prefix="rayspec-"))
+        self.home = Path(tempfile.mkdtemp(prefix="rayspec-"))
         self._roots: list[psutil.Process] = []
         self._reaper: subprocess.Popen[bytes] | None = None
         self._cluster_mode = set_cluster_mode(False)
         try:
-            with _environment(loopback_environment(self._home)), self._adopting(), without_monitoring():
+            with _environment(loopback_environment(self.home)), self._adopting(), without_monitoring():
                 forget_token()
                 ray.init(
                     "local",
@@ -71,7 +71,7 @@ class EmbeddedRay:
                 sys.executable,
                 "-P",
                 reaper.__file__,
-                str(self._home),
+                str(self.home),
                 *(str(each.pid) for each in self._roots),
             ]
             self._reaper = subprocess.Popen(
@@ -94,7 +94,7 @@ class EmbeddedRay:
             _await_exit(processes)
             set_cluster_mode(self._cluster_mode)
             forget_token()
-            shutil.rmtree(self._home, ignore_errors=True)
+            shutil.rmtree(self.home, ignore_errors=True)
 
     @contextlib.contextmanager
     def _adopting(self) -> Iterator[None]:

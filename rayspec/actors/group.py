@@ -1,20 +1,24 @@
 """One replica's workers: the target's ranks in a placement group, the drafter and a reward."""
 
+import asyncio
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from rayspec.actors.calls import results
+from rayspec.actors.calls import ping, results
 from rayspec.actors.channel import Channel
 from rayspec.actors.identity import Identity, require_same
 from rayspec.actors.memory import Memory, replica_blocks, require_room
 from rayspec.actors.reservations import in_bundle, reserve
 from rayspec.actors.topology import Topology
+from rayspec.actors.weight_store import WeightStore
 from rayspec.actors.worker import CHANNEL_METHODS, WorkerActor
 from rayspec.config.settings import Config
+from rayspec.errors import EngineError
+from rayspec.models.outline import Outline
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode, encode
 
@@ -28,6 +32,7 @@ class Loaded:
     kernels: str
     warnings: tuple[str, ...]
     identity: Identity
+    outlines: dict[str, Outline] = field(default_factory=dict)  # of the target and the draft model
 
 
 class WorkerGroup:
@@ -38,6 +43,7 @@ class WorkerGroup:
         vocabulary: Vocabulary,
         reservation: PlacementGroup | None = None,
         replica: int = 0,
+        store: WeightStore | None = None,
     ) -> None:
         """The ranks go in `reservation`. Without one, the group makes its own."""
         self.topology = topology
@@ -45,15 +51,18 @@ class WorkerGroup:
         self.drafter: Any = None
         self.reward: Any = None
         self.blocks = 0
-        self._config = config
+        self.asleep = False
+        self.busy = asyncio.Lock()  # held while workers load, and while they are asked whether they live
+        self._config, self._store = config, store
+        self._adapters: dict[int, str] = {}  # that the ranks hold
         self._vocabulary = vocabulary
         self._channels: dict[Any, Channel] = {}  # by worker
         self._reservations: dict[str, PlacementGroup] = {"target": reservation} if reservation else {}
         self.replica = replica
-        self._own_draft = None if topology.pool else topology.draft  # the router starts the pool's
         self._draft_blocks: int | None = None  # that fit on a dedicated drafter's GPU, if its cache may be the smaller
         self._fitting: int | None = None  # the blocks that fit, as measured
         self._loading: tuple[Identity, list[tuple[str, list[str]]]]  # the identity before loading, and each report
+        self._drafts = True  # false while a reload leaves out a dedicated drafter that is dead
         self._client = ""  # its name at the pool's actor
 
     @property
@@ -61,6 +70,11 @@ class WorkerGroup:
         """The workers that keep something in the target's blocks."""
         proposer, dedicated = self.topology.proposer, self.topology.draft_bundle
         return self.ranks + [self.drafter] * bool(dedicated and proposer and proposer.reads_target)
+
+    @property
+    def _own_draft(self) -> ModelPlan | None:
+        """The router starts the pool's."""
+        return None if self.topology.pool or not self._drafts else self.topology.draft
 
     async def start(self) -> None:
         topology = self.topology
@@ -90,22 +104,8 @@ class WorkerGroup:
 
         Returns the blocks that fit. On a GPU they are measured; elsewhere they are `blocks`, and already allocated.
         """
-        topology, timeouts = self.topology, self._config.timeouts
-        before = await self._identify({})
-        require_same(expected or {}, before, "This replica", _OTHERS)
-        (rendezvous,) = await self._ask([self.ranks[0].rendezvous.remote(topology.one_node)])
-        calls = [
-            actor.load_target.remote(
-                topology.target, self._vocabulary, self.blocks, rank, rendezvous, topology.one_node, timeouts.job
-            )
-            for rank, actor in enumerate(self.ranks)
-        ]
-        if self.reward:
-            reward = self._config.reward
-            calls.append(
-                self.reward.load_reward.remote(topology.reward or reward.function, self.blocks, reward.delimiter)
-            )
-        self._loading = before, await results(calls + self._load_drafter(), timeouts.load, "loading the models")
+        timeouts = self._config.timeouts
+        await self._load_models(expected or {})
         actors = list(dict.fromkeys(actor for actor, _, _ in self._placements()))
         memories = await results([each.measure.remote() for each in actors], timeouts.load, "measuring the memory")
         if memories[0]:
@@ -130,15 +130,50 @@ class WorkerGroup:
             min(topology.target.max_positions, cache_tokens), cache_tokens, reports[0][0], tuple(warnings), identity
         )
 
+    async def reload(self, topology: Topology | None, expected: Identity, drafter_failed: bool) -> Identity:
+        """Free the models that differ from these, or all, and load those into the same workers. No step may run."""
+        timeouts, dedicated = self._config.timeouts, self.topology.placement == "dedicated"
+        self._drafts = not (dedicated and drafter_failed and await ping([self.drafter], timeouts.stall))
+        try:
+            same_target = topology and not self.asleep and topology.target == self.topology.target
+            self.topology, self.asleep = topology or self.topology, topology is None
+            self._adapters = self._adapters if same_target else {}
+            plans = topology and {"target": topology.target, "drafter": topology.draft, "reward": topology.reward}
+            actors = dict.fromkeys(actor for actor, _, _ in self._placements())
+            await results([each.keep.remote(plans or {}) for each in actors], timeouts.load, "freeing the models")
+            if self.asleep:
+                return {}
+            await self._load_models(expected)
+            return (await self.warm_up(self.blocks, expected)).identity
+        finally:
+            self._drafts = True
+
+    async def hold_adapters(self, files: dict[int, str]) -> None:
+        """Have the ranks hold these adapters, between two steps."""
+        if files != self._adapters:
+            await self._fetch(self.ranks, [*files.values()])
+            calls = [self.call(each, "hold_adapters", encode(files)) for each in self.ranks]
+            await results(calls, self._config.timeouts.job, "loading an adapter")
+            self._adapters = files
+
+    async def outlines(self) -> dict[str, Outline]:
+        calls = {"target": self.ranks[0].outline.remote("target")}
+        calls |= {"draft": self.drafter.outline.remote("drafter")} if self._own_draft else {}
+        return dict(zip(calls, await self._ask([*calls.values()]), strict=True))
+
     async def replace_drafter(self) -> None:
         """Start and load a dedicated drafter in place of one that has failed."""
-        self._channels.pop(self.drafter, None)
-        if old := self._reservations.pop("drafter", None):
-            remove_placement_group(old)
-        await self._start_drafter()
-        await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
-        await self._allocate([self.drafter])
-        await self.open_channels([self.drafter])
+        async with self.busy:
+            if self.asleep:
+                raise EngineError("The engine is asleep.")
+            self._channels.pop(self.drafter, None)
+            if old := self._reservations.pop("drafter", None):
+                remove_placement_group(old)
+            await self._start_drafter()
+            await self._fetch_updates()
+            await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
+            await self._allocate([self.drafter])
+            await self.open_channels([self.drafter])
 
     async def attach_drafter(self, actor: Any) -> None:
         """Draft on this actor of the pool, which then holds nothing of this replica's."""
@@ -188,6 +223,36 @@ class WorkerGroup:
         """End the workers. Removing a placement group kills its actors."""
         while self._reservations:
             remove_placement_group(self._reservations.popitem()[1])
+
+    async def _load_models(self, expected: Identity) -> None:
+        """Load the models that the workers do not hold yet."""
+        topology, timeouts = self.topology, self._config.timeouts
+        await self._fetch_updates()
+        before = await self._identify({})
+        require_same(expected, before, "This replica", _OTHERS)
+        (rendezvous,) = await self._ask([self.ranks[0].rendezvous.remote(topology.one_node)])
+        calls = [
+            actor.load_target.remote(
+                topology.target, self._vocabulary, self.blocks, rank, rendezvous, topology.one_node, timeouts.job
+            )
+            for rank, actor in enumerate(self.ranks)
+        ]
+        if self.reward:
+            reward = self._config.reward
+            calls.append(
+                self.reward.load_reward.remote(topology.reward or reward.function, self.blocks, reward.delimiter)
+            )
+        self._loading = before, await results(calls + self._load_drafter(), timeouts.load, "loading the models")
+
+    async def _fetch_updates(self) -> None:
+        """Bring updated weights to every node, since a head and its target read each other's."""
+        plans = filter(None, (self.topology.target, self._own_draft))
+        actors = [*self.ranks, *[self.drafter] * bool(self._own_draft)]
+        await self._fetch(actors, [path for plan in plans for path in plan.spec.updates])
+
+    async def _fetch(self, actors: list[Any], paths: list[str]) -> None:
+        calls = [each.fetch.remote(self._store, paths) for each in dict.fromkeys(actors) if paths]
+        await results(calls, self._config.timeouts.load, "fetching weights from the head")
 
     def _placements(self) -> list[tuple[Any, ModelPlan, int]]:
         """Each rank of each model, with its actor."""

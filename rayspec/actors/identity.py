@@ -13,3 +13,15 @@ def require_same(expected: Identity, found: Identity, whose: str, others: str) -
                 f"{whose} differs from {others} in {part} ({value}, not {expected[part]}), so its answers could "
                 "differ too. Make them the same, or start a new engine."
             )
+
+
+def identity_of(role: str, digest: str, arithmetic: str = "", canary: str = "") -> Identity:
+    """A model's part of an identity. It has its arithmetic once it is loaded, and on a GPU a canary once it is warm."""
+    parts = {"weights and config": digest, "kernels and device": arithmetic, "states for the canary prompt": canary}
+    return {f"the {role}'s {name}": value for name, value in parts.items() if value}
+
+
+def without_weights(identity: Identity, role: str) -> Identity:
+    """The parts that an update of one model's weights leaves as they are."""
+    changed = identity_of(role, "any", canary="any")
+    return {part: value for part, value in identity.items() if part not in changed}

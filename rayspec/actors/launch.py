@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import sys
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,19 +17,22 @@ from rich.console import Console
 from rayspec.actors import named_engines
 from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster
+from rayspec.actors.controls import Controls
 from rayspec.actors.devices import await_topology
 from rayspec.actors.group import Loaded
 from rayspec.actors.imports import import_in_background
+from rayspec.actors.launched import Launched
 from rayspec.actors.logs import follow
 from rayspec.actors.reservations import sweep
 from rayspec.actors.router import ROUTER_OPTIONS, Router, deposit
 from rayspec.actors.topology import Topology
 from rayspec.actors.trace import TRACE_FORMAT, by_replica, write_trace
-from rayspec.config.settings import Config, TimeoutsConfig
+from rayspec.actors.weight_store import WeightStore
+from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, RayspecError
 from rayspec.files.access import require_replaceable
 from rayspec.frontend.prompts import PromptEncoder
-from rayspec.models.digests import digest_of
+from rayspec.models.digests import fingerprint_of
 from rayspec.models.plan import ModelPlan
 from rayspec.models.preflight import files_of
 from rayspec.protocol import Vocabulary
@@ -39,21 +43,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rayspec")
 
 _PAIRING = "rayspec.frontend.pairing"
-
-
-@dataclass(slots=True, frozen=True)
-class Launched:
-    """All that a process needs to use an engine. It can be pickled."""
-
-    actor: Any
-    encoder: PromptEncoder
-    model: str
-    sampling_defaults: dict[str, float]
-    capacity: int  # the requests that can run at once
-    topology: Topology
-    timeouts: TimeoutsConfig
-    fingerprint: str
-    summary: str  # for a log
 
 
 @dataclass(slots=True, frozen=True)
@@ -69,6 +58,7 @@ class Loading:
     vocab_size: int
     sampling_defaults: dict[str, float]
     front_end: tuple[object, ...]  # what decides tokens besides the replicas, for the fingerprint
+    store: WeightStore
 
     def loaded(self) -> Loaded:
         return result(self.call, self.config.timeouts.load + self.config.timeouts.job, "loading")
@@ -85,9 +75,11 @@ class Loading:
             config.scheduler.max_running * (config.most_replicas - config.prefill_replicas),
             self.topology,
             config.timeouts,
-            "fp_" + digest_of(loaded.identity, *self.front_end),
+            fingerprint_of(loaded.identity, *self.front_end),
             f"model={config.target_model} dtype={target.spec.dtype} device={target.device} "
             f"context={loaded.max_model_len} kv_cache_tokens={loaded.kv_cache_tokens} drafter={config.draft_model}",
+            self.store,
+            loaded.outlines,
         )
 
 
@@ -107,7 +99,9 @@ class Launch:
         *,
         name: str | None = None,
         owner: type = Router,
+        planned: tuple[Topology, str] | None = None,
     ) -> None:
+        """`planned` is what `await_topology` has given, if the devices have been chosen already."""
         if config.trace and name is not None:
             raise ConfigError(
                 "A trace is written when its engine closes, and a named engine stays open. Remove one of them."
@@ -130,10 +124,13 @@ class Launch:
             undo.callback(cluster.release)
             self.embedded = cluster.embedded
             options = {} if name is None else named_engines.claim(name, cluster.embedded)
-            self._topology, self._device_reason = await_topology(config, self._pair.models, cluster.embedded)
+            self._topology, self._device_reason = planned or await_topology(config, self._pair.models, cluster.embedded)
             arguments: tuple[Any, ...] = config, self._topology, self._pair.vocabulary
+            self._store = WeightStore(cluster.folder / f"weights-{uuid.uuid4().hex}", config.timeouts.job)
+            self._front_end = _front_end_identity(config, self._pair)
             if self._has_router:
-                options, arguments = options | ROUTER_OPTIONS, (deposit(*arguments),)
+                key = deposit(config, self._topology, self._pair.vocabulary, self._store, self._front_end)
+                options, arguments = options | ROUTER_OPTIONS, (key,)
             self.actor: Any = ray.remote(owner).options(num_cpus=0, **options).remote(*arguments)
             self._ownership = undo.enter_context(contextlib.ExitStack())
             self._ownership.callback(stop, self.actor)
@@ -157,7 +154,8 @@ class Launch:
                 pair.vocabulary,
                 pair.models.vocab_size,
                 pair.sampling_defaults,
-                _front_end_identity(config, pair),
+                self._front_end,
+                self._store,
             )
         return self._loading
 
@@ -167,7 +165,9 @@ class Launch:
         if self._launched:
             return self._launched
         with _stage("Loading the weights", self._progress):
-            loaded = loading.loaded()
+            loaded, launched = loading.loaded(), loading.launched()
+            for name, source in config.lora.items():
+                Controls(launched).add_adapter(name, source)
         for warning in loaded.warnings:
             logger.warning(warning)
         ready = _ready_line(config, self._topology, loaded, self._device_reason)
@@ -178,7 +178,7 @@ class Launch:
             print(ready, file=sys.stderr)
         else:
             logger.info(ready)
-        self._launched = loading.launched()
+        self._launched = launched
         if self._has_router:
             self._undo.callback(follow(self.actor, from_start=True).close)
         if config.trace:

@@ -10,9 +10,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from rayspec.actors.reservations import sweep
+from rayspec.actors.weight_store import WeightStore
 from rayspec.actors.worker import WorkerActor
 from rayspec.errors import EngineError
-from rayspec.protocol import DraftStep, decode, encode
+from rayspec.models.plan import ModelPlan
+from rayspec.protocol import DraftStep, Vocabulary, decode, encode
 from rayspec.workers.gathering import Gathering
 from rayspec.workers.pool import PoolWorker
 
@@ -30,11 +32,24 @@ class PoolActor(WorkerActor):
         self._steps: queue.SimpleQueue[tuple[str, DraftStep, Future[Any]]] = queue.SimpleQueue()
         self._busy_since: float | None = None
         self._checked = time.monotonic()
+        self._model_lock = threading.Lock()
+        self._blocks = 0  # until it is first allocated
 
     def allocate(self, blocks: int, slots: int) -> list[str]:
-        warnings, pool = super().allocate(blocks, slots), PoolWorker(self._worker, blocks)
-        threading.Thread(target=self._run, args=(pool,), name="rayspec-drafts", daemon=True).start()
+        warnings, was_allocated, self._blocks = super().allocate(blocks, slots), self._blocks, blocks
+        if not was_allocated:
+            pool = PoolWorker(self._worker, blocks)
+            threading.Thread(target=self._run, args=(pool,), name="rayspec-drafts", daemon=True).start()
         return warnings
+
+    def hold(self, plan: ModelPlan | None, vocabulary: Vocabulary, store: WeightStore) -> None:
+        """Hold this draft model in place of the present one, or none."""
+        self.fetch(store, plan.spec.updates if plan else ())
+        with self._model_lock:
+            self.keep({"drafter": plan})
+            if plan and not self._drafter:
+                self.load_draft(plan, vocabulary, self._blocks)
+                self.allocate(self._blocks, self._blocks)
 
     def attach(self, replica: int) -> str:
         """Forget what this replica has sent so far. Returns the name under which it is to send its steps."""
@@ -73,8 +88,9 @@ class PoolActor(WorkerActor):
                 while True:
                     begin = could_begin + gathering.patience([client for client, _, _ in waiting])
                     waiting.append(self._steps.get(timeout=max(0, begin - time.monotonic())))
-            self._busy_since = began = time.monotonic()
-            self._draft(pool, waiting)
+            with self._model_lock:
+                self._busy_since = began = time.monotonic()
+                self._draft(pool, waiting)
             gathering.note_batch([client for client, _, _ in waiting], time.monotonic() - began)
             self._busy_since = None
 

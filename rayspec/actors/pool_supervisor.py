@@ -1,6 +1,5 @@
 """Keeps one actor of the draft pool alive, inside the router."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -9,14 +8,15 @@ from typing import Any
 import ray
 
 from rayspec.actors.calls import results
+from rayspec.actors.keeper import Keeper
 from rayspec.actors.memory import pool_blocks
 from rayspec.actors.pool_actor import PoolActor
 from rayspec.actors.reservations import LastingActor
+from rayspec.actors.served import Served
+from rayspec.actors.shared import Shared
 from rayspec.actors.tasks import back_off
-from rayspec.actors.topology import Topology
-from rayspec.config.settings import Config
 from rayspec.errors import RayspecError
-from rayspec.protocol import Vocabulary
+from rayspec.models.outline import Outline
 
 logger = logging.getLogger("rayspec")
 
@@ -25,19 +25,17 @@ _HEALTHY_SECONDS = 60  # an actor that lasted so long is replaced without a paus
 _THREADS = 1000  # Ray starts them as calls need them; each replica's draft step holds one
 
 
-class PoolSupervisor:
-    def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary, changed: Callable[[], None]) -> None:
+class PoolSupervisor(Keeper):
+    def __init__(self, shared: Shared, changed: Callable[[], None]) -> None:
         """`changed` is called when the actor has come up or gone down."""
-        self.actor: LastingActor | None = None
-        self.up = False
-        self.error: str | None = None
+        super().__init__(shared)
         self.replicas: list[int] = []  # those that it serves
-        self._config, self._topology, self._vocabulary, self._changed = config, topology, vocabulary, changed
+        self._config, self._changed = shared.config, changed
         self._blocks = 0
 
     async def place(self) -> None:
         """Reserve the device, and size the KV cache. Fails before any weights are fetched if they cannot fit."""
-        config, topology, timeouts = self._config, self._topology, self._config.timeouts
+        config, topology, timeouts = self._config, self._shared.wanted.topology, self._config.timeouts
         assert topology.draft and topology.draft_bundle
         actor, bundle = ray.remote(max_concurrency=_THREADS)(PoolActor), topology.draft_bundle
 
@@ -50,39 +48,50 @@ class PoolSupervisor:
 
     async def load(self) -> tuple[str, ...]:
         """Load the model, and return the warnings."""
-        plan, seconds = self._topology.draft, self._config.timeouts.load
-        _, warnings = await self._call("load_draft", seconds, plan, self._vocabulary, self._blocks)
-        if plan and (memory := await self._call("measure", seconds)):
-            self._blocks = pool_blocks(self._config, memory, plan, self._topology.pool)
+        served = self.holds = await self._shared.awake()
+        plan, seconds = served.topology.draft, self._config.timeouts.load
+        assert plan is not None
+        await self._call("fetch", seconds, self._shared.store, plan.spec.updates)
+        _, warnings = await self._call("load_draft", seconds, plan, self._shared.vocabulary, self._blocks)
+        if memory := await self._call("measure", seconds):
+            self._blocks = pool_blocks(self._config, memory, plan, served.topology.pool)
         warnings += await self._call("allocate", seconds, self._blocks, self._blocks)
-        self.up, self.error = True, None
+        self.loaded, self.error = True, None
         self._changed()
         return tuple(warnings)
 
     async def supervise(self) -> None:
-        """Check the actor, and replace it after each failure, until cancelled."""
         pauses = back_off()
         while True:
-            since, was_up = time.monotonic(), self.up
+            since, was_up = time.monotonic(), self.loaded
             try:
-                while self.up:
+                while self.loaded:
                     await self._call("check", self._config.timeouts.stall, self.replicas)
-                    await asyncio.sleep(_HEALTH_CHECK_SECONDS)
-                await asyncio.sleep(next(pauses))
+                    await self._catch_up()
+                    await self._shared.next_change(_HEALTH_CHECK_SECONDS)
+                await self._shared.next_change(next(pauses))
+                await self._shared.awake()
                 await self.place()
                 await self.load()
                 logger.info("A draft actor of the pool is up.")
             except RayspecError as error:
                 logger.warning("A draft actor of the pool failed: %s", error)
                 pauses = back_off() if was_up and time.monotonic() - since > _HEALTHY_SECONDS else pauses
-                self.error = str(error)
+                self.error, self.failures = str(error), self.failures + 1
                 self.stop()
                 self._changed()
 
     def stop(self) -> None:
-        actor, self.actor, self.up = self.actor, None, False
+        actor, self.actor, self.loaded, self.holds = self.actor, None, False, None
         if actor:
             actor.stop()
+
+    async def outline(self) -> Outline:
+        return await self._call("outline", self._config.timeouts.job, "drafter")
+
+    async def _hold(self, served: Served) -> None:
+        plan, shared = None if served.asleep else served.topology.draft, self._shared
+        await self._call("hold", self._config.timeouts.load, plan, shared.vocabulary, shared.store)
 
     async def _call(self, method: str, seconds: float, *arguments: object) -> Any:
         assert self.actor

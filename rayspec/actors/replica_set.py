@@ -5,13 +5,15 @@ import dataclasses
 from dataclasses import dataclass
 
 from rayspec.actors.group import Loaded
-from rayspec.actors.identity import Identity
+from rayspec.actors.keeper import Keeper
 from rayspec.actors.pool_supervisor import PoolSupervisor
 from rayspec.actors.reservations import find_lasting_actors
-from rayspec.actors.supervisor import Shared, Supervisor, new_recording
+from rayspec.actors.served import Served
+from rayspec.actors.shared import Shared, new_recording
+from rayspec.actors.supervisor import Supervisor
 from rayspec.actors.tasks import Tasks
-from rayspec.actors.topology import Topology
 from rayspec.errors import ConfigError
+from rayspec.models.outline import Outline
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.scheduler.totals import Totals
 
@@ -25,7 +27,8 @@ class Snapshot:
     """What a restarted router needs of its replicas. An actor that is not up has no name here."""
 
     blocks: int
-    identity: Identity
+    served: Served
+    paused: bool
     traced: bool
     retired: Totals
     replays: int
@@ -35,11 +38,11 @@ class Snapshot:
 
 
 class ReplicaSet:
-    def __init__(self, shared: Shared, topology: Topology, tasks: Tasks) -> None:
+    def __init__(self, shared: Shared, tasks: Tasks) -> None:
         self.supervisors: dict[int, Supervisor] = {}
         self.pool: list[PoolSupervisor] = []
-        self._shared, self._topology, self._tasks = shared, topology, tasks
-        self._supervision: dict[Supervisor | PoolSupervisor, asyncio.Task[None]] = {}
+        self._shared, self._tasks, self._pool_size = shared, tasks, shared.wanted.topology.pool
+        self._supervision: dict[Keeper, asyncio.Task[None]] = {}
         self._next_id = 0
 
     @property
@@ -50,10 +53,14 @@ class ReplicaSet:
     def decoding(self) -> list[Supervisor]:
         return [each for each in self.supervisors.values() if not each.prefill_only and each in self._supervision]
 
+    @property
+    def keepers(self) -> list[Keeper]:
+        return [*self.supervisors.values(), *self.pool]
+
     async def place(self) -> None:
         config = self._shared.config
         supervisors = [self._new(n < config.prefill_replicas) for n in range(config.prefill_replicas + config.replicas)]
-        self.pool = [self._new_drafter() for _ in range(min(self._topology.pool, config.replicas))]
+        self.pool = [self._new_drafter() for _ in range(min(self._pool_size, config.replicas))]
         self._shared.blocks = min(await asyncio.gather(*(each.place() for each in supervisors)))
         await asyncio.gather(*(each.place() for each in self.pool))  # last, so that none splits a replica's node
 
@@ -64,12 +71,18 @@ class ReplicaSet:
 
         loaded, drafters = await asyncio.gather(load_replicas(), asyncio.gather(*(each.load() for each in self.pool)))
         await asyncio.gather(*(each.name_drafter() for each in self.supervisors.values()))
+        outlines: dict[str, Outline] = await [*self.supervisors.values()][-1].call(
+            "outlines", seconds=self._shared.config.timeouts.job
+        )
+        outlines |= {"draft": await self.pool[0].outline()} if self.pool else {}
         self._supervise_all()
         warnings = [warning for some in (*(each.warnings for each in loaded), *drafters) for warning in some]
-        return dataclasses.replace(loaded[-1], warnings=tuple(dict.fromkeys(warnings)))
+        return dataclasses.replace(loaded[-1], warnings=tuple(dict.fromkeys(warnings)), outlines=outlines)
 
     async def add(self) -> tuple[int, tuple[str, ...]]:
         """Start one more replica. Returns its id and its warnings, once it serves."""
+        if self._shared.committed.asleep:
+            raise ConfigError("The engine is asleep. Wake it before you add a replica.")
         supervisor = self._new(prefill_only=False)
         self._assign_drafters()
         try:
@@ -111,21 +124,23 @@ class ReplicaSet:
             for each in self.supervisors.values()
             if each in self._supervision
         }
-        pool = [(each.actor.name if each.actor and each.up else None, each.replicas) for each in self.pool]
+        pool = [(each.actor.name if each.actor and each.loaded else None, each.replicas) for each in self.pool]
         counts = shared.retired, shared.dispatcher.replays, self._next_id
-        return Snapshot(shared.blocks, shared.identity, ENGINE_TRACE in shared.recordings, *counts, replicas, pool)
+        traced = ENGINE_TRACE in shared.recordings
+        return Snapshot(shared.blocks, shared.committed, shared.paused, traced, *counts, replicas, pool)
 
     async def resume(self, saved: Snapshot) -> None:
         """Take over the replicas and the draft actors of an earlier run of the router, and rebuild the lost ones."""
         shared, self._next_id = self._shared, saved.next_id
-        shared.blocks, shared.identity = saved.blocks, saved.identity
+        shared.blocks, shared.committed, shared.wanted = saved.blocks, saved.served, saved.served
+        shared.paused = saved.paused
         shared.recordings |= {ENGINE_TRACE: new_recording()} if saved.traced else {}
         shared.retired, shared.dispatcher.replays = saved.retired, saved.replays
         names = [name for _, _, name in saved.replicas.values()] + [name for name, _ in saved.pool]
         actors = find_lasting_actors([name for name in names if name])
         for name, replicas in saved.pool:
             self.pool.append(drafter := self._new_drafter())
-            drafter.actor, drafter.up, drafter.replicas = actors.get(name or ""), name in actors, replicas
+            drafter.actor, drafter.loaded, drafter.replicas = actors.get(name or ""), name in actors, replicas
         for replica_id, (prefill_only, restarts, name) in saved.replicas.items():
             supervisor = self._new(prefill_only, replica_id)
             supervisor.actor, supervisor.loaded, supervisor.restarts = actors.get(name or ""), name in actors, restarts
@@ -138,12 +153,11 @@ class ReplicaSet:
     def _new(self, prefill_only: bool, replica_id: int | None = None) -> Supervisor:
         if replica_id is None:
             replica_id, self._next_id = self._next_id, self._next_id + 1
-        topology = self._topology.for_prefill() if prefill_only else self._topology
-        supervisor = self.supervisors[replica_id] = Supervisor(self._shared, replica_id, topology, prefill_only)
+        supervisor = self.supervisors[replica_id] = Supervisor(self._shared, replica_id, prefill_only)
         return supervisor
 
     def _new_drafter(self) -> PoolSupervisor:
-        return PoolSupervisor(self._shared.config, self._topology, self._shared.vocabulary, self._assign_drafters)
+        return PoolSupervisor(self._shared, self._assign_drafters)
 
     def _most_dispensable(self) -> Supervisor | None:
         """A decode replica that is down, or else the least busy."""
@@ -169,7 +183,7 @@ class ReplicaSet:
 
     def _resize_pool(self) -> None:
         """Have no more draft actors than replicas that use them."""
-        wanted = min(self._topology.pool, len(self.decoding))
+        wanted = min(self._pool_size, len(self.decoding))
         while len(self.pool) < wanted:
             self.pool.append(drafter := self._new_drafter())
             self._supervise(drafter)
@@ -183,7 +197,7 @@ class ReplicaSet:
     def _assign_drafters(self) -> None:
         replicas = [each for each in self.supervisors.values() if not each.prefill_only]
         before = {replica: index for index, each in enumerate(self.pool) for replica in each.replicas}
-        up = [index for index, each in enumerate(self.pool) if each.up]
+        up = [index for index, each in enumerate(self.pool) if each.loaded]
         assigned = assign_drafters([each.id for each in replicas], up, before)
         for index, drafter in enumerate(self.pool):
             drafter.replicas = [replica for replica, chosen in assigned.items() if chosen == index]
@@ -201,5 +215,5 @@ class ReplicaSet:
             self._supervise(drafter)
         self._assign_drafters()
 
-    def _supervise(self, supervisor: Supervisor | PoolSupervisor) -> None:
+    def _supervise(self, supervisor: Keeper) -> None:
         self._supervision[supervisor] = self._tasks.spawn(supervisor.supervise())

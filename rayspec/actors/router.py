@@ -1,6 +1,7 @@
 """The actor that clients talk to. It owns the replicas, and keeps each request's tokens so that any can go on."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import os
@@ -11,17 +12,21 @@ from typing import Any
 
 from ray import cloudpickle
 
+from rayspec.actors.calls import results
+from rayspec.actors.changes import Changes
 from rayspec.actors.group import Loaded
 from rayspec.actors.logs import LogBuffer, LogLine
 from rayspec.actors.output_queues import OutputQueues
 from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
 from rayspec.actors.replica_set import ENGINE_TRACE, ReplicaSet, Snapshot
+from rayspec.actors.served import Served
+from rayspec.actors.shared import Shared, new_recording
 from rayspec.actors.status import Status
-from rayspec.actors.supervisor import Shared, new_recording
 from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
+from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
-from rayspec.errors import EngineError
+from rayspec.errors import EngineError, RayspecError
 from rayspec.models.roofline import first_estimate
 from rayspec.protocol import Vocabulary, decode, encode_outputs
 from rayspec.router.dispatcher import Dispatcher
@@ -33,17 +38,20 @@ logger = logging.getLogger("rayspec")
 # It lives on the head, the one node whose loss nothing survives in any case.
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
 _HEALTH_CHECK_SECONDS = 1.0
+_DELETE_SECONDS = 5
 _YOUNG_OBJECTS = 100_000  # between collections; outputs are freed without one, and each walks the requests' tokens
 NAMESPACE = "rayspec"  # of named engines, and in Ray's store
 
 
-def deposit(config: Config, topology: Topology, vocabulary: Vocabulary) -> str:
+def deposit(
+    config: Config, topology: Topology, vocabulary: Vocabulary, store: WeightStore, front_end: tuple[object, ...]
+) -> str:
     """Put a router's arguments in Ray's store, and return their key.
 
     Large constructor arguments would belong to the driver, and a restart would fail once that has gone.
     """
     key = uuid.uuid4().hex
-    store_put(NAMESPACE, key, cloudpickle.dumps((config, topology, vocabulary)))
+    store_put(NAMESPACE, key, cloudpickle.dumps((config, topology, vocabulary, store, front_end)))
     return key
 
 
@@ -55,15 +63,18 @@ class Router:
 
     def __init__(self, key: str) -> None:
         """Read the arguments that `deposit` stored under `key`."""
-        config, topology, vocabulary = pickle.loads(store_get(NAMESPACE, key))
+        config, topology, vocabulary, store, front_end = pickle.loads(store_get(NAMESPACE, key))
         self._topology = topology
         self._keys = key, f"{key}/saved"
         self._dispatcher = Dispatcher(
             config.resolved_routing(first_estimate(topology.target)), OnlinePredictor(), time.monotonic
         )
         self._tasks = Tasks(lambda _: os._exit(1))  # a restart is the one way back to a known state
-        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save, LogBuffer.of_actor())
-        self._replicas = ReplicaSet(self._shared, topology, self._tasks)
+        store.create()
+        served, log = Served(topology), LogBuffer.of_actor()
+        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save, log, store, served, served)
+        self._replicas = ReplicaSet(self._shared, self._tasks)
+        self._changes = self._dispatcher.versions = Changes(self._shared, self._replicas, front_end)
         self._output_queues = OutputQueues()
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None
@@ -101,6 +112,8 @@ class Router:
         for key in self._keys:
             store_delete(NAMESPACE, key)
         self._replicas.stop()
+        with contextlib.suppress(RayspecError):
+            await results(self._shared.store.delete([self._shared.store.folder]), _DELETE_SECONDS, "closing")
 
     # Requests
 
@@ -111,6 +124,9 @@ class Router:
             for request in decode(requests):
                 self._output_queues.expect(client, request.id)
                 self._dispatcher.add(request)
+                # Nothing says that it will soon wake. A request with an age was here before a restart.
+                if self._shared.committed.asleep and not (self._shared.paused or request.age):
+                    self._dispatcher.abort(request.id, "The engine is asleep. Wake it first.")
             self._flush()
         return self._shared.life
 
@@ -129,6 +145,19 @@ class Router:
     async def poll(self, client: str, epoch: int) -> tuple[str, bytes]:
         outputs = await self._output_queues.collect(client) if self._hear(client, epoch) else []
         return self._shared.life, encode_outputs(outputs)
+
+    # Weights and adapters
+
+    async def change(self, method: str, *arguments: object) -> Any:
+        """Call `pause`, `resume`, `set_asleep`, `update` or `set_adapter` of `Changes`."""
+        await self._resumed.wait()
+        return await getattr(self._changes, method)(*arguments)
+
+    async def adapters(self) -> dict[str, str]:
+        """The digest of each adapter, by its name."""
+        await self._resumed.wait()
+        served = self._shared.committed
+        return {name: served.digest_of(number) for name, number in served.names.items()}
 
     # Replicas
 
@@ -160,6 +189,8 @@ class Router:
             totals=totals,
             drafting_off=[each.drafting_off for each in loads if each.drafting_off],
             drafters_down=sum(bool(each.error) for each in self._replicas.pool),
+            weights_version=self._shared.committed.versions["target"],
+            halt="asleep" if self._shared.committed.asleep else "paused" if self._shared.paused else None,
         )
 
     # Logs and traces
@@ -221,6 +252,7 @@ class Router:
             self._is_published.set()
         await self._replicas.resume(snapshot)
         self._begin()
+        self._changes.settle()
         self._resumed.set()
         logger.info("The router is up again, with %d replicas.", len(self._replicas.up))
 
@@ -257,7 +289,8 @@ class Router:
             for request_id in self._output_queues.abandoned():
                 dispatcher.abort(request_id, "The client stopped asking for this request's tokens.")
             dispatcher.expire(next((each.error for each in replicas.supervisors.values() if each.error), ""))
+            self._changes.expire()
             self._flush()
-            if self._autoscaler:
+            if self._autoscaler and not dispatcher.holds:
                 work = max(dispatcher.work, len(dispatcher.requests))
                 replicas.scale(self._autoscaler.step(time.monotonic(), work, len(replicas.decoding)))

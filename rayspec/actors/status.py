@@ -42,14 +42,18 @@ class Status:
     totals: Totals
     drafting_off: list[str]  # the reason of each replica that makes no drafts
     drafters_down: int = 0  # the actors of the pool that have failed, and are not back yet
+    weights_version: int = 0
+    halt: str | None = None  # paused or asleep
 
     @property
     def state(self) -> str:
         """The engine's health.
 
         It is ok, degraded (it serves with less than it should have), idle (it has scaled to zero, or is on its way up
-        from there) or recovering (requests wait).
+        from there) or recovering (requests wait). Its user may also have it paused or asleep.
         """
+        if self.halt:
+            return self.halt
         states = {each.state for each in self.replicas if each.role == "decode"}
         if not states & {"up", "degraded"}:
             return "recovering" if "recovering" in states else "idle"

@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import sys
 import time
-import uuid
-from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -18,64 +15,40 @@ from rayspec.actors.calls import actor_died, results
 from rayspec.actors.coordinator import Coordinator, Failure, PollResult
 from rayspec.actors.group import Loaded
 from rayspec.actors.identity import Identity, require_same
-from rayspec.actors.logs import LogBuffer
+from rayspec.actors.keeper import Keeper
 from rayspec.actors.output_queues import POLL_SECONDS
 from rayspec.actors.reservations import LastingActor, sweep
+from rayspec.actors.served import Served
+from rayspec.actors.shared import Shared
 from rayspec.actors.status import Load, ReplicaInfo
 from rayspec.actors.tasks import back_off
 from rayspec.actors.topology import Topology
-from rayspec.config.settings import Config
 from rayspec.errors import RayspecError
-from rayspec.protocol import BLOCK_SIZE, Vocabulary, decode_outputs, encode
-from rayspec.router.dispatcher import Commands, Dispatcher
+from rayspec.protocol import BLOCK_SIZE, decode_outputs, encode
+from rayspec.router.dispatcher import Commands
 from rayspec.router.replica import Replica
 from rayspec.scheduler.timeline import Interval
 from rayspec.scheduler.totals import Totals
 
 logger = logging.getLogger("rayspec")
 
-_RECORDED_STEPS = 100_000
 _REPORT_SECONDS = 2.0
 _POLL_INTERVAL = 0.02  # the least time between polls: faster rounds are reported together, which saves the cores
 _HEALTHY_SECONDS = 10  # a replica that lasted so long is rebuilt without a pause
 
 
-Recording = defaultdict[int, deque[Interval]]  # by replica, over all its lives
+class Supervisor(Keeper):
+    """Its `actor` is the coordinator."""
 
-
-def new_recording() -> Recording:
-    return defaultdict(lambda: deque(maxlen=_RECORDED_STEPS))
-
-
-@dataclass(slots=True)
-class Shared:
-    """What a router's supervisors share."""
-
-    config: Config
-    vocabulary: Vocabulary
-    dispatcher: Dispatcher
-    flush: Callable[[], None]  # to call after each use of the dispatcher
-    save: Callable[[], None]  # to call whenever the snapshot has changed
-    log: LogBuffer
-    life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
-    blocks: int = 0  # the same in every replica, so that any can take any request
-    retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
-    identity: Identity = field(default_factory=dict)  # that of the first replica to load, which all must have
-    recordings: dict[str, Recording] = field(default_factory=dict)  # the traces that are being taken
-
-
-class Supervisor:
-    def __init__(self, shared: Shared, replica_id: int, topology: Topology, prefill_only: bool) -> None:
+    def __init__(self, shared: Shared, replica_id: int, prefill_only: bool) -> None:
+        super().__init__(shared)
         self.id = replica_id
         self.prefill_only = prefill_only
-        self.actor: LastingActor | None = None  # its coordinator
         self.drafter: LastingActor | None = None  # the actor of the pool that it is to use
-        self.loaded = False
         self.up = False  # it is loaded, and this run of the router has adopted it
-        self.error: str | None = None
         self.restarts = 0
         self.totals = Totals()  # of its present coordinator, as of the last poll
-        self._shared, self._topology, self._timeouts = shared, topology, shared.config.timeouts
+        self._timeouts = shared.config.timeouts
         self._load = Load()
         self._commands: asyncio.Queue[Commands] = asyncio.Queue()
         self._naming = asyncio.Lock()
@@ -87,14 +60,16 @@ class Supervisor:
 
     async def load(self) -> int:
         """Load the models, and return how many KV blocks fit beside them."""
-        seconds = self._timeouts.load + self._timeouts.job
-        return await self.call("load", self._shared.blocks, self._shared.identity, seconds=seconds)
+        served = await self._shared.awake()
+        self.holds, seconds = dataclasses.replace(served, adapters={}), self._timeouts.load + self._timeouts.job
+        return await self.call("load", self._shared.blocks, self._topology_of(served), served.identity, seconds=seconds)
 
     async def warm_up(self) -> Loaded:
-        shared, seconds = self._shared, self._timeouts.load + self._timeouts.job
-        loaded: Loaded = await self.call("serve", shared.blocks, shared.identity, seconds=seconds)
-        require_same(shared.identity, loaded.identity, f"Replica {self.id}", "the engine's other replicas")
-        shared.identity, self.loaded = loaded.identity, True
+        assert self.holds is not None
+        identity, seconds = self.holds.identity, self._timeouts.load + self._timeouts.job
+        loaded: Loaded = await self.call("serve", self._shared.blocks, identity, seconds=seconds)
+        self._agree(identity, loaded.identity)
+        self.loaded = True
         await self.name_drafter()
         await self._adopt()
         return loaded
@@ -110,23 +85,23 @@ class Supervisor:
             raise
 
     async def supervise(self) -> None:
-        """Serve, and rebuild the replica after each failure, until cancelled."""
         pauses = back_off()
         while True:
             if self.loaded:
                 since, failure = time.monotonic(), await self._serve()
                 logger.warning("Replica %d failed: %s", self.id, failure.cause)
                 pauses = back_off() if time.monotonic() - since > _HEALTHY_SECONDS else pauses
-                self.error, self.restarts = failure.cause, self.restarts + 1
+                self.error, self.restarts, self.failures = failure.cause, self.restarts + 1, self.failures + 1
                 self.stop(failure)
-            await asyncio.sleep(next(pauses))
+            await self._shared.next_change(next(pauses))
+            await self._shared.awake()
             try:
                 for warning in (await self.build()).warnings:
                     logger.warning("Replica %d: %s", self.id, warning)
                 logger.info("Replica %d is up%s.", self.id, " again" * bool(self.restarts))
             except RayspecError as error:
                 logger.warning("Replica %d did not start, and will be tried again: %s", self.id, error)
-                self.error = str(error)
+                self.error, self.failures = str(error), self.failures + 1
 
     def send(self, commands: Commands) -> None:
         self._commands.put_nowait(commands)
@@ -136,7 +111,7 @@ class Supervisor:
         shared, actor, self.actor, self.up, self.loaded = self._shared, self.actor, None, False, False
         shared.dispatcher.replica_lost(self.id, failure.cause if failure else "", failure.running if failure else [])
         shared.retired.add(self.totals)
-        self._load, self.totals = Load(), Totals()
+        self._load, self.totals, self.holds = Load(), Totals(), None
         shared.flush()
         if actor:
             actor.stop()
@@ -145,7 +120,7 @@ class Supervisor:
     async def name_drafter(self) -> None:
         """Tell the coordinator which actor of the pool to use. If that fails, so will its next poll."""
         async with self._naming:
-            if self.loaded and self._topology.pool:
+            if self.loaded and self._topology_of(self._shared.wanted).pool:
                 with contextlib.suppress(RayspecError):
                     await self.call("use_drafter", self.drafter and self.drafter.handle)
 
@@ -174,17 +149,42 @@ class Supervisor:
     async def _create(self) -> None:
         """Reserve the ranks' devices, and start the coordinator in the first one's bundle."""
         sweep()
-        shared, topology, router = self._shared, self._topology, ray.get_runtime_context().get_actor_id()
+        shared, router = self._shared, ray.get_runtime_context().get_actor_id()
+        topology = self._topology_of(shared.wanted)
 
         def create(options: dict[str, Any], reservation: PlacementGroup) -> Any:
             actor = ray.remote(Coordinator).options(**options)
-            return actor.remote(shared.config, topology, shared.vocabulary, reservation, self.id, router)
+            return actor.remote(shared.config, topology, shared.vocabulary, reservation, self.id, router, shared.store)
 
         bundles = [topology.rank_bundle] * topology.target.ranks
         self.actor = await LastingActor.start(create, bundles, {"CPU": 0}, topology.strategy, self._timeouts.placement)
 
+    def _topology_of(self, served: Served) -> Topology:
+        return served.topology.for_prefill() if self.prefill_only else served.topology
+
+    def _agree(self, identity: Identity, found: Identity) -> None:
+        require_same(identity, found, f"Replica {self.id}", "the engine's other replicas")
+        identity |= found
+
+    async def _hold(self, served: Served) -> None:
+        topology, seconds = (
+            None if served.asleep else self._topology_of(served),
+            self._timeouts.load + self._timeouts.job,
+        )
+        found = await self.call("hold", topology, served.identity, served.adapters, seconds=seconds)
+        if found is not None:  # it has loaded or freed a model
+            self._agree(served.identity, found)
+            if replica := self._shared.dispatcher.replicas.get(self.id):
+                replica.forget_prefixes()
+
+    async def _follow_changes(self) -> Failure:
+        while True:
+            await self._catch_up()
+            await self._shared.next_change()
+
     async def _adopt(self) -> None:
         shared, dispatcher = self._shared, self._shared.dispatcher
+        await self._catch_up()
         dropped, room = await self.call("adopt", shared.life, bool(shared.recordings))
         self.up, self.error, self._commands = True, None, asyncio.Queue()
         most = shared.config.scheduler.max_running
@@ -197,7 +197,7 @@ class Supervisor:
         try:
             if not self.up:
                 await self._adopt()
-            loops = [asyncio.create_task(self._listen()), asyncio.create_task(self._send_commands())]
+            loops = [*map(asyncio.create_task, (self._listen(), self._send_commands(), self._follow_changes()))]
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except RayspecError as error:

@@ -47,6 +47,15 @@ class Topology:
         keeps_drafter = self.proposer and self.proposer.reads_target
         return self if keeps_drafter else dataclasses.replace(self, draft=None, draft_bundle=None, pool=0)
 
+    def leaving_a_cpu(self) -> "Topology":
+        """The same workers, each of which leaves one of its CPUs unreserved, for other tasks to share with it."""
+
+        def smaller(bundle: dict[str, float]) -> dict[str, float]:
+            return bundle | {"CPU": max(_TOKEN_CPU, bundle["CPU"] - 1)}
+
+        draft_bundle = self.draft_bundle and smaller(self.draft_bundle)
+        return dataclasses.replace(self, rank_bundle=smaller(self.rank_bundle), draft_bundle=draft_bundle)
+
     @property
     def proposer(self) -> ProposerSpec | None:
         """The proposer that runs the draft model, if there is a draft model."""
@@ -195,6 +204,7 @@ def _model_plans(
         drafter=head,
         length_head=files.get("target"),
         learns_lengths=not files,
+        adapters_in_graphs=device == "cuda" and bool(config.lora),
     )
     draft_plan = draft_plan and dataclasses.replace(draft_plan, length_head=files.get("draft"))
     return target_plan, draft_plan, reward_plan

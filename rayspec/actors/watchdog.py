@@ -1,13 +1,19 @@
-"""Restarts a router that hangs."""
+"""Restarts a router that hangs, and waits for one that restarts."""
 
+import contextlib
+import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from rayspec.actors.calls import result
-from rayspec.actors.ray_internals import ON_HEAD
+from rayspec.actors.calls import WorkerLost, result
+from rayspec.actors.ray_internals import ON_HEAD, actor_id, actor_is_dead
+from rayspec.config.settings import TimeoutsConfig
+from rayspec.errors import EngineError
 
 _START_SECONDS = 60
+_RETRY_SECONDS = 0.1
 
 
 def restart_if_hung(router: Any, seconds: float) -> bool:
@@ -25,3 +31,17 @@ def _probe(router: Any, seconds: float) -> bool:
     if not answered:
         ray.kill(router, no_restart=False)
     return not answered
+
+
+def await_restart(router: Any, timeouts: TimeoutsConfig, given_up: Callable[[], bool] = lambda: False) -> None:
+    """Wait until a router answers again. Raises if it is gone for good."""
+    deadline = time.monotonic() + timeouts.recovery
+    while not given_up():
+        with contextlib.suppress(WorkerLost):
+            result(router.pid.remote(), timeouts.stall, "restarting")
+            return
+        if actor_is_dead(actor_id(router)):
+            raise EngineError("The engine has been shut down, or the program that started it has ended.")
+        if time.monotonic() > deadline:
+            raise EngineError(f"The engine's router has been down for {timeouts.recovery:g} s. See Ray's logs.")
+        time.sleep(_RETRY_SECONDS)

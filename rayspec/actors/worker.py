@@ -9,18 +9,20 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from rayspec.actors.channel import listen
-from rayspec.actors.identity import Identity
+from rayspec.actors.identity import Identity, identity_of
 from rayspec.actors.imports import import_quickly
 from rayspec.actors.memory import Memory, free_host_bytes, local_gpu_problem
 from rayspec.actors.numa import pin_rank
+from rayspec.actors.weight_store import WeightStore
 from rayspec.errors import ResourceError
 from rayspec.files.log_output import log_to_stderr
+from rayspec.models.outline import Outline
 from rayspec.models.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE, PackedRules, Vocabulary, decode, encode
 from rayspec.reward.function import FunctionReward, RewardFunction
@@ -30,28 +32,36 @@ from rayspec.workers.worker import Worker
 
 if TYPE_CHECKING:
     from rayspec.kernels.interface import Kernels
+    from rayspec.models.collectives import Ranks
     from rayspec.sampling.sampler import Sampler
     from rayspec.speculation.proposers.draft_model import DraftModelProposer
     from rayspec.workers.host_blocks import HostBlocks
     from rayspec.workers.model_runner import ModelRunner
     from rayspec.workers.warm_up import WarmUp
 
-CHANNEL_METHODS = ("step", "follow", "draft", "store", "copy_blocks")
+CHANNEL_METHODS = ("step", "follow", "draft", "store", "copy_blocks", "hold_adapters")
 _FETCH_SECONDS = 10
 
 
 class WorkerActor:
-    """It is started by `load_...` for each of its models, then `measure`, and then `allocate`."""
+    """It is started by `load_...` for each of its models, then `measure`, and then `allocate`.
+
+    To load other weights, call `keep`, and then `load_...` and `allocate` again. They skip the models that it holds.
+    """
 
     _worker: Worker
     _reward: Reward
     _host_blocks: "HostBlocks"
     _target: "ModelRunner"
-    _plan: ModelPlan  # the target's
+    _ranks: tuple["Kernels", list[str], "Ranks"]  # with the warnings; they outlast the target, as ranks join only once
 
     def __init__(self) -> None:
         log_to_stderr("info")
-        self._samplers: list[Sampler] = []  # one for each model here
+        self._plans: dict[str, ModelPlan] = {}  # by role, of the models that it holds
+        self._reports: dict[str, tuple[str, list[str]]] = {}  # their kernels' names, and warnings
+        self._samplers: dict[str, Sampler] = {}
+        self._unallocated: set[str] = set()
+        self._audited: set[tuple[str, bool]] = set()  # roles, and whether with the kernels of adapters
         self._drafter: DraftModelProposer | None = None
         self._warm_ups: dict[str, WarmUp] = {}  # by role, for the models that have graphs
         self._gpu: int | None = None  # its index among the visible ones, once `see` has chosen those
@@ -104,43 +114,80 @@ class WorkerActor:
         from rayspec.models.shared_memory import fastest_ranks
         from rayspec.workers.loading import load_target, target_warm_up
 
-        if one_node and plan.device == "cpu":
-            pin_rank(rank, plan.ranks, plan.threads)
-        (kernels, warnings), ranks = self._kernels(plan), Ranks(rank, plan.ranks)
-        ranks.join(rendezvous, plan.device, seconds)
-        if kernels.asynchronous:
-            ranks.verify(kernels.device)
-        ranks, self._plan = fastest_ranks(ranks, kernels, seconds), plan
-        self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
-        self._samplers.append(self._target.sampler)
-        self._check("target", target_warm_up(self._target))
+        if not hasattr(self, "_ranks"):
+            if one_node and plan.device == "cpu":
+                pin_rank(rank, plan.ranks, plan.threads)
+            (kernels, warnings), ranks = self._kernels(plan), Ranks(rank, plan.ranks)
+            ranks.join(rendezvous, plan.device, seconds)
+            if kernels.asynchronous:
+                ranks.verify(kernels.device)
+            self._ranks = kernels, warnings, fastest_ranks(ranks, kernels, seconds)
+        if "target" not in self._plans:
+            kernels, warnings, ranks = self._ranks
+            self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
+            self._samplers["target"] = self._target.sampler
+            self._loaded("target", plan, target_warm_up(self._target), warnings)
         if rank == 0:
             load_token_table(vocabulary)
-        return kernels.name, warnings
+        return self._reports["target"]
 
     def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> tuple[str, list[str]]:
         from rayspec.sampling.sampler import Sampler
         from rayspec.workers.loading import drafter_warm_up, load_drafter
 
-        kernels, warnings = self._kernels(plan)
-        self._samplers.append(sampler := Sampler(kernels, vocabulary))
-        self._drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
-        self._check("drafter", drafter_warm_up(self._drafter, plan.max_sequences))
+        if "drafter" not in self._plans:
+            kernels, warnings = self._kernels(plan)
+            sampler = self._samplers["drafter"] = Sampler(kernels, vocabulary)
+            self._drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
+            self._loaded("drafter", plan, drafter_warm_up(self._drafter, plan.max_sequences), warnings)
         load_token_table(vocabulary)
-        return kernels.name, warnings
+        return self._reports["drafter"]
 
     def load_reward(
         self, source: ModelPlan | RewardFunction | str, blocks: int, delimiter: str
     ) -> tuple[str, list[str]]:
         if not isinstance(source, ModelPlan):
-            self._reward = FunctionReward(source)
+            self._reward = getattr(self, "_reward", None) or FunctionReward(source)
             return "", []
         from rayspec.reward.model import ModelReward
 
-        kernels, warnings = self._kernels(source)
-        self._reward = reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
-        self._check("reward", reward.warm_up)
-        return kernels.name, warnings
+        if "reward" not in self._plans:
+            kernels, warnings = self._kernels(source)
+            self._reward = reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
+            self._loaded("reward", source, reward.warm_up, warnings)
+        return self._reports["reward"]
+
+    def keep(self, plans: Mapping[str, ModelPlan | None]) -> None:
+        """Free every model but those with these plans. The lookup proposers keep their history."""
+        if not (freed := [role for role, plan in self._plans.items() if plan != plans.get(role)]):
+            return
+        import torch
+
+        for role in freed:
+            for by_role in self._plans, self._samplers, self._warm_ups:
+                by_role.pop(role, None)
+        if "target" in freed:
+            del self._target, self._worker.target
+        if "drafter" in freed:
+            self._drafter = self._worker.drafter = None
+        if "reward" in freed:
+            del self._reward
+        self._host_blocks.by_block, self._host_blocks.by_page = [], []
+        gc.unfreeze()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def fetch(self, store: WeightStore, paths: Collection[str]) -> None:
+        store.fetch(paths)
+
+    def outline(self, role: str) -> Outline:
+        from rayspec.models.loading import outline_of
+
+        return outline_of(self._plans[role].spec, self._target.model.adapters if role == "target" else None)
+
+    def hold_adapters(self, files: bytes) -> bytes:
+        self._target.model.adapters.hold(decode(files))
+        return b""
 
     def measure(self) -> Memory | None:
         """Report the memory that its models' busiest step leaves. None if they got their caches as they loaded."""
@@ -152,22 +199,25 @@ class WorkerActor:
 
     def allocate(self, blocks: int, slots: int) -> list[str]:
         """Give its models caches of `blocks` if they have none yet, and capture their graphs. Returns warnings."""
-        warnings = []
+        warnings, fresh, self._unallocated = [], self._unallocated, set()
         for role, warm_up in self._warm_ups.items():
-            warm_up.resize(blocks, *[self._plan.pages_for(blocks)] if role == "target" else [])
-            warnings += warm_up.capture()
-        if self._samplers:
+            if role in fresh:
+                warm_up.resize(blocks, *[self._plans[role].pages_for(blocks)] if role == "target" else [])
+                warnings += warm_up.capture()
+        if not hasattr(self, "_worker"):
             from rayspec.workers.host_blocks import HostBlocks
 
             self._worker, self._host_blocks = Worker(slots, slots * BLOCK_SIZE, self._clock), HostBlocks()
-        if hasattr(self, "_target"):
+        host = self._host_blocks
+        host.by_block, host.by_page = [], []
+        if "target" in self._plans:
             self._worker.target, caches = self._target, self._target.model.caches
-            self._host_blocks.by_block += caches.by_block()
-            (self._host_blocks.by_page if self._plan.paging else self._host_blocks.by_block).extend(caches.by_page())
+            host.by_block += caches.by_block()
+            (host.by_page if self._plans["target"].paging else host.by_block).extend(caches.by_page())
         if self._drafter:
             self._drafter.start_cache(blocks, slots)
             self._worker.drafter = self._drafter
-            self._host_blocks.by_block += self._drafter.paged_tensors()
+            host.by_block += self._drafter.paged_tensors()
         gc.freeze()  # see `Coordinator.serve`
         return warnings
 
@@ -179,24 +229,20 @@ class WorkerActor:
         from rayspec.models.digests import model_digest
         from rayspec.models.loading import arithmetic_of
 
-        identity = {f"the {role}'s weights and config": model_digest(plan.spec)}
-        if kernels:
-            canary = self._warm_ups[role].digest if role in self._warm_ups else ""
-            suffix = f", canary {canary}" if canary else ""
-            identity[f"the {role}'s kernels and device"] = arithmetic_of(plan, kernels) + suffix
-        return identity
+        canary = self._warm_ups[role].digest if kernels and role in self._warm_ups else ""
+        return identity_of(role, model_digest(plan.spec), arithmetic_of(plan, kernels) if kernels else "", canary)
 
     def start_rules(self, rules: PackedRules) -> bool:
         """Start compiling token rules in the background. Returns what `compiling_rules` does."""
-        for sampler in self._samplers:
+        for sampler in list(self._samplers.values()):
             sampler.rules.start(rules)
         return self.compiling_rules(rules.key)
 
     def compiling_rules(self, key: str) -> bool:
-        return any(sampler.rules.compiling(key) for sampler in self._samplers)
+        return any(sampler.rules.compiling(key) for sampler in list(self._samplers.values()))
 
     def retain_rules(self, needed: Collection[str], replica: int) -> None:
-        for sampler in self._samplers:
+        for sampler in list(self._samplers.values()):
             sampler.rules.retain(needed)
 
     def open_channel(self) -> str | None:
@@ -248,10 +294,14 @@ class WorkerActor:
             self._use_own_gpu()
         return kernels_for(plan)
 
-    def _check(self, role: str, warm_up: "WarmUp") -> None:
+    def _loaded(self, role: str, plan: ModelPlan, warm_up: "WarmUp", warnings: list[str]) -> None:
+        self._plans[role], self._reports[role] = plan, (warm_up.model.kernels.name, warnings)
+        self._unallocated.add(role)
         if warm_up.model.kernels.graph_rows:
             self._warm_ups[role] = warm_up
-            warm_up.check()
+            if (kind := (role, plan.adapters_in_graphs)) not in self._audited:  # other weights take the same kernels
+                warm_up.check()
+                self._audited.add(kind)
 
     def _use_own_gpu(self) -> None:
         if problem := local_gpu_problem():
@@ -268,7 +318,7 @@ class WorkerActor:
             torch.cuda.set_device(self._gpu)
 
     def _clock(self) -> tuple[float, float]:
-        return time.time(), sum(each.kernels.seconds for each in self._samplers)
+        return time.time(), sum(each.kernels.seconds for each in self._samplers.values())
 
 
 def _first_blocks(kernels: "Kernels", blocks: int) -> int:

@@ -30,7 +30,7 @@ class BlocksCall(Call):
         self.last: Output | None = None  # the piece that ended the answer
         self._job = job
         self._parser = AnswerParser(answer, stream)
-        self._started = False
+        self._weights: Json = {}  # of the latest piece
 
     def response(
         self, pieces: Iterable[tuple[int, Output]], finish: Callable[[Json], object] = lambda part: part
@@ -39,7 +39,10 @@ class BlocksCall(Call):
         return self._body()
 
     def chunks(self, index: int, piece: Output) -> list[Json]:
-        events, self._started = [] if self._started else self._start(), True
+        started = bool(self._weights)
+        self._weights = self._job.weights_of(piece)
+        self._weights |= {"weights_spans": piece.weights_spans} if len(piece.weights_spans) > 1 else {}
+        events = [] if started else self._start()
         self.usage.add(index, piece)
         for delta in self._parser.feed(piece.text, bool(piece.finish_reason)):
             if delta.name or not self.blocks or self.blocks[-1].kind != delta.kind:
@@ -57,7 +60,7 @@ class BlocksCall(Call):
     def _extras(self) -> Json:
         """What rayspec adds to the protocol's own fields, so that the answer can be repeated."""
         lossy = {"lossy": True} if self.requests[0].guidance else {}
-        return {"seed": self.requests[0].sampling.seed, "system_fingerprint": self._job.fingerprint} | lossy
+        return {"seed": self.requests[0].sampling.seed} | self._weights | lossy
 
     def _next_block(self, kind: Kind, name: str | None) -> list[Json]:
         events = self._close(self.blocks[-1]) if self.blocks else []

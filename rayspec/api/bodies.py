@@ -27,7 +27,7 @@ HARMLESS = {
         "guided_decoding_backend",
     ),
 }
-SAMPLING_KEYS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "prediction"}
+SAMPLING_KEYS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "prediction", "n", "lora"}
 
 
 class Body(Strict):

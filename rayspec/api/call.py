@@ -24,10 +24,14 @@ class Job:
     """What the engine is to do for a call."""
 
     model: str  # as the client named it
-    fingerprint: str
+    fingerprint: Callable[[str], str]  # the server's, given the engine's
     requests: list[EngineRequest]
     n: int = 1  # of them for each prompt
     tracker: ThinkingTracker | None = None  # if the answers' reasoning is split
+
+    def weights_of(self, piece: Output) -> Json:
+        """The fields that say which weights made an answer, or a piece of one."""
+        return {"system_fingerprint": self.fingerprint(piece.fingerprint), "weights_version": piece.weights_version}
 
 
 class Usage:

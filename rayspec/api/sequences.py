@@ -1,6 +1,5 @@
 """Makes a call's engine requests from its prompts, within the limits."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from rayspec.api.limits import MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS, BoundedTo
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.errors import RequestError
 from rayspec.frontend.cancellation import stop_if_cancelled
-from rayspec.frontend.prompts import PreparedParams, Prompt, PromptEncoder
+from rayspec.frontend.prompts import PreparedParams, Prompt, PromptEncoder, samples_of
 from rayspec.protocol import EngineRequest
 
 
@@ -55,10 +54,8 @@ class SequenceMaker:
     def requests(
         self, source: Prompt, prompt: list[int], prepared: PreparedParams, shape: Shape
     ) -> list[EngineRequest]:
-        """Make an engine request for each of a prompt's choices. Choice i has the seed plus i."""
-        first = self._encoder.make_request(prompt, prepared, source)
-        seeds = (_wrapped(first.sampling.seed + i) for i in range(shape.n))
-        return [dataclasses.replace(first, sampling=dataclasses.replace(first.sampling, seed=seed)) for seed in seeds]
+        """Make an engine request for each of a prompt's choices."""
+        return samples_of(self._encoder.make_request(prompt, prepared, source), shape.n)
 
     def _fitted(self, prompt: list[int], asked: int | None, shape: Shape) -> list[int]:
         """The prompt, truncated if the request asks for that. It is refused if `max_tokens` would not fit after it."""
@@ -71,7 +68,3 @@ class SequenceMaker:
                 f"prompt and {asked!s:.40} in the answer. Shorten the prompt or lower max_tokens."
             )
         return prompt
-
-
-def _wrapped(seed: int) -> int:
-    return seed % 2**64 if seed > 0 else seed

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rayspec.actors.launch import Launched
+from rayspec.actors.launched import Launched
 from rayspec.api.anthropic.call import MessagesCall
 from rayspec.api.anthropic.requests import CountRequest, MessagesRequest
 from rayspec.api.bodies import Json, constrain
@@ -24,13 +24,19 @@ from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.chats import ChatRenderer
 from rayspec.frontend.conversation import Chat
 from rayspec.frontend.parser_names import Parsers
-from rayspec.models.digests import digest_of
+from rayspec.models.digests import fingerprint_of
 from rayspec.protocol import EngineRequest
 from rayspec.sampling.thinking import ThinkingTracker
 
 
 class Service:
-    def __init__(self, launched: Launched, served_names: Sequence[str] = (), parsers: Parsers | None = None) -> None:
+    def __init__(
+        self,
+        launched: Launched,
+        served_names: Sequence[str] = (),
+        parsers: Parsers | None = None,
+        has_adapter: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self.names = list(served_names) or [launched.model]
         self.routes: dict[str, Callable[[Json], Call]] = {
             "/v1/chat/completions": self.chat,
@@ -40,9 +46,8 @@ class Service:
         }
         self.parsers = parsers or Parsers()
         self.renderer = ChatRenderer(launched.encoder, self.parsers)
-        self.fingerprint = launched.fingerprint
-        if self.parsers != Parsers():  # they decide prompts and grammars
-            self.fingerprint = "fp_" + digest_of(launched.fingerprint, self.parsers.reasoning, self.parsers.tool_call)
+        self.fingerprint = self._with_parsers(launched.fingerprint)  # at the start
+        self._has_adapter = has_adapter
         self._target = launched.model
         self._encoder = launched.encoder
         self._maker = SequenceMaker(launched.encoder, launched.sampling_defaults)
@@ -78,7 +83,9 @@ class Service:
             constrain(fields, {"json": schema})
         if request.echo and request.logprobs is not None:
             fields.setdefault("prompt_logprobs", request.logprobs)
-        params = self._maker.params({"max_tokens": 16, **fields, "logprobs": request.logprobs})
+        params = self._maker.params(
+            {"max_tokens": 16, **fields, "logprobs": request.logprobs, "lora": self._lora(model)}
+        )
         many = isinstance(request.prompt, list) and request.prompt and not isinstance(request.prompt[0], int)
         prompts = list(request.prompt) if many else [request.prompt]
         if len(prompts) * request.n > MAX_SEQUENCES:
@@ -91,7 +98,7 @@ class Service:
             sequences += (own := self._maker.requests(prompt, ids, prepared, shape))
             echo = self._echo(request, prompt, ids) if request.echo else None
             choices += [CompletionChoice(request, self._encoder, each, echo) for each in own]
-        return ChoicesCall(request, Job(model, self.fingerprint, sequences, request.n), choices)
+        return ChoicesCall(request, Job(model, self._with_parsers, sequences, request.n), choices)
 
     def count_tokens(self, body: Json) -> Json:
         request = CountRequest.read(body)
@@ -126,13 +133,25 @@ class Service:
     def model_card(self, name: str) -> Json:
         card = {"id": self.model_name(name), "object": "model", "created": self._started, "owned_by": "rayspec"}
         card |= {"lossy": True} if self._encoder.guidance else {}
+        card |= {"parent": self.names[0]} if self._lora(name) else {}
         return card | {"root": self._target, "max_model_len": self._encoder.max_model_len}
 
     def model_name(self, asked: str | None) -> str:
-        if asked and asked not in (*self.names, self._target):
+        if asked and self._lora(asked) and not self._has_adapter(asked):
             advice = f"Ask for {self.names[0]}, or add the name with --served-model-name."
             raise ApiError(404, f"The model {asked!r:.200} is not served here. {advice}", "model_not_found", "model")
         return asked or self.names[0]
+
+    def _lora(self, model: str) -> str | None:
+        """Any name but the target's is an adapter's."""
+        return None if model in (*self.names, self._target) else model
+
+    def _with_parsers(self, fingerprint: str) -> str:
+        """The parsers decide prompts and grammars."""
+        parsers = self.parsers
+        return (
+            fingerprint if parsers == Parsers() else fingerprint_of(fingerprint, parsers.reasoning, parsers.tool_call)
+        )
 
     def _chat_job(self, model: str, chat: Chat, fields: Json, shape: Shape) -> tuple[Job, AnswerFormat]:
         """Make a chat's engine requests. Every protocol comes through here, and so gets the same tokens."""
@@ -141,13 +160,16 @@ class Service:
             constrain(fields, rendered.structure)
         if rendered.keeps_special_tokens:
             fields["skip_special_tokens"] = False
-        params, thinking = self._maker.params({"max_tokens": None} | fields), rendered.answer.thinking
+        params, thinking = (
+            self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields),
+            rendered.answer.thinking,
+        )
         (prompt,) = self._maker.prompt_tokens([rendered.prompt], params, shape)
         sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
         for sequence in sequences:
             sequence.continues_prompt = chat.continues
         tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
-        return Job(model, self.fingerprint, sequences, shape.n, tracker), rendered.answer
+        return Job(model, self._with_parsers, sequences, shape.n, tracker), rendered.answer
 
     def _echo(self, request: requests.CompletionRequest, prompt: Any, tokens: list[int]) -> Echo:
         tokenizer, with_offsets = self._encoder.tokenizer, request.logprobs is not None

@@ -20,11 +20,14 @@ from rayspec.batch.ledger import Ledger
 from rayspec.batch.lines import Line, body_of, ignored_options
 from rayspec.batch.resume import EarlierRun
 from rayspec.batch.storage import OutputFile, open_input
+from rayspec.batch.table import SUFFIXES, TableOutput
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, EngineError, RayspecError
+from rayspec.files.parquet import is_parquet, read_rows
 from rayspec.files.progress import progress_bar
-from rayspec.files.records import read_records
+from rayspec.files.records import Record, read_records
 from rayspec.frontend.parser_names import Parsers
+from rayspec.models.digests import fingerprint_of
 
 logger = logging.getLogger("rayspec")
 
@@ -39,6 +42,7 @@ class BatchJob:
     defaults: dict[str, Any]  # sampling fields for the lines that lack them
     served_names: list[str]
     parsers: Parsers = field(default_factory=Parsers)
+    _fingerprint: str = ""  # of the engine with all its adapters
     _failed: int = 0
     _written: int = 0
     _stopping: bool = False
@@ -48,22 +52,27 @@ class BatchJob:
             file = undo.enter_context(open_input(self.source))
             ledger = undo.enter_context(contextlib.closing(Ledger()))
             self._survey(file, ledger)
-            output = undo.enter_context(contextlib.closing(OutputFile(self.destination, self.source)))
+            kind = TableOutput if self.destination.lower().endswith(SUFFIXES) else OutputFile
+            output = undo.enter_context(contextlib.closing(kind(self.destination, self.source)))
             earlier = EarlierRun(output, ledger, self._run_id)
             earlier.read()
             if ledger.answered == ledger.total:
                 earlier.repair()
             else:
                 connection = Connection.to_new_engine(self.config, address, undo)
-                service = Service(connection.launched, self.served_names, self.parsers)
-                earlier.require_fingerprint(service.fingerprint)
+                service = Service(connection.launched, self.served_names, self.parsers, self.config.lora.__contains__)
+                adapters = connection.controls.adapters()
+                self._fingerprint = fingerprint_of(service.fingerprint, adapters) if adapters else service.fingerprint
+                earlier.require_fingerprint(self._fingerprint)
                 earlier.repair()
                 with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
                     asyncio.run(self._answer_all(self._unanswered(file, ledger), service, connection, output, bar))
+            if not (left := ledger.total - ledger.answered - self._written):
+                output.finish(file, ledger)
         answered = self._written - self._failed
         summary = f"{answered} answered, {self._failed} failed, {ledger.answered} done before"
         print(f"{self.destination}: {summary}", file=sys.stderr)
-        if left := ledger.total - ledger.answered - self._written:
+        if left:
             raise EngineError(f"Stopped by SIGTERM with {left} lines left. Run the command again to go on.")
 
     @property
@@ -77,11 +86,16 @@ class BatchJob:
         identity = json.dumps([config.target_model, self.defaults, *lossy], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
+    def _records(self, file: IO[bytes]) -> Iterator[Record]:
+        return (read_rows if is_parquet(file) else read_records)(file, self.source)
+
     def _survey(self, file: IO[bytes], ledger: Ledger) -> None:
         """Count the lines, and refuse a file of which no line could be answered."""
-        served, usable, other, problem = (None, "", self.config.target_model, *self.served_names), False, None, None
+        self.config.require_no_adapter_named(self.served_names)
+        served = None, "", self.config.target_model, *self.served_names, *self.config.lora
+        usable, other, problem = False, None, None
         warnings: dict[str, str] = {}
-        for record in read_records(file, self.source):
+        for record in self._records(file):
             ledger.add(record)
             warnings = ignored_options(record) | warnings
             model = body_of(record).get("model")
@@ -99,7 +113,7 @@ class BatchJob:
             logger.warning("%s, %s", self.source, warning)
 
     def _unanswered(self, file: IO[bytes], ledger: Ledger) -> Iterator[Line]:
-        for number, record in enumerate(read_records(file, self.source), 1):
+        for number, record in enumerate(self._records(file), 1):
             try:
                 line = ledger.unanswered(number, record)
             except LookupError:
@@ -113,7 +127,7 @@ class BatchJob:
         async def work() -> None:
             for line in itertools.takewhile(lambda _: not self._stopping, lines):
                 outcome = await self._answer(line, service, connection)
-                output.append(line.result(self._run_id, service.fingerprint, outcome))
+                output.append(line.result(self._run_id, self._fingerprint, outcome))
                 self._failed += isinstance(outcome, ApiError)
                 self._written += 1
                 bar.update()

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections.abc import Iterator
 from typing import Any
 
 from rayspec.batch.lines import Line, content_digest, given_id
@@ -17,6 +18,7 @@ class Ledger:
             " repeats INTEGER, answered INTEGER);"
             "CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER);"
             "CREATE TABLE names (custom_id TEXT PRIMARY KEY, line INTEGER);"
+            "CREATE TABLE results (key TEXT PRIMARY KEY, result BLOB);"
         )
 
     def add(self, record: Record) -> None:
@@ -56,6 +58,14 @@ class Ledger:
     def repeats(self, key: str) -> bool:
         """True if an earlier record has this one's id."""
         return self._database.execute("SELECT repeats FROM lines WHERE key = ?", (key,)).fetchone()[0] is not None
+
+    def keep_result(self, key: str, result: bytes) -> None:
+        self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (key, result))
+
+    def results(self) -> Iterator[bytes]:
+        """The kept results, in the order of their records."""
+        rows = self._database.execute("SELECT result FROM lines CROSS JOIN results USING (key) ORDER BY number")
+        return (result for (result,) in rows)
 
     def close(self) -> None:
         self._database.close()

@@ -26,6 +26,7 @@ _FOREIGN_OPTIONS = {
     **dict.fromkeys(("system", "system_prompt", "instructions"), "a system message in messages"),
     **dict.fromkeys(("do_sample", "num_beams"), "temperature"),
     **dict.fromkeys(("sampling_params", "generation_config", "options", "parameters"), "fields of the line itself"),
+    **dict.fromkeys(("lora", "lora_path", "lora_request"), "model"),
     "stop_sequences": "stop",
     "num_return_sequences": "n",
     "repeat_penalty": "repetition_penalty",

@@ -6,13 +6,14 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from rayspec.batch.ledger import Ledger
 from rayspec.errors import ConfigError, RayspecError
 from rayspec.files.access import require_lasting
 
@@ -53,15 +54,38 @@ def open_input(location: str) -> IO[bytes]:
         return copy
 
 
+def exists(location: str) -> bool:
+    with _explained("read", location):
+        store, path = _locate(location)
+        return store.exists(path) if store else os.path.exists(path)
+
+
+def require_other(location: str, source: str) -> None:
+    with _explained("write", location):
+        if _locate(location)[1] == _locate(source)[1]:
+            raise ConfigError(f"{location} is the input. Choose another name for the output.")
+
+
+def write_whole(location: str, write: Callable[[IO[bytes]], None]) -> None:
+    """Write a file under another name first, so that a kill leaves either the old content or the new."""
+    with _explained("write", location):
+        store, path = _locate(location)
+        with (store or LocalFileSystem()).open(f"{path}.part", "wb") as file:
+            write(file)
+            if not store:
+                file.flush()
+                os.fsync(file.fileno())
+        (store.mv if store else os.replace)(f"{path}.part", path)
+
+
 class OutputFile:
     """A batch's output file. Object stores cannot append, so a remote one is a local copy, uploaded now and then."""
 
     def __init__(self, location: str, source: str) -> None:
-        self.location = location
+        self.location = self._own_location = location
+        require_other(location, source)
         with _explained("write", location):
             self._store, self._path = _locate(location)
-            if self._path == _locate(source)[1]:
-                raise ConfigError(f"{location} is the input. Choose another name for the output.")
             self._file = self._download() if self._store else self._open_local()
         self._next_upload, self._changed = time.monotonic() + _UPLOAD_SECONDS, False
 
@@ -96,6 +120,13 @@ class OutputFile:
         if time.monotonic() > self._next_upload:
             self._save()
 
+    def finish(self, source: IO[bytes], ledger: Ledger) -> None:
+        """Note that every record of the input has a result."""
+
+    def delete(self) -> None:
+        with _explained("delete", self._own_location), self._file:
+            (self._store.rm if self._store else os.unlink)(self._path)
+
     def close(self) -> None:
         try:
             self._save()
@@ -115,9 +146,7 @@ class OutputFile:
 
     def _upload(self, file: IO[bytes]) -> None:
         file.seek(0)
-        with self._store.open(f"{self._path}.part", "wb") as remote:
-            shutil.copyfileobj(file, remote)
-        self._store.mv(f"{self._path}.part", self._path)
+        write_whole(self._own_location, lambda remote: shutil.copyfileobj(file, remote))
 
     def _download(self) -> IO[bytes]:
         copy = tempfile.TemporaryFile()  # noqa: SIM115

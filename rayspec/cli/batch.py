@@ -8,8 +8,10 @@ from rayspec.cli import options
 
 
 def batch(
-    source: Annotated[str, typer.Argument(metavar="IN", help="A path or URI: OpenAI Batch JSONL, or plain lines.")],
-    destination: Annotated[str, typer.Argument(metavar="OUT", help="A path or URI. An unfinished one is resumed.")],
+    source: Annotated[str, typer.Argument(metavar="IN", help="A path or URI: JSON Lines or Parquet.")],
+    destination: Annotated[
+        str, typer.Argument(metavar="OUT", help="A path or URI. Parquet if it ends so. It is resumed.")
+    ],
     max_tokens: Annotated[int | None, typer.Option(help="For lines without one. Default for plain lines: 256.")] = None,
     temperature: Annotated[float | None, typer.Option(help="For lines without one.")] = None,
     seed: Annotated[int | None, typer.Option(help="For lines without one. Default: a hash of the line.")] = None,

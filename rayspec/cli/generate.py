@@ -20,6 +20,7 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Default: a random one, which is reported.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a prompt.")] = False,
+    lora: Annotated[str | None, typer.Option(metavar="NAME", help="One of the adapters under `lora`.")] = None,
     config: options.ConfigFile = None,
     target: options.Target = None,
     draft: options.Draft = None,
@@ -30,7 +31,7 @@ def generate(
     """Answer prompts. A single answer is streamed."""
     from rayspec.config.sampling_params import SamplingParams
 
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, lora=lora)
     settings = options.settings_from(config, target, draft, overrides, trace)
     inputs: list[Any] = [prompt if raw else [{"role": "user", "content": prompt}] for prompt in prompts]
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rayspec.cli import options
+from rayspec.errors import ConfigError
 
 
 def serve(
@@ -26,6 +27,9 @@ def serve(
     metric_prefix: Annotated[
         str | None, typer.Option(metavar="PREFIX", help="Default: rayspec. Give vllm for its dashboards.")
     ] = None,
+    enable_controls: Annotated[
+        bool, typer.Option("--enable-controls", help="Add the routes that pause, and that load weights and adapters.")
+    ] = False,
     config: options.ConfigFile = None,
     target: options.Target = None,
     draft: options.Draft = None,
@@ -36,14 +40,18 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs."""
     from rayspec.config.settings import build_config
     from rayspec.files.log_output import log_to_stderr
-    from rayspec.serve.options import read_options
+    from rayspec.serve.options import CONTROLS_NEED_KEY, read_options
     from rayspec.serve.placeholder import Placeholder
 
     settings = build_config(options.settings_from(config, target, draft, overrides, trace, chat_template))
     given = {"api_key": api_key, "served_model_name": served_model_name, "max_queued": max_queued}
     given |= {"reasoning_parser": reasoning_parser, "tool_call_parser": tool_call_parser}
     given |= {"allowed_origins": allowed_origins, "log_level": log_level, "metric_prefix": metric_prefix}
+    given |= {"enable_controls": enable_controls}
     server_options = read_options({key: value for key, value in given.items() if value is not None})
+    if enable_controls and not server_options.api_key:
+        raise ConfigError(CONTROLS_NEED_KEY)
+    settings.require_no_adapter_named(server_options.served_model_name)
     log_to_stderr(server_options.log_level)
     with contextlib.closing(Placeholder(host, port)) as placeholder:
         from rayspec.serve.standalone import run_server

@@ -1,6 +1,6 @@
 """A request's sampling parameters."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,6 +15,7 @@ from rayspec.config.validation import Strict, explain
 from rayspec.errors import RequestError
 
 MAX_LOGPROBS = 100
+MAX_SAMPLES = 4096  # of one prompt
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
@@ -72,6 +73,9 @@ class SamplingParams(Strict):
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     prediction: str = ""
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    lora: Annotated[str, Field(min_length=1)] | None = None
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -93,6 +97,8 @@ class SamplingParams(Strict):
     def _bounds_agree(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens is {self.min_tokens}: raise max_tokens from {self.max_tokens} to match.")
+        if self.logprobs_mode == "processed" and self.logprobs is None:
+            raise ValueError("logprobs_mode is processed, but no logprobs are asked for. Set logprobs, to 0 or more.")
         if self.structured_outputs and self.ignore_eos:
             raise ValueError("A structured output ends where its grammar does. Remove ignore_eos.")
         return self

@@ -133,6 +133,7 @@ class TimeoutsConfig(Strict):
     job: PositiveFloat = 600
     stall: PositiveFloat = 30
     recovery: PositiveFloat = 600
+    pause: PositiveFloat = 3600
 
 
 class RoutingConfig(Strict):
@@ -192,8 +193,11 @@ class Config(Strict):
     autoscaling: AutoscalingConfig | None = None
     routing: RoutingConfig = RoutingConfig()
     reward: RewardConfig = RewardConfig()
+    lora: dict[Name, Name] = Field(default_factory=dict)  # adapters by name
 
-    @field_validator("target", "draft", "speculation", "scheduler", "timeouts", "routing", "reward", mode="before")
+    @field_validator(
+        "target", "draft", "speculation", "scheduler", "timeouts", "routing", "reward", "lora", mode="before"
+    )
     @classmethod
     def _empty_section(cls, section: Any) -> Any:
         return {} if section is None else section
@@ -289,6 +293,10 @@ class Config(Strict):
             return self.routing.head_start
         return _HEAD_START if self.routing.policy == "predicted" and not self.reward.on else 0
 
+    def require_no_adapter_named(self, served_names: Iterable[str]) -> None:
+        for name in self.lora.keys() & {*served_names, self.target_model}:
+            raise ConfigError(f"{name} names both an adapter and the target. Rename the adapter.")
+
     def autoscaler(self) -> Autoscaler | None:
         return Autoscaler(**self.autoscaling.model_dump()) if self.autoscaling else None
 
@@ -379,6 +387,9 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 value = {"model": value}
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
+            elif isinstance(value, Mapping) and key == "lora":  # its keys are names, which can have dots
+                folders = {name: os.fspath(e) if isinstance(e, os.PathLike) else e for name, e in value.items()}
+                value = (merged[key] if isinstance(merged.get(key), dict) else {}) | folders
             elif isinstance(value, Mapping):
                 value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
             merged[key] = value if callable(value) else copy.copy(value)

@@ -23,7 +23,7 @@ def open_text(file: IO[bytes], name: object, errors: str = "strict") -> io.TextI
     file.seek(0)
     for mark, kind in _OTHER_FORMATS.items():
         if start.startswith(mark):
-            raise ConfigError(f"{name} is {kind}, which rayspec does not support. Export its content as text.")
+            raise ConfigError(f"{name} is {kind}, and must be text here. Export its content as text.")
     return io.TextIOWrapper(file, json.detect_encoding(start), errors)
 
 

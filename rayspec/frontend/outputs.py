@@ -1,10 +1,13 @@
 """What the engine returns."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from rayspec.errors import DeadEndError, EngineError
-from rayspec.protocol import EngineOutput, EngineRequest, Logprob, Stats
+from rayspec.models.digests import fingerprint_of
+from rayspec.protocol import EngineOutput, EngineRequest, Logprob, Stamp, Stats
 
 
 @dataclass(slots=True)
@@ -13,7 +16,7 @@ class Output:
 
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # stop or length
+    finish_reason: str | None  # stop, length, or abort if the engine was paused so
     seed: int
     stats: Stats | None
     prompt_token_ids: list[int]
@@ -22,11 +25,19 @@ class Output:
     lossy: bool = False  # reward-guided, and so not the target's own answer
     fingerprint: str = ""  # of all that decides the tokens besides the request
     stop_string: str | None = None  # the one that ended the answer, if any did
+    index: int = 0  # among the samples of its prompt
+    weights_version: int = 0  # that made its last token
+    weights_spans: list[tuple[int, int]] = field(default_factory=list)  # each version in turn, and its tokens
 
 
-def piece_of(request: EngineRequest, output: EngineOutput, fingerprint: str = "") -> Output:
+def error_of(output: EngineOutput) -> EngineError:
+    return (DeadEndError if output.bad_request else EngineError)(output.error)
+
+
+def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
     if output.error:
-        raise (DeadEndError if output.bad_request else EngineError)(output.error)
+        raise error_of(output)
+    stamp = output.stamp or Stamp(0, "")
     return Output(
         output.text,
         output.token_ids,
@@ -37,13 +48,17 @@ def piece_of(request: EngineRequest, output: EngineOutput, fingerprint: str = ""
         output.logprobs,
         output.prompt_logprobs,
         request.guidance is not None,
-        fingerprint,
+        stamp.fingerprint,
         output.stop_string,
+        request.index,
+        stamp.version,
+        [(stamp.version, len(output.token_ids))] if output.token_ids else [],
     )
 
 
 def join(pieces: Sequence[Output]) -> Output:
-    first, last = pieces[0], pieces[-1]
+    first, last, made = pieces[0], pieces[-1], [piece for piece in pieces if piece.token_ids] or pieces[-1:]
+    fingerprints = _spans(made, lambda piece: piece.fingerprint)
     return Output(
         "".join(piece.text for piece in pieces),
         [token for piece in pieces for token in piece.token_ids],
@@ -54,9 +69,17 @@ def join(pieces: Sequence[Output]) -> Output:
         None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
         first.prompt_logprobs,
         first.lossy,
-        first.fingerprint,
+        made[0].fingerprint if len(fingerprints) == 1 else fingerprint_of(fingerprints),  # no one engine gives it
         last.stop_string,
+        last.index,
+        made[-1].weights_version,
+        [span for span in _spans(made, lambda piece: piece.weights_version) if span[1]],
     )
+
+
+def _spans(pieces: Sequence[Output], key: Callable[[Output], Any]) -> list[tuple[Any, int]]:
+    """Each run of pieces with an equal key: that key, and their tokens."""
+    return [(value, sum(len(each.token_ids) for each in run)) for value, run in itertools.groupby(pieces, key)]
 
 
 def gather(count: int, pieces: Iterable[tuple[int, Output]]) -> list[Output]:

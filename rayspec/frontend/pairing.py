@@ -10,9 +10,11 @@ from rayspec.frontend.template_file import use_template
 from rayspec.models.description import describe, load_tokenizer, vocabulary_of
 from rayspec.models.length_file import find_length_head
 from rayspec.models.partners import partner_of
+from rayspec.models.peft import PeftAdapter
 from rayspec.models.plan import Models
 from rayspec.models.sharding import shards
 from rayspec.models.spec import ModelSpec
+from rayspec.models.updates import require_native
 from rayspec.protocol import Vocabulary
 from rayspec.speculation.proposers.matching import match_drafter
 
@@ -39,6 +41,9 @@ def read_pair(config: Config) -> Pair:
             f"target.max_model_len is {config.target.max_model_len}, but {config.target_model} has "
             f"{target.spec.max_positions} positions. Use at most that."
         )
+    for source in config.lora.values():  # so that a wrong one is refused before any weights load
+        require_native(target.spec, "LoRA adapters")
+        PeftAdapter(source)
     drafter = None
     if config.has_draft_model:
         drafter = match_drafter(config.draft_model, config.draft.revision, target, tokenizer)

@@ -84,8 +84,8 @@ class PromptEncoder:
         ):
             self.require_known(name, ids)
         _require_unicode(
-            "A stop string, a bad word, the prediction or the cache salt",
-            "".join([*params.stop, *params.bad_words, params.prediction, params.cache_salt]),
+            "A stop string, a bad word, the prediction, the cache salt or the adapter's name",
+            "".join([*params.stop, *params.bad_words, params.prediction, params.cache_salt, params.lora or ""]),
         )
         chat_rules = chat_rules or ChatRules()
         end_tokens = () if params.ignore_eos else (*self.vocabulary.end_tokens, *chat_rules.end_tokens)
@@ -106,6 +106,7 @@ class PromptEncoder:
             prompt_logprobs=params.prompt_logprobs,
             rules=self._rules(params, stop_token_ids, chat_rules),
             prediction=self._prediction(params.prediction),
+            processed_logprobs=params.logprobs_mode == "processed",
         )
         return PreparedParams(params, sampling, list(params.stop))
 
@@ -139,6 +140,7 @@ class PromptEncoder:
             priority=params.priority,
             cache_salt=params.cache_salt,
             guidance=self._guidance(params, source or prompt),
+            lora=params.lora,
         )
 
     def require_known(self, name: str, tokens: Collection[int]) -> None:
@@ -197,6 +199,18 @@ class PromptEncoder:
             bare, spaced = (self.encode_text(space + word.lstrip(), add_special_tokens=False) for space in ("", " "))
             spellings += [bare] if spaced[1:] == bare else [bare, spaced]
         return [tokens for tokens in spellings if tokens]
+
+
+def samples_of(request: EngineRequest, count: int) -> list[EngineRequest]:
+    """Make a request for each of a prompt's samples. Sample i has the seed plus i."""
+    if count == 1:
+        return [request]
+    samples = []
+    for index, seed in enumerate(range(request.sampling.seed, request.sampling.seed + count)):
+        sampling = dataclasses.replace(request.sampling, seed=seed % 2**64 if seed > 0 else seed)
+        own = dataclasses.replace(request, id=f"{request.id}.{index}", sampling=sampling, group=request.id, index=index)
+        samples.append(own)
+    return samples
 
 
 def _require_a_choice(rules: TokenRules) -> None:

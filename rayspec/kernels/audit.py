@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import DeltaWeights, Draw, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
-from rayspec.kernels.parity import one_line
+from rayspec.kernels.parity import one_line, random_terms
 from rayspec.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger("rayspec")
@@ -27,7 +28,7 @@ _BY_ROWS = ("linear", "expert_linear", "attention")  # the number of rows choose
 _OPERATIONS = (
     *_BY_ROWS,
     *("embed", "add_parts", "add_and_norm", "norm_heads", "rope_and_store", "activate", "rescale"),
-    *("route", "mix", "delta_rule"),
+    *("route", "mix", "delta_rule", "add_low_rank"),
     *("sample_into", "sample_shards", "summarise_into", "accept_into"),
 )
 _TRUNCATIONS = [(0.7, 20, 0.9, -math.inf), (0.0, 0, 1.0, -math.inf), (1.3, 0, 1.0, -3.0), (1.0, 0, 0.8, -math.inf)]
@@ -93,6 +94,9 @@ class Audit:
         given = [_randomised(each) for each in arguments]
         if name == "expert_linear":
             given[3].random_(given[1])
+        elif name == "add_low_rank":
+            given[0] = random_terms(given[0].inputs, given[0].widths, given[0].dtype, self._kernels.device)
+            given[2].random_(4)
         elif name == "accept_into":
             given[0].random_(2), given[1].random_(2)
         elif name in ("sample_into", "sample_shards"):
@@ -119,6 +123,8 @@ def _kind(value: Any) -> object:
     """All of an argument that can choose a kernel's variant, besides its number of rows."""
     if isinstance(value, Tensor):
         return value.dtype, value.dim(), value.shape[-1] if value.dim() > 1 else 0, value.is_contiguous()
+    if isinstance(value, LowRank):
+        return value.widths, value.dtype
     if isinstance(value, Weight | KVCache | Reach | RecurrentState | DeltaWeights):
         return tuple(_kind(getattr(value, each.name)) for each in dataclasses.fields(value))
     return None if isinstance(value, Layout) or callable(value) else value

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import Activation
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import BITS, Quantized, words_of
 from rayspec.kernels.stream import stream_of
 from rayspec.protocol import BLOCK_SIZE, RECENT_ROWS, padded_value_width, reached_rows
@@ -280,6 +281,13 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
         """Compute x @ weight.T + bias."""
+
+    @abstractmethod
+    def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
+        """Add x @ down @ up to each part of `out`, with the factors of each row's entry in `adapters`, which is int32.
+
+        A row of adapter 0 keeps its bits.
+        """
 
     @abstractmethod
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:

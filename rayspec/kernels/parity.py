@@ -1,7 +1,7 @@
 """Compares each operation of a back end with its reference kernel, on small random inputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rayspec.kernels.activation import GELU, SIGMOID, SILU, Activation
 from rayspec.kernels.interface import DeltaWeights, Draw, Kernels, KVCache, Layout, Reach
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
 from rayspec.kernels.reference import ReferenceKernels
@@ -104,6 +105,32 @@ def _linear(given: _Inputs) -> Results:
             raise ArithmeticError(f"a row's result with {storage} weights changes with the batch")
         results.append(outs[0])
     return results
+
+
+def random_terms(inputs: int, widths: Sequence[int], dtype: torch.dtype, device: torch.device) -> LowRank:
+    """Adapters 1 and 3, of ranks that fill no tile evenly. The latter leaves the second part alone."""
+    terms, generator = LowRank(inputs, widths, dtype, device), torch.Generator().manual_seed(0)
+
+    def factor(rows: int, columns: int) -> Tensor:
+        return torch.randn(rows, columns, generator=generator) / rows**0.5
+
+    for adapter, rank, skipped in (1, 5, None), (3, 40, 1):
+        parts = (part for part in range(len(widths)) if part != skipped)
+        terms.put(adapter, {part: (factor(inputs, rank), factor(rank, widths[part])) for part in parts})
+    return terms
+
+
+def _add_low_rank(given: _Inputs) -> Results:
+    terms = random_terms(300, (150, 20, 33), given.trial.dtype, given.kernels.device)
+    x, adapters, before = given.normal(37, 300), given.below(4, 37).int(), given.normal(37, 203)
+    outs = [before[first:].clone() for first in (0, 30)]
+    for out in outs:
+        given.kernels.add_low_rank(terms, x[-len(out) :].clone(), adapters[-len(out) :].clone(), out)
+    if not torch.equal(outs[0][adapters == 0], before[adapters == 0]):
+        raise ArithmeticError("a row without an adapter has changed")
+    if given.kernels.invariant and not torch.equal(outs[0][30:], outs[1]):
+        raise ArithmeticError("a row's result changes with the batch")
+    return outs
 
 
 def _expert_linear(given: _Inputs) -> Results:
@@ -263,6 +290,7 @@ def _likeliest(given: _Inputs) -> Results:
 _EXPERT_CASES = (_expert_linear, _route, _mix)
 _CASES = (
     _linear,
+    _add_low_rank,
     _add_and_norm,
     _norm_heads,
     _activate,

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.interface import DRAW, DeltaWeights, Draw, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import gumbel
 from rayspec.kernels.quantized import BITS, decoded, nibbles
 from rayspec.protocol import BLOCK_SIZE, CONVOLUTION_WIDTH, RECENT_ROWS
@@ -37,6 +38,13 @@ class ReferenceKernels(Kernels):
         step = max(1, _WIDENED_ELEMENTS[self.device.type] // weight.inputs)
         for first in range(0, weight.outputs, step):
             out[:, first : first + step] = _product(weight, slice(first, first + step), x)
+
+    def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
+        parts = out.split(terms.widths, dim=1)
+        for adapter in adapters.unique().tolist():
+            rows = adapters == adapter
+            for part, (down, up) in terms.factors.get(adapter, {}).items():
+                parts[part][rows] += x[rows] @ down.float() @ up.float()
 
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
         for expert in chosen.unique().tolist():

@@ -1,6 +1,7 @@
 """Reads slices of tensors from safetensors and torch files."""
 
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -57,6 +58,10 @@ class Checkpoint:
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self._stored
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield every tensor with its name in the file. Each may be a view of the file."""
+        return ((key, self._slice(name)[...]) for name, (_, key) in self._stored.items())
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         stored = self._slice(tensor)

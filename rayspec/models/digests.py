@@ -29,6 +29,10 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=sorted).encode()).hexdigest()[:16]
 
 
+def fingerprint_of(*parts: object) -> str:
+    return "fp_" + digest_of(*parts)
+
+
 def model_digest(spec: ModelSpec) -> str:
     """A digest of the weights and of how they are run. It is the same for a hub model and for a copy of its folder."""
     files = files_of(spec)

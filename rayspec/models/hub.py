@@ -1,5 +1,7 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
+import contextlib
+import functools
 import json
 import logging
 import os
@@ -28,9 +30,10 @@ from rayspec.errors import ModelError
 logger = logging.getLogger("rayspec")
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one of them will do
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _OTHER_FORMATS = ["*/*"]
-_ADAPTER = "is a PEFT adapter, and rayspec does not support adapters. Merge it into its base model first"
+_ADAPTER = "Give its base model as the target, and the adapter as --set lora.NAME=ADAPTER"
 _GGUF = "is in the GGUF format, which rayspec does not support. Use the model's safetensors checkpoint"
 _LOOKUP_SECONDS = 40
 _DESCRIPTION_SECONDS = 600
@@ -87,6 +90,24 @@ def locate(model: str, revision: str | None = None) -> tuple[str, str | None, Pa
     return model, folder.name, folder
 
 
+def locate_adapter(source: str) -> Path:
+    """The folder of a PEFT adapter, downloaded if it is a hub name. A cached one stays at its commit."""
+    folder = Path(source).expanduser()
+    if not (folder.exists() or source.startswith(("/", ".", "~")) or source.count("/") != 1):
+        cached = None
+        with contextlib.suppress(OSError, ValueError):
+            cached = try_to_load_from_cache(source, ADAPTER_WEIGHTS[0])
+        fetch = functools.partial(snapshot_download, source, allow_patterns=[ADAPTER_CONFIG, *ADAPTER_WEIGHTS])
+        try:
+            with disable_progress_bars():
+                folder = Path(cached).parent if isinstance(cached, str) else Path(_within(_DESCRIPTION_SECONDS, fetch))
+        except Exception as error:
+            raise _explain(source, error) from error
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise ModelError(f"{source} is no folder with {ADAPTER_CONFIG}. Give what PEFT's save_pretrained wrote.")
+    return folder
+
+
 def weight_files(
     source: str,
     revision: str | None,
@@ -136,8 +157,8 @@ def _remote_tensors(source: str, revision: str, names: list[str]) -> dict[str, T
 def _require_model_folder(model: str, folder: Path, revision: str | None) -> None:
     if revision is not None:
         raise ModelError(f"{model} is a folder, and only a hub model has a revision. Remove the revision.")
-    if (folder / "adapter_config.json").is_file() and not any((folder / name).is_file() for name in _LAYOUTS):
-        raise ModelError(f"{model} {_ADAPTER}, with `merge_and_unload`, and save that to a new folder.")
+    if (folder / ADAPTER_CONFIG).is_file() and not any((folder / name).is_file() for name in _LAYOUTS):
+        raise ModelError(f"{model} is a PEFT adapter. {_ADAPTER}.")
     if not (folder / "config.json").is_file():
         problem = _GGUF if any(folder.glob("*.gguf")) else "has no config.json. Give what save_pretrained wrote"
         raise ModelError(f"The folder {model} {problem}.")
@@ -270,8 +291,8 @@ def _explain(model: str, error: Exception) -> ModelError:
 
 def _no_config(model: str) -> ModelError:
     return ModelError(
-        f"{model} has no config.json. Use a whole model in the transformers format: "
-        "rayspec does not support PEFT adapters or GGUF files."
+        f"{model} has no config.json. Use a whole model in the transformers format, which GGUF files are not. "
+        f"Is it a PEFT adapter? {_ADAPTER}."
     )
 
 

@@ -6,15 +6,18 @@ import torch
 
 from rayspec.kernels.interface import Kernels
 from rayspec.kernels.selection import cpu_kernels, gpu_kernels
+from rayspec.models.adapters import Adapters
 from rayspec.models.checkpoint import Checkpoint, Tensors
 from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
 from rayspec.models.families import family_class
 from rayspec.models.length_head import LengthHead
+from rayspec.models.outline import Outline
 from rayspec.models.paged import PagedModel
 from rayspec.models.plan import ModelPlan
-from rayspec.models.preflight import files_of
-from rayspec.models.weights import WeightLoader
+from rayspec.models.preflight import files_of, text_name
+from rayspec.models.spec import ModelSpec
+from rayspec.models.weights import WeightLoader, embedding_names
 
 
 def kernels_for(plan: ModelPlan) -> tuple[Kernels, list[str]]:
@@ -51,14 +54,21 @@ def decoder_from(
     tensors: Tensors, plan: ModelPlan, kernels: Kernels, blocks: int, ranks: Ranks | None = None
 ) -> Decoder:
     ranks = ranks or Ranks()
-    weights = family_class(plan.spec.family)(
-        WeightLoader(tensors, plan.spec, plan.shards[ranks.rank], kernels, plan.int8)
-    ).load()
+    loader = WeightLoader(tensors, plan.spec, plan.shards[ranks.rank], kernels, plan.int8)
+    weights = family_class(plan.spec.family)(loader).load()
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()  # what unpacking left behind
     decoder = Decoder(plan.spec, weights, kernels, plan.vocab_size, ranks, 1, plan.max_positions)
+    decoder.adapters = Adapters(loader.matrices, getattr(torch, plan.spec.dtype), plan.adapters_in_graphs)
     decoder.resize(blocks, plan.pages_for(blocks))
     return decoder
+
+
+def outline_of(spec: ModelSpec, adapters: Adapters | None = None) -> Outline:
+    checkpoint = Checkpoint.of(spec)
+    tensors = {text_name(key): (tuple(e.shape), str(e.dtype).removeprefix("torch.")) for key, e in checkpoint.items()}
+    tied = not (spec.fallback or spec.target) and len(set(embedding_names(checkpoint, spec))) == 1
+    return Outline(tensors, tied, adapters.shapes if adapters else {})
 
 
 def load_length_head(plan: ModelPlan, kernels: Kernels) -> LengthHead | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Layout
+from rayspec.models.adapters import Adapters
 from rayspec.models.caches import Caches
 from rayspec.models.collectives import Ranks
 from rayspec.models.sharding import Shard
@@ -25,6 +26,7 @@ class Pass:
     tokens: Tensor
     layout: Layout
     state_layout: Layout  # the same, with the tables of pages
+    adapters: Tensor | None  # each row's, if the pass applies them
     hidden: Tensor  # the result, valid until the next pass
     replay: Callable[[], None] | None = None
 
@@ -32,6 +34,7 @@ class Pass:
 class PagedModel(ABC):
     recordable = True
     ranks = Ranks()
+    adapters = Adapters()  # with no matrix to adapt
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, shard: Shard, blocks: int, max_positions: int) -> None:
         self.spec = spec
@@ -48,7 +51,7 @@ class PagedModel(ABC):
 
         Without `pages`, there is one for each block, and a batch needs no tables of them.
         """
-        self._passes: dict[int, Pass] = {}
+        self._passes: dict[tuple[int, bool], Pass] = {}  # by their rows, and whether they apply adapters
         vars(self).pop("caches", None)  # the old and the new need not fit together
         self.caches = Caches(self.spec, self.kernels, self.shard, blocks, pages or blocks)
 
@@ -98,11 +101,13 @@ class PagedModel(ABC):
             raise ValueError("this cache has fewer pages than blocks, so a batch needs tables of them")
         if self.workspace.grow(rows, len(inputs.counts) * self.workspace.entries_for(inputs)):
             self._passes.clear()
-        if rows not in self._passes:
+        adapted = inputs.adapters is not None or self.adapters.in_every_pass
+        if (rows, adapted) not in self._passes:
+            tokens, layout, state_layout, adapters = self.workspace.inputs(rows)
             hidden = self.workspace.buffer("hidden", rows, self.spec.hidden_size)
-            self._passes[rows] = Pass(*self.workspace.inputs(rows), hidden)
+            self._passes[rows, adapted] = Pass(tokens, layout, state_layout, adapters if adapted else None, hidden)
         self.workspace.fill(inputs, rows)
-        return self._passes[rows]
+        return self._passes[rows, adapted]
 
     def run(self, prepared: Pass) -> Tensor:
         if not self.recordable:

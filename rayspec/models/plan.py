@@ -58,6 +58,7 @@ class ModelPlan:
     learns_lengths: bool = False  # a probe learns from this model's state, since there is no length head
     drafter: Drafter | None = None  # in a draft model's own plan, and in the plan of a target that it reads
     paging: Paging | None = None  # without it, sliding windows keep all their tokens, in pages numbered as the blocks
+    adapters_in_graphs: bool = False  # on a GPU, from the first LoRA adapter on
 
     @property
     def shards(self) -> list[Shard]:

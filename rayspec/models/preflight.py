@@ -28,7 +28,8 @@ _CODINGS = {"F8_E4M3": "fp8", "I8": "int8"}
 
 def files_of(spec: ModelSpec, *, progress: bool = False) -> list[Path]:
     check = functools.partial(_require_loadable, spec) if spec.quantization else None
-    return weight_files(spec.source, spec.revision, progress=progress, check=check)
+    own = [] if spec.superseded else weight_files(spec.source, spec.revision, progress=progress, check=check)
+    return [*own, *map(Path, spec.updates)]
 
 
 def text_name(key: str) -> str:

@@ -135,6 +135,8 @@ class ModelSpec:
     multimodal: bool = False  # its checkpoint also has other parts, which are not loaded
     fallback_parameters: tuple[int, int] = (0, 0)  # its own count: in linear layers, and elsewhere, as in experts
     config_digest: str = ""
+    updates: tuple[str, ...] = ()  # files of later weights, oldest first; a tensor comes from the last that has it
+    superseded: bool = False  # they have all its tensors, so its own files are not read
     # A draft head reads its target's hidden states.
     target: "ModelSpec | None" = None
     taps: tuple[int, ...] = ()  # the target's layers whose inputs are its features

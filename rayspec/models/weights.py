@@ -59,6 +59,7 @@ class WeightLoader:
     kernels: Kernels
     int8: bool = False
     operand: torch.dtype = torch.float32  # the type of what multiplies the last matrix with split columns
+    matrices: list[tuple[Weight, Sequence[Projection]]] = field(default_factory=list)  # that `weight` has loaded
     _staging: Tensor = field(default_factory=lambda: torch.empty(0))
 
     @classmethod
@@ -68,7 +69,8 @@ class WeightLoader:
 
     def weight(self, *projections: Projection) -> Weight:
         """Load the projections as one matrix, with their rows one after another."""
-        return self.stacked([projections], alignment=1)
+        self.matrices.append((weight := self.stacked([projections], alignment=1), projections))
+        return weight
 
     def stacked(self, experts: Sequence[Sequence[Projection]], alignment: int = EXPERT_ALIGNMENT) -> Weight:
         """Load each expert's projections in turn, as one matrix."""
@@ -91,7 +93,7 @@ class WeightLoader:
         return self.checkpoint.read(name, (size,), part).to(self.kernels.device, torch.float32, copy=True)
 
     def embedding(self, name: str, width: int) -> Weight:
-        weight = self.weight(Projection(name, self.spec.vocab_size, width, self.shard.vocabulary))
+        weight = self._by_token(name, width)
         if weight.coding:
             raise quantised_embedding(self.spec)
         return weight
@@ -101,7 +103,10 @@ class WeightLoader:
         embedding = self.embedding(name, spec.hidden_size)
         if head == name:
             return embedding, embedding
-        return embedding, self.weight(Projection(head, spec.vocab_size, spec.hidden_size, self.shard.vocabulary))
+        return embedding, self._by_token(head, spec.hidden_size)
+
+    def _by_token(self, name: str, width: int) -> Weight:
+        return self.stacked([[Projection(name, self.spec.vocab_size, width, self.shard.vocabulary)]], alignment=1)
 
     def _matrix(self, projection: Projection) -> Tensor | Quantized:
         name, shape, tensors = (

@@ -7,7 +7,7 @@ from torch import Tensor
 from rayspec.kernels.interface import Kernels, Layout
 from rayspec.protocol import Array, ForwardBatch, flat_index
 
-_FIELDS = 6  # for each row: its token, four of the `Layout`, and where its table of pages starts
+_FIELDS = 7  # for each row: its token, four of the `Layout`, where its table of pages starts, and its adapter
 _TABLE_ENTRIES = 1 << 22  # on a GPU: 512 sequences of 128k tokens
 
 
@@ -31,16 +31,15 @@ class Workspace:
         pages = 0 if inputs.page_tables is None else inputs.page_tables.shape[1]
         return inputs.block_tables.shape[1] + (3 if self._recurrent else pages)
 
-    def inputs(self, rows: int) -> tuple[Tensor, Layout, Layout]:
-        """The tokens, and the layouts over blocks and over pages."""
-        tokens, positions, skips, starts, offsets, page_starts = self._inputs[: _FIELDS * self._rows].view(_FIELDS, -1)[
-            :, :rows
-        ]
-        tables = self._inputs[_FIELDS * self._rows :]
+    def inputs(self, rows: int) -> tuple[Tensor, Layout, Layout, Tensor]:
+        """The tokens, the layouts over blocks and over pages, and the adapters."""
+        fields, tables = self._inputs[: _FIELDS * self._rows].view(_FIELDS, -1), self._inputs[_FIELDS * self._rows :]
+        tokens, positions, skips, starts, offsets, page_starts, adapters = fields[:, :rows]
         return (
             tokens,
             Layout(positions, skips, starts, offsets, tables),
             Layout(positions, skips, page_starts, offsets, tables),
+            adapters,
         )
 
     def buffer(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -63,9 +62,10 @@ class Workspace:
             (starts := sequences * tables.shape[1]),
             offsets,
             starts + shift,
+            0 * offsets if inputs.adapters is None else inputs.adapters[sequences],
         )
         if rows > len(offsets):
-            fields[:, len(offsets) : rows] = [[0], [-1], [0], [0], [0], [0]]
+            fields[:, len(offsets) : rows] = [[0], [-1], [0], [0], [0], [0], [0]]
         staged[_FIELDS * self._rows : end] = tables.ravel()
         if self._inputs is not self._staging:
             self._inputs[:end] = self._stream.upload(self._staging[:end])

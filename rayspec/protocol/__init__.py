@@ -23,6 +23,7 @@ from rayspec.protocol.requests import (
     Guidance,
     Logprob,
     Sampling,
+    Stamp,
     Stats,
     TokenSequence,
     Vocabulary,
@@ -31,6 +32,8 @@ from rayspec.protocol.rules import PackedRules, Thinking, TokenRules
 from rayspec.protocol.sizes import (
     BLOCK_SIZE,
     CONVOLUTION_WIDTH,
+    MAX_ADAPTER_RANK,
+    MAX_ADAPTERS,
     MAX_UNSETTLED,
     RECENT_ROWS,
     blocks_for,

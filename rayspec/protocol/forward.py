@@ -41,6 +41,7 @@ class ForwardBatch:
     page_tables: Array | None = None  # [sequences, a page for each block, or one for a recurrent state]
     settled: Array | None = None  # [sequences]: no later pass will start before this position; by default, the end
     snapshots: Snapshots | None = None
+    adapters: Array | None = None  # [sequences], if any has a LoRA adapter; 0 is none
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "ForwardBatch":
@@ -56,9 +57,10 @@ class ForwardBatch:
         skipped, taken = (np.clip(row - (ends - self.counts), 0, self.counts) for row in (first, end))
         tokens, skips = self.token_ids[first:end], None if self.skips is None else self.skips[first:end]
         present = taken > skipped
-        pages, settled = (None if each is None else each[present] for each in (self.page_tables, self.settled))
+        optional = self.page_tables, self.settled, self.adapters
+        pages, settled, adapters = (None if each is None else each[present] for each in optional)
         starts, counts = (self.starts + skipped)[present], (taken - skipped)[present]
-        return ForwardBatch(tokens, starts, counts, self.block_tables[present], skips, pages, settled)
+        return ForwardBatch(tokens, starts, counts, self.block_tables[present], skips, pages, settled, None, adapters)
 
     def cache_slots(self, shift: int = 0, tables: Array | None = None) -> Array:
         """Where each row's slot, plus `shift`, is in the blocks, or in `tables`. Slot 0 stands for those before it."""

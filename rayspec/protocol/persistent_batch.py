@@ -22,12 +22,15 @@ class PersistentBatch:
         self.num_computed = np.zeros(num_slots, np.int64)
         self.prompt_length = np.zeros(num_slots, np.int64)
         self.max_length = np.zeros(num_slots, np.int64)
+        self.adapters = np.zeros(num_slots, np.int32)
+        self.has_siblings = np.zeros(num_slots, bool)
         self.finished = np.zeros(num_slots, bool)  # so that the steps already on their way skip it
         self.seeds = np.zeros(num_slots, np.uint64)
         self.truncation = np.zeros((num_slots, 4))  # temperature, top-k, top-p and the logarithm of min-p
         self.needs_host = np.zeros(num_slots, bool)
         self.needs_history = np.zeros(num_slots, bool)
         self.wants_logprobs = np.zeros(num_slots, bool)
+        self.wants_processed = np.zeros(num_slots, bool)  # logprobs
         self.scores_prompt = np.zeros(num_slots, bool)
         self._is_stop: Array = np.zeros((0, 1), bool)  # [slot, token id]; the last column stands for all higher ids
 
@@ -63,17 +66,20 @@ class PersistentBatch:
             self.page_tables.reserve(slots.max() + 1, 0)
             # The last token runs again if it gives none, and all after it are drafts.
             inputs.page_tables, inputs.settled = self.page_tables.data[slots, :width], self.num_tokens[slots] - 1
+        if (adapters := self.adapters[slots]).any():
+            inputs.adapters = adapters
         return inputs
 
     def _add(self, row: NewRow) -> None:
         slot, sampling = row.slot, row.sampling
-        self.rows[slot] = row
+        self.rows[slot], self.adapters[slot] = row, row.adapter
         self.num_computed[slot], self.max_length[slot] = row.num_computed, row.max_length
         self.prompt_length[slot], self.seeds[slot] = sampling.prompt_length, sampling.seed % 2**64
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         self.truncation[slot] = sampling.temperature, sampling.top_k, sampling.top_p, log_min_p
         self.needs_host[slot], self.scores_prompt[slot] = sampling.needs_host, row.scores_prompt
         self.needs_history[slot], self.wants_logprobs[slot] = sampling.needs_history, sampling.logprobs is not None
+        self.wants_processed[slot], self.has_siblings[slot] = sampling.processed_logprobs, row.has_siblings
         stops, (slots, width) = np.array(sampling.stop_token_ids, np.int64), self._is_stop.shape
         more_slots, more_ids = (slot + 1) * (slot >= slots), max(0, stops.max(initial=-1) + 2 - width)
         if more_slots or more_ids:

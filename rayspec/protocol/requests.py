@@ -30,6 +30,7 @@ class Sampling:
     prompt_logprobs: int | None = None
     rules: PackedRules | None = None
     prediction: list[int] = field(default_factory=list)  # the answer that the caller expects, to draft from
+    processed_logprobs: bool = False  # they are of the distribution that is sampled from
 
     @property
     def penalised(self) -> bool:
@@ -79,6 +80,16 @@ class EngineRequest:
     kv_source: str | None = None  # the id under which another replica saved its KV
     guidance: Guidance | None = None
     streamed: bool = True  # false if its caller waits for the whole answer
+    group: str = ""  # the same for all the samples of one prompt, if it has several
+    index: int = 0  # among them
+    lora: str | None = None  # the name of its adapter
+    adapter_digest: str = ""  # that of the adapter's content, once the router has looked the name up
+    adapter: int = 0  # its number in the workers; 0 is none
+
+    @property
+    def cache_key(self) -> str:
+        """Only requests with the same key share cached prefixes, and the suffix history."""
+        return f"{self.adapter_digest}:{self.cache_salt}"
 
 
 @dataclass(slots=True)
@@ -112,7 +123,7 @@ class TokenSequence:
 
 @dataclass(slots=True)
 class Logprob:
-    """A token's log-probability under the target, before temperature, penalties and truncation."""
+    """A token's log-probability under the target. See `SamplingParams.logprobs_mode`."""
 
     token_id: int
     logprob: float
@@ -161,6 +172,15 @@ class Stats:
         return (self.generated_tokens - 1) / seconds if self.rounds and seconds > 0 else 0.0
 
 
+@dataclass(slots=True, frozen=True)
+class Stamp:
+    """The weights that make a request's tokens."""
+
+    version: int
+    fingerprint: str
+    adapter_digest: str = ""
+
+
 @dataclass(slots=True)
 class EngineOutput:
     """A request's next tokens. Its last output, and only that one, has a finish reason.
@@ -180,9 +200,10 @@ class EngineOutput:
     drafter_tokens: int | None = None  # if the tokens are a step of a guided answer: all of them, or none
     remaining: float | None = None  # the tokens to come, by the running predictor
     stop_string: str | None = None  # the one that ended it; filled in by the front end
+    stamp: Stamp | None = None  # from the router, for this and all later outputs up to the next that has one
 
     @property
     def is_plain(self) -> bool:
         """Whether it holds nothing but tokens and a prediction."""
-        extras = self.finish_reason or self.text or self.stats
+        extras = self.finish_reason or self.text or self.stats or self.stamp
         return not extras and self.logprobs is None and self.prompt_logprobs is None and self.drafter_tokens is None

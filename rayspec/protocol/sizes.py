@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+MAX_ADAPTERS = 256  # that an engine holds at one time
+MAX_ADAPTER_RANK = 256
 BLOCK_SIZE = 16  # KV slots a block
 CONVOLUTION_WIDTH = 4  # in a recurrent layer
 RECENT_ROWS = 24  # that a recurrent layer keeps of each sequence

@@ -18,9 +18,11 @@ class NewRow:
     sampling: Sampling
     max_length: int  # of the prompt and the output together
     num_computed: int = 0  # leading tokens whose KV is in the target's blocks
-    cache_salt: str = ""
+    cache_key: str = ""
     shares_prefix: bool = False  # the draft model may use its prefix cache for this request
     scores_prompt: bool = False  # the prompt's logprobs are still to be reported
+    adapter: int = 0
+    has_siblings: bool = False  # it is one of several samples of its prompt
 
 
 @dataclass(slots=True)

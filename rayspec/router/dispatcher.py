@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rayspec.protocol import EngineOutput, EngineRequest, Stats
+from rayspec.errors import RequestError
+from rayspec.protocol import EngineOutput, EngineRequest, Stamp, Stats
 from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
 from rayspec.scheduler.room import Need, Room
@@ -29,6 +30,16 @@ class Predictor(Protocol):
 
     def observe(self, request: EngineRequest, cut: bool) -> None:
         """Learn from a finished request. If `cut`, its answer was truncated and would have been longer."""
+
+
+class Versions:
+    """Says which weights a request gets. This base class is for an engine whose weights never change."""
+
+    def bind(self, request: EngineRequest) -> None:
+        """Look up the adapter of a request that is about to be queued. Raises RequestError if there is none."""
+
+    def stamp(self, request: EngineRequest) -> Stamp | None:
+        return None
 
 
 @dataclass(slots=True)
@@ -51,6 +62,9 @@ class Dispatcher:
         self.requests: dict[str, Routed] = {}
         self.replicas: dict[int, Replica] = {}  # those that are up
         self.replays = 0
+        self.versions = Versions()
+        self.held: dict[str, Routed] = {}  # those that wait for `release`, oldest first
+        self.holds = False  # new requests
         self._homes: dict[str, int] = {}  # for requests that are expected back, the replicas that had them
         self._placement = Placement(self.replicas)
         self._suspects: dict[str, Routed] = {}  # those that wait to run in isolation
@@ -60,7 +74,7 @@ class Dispatcher:
         self._outputs: list[EngineOutput] = []
         self._reported: list[Replica] = []  # since the last commands
         self._served = clock()  # when a replica that decodes was last known to be up
-        self._last_added: tuple[EngineRequest | None, list[int]] = None, []
+        self._last_added: Routed | None = None
         self.tune(routing, predictor)
 
     def tune(self, routing: Routing, predictor: Predictor) -> None:
@@ -75,30 +89,41 @@ class Dispatcher:
         return sum(each.work for each in self.replicas.values()) + queued
 
     def add(self, source: EngineRequest) -> None:
-        last, prefixes = self._last_added  # the choices of a request come in a row, and share their prompt
-        if not (last and last.prompt is source.prompt and last.cache_salt == source.cache_salt):
-            prefixes = prefixes_of(source) if self._routing.prefix_cache else []
-        self._last_added, now = (source, prefixes), self._clock()
-        predicted, head_start = self._predictor.predict(source), self._routing.head_start
-        request = self.requests[source.id] = Routed(source, prefixes, predicted, now - source.age, now, head_start)
+        predicted, head_start, now = self._predictor.predict(source), self._routing.head_start, self._clock()
+        request = self.requests[source.id] = Routed(source, [], predicted, now - source.age, now, head_start, since=now)
         request.home = self._homes.pop(source.id, None)
-        self._queue(request)
+        if self.holds:
+            self.held[source.id] = request
+        else:
+            self._admit(request)
 
-    def abort(self, request_id: str, error: str | None = None) -> None:
+    def hold_all(self) -> None:
+        """Take every request back from its replica, to go on from its tokens after `release`."""
+        self.holds = True
+        for request in [each for each in self.requests.values() if each.source.id not in self.held]:
+            self._withdraw(request)
+            request.source.kv_source = request.saved_kv = None  # it may be of other weights by then
+            self.held[request.source.id], request.since = request, self._clock()
+
+    def release(self) -> None:
+        held, self.held, self.holds = self.held, {}, False
+        for request in held.values():
+            self._admit(request)
+
+    def abort(self, request_id: str, error: str | None = None, bad_request: bool = False) -> None:
         if request := self.requests.get(request_id):
             stats = Stats(prompt_tokens=len(request.source.prompt), generated_tokens=len(request.source.output))
             _complete_stats(stats, request)
             self.forget(request_id)
-            self._outputs.append(
-                EngineOutput(request_id, finish_reason="error" if error else "abort", error=error, stats=stats)
-            )
+            reason, stamp = "error" if error else "abort", self.versions.stamp(request.source)
+            output = EngineOutput(request_id, finish_reason=reason, error=error, bad_request=bad_request, stats=stats)
+            output.stamp = None if request.source.output else stamp
+            self._outputs.append(output)
 
     def forget(self, request_id: str) -> None:
         """Stop a request, with no last output."""
-        request = self.requests.pop(request_id)
-        self._recall(request)
-        self._placement.discard(request)
-        self._suspects.pop(request_id, None)
+        self._withdraw(self.requests.pop(request_id))
+        self.held.pop(request_id, None)
 
     def end_at(self, request_id: str, length: int) -> None:
         """Stop a request whose answer turned out to end after `length` tokens."""
@@ -152,7 +177,8 @@ class Dispatcher:
         if now - self._served <= seconds or any(not each.prefill_only for each in self.replicas.values()):
             return
         for request in [each for each in self.requests.values() if now - each.since > seconds]:
-            self.abort(request.source.id, f"No replica could take this request for {seconds:g} s. {cause}")
+            if request.source.id not in self.held:
+                self.abort(request.source.id, f"No replica could take this request for {seconds:g} s. {cause}")
 
     def take_commands(self) -> dict[int, Commands]:
         now = self._clock()
@@ -173,6 +199,20 @@ class Dispatcher:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def _admit(self, request: Routed) -> None:
+        source, last = request.source, self._last_added
+        try:
+            self.versions.bind(source)
+        except RequestError as error:
+            self.abort(source.id, str(error), bad_request=True)
+            return
+        if last and source.group and (last.source.group, last.source.cache_key) == (source.group, source.cache_key):
+            request.prefixes, last.next_sibling = last.prefixes, request  # a prompt's samples come in a row
+        elif self._routing.prefix_cache:
+            request.prefixes = prefixes_of(source)
+        self._last_added = request
+        self._queue(request)
+
     def _isolate(self, now: float) -> None:
         """Run a request that was in two crashes in a row by itself, so that the next shows whether it is the cause."""
         decoding = [each for each in self.replicas.values() if not each.prefill_only]
@@ -187,7 +227,9 @@ class Dispatcher:
         source, commands = request.source, self._commands_for(replica)
         self._placement.discard(request)
         request.replica, request.attempt = replica, f"{source.id}/{next(self._attempts)}"
-        request.since, request.home = now, None
+        request.since, request.home, request.stamp = now, None, self.versions.stamp(source)
+        if sibling := request.next_sibling:  # so that they share their prefill and their suffix history
+            sibling.home, request.next_sibling = replica.id, None
         request.prompt_work = self._routing.prompt_weight * need.prefill_tokens
         replica.add(request, need)
         attempt = dataclasses.replace(source, id=request.attempt, output=list(source.output))
@@ -228,6 +270,7 @@ class Dispatcher:
             if reason in ("stop", "length"):
                 self._predictor.observe(source, cut=reason == "length")
         if output.finish_reason or output.token_ids:
+            output.stamp, request.stamp = request.stamp, None
             self._outputs.append(output)
 
     def _queue(self, request: Routed) -> None:
@@ -243,6 +286,11 @@ class Dispatcher:
         logger.info("Request %s is replayed after %d tokens.", request.source.id, len(request.source.output))
         request.replays += 1
         self.replays += 1
+
+    def _withdraw(self, request: Routed) -> None:
+        self._recall(request)
+        self._placement.discard(request)
+        self._suspects.pop(request.source.id, None)
 
     def _recall(self, request: Routed, running: bool = True) -> None:
         if replica := request.replica:

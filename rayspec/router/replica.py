@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayspec.protocol import EngineRequest, Stats
+from rayspec.protocol import EngineRequest, Stamp, Stats
 from rayspec.scheduler.room import Need, Room
 from rayspec.scheduler.turns import OVERRUN
 
@@ -33,6 +33,8 @@ class Routed:
     steps: int = 0  # of a guided answer, over all its attempts
     drafter_tokens: int = 0
     earlier: Stats | None = None  # what the replicas that passed it on reported
+    stamp: Stamp | None = None  # of its present attempt, until its client has been sent that
+    next_sibling: "Routed | None" = None  # the next sample of its prompt, until this one has started
 
     @property
     def suspect(self) -> bool:
@@ -107,6 +109,9 @@ class Replica:
         self.waiting.pop(request.attempt, None)
         self.work, request.work = self.work - request.work if self.requests else 0.0, 0.0
 
+    def forget_prefixes(self) -> None:
+        self._prefixes.clear()
+
     def uncached(self, request: Routed) -> int:
         cached = 0
         for prefix in request.prefixes:
@@ -121,7 +126,7 @@ class Replica:
 
 
 def prefixes_of(request: EngineRequest) -> list[int]:
-    hashes, prompt = [hash(request.cache_salt)], request.prompt
+    hashes, prompt = [hash(request.cache_key)], request.prompt
     for end in range(_PREFIX_STEP, len(prompt) + 1, _PREFIX_STEP):
         hashes.append(hash((hashes[-1], *prompt[end - _PREFIX_STEP : end])))
     return hashes[1:]

@@ -1,5 +1,6 @@
 """Computes the logprobs of many rows at once, on their device."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,7 @@ from rayspec.protocol import Array, Logprob
 
 
 def start_logprobs(kernels: Kernels, logits: Tensor, tokens: Tensor, tops: Array) -> Callable[[], list[Logprob]]:
-    """Start to compute each token's logprob and its row's `tops` likeliest tokens, from raw logits.
+    """Start to compute each token's logprob and its row's `tops` likeliest tokens, of those that are possible.
 
     The result gives them after the stream's next `wait`.
     """
@@ -33,7 +34,7 @@ def start_logprobs(kernels: Kernels, logits: Tensor, tokens: Tensor, tops: Array
         ]
         for rows, indices, values in likeliest:
             for row, some, logprobs in zip(rows.tolist(), indices.tolist(), normalised(values, rows), strict=True):
-                results[row].top.update(zip(some, logprobs, strict=True))
+                results[row].top.update(each for each in zip(some, logprobs, strict=True) if each[1] != -math.inf)
         return results
 
     return read

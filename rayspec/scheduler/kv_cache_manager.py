@@ -241,11 +241,11 @@ class KVCacheManager:
         if not self._limits.prefix_cache:
             return []
         tokens = len(request.tokens) - 1 if request.prompt_logprobs is None else len(request.prompt_logprobs)
-        return extend_hashes(request.hashes, request.source.cache_salt, request.tokens)[: tokens // BLOCK_SIZE]
+        return extend_hashes(request.hashes, request.source.cache_key, request.tokens)[: tokens // BLOCK_SIZE]
 
     def _hashes(self, slot: int, length: int) -> list[bytes]:
         request = self._table.requests[slot]
-        hashes = extend_hashes(request.hashes, request.source.cache_salt, self._table.row(slot)[:length])
+        hashes = extend_hashes(request.hashes, request.source.cache_key, self._table.row(slot)[:length])
         return hashes[: length // BLOCK_SIZE]
 
     def _blocks(self, slot: int, length: int) -> list[int]:

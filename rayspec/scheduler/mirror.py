@@ -49,7 +49,9 @@ class Mirror:
             request.source.sampling,
             request.max_length,
             int(self._table.num_cached[slot]),
-            request.source.cache_salt,
+            request.source.cache_key,
             request.shares_prefix,
             request.prompt_logprobs is not None,
+            request.source.adapter,
+            bool(request.source.group),
         )

@@ -76,7 +76,9 @@ def build_app(args: Mapping[str, Any]) -> Any:
             raise ConfigError(f"The engine {options.engine!r} has its settings already. Give either it or settings.")
         return bind(options.engine, options)
     settings = merge(read_settings(options.config) if options.config else {}, nested, parse_overrides(dotted))
-    return bind(build_config(settings, also=ServerOptions.model_fields), options)
+    config = build_config(settings, also=ServerOptions.model_fields)
+    config.require_no_adapter_named(options.served_model_name)
+    return bind(config, options)
 
 
 def bind(source: Config | str | Loading, options: ServerOptions) -> Any:

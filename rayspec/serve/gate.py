@@ -33,6 +33,10 @@ class Gate:
     def busy(self) -> bool:
         return self._sequences > 0
 
+    @property
+    def has_key(self) -> bool:
+        return self._key is not None
+
     def authenticate(self, request: Request) -> None:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         given = request.headers.get("x-api-key", ""), bearer * (scheme.lower() == "bearer")

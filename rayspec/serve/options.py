@@ -12,6 +12,7 @@ from rayspec.errors import ConfigError
 from rayspec.frontend.parser_names import Parsers
 
 DRAIN_SECONDS = 600  # that running requests get to finish, once the server is told to stop
+CONTROLS_NEED_KEY = "The controls can replace the model, so they need an API key. Set --api-key or RAYSPEC_API_KEY."
 
 
 class ServerOptions(Strict):
@@ -23,6 +24,7 @@ class ServerOptions(Strict):
     allowed_origins: list[str] = Field(default_factory=list)
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     metric_prefix: Annotated[str, Field(pattern="^[A-Za-z_][A-Za-z0-9_:]*$")] = "rayspec:"
+    enable_controls: bool = False
     engine: str | None = None  # a named engine to serve, in place of settings
     config: str | None = None
 

@@ -27,6 +27,7 @@ from rayspec.frontend.outputs import Output
 from rayspec.protocol.version import __version__
 from rayspec.sampling.token_table import load_token_table
 from rayspec.serve.access import HUNG_UP, AccessLog, Exchange, quoted
+from rayspec.serve.controls import control_routes
 from rayspec.serve.gate import Gate
 from rayspec.serve.metrics import Metrics
 from rayspec.serve.options import ServerOptions
@@ -41,7 +42,9 @@ _TRACE_SECONDS, _LONGEST_TRACE = 5, 120
 
 
 def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> ASGIApp:
-    service = Service(connection.launched, options.served_model_name, options.parsers())
+    service = Service(
+        connection.launched, options.served_model_name, options.parsers(), connection.controls.has_adapter
+    )
     load_token_table(connection.encoder.vocabulary)
     metrics = Metrics(service.names[0], options.metric_prefix)
     server = _Endpoints(connection, service, gate, metrics)
@@ -55,6 +58,7 @@ def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> 
         Route("/health", server.health),
         Route("/metrics", server.metrics),
         Route("/trace", server.trace),
+        *(control_routes(connection.controls, service.names, gate) if options.enable_controls else ()),
     ]
     handlers = dict.fromkeys((RayspecError, HTTPException, ClientDisconnect, Exception), _refuse)
     app: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
@@ -101,13 +105,15 @@ class _Endpoints:
     async def models(self, request: Request) -> Response:
         self._gate.authenticate(request)
         if name := request.path_params.get("name"):
-            return json_response(self._service.model_card(name))
-        return json_response({"object": "list", "data": [*map(self._service.model_card, self._service.names)]})
+            return json_response(await asyncio.to_thread(self._service.model_card, name))
+        names = [*self._service.names, *await asyncio.to_thread(self._connection.controls.adapters)]
+        return json_response({"object": "list", "data": [*map(self._service.model_card, names)]})
 
     async def health(self, _: Request) -> Response:
         self._gate.require_open()
         status = await self._connection.status()
-        body = {"status": status.state, "version": __version__, "replicas": [*map(dataclasses.asdict, status.replicas)]}
+        body = {"status": status.state, "version": __version__, "weights_version": status.weights_version}
+        body |= {"replicas": [*map(dataclasses.asdict, status.replicas)]}
         return json_response(body | ApiError(503, status.error).body(), 503) if status.error else json_response(body)
 
     async def metrics(self, _: Request) -> Response:

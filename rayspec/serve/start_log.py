@@ -4,7 +4,7 @@ import logging
 
 import ray
 
-from rayspec.actors.launch import Launched
+from rayspec.actors.launched import Launched
 from rayspec.api.service import Service
 
 logger = logging.getLogger("rayspec")

@@ -1,5 +1,6 @@
 """Samples the rows of a pass in which some request has penalties, masks or logprobs."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -37,12 +38,18 @@ class AdjustedRows:
             return draws.new_empty(0)
         slots, self._width = work.rows.slots[first : first + count], logits.shape[1]
         scored = batch.wants_logprobs[slots].nonzero()[0]
-        raw = logits[indices := self._upload(scored)]
+        scores = logits[indices := self._upload(scored)]
         self._on_host |= self._sampler.adjust(logits[:count], batch, work.rows, first, self._unread(first, count))
+        if len(processed := batch.wants_processed[slots[scored]].nonzero()[0]):
+            temperatures = batch.truncation[slots[scored[processed]], :1].astype(np.float32)
+            places, rows = self._upload(processed), self._upload(scored[processed])
+            tempered = logits[rows] / self._upload(np.where(temperatures > 0, temperatures, 1))
         tokens = self._sampler.sample(logits[:count], draws)
+        if len(processed):  # sampling leaves no finite score where it has truncated
+            scores[places] = tempered.masked_fill_(logits[rows].isneginf(), -math.inf)
         if len(scored):
             tops = np.array([batch.rows[slot].sampling.logprobs for slot in slots[scored].tolist()])
-            self._logprobs.append((first + scored, start_logprobs(kernels, raw, tokens[indices], tops)))
+            self._logprobs.append((first + scored, start_logprobs(kernels, scores, tokens[indices], tops)))
         return tokens
 
     def read_logprobs(self, sampled: Sampled) -> None:

@@ -22,7 +22,7 @@ def test_a_colocated_draft_error_under_a_reward_names_the_requests_of_its_step(m
     monkeypatch.setattr("rayspec.actors.coordinator.WorkerGroup", lambda *_: group)
 
     async def run():
-        coordinator = Coordinator(build_config({"reward": {"model": "target"}}), Mock(), Mock(), None, 0, "")
+        coordinator = Coordinator(build_config({"reward": {"model": "target"}}), Mock(), Mock(), None, 0, "", None)
         coordinator._executor, coordinator._sent["target"] = executor, asyncio.Queue()
         executor.deliver = coordinator._deliver
         coordinator._admit([request("a")])

@@ -101,7 +101,7 @@ def two_ranks(cluster, models, monkeypatch):
 def test_two_ranks_measure_their_memory_and_verify_tokens_that_the_host_has_not_seen(two_ranks, models):
     estimate, blocks = two_ranks.blocks, asyncio.run(two_ranks.load())
     loaded = asyncio.run(two_ranks.warm_up(blocks))
-    assert 9 < blocks < estimate and "canary" in loaded.identity["the target's kernels and device"]
+    assert 9 < blocks < estimate and loaded.identity["the target's states for the canary prompt"]
 
     async def run(pending):
         return await two_ranks.receive(pending.role, two_ranks.send(pending.role, pending.message))

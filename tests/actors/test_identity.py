@@ -15,7 +15,7 @@ def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
     with Engine(model) as engine:
         assert f"{model} (run through transformers) with drafter ngram, on cpu because" in capsys.readouterr().err
         launched = engine._connection.launched
-        identity = ray.get(launched.actor.__ray_call__.remote(lambda router: router._shared.identity))
+        identity = ray.get(launched.actor.__ray_call__.remote(lambda router: router._shared.committed.identity))
 
         @ray.remote(num_cpus=0, runtime_env={"env_vars": {"CC": "missing", "XDG_CACHE_HOME": str(tmp_path)}})
         class NodeWithoutCompiler:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from pyarrow import parquet
 
 from tests.support.commands import Started
 from tests.support.head import BIN, free_port, started_head
@@ -103,4 +104,15 @@ def test_serve_deploy_with_the_sample_file_then_frees_everything(head, models, t
     assert response.choices[0].text == Rig(models.target).one("the", max_tokens=16).text
     assert head.free_cpus() == 0
     assert head.run("serve", "shutdown", "--yes", "--address", head.dashboard).returncode == 0
+    eventually(lambda: head.free_cpus() == 2, 60)
+
+
+def test_the_parquet_pipeline_example_as_a_job(head, models, tmp_path):
+    command = "python", "parquet_pipeline.py", "questions.parquet", tmp_path / "answers", models.target
+    result = head.run(
+        "ray", "job", "submit", "--address", head.dashboard, "--working-dir", ROOT / "examples", "--", *command
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+    rows = parquet.read_table(tmp_path / "answers").to_pylist()
+    assert sorted(row["id"] for row in rows) == [*range(8)] and all(row["text"] and not row["error"] for row in rows)
     eventually(lambda: head.free_cpus() == 2, 60)

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -9,6 +10,7 @@ from rayspec import ResourceError
 from rayspec.actors.cluster import free_nodes
 from rayspec.actors.group import WorkerGroup
 from rayspec.actors.pool_supervisor import PoolSupervisor
+from rayspec.actors.served import Served
 from rayspec.actors.topology import plan_topology
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
@@ -48,7 +50,8 @@ def test_the_pool_takes_the_cheaper_kind_of_gpu_and_the_ranks_do_not():
     gpus = [{"num_cpus": 1, "num_gpus": 1, "resources": {f"accelerator_type:{kind}": 1}} for kind in kinds]
     with nodes({"num_cpus": 0}, *gpus) as (_, (_, cheap, dear, _)):
         topology = plan_topology(config, Models(target, Drafter(draft, PLAIN), 151669), free_nodes(), embedded=False)
-        group, drafter = WorkerGroup(config, topology, None), PoolSupervisor(config, topology, None, None)
+        shared = SimpleNamespace(config=config, wanted=Served(topology))
+        group, drafter = WorkerGroup(config, topology, None), PoolSupervisor(shared, None)
         asyncio.run(group.start())
         with contextlib.suppress(ResourceError):  # the GPU is only counted
             asyncio.run(drafter.place())

@@ -111,7 +111,7 @@ def test_a_file_may_spell_keys_as_the_settings_table_does(tmp_path):
     assert (config.target_model, config.target.threads, config.speculation.length) == ("owner/big", 2, 3)
 
 
-@pytest.mark.parametrize("key", ["target.lora", "verbosity", "quantization", "target.seed"])
+@pytest.mark.parametrize("key", ["target.gguf", "verbosity", "quantization", "target.seed"])
 def test_an_unsupported_key_is_not_taken_for_a_typing_slip(key):
     with pytest.raises(ConfigError, match=f"{key}: rayspec does not support this key") as refusal:
         build_config(parse_overrides([f"{key}=1"]))

@@ -54,5 +54,5 @@ def test_an_array_reads_as_its_elements_would_on_lines():
 
 
 def test_a_parquet_file_is_named_as_one():
-    with pytest.raises(ConfigError, match="f is a Parquet file, which rayspec does not support"):
+    with pytest.raises(ConfigError, match="f is a Parquet file, and must be text here"):
         read(b"PAR1\x15\x04\x15\xe0")

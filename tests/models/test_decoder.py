@@ -3,9 +3,6 @@
 import functools
 import json
 import os
-import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -79,17 +76,8 @@ def test_logits_match_transformers_and_ignore_chunking_at_every_tensor_parallel_
         (SMALL, "float32", 1e-3),
         (SMALL, "auto", 0.1),
     ]
-    (tmp_path / "work").write_bytes(pickle.dumps(([plan_for(model, size, dtype) for model, dtype, _ in cases], TOKENS)))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    processes = [
-        subprocess.Popen([sys.executable, ranks.__file__, tmp_path, str(r)], env=environment) for r in range(size)
-    ]
-    try:
-        assert [process.wait(240) for process in processes] == [0] * size
-    finally:
-        for process in processes:
-            process.kill()
-    for (model, _, tolerance), (whole, *others) in zip(cases, torch.load(tmp_path / "logits"), strict=True):
+    found = ranks.run_ranks(tmp_path, [plan_for(model, size, dtype) for model, dtype, _ in cases], TOKENS)
+    for (model, _, tolerance), (whole, *others) in zip(cases, found, strict=True):
         torch.testing.assert_close(
             whole, expected(model), atol=tolerance, rtol=0, msg=lambda text, m=model: f"{m}: {text}"
         )

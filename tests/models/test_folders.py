@@ -70,11 +70,14 @@ def test_a_folder_whose_only_tokenizer_file_is_sentencepieces(tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "given", "message"),
-    [("adapter_config.json", "", "PEFT adapter"), ("model.gguf", "", "GGUF"), ("model.gguf", "model.gguf", "GGUF")],
+    [
+        ("adapter_config.json", "", "PEFT adapter.*--set lora"),
+        *(("model.gguf", e, "GGUF.* not support") for e in ("", "model.gguf")),
+    ],
 )
 def test_other_kinds_of_checkpoint_are_named(tmp_path, file, given, message):
     (tmp_path / file).write_text("{}")
-    with pytest.raises(ModelError, match=f"{message}.* not support"):
+    with pytest.raises(ModelError, match=message):
         describe(str(tmp_path / given))
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from rayspec.frontend.prompts import samples_of
 from rayspec.protocol import EngineOutput, EngineRequest, Sampling, Stats
 from rayspec.router.dispatcher import Dispatcher
 from rayspec.router.draft_pool import assign_drafters
@@ -199,3 +200,37 @@ def test_an_answer_that_the_front_end_cuts_is_stopped_and_learnt_at_its_real_len
     made.receive(replica, [EngineOutput(attempt, [7] * 9)], None)
     made.end_at("a", 4)
     assert (learnt, made.take_commands()[replica].stops, made.requests) == ([(4, False)], [attempt], {})
+
+
+def test_samples_of_one_prompt_share_a_replica_while_it_has_room():
+    made = dispatcher(rows=(3, 8))
+    for name in "a", "b":
+        for sample in samples_of(EngineRequest(name, [1], Sampling(10, 1), 99), 4):
+            made.add(sample)
+    assert [*map(sorted, started(made).values())] == [["a.0", "a.1", "a.2"], ["a.3", "b.0", "b.1", "b.2", "b.3"]]
+
+
+def test_held_requests_go_on_from_their_tokens_and_outlast_the_wait_for_a_replica():
+    now = [0.0]
+    made = dispatcher(rows=(1,), clock=lambda: now[0], recovery_seconds=5)
+    place(made, "running")
+    report(made, 0, 0, [EngineOutput(attempt := made.requests["running"].attempt, [7, 8])])
+    add(made, "queued")
+    made.hold_all()
+    for name in "late", "cancelled":
+        add(made, name)
+    assert made.take_commands()[0].stops == [attempt] and made.take_outputs()[0].token_ids == [7, 8]
+    report(made, 0, 8, [EngineOutput(attempt, [9])])
+    made.abort("cancelled")
+    made.replica_lost(0, "")
+    now[0] = 99
+    made.expire("")
+    made.replica_up(Replica(0, 4096, 8), room())
+    assert not started(made) and [each.request_id for each in made.take_outputs()] == ["cancelled"]
+    made.release()
+    starts = made.take_commands()[0].starts
+    assert [(each.id.partition("/")[0], each.output) for each in starts] == [
+        ("running", [7, 8]),
+        ("queued", []),
+        ("late", []),
+    ]

@@ -259,3 +259,8 @@ def test_a_busy_port_is_refused_before_loading(server):
 def test_cors_is_off_by_default(server):
     status, headers, _ = server.request("/v1/models", headers={"Origin": "https://chat.example.com"})
     assert status == 200 and "access-control-allow-origin" not in headers
+
+
+def test_the_controls_do_not_exist_without_their_flag(server):
+    paths = "/pause", "/sleep", "/update_weights_from_disk", "/v1/load_lora_adapter"
+    assert {server.request(path, {})[0] for path in paths} == {404}

@@ -1,9 +1,12 @@
 """Run as a script, one process a rank: saves the logits of each model for a token sequence."""
 
+import os
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rayspec.kernels.cpu.native import NativeKernels
@@ -14,26 +17,44 @@ from rayspec.models.shared_memory import fastest_ranks
 from rayspec.protocol import ForwardBatch, Segment, blocks_for
 
 
-def logits_of(decoder, tokens, chunk):
+def logits_of(decoder, tokens, chunk, adapter=0):
     table = list(reversed(range(blocks_for(len(tokens)))))
-    chunks = [
-        decoder.logits(decoder.forward(ForwardBatch.of([Segment(tokens[start : start + chunk], start, table)])))
-        for start in range(0, len(tokens), chunk)
-    ]
+    chunks = []
+    for start in range(0, len(tokens), chunk):
+        inputs = ForwardBatch.of([Segment(tokens[start : start + chunk], start, table)])
+        inputs.adapters = np.array([adapter]) if adapter else None
+        chunks.append(decoder.logits(decoder.forward(inputs)))
     return None if chunks[0] is None else torch.cat(chunks)
+
+
+def run_ranks(folder, plans, tokens, adapters=None):
+    """Returns each model's logits: whole and in chunks, through gloo and through shared memory."""
+    (folder / "work").write_bytes(pickle.dumps((plans, tokens, adapters)))
+    environment, size = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, plans[0].ranks
+    processes = [subprocess.Popen([sys.executable, __file__, folder, str(r)], env=environment) for r in range(size)]
+    try:
+        assert [process.wait(240) for process in processes] == [0] * size
+    finally:
+        for process in processes:
+            process.kill()
+    return torch.load(folder / "logits")
 
 
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
     collectives._LARGE = 1000  # so that a whole prompt and its chunks take different ways of summing
-    plans, tokens = pickle.loads((folder / "work").read_bytes())
+    plans, tokens, adapters = pickle.loads((folder / "work").read_bytes())
     gloo, kernels = Ranks(rank, plans[0].ranks), NativeKernels(1)
     gloo.join(f"file://{folder}/store", "cpu", 120)
     shared, results = fastest_ranks(gloo, kernels, 120), []
     assert shared.in_kernels
-    for plan in plans:
+    for plan, adapter in zip(plans, adapters or [None] * len(plans), strict=True):
         one, other = (load_decoder(plan, kernels, 8, ranks) for ranks in (gloo, shared))
-        results.append([logits_of(each, tokens, chunk) for each in (one, other) for chunk in (len(tokens), 7)])
+        for each in (one, other) if adapter else ():
+            each.adapters.hold({7: adapter})
+        results.append(
+            [logits_of(each, tokens, chunk, 7 * bool(adapter)) for each in (one, other) for chunk in (len(tokens), 7)]
+        )
     if rank == 0:
         torch.save(results, folder / "logits")

@@ -48,6 +48,8 @@ class MessagesCall(BlocksCall):
             reason = None
         elif last.finish_reason == "length":
             reason = "max_tokens" if self.usage.generated == self._max_tokens else "model_context_window_exceeded"
+        elif last.finish_reason == "abort":
+            reason = "pause_turn"
         elif last.stop_string is not None:
             reason = "stop_sequence"
         else:

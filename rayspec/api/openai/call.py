@@ -25,16 +25,17 @@ class ChoicesCall(Call):
             "object": ("chat.completion.chunk" if request.stream else "chat.completion") if chat else "text_completion",
             "created": int(time.time()),
             "model": job.model,
-            "system_fingerprint": job.fingerprint,
         }
+        self._job = job
         self._held: list[list[Output]] = [[] for _ in job.requests]
 
     def response(
         self, pieces: Iterable[tuple[int, Output]], finish: Callable[[dict[str, Any]], object] = lambda choice: choice
     ) -> dict[str, Any]:
-        choices, in_chat = [], {}
-        for index, output in enumerate(gather(len(self.requests), pieces)):
-            choice = self._write(index, output)
+        choices, in_chat, outputs = [], {}, gather(len(self.requests), pieces)
+        mixed = len({version for output in outputs for version, _ in output.weights_spans}) > 1
+        for index, output in enumerate(outputs):
+            choice = self._write(index, output, mixed)
             if not index and isinstance(self.request, ChatRequest):  # where vLLM puts them
                 in_chat = {key: choice[key] for key in ("prompt_token_ids", "prompt_logprobs") if key in choice}
             choices.append(finish(choice))
@@ -45,7 +46,8 @@ class ChoicesCall(Call):
         held.append(piece)
         if not piece.finish_reason and sum(len(each.token_ids) for each in held) < self.request.stream_interval:
             return []
-        chunk: dict[str, Any] = self._head | {"choices": [self._write(index, join(held))]}
+        choice = self._write(index, joined := join(held), len(joined.weights_spans) > 1)
+        chunk: dict[str, Any] = self._head | {"choices": [choice]}
         held.clear()
         if not options.include_usage:
             return [chunk]
@@ -56,9 +58,11 @@ class ChoicesCall(Call):
     def failure(self, error: ApiError) -> dict[str, Any]:
         return error.body()
 
-    def _write(self, index: int, piece: Output) -> dict[str, Any]:
+    def _write(self, index: int, piece: Output, mixed: bool) -> dict[str, Any]:
+        """`mixed` says that several versions of the weights have made the body's tokens."""
         self.usage.add(index, piece)
-        return self._choices[index].write(index, piece)
+        self._head |= self._job.weights_of(piece)
+        return self._choices[index].write(index, piece) | ({"weights_spans": piece.weights_spans} if mixed else {})
 
     def _usage(self) -> dict[str, Any]:
         usage = self.usage

@@ -20,7 +20,7 @@ class ResponsesCall(BlocksCall):
         super().__init__("resp_", request.stream, job, answer)
         sampling = job.requests[0].sampling
         self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": job.model}
-        self._head |= request.model_dump(include=_ECHOED, by_alias=True, exclude_none=True) | self._extras()
+        self._head |= request.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         self._head |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "store": False}
         self._numbers = itertools.count()
 
@@ -37,13 +37,18 @@ class ResponsesCall(BlocksCall):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.generated,
         }
-        return self._head | {
-            "status": status,
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [*map(self._item, self.blocks)],
-            "usage": counts if self.last else None,
-        }
+        cut = self.last and self.last.finish_reason == "length"
+        return (
+            self._head
+            | self._extras()
+            | {
+                "status": status,
+                "error": None,
+                "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+                "output": [*map(self._item, self.blocks)],
+                "usage": counts if self.last else None,
+            }
+        )
 
     def _start(self) -> list[Json]:
         return [self._event(name, response=self._body()) for name in ("created", "in_progress")]

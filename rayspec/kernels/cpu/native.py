@@ -13,6 +13,7 @@ from rayspec.kernels.activation import Activation
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.kernels.cpu.build import load_library
 from rayspec.kernels.interface import DeltaWeights, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import BITS, Quantized
 
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
@@ -112,6 +113,10 @@ class NativeKernels(Kernels):
 
     def copy(self, source: Tensor, out: Tensor) -> None:
         self.call("copy_rows", source, out[0], *source.shape, out.stride(0))
+
+    def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
+        sizes = *x.shape, out.shape[1], len(terms.widths), _STORAGE[terms.dtype]
+        self.call("add_low_rank", terms.table, terms.edges, x, adapters, out, *sizes)
 
     def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
         self.call("expert_linear", *self._weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)

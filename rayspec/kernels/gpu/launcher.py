@@ -10,10 +10,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from rayspec.kernels.activation import Activation
-from rayspec.kernels.gpu import attention, delta, matmul, packing, rope, rowwise, sampling, tiles
+from rayspec.kernels.gpu import attention, delta, low_rank, matmul, packing, rope, rowwise, sampling, tiles
 from rayspec.kernels.gpu.graphs import Replayed
 from rayspec.kernels.interface import DeltaWeights, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
+from rayspec.protocol import MAX_ADAPTER_RANK
 
 _SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # rows
 _COLUMNS = 1024  # for each program of an elementwise kernel
@@ -92,6 +94,15 @@ class TritonKernels(Kernels):
         self._launch(matmul.matmul, (*grid, spans), x, data, groups, None, None, partials, *sizes, True, **tile)
         arguments = partials, row_scales, weight.bias, out, rows, outputs, spans
         self._launch(matmul.add_partials, _by_columns(out), *arguments, _COLUMNS)
+
+    def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
+        x, (rows, outputs), parts = self._arranged(x, None, terms.dtype), out.shape, len(terms.widths)
+        row_tiles, spans = cdiv(rows, low_rank.ROWS.value), low_rank.SPANS.value
+        narrow = x.new_empty(spans, parts, rows, MAX_ADAPTER_RANK, dtype=torch.float32)
+        arguments: tuple[Any, ...] = x, adapters, terms.table, narrow, rows, terms.inputs, parts
+        self._launch(low_rank.shrink, (row_tiles, parts, spans), *arguments, 64)
+        arguments = narrow, adapters, terms.table, terms.edges, x, out, rows, outputs, parts
+        self._launch(low_rank.expand, (row_tiles, cdiv(max(terms.widths), 128), parts), *arguments, 128)
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
         self._launch(matmul.add_partials, _by_columns(out), parts, None, None, out, *out.shape, len(parts), _COLUMNS)
@@ -208,10 +219,13 @@ class TritonKernels(Kernels):
 
     def _operand(self, weight: Weight, x: Tensor) -> Tensor:
         """x as the matmul reads it."""
-        if weight.order is None and x.dtype == self.operand_dtype(weight):
+        return self._arranged(x, weight.order, self.operand_dtype(weight))
+
+    def _arranged(self, x: Tensor, order: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if order is None and x.dtype == dtype:
             return x
-        out = x.new_empty(len(x), weight.width, dtype=self.operand_dtype(weight))
-        arguments = x, weight.order, out, weight.inputs, weight.width
+        out = x.new_empty(len(x), x.shape[1] if order is None else len(order), dtype=dtype)
+        arguments = x, order, out, x.shape[1], out.shape[1]
         self._launch(matmul.arrange_inputs, _by_columns(out), *arguments, _COLUMNS)
         return out
 

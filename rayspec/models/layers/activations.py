@@ -23,7 +23,13 @@ class Activations:
         return self.model.workspace.buffer(name, self.rows, width, dtype)
 
     def project(self, name: str, weight: Weight, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        self.kernels.linear(weight, x, out := self.buffer(name, weight.outputs, dtype))
+        return self.multiply(weight, x, self.buffer(name, weight.outputs, dtype))
+
+    def multiply(self, weight: Weight, x: Tensor, out: Tensor) -> Tensor:
+        """Multiply by one of the model's matrices, as each row's adapter changes it. Returns `out`."""
+        self.kernels.linear(weight, x, out)
+        if self.prepared.adapters is not None:
+            self.kernels.add_low_rank(self.model.adapters.terms_of(weight), x, self.prepared.adapters, out)
         return out
 
     def partial(self, name: str = "update") -> Tensor:

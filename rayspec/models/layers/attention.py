@@ -28,8 +28,7 @@ class SelfAttention:
         kernels.attention(qkv, flow.model.caches.kv[self.index], layout, self.reach, attended)
         if self.gate:
             kernels.activate(flow.project("gate", self.gate, x), attended, SIGMOID, attended)
-        kernels.linear(self.out, attended, out := flow.partial())
-        return out
+        return flow.multiply(self.out, attended, flow.partial())
 
     def store(self, flow: Activations, x: Tensor) -> Tensor:
         """Write the rows' keys and values to the cache, and return the rotated qkv."""

@@ -25,5 +25,4 @@ class GatedDeltaNet:
         kernels.delta_rule(qkvz, gates, self.weights, state, flow.prepared.state_layout, recalled)
         kernels.norm_heads(recalled, self.head_norms, flow.epsilon)
         kernels.activate(qkvz[:, -width:], recalled, SILU, gated)
-        kernels.linear(self.out, gated, out := flow.partial())
-        return out
+        return flow.multiply(self.out, gated, flow.partial())

@@ -19,8 +19,7 @@ class Mlp:
         gate, up = flow.project("gate_up", self.gate_up, x, flow.operand).chunk(2, dim=1)
         activated = flow.buffer("activated", self.down.inputs, flow.operand)
         flow.kernels.activate(gate, up, flow.model.spec.activation, activated)
-        flow.kernels.linear(self.down, activated, out := flow.partial())
-        return out
+        return flow.multiply(self.down, activated, flow.partial())
 
 
 @dataclass(slots=True, frozen=True)

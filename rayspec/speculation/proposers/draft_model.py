@@ -94,7 +94,7 @@ class DraftModelProposer(Proposer):
     def release(self, batch: PersistentBatch, slots: list[int]) -> None:
         for slot in slots:
             if batch.rows[slot].shares_prefix:
-                self.cache.publish(MAX_BRANCHES + slot, batch.rows[slot].cache_salt)
+                self.cache.publish(MAX_BRANCHES + slot, batch.rows[slot].cache_key)
             for row in (MAX_BRANCHES + slot, *self._branches.pop(slot, ())):
                 self.cache.free(row)
 
@@ -190,7 +190,7 @@ class DraftModelProposer(Proposer):
         proposal.shapes.append(inputs.shape(len(drafting)))
         for index in (inputs.counts > 4 * BLOCK_SIZE).nonzero()[0]:  # a prompt, which others may have too
             if (row := request.batch.rows[request.slots[chosen[index]]]).shares_prefix:
-                cache.publish(rows[index], row.cache_salt)
+                cache.publish(rows[index], row.cache_key)
         return chosen[drafting], limits[drafting], remaining
 
     def _spend_prefill_budget(self, request: DraftRequest, chosen: Array, rows: Array, lengths: Array) -> Array:
@@ -199,7 +199,7 @@ class DraftModelProposer(Proposer):
         for index in (lengths - cache.num_computed[rows] > _IN_STEP).nonzero()[0]:
             row, held = rows[index], request.batch.rows[request.slots[chosen[index]]]
             if budget and held.shares_prefix and not cache.num_computed[row]:
-                cache.share_prefix(row, held.cache_salt, lengths[index] - 1)
+                cache.share_prefix(row, held.cache_key, lengths[index] - 1)
             tokens = min(budget, max(0, lengths[index] - cache.num_computed[row] - _IN_STEP))
             ends[index] = min(lengths[index], cache.num_computed[row] + tokens + _IN_STEP) if budget else 0
             budget -= tokens

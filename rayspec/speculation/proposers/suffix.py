@@ -10,6 +10,7 @@ from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Propo
 
 _HISTORY_BITS = 19  # half a million tokens, which with their index take 22 MB
 _MAX_ANSWER = 1 << 14  # tokens kept of one answer, so that storing it does not hold up a step
+_SHARED_STRETCH = 16  # tokens that one of a prompt's samples gathers before it shows them to the others
 _VOTERS = 4  # the latest occurrences that are kept of each n-gram
 _END = -1  # follows each answer, and so ends every match and every draft
 _SIZES = np.array(SIZES)
@@ -31,8 +32,10 @@ class SuffixProposer(Proposer):
         self._ends = np.zeros((1 << self._bits, _VOTERS), np.int32)  # latest first
         self._head = 0  # where the next answer is written
         self._slot_owners = np.zeros(num_slots, np.uint64)  # 0 until the slot's salt has been hashed
+        self._num_shared = np.zeros(num_slots, np.int64)  # by slot: the tokens of a running answer that are stored
 
     def propose(self, request: DraftRequest) -> Proposal:
+        self._share_with_siblings(request.batch, request.slots[request.batch.has_siblings[request.slots]])
         ends, matched = self._matches(request.batch, request.slots)
         rows = np.flatnonzero(matched.any(axis=1))
         if not (len(rows) and (width := request.max_tokens[rows].max())):
@@ -53,16 +56,27 @@ class SuffixProposer(Proposer):
         return Proposal(drafts)
 
     def rewind(self, slots: Array, lengths: Array) -> None:
-        self._slot_owners[slots[lengths == 0]] = 0
+        self._slot_owners[slots[lengths == 0]] = self._num_shared[slots[lengths == 0]] = 0
 
     def release(self, batch: PersistentBatch, slots: list[int]) -> None:
         """Store each request's answer after the end of its prompt, so that the answer's start can be matched too."""
         for slot, owner in zip(slots, self._owners_of(batch, np.array(slots)), strict=True):
-            prompt, length = batch.prompt_length[slot], batch.num_tokens[slot]
-            if length > prompt:
-                start = max(prompt - len(LOOK_BACK), 0)
-                end = min(length, start + min(_MAX_ANSWER, len(self._history) // 2))
-                self._append(batch.tokens.data[slot, start:end], prompt - start, owner)
+            self._store(batch, slot, batch.prompt_length[slot], owner)
+
+    def _share_with_siblings(self, batch: PersistentBatch, slots: Array) -> None:
+        """Store the samples of one prompt while they run, since they run at the same time."""
+        generated = batch.num_tokens[slots] - batch.prompt_length[slots]
+        due = slots[generated >= self._num_shared[slots] + _SHARED_STRETCH]
+        for slot, owner in zip(due.tolist(), self._owners_of(batch, due), strict=True):
+            self._store(batch, slot, batch.prompt_length[slot] + self._num_shared[slot], owner)
+        self._num_shared[due] = batch.num_tokens[due] - batch.prompt_length[due]
+
+    def _store(self, batch: PersistentBatch, slot: int, first: int, owner: int) -> None:
+        """Store a request's tokens from `first` on, after the few before them."""
+        if (length := batch.num_tokens[slot]) > first:
+            start = max(first - len(LOOK_BACK), 0)
+            end = min(length, start + min(_MAX_ANSWER, len(self._history) // 2))
+            self._append(batch.tokens.data[slot, start:end], first - start, owner)
 
     def _matches(self, batch: PersistentBatch, slots: Array) -> tuple[Array, Array]:
         """Find the longest known n-gram that ends each request.
@@ -93,7 +107,7 @@ class SuffixProposer(Proposer):
 
     def _owners_of(self, batch: PersistentBatch, slots: Array) -> Array:
         for slot in slots[self._slot_owners[slots] == 0].tolist():
-            digest = hashlib.blake2b(batch.rows[slot].cache_salt.encode(), digest_size=8).digest()
+            digest = hashlib.blake2b(batch.rows[slot].cache_key.encode(), digest_size=8).digest()
             self._slot_owners[slot] = int.from_bytes(digest) | 1
         return self._slot_owners[slots]
 

@@ -125,3 +125,14 @@ def test_variants_that_share_a_salt_do_not_draft_from_each_others_answers():
         True,
         False,
     ]
+
+
+def test_samples_of_one_prompt_draft_from_each_other_while_they_run():
+    for has_siblings, expected in (True, [[106, 107, 108], [137, 138, 139]]), (False, [[], []]):
+        lookups, found = history(), []
+        for generated, ending in (20, [103, 104, 105]), (40, [134, 135, 136]):
+            lookups.put(0, [1, 2], range(100, 100 + generated))
+            lookups.put(1, [1, 2], [7, *ending])
+            lookups.batch.has_siblings[:2] = has_siblings
+            found.append(lookups.propose([0, 1], 3)[1])
+        assert found == expected

@@ -1,0 +1,106 @@
+"""A client's side of pausing an engine, and of changing its weights and its adapters."""
+
+import functools
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rayspec.actors.calls import WorkerLost, result
+from rayspec.actors.launched import Launched
+from rayspec.actors.served import unknown_adapter
+from rayspec.actors.watchdog import await_restart
+from rayspec.errors import ConfigError, EngineError, RequestError
+
+PAUSE_MODES = ("wait", "abort", "keep")
+
+_ATTEMPTS = 5  # of a call whose router dies
+
+
+class Controls:
+    """The checks of new weights run here, so that wrong ones never reach a replica."""
+
+    def __init__(self, launched: Launched) -> None:
+        self._launched = launched
+        self._adapters: dict[str, str] = {}  # as last heard of
+
+    def pause(self, mode: str) -> None:
+        if mode not in PAUSE_MODES:
+            raise ConfigError(f"The mode of a pause is wait, abort or keep (got {mode!r:.60}).")
+        self._call("change", "pause", mode)
+
+    def resume(self) -> None:
+        self._call("change", "resume")
+
+    def set_asleep(self, asleep: bool) -> None:
+        self._call("change", "set_asleep", asleep)
+
+    def update_weights(self, source: Any, model: str, version: int | None) -> int:
+        from rayspec.models.updates import Update, require_native
+
+        target, draft = self._launched.topology.target, self._launched.topology.draft
+        uses_mtp = bool(draft and draft.spec.target and draft.spec.source == target.spec.source)
+        if model not in ("target", "draft"):
+            raise ConfigError(f"The model to update is target or draft (got {model!r:.60}).")
+        if version is not None and not (type(version) is int and 0 <= version < 2**63):
+            raise ConfigError(f"A version is a whole number from 0 (got {version!r:.60}).")
+        if (plan := target if model == "target" else draft) is None:
+            raise ConfigError("This engine drafts without a model, so it has none to update. Name one in draft.model.")
+        if model == "draft" and uses_mtp:
+            raise ConfigError('An MTP head is part of the target. Give its mtp.* tensors with model="target".')
+        require_native(plan.spec, "updates of their weights")
+        update, change = Update(plan.spec, self._launched.outlines[model], uses_mtp), uuid.uuid4().hex
+        files = self._launched.store.put(change, functools.partial(update.files, source))
+        return self._call("change", "update", model, files, update.is_whole, version, change)
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        from safetensors.torch import save_file
+
+        from rayspec.models.peft import PeftAdapter
+        from rayspec.models.updates import require_native
+
+        launched = self._launched
+        if not (isinstance(name, str) and name and name.isprintable()) or name == launched.model:
+            raise ConfigError(f"An adapter needs a printable name that is not the target's (got {name!r:.200}).")
+        if not isinstance(source, str | os.PathLike):
+            raise ConfigError(f"An adapter is a folder or a hub name (got a {type(source).__name__}). Save it first.")
+        require_native(launched.topology.target.spec, "LoRA adapters")
+        factors = PeftAdapter(os.fspath(source)).factors(launched.outlines["target"].matrices, launched.model)
+
+        def written(folder: Path) -> Iterator[Path]:
+            save_file(factors, path := folder / "adapter.safetensors")
+            yield path
+
+        self._call("change", "set_adapter", name, *launched.store.put(uuid.uuid4().hex, written))
+
+    def remove_adapter(self, name: str) -> None:
+        self._adapters = {}
+        self._call("change", "set_adapter", name, None)
+
+    def adapters(self) -> dict[str, str]:
+        """The digest of each adapter, by its name."""
+        adapters = self._adapters = self._call("adapters")
+        return adapters
+
+    def has_adapter(self, name: str) -> bool:
+        return name in self._adapters or name in self.adapters()
+
+    def require_adapter(self, name: str | None) -> None:
+        if name is not None and not self.has_adapter(name):
+            raise RequestError(f"lora: {unknown_adapter(name, self._adapters)}")
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        """Call the router, and again if it is restarted meanwhile."""
+        router, timeouts = self._launched.actor, self._launched.timeouts
+        seconds = timeouts.pause + 2 * (timeouts.load + timeouts.job) if method == "change" else timeouts.stall
+        deadline = time.monotonic() + seconds
+        for _ in range(_ATTEMPTS):
+            try:
+                return result(getattr(router, method).remote(*arguments), seconds, "changing the engine")
+            except WorkerLost:
+                if time.monotonic() > deadline:
+                    raise
+            await_restart(router, timeouts)
+        raise EngineError(f"The engine's router failed {_ATTEMPTS} times during this call. See Ray's logs.")

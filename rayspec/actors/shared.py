@@ -1,0 +1,60 @@
+"""What the parts of a router share."""
+
+import asyncio
+import contextlib
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rayspec.actors.logs import LogBuffer
+from rayspec.actors.served import Served
+from rayspec.actors.weight_store import WeightStore
+from rayspec.config.settings import Config
+from rayspec.protocol import Vocabulary
+from rayspec.router.dispatcher import Dispatcher
+from rayspec.scheduler.timeline import Interval
+from rayspec.scheduler.totals import Totals
+
+_RECORDED_STEPS = 100_000
+
+Recording = defaultdict[int, deque[Interval]]  # by replica, over all its lives
+
+
+def new_recording() -> Recording:
+    return defaultdict(lambda: deque(maxlen=_RECORDED_STEPS))
+
+
+@dataclass(slots=True)
+class Shared:
+    config: Config
+    vocabulary: Vocabulary
+    dispatcher: Dispatcher
+    flush: Callable[[], None]  # to call after each use of the dispatcher
+    save: Callable[[], None]  # to call whenever the snapshot has changed
+    log: LogBuffer
+    store: WeightStore
+    committed: Served  # what requests run on
+    wanted: Served  # what the replicas are to hold; it differs only during a change
+    paused: bool = False
+    life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
+    blocks: int = 0  # the same in every replica, so that any can take any request
+    retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
+    recordings: dict[str, Recording] = field(default_factory=dict)  # the traces that are being taken
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def want(self, served: Served) -> None:
+        self._changed.set()
+        self.wanted, self._changed = served, asyncio.Event()
+
+    async def next_change(self, seconds: float | None = None) -> None:
+        """Wait until something else is wanted, or for this long."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+    async def awake(self) -> Served:
+        """Wait while the engine sleeps, and return what is wanted then."""
+        while self.wanted.asleep:
+            await self.next_change()
+        return self.wanted

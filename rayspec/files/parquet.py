@@ -1,0 +1,70 @@
+"""Reads a Parquet file as records, a few rows at a time."""
+
+import base64
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from rayspec.errors import ConfigError
+from rayspec.files.records import Record
+
+_ROWS = 256  # at a time
+
+
+def is_parquet(file: IO[bytes]) -> bool:
+    file.seek(0)
+    return file.read(4) == b"PAR1"
+
+
+def metadata_of(file: IO[bytes], name: str) -> dict[bytes, bytes]:
+    with _explained(name):
+        return parquet.read_metadata(file).metadata or {}
+
+
+def read_batches(file: IO[bytes], name: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    with _explained(name):
+        reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from reader.iter_batches(_ROWS, columns=columns, use_threads=False)
+
+
+def read_rows(file: IO[bytes], name: str) -> Iterator[Record]:
+    """Yield each row as the record that its JSON form would be. Its `line` is its number, from 1."""
+    numbers = itertools.count(1)
+    for batch in read_batches(file, name):
+        if len(set(names := batch.schema.names)) < len(names):
+            raise ConfigError(f"{name} has two columns named {max(names, key=names.count)!r:.100}. Rename one.")
+        with _explained(name):
+            rows = batch.to_pylist(maps_as_pydicts="strict")
+        yield from (Record(next(numbers), _as_json(without_nulls(row))) for row in rows)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each struct of a column the fields of all, with null in those that it lacks."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
+
+
+def _as_json(value: Any) -> Any:
+    match value:
+        case dict():
+            return {str(key): _as_json(each) for key, each in value.items()}
+        case list():
+            return [*map(_as_json, value)]
+        case bytes():
+            return {"base64": base64.b64encode(value).decode()}
+        case None | str() | int() | float():
+            return value
+    return str(value)  # a date, a time, a decimal or a UUID
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise ConfigError(f"Cannot read {name} as Parquet ({error!s:.200}). Write the file again.") from error
