@@ -5,11 +5,14 @@ Usage: python -m benchmarks.pipelines data|memory|update|rollouts|adapters PROMP
 
 import contextlib
 import gc
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -21,7 +24,6 @@ import rayspec
 from rayspec import Engine, SamplingParams
 from rayspec.actors.cluster import Cluster
 from rayspec.config.settings import DEFAULT_DRAFT
-from rayspec.models.description import describe
 from rayspec.tools.figures import cpu_name
 from rayspec.tools.workload import read_prompts
 
@@ -76,30 +78,40 @@ def memory(model, _):
         time.sleep(10)  # for the engine's processes to end
 
 
-def update(model, chats):
-    """A restart is an engine's close and start, on a Ray that stays up. Each time ends with a first token."""
-    folder, params = str(describe(model).folder), SamplingParams(max_tokens=1)
-    tensors = {k: v.clone() for k, v in AutoModelForCausalLM.from_pretrained(model).state_dict().items()}
-    engine, times = Engine(model, progress=False), {"restart": [], "folder": [], "tensors": [], "sleep and wake": []}
+def update(model, _):
+    """Each way gets weights that are new to it, and its time ends with their first token."""
+    trained, params = AutoModelForCausalLM.from_pretrained(model), SamplingParams(max_tokens=1)
+    engine, times = Engine(model, progress=False), defaultdict(list)
 
-    def restart():
+    def new_program(folder):
+        command = "-m", "rayspec", "generate", "A", "--max-tokens", "1", "--target", folder
+        with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            return timed(process.stdout.readline)[1]
+
+    def new_engine(folder):
         nonlocal engine
         engine.close()
-        engine = Engine(model, progress=False)
+        engine = Engine(folder, progress=False)
 
-    changes = (
-        restart,
-        lambda: engine.update_weights(folder),
-        lambda: engine.update_weights(tensors),
-        lambda: (engine.sleep(), engine.wake()),
-    )
+    ways = {
+        "a new engine on a Ray that stays up": new_engine,
+        "an update from the folder": lambda folder: engine.update_weights(folder),
+        "an update from tensors": lambda _: engine.update_weights(trained.named_parameters()),
+        "sleep and wake": lambda _: (engine.sleep(), engine.wake()),
+    }
     for _ in range(3):
-        for seconds, change in zip(times.values(), changes, strict=True):
-            seconds.append(timed(lambda change=change: (change(), engine.generate("A", params)))[1])
+        with tempfile.TemporaryDirectory() as root:
+            for name in "program", "engine":
+                AutoTokenizer.from_pretrained(model).save_pretrained(folder := f"{root}/{name}")
+                times["saving the folder"].append(timed(trained.save_pretrained, folder)[1])
+            os.sync()
+            times["a new program"].append(new_program(f"{root}/program"))
+            for name, way in ways.items():
+                os.sync()
+                times[name].append(timed(way, folder)[1] + timed(engine.generate, "A", params)[1])
     engine.close()
     for name, seconds in times.items():
-        ratio = statistics.median(seconds) / statistics.median(times["restart"])
-        print(f"{name}: {', '.join(f'{each:.2f}' for each in seconds)} s, {ratio:.2f} of a restart")
+        print(f"{name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
 
 
 def rollouts(model, chats):
@@ -130,9 +142,7 @@ def rollouts(model, chats):
             own = params.model_copy(update={"seed": 8 * number, "cache_salt": str(number)})
             (outputs, ours), (tokens, seconds) = timed(engine.chat, chats, own), timed(theirs, batch)
             rate, their_rate = sum(len(each.token_ids) for each in outputs) / ours, tokens / seconds
-            print(
-                f"rayspec {rate:.0f}, transformers with {batch} prompts a batch {their_rate:.0f}: {rate / their_rate:.2f}"
-            )
+            print(f"rayspec {rate:.0f}, transformers in batches of {batch} {their_rate:.0f}: {rate / their_rate:.2f}")
 
 
 def adapters(model, chats):
@@ -148,7 +158,7 @@ def adapters(model, chats):
             adapted.save_pretrained(f"{folder}/{name}")
             seconds = timed(engine.add_lora, name, f"{folder}/{name}")[1]
             gaps = [logprob_gap(engine, adapted, chats[0], each) for each in (name, None)]
-            print(f"adapter {name}: loaded in {seconds:.2f} s, {gaps[0]:.4f} from PEFT's logprobs; base {gaps[1]:.2f}")
+            print(f"{name}: loaded in {seconds:.2f} s, {gaps[0]:.4f} from PEFT's logprobs; base {gaps[1]:.2f}")
         del adapted, parameter
         gc.collect()
         for count in 4, 16:

@@ -51,12 +51,15 @@ def loss_of(policy, group: list[Output], advantages: torch.Tensor) -> torch.Tens
 
 
 policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-5, weight_decay=0)
+optimizer = torch.optim.AdamW(policy.parameters(), lr=4e-5, weight_decay=0)
 with Engine(MODEL, "suffix") as engine:
     for step in range(STEPS):
         topics = [TOPICS[(PROMPTS_A_STEP * step + index) % len(TOPICS)] for index in range(PROMPTS_A_STEP)]
         chats = [
-            [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Describe {topic}."}]
+            [
+                {"role": "system", "content": "Answer in one short sentence."},
+                {"role": "user", "content": f"Describe {topic}."},
+            ]
             for topic in topics
         ]
         params = SamplingParams(n=SAMPLES, seed=SAMPLES * step, max_tokens=32, logprobs=0, logprobs_mode="processed")

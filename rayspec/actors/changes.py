@@ -156,12 +156,13 @@ class Changes(Versions):
         finally:
             self._reloading = False
             self.settle()
-            shared.store.delete({*before.files, *(files or ())} - shared.committed.files)
+            unused = {*before.files, *(files or ())} - shared.committed.files
+            asyncio.get_running_loop().run_in_executor(None, shared.store.delete, unused)  # about a second for 4 GB
 
     async def _drain(self) -> None:
         dispatcher, seconds = self._dispatcher, self._shared.config.timeouts.pause
         deadline = time.monotonic() + seconds
-        while running := len(dispatcher.requests) - len(dispatcher.held):
+        while running := dispatcher.num_unheld:
             if not dispatcher.holds:
                 raise EngineError("The engine was resumed before its requests had finished. Pause it again.")
             if time.monotonic() > deadline:

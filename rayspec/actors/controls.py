@@ -76,8 +76,8 @@ class Controls:
         self._call("change", "set_adapter", name, *launched.store.put(uuid.uuid4().hex, written))
 
     def remove_adapter(self, name: str) -> None:
-        self._adapters = {}
         self._call("change", "set_adapter", name, None)
+        self._adapters = {}
 
     def adapters(self) -> dict[str, str]:
         """The digest of each adapter, by its name."""

@@ -291,6 +291,6 @@ class Router:
             dispatcher.expire(next((each.error for each in replicas.supervisors.values() if each.error), ""))
             self._changes.expire()
             self._flush()
-            if self._autoscaler and not dispatcher.holds:
+            if self._autoscaler and (not dispatcher.holds or dispatcher.num_unheld):
                 work = max(dispatcher.work, len(dispatcher.requests))
                 replicas.scale(self._autoscaler.step(time.monotonic(), work, len(replicas.decoding)))

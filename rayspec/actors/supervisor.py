@@ -50,7 +50,7 @@ class Supervisor(Keeper):
         self.totals = Totals()  # of its present coordinator, as of the last poll
         self._timeouts = shared.config.timeouts
         self._load = Load()
-        self._commands: asyncio.Queue[Commands] = asyncio.Queue()
+        self._commands: asyncio.Queue[Commands | asyncio.Event] = asyncio.Queue()
         self._naming = asyncio.Lock()
 
     async def place(self) -> int:
@@ -167,6 +167,9 @@ class Supervisor(Keeper):
         identity |= found
 
     async def _hold(self, served: Served) -> None:
+        if self.up:  # or a request that has been taken back could still start, in the middle of the loading
+            self._commands.put_nowait(sent := asyncio.Event())
+            await sent.wait()  # the calls before it have their time limits
         topology, seconds = (
             None if served.asleep else self._topology_of(served),
             self._timeouts.load + self._timeouts.job,
@@ -230,6 +233,8 @@ class Supervisor(Keeper):
     async def _send_commands(self) -> Failure:
         """Pass on the dispatcher's commands. One call at a time, since an async actor may run calls out of order."""
         while True:
-            commands = await self._commands.get()
+            if isinstance(commands := await self._commands.get(), asyncio.Event):
+                commands.set()
+                continue
             starts = encode(commands.starts)
             await self.call("command", self._shared.life, commands.stops, commands.give_back, starts, commands.saved_kv)

@@ -1,7 +1,6 @@
 """Finds a model's files in a folder or on the Hugging Face Hub."""
 
 import contextlib
-import functools
 import json
 import logging
 import os
@@ -94,13 +93,10 @@ def locate_adapter(source: str) -> Path:
     """The folder of a PEFT adapter, downloaded if it is a hub name. A cached one stays at its commit."""
     folder = Path(source).expanduser()
     if not (folder.exists() or source.startswith(("/", ".", "~")) or source.count("/") != 1):
-        cached = None
-        with contextlib.suppress(OSError, ValueError):
-            cached = try_to_load_from_cache(source, ADAPTER_WEIGHTS[0])
-        fetch = functools.partial(snapshot_download, source, allow_patterns=[ADAPTER_CONFIG, *ADAPTER_WEIGHTS])
         try:
-            with disable_progress_bars():
-                folder = Path(cached).parent if isinstance(cached, str) else Path(_within(_DESCRIPTION_SECONDS, fetch))
+            folder = _fetch_adapter(source)
+        except errors.RemoteEntryNotFoundError as error:
+            raise ModelError(f"{source} has no {ADAPTER_CONFIG}. Name a PEFT adapter.") from error
         except Exception as error:
             raise _explain(source, error) from error
     if not (folder / ADAPTER_CONFIG).is_file():
@@ -134,6 +130,20 @@ def weight_files(
         except Exception as error:
             raise _explain(source, error) from error
     return [folder / name for name in names]
+
+
+def _fetch_adapter(source: str) -> Path:
+    if isinstance(cached := try_to_load_from_cache(source, ADAPTER_CONFIG), str):
+        folder = Path(cached).parent
+    else:
+        folder = Path(
+            _within(_LOOKUP_SECONDS, lambda: hf_hub_download(source, ADAPTER_CONFIG, tqdm_class=_Hidden))
+        ).parent
+    for name in ADAPTER_WEIGHTS:
+        if not any((folder / each).is_file() for each in ADAPTER_WEIGHTS):
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(source, name, revision=folder.name, tqdm_class=_Hidden)
+    return folder
 
 
 def _remote_tensors(source: str, revision: str, names: list[str]) -> dict[str, TensorInfo]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn import Parameter
 
 from rayspec.errors import ModelError
 from rayspec.models.checkpoint import Checkpoint
@@ -166,7 +167,8 @@ def _named(source: Any) -> Named:
         match pair:
             case (str(name), Tensor() as tensor) if not tensor.is_meta:
                 whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP's DTensor
-                yield text_name(_WRAPPERS.sub("", name)), whole.detach()
+                lasts = isinstance(source, dict | list) or isinstance(tensor, Parameter)  # a buffer may be used again
+                yield text_name(_WRAPPERS.sub("", name)), whole.detach().to("cpu", copy=not lasts)
             case _:
                 raise ModelError(f"The update holds {pair!r:.100}, which is no named tensor with values. {advice}")
 
@@ -182,11 +184,12 @@ def _stacked(name: str, parts: list[Tensor], count: int) -> Tensor:
 
 
 def _written(tensors: Named, folder: Path) -> Iterator[Path]:
-    """Write the tensors to files. Each is copied as it comes, since a trainer may use its memory for the next."""
     for number in itertools.count():
-        held, size = {}, 0
+        held, storages, size = {}, set(), 0
         for name, tensor in tensors:
-            held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            storage = tensor.untyped_storage().data_ptr()  # safetensors refuses two tensors that share memory
+            held[name] = (tensor.clone() if storage in storages else tensor).contiguous()
+            storages.add(storage)
             if (size := size + tensor.nbytes) >= _FILE_BYTES:
                 break
         if not held:

@@ -88,6 +88,10 @@ class Dispatcher:
         queued += sum(each.remaining for each in self._suspects.values())
         return sum(each.work for each in self.replicas.values()) + queued
 
+    @property
+    def num_unheld(self) -> int:
+        return len(self.requests) - len(self.held)
+
     def add(self, source: EngineRequest) -> None:
         predicted, head_start, now = self._predictor.predict(source), self._routing.head_start, self._clock()
         request = self.requests[source.id] = Routed(source, [], predicted, now - source.age, now, head_start, since=now)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -67,8 +68,11 @@ def ask(engine, **changes):
     return engine.generate([PROMPT], PARAMS.model_copy(update=changes))[0]
 
 
-def stored(engine):
-    return [each for each in engine._connection.launched.store.folder.rglob("*") if each.is_file()]
+def keeps_files(engine, count):
+    """The old ones are deleted in the background."""
+    folder = engine._connection.launched.store.folder
+    eventually(lambda: sum(len(names) for _, _, names in os.walk(folder)) == count)
+    return True
 
 
 @contextlib.contextmanager
@@ -101,7 +105,7 @@ def test_an_update_gives_the_new_weights_answers_and_nothing_of_the_old_cache(en
     assert [*map(answer, (first, second, third))] == answers and not second.stats.cached_tokens
     assert [(e.weights_version, e.weights_spans) for e in (first, second, third)] == [(v, [(v, 30)]) for v in (0, 1, 7)]
     assert len({each.fingerprint for each in (first, second, third)}) == 3
-    assert len(stored(engine)) == 2 and not engine.replicas()[0].restarts  # the target's file, and the drafter's
+    assert keeps_files(engine, 2) and not engine.replicas()[0].restarts  # the target's file, and the drafter's
 
 
 def test_a_drafters_update_changes_the_acceptance_and_no_answer(engine, folders):
@@ -113,20 +117,20 @@ def test_a_drafters_update_changes_the_acceptance_and_no_answer(engine, folders)
 
 
 def test_a_wrong_update_changes_nothing(engine, answers):
-    tensors, files = model(1).state_dict(), stored(engine)
+    tensors = model(1).state_dict()
     with pytest.raises(ModelError, match=r"lm_head.weight has the shape \[330, 72\]"):
         engine.update_weights(tensors | {"lm_head.weight": tensors["lm_head.weight"][1:]})
     for wrong in {"model": "reward"}, {"version": -1}, {"version": True}:
         with pytest.raises(ConfigError):
             engine.update_weights(tensors, **wrong)
-    assert (answer(output := ask(engine)), output.weights_version, stored(engine)) == (answers[0], 0, files)
+    assert (answer(output := ask(engine)), output.weights_version) == (answers[0], 0) and keeps_files(engine, 2)
 
 
 def test_partial_updates_add_up_and_their_files_do_not(engine, answers):
     tensors = model(1).state_dict()
     for part in "layers.0", "layers.1", "layers.0", "layers.0", "norm.weight", "embed", "lm_head":
         engine.update_weights({name: each for name, each in tensors.items() if part in name})
-    assert answer(ask(engine)) == answers[1] and len(stored(engine)) == 6
+    assert answer(ask(engine)) == answers[1] and keeps_files(engine, 6)
 
 
 def test_kept_requests_go_on_with_the_new_weights_and_say_where(engine, folders):
@@ -202,7 +206,7 @@ def test_adapters_come_and_go_while_a_request_runs_on_the_one_it_began_with(engi
     engine.remove_lora("sql.v1")
     with pytest.raises(ConfigError, match="no adapter named"):
         engine.remove_lora("sql.v1")
-    assert len(stored(engine)) == 2
+    assert keeps_files(engine, 2)
 
 
 def in_the_next_load(actor, action):
@@ -266,7 +270,7 @@ def test_weights_that_no_replica_can_load_are_taken_back(folders, answers, tmp_p
         files = engine._connection.launched.store.put("x", lambda _: [tmp_path / "model.safetensors"])
         with pytest.raises(EngineError, match=r"goes on with version 1\. .*has shape"):
             engine._connection.controls._call("change", "update", "target", files, True, None, "past the checks")
-        assert (answer(output := ask(engine)), output.weights_version, len(stored(engine))) == (answers[1], 1, 1)
+        assert (answer(output := ask(engine)), output.weights_version) == (answers[1], 1) and keeps_files(engine, 1)
 
 
 @pytest.mark.slow
@@ -345,10 +349,29 @@ def test_waits_have_their_time_limit(folders):
         for change in engine.pause, engine.sleep, lambda: engine.update_weights(folders[1]):
             with pytest.raises(EngineError, match="1 requests have not finished in 1 s, and nothing was changed"):
                 change()
-        assert ask(engine).weights_version == 0 and not stored(engine)
+        assert ask(engine).weights_version == 0 and keeps_files(engine, 0)
         engine.pause("keep")
         with pytest.raises(EngineError, match="has been paused for 1 s"):
             future.result(60)
     assert not engine._connection.launched.store.folder.exists()
     with pytest.raises(EngineError, match="closed"):
         engine.pause()
+
+
+def test_updates_among_requests_that_come_and_are_taken_back_cost_no_replica(engine, folders, answers):
+    def requests():
+        while not done.is_set():
+            outputs.extend(engine.generate([PROMPT] * 3, PARAMS))
+
+    done, outputs = threading.Event(), []
+    with ThreadPoolExecutor(3) as threads:
+        running = [threads.submit(requests) for _ in range(3)]
+        try:
+            for version in range(1, 7):
+                engine.update_weights(folders[version % 3], "draft")
+                engine.update_weights(folders[version % 3], version=version)
+        finally:
+            done.set()
+        [each.result(60) for each in running]
+    assert all(answer(each) == answers[each.weights_version % 3] for each in outputs)
+    assert len({each.weights_version for each in outputs}) > 3 and not engine.replicas()[0].restarts

@@ -44,3 +44,17 @@ def test_a_pool_on_another_node_serves_two_replicas_and_its_loss_costs_no_reques
         cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20)
         eventually(lambda: whole(engine), 120)
         assert engine.generate(PROMPTS[3], PARAMS[3])[0].stats.accepted_tokens > 20
+
+
+@pytest.mark.slow
+def test_a_replica_on_a_new_node_has_the_updated_weights(models):
+    with (
+        nodes({"num_cpus": 0}, {"num_cpus": 1}) as (cluster, started),
+        Engine(models.target, **SETTINGS) as engine,
+    ):
+        engine.update_weights(models.good)
+        cluster.remove_node(started[1], allow_graceful=False)
+        cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20)
+        outputs = engine.generate(PROMPTS, PARAMS)
+        assert [*map(answer, outputs)] == [*map(answer, Rig(models.good).generate(PROMPTS, PARAMS))]
+        assert {each.weights_version for each in outputs} == {1}

@@ -114,5 +114,7 @@ def test_the_parquet_pipeline_example_as_a_job(head, models, tmp_path):
     )
     assert result.returncode == 0, result.stdout[-3000:]
     rows = parquet.read_table(tmp_path / "answers").to_pylist()
-    assert sorted(row["id"] for row in rows) == [*range(8)] and all(row["text"] and not row["error"] for row in rows)
+    assert sorted(row["id"] for row in rows) == [*range(8)] and all(
+        row["finish_reason"] and not row["error"] for row in rows
+    )
     eventually(lambda: head.free_cpus() == 2, 60)

@@ -9,6 +9,7 @@ import torch
 from rayspec.gpucheck.models import random_matrix
 from rayspec.kernels.activation import GELU
 from rayspec.kernels.interface import DeltaWeights, Layout, Reach
+from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
 from tests.support.sass import compiled
 from tests.support.traced import META, PAIRS, TracingKernels, trace, variants
@@ -203,3 +204,14 @@ def test_attention_with_the_widest_heads_fits_the_shared_memory(architecture, he
         max(compiled(each, architecture).shared_bytes for each in variants(kernels.stream.take()))
         <= SHARED_BYTES[architecture]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_the_kernels_of_adapters_compile_and_do_not_spill(architecture):
+    kernels = TracingKernels(architecture)
+    for dtype, rows in itertools.product((torch.bfloat16, torch.float16, torch.float32), (5, 2048)):
+        for inputs, widths, out in (5120, (2048, 256, 256), torch.float32), (6400, (5120,), dtype):
+            terms, adapters = LowRank(inputs, widths, dtype, META), empty(rows, dtype=torch.int32)
+            kernels.add_low_rank(terms, empty(rows, inputs, dtype=dtype), adapters, empty(rows, sum(widths), dtype=out))
+    assert {each.name for each in assert_all_fit(variants(kernels.stream.take()), architecture)} == {"shrink", "expand"}

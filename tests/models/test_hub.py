@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_api
 
 from rayspec import ModelError
 from rayspec.models.description import describe, load_tokenizer
-from rayspec.models.hub import weight_files
+from rayspec.models.hub import locate_adapter, weight_files
 from rayspec.models.preflight import files_of
 from tests.models.test_decoder import logits
 from tests.support import tiny
@@ -151,3 +151,14 @@ def test_formats_can_differ_between_matrices_that_are_not_fused(hub, tmp_path, s
     assert logits(NAME).equal(logits(str(hub.folders[OLD])))
     hub.asked.clear()
     assert files_of(found.spec) and hub.asked == []
+
+
+def test_an_adapter_is_fetched_by_name_once(hub):
+    with pytest.raises(ModelError, match=r"owner/model has no adapter_config.json"):
+        locate_adapter(NAME)
+    hub.refs["main"] = NEW
+    for name in "adapter_config.json", "adapter_model.bin":
+        (hub.folders[NEW] / name).write_text(name)
+    assert (locate_adapter(NAME) / "adapter_model.bin").read_text() == "adapter_model.bin"
+    hub.asked.clear()
+    assert locate_adapter(NAME).name == NEW and not hub.asked

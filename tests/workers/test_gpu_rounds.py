@@ -2,20 +2,23 @@
 
 import dataclasses
 import math
+import weakref
 
 import pytest
 import torch
 
 from rayspec import EngineError, SamplingParams
+from rayspec.models.description import describe
 from rayspec.models.length_head import LengthHead
 from rayspec.models.plan import ModelPlan, Paging
 from rayspec.workers.in_process import LocalWorkers
+from rayspec.workers.warm_up import WarmUp
 from tests.speculation.proposers.test_blocks import FEW
 from tests.support import blocks, eagle, tiny
 from tests.support.families import SHAPES
 from tests.support.mock_gpu import MockGpuActor, MockGpuKernels, WrongActivation
 from tests.support.mtp import WithMtp
-from tests.support.rig import BLOCKS, POSITIONS, Rig, answer, drafter_of
+from tests.support.rig import BLOCKS, POSITIONS, Rig, answer, drafter_of, encoder
 from tests.workers.test_exactness import PARAMS, PROMPTS
 
 PROMPTS = PROMPTS[:15]
@@ -209,3 +212,19 @@ def test_a_nan_ends_its_own_request_with_an_error(models, plain):
     first, second = ([each for each in outputs if each.request_id == request.id] for request in requests)
     assert [token for each in first for token in each.token_ids] == plain[0][0]
     assert "logits are not finite" in second[-1].error
+
+
+def test_a_worker_loads_other_weights_and_captures_their_graphs_without_a_second_check(models, monkeypatch):
+    rig, vocabulary = on_mock_gpu(models.target, models.good), encoder(models.target).vocabulary
+    actor, expected = rig.actor, Rig(models.junk).generate(PROMPTS[:5], PARAMS[:5])
+    plans, old = dict(actor._plans), weakref.ref(actor._target.model)
+    plans["target"] = dataclasses.replace(plans["target"], spec=describe(models.junk).spec)
+    monkeypatch.setattr(WarmUp, "check", None)
+    actor.keep(plans)
+    assert old() is None
+    actor.load_target(plans["target"], vocabulary, BLOCKS, 0, "", False, 9)
+    actor.allocate(BLOCKS, BLOCKS)
+    del actor._worker.step  # which counts the captures
+    captures = actor.stream.captures
+    assert [*map(answer, rig.generate(PROMPTS[:5], PARAMS[:5]))] == [*map(answer, expected)]
+    assert actor.stream.captures == captures

@@ -102,7 +102,7 @@ class TritonKernels(Kernels):
         arguments: tuple[Any, ...] = x, adapters, terms.table, narrow, rows, terms.inputs, parts
         self._launch(low_rank.shrink, (row_tiles, parts, spans), *arguments, 64)
         arguments = narrow, adapters, terms.table, terms.edges, x, out, rows, outputs, parts
-        self._launch(low_rank.expand, (row_tiles, cdiv(max(terms.widths), 128), parts), *arguments, 128)
+        self._launch(low_rank.expand, (row_tiles, cdiv(max(terms.widths), 64), parts), *arguments, 64)
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
         self._launch(matmul.add_partials, _by_columns(out), parts, None, None, out, *out.shape, len(parts), _COLUMNS)
