@@ -68,7 +68,10 @@ def printed(tree, script, *arguments):
 
 
 def decoding_speeds(*trees):
-    """Both engines stay loaded and answer each prompt in turn, since the machine's speed drifts within a minute."""
+    """Return each tree's tokens a second for one request.
+
+    The engines stay loaded and answer each prompt in turn, since the machine's speed drifts within a minute.
+    """
     pipes, totals = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, np.zeros((len(trees), 2))
     with contextlib.ExitStack() as stack:
         command = ["timeout", str(LIMIT_SECONDS), sys.executable, "-c", ONE]

@@ -13,6 +13,7 @@ from rayspec.api.service import Service
 from rayspec.config.parsing import parse_overrides
 from rayspec.config.settings import build_config, merge, model_settings
 from rayspec.tools.figures import cpu_name
+from rayspec.tools.variants import require_no_adapters
 
 FILE = """import csv
 from dataclasses import dataclass
@@ -176,6 +177,7 @@ if __name__ == "__main__":
     parser.add_argument("--set", action="append", default=["target.kv_cache_tokens=8192"])
     asked = parser.parse_args()
     settings = merge(model_settings(asked.target, asked.draft), parse_overrides(asked.set))
+    require_no_adapters(build_config(settings))
     with Engine(**settings) as engine:
         results = {"edits": edits, "session": session}[asked.measure](Server(engine, settings))
     print(f"In all, on {cpu_name()}:")

@@ -33,7 +33,7 @@ def slow_down(actor):
     worker.step = slow_step
 
 
-if __name__ == "__main__":
+def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         Engine(save_tiny_model(folder), "none", scheduler={"max_running": RUNNING}, progress=False) as engine,
@@ -47,3 +47,7 @@ if __name__ == "__main__":
     gap = statistics.median(after[0] - before[1] for before, after in itertools.pairwise(steps))
     print(f"{cpu_name()}\n{len(steps)} steps of {1e3 * busy / len(steps):.2f} ms, a median {1e3 * gap:.2f} ms apart")
     print(f"busy {busy / (steps[-1][1] - steps[0][0]):.1%} of the time")
+
+
+if __name__ == "__main__":
+    main()

@@ -105,7 +105,7 @@ def time_rounds(speculation):
     return rounds
 
 
-if __name__ == "__main__":
+def main():
     print(cpu_name())
     for name, settings in {
         "plain": Speculation(length=0),
@@ -117,3 +117,7 @@ if __name__ == "__main__":
         parts = ", ".join(f"{part} {1e3 * statistics.median(each[part] for each in rounds):.2f}" for part in PARTS)
         print(f"{name}: median {statistics.median(totals):.2f} ms ({parts}), mean {statistics.fmean(totals):.2f} ms")
         print(f"  and {1e3 * statistics.median(each['proposers'] for each in rounds):.2f} ms in the proposers")
+
+
+if __name__ == "__main__":
+    main()

@@ -33,7 +33,7 @@ def long_words(count):
 
 
 def cases(part):
-    """Each name's route, body and number of copies, at one part in `part` of its size."""
+    """Each request's route, body and number of copies, by name. Its size is divided by `part`."""
     brief = {"prompt": "hi", "max_tokens": 1}
     many = brief | {"n": 128}
     ambiguous = {"guided_grammar": "start: s\ns: s s | /[a-z]/", "min_tokens": 32}
@@ -67,7 +67,7 @@ class Server:
         self.peak, self.arrivals = 0, []
 
     def send(self, route, data, seconds):
-        """The status, or None after hanging up."""
+        """Send a request and return its status, or hang up after `seconds` and return None."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=seconds)) as connection:
             try:
                 connection.request("POST" if data else "GET", route, data)
@@ -114,7 +114,10 @@ class Server:
 
 
 def measure(server, route, body, copies):
-    """Several copies are hung up on after 3 s. Then a small request shows whether any of their work is left."""
+    """Send a request beside the stream, and return its row of the table.
+
+    Several copies are hung up on after 3 s. A small request then shows whether any of their work is left.
+    """
     data = json.dumps(body, separators=(",", ":")).encode()
     with server.streaming(), ThreadPoolExecutor(copies) as clients:
         server.peak = before = server.memory()

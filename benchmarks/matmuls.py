@@ -27,7 +27,7 @@ def seconds(run):
     return time.perf_counter() - began
 
 
-if __name__ == "__main__":
+def main():
     threads, matrices, loaded = torch.get_num_threads(), [torch.randn(shape).bfloat16() for shape in SHAPES], {}
     torch.set_num_threads(1)
     for activations, bits in itertools.product(["float32", "bfloat16"], [16, 12]):
@@ -38,3 +38,7 @@ if __name__ == "__main__":
         passes = [one_pass(*each, rows) for each in loaded.values()]
         times = zip(*([*map(seconds, passes)] for _ in range(TURNS)), strict=True)
         print(rows, {name: round(1e3 * statistics.median(each)) for name, each in zip(loaded, times, strict=True)})
+
+
+if __name__ == "__main__":
+    main()

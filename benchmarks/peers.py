@@ -48,18 +48,20 @@ def throughput(answers, at_once):
 class Measure:
     title: str
     rate: object  # gives tokens a second
-    ours: tuple
+    ours: tuple  # rayspec's variants
     max_tokens: int
     at_once: int = 1
     prompt_tokens: int | None = None
-    reuses_prefixes: bool = False  # so that each engine reads the prompts' common text only once
+    reuses_prefixes: bool = False  # so that each engine prefills the prompts' common text only once
 
 
 MEASURES = {
     "one": Measure("One request, decoding", decoding, (BFLOAT16, FLOAT32, *PLAIN), 64),
     "prompts": Measure("512-token prompts", prefill, (BFLOAT16, FLOAT32), 1, prompt_tokens=512),
     "many": Measure("16 requests, prompts included", throughput, (BFLOAT16, FLOAT32), 64, at_once=16),
-    "long": Measure("Decoding after 4,000 tokens", decoding, (BFLOAT16, FLOAT32), 32, 1, 4000, reuses_prefixes=True),
+    "long": Measure(
+        "Decoding after 4,000 tokens", decoding, (BFLOAT16, FLOAT32), 32, prompt_tokens=4000, reuses_prefixes=True
+    ),
 }
 
 
@@ -87,7 +89,16 @@ def run(measure, path, peers, repeats):
     if measure.at_once > 1 or measure.reuses_prefixes:  # which `generate` cannot do
         variants = [each for each in variants if not isinstance(each, Transformers)]
     params = SamplingParams(temperature=0, seed=0, max_tokens=measure.max_tokens)
-    plan = runner.Plan(variants, prompts, [measure.at_once], params, repeats, True, None, None, measure.reuses_prefixes)
+    plan = runner.Plan(
+        variants,
+        prompts,
+        [measure.at_once],
+        params,
+        repeats,
+        together=True,
+        address=None,
+        reuses_prefixes=measure.reuses_prefixes,
+    )
     rates = {}
     for measured in runner.run(plan):
         passes = [measured.answers[n : n + len(prompts)] for n in range(0, len(measured.answers), len(prompts))]

@@ -46,7 +46,7 @@ class Stream:
 
 
 def count_rounds(timeline, parts):
-    """A round runs from the end of one verification to the end of the next."""
+    """Add each round's seconds to `parts`. A round runs from the end of one verification to the end of the next."""
     ends = [index for index, step in enumerate(timeline) if step.name == "verify"]
     for before, last in itertools.pairwise(ends):
         steps = timeline[before + 1 : last + 1]

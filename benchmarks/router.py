@@ -23,15 +23,17 @@ from rayspec.scheduler.room import Room
 from rayspec.scheduler.totals import Totals
 from rayspec.tools.figures import cpu_name
 
-RUNNING, ROUND_SECONDS, SECONDS, CLIENTS = 256, 0.025, 10, 4
+RUNNING, ROUND_SECONDS, CLIENTS = 256, 0.025, 4
 
 
 @ray.remote(num_cpus=0)
 class Coordinators:
+    """Stands in for every replica's `Coordinator`. Its methods take the replica's id, and then the real arguments."""
+
     def __init__(self):
         self.ids, self.commands, self.rounds, self.encoded, self.counts = {}, {}, {}, {}, [0, 0, 0]
 
-    async def adopt(self, replica, life):
+    async def adopt(self, replica, life, traced):
         self.ids[replica], self.commands[replica], self.rounds[replica] = [], 0, self._round()
         return [], self._room(replica)
 
@@ -47,7 +49,7 @@ class Coordinators:
         if (key := (replica, len(ids), tokens)) not in self.encoded:
             self.encoded[key] = encode_outputs([EngineOutput(each, [1000] * tokens) for each in ids])
         self.counts = [old + new for old, new in zip(self.counts, (1, len(ids), len(ids) * tokens), strict=True)]
-        return PollResult(self.encoded[key], self._room(replica), {}, None, Totals(), [])
+        return PollResult(self.encoded[key], self._room(replica), {}, None, Totals(), [], [])
 
     async def take_counts(self):
         counts, self.counts = self.counts, [0, 0, 0]
@@ -76,11 +78,14 @@ def stand_in(router, coordinators, replicas):
 
 
 def on_its_loop(router, function, *arguments):
+    """Call a function on the router's event loop, since `__ray_call__` runs on another thread."""
     loop = next(iter(router._tasks._running)).get_loop()
     loop.call_soon_threadsafe(function, router, *arguments)
 
 
-async def measure(router, coordinators, replicas):
+async def measure(router, coordinators, replicas, seconds):
+    """Fill the replicas, warm up for `seconds`, and then count for as long."""
+
     async def client(name):
         requests = [
             EngineRequest(f"{name}-{number}", [1] * 8, Sampling(0, 8), 1 << 20)
@@ -92,25 +97,29 @@ async def measure(router, coordinators, replicas):
 
     process = psutil.Process(await router.pid.remote())
     clients = [asyncio.create_task(client(f"{number:032}")) for number in range(CLIENTS)]
-    await asyncio.sleep(SECONDS)
+    await asyncio.sleep(seconds)
     await coordinators.take_counts.remote()
     process.cpu_percent()
-    await asyncio.sleep(SECONDS)
+    await asyncio.sleep(seconds)
     busy, (polls, outputs, tokens) = process.cpu_percent(), await coordinators.take_counts.remote()
     for each in clients:
         each.cancel()
     print(
-        f"{replicas} replicas: {outputs / SECONDS:,.0f} outputs and {tokens / SECONDS:,.0f} tokens a second, "
-        f"a stream's pieces {1e3 * SECONDS * replicas / polls:.0f} ms apart, router {busy:.0f}% busy"
+        f"{replicas} replicas: {outputs / seconds:,.0f} outputs and {tokens / seconds:,.0f} tokens a second, "
+        f"a stream's pieces {1e3 * seconds * replicas / polls:.0f} ms apart, router {busy:.0f}% busy"
     )
 
 
-if __name__ == "__main__":
+def main(sizes=(4, 16, 64), seconds=10):
     print(cpu_name())
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(folder)
-        for replicas in 4, 16, 64:
+        for replicas in sizes:
             with Engine(model, "none", scheduler={"max_running": RUNNING}, progress=False) as engine:
                 router, coordinators = engine._connection.launched.actor, Coordinators.remote()
                 ray.get(router.__ray_call__.remote(on_its_loop, stand_in, coordinators, replicas), timeout=60)
-                asyncio.run(measure(router, coordinators, replicas))
+                asyncio.run(measure(router, coordinators, replicas, seconds))
+
+
+if __name__ == "__main__":
+    main()

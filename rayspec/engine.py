@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from typing import Any, Literal, Self
 
 from rayspec.actors.connection import Connection
-from rayspec.actors.controls import Controls
 from rayspec.actors.launch import attach, launch, stop
 from rayspec.actors.launched import Launched
 from rayspec.actors.status import ReplicaInfo
@@ -100,44 +99,47 @@ class Engine:
 
         It is all or nothing. Requests that are running finish first, unless `pause` has kept them.
         """
-        return self._controls.update_weights(weights, model, version)
+        return self._live.controls.update_weights(weights, model, version)
 
     def pause(self, mode: Literal["wait", "abort", "keep"] = "wait") -> None:
         """Hold new requests until `resume`. The present ones finish, end where they are, or are held too."""
-        self._controls.pause(mode)
+        self._live.controls.pause(mode)
 
     def resume(self) -> None:
-        self._controls.resume()
+        """End a pause, and run the requests that it held."""
+        self._live.controls.resume()
 
     def sleep(self) -> None:
         """Free the memory of the weights and the caches until `wake`, once the running requests have finished."""
-        self._controls.set_asleep(True)
+        self._live.controls.set_asleep(True)
 
     def wake(self) -> None:
-        self._controls.set_asleep(False)
+        """Load the latest weights and the adapters again, after `sleep`."""
+        self._live.controls.set_asleep(False)
 
     def add_lora(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Load a PEFT adapter for `SamplingParams(lora=name)`, in place of any that has this name."""
-        self._controls.add_adapter(name, folder)
+        self._live.controls.add_adapter(name, folder)
 
     def remove_lora(self, name: str) -> None:
-        self._controls.remove_adapter(name)
+        """Remove an adapter. Requests that are running on it finish with it."""
+        self._live.controls.remove_adapter(name)
 
     def replicas(self) -> list[ReplicaInfo]:
-        return self._connection.ask("status").replicas
+        return self._live.ask("status").replicas
 
     def add_replica(self) -> int:
         """Start one more replica while serving. Returns its id once it is up."""
         timeouts = self._connection.launched.timeouts
         seconds = 2 * (timeouts.placement + timeouts.job) + timeouts.load
-        replica, warnings = self._connection.ask("add_replica", seconds=seconds)
+        replica, warnings = self._live.ask("add_replica", seconds=seconds)
         for warning in warnings:
             logger.warning("Replica %d: %s", replica, warning)
         return replica
 
     def remove_replica(self, replica: int | None = None) -> int:
         """Move a replica's requests to the others and stop it. By default the least busy goes. Returns its id."""
-        return self._connection.ask("remove_replica", replica)
+        return self._live.ask("remove_replica", replica)
 
     def close(self) -> None:
         """Stop the engine, or only disconnect if it has a name. Also runs at exit."""
@@ -158,10 +160,11 @@ class Engine:
         self.close()
 
     @property
-    def _controls(self) -> Controls:
+    def _live(self) -> Connection:
+        """The connection, unless the engine is closed."""
         if not self._finalizer.alive:
             raise EngineError("This engine is closed. Create a new one.")
-        return self._connection.controls
+        return self._connection
 
     def _open(self, launched: Launched, undo: contextlib.ExitStack) -> None:
         self._connection = Connection(launched)
@@ -181,7 +184,7 @@ class Engine:
         encoder, distinct = self._encoder, {id(one): one for one in each}
         prepared = {key: encoder.prepare(one) for key, one in distinct.items()}
         for name in {one.lora for one in distinct.values()}:
-            self._controls.require_adapter(name)
+            self._live.controls.require_adapter(name)
         return [
             sample
             for prompt, one in zip(prompts, each, strict=True)

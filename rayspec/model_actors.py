@@ -55,7 +55,8 @@ class ModelActors:
             self._encoder = launched.encoder
             undo.callback(self._encoder.grammars.close)
             self.target: Any = launched.actor
-            self.draft: Any = ray.remote(DraftActor).options(num_cpus=0).remote(self.target.group.remote(), lookup)
+            group, blocks = self.target.group.remote(), self.target.blocks.remote()
+            self.draft: Any = ray.remote(DraftActor).options(num_cpus=0).remote(group, blocks, lookup)
             undo.callback(lambda actor: ray.is_initialized() and ray.kill(actor), self.draft)
             self._finalizer = weakref.finalize(self, undo.pop_all().close)
 

@@ -1,8 +1,8 @@
 """Pauses an engine and changes what its replicas hold, inside the router.
 
-A change names a new `Served`, and each supervisor brings its replica to that. It is committed once one replica holds
-it and no other that is up holds anything else. Until then a restarted router would go back to the one before, and no
-request runs on it.
+A change makes a new `ModelState`, and each supervisor brings its replica to that. It is committed once one replica
+holds it and no other that is up holds anything else. Until then no request runs on it, and a restarted router would go
+back to the one before.
 """
 
 import asyncio
@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from rayspec.actors.keeper import Keeper
+from rayspec.actors.base_supervisor import BaseSupervisor
+from rayspec.actors.model_state import ModelState, unknown_adapter
 from rayspec.actors.replica_set import ReplicaSet
-from rayspec.actors.served import Served, unknown_adapter
 from rayspec.actors.shared import Shared
 from rayspec.errors import EngineError, RequestError
 from rayspec.models.digests import fingerprint_of
@@ -23,67 +23,71 @@ from rayspec.router.dispatcher import Versions
 
 logger = logging.getLogger("rayspec")
 
-_LOOK_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 _ATTEMPTS = 2  # of each replica: in place, and then rebuilt
 
 
 class Changes(Versions):
+    """Carries out the calls of the clients' `Controls`, and tells the dispatcher which weights a request gets."""
+
     def __init__(self, shared: Shared, replicas: ReplicaSet, front_end: tuple[object, ...]) -> None:
         """`front_end` is what decides tokens besides the replicas, for the fingerprint."""
         self._shared, self._replicas, self._dispatcher = shared, replicas, shared.dispatcher
         self._front_end = front_end
-        self._fingerprint: tuple[dict[str, str] | None, str] = None, ""  # of that identity
+        self._fingerprint: tuple[dict[str, str] | None, str] = None, ""  # an identity, and its cached fingerprint
         self._turn = asyncio.Lock()
         self._running: set[asyncio.Task[Any]] = set()
-        self._reloading = False
-        self._warned = False  # of the requests that are held
+        self._reloading: ModelState | None = None  # the aim of a running change that loads or frees models
+        self._warned = False  # that requests are waiting for a resume or a wake
+
+    @property
+    def refuses_requests(self) -> bool:
+        """Whether the engine sleeps or is about to. If it is paused too, new requests wait instead."""
+        shared = self._shared
+        return not shared.paused and (shared.committed.asleep or bool(self._reloading and self._reloading.asleep))
 
     def bind(self, request: EngineRequest) -> None:
-        """A request that has begun keeps its adapter, even if the name has gone to another."""
-        served = self._shared.committed
+        """Look up a request's adapter. One that has tokens keeps its adapter, even if the name has moved since."""
+        state = self._shared.committed
         if request.lora is None:
             return
-        number = served.number_of(request.adapter_digest) if request.output else served.names.get(request.lora)
+        number = state.number_of(request.adapter_digest) if request.output else state.names.get(request.lora)
         if number is None:
             gone = "This request's adapter was replaced or removed while the router restarted. Send it again."
-            raise RequestError(f"lora: {gone if request.output else unknown_adapter(request.lora, served.names)}")
-        request.adapter, request.adapter_digest = number, served.digest_of(number)
+            raise RequestError(f"lora: {gone if request.output else unknown_adapter(request.lora, state.names)}")
+        request.adapter, request.adapter_digest = number, state.digest_of(number)
 
     def stamp(self, request: EngineRequest) -> Stamp:
-        served, adapter = self._shared.committed, request.adapter_digest
-        if self._fingerprint[0] != served.identity:
-            self._fingerprint = dict(served.identity), fingerprint_of(served.identity, *self._front_end)
+        state, adapter = self._shared.committed, request.adapter_digest
+        if self._fingerprint[0] != state.identity:
+            self._fingerprint = dict(state.identity), fingerprint_of(state.identity, *self._front_end)
         base = self._fingerprint[1]
-        return Stamp(served.versions["target"], fingerprint_of(base, adapter) if adapter else base, adapter)
+        return Stamp(state.versions["target"], fingerprint_of(base, adapter) if adapter else base, adapter)
 
     async def pause(self, mode: str) -> None:
-        shared, dispatcher, was_paused = self._shared, self._dispatcher, self._shared.paused
-        shared.paused = True
-        self.settle()
+        if mode == "wait":  # in turn, since requests that a drafter's update has taken back would pass for finished
+            await self._in_turn(self._drain_and_pause())
+            return
         if mode == "keep":
-            dispatcher.hold_all()
-        for request_id in list(dispatcher.requests) if mode == "abort" else ():
-            dispatcher.abort(request_id)
-        shared.flush()
-        try:
-            await self._drain()
-        except EngineError:
-            shared.paused &= was_paused
-            self.settle()
-            raise
+            self._dispatcher.hold_all()
+        else:
+            for request_id in list(self._dispatcher.requests):
+                self._dispatcher.abort(request_id)
+        self._shared.paused = True
+        self.settle()
 
     async def resume(self) -> None:
         self._shared.paused = False
         self.settle()
 
     async def set_asleep(self, asleep: bool) -> None:
-        await self._in_turn(self._change(lambda served: dataclasses.replace(served, asleep=asleep), drains=asleep))
+        await self._in_turn(self._change(lambda state: dataclasses.replace(state, asleep=asleep), drains=asleep))
 
     async def update(self, model: str, files: list[str], whole: bool, version: int | None, update: str) -> int:
-        """Returns the version. A caller whose call was lost can make it again, with the same `update` id."""
+        """Load new weights, and return their version. A call that is repeated with the same `update` id is safe."""
 
-        def updated(served: Served) -> Served:
-            return served if served.update == update else served.updated(model, files, whole, version, update)
+        def updated(state: ModelState) -> ModelState:
+            return state if state.update == update else state.updated(model, files, whole, version, update)
 
         async def change() -> int:
             await self._change(updated, files, drains=model == "target" or self._shared.config.reward.on)
@@ -92,16 +96,16 @@ class Changes(Versions):
         return await self._in_turn(change())
 
     async def set_adapter(self, name: str, file: str | None) -> None:
-        """Give a name to the adapter in this file, or to none."""
+        """Give the name to the adapter in this file, or with no file remove it. Then free the unused adapters."""
 
-        def named(served: Served) -> Served:
-            return served.with_adapter(name, file) if file else served.without_name(name)
+        def named(state: ModelState) -> ModelState:
+            return state.with_adapter(name, file) if file else state.without_name(name)
 
         async def change() -> None:
             await self._change(named, [file] if file else [])
-            in_use = {each.source.adapter for each in self._dispatcher.requests.values()}
+            in_use = {each.source.adapter_digest for each in self._dispatcher.requests.values()}
             if self._shared.committed.without_unused(in_use).adapters != self._shared.committed.adapters:
-                await self._change(lambda served: served.without_unused(in_use))
+                await self._change(lambda state: state.without_unused(in_use))
 
         await self._in_turn(change())
 
@@ -138,15 +142,31 @@ class Changes(Versions):
         task.add_done_callback(self._running.discard)
         return await asyncio.shield(task)
 
+    async def _drain_and_pause(self) -> None:
+        shared = self._shared
+        was_paused, shared.paused = shared.paused, True
+        self.settle()
+        try:
+            await self._drain()
+        except EngineError:
+            shared.paused &= was_paused
+            raise
+        finally:
+            self.settle()
+
     async def _change(
-        self, changed: Callable[[Served], Served], files: list[str] | None = None, drains: bool = False
+        self, changed: Callable[[ModelState], ModelState], files: list[str] | None = None, drains: bool = False
     ) -> None:
-        """`files` are new in the store. While models load, requests wait: in mid-answer, unless it `drains`."""
+        """Commit the state that `changed` makes of the present one, and delete the files that are then unused.
+
+        `files` are those that the caller has just stored. If models must be loaded or freed, new requests are held.
+        Running ones finish first if the change `drains`, and are otherwise taken back until it is over.
+        """
         shared, before = self._shared, self._shared.committed
         try:
             wanted = changed(before)
-            self._reloading = (wanted.topology, wanted.asleep) != (before.topology, before.asleep)
-            if self._reloading:
+            if (wanted.topology, wanted.asleep) != (before.topology, before.asleep):
+                self._reloading = wanted
                 self.settle()
                 if not drains:
                     self._dispatcher.hold_all()
@@ -154,12 +174,13 @@ class Changes(Versions):
                 await self._drain()
             await self._switch(before, wanted)
         finally:
-            self._reloading = False
+            self._reloading = None
             self.settle()
             unused = {*before.files, *(files or ())} - shared.committed.files
             asyncio.get_running_loop().run_in_executor(None, shared.store.delete, unused)  # about a second for 4 GB
 
     async def _drain(self) -> None:
+        """Wait until every request has finished or is held."""
         dispatcher, seconds = self._dispatcher, self._shared.config.timeouts.pause
         deadline = time.monotonic() + seconds
         while running := dispatcher.num_unheld:
@@ -170,28 +191,40 @@ class Changes(Versions):
                     f"{running} requests have not finished in {seconds:g} s, and nothing was changed. "
                     'Call pause("keep") or pause("abort") first, or raise timeouts.pause.'
                 )
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _switch(self, before: Served, wanted: Served) -> None:
-        """Bring the replicas to `wanted` and commit it, or else back to `before`."""
-        shared, replicas = self._shared, self._replicas
-        failures = {each: each.failures for each in replicas.keepers}
-        deadline = time.monotonic() + shared.config.timeouts.load
-        new_drafter = wanted.topology.draft != before.topology.draft
+    async def _switch(self, before: ModelState, wanted: ModelState) -> None:
+        """Bring the replicas to `wanted` and commit it, or else bring them back to `before` and raise."""
+        shared = self._shared
         shared.want(wanted)
-        while True:
-            kinds: list[Sequence[Keeper]] = [] if wanted.asleep else [replicas.decoding, replicas.pool * new_drafter]
-            lacking = [kind for kind in kinds if kind and not any(each.holds_wanted for each in kind)]
-            if not lacking and all(each.is_settled for each in replicas.keepers):
-                shared.committed = wanted
-                return
-            hopeless = [k for k in lacking if all(e.failures >= failures.get(e, 0) + _ATTEMPTS for e in k)]
-            if hopeless or time.monotonic() > deadline:
-                break
-            await asyncio.sleep(_LOOK_SECONDS)
-        cause = hopeless[0][0].error if hopeless else "The replicas did not load in time. Raise timeouts.load."
+        cause = await self._await_loading(new_drafter=wanted.topology.draft != before.topology.draft)
+        if cause is None:
+            shared.committed = wanted
+            return
         shared.want(before)
-        while not all(each.is_settled for each in replicas.up):  # their calls' time limits bound this
-            await asyncio.sleep(_LOOK_SECONDS)
-        state = "sleeps on" if before.asleep else f"goes on with version {before.versions['target']}"
-        raise EngineError(f"The change failed, and the engine {state}. {cause}")
+        while not all(each.is_settled for each in self._replicas.up):  # their calls' time limits bound this
+            await asyncio.sleep(_POLL_SECONDS)
+        outcome = "sleeps on" if before.asleep else f"goes on with version {before.versions['target']}"
+        raise EngineError(f"The change failed, and the engine {outcome}. {cause}")
+
+    async def _await_loading(self, new_drafter: bool) -> str | None:
+        """Wait until the wanted state can be committed, or return why it cannot.
+
+        Unless the engine is to sleep, a decode replica must have loaded it, and for a new drafter so must an actor of
+        the pool. An engine that has scaled to zero has neither, and waits for none.
+        """
+        shared, replicas = self._shared, self._replicas
+        earlier = {each: each.failures for each in replicas.all_supervisors}
+        deadline = time.monotonic() + shared.config.timeouts.load
+        while True:
+            kinds: list[Sequence[BaseSupervisor]] = [replicas.decoding, replicas.pool if new_drafter else []]
+            required = [] if shared.wanted.asleep else [kind for kind in kinds if kind]
+            lacking = [kind for kind in required if not any(each.holds_wanted for each in kind)]
+            if not lacking and all(each.is_settled for each in replicas.all_supervisors):
+                return None
+            for kind in lacking:
+                if all(each.failures - earlier.get(each, 0) >= _ATTEMPTS for each in kind):
+                    return kind[0].error or "See Ray's logs."
+            if time.monotonic() > deadline:
+                return "The replicas did not load in time. Raise timeouts.load."
+            await asyncio.sleep(_POLL_SECONDS)

@@ -4,13 +4,13 @@ import functools
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rayspec.actors.calls import WorkerLost, result
 from rayspec.actors.launched import Launched
-from rayspec.actors.served import unknown_adapter
+from rayspec.actors.model_state import unknown_adapter
 from rayspec.actors.watchdog import await_restart
 from rayspec.errors import ConfigError, EngineError, RequestError
 
@@ -20,11 +20,11 @@ _ATTEMPTS = 5  # of a call whose router dies
 
 
 class Controls:
-    """The checks of new weights run here, so that wrong ones never reach a replica."""
+    """Checks and stores new weights and adapters, so that wrong ones reach no replica, and then calls the router."""
 
     def __init__(self, launched: Launched) -> None:
         self._launched = launched
-        self._adapters: dict[str, str] = {}  # as last heard of
+        self._adapters: dict[str, str] = {}  # as the router last reported them
 
     def pause(self, mode: str) -> None:
         if mode not in PAUSE_MODES:
@@ -52,7 +52,7 @@ class Controls:
             raise ConfigError('An MTP head is part of the target. Give its mtp.* tensors with model="target".')
         require_native(plan.spec, "updates of their weights")
         update, change = Update(plan.spec, self._launched.outlines[model], uses_mtp), uuid.uuid4().hex
-        files = self._launched.store.put(change, functools.partial(update.files, source))
+        files = self._store(change, functools.partial(update.files, source))
         return self._call("change", "update", model, files, update.is_whole, version, change)
 
     def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
@@ -73,7 +73,7 @@ class Controls:
             save_file(factors, path := folder / "adapter.safetensors")
             yield path
 
-        self._call("change", "set_adapter", name, *launched.store.put(uuid.uuid4().hex, written))
+        self._call("change", "set_adapter", name, *self._store(uuid.uuid4().hex, written))
 
     def remove_adapter(self, name: str) -> None:
         self._call("change", "set_adapter", name, None)
@@ -90,6 +90,10 @@ class Controls:
     def require_adapter(self, name: str | None) -> None:
         if name is not None and not self.has_adapter(name):
             raise RequestError(f"lora: {unknown_adapter(name, self._adapters)}")
+
+    def _store(self, change: str, files: Callable[[Path], Iterable[Path]]) -> list[str]:
+        self._call("pid")  # raises if the engine has been shut down, after which nothing would delete the files
+        return self._launched.store.put(change, files)
 
     def _call(self, method: str, *arguments: object) -> Any:
         """Call the router, and again if it is restarted meanwhile."""

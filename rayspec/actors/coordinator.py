@@ -14,11 +14,12 @@ from tokenizers import Tokenizer
 
 from rayspec.actors.calls import ping
 from rayspec.actors.drafter_recovery import DrafterRecovery
-from rayspec.actors.group import Loaded, WorkerGroup
+from rayspec.actors.group import WorkerGroup
 from rayspec.actors.identity import Identity
 from rayspec.actors.kv_transfer import SavedKV, WorkerConnector
 from rayspec.actors.logs import LogBuffer, LogLine
 from rayspec.actors.memory import with_swap
+from rayspec.actors.model_loader import Loaded, ModelLoader
 from rayspec.actors.output_queues import POLL_SECONDS
 from rayspec.actors.paging import with_pages
 from rayspec.actors.ray_internals import actor_is_dead
@@ -93,7 +94,8 @@ class Coordinator:
         self._log, self._num_logged = LogBuffer.of_actor(), 0
         self._config = config
         self._vocabulary = vocabulary
-        self._group = WorkerGroup(config, topology, vocabulary, reservation, replica, store)
+        self._group = WorkerGroup(config, topology, reservation, replica)
+        self._loader = ModelLoader(self._group, config, vocabulary, store)
         self._connector = WorkerConnector(self._group, config.timeouts.job)
         self._tasks = Tasks(lambda error: self._break(Failure(f"The coordinator failed: {error!r}.", None)))
         self._rules = RuleLoader(self._samplers, self._admit, self._tasks, config.timeouts.stall, replica)
@@ -106,19 +108,19 @@ class Coordinator:
         self._alarm: asyncio.TimerHandle | None = None
 
     async def place(self) -> int:
-        return await self._group.place()
+        return await self._loader.place()
 
     async def start(self) -> None:
         await self._group.start()
 
     async def load(self, blocks: int, topology: Topology, identity: Identity) -> int:
-        self._group.blocks, self._group.topology = blocks, topology
-        return await self._group.load(identity)
+        self._loader.blocks, self._group.topology = blocks, topology
+        return await self._loader.load(identity)
 
     async def serve(self, blocks: int, identity: Identity) -> Loaded:
         """Warm up with caches of this size, and start the scheduler."""
         config, topology = self._config, self._group.topology
-        loaded, cost = await self._group.warm_up(blocks, identity), first_estimate(topology.target)
+        loaded, cost = await self._loader.warm_up(blocks, identity), first_estimate(topology.target)
         await self._group.open_channels([*self._group.ranks, self._group.drafter])
         positions = loaded.max_model_len, topology.draft.max_positions if topology.draft else 0
         limits = config.limits(topology.target.device, blocks, *positions, topology.proposer, topology.predictor)
@@ -133,7 +135,9 @@ class Coordinator:
             connector=self._connector,
         )
         self._executor.deliver = self._deliver
-        self._drafter = DrafterRecovery(self._group, self._executor, self._rules, self._tasks, config.timeouts.stall)
+        self._drafter = DrafterRecovery(
+            self._group, self._loader, self._executor, self._rules, self._tasks, config.timeouts.stall
+        )
         for role in self._executor.in_flight:
             self._sent[role] = asyncio.Queue()
             self._tasks.spawn(self._receive(role))
@@ -147,21 +151,21 @@ class Coordinator:
 
         If a model is loaded or freed, the requests are dropped, and the new identity is returned.
         """
-        group, executor, found = self._group, self._executor, None
+        group, loader, executor, found = self._group, self._loader, self._executor, None
         async with group.busy:
-            if topology != (None if group.asleep else group.topology):
+            if topology != (None if loader.asleep else group.topology):
                 self._stop([*executor.scheduler.requests, *self._rules.held])
                 while any(executor.in_flight.values()) and not self._failure:
                     await asyncio.sleep(_DRAIN_SECONDS)  # their time limits bound this
-                found = await group.reload(topology, identity, drafter_failed=bool(self._drafter.error))
+                found = await loader.reload(topology, identity, skip_drafter=self._drafter.awaits_replacement)
                 executor.scheduler.clear_prefix_cache()
                 self._drafter.retry()
             if topology:
-                await group.hold_adapters(adapters)
+                await loader.hold_adapters(adapters)
         return found
 
     async def outlines(self) -> dict[str, Outline]:
-        return await self._group.outlines()
+        return await self._loader.outlines()
 
     async def adopt(self, life: str, traced: bool) -> tuple[list[str], Room]:
         """Serve this run of the router, and no earlier one. Returns the requests that it drops, and its room.

@@ -10,6 +10,7 @@ import ray
 
 from rayspec.actors.calls import ping
 from rayspec.actors.group import WorkerGroup
+from rayspec.actors.model_loader import ModelLoader
 from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.tasks import Tasks, back_off
 from rayspec.errors import EngineError, RayspecError
@@ -25,9 +26,13 @@ _MOVING = "It is moving to another draft actor of the pool."
 class DrafterRecovery:
     """Replaces a dedicated drafter, tries a colocated one again as it is, or attaches to the pool's actor again."""
 
-    def __init__(self, group: WorkerGroup, executor: Executor, rules: RuleLoader, tasks: Tasks, stall: float) -> None:
+    def __init__(
+        self, group: WorkerGroup, loader: ModelLoader, executor: Executor, rules: RuleLoader, tasks: Tasks, stall: float
+    ) -> None:
         self.error: str | None = None  # why the replica decodes without its drafter
-        self._group, self._executor, self._rules, self._tasks, self._stall = group, executor, rules, tasks, stall
+        self.awaits_replacement = False  # a dedicated drafter has failed, and no new one has loaded its model yet
+        self._group, self._loader, self._executor, self._rules = group, loader, executor, rules
+        self._tasks, self._stall = tasks, stall
         self._placement = group.topology.placement
         self._pauses, self._since = back_off(), time.monotonic()
         self._offered: Any = None  # the actor of the pool that the router has named
@@ -41,6 +46,7 @@ class DrafterRecovery:
             level = logging.INFO if cause in (_NO_ACTOR, _MOVING) else logging.WARNING  # the pool logs its own faults
             logger.log(level, "Replica %d decodes without its drafter: %s", self._group.replica, cause)
             self.error, self._executor.controller.drafter_up = cause, False
+            self.awaits_replacement = self._placement == "dedicated"
             self._restoring = self._tasks.spawn(self._restore())
 
     async def use(self, actor: Any) -> None:
@@ -92,7 +98,8 @@ class DrafterRecovery:
         if self._placement == "colocated":
             return
         if self._placement == "dedicated":
-            await self._group.replace_drafter()
+            await self._loader.replace_drafter()
+            self.awaits_replacement = False
         elif self._offered:
             await self._group.attach_drafter(self._offered)
         else:

@@ -19,10 +19,10 @@ from rayspec.actors.calls import result
 from rayspec.actors.cluster import Cluster
 from rayspec.actors.controls import Controls
 from rayspec.actors.devices import await_topology
-from rayspec.actors.group import Loaded
 from rayspec.actors.imports import import_in_background
 from rayspec.actors.launched import Launched
 from rayspec.actors.logs import follow
+from rayspec.actors.model_loader import Loaded
 from rayspec.actors.reservations import sweep
 from rayspec.actors.router import ROUTER_OPTIONS, Router, deposit
 from rayspec.actors.topology import Topology

@@ -7,12 +7,12 @@ from typing import Any
 
 import ray
 
+from rayspec.actors.base_supervisor import BaseSupervisor
 from rayspec.actors.calls import results
-from rayspec.actors.keeper import Keeper
 from rayspec.actors.memory import pool_blocks
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.pool_actor import PoolActor
 from rayspec.actors.reservations import LastingActor
-from rayspec.actors.served import Served
 from rayspec.actors.shared import Shared
 from rayspec.actors.tasks import back_off
 from rayspec.errors import RayspecError
@@ -25,7 +25,9 @@ _HEALTHY_SECONDS = 60  # an actor that lasted so long is replaced without a paus
 _THREADS = 1000  # Ray starts them as calls need them; each replica's draft step holds one
 
 
-class PoolSupervisor(Keeper):
+class PoolSupervisor(BaseSupervisor):
+    """Supervises one `PoolActor`."""
+
     def __init__(self, shared: Shared, changed: Callable[[], None]) -> None:
         """`changed` is called when the actor has come up or gone down."""
         super().__init__(shared)
@@ -48,13 +50,13 @@ class PoolSupervisor(Keeper):
 
     async def load(self) -> tuple[str, ...]:
         """Load the model, and return the warnings."""
-        served = self.holds = await self._shared.awake()
-        plan, seconds = served.topology.draft, self._config.timeouts.load
+        state = self.holds = await self._shared.awake()
+        plan, seconds = state.topology.draft, self._config.timeouts.load
         assert plan is not None
         await self._call("fetch", seconds, self._shared.store, plan.spec.updates)
         _, warnings = await self._call("load_draft", seconds, plan, self._shared.vocabulary, self._blocks)
         if memory := await self._call("measure", seconds):
-            self._blocks = pool_blocks(self._config, memory, plan, served.topology.pool)
+            self._blocks = pool_blocks(self._config, memory, plan, state.topology.pool)
         warnings += await self._call("allocate", seconds, self._blocks, self._blocks)
         self.loaded, self.error = True, None
         self._changed()
@@ -89,8 +91,8 @@ class PoolSupervisor(Keeper):
     async def outline(self) -> Outline:
         return await self._call("outline", self._config.timeouts.job, "drafter")
 
-    async def _hold(self, served: Served) -> None:
-        plan, shared = None if served.asleep else served.topology.draft, self._shared
+    async def _hold(self, state: ModelState) -> None:
+        plan, shared = None if state.asleep else state.topology.draft, self._shared
         await self._call("hold", self._config.timeouts.load, plan, shared.vocabulary, shared.store)
 
     async def _call(self, method: str, seconds: float, *arguments: object) -> Any:

@@ -4,11 +4,11 @@ import asyncio
 import dataclasses
 from dataclasses import dataclass
 
-from rayspec.actors.group import Loaded
-from rayspec.actors.keeper import Keeper
+from rayspec.actors.base_supervisor import BaseSupervisor
+from rayspec.actors.model_loader import Loaded
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.pool_supervisor import PoolSupervisor
 from rayspec.actors.reservations import find_lasting_actors
-from rayspec.actors.served import Served
 from rayspec.actors.shared import Shared, new_recording
 from rayspec.actors.supervisor import Supervisor
 from rayspec.actors.tasks import Tasks
@@ -27,7 +27,7 @@ class Snapshot:
     """What a restarted router needs of its replicas. An actor that is not up has no name here."""
 
     blocks: int
-    served: Served
+    state: ModelState
     paused: bool
     traced: bool
     retired: Totals
@@ -42,7 +42,7 @@ class ReplicaSet:
         self.supervisors: dict[int, Supervisor] = {}
         self.pool: list[PoolSupervisor] = []
         self._shared, self._tasks, self._pool_size = shared, tasks, shared.wanted.topology.pool
-        self._supervision: dict[Keeper, asyncio.Task[None]] = {}
+        self._supervision: dict[BaseSupervisor, asyncio.Task[None]] = {}
         self._next_id = 0
 
     @property
@@ -54,7 +54,7 @@ class ReplicaSet:
         return [each for each in self.supervisors.values() if not each.prefill_only and each in self._supervision]
 
     @property
-    def keepers(self) -> list[Keeper]:
+    def all_supervisors(self) -> list[BaseSupervisor]:
         return [*self.supervisors.values(), *self.pool]
 
     async def place(self) -> None:
@@ -127,12 +127,14 @@ class ReplicaSet:
         pool = [(each.actor.name if each.actor and each.loaded else None, each.replicas) for each in self.pool]
         counts = shared.retired, shared.dispatcher.replays, self._next_id
         traced = ENGINE_TRACE in shared.recordings
-        return Snapshot(shared.blocks, shared.committed, shared.paused, traced, *counts, replicas, pool)
+        # A pause that still waits for requests is not saved, or they would be held when they are sent again.
+        paused = shared.paused and not shared.dispatcher.num_unheld
+        return Snapshot(shared.blocks, shared.committed, paused, traced, *counts, replicas, pool)
 
     async def resume(self, saved: Snapshot) -> None:
         """Take over the replicas and the draft actors of an earlier run of the router, and rebuild the lost ones."""
         shared, self._next_id = self._shared, saved.next_id
-        shared.blocks, shared.committed, shared.wanted = saved.blocks, saved.served, saved.served
+        shared.blocks, shared.committed, shared.wanted = saved.blocks, saved.state, saved.state
         shared.paused = saved.paused
         shared.recordings |= {ENGINE_TRACE: new_recording()} if saved.traced else {}
         shared.retired, shared.dispatcher.replays = saved.retired, saved.replays
@@ -215,5 +217,5 @@ class ReplicaSet:
             self._supervise(drafter)
         self._assign_drafters()
 
-    def _supervise(self, supervisor: Keeper) -> None:
+    def _supervise(self, supervisor: BaseSupervisor) -> None:
         self._supervision[supervisor] = self._tasks.spawn(supervisor.supervise())

@@ -14,12 +14,12 @@ from ray import cloudpickle
 
 from rayspec.actors.calls import results
 from rayspec.actors.changes import Changes
-from rayspec.actors.group import Loaded
 from rayspec.actors.logs import LogBuffer, LogLine
+from rayspec.actors.model_loader import Loaded
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.output_queues import OutputQueues
 from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
 from rayspec.actors.replica_set import ENGINE_TRACE, ReplicaSet, Snapshot
-from rayspec.actors.served import Served
 from rayspec.actors.shared import Shared, new_recording
 from rayspec.actors.status import Status
 from rayspec.actors.tasks import Tasks
@@ -39,6 +39,7 @@ logger = logging.getLogger("rayspec")
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
 _HEALTH_CHECK_SECONDS = 1.0
 _DELETE_SECONDS = 5
+_RESUBMIT_SECONDS = 1.0  # that clients get after a restart to send their requests again, before any change is made
 _YOUNG_OBJECTS = 100_000  # between collections; outputs are freed without one, and each walks the requests' tokens
 NAMESPACE = "rayspec"  # of named engines, and in Ray's store
 
@@ -71,8 +72,8 @@ class Router:
         )
         self._tasks = Tasks(lambda _: os._exit(1))  # a restart is the one way back to a known state
         store.create()
-        served, log = Served(topology), LogBuffer.of_actor()
-        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save, log, store, served, served)
+        state, log = ModelState(topology), LogBuffer.of_actor()
+        self._shared = Shared(config, vocabulary, self._dispatcher, self._flush, self._save, log, store, state, state)
         self._replicas = ReplicaSet(self._shared, self._tasks)
         self._changes = self._dispatcher.versions = Changes(self._shared, self._replicas, front_end)
         self._output_queues = OutputQueues()
@@ -81,10 +82,12 @@ class Router:
         self._is_published = asyncio.Event()
         self._serving = False  # it has loaded its replicas, and has not been closed
         self._resumed = asyncio.Event()
+        self._takes_changes = asyncio.Event()
         if stored := store_get(NAMESPACE, self._keys[1]):
             asyncio.get_event_loop().call_soon_threadsafe(self._tasks.spawn, self._resume(*pickle.loads(stored)))
         else:
             self._resumed.set()
+            self._takes_changes.set()
 
     # Starting and stopping
 
@@ -124,8 +127,7 @@ class Router:
             for request in decode(requests):
                 self._output_queues.expect(client, request.id)
                 self._dispatcher.add(request)
-                # Nothing says that it will soon wake. A request with an age was here before a restart.
-                if self._shared.committed.asleep and not (self._shared.paused or request.age):
+                if self._changes.refuses_requests and not request.age:  # one with an age was here before a restart
                     self._dispatcher.abort(request.id, "The engine is asleep. Wake it first.")
             self._flush()
         return self._shared.life
@@ -150,14 +152,14 @@ class Router:
 
     async def change(self, method: str, *arguments: object) -> Any:
         """Call `pause`, `resume`, `set_asleep`, `update` or `set_adapter` of `Changes`."""
-        await self._resumed.wait()
+        await self._takes_changes.wait()
         return await getattr(self._changes, method)(*arguments)
 
     async def adapters(self) -> dict[str, str]:
         """The digest of each adapter, by its name."""
         await self._resumed.wait()
-        served = self._shared.committed
-        return {name: served.digest_of(number) for name, number in served.names.items()}
+        state = self._shared.committed
+        return {name: state.digest_of(number) for name, number in state.names.items()}
 
     # Replicas
 
@@ -255,6 +257,8 @@ class Router:
         self._changes.settle()
         self._resumed.set()
         logger.info("The router is up again, with %d replicas.", len(self._replicas.up))
+        await asyncio.sleep(_RESUBMIT_SECONDS)  # or an update would not wait for the answers that had begun
+        self._takes_changes.set()
 
     async def _record(self) -> None:
         await asyncio.gather(*(each.record() for each in self._replicas.up))

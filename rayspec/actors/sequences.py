@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayspec.actors.group import Loaded, WorkerGroup
+from rayspec.actors.group import WorkerGroup
+from rayspec.actors.model_loader import Loaded, ModelLoader
 from rayspec.actors.topology import Topology
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, DeadEndError, EngineError, RequestError
@@ -40,7 +41,8 @@ class TargetActor:
 
     def __init__(self, config: Config, topology: Topology, vocabulary: Vocabulary) -> None:
         target = dataclasses.replace(topology.target, paging=None)  # a caller can go back to any token
-        self._group = WorkerGroup(config, dataclasses.replace(topology, target=target), vocabulary)
+        self._group = WorkerGroup(config, dataclasses.replace(topology, target=target))
+        self._loader = ModelLoader(self._group, config, vocabulary)
         self._vocab_size = topology.target.vocab_size
 
     async def verify(self, sequences: Sequence[TokenSequence], guesses: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -52,7 +54,7 @@ class TargetActor:
         drafted = [list(run[: each.tokens_left - 1]) for each, run in zip(sequences, guesses, strict=True)]
         runs = [each.tokens + draft for each, draft in zip(sequences, drafted, strict=True)]
         _check(sequences, runs, self._vocab_size)
-        _require_room(runs, self._group.blocks)
+        _require_room(runs, self._loader.blocks)
         slots, drafts = np.arange(len(runs)), Drafts.empty(len(runs), max(map(len, drafted)))
         for slot, draft in enumerate(drafted):
             drafts.tokens[slot, : len(draft)], drafts.counts[slot] = draft, len(draft)
@@ -76,25 +78,28 @@ class TargetActor:
             raise ConfigError(
                 "ModelActors has one replica, and so no pool. Set draft.placement=dedicated, or use Engine."
             )
-        await self._group.place()
+        await self._loader.place()
 
     async def load(self) -> Loaded:
-        loaded, blocks = await self._group.warm_up(await self._group.load()), self._group.blocks
+        loaded, blocks = await self._loader.warm_up(await self._loader.load()), self._loader.blocks
         self._cache, self._names = SequenceCache(blocks, blocks), RowNames(blocks)
         return loaded
 
     async def group(self) -> WorkerGroup:
         return self._group
 
+    async def blocks(self) -> int:
+        return self._loader.blocks
+
     async def close(self) -> None:
         self._group.stop()
 
 
 class DraftActor:
-    def __init__(self, group: WorkerGroup, lookup: str | None) -> None:
+    def __init__(self, group: WorkerGroup, blocks: int, lookup: str | None) -> None:
         """`lookup` names a proposer without a model, which then runs here."""
-        self._group, self._names, self._batch = group, RowNames(group.blocks), PersistentBatch(group.blocks)
-        self._lookup = lookup and proposer_class(PROPOSERS[lookup])(group.blocks, group.blocks * BLOCK_SIZE)
+        self._group, self._blocks, self._names, self._batch = group, blocks, RowNames(blocks), PersistentBatch(blocks)
+        self._lookup = lookup and proposer_class(PROPOSERS[lookup])(blocks, blocks * BLOCK_SIZE)
 
     async def propose(self, sequences: Sequence[TokenSequence], length: int) -> list[list[int]]:
         """For each sequence, up to `length` draft tokens."""
@@ -104,8 +109,8 @@ class DraftActor:
         if not (self._lookup or self._group.topology.draft):
             return [[] for _ in sequences]
         drafts = []
-        for first in range(0, len(sequences), self._group.blocks):  # a worker has a slot for each block
-            some = await self._propose(sequences[first : first + self._group.blocks], length)
+        for first in range(0, len(sequences), self._blocks):  # a worker has a slot for each block
+            some = await self._propose(sequences[first : first + self._blocks], length)
             drafts += [tokens[:count] for tokens, count in zip(some.tokens.tolist(), some.counts.tolist(), strict=True)]
         return drafts
 

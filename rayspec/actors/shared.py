@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rayspec.actors.logs import LogBuffer
-from rayspec.actors.served import Served
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
 from rayspec.protocol import Vocabulary
@@ -34,8 +34,8 @@ class Shared:
     save: Callable[[], None]  # to call whenever the snapshot has changed
     log: LogBuffer
     store: WeightStore
-    committed: Served  # what requests run on
-    wanted: Served  # what the replicas are to hold; it differs only during a change
+    committed: ModelState  # what requests run on
+    wanted: ModelState  # what the replicas are to hold; it differs only during a change
     paused: bool = False
     life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
     blocks: int = 0  # the same in every replica, so that any can take any request
@@ -43,9 +43,9 @@ class Shared:
     recordings: dict[str, Recording] = field(default_factory=dict)  # the traces that are being taken
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def want(self, served: Served) -> None:
+    def want(self, state: ModelState) -> None:
         self._changed.set()
-        self.wanted, self._changed = served, asyncio.Event()
+        self.wanted, self._changed = state, asyncio.Event()
 
     async def next_change(self, seconds: float | None = None) -> None:
         """Wait until something else is wanted, or for this long."""
@@ -53,7 +53,7 @@ class Shared:
             async with asyncio.timeout(seconds):
                 await self._changed.wait()
 
-    async def awake(self) -> Served:
+    async def awake(self) -> ModelState:
         """Wait while the engine sleeps, and return what is wanted then."""
         while self.wanted.asleep:
             await self.next_change()

@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from rayspec.actors.base_supervisor import BaseSupervisor
 from rayspec.actors.calls import actor_died, results
 from rayspec.actors.coordinator import Coordinator, Failure, PollResult
-from rayspec.actors.group import Loaded
 from rayspec.actors.identity import Identity, require_same
-from rayspec.actors.keeper import Keeper
+from rayspec.actors.model_loader import Loaded
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.output_queues import POLL_SECONDS
 from rayspec.actors.reservations import LastingActor, sweep
-from rayspec.actors.served import Served
 from rayspec.actors.shared import Shared
 from rayspec.actors.status import Load, ReplicaInfo
 from rayspec.actors.tasks import back_off
@@ -37,8 +37,8 @@ _POLL_INTERVAL = 0.02  # the least time between polls: faster rounds are reporte
 _HEALTHY_SECONDS = 10  # a replica that lasted so long is rebuilt without a pause
 
 
-class Supervisor(Keeper):
-    """Its `actor` is the coordinator."""
+class Supervisor(BaseSupervisor):
+    """Supervises one replica. Its `actor` is the coordinator."""
 
     def __init__(self, shared: Shared, replica_id: int, prefill_only: bool) -> None:
         super().__init__(shared)
@@ -60,9 +60,9 @@ class Supervisor(Keeper):
 
     async def load(self) -> int:
         """Load the models, and return how many KV blocks fit beside them."""
-        served = await self._shared.awake()
-        self.holds, seconds = dataclasses.replace(served, adapters={}), self._timeouts.load + self._timeouts.job
-        return await self.call("load", self._shared.blocks, self._topology_of(served), served.identity, seconds=seconds)
+        state = await self._shared.awake()
+        self.holds, seconds = dataclasses.replace(state, adapters={}), self._timeouts.load + self._timeouts.job
+        return await self.call("load", self._shared.blocks, self._topology_of(state), state.identity, seconds=seconds)
 
     async def warm_up(self) -> Loaded:
         assert self.holds is not None
@@ -159,24 +159,22 @@ class Supervisor(Keeper):
         bundles = [topology.rank_bundle] * topology.target.ranks
         self.actor = await LastingActor.start(create, bundles, {"CPU": 0}, topology.strategy, self._timeouts.placement)
 
-    def _topology_of(self, served: Served) -> Topology:
-        return served.topology.for_prefill() if self.prefill_only else served.topology
+    def _topology_of(self, state: ModelState) -> Topology:
+        return state.topology.for_prefill() if self.prefill_only else state.topology
 
     def _agree(self, identity: Identity, found: Identity) -> None:
         require_same(identity, found, f"Replica {self.id}", "the engine's other replicas")
         identity |= found
 
-    async def _hold(self, served: Served) -> None:
+    async def _hold(self, state: ModelState) -> None:
         if self.up:  # or a request that has been taken back could still start, in the middle of the loading
             self._commands.put_nowait(sent := asyncio.Event())
             await sent.wait()  # the calls before it have their time limits
-        topology, seconds = (
-            None if served.asleep else self._topology_of(served),
-            self._timeouts.load + self._timeouts.job,
-        )
-        found = await self.call("hold", topology, served.identity, served.adapters, seconds=seconds)
+        topology = None if state.asleep else self._topology_of(state)
+        seconds = self._timeouts.load + self._timeouts.job
+        found = await self.call("hold", topology, state.identity, state.adapters, seconds=seconds)
         if found is not None:  # it has loaded or freed a model
-            self._agree(served.identity, found)
+            self._agree(state.identity, found)
             if replica := self._shared.dispatcher.replicas.get(self.id):
                 replica.forget_prefixes()
 
@@ -186,9 +184,10 @@ class Supervisor(Keeper):
             await self._shared.next_change()
 
     async def _adopt(self) -> None:
+        """Take the coordinator over for this run of the router, and offer the replica to the dispatcher."""
         shared, dispatcher = self._shared, self._shared.dispatcher
-        await self._catch_up()
         dropped, room = await self.call("adopt", shared.life, bool(shared.recordings))
+        await self._catch_up()  # last, so that no change can be rolled back between this and its first request
         self.up, self.error, self._commands = True, None, asyncio.Queue()
         most = shared.config.scheduler.max_running
         dispatcher.replica_up(Replica(self.id, shared.blocks * BLOCK_SIZE, most, self.prefill_only), room, dropped)

@@ -1,236 +1,27 @@
-"""The actor that holds a target rank, a drafter or both, or a reward.
+"""The actor that runs a target rank, a drafter or both, or a reward."""
 
-It is synchronous: an async actor could reorder calls, and so the ranks' collectives. The coordinator
-imports this module too, which is why torch is imported only inside the methods.
-"""
-
-import gc
 import os
-import socket
-import time
-import uuid
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import Any
 
 import ray
 
 from rayspec.actors.channel import listen
-from rayspec.actors.identity import Identity, identity_of
-from rayspec.actors.imports import import_quickly
-from rayspec.actors.memory import Memory, free_host_bytes, local_gpu_problem
-from rayspec.actors.numa import pin_rank
-from rayspec.actors.weight_store import WeightStore
-from rayspec.errors import ResourceError
-from rayspec.files.log_output import log_to_stderr
-from rayspec.models.outline import Outline
-from rayspec.models.plan import ModelPlan
-from rayspec.protocol import BLOCK_SIZE, PackedRules, Vocabulary, decode, encode
-from rayspec.reward.function import FunctionReward, RewardFunction
-from rayspec.reward.interface import Reward
-from rayspec.sampling.token_table import load_token_table
-from rayspec.workers.worker import Worker
-
-if TYPE_CHECKING:
-    from rayspec.kernels.interface import Kernels
-    from rayspec.models.collectives import Ranks
-    from rayspec.sampling.sampler import Sampler
-    from rayspec.speculation.proposers.draft_model import DraftModelProposer
-    from rayspec.workers.host_blocks import HostBlocks
-    from rayspec.workers.model_runner import ModelRunner
-    from rayspec.workers.warm_up import WarmUp
+from rayspec.actors.model_host import ModelHost
+from rayspec.protocol import PackedRules, decode, encode
 
 CHANNEL_METHODS = ("step", "follow", "draft", "store", "copy_blocks", "hold_adapters")
 _FETCH_SECONDS = 10
 
 
-class WorkerActor:
-    """It is started by `load_...` for each of its models, then `measure`, and then `allocate`.
+class WorkerActor(ModelHost):
+    """Takes the calls of a replica that serves, once `ModelHost` has loaded the models.
 
-    To load other weights, call `keep`, and then `load_...` and `allocate` again. They skip the models that it holds.
+    It is synchronous: an async actor could reorder calls, and so the ranks' collectives.
     """
-
-    _worker: Worker
-    _reward: Reward
-    _host_blocks: "HostBlocks"
-    _target: "ModelRunner"
-    _ranks: tuple["Kernels", list[str], "Ranks"]  # with the warnings; they outlast the target, as ranks join only once
-
-    def __init__(self) -> None:
-        log_to_stderr("info")
-        self._plans: dict[str, ModelPlan] = {}  # by role, of the models that it holds
-        self._reports: dict[str, tuple[str, list[str]]] = {}  # their kernels' names, and warnings
-        self._samplers: dict[str, Sampler] = {}
-        self._unallocated: set[str] = set()
-        self._audited: set[tuple[str, bool]] = set()  # roles, and whether with the kernels of adapters
-        self._drafter: DraftModelProposer | None = None
-        self._warm_ups: dict[str, WarmUp] = {}  # by role, for the models that have graphs
-        self._gpu: int | None = None  # its index among the visible ones, once `see` has chosen those
 
     def pid(self) -> int:
         return os.getpid()
-
-    def location(self) -> tuple[str, str | None]:
-        """The node and the GPU that Ray has given this worker."""
-        return ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
-
-    def see(self, gpus: list[str]) -> None:
-        """Make its node's ranks' GPUs visible, in the ranks' order, before CUDA starts.
-
-        Ray shows an actor its own GPU alone, and NCCL needs its peers for direct transfers.
-        """
-        self._gpu, os.environ["CUDA_VISIBLE_DEVICES"] = gpus.index(str(self.location()[1])), ",".join(gpus)
-
-    def memory(self, device: str) -> Memory:
-        """Report the device's free memory, which importing torch lowers."""
-        import_quickly("rayspec.workers.loading")
-        if device == "cpu":
-            return Memory(_node_name(), free_host_bytes())
-        import torch
-
-        self._use_own_gpu()
-        return Memory(_gpu_name(), torch.cuda.mem_get_info()[0])
-
-    def rendezvous(self, one_node: bool) -> str:
-        """Where the ranks meet. torch's TCP store listens on every interface, so one node uses a file."""
-        if one_node:
-            context = ray.get_runtime_context()
-            return f"file://{context.get_temp_dir()}/{context.get_session_name()}/ranks-{uuid.uuid4().hex}"
-        with socket.socket() as probe:
-            probe.bind((ray.util.get_node_ip_address(), 0))
-            return "tcp://{}:{}".format(*probe.getsockname())
-
-    def load_target(
-        self,
-        plan: ModelPlan,
-        vocabulary: Vocabulary,
-        blocks: int,
-        rank: int,
-        rendezvous: str,
-        one_node: bool,
-        seconds: float,
-    ) -> tuple[str, list[str]]:
-        """Load one rank of the target. Returns the kernels' name, and warnings."""
-        from rayspec.models.collectives import Ranks
-        from rayspec.models.shared_memory import fastest_ranks
-        from rayspec.workers.loading import load_target, target_warm_up
-
-        if not hasattr(self, "_ranks"):
-            if one_node and plan.device == "cpu":
-                pin_rank(rank, plan.ranks, plan.threads)
-            (kernels, warnings), ranks = self._kernels(plan), Ranks(rank, plan.ranks)
-            ranks.join(rendezvous, plan.device, seconds)
-            if kernels.asynchronous:
-                ranks.verify(kernels.device)
-            self._ranks = kernels, warnings, fastest_ranks(ranks, kernels, seconds)
-        if "target" not in self._plans:
-            kernels, warnings, ranks = self._ranks
-            self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
-            self._samplers["target"] = self._target.sampler
-            self._loaded("target", plan, target_warm_up(self._target), warnings)
-        if rank == 0:
-            load_token_table(vocabulary)
-        return self._reports["target"]
-
-    def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> tuple[str, list[str]]:
-        from rayspec.sampling.sampler import Sampler
-        from rayspec.workers.loading import drafter_warm_up, load_drafter
-
-        if "drafter" not in self._plans:
-            kernels, warnings = self._kernels(plan)
-            sampler = self._samplers["drafter"] = Sampler(kernels, vocabulary)
-            self._drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
-            self._loaded("drafter", plan, drafter_warm_up(self._drafter, plan.max_sequences), warnings)
-        load_token_table(vocabulary)
-        return self._reports["drafter"]
-
-    def load_reward(
-        self, source: ModelPlan | RewardFunction | str, blocks: int, delimiter: str
-    ) -> tuple[str, list[str]]:
-        if not isinstance(source, ModelPlan):
-            self._reward = getattr(self, "_reward", None) or FunctionReward(source)
-            return "", []
-        from rayspec.reward.model import ModelReward
-
-        if "reward" not in self._plans:
-            kernels, warnings = self._kernels(source)
-            self._reward = reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
-            self._loaded("reward", source, reward.warm_up, warnings)
-        return self._reports["reward"]
-
-    def keep(self, plans: Mapping[str, ModelPlan | None]) -> None:
-        """Free every model but those with these plans. The lookup proposers keep their history."""
-        if not (freed := [role for role, plan in self._plans.items() if plan != plans.get(role)]):
-            return
-        import torch
-
-        for role in freed:
-            for by_role in self._plans, self._samplers, self._warm_ups:
-                by_role.pop(role, None)
-        if "target" in freed:
-            del self._target, self._worker.target
-        if "drafter" in freed:
-            self._drafter = self._worker.drafter = None
-        if "reward" in freed:
-            del self._reward
-        self._host_blocks.by_block, self._host_blocks.by_page = [], []
-        gc.unfreeze()
-        gc.collect()
-        torch.cuda.empty_cache()
-
-    def fetch(self, store: WeightStore, paths: Collection[str]) -> None:
-        store.fetch(paths)
-
-    def outline(self, role: str) -> Outline:
-        from rayspec.models.loading import outline_of
-
-        return outline_of(self._plans[role].spec, self._target.model.adapters if role == "target" else None)
-
-    def hold_adapters(self, files: bytes) -> bytes:
-        self._target.model.adapters.hold(decode(files))
-        return b""
-
-    def measure(self) -> Memory | None:
-        """Report the memory that its models' busiest step leaves. None if they got their caches as they loaded."""
-        if not self._warm_ups:
-            return None
-        from rayspec.workers.warm_up import spare_bytes
-
-        return Memory(_gpu_name(), spare_bytes(list(self._warm_ups.values())), measured=True)
-
-    def allocate(self, blocks: int, slots: int) -> list[str]:
-        """Give its models caches of `blocks` if they have none yet, and capture their graphs. Returns warnings."""
-        warnings, fresh, self._unallocated = [], self._unallocated, set()
-        for role, warm_up in self._warm_ups.items():
-            if role in fresh:
-                warm_up.resize(blocks, *[self._plans[role].pages_for(blocks)] if role == "target" else [])
-                warnings += warm_up.capture()
-        if not hasattr(self, "_worker"):
-            from rayspec.workers.host_blocks import HostBlocks
-
-            self._worker, self._host_blocks = Worker(slots, slots * BLOCK_SIZE, self._clock), HostBlocks()
-        host = self._host_blocks
-        host.by_block, host.by_page = [], []
-        if "target" in self._plans:
-            self._worker.target, caches = self._target, self._target.model.caches
-            host.by_block += caches.by_block()
-            (host.by_page if self._plans["target"].paging else host.by_block).extend(caches.by_page())
-        if self._drafter:
-            self._drafter.start_cache(blocks, slots)
-            self._worker.drafter = self._drafter
-            host.by_block += self._drafter.paged_tensors()
-        gc.freeze()  # see `Coordinator.serve`
-        return warnings
-
-    def score(self, items: bytes) -> bytes:
-        return encode(self._reward.score(decode(items)))
-
-    def identify(self, plan: ModelPlan, role: str, kernels: str | None) -> Identity:
-        """The model as this node has it, and once it is loaded, what it runs on. Fetches the weights if need be."""
-        from rayspec.models.digests import model_digest
-        from rayspec.models.loading import arithmetic_of
-
-        canary = self._warm_ups[role].digest if kernels and role in self._warm_ups else ""
-        return identity_of(role, model_digest(plan.spec), arithmetic_of(plan, kernels) if kernels else "", canary)
 
     def start_rules(self, rules: PackedRules) -> bool:
         """Start compiling token rules in the background. Returns what `compiling_rules` does."""
@@ -262,6 +53,13 @@ class WorkerActor:
         self._worker.store(decode(states))
         return b""
 
+    def score(self, items: bytes) -> bytes:
+        return encode(self._reward.score(decode(items)))
+
+    def hold_adapters(self, files: bytes) -> bytes:
+        self._target.model.adapters.hold(decode(files))
+        return b""
+
     def states(self, tokens: list[int], prompt_length: int, taps: tuple[int, ...], draft: bool) -> dict[str, Any]:
         from rayspec.workers.states import read_states
 
@@ -286,49 +84,3 @@ class WorkerActor:
         """
         saved = ray.get(reference[0], timeout=_FETCH_SECONDS)
         self._host_blocks.put(request_id, [array.copy() for array in saved])  # or they would stay in the object store
-
-    def _kernels(self, plan: ModelPlan) -> tuple["Kernels", list[str]]:
-        from rayspec.models.loading import kernels_for
-
-        if plan.device == "cuda":
-            self._use_own_gpu()
-        return kernels_for(plan)
-
-    def _loaded(self, role: str, plan: ModelPlan, warm_up: "WarmUp", warnings: list[str]) -> None:
-        self._plans[role], self._reports[role] = plan, (warm_up.model.kernels.name, warnings)
-        self._unallocated.add(role)
-        if warm_up.model.kernels.graph_rows:
-            self._warm_ups[role] = warm_up
-            if (kind := (role, plan.adapters_in_graphs)) not in self._audited:  # other weights take the same kernels
-                warm_up.check()
-                self._audited.add(kind)
-
-    def _use_own_gpu(self) -> None:
-        if problem := local_gpu_problem():
-            raise ResourceError(
-                f"The GPU of {_node_name()} cannot be used: {problem}. Correct that, or set target.device=cpu."
-            )
-        self._set_device()
-
-    def _set_device(self) -> None:
-        """Each thread has a current device of its own."""
-        if self._gpu is not None:
-            import torch
-
-            torch.cuda.set_device(self._gpu)
-
-    def _clock(self) -> tuple[float, float]:
-        return time.time(), sum(each.kernels.seconds for each in self._samplers.values())
-
-
-def _first_blocks(kernels: "Kernels", blocks: int) -> int:
-    """A model with graphs gets its cache only once its other needs have been measured."""
-    return 1 if kernels.graph_rows else blocks
-
-
-def _node_name() -> str:
-    return f"node {ray.util.get_node_ip_address()}"
-
-
-def _gpu_name() -> str:
-    return f"GPU {','.join(map(str, ray.get_gpu_ids()))} of {_node_name()}"

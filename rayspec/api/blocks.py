@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rayspec.api.bodies import Json
 from rayspec.api.call import Call, Job, new_id
 from rayspec.frontend.answers import AnswerFormat, AnswerParser, Kind
-from rayspec.frontend.outputs import Output, gather
+from rayspec.frontend.outputs import Output, join
 
 
 @dataclass(slots=True)
@@ -28,22 +28,24 @@ class BlocksCall(Call):
         super().__init__(prefix, stream, job)
         self.blocks: list[Block] = []
         self.last: Output | None = None  # the piece that ended the answer
-        self._job = job
         self._parser = AnswerParser(answer, stream)
-        self._weights: Json = {}  # of the latest piece
+        self._pieces: list[Output] = []
 
     def response(
         self, pieces: Iterable[tuple[int, Output]], finish: Callable[[Json], object] = lambda part: part
     ) -> Json:
-        self.chunks(0, gather(1, pieces)[0])
+        self._pieces = [piece for _, piece in pieces]
+        self._add(join(self._pieces))
         return self._body()
 
     def chunks(self, index: int, piece: Output) -> list[Json]:
-        started = bool(self._weights)
-        self._weights = self._job.weights_of(piece)
-        self._weights |= {"weights_spans": piece.weights_spans} if len(piece.weights_spans) > 1 else {}
-        events = [] if started else self._start()
-        self.usage.add(index, piece)
+        self._pieces.append(piece)
+        return (self._start() if len(self._pieces) == 1 else []) + self._add(piece)
+
+    def _add(self, piece: Output) -> list[Json]:
+        """Add a piece to the blocks, and return the events that stream it."""
+        events: list[Json] = []
+        self.usage.add(0, piece)
         for delta in self._parser.feed(piece.text, bool(piece.finish_reason)):
             if delta.name or not self.blocks or self.blocks[-1].kind != delta.kind:
                 events += self._next_block(delta.kind, delta.name)
@@ -60,7 +62,15 @@ class BlocksCall(Call):
     def _extras(self) -> Json:
         """What rayspec adds to the protocol's own fields, so that the answer can be repeated."""
         lossy = {"lossy": True} if self.requests[0].guidance else {}
-        return {"seed": self.requests[0].sampling.seed} | self._weights | lossy
+        return {"seed": self.requests[0].sampling.seed} | self._weights() | lossy
+
+    def _weights(self) -> Json:
+        """The fields that say which weights have made the answer so far."""
+        if not self._pieces:
+            return {}
+        answer = join(self._pieces)
+        spans = {"weights_spans": answer.weights_spans} if len(answer.weights_spans) > 1 else {}
+        return self._job.weights_of(answer) | spans
 
     def _next_block(self, kind: Kind, name: str | None) -> list[Json]:
         events = self._close(self.blocks[-1]) if self.blocks else []

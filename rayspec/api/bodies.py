@@ -18,14 +18,8 @@ Json = dict[str, Any]
 # These cannot change an answer.
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
-    *(
-        "prompt_cache_options",
-        "prediction",
-        "request_id",
-        "cache_prompt",
-        "spaces_between_special_tokens",
-        "guided_decoding_backend",
-    ),
+    *("prompt_cache_options", "request_id", "cache_prompt", "spaces_between_special_tokens"),
+    *("prediction", "guided_decoding_backend"),
 }
 SAMPLING_KEYS = set(SamplingParams.model_fields) - {"logprobs", "prompt_logprobs", "prediction", "n", "lora"}
 
@@ -55,7 +49,7 @@ class ChatOptions(Body):
 
     @property
     def budget(self) -> int | None:
-        """vLLM's clients write no limit as -1."""
+        """The most tokens of reasoning, or None for no limit, which vLLM's clients write as -1."""
         return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
 
@@ -117,6 +111,7 @@ def require_neutral(body: Mapping[str, Any], neutral: Mapping[str, Any], advice:
 
 
 def constrain(fields: dict[str, Any], structure: dict[str, Any]) -> None:
+    """Set the `structured_outputs` of these sampling fields, and refuse a second constraint."""
     if "structured_outputs" in fields:
         raise RequestError(
             "The answer has two constraints. Keep one of response_format, structured_outputs, guided_* and tool_choice."

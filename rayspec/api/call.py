@@ -24,9 +24,9 @@ class Job:
     """What the engine is to do for a call."""
 
     model: str  # as the client named it
-    fingerprint: Callable[[str], str]  # the server's, given the engine's
+    fingerprint: Callable[[str], str]  # maps the engine's fingerprint to the server's, which covers its parsers
     requests: list[EngineRequest]
-    n: int = 1  # of them for each prompt
+    n: int = 1  # requests for each prompt
     tracker: ThinkingTracker | None = None  # if the answers' reasoning is split
 
     def weights_of(self, piece: Output) -> Json:
@@ -60,7 +60,9 @@ class Call(ABC):
     names_events = True  # a stream's events have their type as a name, and no `[DONE]` follows them
 
     def __init__(self, prefix: str, stream: bool, job: Job) -> None:
+        """The job's requests were made for this call alone, so it completes them in place."""
         self.id, self.stream, self.requests, self.usage = new_id(prefix), stream, job.requests, Usage(job)
+        self._job = job
         for index, request in enumerate(job.requests):
             request.id = f"{self.id}.{index}" if len(job.requests) > 1 else self.id  # so that logs and traces name it
             request.streamed = stream

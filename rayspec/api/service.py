@@ -131,23 +131,25 @@ class Service:
         return {"prompt": self._encoder.tokenizer.backend_tokenizer.decode_batch([request.tokens], False)[0]}
 
     def model_card(self, name: str) -> Json:
-        card = {"id": self.model_name(name), "object": "model", "created": self._started, "owned_by": "rayspec"}
+        """Describe the target or an adapter, by a name that is known to be served."""
+        card: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rayspec"}
         card |= {"lossy": True} if self._encoder.guidance else {}
         card |= {"parent": self.names[0]} if self._lora(name) else {}
         return card | {"root": self._target, "max_model_len": self._encoder.max_model_len}
 
     def model_name(self, asked: str | None) -> str:
+        """Check the `model` of a request, and fill it in if it is absent. It may have to ask the router."""
         if asked and self._lora(asked) and not self._has_adapter(asked):
             advice = f"Ask for {self.names[0]}, or add the name with --served-model-name."
             raise ApiError(404, f"The model {asked!r:.200} is not served here. {advice}", "model_not_found", "model")
         return asked or self.names[0]
 
     def _lora(self, model: str) -> str | None:
-        """Any name but the target's is an adapter's."""
+        """The adapter that a served name chooses, or None if it is one of the target's names."""
         return None if model in (*self.names, self._target) else model
 
     def _with_parsers(self, fingerprint: str) -> str:
-        """The parsers decide prompts and grammars."""
+        """Extend the engine's fingerprint by the named parsers, since they change prompts and grammars."""
         parsers = self.parsers
         return (
             fingerprint if parsers == Parsers() else fingerprint_of(fingerprint, parsers.reasoning, parsers.tool_call)
@@ -160,14 +162,12 @@ class Service:
             constrain(fields, rendered.structure)
         if rendered.keeps_special_tokens:
             fields["skip_special_tokens"] = False
-        params, thinking = (
-            self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields),
-            rendered.answer.thinking,
-        )
+        params = self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields)
         (prompt,) = self._maker.prompt_tokens([rendered.prompt], params, shape)
         sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
         for sequence in sequences:
             sequence.continues_prompt = chat.continues
+        thinking = rendered.answer.thinking
         tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
         return Job(model, self._with_parsers, sequences, shape.n, tracker), rendered.answer
 

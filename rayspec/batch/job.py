@@ -19,13 +19,11 @@ from rayspec.api.service import Service
 from rayspec.batch.ledger import Ledger
 from rayspec.batch.lines import Line, body_of, ignored_options
 from rayspec.batch.resume import EarlierRun
-from rayspec.batch.storage import OutputFile, open_input
+from rayspec.batch.storage import OutputFile, open_input, read_input
 from rayspec.batch.table import SUFFIXES, TableOutput
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, EngineError, RayspecError
-from rayspec.files.parquet import is_parquet, read_rows
 from rayspec.files.progress import progress_bar
-from rayspec.files.records import Record, read_records
 from rayspec.frontend.parser_names import Parsers
 from rayspec.models.digests import fingerprint_of
 
@@ -50,7 +48,7 @@ class BatchJob:
     def run(self, address: str | None) -> None:
         with contextlib.ExitStack() as undo:
             file = undo.enter_context(open_input(self.source))
-            ledger = undo.enter_context(contextlib.closing(Ledger()))
+            ledger = undo.enter_context(contextlib.closing(Ledger(self.source)))
             self._survey(file, ledger)
             kind = TableOutput if self.destination.lower().endswith(SUFFIXES) else OutputFile
             output = undo.enter_context(contextlib.closing(kind(self.destination, self.source)))
@@ -65,8 +63,9 @@ class BatchJob:
                 self._fingerprint = fingerprint_of(service.fingerprint, adapters) if adapters else service.fingerprint
                 earlier.require_fingerprint(self._fingerprint)
                 earlier.repair()
+                lines = ledger.unanswered(read_input(file, self.source))
                 with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
-                    asyncio.run(self._answer_all(self._unanswered(file, ledger), service, connection, output, bar))
+                    asyncio.run(self._answer_all(lines, service, connection, output, bar))
             if not (left := ledger.total - ledger.answered - self._written):
                 output.finish(file, ledger)
         answered = self._written - self._failed
@@ -86,16 +85,13 @@ class BatchJob:
         identity = json.dumps([config.target_model, self.defaults, *lossy], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
-    def _records(self, file: IO[bytes]) -> Iterator[Record]:
-        return (read_rows if is_parquet(file) else read_records)(file, self.source)
-
     def _survey(self, file: IO[bytes], ledger: Ledger) -> None:
-        """Count the lines, and refuse a file of which no line could be answered."""
+        """Add the input's records to the ledger, and refuse a file of which no line could be answered."""
         self.config.require_no_adapter_named(self.served_names)
         served = None, "", self.config.target_model, *self.served_names, *self.config.lora
         usable, other, problem = False, None, None
         warnings: dict[str, str] = {}
-        for record in self._records(file):
+        for record in read_input(file, self.source):
             ledger.add(record)
             warnings = ignored_options(record) | warnings
             model = body_of(record).get("model")
@@ -111,15 +107,6 @@ class BatchJob:
             raise ConfigError(f"{self.source} has no requests ({problem or 'it is empty. Write one object a line'}).")
         for warning in warnings.values():
             logger.warning("%s, %s", self.source, warning)
-
-    def _unanswered(self, file: IO[bytes], ledger: Ledger) -> Iterator[Line]:
-        for number, record in enumerate(self._records(file), 1):
-            try:
-                line = ledger.unanswered(number, record)
-            except LookupError:
-                raise ConfigError(f"{self.source} changed while it was read. Run the command again to go on.") from None
-            if line:
-                yield line
 
     async def _answer_all(
         self, lines: Iterator[Line], service: Service, connection: Connection, output: OutputFile, bar: Any

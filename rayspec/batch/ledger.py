@@ -2,15 +2,17 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rayspec.batch.lines import Line, content_digest, given_id
+from rayspec.errors import ConfigError
 from rayspec.files.records import Record
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, source: str) -> None:
+        self._source = source
         self.total = self.answered = 0
         self._database = sqlite3.connect("")  # a temporary file
         self._database.executescript(
@@ -22,6 +24,7 @@ class Ledger:
         )
 
     def add(self, record: Record) -> None:
+        """Add the input's next record. Its key is the digest of its content, and its number among equal records."""
         run, digest, given, repeats = self._database.execute, content_digest(record), given_id(record), None
         self.total += 1
         run("INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1", (digest,))
@@ -43,17 +46,24 @@ class Ledger:
         update = "UPDATE lines SET answered = 1 WHERE key = ? AND NOT answered"
         self.answered += self._database.execute(update, (key,)).rowcount
 
-    def unanswered(self, number: int, record: Record) -> Line | None:
-        """Return the `Line` for the file's record of this number, or None if it has been answered.
-
-        Raises LookupError if the record is not the one that was added.
-        """
+    def unanswered(self, records: Iterable[Record]) -> Iterator[Line]:
+        """Yield the lines that lack an answer, from another reading of the input. Refuse an input that has changed."""
         query = "SELECT key, custom_id, repeats, answered FROM lines WHERE number = ?"
-        row = self._database.execute(query, (number,)).fetchone()
-        if row is None or not row[0].startswith(content_digest(record)):
-            raise LookupError(number)
-        key, name, repeats, answered = row
-        return None if answered else Line(record, json.loads(name), key, repeats)
+        changed = ConfigError(f"{self._source} changed while it was read. Run the command again to go on.")
+        number = 0
+        for number, record in enumerate(records, 1):
+            row = self._database.execute(query, (number,)).fetchone()
+            if row is None or not row[0].startswith(content_digest(record)):
+                raise changed
+            key, name, repeats, answered = row
+            if not answered:
+                yield Line(record, json.loads(name), key, repeats)
+        if number < self.total:
+            raise changed
+
+    def require_unchanged(self, records: Iterable[Record]) -> None:
+        for _ in self.unanswered(records):
+            pass
 
     def repeats(self, key: str) -> bool:
         """True if an earlier record has this one's id."""

@@ -66,7 +66,7 @@ def renumbered(result: dict[str, Any], line: int, custom_id: Any) -> dict[str, A
 
 
 def _is_option(key: str, value: Any) -> bool:
-    """A data set's own column can be called `prediction` too, and then often holds a label or a score."""
+    """Whether a plain line's key is a request field. A data set's own `prediction` often holds a score, and is none."""
     if key == "prediction" and value is not None:
         return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
     return key in _OPTIONS
@@ -85,7 +85,7 @@ def _plain_json(value: Any) -> Any:
 class Line:
     record: Record
     custom_id: Any
-    key: str  # the digest of its content, and which of the records with that digest this is
+    key: str  # the digest of its content, and its number among the records with that digest
     repeats: int | None  # the earlier line that has the same id
 
     def request(self, defaults: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -42,31 +42,39 @@ class EarlierRun:
             self._needs_repair |= self._repaired(line, result) != line
             if not result:
                 continue
-            known = self.ledger.has(result.key)
-            if result.status == 200 and not known:
-                raise _unrelated(location, "holds an answer to a line that the input does not have")
-            if result.status == 200 and result.run != self.run:
-                raise _unrelated(location, "holds answers from another model, reward or sampling flags")
-            lines, matches = lines + 1, matches + known
+            self._require_ours(result, location)
+            lines, matches = lines + 1, matches + self.ledger.has(result.key)
             if self._stands(result):
                 self.ledger.mark_answered(result.key)
-            if result.status == 200 and result.fingerprint:
-                self._fingerprints.add(result.fingerprint)
         if lines and not matches:
             raise _unrelated(location, "holds the results of another input")
+        for location, line in self.output.superseded():
+            if result := _read(line, location):
+                self._require_ours(result, location)
 
     def require_fingerprint(self, fingerprint: str) -> None:
         if others := self._fingerprints - {fingerprint}:
             raise _unrelated(
                 self.output.location,
                 f"holds answers with the fingerprint {min(others)}, and this engine has {fingerprint}: its weights, "
-                "tokenizer, dtype, tensor-parallel size or kernels differ",
+                "adapters, tokenizer, dtype, tensor-parallel size or kernels differ",
             )
 
     def repair(self) -> None:
         """Drop a torn last line and the errors that a rerun may not repeat. Renumber the lines that have moved."""
         if self._needs_repair:
             self.output.replace(self._repaired_lines())
+
+    def _require_ours(self, result: _Result, location: str) -> None:
+        """Refuse an answer that this run would not give. Its fingerprint is noted for `require_fingerprint`."""
+        if result.status != 200:
+            return
+        if not self.ledger.has(result.key):
+            raise _unrelated(location, "holds an answer to a line that the input does not have")
+        if result.run != self.run:
+            raise _unrelated(location, "holds answers from another model, reward or sampling flags")
+        if result.fingerprint:
+            self._fingerprints.add(result.fingerprint)
 
     def _repaired_lines(self) -> Iterator[bytes]:
         return (self._repaired(line, _read(line, self.output.location)) for line in self.output.lines())
@@ -80,6 +88,7 @@ class EarlierRun:
         return line if line.endswith(b"\n") else line.rstrip(b"\0").rstrip() + b"\n"
 
     def _stands(self, result: _Result) -> bool:
+        """Whether a result is kept: it is an answer, or an error that its line would get again."""
         if not (result.status in (200, 400) and result.run == self.run and self.ledger.has(result.key)):
             return False
         duplicate = (result.value.get("error") or {}).get("code") == "duplicate_custom_id"

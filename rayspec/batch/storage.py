@@ -16,6 +16,8 @@ from fsspec.implementations.local import LocalFileSystem
 from rayspec.batch.ledger import Ledger
 from rayspec.errors import ConfigError, RayspecError
 from rayspec.files.access import require_lasting
+from rayspec.files.parquet import is_parquet, read_rows
+from rayspec.files.records import Record, read_records
 
 _UPLOAD_SECONDS = 30
 _UPLOAD_SHARE = 0.05  # of the time, at most
@@ -45,6 +47,8 @@ def open_input(location: str) -> IO[bytes]:
     """Open the input as a seekable file. It is read twice, so a remote one or a pipe is copied to a temporary file."""
     with _explained("read", location):
         store, path = _locate(location)
+        if store is None and os.path.isdir(path):  # Spark writes one, and calls it NAME.parquet
+            raise ConfigError(f"{location} is a folder. Give one file, or use rayspec.data.generate for many.")
         if store is None and os.path.isfile(path) and not path.endswith(".gz"):
             return open(path, "rb")
         copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -52,6 +56,11 @@ def open_input(location: str) -> IO[bytes]:
         with (store or LocalFileSystem()).open(source, "rb", compression="infer") as file:
             shutil.copyfileobj(file, copy)
         return copy
+
+
+def read_input(file: IO[bytes], name: str) -> Iterator[Record]:
+    """Yield the input's records from its start, whether it is JSON or Parquet."""
+    return (read_rows if is_parquet(file) else read_records)(file, name)
 
 
 def exists(location: str) -> bool:
@@ -70,19 +79,28 @@ def write_whole(location: str, write: Callable[[IO[bytes]], None]) -> None:
     """Write a file under another name first, so that a kill leaves either the old content or the new."""
     with _explained("write", location):
         store, path = _locate(location)
-        with (store or LocalFileSystem()).open(f"{path}.part", "wb") as file:
-            write(file)
-            if not store:
-                file.flush()
-                os.fsync(file.fileno())
-        (store.mv if store else os.replace)(f"{path}.part", path)
+        files, part = store or LocalFileSystem(), f"{path}.rayspec-part"
+        try:
+            with files.open(part, "wb") as file:
+                if not store and os.path.exists(path):
+                    shutil.copymode(path, part)
+                write(file)
+                if not store:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except BaseException:
+            with contextlib.suppress(OSError):
+                files.rm_file(part)
+            raise
+        (store.mv if store else os.replace)(part, path)
 
 
 class OutputFile:
     """A batch's output file. Object stores cannot append, so a remote one is a local copy, uploaded now and then."""
 
     def __init__(self, location: str, source: str) -> None:
-        self.location = self._own_location = location
+        self.location = location  # what messages call it
+        self._own_location = location
         require_other(location, source)
         with _explained("write", location):
             self._store, self._path = _locate(location)
@@ -92,6 +110,10 @@ class OutputFile:
     def lines(self) -> Iterator[bytes]:
         self._file.seek(0)
         return iter(lambda: self._file.readline(1 << 30), b"")
+
+    def superseded(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the result lines in another file that `finish` will overwrite, each with that file's location."""
+        return iter(())
 
     def replace(self, lines: Iterable[bytes]) -> None:
         """Replace the file's content atomically, so that a kill leaves either the old content or the new."""
@@ -103,6 +125,7 @@ class OutputFile:
                 fresh.writelines(lines)
                 fresh.flush()
                 if not self._store:
+                    os.fsync(fresh.fileno())
                     self._lock(fresh)
                     shutil.copymode(self._path, name)
                     os.replace(name, self._path)
@@ -121,7 +144,7 @@ class OutputFile:
             self._save()
 
     def finish(self, source: IO[bytes], ledger: Ledger) -> None:
-        """Note that every record of the input has a result."""
+        """Complete the output, once every record of the input has a result. JSON Lines are complete already."""
 
     def delete(self) -> None:
         with _explained("delete", self._own_location), self._file:

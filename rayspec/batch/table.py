@@ -14,9 +14,9 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from rayspec.batch.ledger import Ledger
-from rayspec.batch.storage import OutputFile, exists, open_input, require_other, write_whole
+from rayspec.batch.storage import OutputFile, exists, open_input, read_input, require_other, write_whole
 from rayspec.errors import ConfigError
-from rayspec.files.parquet import is_parquet, metadata_of, read_batches
+from rayspec.files.parquet import is_parquet, read_batches, schema_of
 from rayspec.files.records import read_records
 
 SUFFIXES = (".parquet", ".pq")
@@ -31,44 +31,61 @@ class TableOutput(OutputFile):
         require_other(location, source)
         super().__init__(f"{location}.unfinished.jsonl", source)
         self._destination, self._source = location, source
-        self._has_own = any(self.lines())  # results that the table lacks
+        self._has_new_results = any(self.lines())  # which the table lacks, so the JSON Lines must be kept
         try:
-            earlier = self._earlier_results() if exists(location) else iter(())
-            if (first := next(earlier, None)) and not self._has_own:
+            if not self._has_new_results and (first := next(earlier := self._earlier_results(), None)):
                 self.replace(itertools.chain([first], earlier))
-                self.location = location  # which is what a refusal is about
+                self.location = location  # the lines are the table's, so a refusal of them must name it
         except BaseException:
             self.close()
             raise
 
+    def superseded(self) -> Iterator[tuple[str, bytes]]:
+        if self._has_new_results:  # otherwise `lines` gives the table's own
+            yield from ((self._destination, line) for line in self._earlier_results())
+
     def append(self, line: bytes) -> None:
-        self._has_own = True
+        self._has_new_results = True
         super().append(line)
 
     def finish(self, source: IO[bytes], ledger: Ledger) -> None:
         """Write the table, in the order of the input. Every record must have a result."""
+        ledger.require_unchanged(read_input(source, self._source))  # or rows would get the results of others
         for line in self.lines():
             ledger.keep_result(json.loads(line)["response"]["request_id"], line)
         write_whole(self._destination, lambda file: _write(file, _inputs(source, self._source), ledger.results()))
-        self._has_own = False
+        self._has_new_results = False
 
     def close(self) -> None:
-        if self._has_own:
+        if self._has_new_results:
             super().close()
         else:
             self.delete()
 
     def _earlier_results(self) -> Iterator[bytes]:
+        """Yield the result lines that the table holds, if it exists."""
+        if not exists(self._destination):
+            return
         with open_input(self._destination) as file:
             if not is_parquet(file):  # an earlier release wrote JSON Lines under any name
                 file.seek(0)
                 yield from file
                 return
-            if (version := metadata_of(file, self._destination).get(b"rayspec.version")) != str(_VERSION).encode():
-                problem = "was written by a later rayspec" if version else "is not the output of rayspec batch"
-                raise ConfigError(f"{self._destination} {problem}. It was left as it is: choose another name.")
+            _require_replaceable(schema_of(file, self._destination), self._destination)
             for batch in read_batches(file, self._destination, ["result"]):
                 yield from (result.encode() + b"\n" for result in batch["result"].to_pylist())
+
+
+def _require_replaceable(schema: pa.Schema, location: str) -> None:
+    if (version := (schema.metadata or {}).get(b"rayspec.version")) is None:
+        problem = "is not the output of rayspec batch"
+    elif version != str(_VERSION).encode():
+        problem = "was written by a later rayspec"
+    elif schema.names != [*_TEXTS, "input"]:  # pyarrow keeps the metadata of a table that its user edits
+        problem = "has other columns than rayspec batch gave it"
+    else:
+        return
+    raise ConfigError(f"{location} {problem}. It was left as it is: choose another name.")
 
 
 def _inputs(source: IO[bytes], name: str) -> Iterator[pa.Array]:
@@ -98,11 +115,15 @@ def _write(file: IO[bytes], inputs: Iterable[pa.Array], results: Iterator[bytes]
 
 def _row(line: bytes) -> dict[str, str | None]:
     result = json.loads(line)
-    name, error = result["custom_id"], result["error"]
-    name, answer = name if isinstance(name, str) else json.dumps(name), _answer(result["response"]["body"])
-    values = name, *answer, error and error["message"], line.decode().strip()
+    custom_id, error = result["custom_id"], result["error"]
+    texts = (
+        custom_id if isinstance(custom_id, str) else json.dumps(custom_id),
+        *_answer(result["response"]["body"]),
+        error and error["message"],
+        line.decode().strip(),
+    )
     # JSON can hold half of a surrogate pair, and Parquet cannot.
-    return {key: e and e.encode(errors="backslashreplace").decode() for key, e in zip(_TEXTS, values, strict=True)}
+    return dict(zip(_TEXTS, (text and text.encode(errors="backslashreplace").decode() for text in texts), strict=True))
 
 
 def _answer(body: dict[str, Any]) -> tuple[str | None, str | None]:

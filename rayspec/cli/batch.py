@@ -10,7 +10,7 @@ from rayspec.cli import options
 def batch(
     source: Annotated[str, typer.Argument(metavar="IN", help="A path or URI: JSON Lines or Parquet.")],
     destination: Annotated[
-        str, typer.Argument(metavar="OUT", help="A path or URI. Parquet if it ends so. It is resumed.")
+        str, typer.Argument(metavar="OUT", help="A path or URI: JSON Lines, or a .parquet table. A rerun resumes it.")
     ],
     max_tokens: Annotated[int | None, typer.Option(help="For lines without one. Default for plain lines: 256.")] = None,
     temperature: Annotated[float | None, typer.Option(help="For lines without one.")] = None,

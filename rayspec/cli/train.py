@@ -48,14 +48,14 @@ def train(
     if fit not in (Fit.joint, Fit.dspark) and (epochs or draft_vocab or devices):
         raise ConfigError("--epochs, --draft-vocab and --devices are for --fit joint and dspark. Remove them.")
     settings = options.settings_from(config, target, draft, overrides)
-    if build_config(settings).reward.on:
+    checked = build_config(settings)
+    if checked.reward.on:
         raise ConfigError("Heads are trained on the target's own answers. Remove the reward settings.")
     labelled = [each for path in prompts for each in read_labelled(path, limit)]
 
     from rayspec.tools.training.recipe import Recipe
     from rayspec.tools.training.run import train
 
-    answers = build_config(settings).target_model, fit.value, max_tokens, temperature, seed
-    train(
-        Recipe(output.resolve(), *answers, epochs or 4, draft_vocab or 32000, devices or 1), labelled, settings, address
-    )
+    answers = checked.target_model, fit.value, max_tokens, temperature, seed
+    recipe = Recipe(output.resolve(), *answers, epochs or 4, draft_vocab or 32000, devices or 1)
+    train(recipe, labelled, settings, address)

@@ -70,11 +70,7 @@ class _Loader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (
-            ValueError,
-            LookupError,
-            AttributeError,
-        ) as error:  # PyYAML raises these for 2024-13-45
+        except (ValueError, LookupError, AttributeError) as error:  # PyYAML raises these for 2024-13-45
             problem = (
                 f"YAML takes {node.value!s:.60} for a {node.tag.rpartition(':')[2]}, and it is none. Put it in quotes"
             )

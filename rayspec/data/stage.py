@@ -38,10 +38,12 @@ def require_columns(names: Collection[str], column: str, params: SamplingParams)
 
 
 class Stage:
+    """Ray Data calls it with each batch of rows, and it returns them with their answers."""
+
     def __init__(
         self, config: Config, planned: tuple[Topology, str], params: SamplingParams, column: str, folder: str
     ) -> None:
-        """It runs on the node of the program that made it, and reads relative paths from that one's `folder`."""
+        """Start the engine. The actor is on the driver's node, and `folder` is the driver's working directory."""
         os.chdir(folder)
         with contextlib.ExitStack() as undo:
             launched = launch(config, None, False, undo, planned=planned)
@@ -62,7 +64,7 @@ class Stage:
         answers = iter(await self._connection.aoutcomes([each for each in slots if isinstance(each, EngineRequest)]))
         outcomes = [next(answers) if isinstance(each, EngineRequest) else each for each in slots]
         if any(type(each) is EngineError for each in outcomes) and (cause := (await self._connection.status()).error):
-            raise EngineError(cause)  # it is no fault of these rows
+            raise EngineError(cause)  # the engine is down, so fail the batch instead of blaming its rows
         return self._with_answers(rows.take(np.arange(len(rows)).repeat(self._params.n)), outcomes)
 
     def _request(self, prompt: Any, seed: Any) -> EngineRequest:
@@ -89,7 +91,7 @@ def _columns_for(params: SamplingParams) -> dict[str, Any]:
 
 def _cell(output: Output, name: str) -> Any:
     value = getattr(output, name)
-    if name == "seed":  # seeds count modulo 2^64
+    if name == "seed":  # seeds are equal modulo 2^64, and the column is signed
         return value - 2**64 * (value >= 2**63)
     return [*map(_scored, value or ())] if name.endswith("logprobs") else value
 

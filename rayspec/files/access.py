@@ -41,6 +41,7 @@ def require_replaceable(path: Path, mark: str) -> None:
 
 
 def require_lasting(path: Path) -> None:
+    """Refuse an output path that Ray will delete when the job ends."""
     if "runtime_resources" in path.resolve().parts:
         raise ConfigError(
             f"{path.name} is inside this Ray job's temporary folder, and would vanish with it. "

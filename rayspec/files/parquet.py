@@ -20,9 +20,9 @@ def is_parquet(file: IO[bytes]) -> bool:
     return file.read(4) == b"PAR1"
 
 
-def metadata_of(file: IO[bytes], name: str) -> dict[bytes, bytes]:
+def schema_of(file: IO[bytes], name: str) -> pa.Schema:
     with _explained(name):
-        return parquet.read_metadata(file).metadata or {}
+        return parquet.read_schema(file)
 
 
 def read_batches(file: IO[bytes], name: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
@@ -43,7 +43,7 @@ def read_rows(file: IO[bytes], name: str) -> Iterator[Record]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each struct of a column the fields of all, with null in those that it lacks."""
+    """Drop the null fields at any depth. Arrow gives each struct of a column the fields of all, as nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(each) for key, each in value.items() if each is not None}
     return [*map(without_nulls, value)] if isinstance(value, list) else value

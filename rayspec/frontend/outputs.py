@@ -16,7 +16,7 @@ class Output:
 
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # stop, length, or abort if the engine was paused so
+    finish_reason: str | None  # stop, length, or abort after `pause("abort")`
     seed: int
     stats: Stats | None
     prompt_token_ids: list[int]
@@ -26,8 +26,8 @@ class Output:
     fingerprint: str = ""  # of all that decides the tokens besides the request
     stop_string: str | None = None  # the one that ended the answer, if any did
     index: int = 0  # among the samples of its prompt
-    weights_version: int = 0  # that made its last token
-    weights_spans: list[tuple[int, int]] = field(default_factory=list)  # each version in turn, and its tokens
+    weights_version: int = 0  # of the weights that made its last token
+    weights_spans: list[tuple[int, int]] = field(default_factory=list)  # (version, number of tokens), in order
 
 
 def error_of(output: EngineOutput) -> EngineError:
@@ -57,7 +57,9 @@ def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
 
 
 def join(pieces: Sequence[Output]) -> Output:
-    first, last, made = pieces[0], pieces[-1], [piece for piece in pieces if piece.token_ids] or pieces[-1:]
+    """Join an answer's pieces. If several weights made them, its fingerprint is one that no single engine has."""
+    first, last = pieces[0], pieces[-1]
+    made = [piece for piece in pieces if piece.token_ids] or [last]
     fingerprints = _spans(made, lambda piece: piece.fingerprint)
     return Output(
         "".join(piece.text for piece in pieces),
@@ -69,7 +71,7 @@ def join(pieces: Sequence[Output]) -> Output:
         None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
         first.prompt_logprobs,
         first.lossy,
-        made[0].fingerprint if len(fingerprints) == 1 else fingerprint_of(fingerprints),  # no one engine gives it
+        made[0].fingerprint if len(fingerprints) == 1 else fingerprint_of(fingerprints),
         last.stop_string,
         last.index,
         made[-1].weights_version,
@@ -78,11 +80,12 @@ def join(pieces: Sequence[Output]) -> Output:
 
 
 def _spans(pieces: Sequence[Output], key: Callable[[Output], Any]) -> list[tuple[Any, int]]:
-    """Each run of pieces with an equal key: that key, and their tokens."""
+    """For each run of pieces with an equal key, return that key and their number of tokens."""
     return [(value, sum(len(each.token_ids) for each in run)) for value, run in itertools.groupby(pieces, key)]
 
 
 def gather(count: int, pieces: Iterable[tuple[int, Output]]) -> list[Output]:
+    """Join the interleaved pieces of `count` answers, each of which comes with its answer's index."""
     answers: list[list[Output]] = [[] for _ in range(count)]
     for index, piece in pieces:
         answers[index].append(piece)

@@ -16,10 +16,10 @@ _BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 @dataclass(slots=True, frozen=True)
 class ReasoningFormat:
     tags: Thinking
-    sign: str = ""  # what tells it in a chat template's source, if not either tag
+    sign: str = ""  # the text by which a chat template's source is recognised; by default either tag
     always_split: bool = False  # its tags hold plain words, which would otherwise run into the content
-    key: str = ""  # the only place where its templates take earlier reasoning
-    efforts: Mapping[str, str] = field(default_factory=dict)  # the nearest to each that the model does not know
+    key: str = ""  # of a message, if its templates take earlier reasoning only from there
+    efforts: Mapping[str, str] = field(default_factory=dict)  # from an effort that the model lacks to its nearest
     reopening: tuple[str, str] | None = None  # a text, and the word after it with which the model thinks again
     tool_format: type[ToolFormat] | None = None  # one that works only together with it
 
@@ -35,7 +35,10 @@ class ReasoningFormat:
         return {"enable_thinking": on, "thinking": on} | ({"reasoning_effort": effort} if effort else {})
 
     def thinking_after(self, prompt: str, begun: str, reasoning: Reasoning, template: str) -> Thinking | None:
-        """How the answer to a prompt may think. None if it is past that. `begun` is what the prompt has of it."""
+        """Return the rule for the reasoning after a prompt, or None if the answer is already past its reasoning.
+
+        `begun` is the start of the answer, if the prompt continues a message.
+        """
         tags, tail = self.tags, prompt.rstrip()
         is_open = tail.endswith(tags.start) or begun.rfind(tags.start) > begun.rfind(tags.end)
         if not is_open and (begun.strip() or tail.endswith(tags.end)):

@@ -51,10 +51,8 @@ def matmul_bits(
     kernels: TritonKernels, dtype: torch.dtype, coding: str, shape: tuple[int, int], counts: list[int]
 ) -> str | None:
     (outputs, inputs), random = shape, partial(torch.randn, device=kernels.device)
-    weight, x = (
-        kernels.weight(random_matrix(coding, shape, dtype, kernels.device)),
-        random(counts[-1], inputs).to(dtype),
-    )
+    weight = kernels.weight(random_matrix(coding, shape, dtype, kernels.device))
+    x = random(counts[-1], inputs).to(dtype)
     kernels.linear(weight, x, whole := random(len(x), outputs))
     ReferenceKernels(kernels.device).linear(kernels.as_reference(weight), x.float(), expected := whole.clone())
     if (gap := float((whole - expected).abs().max() / expected.abs().max())) > 0.01 or math.isnan(gap):

@@ -95,19 +95,15 @@ class _Replica:
         if not plain or chains != plain or trees != plain:
             return f"tokens or logprobs differ with {'chains' if chains != plain else 'trees'}"
         accepted, drafted = sum(totals.accepted_by_position), totals.drafted_tokens
-        return (
-            None
-            if drafted and (accepted == drafted or self._spec.recurrent)
-            else f"a model drafting for itself had {accepted} of {drafted} accepted"
-        )
+        if drafted and (accepted == drafted or self._spec.recurrent):
+            return None
+        return f"a model drafting for itself had {accepted} of {drafted} accepted"
 
     def _generate(
         self, prompt_length: int, count: int, speculation: Speculation, at_once: int, chunk: int
     ) -> tuple[list[Any], Totals]:
-        worker, positions = (
-            _Watched(_BLOCKS, _BLOCKS * BLOCK_SIZE, lambda: (time.time(), 0.0)),
-            self._spec.max_positions,
-        )
+        worker = _Watched(_BLOCKS, _BLOCKS * BLOCK_SIZE, lambda: (time.time(), 0.0))
+        positions = self._spec.max_positions
         self._drafter.start_cache(_BLOCKS, _BLOCKS)
         worker.target, worker.drafter = self._target, self._drafter
         limits, costs = Limits(_BLOCKS, positions, positions, at_once, chunk), (PassCost(1, 1, 1, 0),) * 2
@@ -153,10 +149,8 @@ class _Watched(Worker):
 def _two_ranks(seconds: float) -> str | None:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         command = sys.executable, "-m", "rayspec.gpucheck.rank", f"file://{folder}/store"
-        ranks, deadline = (
-            [subprocess.Popen([*command, str(n)], stderr=errors) for n in (0, 1)],
-            time.monotonic() + seconds,
-        )
+        ranks = [subprocess.Popen([*command, str(n)], stderr=errors) for n in (0, 1)]
+        deadline = time.monotonic() + seconds
         try:
             failed = any(each.wait(deadline - time.monotonic()) for each in ranks)
         finally:

@@ -68,7 +68,7 @@ def shaped(
 
 
 def small_models(device: torch.device) -> dict[str, ModelSpec]:
-    """Between them, they have every kind of layer."""
+    """Small models, by name, that between them have every kind of layer."""
     on_gpu = device.type == "cuda"
     dense = (
         shaped("bfloat16", 3, 1024, 2048, 32, 8, 128, 5000) if on_gpu else shaped("bfloat16", 1, 32, 48, 4, 2, 16, 60)
@@ -81,10 +81,8 @@ def small_models(device: torch.device) -> dict[str, ModelSpec]:
         stack = tuple(LayerSpec(each, dense.stack[0].mlp_size * mlp, sparse=True) for each in mixers)
         return like(dense, family=family, stack=stack, experts=experts, **changes)
 
-    local, wide = (
-        like(plain, window=9, cap=20.0),
-        Attention(8, 1, 4 * size, plain.rope, keys_are_values=True, scale=0.05),
-    )
+    local = like(plain, window=9, cap=20.0)
+    wide = Attention(8, 1, 4 * size, plain.rope, keys_are_values=True, scale=0.05)
     gated = Attention(4, 1, 2 * size, Rope(rope[: size // 4]), gated=True)
     return {
         "dense": dense,

@@ -100,17 +100,13 @@ def _layer_products(model: Decoder, rows: int, filler: Tensor) -> tuple[float, f
 
 
 def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_Case]:
-    device, dtype, hidden, inner = (
-        kernels.device,
-        getattr(torch, spec.dtype),
-        spec.hidden_size,
-        2 * spec.stack[0].mlp_size,
-    )
+    device = kernels.device
+    dtype = getattr(torch, spec.dtype)
+    hidden = spec.hidden_size
+    inner = 2 * spec.stack[0].mlp_size
     for name, outputs in ("square matmul", hidden), ("wide matmul", inner):
-        matrix, x = (
-            torch.randn(outputs, hidden, device=device).to(dtype),
-            torch.randn(rows, hidden, device=device).to(dtype),
-        )
+        matrix = torch.randn(outputs, hidden, device=device).to(dtype)
+        x = torch.randn(rows, hidden, device=device).to(dtype)
         out, cublas = x.new_empty(rows, outputs), partial(functional.linear, x, matrix)
         yield name, matrix.nbytes, partial(kernels.linear, kernels.weight(matrix), x, out), cublas
     for coding, bits in BITS.items():
@@ -127,28 +123,25 @@ def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_C
 
 def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
     kernels, spec, cache = model.kernels, model.spec, model.caches.kv[0]
+    attention, mlp_size = spec.attention, spec.stack[0].mlp_size
     random = partial(torch.randn, device=kernels.device)
     layout = model.prepare(_inputs(rows, context)).layout
-    qkv, attended = (
-        random(rows, (spec.attention.heads + 2 * spec.attention.kv_heads) * spec.attention.head_size),
-        random(rows, spec.attention.heads * spec.attention.head_size),
-    )
+    qkv = random(rows, (attention.heads + 2 * attention.kv_heads) * attention.head_size)
+    attended = random(rows, attention.heads * attention.head_size)
     queries, keys, values = (
-        random(1, heads, length, spec.attention.head_size).half()
-        for heads, length in [(spec.attention.heads, rows), *[(spec.attention.kv_heads, context + rows)] * 2]
+        random(1, heads, length, attention.head_size).half()
+        for heads, length in [(attention.heads, rows), *[(attention.kv_heads, context + rows)] * 2]
     )
     sdpa = partial(functional.scaled_dot_product_attention, queries, keys, values, enable_gqa=True)
     yield "attention", 2 * keys.nbytes, partial(kernels.attention, qkv, cache, layout, Reach(), attended), sdpa
-    x, gate_up, logits = (
-        random(rows, spec.hidden_size),
-        random(rows, 2 * spec.stack[0].mlp_size),
-        random(min(rows, 128), spec.vocab_size),
-    )
+    x = random(rows, spec.hidden_size)
+    gate_up = random(rows, 2 * mlp_size)
+    logits = random(min(rows, 128), spec.vocab_size)
     calls: dict[str, tuple[Any, ...]] = {
         "rope_and_store": (
             2 * qkv.nbytes,
             qkv,
-            random(context + rows, spec.attention.head_size),
+            random(context + rows, attention.head_size),
             cache,
             dataclasses.replace(
                 layout,
@@ -158,7 +151,7 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
             ),
         ),
         "add_and_norm": (4 * x.nbytes, x, x.clone(), x[0].clone(), 1e-5, x.clone()),
-        "activate": (3 * gate_up.nbytes // 2, *gate_up.chunk(2, 1), SILU, random(rows, spec.stack[0].mlp_size)),
+        "activate": (3 * gate_up.nbytes // 2, *gate_up.chunk(2, 1), SILU, random(rows, mlp_size)),
     }
     for name, (size, *arguments) in calls.items():
         yield (
@@ -167,10 +160,10 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
             partial(getattr(kernels, name), *arguments),
             partial(getattr(ReferenceKernels(kernels.device), name), *arguments),
         )
+    if rows > len(logits):
+        return
     tokens, scores = logits.new_empty(rows, dtype=torch.int64), logits.clone()
-    for name, top_k, top_p in [("sampling", 0, 1.0), ("top-k with top-p", 20, 0.9), ("top-p", 0, 0.9)] * (
-        rows == len(logits)
-    ):
+    for name, top_k, top_p in ("sampling", 0, 1.0), ("top-k with top-p", 20, 0.9), ("top-p", 0, 0.9):
         draws = kernels.draws([Draw(0.7, top_k, top_p, -math.inf, 1)] * rows)
 
         def sample(draws: Tensor = draws) -> None:

@@ -52,8 +52,8 @@ class KVCache:
     values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_size padded]
     borrowed: bool = False  # an earlier layer writes it, so this one's qkv has only queries
 
-    def layer(self, index: int, borrowed: bool = False) -> "KVCache":
-        return KVCache(self.keys[index], self.values[index], borrowed)
+    def layer(self, index: int) -> "KVCache":
+        return KVCache(self.keys[index], self.values[index])
 
     def shape_for(self, qkv: Tensor) -> tuple[int, int, int, int, int]:
         """Return the numbers of heads and of KV heads, the head size plain and padded, and all the heads in a row."""

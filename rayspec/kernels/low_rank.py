@@ -24,17 +24,18 @@ class LowRank:
         """`widths` are the outputs of each part."""
         self.inputs, self.widths, self.dtype = inputs, tuple(widths), dtype
         self.edges = torch.tensor([0, *itertools.accumulate(widths)], device=device)
-        self.table = torch.zeros(1 + MAX_ADAPTERS, len(widths), 3, dtype=torch.int64, device=device)  # and the rank
+        # [adapters, parts, 3]: the address of `down`, that of `up`, and the rank, which is zero if it has no factors
+        self.table = torch.zeros(1 + MAX_ADAPTERS, len(widths), 3, dtype=torch.int64, device=device)
         self.factors: dict[int, dict[int, Factors]] = {}  # by adapter and by part
 
     def put(self, adapter: int, factors: dict[int, Factors]) -> None:
-        """Replace an adapter's factors. A part that has none is left as it is."""
-        held = {part: (self._held(down), self._held(up)) for part, (down, up) in factors.items()}
+        """Replace all of an adapter's factors. It adds nothing to a part that `factors` leaves out."""
+        held = {part: (self._padded_copy(down), self._padded_copy(up)) for part, (down, up) in factors.items()}
         entries = torch.zeros(self.table.shape[1:], dtype=torch.int64)
         for part, (down, up) in held.items():
             entries[part] = torch.tensor([down.data_ptr(), up.data_ptr(), len(up)])
         self.table[adapter], self.factors[adapter] = entries.to(self.table.device), held
 
-    def _held(self, matrix: Tensor) -> Tensor:
+    def _padded_copy(self, matrix: Tensor) -> Tensor:
         room = torch.zeros(matrix.numel() + _OVERREAD, dtype=self.dtype, device=self.table.device)
         return room[: matrix.numel()].view(matrix.shape).copy_(matrix)

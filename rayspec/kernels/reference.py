@@ -134,10 +134,8 @@ class ReferenceKernels(Kernels):
         (key_heads, heads, key_size, _), channels = state.shape, weights.taps.shape[1]
         widths = [key_heads * key_size] * 2 + [out.shape[1], heads, heads]
         for first in ((layout.offsets == 0) & (layout.positions >= 0)).nonzero().flatten().tolist():
-            start, (page, settled, end) = (
-                int(layout.positions[first]),
-                layout.tables[layout.table_starts[first] :][:3].tolist(),
-            )
+            start = int(layout.positions[first])
+            page, settled, end = layout.tables[layout.table_starts[first] :][:3].tolist()
             own, base = slice(first, first + end - start), int(state.settled[page]) if start else 0
             before = torch.arange(start + 1 - CONVOLUTION_WIDTH, start, device=self.device)
             earlier = torch.where(before[:, None] >= 0, state.inputs[page, before % RECENT_ROWS], 0)

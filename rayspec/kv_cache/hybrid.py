@@ -8,8 +8,9 @@ from rayspec.protocol import BLOCK_SIZE, Array, blocks_for
 
 
 class HybridCache(FullAttentionCache):
-    """A row is promised a page for each of its blocks, up to a quota, so that it can take one whenever it needs to.
+    """The base of the caches that have a pool of pages beside their blocks.
 
+    A row is promised a page for each of its blocks, up to a quota, so that it can take one whenever it needs to.
     Pages that rows do not hold can stay in the prefix cache, promised or not. No row can be forked or rolled back
     beyond its draft, so only the scheduler uses it.
     """
@@ -27,9 +28,8 @@ class HybridCache(FullAttentionCache):
         return super().fits(rows, lengths) and self._pages_needed(rows, lengths).sum() <= self._unpromised()
 
     def shortage(self, hashes: list[bytes], length: int) -> Array:
-        return np.array(
-            [super().shortage(hashes, length)[0], min(blocks_for(length), self._quota) - self._unpromised()]
-        )
+        pages = min(blocks_for(length), self._quota) - self._unpromised()
+        return np.array([super().shortage(hashes, length)[0], pages])
 
     def freed_by(self, row: int, length: int) -> Array:
         return np.array([super().freed_by(row, length)[0], min(self.num_blocks[row], self._quota)])

@@ -9,8 +9,9 @@ from rayspec.protocol import BLOCK_SIZE, MAX_UNSETTLED, Array, Snapshots
 
 
 class RecurrentCache(HybridCache):
-    """A state cannot be cut back to a shorter prefix, so the prefix cache holds snapshots, each at the end of a block.
+    """Gives each row one page for its recurrent state, and keeps snapshots of states in the prefix cache.
 
+    A state cannot be cut back to a shorter prefix, so a request can start only from a snapshot, at the end of a block.
     A prefill saves two at the most. One is at the prompt's last whole block, for the conversation's next turn. The
     other is where the prompt leaves the cached blocks, since that much of it is common to several requests.
     """
@@ -76,7 +77,11 @@ class RecurrentCache(HybridCache):
             self._wanted.pop(row, None)
 
     def _take_page(self, row: int) -> int:
-        """It may be the row's snapshot, or one that an earlier row of this step is restored from."""
+        """Give a row a page of its own.
+
+        That may be its snapshot's page, or one that an earlier row of this step is restored from, as restores are
+        carried out in order.
+        """
         self._release_page(row)
         self.page_tables.write_row(row, 0, page := self._pages.take(1))
         self.num_pages[row] = 1

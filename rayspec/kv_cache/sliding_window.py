@@ -52,7 +52,7 @@ class SlidingWindowCache(HybridCache):
         return self.pages_to_save(row, length)
 
     def _prefix(self, hashes: list[bytes]) -> list[int]:
-        """A row can start only where the pages of the whole window are cached."""
+        """The blocks of the longest cached prefix whose last window has all its pages cached too."""
         blocks, run, length = super()._prefix(hashes), 0, 0
         for count, digest in enumerate(hashes[: len(blocks)], 1):
             run = run + 1 if digest in self._pages else 0

@@ -13,7 +13,7 @@ from rayspec.models.weights import Projection
 
 
 class Adapters:
-    """An adapter is sliced as its matrices are.
+    """The loaded adapters' factors for each of a model's weights, sliced among the ranks as that weight is.
 
     Where ranks split a matrix's inputs, each adds its share of the term to its share of the product. So the sum that
     they make anyway is the only exchange.
@@ -34,8 +34,9 @@ class Adapters:
         }
         self._terms: dict[int, LowRank] = {}
         self._files: dict[int, str] = {}  # by adapter
-        for weight, _ in matrices if in_every_pass else ():  # nothing can be allocated for good while a graph is made
-            self.terms_of(weight)
+        if in_every_pass:  # allocate the tables now, as nothing that lasts can be allocated while a graph is captured
+            for weight in self._weights.values():
+                self.terms_of(weight)
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -49,7 +50,7 @@ class Adapters:
         return self._terms[id(weight)]
 
     def hold(self, files: dict[int, str]) -> None:
-        """Hold these adapters and no others. Each is a file of the `PeftAdapter.factors`."""
+        """Hold these adapters and no others. `files` has, by number, what `PeftAdapter.factors` gave for each."""
         for adapter in self._files.keys() - files.keys():
             for terms in self._terms.values():
                 terms.put(adapter, {})

@@ -41,7 +41,10 @@ class _Pickled(dict[str, Tensor]):
 
 
 class Checkpoint:
-    """The text decoder of a multimodal model has the tensor names that it would have by itself."""
+    """The tensors of some weight files. One that several files have comes from the last.
+
+    The text decoder of a multimodal model has the tensor names that it would have by itself.
+    """
 
     def __init__(self, name: str, files: list[Path], multimodal: bool = False) -> None:
         self.name = name
@@ -132,6 +135,17 @@ class OneExpert:
 
     def require_all_read(self, harmless: tuple[str, ...], under: str = "") -> None:
         self.whole.require_all_read(harmless, under)
+
+
+def is_finite(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether a tensor has no NaN or infinity once it is converted to `dtype`. It makes no copy and no mask."""
+    if not tensor.numel():
+        return True
+    if tensor.dtype == torch.float8_e4m3fn:  # torch cannot reduce it, and its only such codes are 0x7F and 0xFF
+        return bool(tensor.view(torch.int8).max() < 0x7F and tensor.view(torch.uint8).max() < 0xFF)
+    if not tensor.is_floating_point() or tensor.itemsize == 1:  # codes, or scales that are powers of two
+        return True
+    return all(extreme.to(dtype).isfinite() for extreme in tensor.aminmax())
 
 
 def _stacked_name(tensor: str) -> str:

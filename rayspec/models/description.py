@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,9 @@ from rayspec.errors import ModelError
 from rayspec.models.digests import digest_of
 from rayspec.models.families import FAMILIES, MULTIMODAL, family_class
 from rayspec.models.families.llama import Family
+from rayspec.models.folder import TOKENIZER_FILES, has_any, read_json
 from rayspec.models.formats.schemes import quantization_of, require_one_order
-from rayspec.models.hub import TOKENIZER_FILES, locate
+from rayspec.models.hub import locate
 from rayspec.models.rope import context_length
 from rayspec.models.spec import Attention, LayerSpec, ModelSpec
 from rayspec.protocol import Vocabulary
@@ -37,7 +37,7 @@ class Description:
 
 
 def describe(model: str, dtype: str = "auto", revision: str | None = None, context: int | None = None) -> Description:
-    """`context` is the length that the model is wanted for. See `context_length`."""
+    """Locate a model and read its configs. `context` is the length that it is wanted for: see `context_length`."""
     source, commit, folder = locate(model, revision)
     raw = read_json(folder / "config.json")
     spec = spec_of(model, _config(model, folder, raw), dtype, context)
@@ -53,7 +53,7 @@ def describe(model: str, dtype: str = "auto", revision: str | None = None, conte
 
 def load_tokenizer(model: Description) -> Any:
     advice = "Save the tokenizer beside the weights, with its tokenizer.json."
-    if not any((model.folder / name).is_file() for name in TOKENIZER_FILES):
+    if not has_any(model.folder, TOKENIZER_FILES):
         raise ModelError(f"{model.spec.source} has no tokenizer. {advice}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
@@ -154,13 +154,6 @@ def _count_parameters(model: str, config: Any) -> tuple[int, int]:
     for module in built.modules():
         counts[type(module) in (torch.nn.Linear, Conv1D)] += sum(each.numel() for each in module.parameters(False))
     return counts[True], counts[False]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"Cannot read {path} ({error}). Repair it or download the model again.") from error
 
 
 def vocabulary_of(tokenizer: Any, end_tokens: Iterable[int]) -> Vocabulary:

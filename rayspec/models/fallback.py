@@ -3,6 +3,8 @@
 Requests are packed into one row, with explicit positions. Everything between the products runs in float32.
 """
 
+import functools
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -96,11 +98,9 @@ class FallbackDecoder(PagedModel):
             raise ValueError("its keys or values do not have the shape that its config implies")
         query = query * ((options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5)
         qkv = torch.cat([query, key, value], dim=1)[0].transpose(0, 1).flatten(1).contiguous()
-        cache, window, out = (
-            self.caches.kv[self._layer],
-            options.get("sliding_window"),
-            qkv.new_empty(len(qkv), query.shape[1] * query.shape[3]),
-        )
+        cache = self.caches.kv[self._layer]
+        window = options.get("sliding_window")
+        out = qkv.new_empty(len(qkv), query.shape[1] * query.shape[3])
         window = window or spec.window
         self._layer += 1
         self.kernels.rope_and_store(qkv, self.rotations[Rope()], cache, self._layout)
@@ -116,7 +116,9 @@ class FallbackDecoder(PagedModel):
         prompts = torch.randint(self._vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
         try:
             expected = self._model(prompts.to(self.kernels.device), use_cache=False).logits[:, 5:, : self._vocab_size]
-            AttentionInterface.register(name := f"rayspec_{id(self)}", self._attend)
+            # transformers keeps what is registered for good, so a bound method would keep this model from being freed.
+            attend = functools.partial(FallbackDecoder._attend, weakref.proxy(self))
+            AttentionInterface.register(name := f"rayspec_{id(self)}", attend)
             self._model.set_attn_implementation(name)
             for start, stop in (0, 5), (5, length):
                 segments = [Segment(prompt[start:stop], start, [n]) for n, prompt in enumerate(prompts.tolist())]

@@ -123,7 +123,7 @@ class PagedModel(ABC):
         return prepared.hidden
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        """It is for a model that has a page for each block."""
+        """Copy each source block to its destination, with its page. The model must have a page for each block."""
         _copy(self.caches.by_block() + self.caches.by_page(), copies)
 
     def move_slots(self, in_blocks: Array, in_pages: Array) -> None:

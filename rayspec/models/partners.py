@@ -27,7 +27,7 @@ _DECORATIONS = re.compile(r"^meta-|[-.](fp8|awq|gptq|int[48]|w[48]a\d+|quantized
 
 
 def partner_of(target: ModelSpec, folder: Path) -> str | None:
-    """It reads nothing but the target's own files."""
+    """Suggest a `draft.model` for a target, without calling the hub."""
     if has_mtp(target, folder):
         return "mtp"
     return PARTNERS.get(_DECORATIONS.sub("", Path(target.source).name.lower()))

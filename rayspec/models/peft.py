@@ -7,11 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from rayspec.errors import ModelError
-from rayspec.models.checkpoint import Checkpoint
-from rayspec.models.description import read_json
-from rayspec.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from rayspec.models.checkpoint import Checkpoint, is_finite
+from rayspec.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from rayspec.models.hub import locate_adapter
 from rayspec.models.preflight import text_name
-from rayspec.models.updates import is_finite
 from rayspec.protocol import MAX_ADAPTER_RANK
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -31,20 +30,20 @@ class PeftAdapter:
         self._config = config = read_json(folder / ADAPTER_CONFIG)
         if config.get("peft_type", "LORA") != "LORA":
             raise ModelError(f"{source} is an adapter of type {config['peft_type']!r:.40}, and not LoRA. {_MERGE}")
-        for key in (key for key in _VARIANTS if config.get(key)):
-            raise ModelError(f"{source} was trained with {key}, and rayspec runs only plain LoRA. {_MERGE}")
+        if variant := next((key for key in _VARIANTS if config.get(key)), None):
+            raise ModelError(f"{source} was trained with {variant}, and rayspec runs only plain LoRA. {_MERGE}")
         if (start := str(config.get("init_lora_weights")).lower()).startswith(_CHANGES_BASE):
             raise ModelError(
                 f"{source} has init_lora_weights={start:.40}, so it is no plain term on its base model. Save it with "
                 "PEFT's path_initial_model_for_weight_conversion, or merge it."
             )
-        self._file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
-        if not self._file:
+        files = [folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]
+        if not files:
             raise ModelError(f"{source} has no {ADAPTER_WEIGHTS[0]}. Give the folder that save_pretrained wrote.")
+        self._file = files[0]
 
     def factors(self, matrices: dict[str, tuple[int, int]], model: str) -> dict[str, Tensor]:
         """Return each matrix's `down` [inputs, rank] and its scaled `up` [rank, outputs]. See `Adapters.shapes`."""
-        assert self._file is not None
         pairs: dict[str, dict[str, Tensor]] = {}
         for key, tensor in Checkpoint(self._source, [self._file]).items():
             if not (found := _FACTOR.fullmatch(key)) or text_name(found[1]) not in matrices:
@@ -57,7 +56,8 @@ class PeftAdapter:
             raise ModelError(f"{self._source} has no tensors. Under FSDP or ZeRO-3, gather them before saving.")
         factors: dict[str, Tensor] = {}
         for module, pair in pairs.items():
-            (outputs, inputs), rank = matrices[name := text_name(module)], self._setting(module, "r", "rank_pattern")
+            name, rank = text_name(module), self._setting(module, "r", "rank_pattern")
+            outputs, inputs = matrices[name]
             shapes = {side: list(each.shape) for side, each in sorted(pair.items())}
             if shapes != (expected := {"A": [rank, inputs], "B": [outputs, rank]}):
                 raise ModelError(
@@ -73,14 +73,14 @@ class PeftAdapter:
             factors |= {f"{name}.down": pair["A"].T.contiguous(), f"{name}.up": (scale * pair["B"]).T.contiguous()}
         return factors
 
-    def _setting(self, module: str, key: str, exceptions: str) -> Any:
-        """A module's rank or alpha. The keys of the exceptions are patterns for the ends of modules' names."""
+    def _setting(self, module: str, key: str, overrides: str) -> Any:
+        """A module's rank or alpha: from the first pattern under `overrides` that ends its name, or else from `key`."""
         try:
-            patterns = dict(self._config.get(exceptions) or {}).items()
+            patterns = dict(self._config.get(overrides) or {}).items()
             own = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
             value: Any = next(own, self._config.get(key))
             if type(value) in (int, float) and math.isfinite(value):
                 return value
         except (re.error, TypeError, ValueError) as error:
-            raise ModelError(f"Cannot read {exceptions} in {self._source} ({error}). Repair it.") from error
+            raise ModelError(f"Cannot read {overrides} in {self._source} ({error}). Repair it.") from error
         raise ModelError(f"{ADAPTER_CONFIG} of {self._source} gives {module} no number as its {key}. Repair it.")

@@ -15,7 +15,7 @@ from rayspec.models.spec import Attention, ModelSpec
 
 _TEXT_PREFIXES = ("model.language_model.", "language_model.model.")  # of a multimodal model's text decoder
 _MEMBER = re.compile(r"model\.layers\.(\d+)\.(.+)\.(\w+)\.(\w+)")
-# The matrices that the families load as one. So are all of a layer's experts.
+# The matrices that the families load as one, as they do all of a layer's experts. A test keeps the two in step.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
@@ -27,6 +27,7 @@ _CODINGS = {"F8_E4M3": "fp8", "I8": "int8"}
 
 
 def files_of(spec: ModelSpec, *, progress: bool = False) -> list[Path]:
+    """A model's weight files, downloaded if need be, and then those of its updates."""
     check = functools.partial(_require_loadable, spec) if spec.quantization else None
     own = [] if spec.superseded else weight_files(spec.source, spec.revision, progress=progress, check=check)
     return [*own, *map(Path, spec.updates)]

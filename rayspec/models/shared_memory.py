@@ -24,7 +24,7 @@ _FOLDER = "/dev/shm"
 
 @dataclass(frozen=True, kw_only=True)
 class SharedMemoryRanks(Ranks):
-    """Its sums are kernel calls, so a recorded pass holds them too. See exchange.c."""
+    """CPU ranks that share memory. Their sums are kernel calls, so a recorded pass holds them too. See exchange.c."""
 
     kernels: NativeKernels
     memory: Tensor

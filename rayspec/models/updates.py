@@ -16,23 +16,26 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from rayspec.errors import ModelError
-from rayspec.models.checkpoint import Checkpoint
+from rayspec.models.checkpoint import Checkpoint, is_finite
 from rayspec.models.description import describe
+from rayspec.models.folder import ADAPTER_CONFIG
 from rayspec.models.heads.block_config import describe_block_drafter
 from rayspec.models.heads.eagle_config import describe_head
-from rayspec.models.hub import ADAPTER_CONFIG, weight_files
+from rayspec.models.hub import weight_files
 from rayspec.models.outline import Outline
 from rayspec.models.preflight import text_name
 from rayspec.models.spec import Attention, ModelSpec
 from rayspec.models.weights import HARMLESS
 
-Named = Iterator[tuple[str, Tensor]]
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 _FILE_BYTES = 256 << 20  # of named tensors, which are held in memory until their file is written
 _FLOATS = {"float64", "float32", "float16", "bfloat16"}  # any of them can stand for another
 _EMBEDDING, _HEAD = _TIED = "model.embed_tokens.weight", "lm_head.weight"
-_WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")  # torch's
-_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+# What DDP, torch.compile, FSDP and activation checkpointing add to a name, in whichever order they wrap the model.
+_WRAPPER = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+_WRAPPERS = re.compile(rf"^(module\.|{_WRAPPER})+|{_WRAPPER}")
+_ONE_EXPERT = re.compile(r"(?P<prefix>.+\.experts)\.(?P<expert>\d+)\.(?P<matrix>gate|up|down)_proj\.weight")
 _TEXT_PARTS = ("model.layers.", "model.embed_tokens", "model.norm", "model.per_layer_", "lm_head.")
 # What a config can change without changing what the weights compute.
 _INCIDENTAL = {"source", "revision", "config_digest", "updates", "superseded", "max_positions", "mtp_layers"}
@@ -53,24 +56,30 @@ class Update:
         return not self._missing() and mtp <= self._seen
 
     def files(self, source: Any, scratch: Path) -> Iterator[Path]:
-        """Yield files with the tensors of a folder, or with named tensors. Those are written in `scratch`."""
-        if not isinstance(source, str | os.PathLike):
-            yield from _written(self._checked(self._in_own_layout(_named(source))), scratch)
-            if not self._seen:
-                raise ModelError("The update has no tensors. A generator of them can be used only once.")
+        """Yield safetensors files that hold `source`, a folder or named tensors. New files are written in `scratch`."""
+        if isinstance(source, str | os.PathLike):
+            yield from self._from_folder(Path(source).expanduser(), scratch)
             return
-        paths = self._files_in(folder := Path(source).expanduser())
+        yield from self._from_tensors(source, scratch)
+        if not self._seen:
+            raise ModelError("The update has no tensors. A generator of them can be used only once.")
+
+    def _from_folder(self, folder: Path, scratch: Path) -> Iterator[Path]:
+        paths = self._files_in(folder)
         tensors = dict(Checkpoint(str(folder), paths).items())
         names, stored = {*map(text_name, tensors)}, self._outline.tensors.keys()
-        as_stored = names <= stored and stored & _TIED <= names and all(e.suffix == ".safetensors" for e in paths)
-        if as_stored:  # so that they have the fingerprint of an engine that starts from this folder
-            yield from paths
+        same_layout = names <= stored and stored & _TIED <= names
+        if same_layout and all(path.suffix == ".safetensors" for path in paths):
+            yield from paths  # unchanged, so that they have the fingerprint of an engine that starts from this folder
             for name, tensor in tensors.items():
                 self._check(text_name(name), tensor)
         else:
-            yield from _written(self._checked(self._in_own_layout(_named(tensors))), scratch)
+            yield from self._from_tensors(tensors, scratch)
         if missing := self._missing():
             raise ModelError(f"{folder} lacks {len(missing)} tensors, such as {missing[0]}. Save the whole model.")
+
+    def _from_tensors(self, source: Any, scratch: Path) -> Iterator[Path]:
+        return _write_files(self._checked(self._in_own_layout(_named_tensors(source))), scratch)
 
     def _files_in(self, folder: Path) -> list[Path]:
         if not folder.is_dir():
@@ -81,10 +90,10 @@ class Update:
             _require_same_architecture(self._spec, str(folder))
         return weight_files(str(folder), None)
 
-    def _in_own_layout(self, tensors: Named) -> Named:
+    def _in_own_layout(self, tensors: NamedTensors) -> NamedTensors:
         """Tie the embedding, and stack or split the experts, as the model's own checkpoint does."""
         stored, embedding = self._outline.tensors, None
-        experts: defaultdict[str, dict[tuple[int, bool], Tensor]] = defaultdict(dict)
+        stacker = _ExpertStacker(self._outline)
         for name, tensor in tensors:
             prefix, _, kind = name.rpartition(".")
             if name in _TIED and self._outline.tied:
@@ -96,22 +105,30 @@ class Update:
             elif name in stored:
                 yield name, tensor
             elif kind in ("gate_up_proj", "down_proj") and f"{prefix}.0.down_proj.weight" in stored:
-                halves = zip(("gate", "up"), tensor.chunk(2, 1), strict=True) if "up" in kind else [("down", tensor)]
-                for half, stack in halves:
-                    yield from ((f"{prefix}.{n}.{half}_proj.weight", each) for n, each in enumerate(stack))
-            elif (found := _ONE_EXPERT.fullmatch(name)) and f"{found[1]}.down_proj" in stored:
-                parts = experts[name := f"{found[1]}.{'down' if found[3] == 'down' else 'gate_up'}_proj"]
-                parts[int(found[2]), found[3] == "up"], count = tensor, stored[name][0][0]
-                if len(parts) == count * (1 if found[3] == "down" else 2):
-                    yield name, _stacked(name, [each for _, each in sorted(experts.pop(name).items())], count)
+                yield from self._split_experts(name, tensor)
+            elif (found := _ONE_EXPERT.fullmatch(name)) and f"{found['prefix']}.down_proj" in stored:
+                yield from stacker.add(found, tensor)
             elif not name.endswith(HARMLESS) and self._is_text(name):
                 near = difflib.get_close_matches(name, stored, 1, 0.8)
                 advice = f"Did you mean {near[0]}?" if near else f"Its names are like {max(stored)}."
                 raise ModelError(f"{self._spec.source} has no tensor {name!r:.200}. {advice}")
-        for name in experts:
-            raise ModelError(f"The model holds all the experts in {name}, and the update has only some. Give them all.")
+        stacker.require_complete()
 
-    def _checked(self, tensors: Named) -> Named:
+    def _split_experts(self, name: str, stack: Tensor) -> NamedTensors:
+        """Split a layer's `gate_up_proj` or `down_proj` [experts, outputs, inputs] into each expert's matrices."""
+        prefix, _, kind = name.rpartition(".")
+        count = self._spec.experts.count if self._spec.experts else 0
+        if stack.dim() != 3 or len(stack) != count:
+            raise ModelError(
+                f"{name} has the shape {list(stack.shape)} in the update, and {self._spec.source} has {count} experts. "
+                "Give all their matrices, whole."
+            )
+        matrices = kind.removesuffix("_proj").split("_")
+        for matrix, part in zip(matrices, stack.tensor_split(len(matrices), 1), strict=True):
+            for expert, tensor in enumerate(part):
+                yield f"{prefix}.{expert}.{matrix}_proj.weight", tensor
+
+    def _checked(self, tensors: NamedTensors) -> NamedTensors:
         for name, tensor in tensors:
             self._check(name, tensor)
             yield name, tensor
@@ -127,11 +144,14 @@ class Update:
             )
         if given != dtype and not {given, dtype} <= _FLOATS:
             raise ModelError(f"{name} is {given} in the update, and {dtype} in {self._spec.source}. Convert it.")
-        if given in _FLOATS and not is_finite(tensor):
-            raise ModelError(f"{name} has values that are not finite. Check the training run that made it.")
+        if not is_finite(tensor, getattr(torch, self._spec.dtype)):
+            raise ModelError(
+                f"{name} has values that are not finite in {self._spec.dtype}. Check the training run that made it."
+            )
         self._seen.add(name)
 
     def _is_text(self, name: str) -> bool:
+        """False for a tensor of a multimodal model's other parts, such as its vision tower, which is dropped."""
         return not self._spec.multimodal or name.startswith(_TEXT_PARTS) or not name.startswith("model.")
 
     def _missing(self) -> list[str]:
@@ -147,6 +167,40 @@ class Update:
         ]
 
 
+class _ExpertStacker:
+    """Collects experts' matrices one by one, for a checkpoint that holds each layer's experts in two tensors."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._pending: defaultdict[str, dict[tuple[int, str], Tensor]] = defaultdict(dict)  # by the stacked name
+
+    def add(self, found: re.Match[str], tensor: Tensor) -> NamedTensors:
+        """Take the matrix whose name matched `_ONE_EXPERT`, and yield its stack if that is now complete."""
+        expert, matrix = int(found["expert"]), found["matrix"]
+        name = f"{found['prefix']}.{'down' if matrix == 'down' else 'gate_up'}_proj"
+        (count, *_), _ = self._outline.tensors[name]
+        parts = self._pending[name]
+        if expert >= count:
+            raise ModelError(f"The update has {found[0]}, and the model has {count} experts. Number them from 0.")
+        if (expert, matrix) in parts:
+            raise ModelError(f"The update has {found[0]} twice. Give each tensor once.")
+        parts[expert, matrix] = tensor
+        if len(parts) < count * (1 if matrix == "down" else 2):
+            return
+        del self._pending[name]
+        ordered = [parts[key] for key in sorted(parts)]  # by expert, and then gate before up
+        if len({each.shape for each in ordered}) > 1 or tensor.dim() != 2:
+            raise ModelError(
+                f"The experts of {name} have unlike shapes. Give whole matrices, of the same architecture."
+            )
+        yield name, torch.stack(ordered).view(count, -1, tensor.shape[1])
+
+    def require_complete(self) -> None:
+        if self._pending:
+            name = min(self._pending)
+            raise ModelError(f"The model holds all the experts in {name}, and the update has only some. Give them all.")
+
+
 def require_native(spec: ModelSpec, feature: str) -> None:
     if spec.fallback:
         raise ModelError(
@@ -155,11 +209,8 @@ def require_native(spec: ModelSpec, feature: str) -> None:
         )
 
 
-def is_finite(tensor: Tensor) -> bool:
-    return not tensor.numel() or all(each.isfinite() for each in tensor.aminmax())  # it makes no mask
-
-
-def _named(source: Any) -> Named:
+def _named_tensors(source: Any) -> NamedTensors:
+    """Yield a trainer's tensors whole and on the CPU, under the names that a checkpoint gives them."""
     advice = "Give a folder, a model's state_dict(), or pairs of a name and a tensor, as named_parameters() yields."
     if not isinstance(source, Iterable):
         raise ModelError(f"Cannot read weights from a {type(source).__name__}. {advice}")
@@ -167,8 +218,9 @@ def _named(source: Any) -> Named:
         match pair:
             case (str(name), Tensor() as tensor) if not tensor.is_meta:
                 whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP's DTensor
-                lasts = isinstance(source, dict | list) or isinstance(tensor, Parameter)  # a buffer may be used again
-                yield text_name(_WRAPPERS.sub("", name)), whole.detach().to("cpu", copy=not lasts)
+                # A generator may yield one buffer again and again, so its tensors are copied.
+                stable = isinstance(source, dict | list) or isinstance(tensor, Parameter)
+                yield text_name(_WRAPPERS.sub("", name)), whole.detach().to("cpu", copy=not stable)
             case _:
                 raise ModelError(f"The update holds {pair!r:.100}, which is no named tensor with values. {advice}")
 
@@ -177,13 +229,7 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and (one.data_ptr() == other.data_ptr() or torch.equal(one, other.to(one)))
 
 
-def _stacked(name: str, parts: list[Tensor], count: int) -> Tensor:
-    if len({each.shape for each in parts}) > 1 or parts[0].dim() != 2:
-        raise ModelError(f"The experts of {name} have unlike shapes. Give whole matrices, of the same architecture.")
-    return torch.stack(parts).view(count, -1, parts[0].shape[1])
-
-
-def _written(tensors: Named, folder: Path) -> Iterator[Path]:
+def _write_files(tensors: NamedTensors, folder: Path) -> Iterator[Path]:
     for number in itertools.count():
         held, storages, size = {}, set(), 0
         for name, tensor in tensors:

@@ -109,11 +109,9 @@ class WeightLoader:
         return self.stacked([[Projection(name, self.spec.vocab_size, width, self.shard.vocabulary)]], alignment=1)
 
     def _matrix(self, projection: Projection) -> Tensor | Quantized:
-        name, shape, tensors = (
-            projection.name,
-            (projection.outputs, projection.inputs),
-            projection.tensors or self.checkpoint,
-        )
+        name = projection.name
+        shape = projection.outputs, projection.inputs
+        tensors = projection.tensors or self.checkpoint
         rows, columns = projection.rows or range(shape[0]), projection.columns or range(shape[1])
         dtype, scheme, run = getattr(torch, self.spec.dtype), self.spec.quantization, range(rows.start, rows[-1] + 1)
         read = next((read for kind, read in _READERS.items() if f"{name}.{kind}" in tensors), None)

@@ -13,7 +13,7 @@ _TABLE_ENTRIES = 1 << 22  # on a GPU: 512 sequences of 128k tokens
 
 class Workspace:
     def __init__(self, kernels: Kernels, recurrent: bool = False) -> None:
-        """With graphs it has its full size from the start, since growing would discard them."""
+        """Allocate the buffers: with graphs at their full size, since growing would discard the graphs."""
         self._device, self._stream, self._recurrent = kernels.device, kernels.stream, recurrent
         self._allocate(*((kernels.graph_rows[-1], _TABLE_ENTRIES) if kernels.graph_rows else (64, 1024)))
 
@@ -71,13 +71,11 @@ class Workspace:
             self._inputs[:end] = self._stream.upload(self._staging[:end])
 
     def _page_tables(self, inputs: ForwardBatch) -> Array | None:
-        """For recurrent layers, they are as `Kernels.delta_rule` takes them."""
+        """Each sequence's table of pages, or for a recurrent model, the table that `Kernels.delta_rule` takes."""
         if not self._recurrent:
             return inputs.page_tables
-        pages, ends = (
-            inputs.block_tables if inputs.page_tables is None else inputs.page_tables,
-            inputs.starts + inputs.counts,
-        )
+        pages = inputs.block_tables if inputs.page_tables is None else inputs.page_tables
+        ends = inputs.starts + inputs.counts
         return np.stack(
             [pages[:, 0], ends if inputs.settled is None else np.minimum(inputs.settled, ends), ends], axis=1
         )

@@ -27,6 +27,8 @@ from rayspec.protocol.requests import (
     Stats,
     TokenSequence,
     Vocabulary,
+    attempt_id,
+    request_id_of,
 )
 from rayspec.protocol.rules import PackedRules, Thinking, TokenRules
 from rayspec.protocol.sizes import (

@@ -30,7 +30,7 @@ class PersistentBatch:
         self.needs_host = np.zeros(num_slots, bool)
         self.needs_history = np.zeros(num_slots, bool)
         self.wants_logprobs = np.zeros(num_slots, bool)
-        self.wants_processed = np.zeros(num_slots, bool)  # logprobs
+        self.wants_processed = np.zeros(num_slots, bool)  # see `Sampling.processed_logprobs`
         self.scores_prompt = np.zeros(num_slots, bool)
         self._is_stop: Array = np.zeros((0, 1), bool)  # [slot, token id]; the last column stands for all higher ids
 
@@ -80,7 +80,10 @@ class PersistentBatch:
         self.needs_host[slot], self.scores_prompt[slot] = sampling.needs_host, row.scores_prompt
         self.needs_history[slot], self.wants_logprobs[slot] = sampling.needs_history, sampling.logprobs is not None
         self.wants_processed[slot], self.has_siblings[slot] = sampling.processed_logprobs, row.has_siblings
-        stops, (slots, width) = np.array(sampling.stop_token_ids, np.int64), self._is_stop.shape
+        self._set_stops(slot, np.array(sampling.stop_token_ids, np.int64))
+
+    def _set_stops(self, slot: int, stops: Array) -> None:
+        slots, width = self._is_stop.shape
         more_slots, more_ids = (slot + 1) * (slot >= slots), max(0, stops.max(initial=-1) + 2 - width)
         if more_slots or more_ids:
             self._is_stop = np.pad(self._is_stop, ((0, more_slots), (0, more_ids)))

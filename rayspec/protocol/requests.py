@@ -30,7 +30,7 @@ class Sampling:
     prompt_logprobs: int | None = None
     rules: PackedRules | None = None
     prediction: list[int] = field(default_factory=list)  # the answer that the caller expects, to draft from
-    processed_logprobs: bool = False  # they are of the distribution that is sampled from
+    processed_logprobs: bool = False  # logprobs are taken after penalties, masks, temperature and truncation
 
     @property
     def penalised(self) -> bool:
@@ -75,7 +75,7 @@ class EngineRequest:
     predicted: float | None = None  # tokens still to come; without it, the queue is first come, first served
     head_start: int = 0  # its first tokens, for which other requests may be paused
     age: float = 0.0  # the seconds since it reached the router
-    silence: float = 0.0  # those since the last of `output`
+    silence: float = 0.0  # the seconds since the last token of `output`
     prefill_only: bool = False  # stop after the first tokens, and save the KV for another replica
     kv_source: str | None = None  # the id under which another replica saved its KV
     guidance: Guidance | None = None
@@ -90,6 +90,16 @@ class EngineRequest:
     def cache_key(self) -> str:
         """Only requests with the same key share cached prefixes, and the suffix history."""
         return f"{self.adapter_digest}:{self.cache_salt}"
+
+
+def attempt_id(request_id: str, number: int) -> str:
+    """The id under which a replica runs a request. It is new each time that the router starts the request."""
+    return f"{request_id}/{number}"
+
+
+def request_id_of(attempt: str) -> str:
+    """Undo `attempt_id`. An id that has not been through the router comes back as it is."""
+    return attempt.rpartition("/")[0] or attempt
 
 
 @dataclass(slots=True)
@@ -174,7 +184,7 @@ class Stats:
 
 @dataclass(slots=True, frozen=True)
 class Stamp:
-    """The weights that make a request's tokens."""
+    """Identifies the weights that made a request's tokens."""
 
     version: int
     fingerprint: str

@@ -1,10 +1,13 @@
 """A reward that the user has written."""
 
+import logging
 import pkgutil
 from collections.abc import Callable, Sequence
 
 from rayspec.errors import ConfigError
 from rayspec.protocol import RewardItem, Score
+
+logger = logging.getLogger("rayspec")
 
 RewardFunction = Callable[[str, list[str]], float]
 
@@ -28,5 +31,6 @@ class FunctionReward:
         try:
             reward = float(self._function(item.problem, item.steps))
         except Exception as error:
+            logger.exception("reward.function failed")
             return Score(error=f"reward.function failed with {error!r:.300}. {advice}")
         return Score(reward) if 0 <= reward <= 1 else Score(error=f"reward.function returned {reward}. {advice}")

@@ -23,6 +23,8 @@ _TOKENS_AT_ONCE = 8  # the draft model sees no text, so it overruns a step's end
 
 @dataclass(slots=True)
 class _Answer:
+    """A guided answer so far."""
+
     guidance: Guidance
     tokens: list[int]  # of its finished steps
     writing: list[int] = field(default_factory=list)  # what has been written since
@@ -51,16 +53,14 @@ class RewardGuided(AcceptanceRule):
 
     def own_steps(self, executor: Executor) -> list[PendingStep]:
         held = [executor.table.requests[slot] for slot in executor.table.running.tolist() if executor.table.held[slot]]
-        writing, written = (
-            [each for each in held if bool(self._answers[each].whole) == done] for done in (False, True)
-        )
+        writing = [each for each in held if not self._answers[each].whole]
+        written = [each for each in held if self._answers[each].whole]
         steps = [self._draft(executor, writing)] if writing and not self._drafting else []
         if written and not self._target_scores and not executor.in_flight["reward"]:
             slots = np.array([each.slot for each in written])
             items, on_scores = [*map(self._reward_item, written)], partial(self._take_scores, executor)
-            steps.append(
-                executor.send(PendingStep("reward", items, slots, executor.table.serial[slots], 0.0, on_scores))
-            )
+            pending = PendingStep("reward", items, slots, executor.table.serial[slots], 0.0, on_scores)
+            steps.append(executor.send(pending))
         return steps
 
     def annotate(self, executor: Executor, step: Step) -> None:
@@ -104,7 +104,7 @@ class RewardGuided(AcceptanceRule):
                 # The worker still holds the overrun. Sending the last kept token again ends its row there.
                 executor.scheduler.target_mirror.num_tokens[request.slot] -= 1
             self._end_step(executor, request, length)
-            self._review(executor, request)
+            self._check_draft(executor, request)
 
     def _begin_step(self, executor: Executor, request: Request) -> None:
         answer, source = self._answers[request], request.source
@@ -126,16 +126,17 @@ class RewardGuided(AcceptanceRule):
 
     def _take_drafts(self, executor: Executor, pending: PendingStep, output: DraftOutput | None) -> None:
         self._drafting = False
-        for index, request in self._still_running(executor, pending) if output else ():
-            assert output is not None
+        if output is None:  # the draft step failed, and its requests are asked again
+            return
+        for index, request in self._still_running(executor, pending):
             answer, count = self._answers[request], output.drafts.counts[index]
             length = len(request.source.prompt) + len(answer.tokens) + len(answer.writing)
             answer.writing += output.drafts.tokens[index, :count].tolist()
             if not count and output.report.num_computed[index] >= length:  # the settings allow it no token
                 self._refuse_step(executor, request)
-            self._review(executor, request)
+            self._check_draft(executor, request)
 
-    def _review(self, executor: Executor, request: Request) -> None:
+    def _check_draft(self, executor: Executor, request: Request) -> None:
         """Find the end of the draft model's step. At a threshold of zero, no reward is needed to keep it."""
         answer = self._answers[request]
         while request.by_drafter and not (request.finished or answer.whole):
@@ -153,7 +154,7 @@ class RewardGuided(AcceptanceRule):
                 executor.scheduler.abort(request.id, scores[index].error)
             elif scores[index].reward >= self._answers[request].guidance.threshold:
                 self._keep_step(executor, request)
-                self._review(executor, request)
+                self._check_draft(executor, request)
             else:
                 self._refuse_step(executor, request)
 
@@ -163,6 +164,7 @@ class RewardGuided(AcceptanceRule):
         self._end_step(executor, request, answer.whole)
 
     def _refuse_step(self, executor: Executor, request: Request) -> None:
+        """Drop what the draft model has written, and have the target write this step."""
         request.by_drafter, self._answers[request].writing = False, []
         executor.scheduler.hold(request, False)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rayspec.errors import RequestError
-from rayspec.protocol import EngineOutput, EngineRequest, Stamp, Stats
+from rayspec.protocol import EngineOutput, EngineRequest, Stamp, Stats, attempt_id, request_id_of
 from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
 from rayspec.scheduler.room import Need, Room
@@ -39,6 +39,7 @@ class Versions:
         """Look up the adapter of a request that is about to be queued. Raises RequestError if there is none."""
 
     def stamp(self, request: EngineRequest) -> Stamp | None:
+        """Identify the weights that the request would run on now."""
         return None
 
 
@@ -63,8 +64,8 @@ class Dispatcher:
         self.replicas: dict[int, Replica] = {}  # those that are up
         self.replays = 0
         self.versions = Versions()
-        self.held: dict[str, Routed] = {}  # those that wait for `release`, oldest first
-        self.holds = False  # new requests
+        self.held: dict[str, Routed] = {}  # the requests that wait for `release`
+        self.holds = False  # whether new requests go to `held`, and not to the queue
         self._homes: dict[str, int] = {}  # for requests that are expected back, the replicas that had them
         self._placement = Placement(self.replicas)
         self._suspects: dict[str, Routed] = {}  # those that wait to run in isolation
@@ -72,9 +73,9 @@ class Dispatcher:
         self._attempts = itertools.count()
         self._commands: dict[int, Commands] = {}
         self._outputs: list[EngineOutput] = []
-        self._reported: list[Replica] = []  # since the last commands
+        self._reported: list[Replica] = []  # those that have reported since the last `take_commands`
         self._served = clock()  # when a replica that decodes was last known to be up
-        self._last_added: Routed | None = None
+        self._last_admitted: Routed | None = None
         self.tune(routing, predictor)
 
     def tune(self, routing: Routing, predictor: Predictor) -> None:
@@ -90,9 +91,11 @@ class Dispatcher:
 
     @property
     def num_unheld(self) -> int:
+        """The requests that are queued or on a replica."""
         return len(self.requests) - len(self.held)
 
     def add(self, source: EngineRequest) -> None:
+        """Queue a request, or hold it while `holds` is set."""
         predicted, head_start, now = self._predictor.predict(source), self._routing.head_start, self._clock()
         request = self.requests[source.id] = Routed(source, [], predicted, now - source.age, now, head_start, since=now)
         request.home = self._homes.pop(source.id, None)
@@ -110,18 +113,21 @@ class Dispatcher:
             self.held[request.source.id], request.since = request, self._clock()
 
     def release(self) -> None:
+        """Queue the held requests, and stop holding new ones."""
         held, self.held, self.holds = self.held, {}, False
         for request in held.values():
             self._admit(request)
 
     def abort(self, request_id: str, error: str | None = None, bad_request: bool = False) -> None:
+        """Stop a request, and make its last output at once."""
         if request := self.requests.get(request_id):
             stats = Stats(prompt_tokens=len(request.source.prompt), generated_tokens=len(request.source.output))
             _complete_stats(stats, request)
             self.forget(request_id)
-            reason, stamp = "error" if error else "abort", self.versions.stamp(request.source)
+            reason = "error" if error else "abort"
             output = EngineOutput(request_id, finish_reason=reason, error=error, bad_request=bad_request, stats=stats)
-            output.stamp = None if request.source.output else stamp
+            if not request.source.output:  # or its client has the stamp of its last tokens
+                output.stamp = self.versions.stamp(request.source)
             self._outputs.append(output)
 
     def forget(self, request_id: str) -> None:
@@ -153,7 +159,7 @@ class Dispatcher:
     def replica_up(self, replica: Replica, room: Room, dropped: Collection[str] = ()) -> None:
         """Add a replica. `dropped` are the attempts that it ran for an earlier router, whose KV it may still have."""
         self.replicas[replica.id] = replica
-        self._homes.update((attempt.rpartition("/")[0], replica.id) for attempt in dropped)
+        self._homes.update((request_id_of(attempt), replica.id) for attempt in dropped)
         self.receive(replica.id, [], room)
 
     def replica_lost(self, replica_id: int, cause: str, running: Collection[str] | None = None) -> None:
@@ -165,9 +171,11 @@ class Dispatcher:
         replica = self.replicas.pop(replica_id, None)
         if replica is None:
             return
-        self._served = self._served if replica.prefill_only else self._clock()
+        if not replica.prefill_only:
+            self._served = self._clock()
         for request in list(replica.requests.values()):
-            if request.attempt not in replica.waiting if running is None else request.attempt in running:
+            was_running = request.attempt not in replica.waiting if running is None else request.attempt in running
+            if was_running:
                 request.crash_count, request.crashed_at = request.crash_count + 1, len(request.source.output)
             self._move(request)
             if request.crash_count > self._routing.max_replays:
@@ -185,6 +193,7 @@ class Dispatcher:
                 self.abort(request.source.id, f"No replica could take this request for {seconds:g} s. {cause}")
 
     def take_commands(self) -> dict[int, Commands]:
+        """Place the requests that can start now, and return what each replica is to do."""
         now = self._clock()
         if self._suspects:
             self._isolate(now)
@@ -204,9 +213,11 @@ class Dispatcher:
         return outputs
 
     def _admit(self, request: Routed) -> None:
-        source, last = request.source, self._last_added
+        """Queue a request that is new or was held, once its adapter and its prefixes are known."""
+        source, last = request.source, self._last_admitted
         try:
-            self.versions.bind(source)
+            if not source.adapter:  # one that `hold_all` took back keeps its adapter, whatever became of the name
+                self.versions.bind(source)
         except RequestError as error:
             self.abort(source.id, str(error), bad_request=True)
             return
@@ -214,7 +225,7 @@ class Dispatcher:
             request.prefixes, last.next_sibling = last.prefixes, request  # a prompt's samples come in a row
         elif self._routing.prefix_cache:
             request.prefixes = prefixes_of(source)
-        self._last_added = request
+        self._last_admitted = request
         self._queue(request)
 
     def _isolate(self, now: float) -> None:
@@ -228,9 +239,10 @@ class Dispatcher:
             self._start(suspect, chosen, suspect.need(suspect.length), now)
 
     def _start(self, request: Routed, replica: Replica, need: Need, now: float) -> None:
+        """Send a request to a replica, as a new attempt that goes on from its tokens so far."""
         source, commands = request.source, self._commands_for(replica)
         self._placement.discard(request)
-        request.replica, request.attempt = replica, f"{source.id}/{next(self._attempts)}"
+        request.replica, request.attempt = replica, attempt_id(source.id, next(self._attempts))
         request.since, request.home, request.stamp = now, None, self.versions.stamp(source)
         if sibling := request.next_sibling:  # so that they share their prefill and their suffix history
             sibling.home, request.next_sibling = replica.id, None
@@ -248,6 +260,7 @@ class Dispatcher:
     def _take(
         self, replica: Replica, request: Routed, output: EngineOutput, now: float, saved_kv: Mapping[str, Any] | None
     ) -> None:
+        """Keep an output's tokens, and pass it on. A request that the replica has given up is queued again."""
         source, reason = request.source, output.finish_reason
         output.request_id = source.id
         if output.token_ids:
@@ -267,7 +280,8 @@ class Dispatcher:
         if reason in ("transfer", "returned"):
             if reason == "transfer":
                 source.kv_source, request.saved_kv = request.attempt, (saved_kv or {}).get(request.attempt)
-            request.earlier, output.finish_reason = output.stats if source.output else None, None
+            request.earlier = output.stats if source.output else None
+            output.finish_reason = None
             self._queue(request)
         elif reason:
             del self.requests[source.id]
@@ -285,6 +299,7 @@ class Dispatcher:
             self._placement.add(request)
 
     def _move(self, request: Routed) -> None:
+        """Take a request from its replica, and queue it to be replayed."""
         self._recall(request)
         self._queue(request)
         logger.info("Request %s is replayed after %d tokens.", request.source.id, len(request.source.output))
@@ -292,11 +307,13 @@ class Dispatcher:
         self.replays += 1
 
     def _withdraw(self, request: Routed) -> None:
+        """Take a request from wherever it is: its replica, or a queue."""
         self._recall(request)
         self._placement.discard(request)
         self._suspects.pop(request.source.id, None)
 
     def _recall(self, request: Routed, running: bool = True) -> None:
+        """Take a request from its replica, if it has one. Unless it has ended there, the replica is told to stop it."""
         if replica := request.replica:
             replica.remove(request)
             request.replica = None

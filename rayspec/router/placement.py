@@ -11,8 +11,8 @@ from rayspec.scheduler.room import Need
 from rayspec.scheduler.turns import length_delay
 
 _WINDOW = 16  # the first requests of the queue, among which a replica may choose one whose prefix it has
-_WORTH_WAITING = 256  # cached tokens
-_PASSES = 4  # for each replica; after so many, a request goes anywhere
+_WORTH_WAITING = 256  # the further cached tokens for which a request waits for a full replica
+_PASSES = 4  # times for each replica that it lets another request go first; after that it goes anywhere
 _PREFILL_AHEAD = 8  # one in so many of the decode replicas' rows has its next request prefilled before it is free
 _SETTLE_SECONDS = 0.25  # a request is not moved again sooner than this
 
@@ -21,6 +21,8 @@ Start = tuple[Routed, Replica, Need]
 
 @dataclass(slots=True, frozen=True)
 class Routing:
+    """The `routing` settings."""
+
     policy: str = "predicted"
     prompt_weight: float = 0.25  # a prompt token's cost, in output tokens
     max_replays: int = 3
@@ -116,6 +118,7 @@ class Placement:
         return found
 
     def _best_replica(self, request: Routed, replicas: list[Replica], now: float) -> Start | None:
+        """Choose the request's home if that can take it, and otherwise by the policy among those that fit it best."""
         overdue = bool(request.source.output) and now - request.last_token > self._routing.max_pause / 2
         best, needs = math.inf, dict[Replica, Need]()
         for replica in replicas:

@@ -13,11 +13,13 @@ _PREFIX_STEP = 64  # tokens
 
 @dataclass(slots=True, eq=False)
 class Routed:
+    """A request, from its arrival at the router to its last output."""
+
     source: EngineRequest  # its `output` holds every token that the client has been sent
-    prefixes: list[int]
+    prefixes: list[int]  # see `prefixes_of`
     predicted: float  # the answer's whole length
     arrived: float
-    last_token: float  # when it got its last, or arrived
+    last_token: float  # when it got its last token, or else when it arrived
     head_start: int
     replica: "Replica | None" = None
     attempt: str = ""  # its id on that replica; outputs under an earlier one are stale
@@ -38,6 +40,7 @@ class Routed:
 
     @property
     def suspect(self) -> bool:
+        """Whether it was in enough crashes in a row to be run in isolation."""
         return self.crash_count >= 2
 
     @property
@@ -46,6 +49,7 @@ class Routed:
 
     @property
     def remaining(self) -> float:
+        """The tokens that it is expected to need still."""
         done = len(self.source.output)
         return min(self.source.max_tokens - done, max(self.predicted - done, OVERRUN * done, 1))
 
@@ -58,6 +62,8 @@ class Routed:
 
 @dataclass(slots=True, eq=False)
 class Replica:
+    """A replica that is up."""
+
     id: int
     cache_tokens: int
     max_running: int
@@ -81,6 +87,7 @@ class Replica:
         return self.room.commands == self.commands and not self._unreported
 
     def note_report(self, room: Room) -> None:
+        """Take a report of its room, less the requests that were still on their way when it made that."""
         while self._unreported and self._unreported[0][0] <= room.commands:
             self._unreported.popleft()
         for _, need in self._unreported:
@@ -113,6 +120,7 @@ class Replica:
         self._prefixes.clear()
 
     def uncached(self, request: Routed) -> int:
+        """The request's tokens that this replica probably lacks the KV of."""
         cached = 0
         for prefix in request.prefixes:
             if prefix not in self._prefixes:
@@ -121,11 +129,13 @@ class Replica:
         return request.length - cached
 
     def reweigh(self, request: Routed) -> None:
+        """Bring the request's part of `work` up to date."""
         work = request.prompt_work + (0 if self.prefill_only else request.remaining)
         self.work, request.work = self.work + work - request.work, work
 
 
 def prefixes_of(request: EngineRequest) -> list[int]:
+    """Hash the prompt's prefixes, one for every `_PREFIX_STEP` tokens."""
     hashes, prompt = [hash(request.cache_key)], request.prompt
     for end in range(_PREFIX_STEP, len(prompt) + 1, _PREFIX_STEP):
         hashes.append(hash((hashes[-1], *prompt[end - _PREFIX_STEP : end])))

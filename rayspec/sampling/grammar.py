@@ -15,8 +15,8 @@ from rayspec.sampling.token_table import PARSER_LIMITS, token_table
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_AVERAGED = 16  # masks
-_KEPT = 1024  # matchers; one that was dropped is rebuilt from the request's tokens
+_AVERAGED_MASKS = 16
+_MAX_MATCHERS = 1024  # one that was dropped is rebuilt from the request's tokens
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Grammar:
         self.mean_seconds = 0.0  # of its latest masks
 
     def note_seconds(self, seconds: float) -> None:
-        self.mean_seconds += (seconds - self.mean_seconds) / _AVERAGED
+        self.mean_seconds += (seconds - self.mean_seconds) / _AVERAGED_MASKS
 
     def forbidden(self, sampling: Sampling, history: Array, width: int, skipped: int = 0) -> Tensor:
         """Return a [width] mask of the tokens that cannot come next. It is all true if the output broke the grammar.
@@ -66,6 +66,6 @@ class Grammar:
             parse, kept = _Parse(self._start.deep_copy(), []), 0
         parse.consumed = output[: kept + parse.matcher.try_consume_tokens(output[kept:])]
         self._parses[key] = parse
-        if len(self._parses) > _KEPT:
+        if len(self._parses) > _MAX_MATCHERS:
             self._parses.popitem(last=False)
         return parse

@@ -37,22 +37,22 @@ def masks_at(rules: CompiledRules, place: HostRow) -> Iterator[tuple[str, Callab
     elif rules.grammar and phase.answer_start is None:  # the answer that the grammar promises is still to come
         yield "structured_outputs", lambda row: _forbid(row, rules.end_tokens)
     elif grammar := rules.grammar:
-        yield "structured_outputs", lambda row: _follow(row, grammar, place, phase)
+        yield "structured_outputs", lambda row: _apply_grammar(row, grammar, place, phase)
     if endings := rules.bad_endings(output):
         yield "bad_words", lambda row: _forbid(row, torch.tensor(endings))
     if place.position - sampling.prompt_length < sampling.min_tokens:
-        yield "min_tokens", lambda row: _hold_back(row, rules)
+        yield "min_tokens", lambda row: _forbid_stops(row, rules)
 
 
-def _follow(row: Tensor, grammar: Grammar, place: HostRow, phase: Phase) -> None:
+def _apply_grammar(row: Tensor, grammar: Grammar, place: HostRow, phase: Phase) -> None:
     try:
         forbidden = grammar.forbidden(place.sampling, place.history, len(row), phase.answer_start or 0)
         if phase.also_allowed:
             forbidden[[token for token in phase.also_allowed if token < len(row)]] = False
         openings = place.rules.call_openings if place.rules else []
         if openings and place.position - place.sampling.prompt_length == phase.answer_start:
-            _weigh_call(row, _beside(row, forbidden), openings + phase.also_allowed)
-        row.masked_fill_(_beside(row, forbidden), -math.inf)
+            _weigh_call(row, _on_device_of(row, forbidden), openings + phase.also_allowed)
+        row.masked_fill_(_on_device_of(row, forbidden), -math.inf)
     except RequestError as error:
         place.problem = str(error)
         row.fill_(-math.inf)
@@ -69,7 +69,7 @@ def _weigh_call(row: Tensor, forbidden: Tensor, openings: list[int]) -> None:
     row.copy_(torch.where(allowed > -math.inf, row + (answers.max() - allowed.max()), row))
 
 
-def _hold_back(row: Tensor, rules: CompiledRules) -> None:
+def _forbid_stops(row: Tensor, rules: CompiledRules) -> None:
     """Forbid the stop tokens, unless a grammar has left nothing else: a complete structure outranks `min_tokens`."""
     rest = _forbid(row.clone(), rules.held_back)
     row.copy_(torch.where(rest.max() > -math.inf, rest, row) if rules.grammar else rest)
@@ -80,18 +80,18 @@ def _hold_back(row: Tensor, rules: CompiledRules) -> None:
 
 def add_bias(row: Tensor, rules: CompiledRules) -> None:
     known = rules.biased < len(row)
-    row[_beside(row, rules.biased[known])] += _beside(row, rules.biases[known])
+    row[_on_device_of(row, rules.biased[known])] += _on_device_of(row, rules.biases[known])
 
 
 def _forbid(row: Tensor, tokens: Tensor) -> Tensor:
-    return row.index_fill_(0, _beside(row, tokens[tokens < len(row)]), -math.inf)
+    return row.index_fill_(0, _on_device_of(row, tokens[tokens < len(row)]), -math.inf)
 
 
 def _keep_only(row: Tensor, allowed: Tensor) -> None:
-    tokens = _beside(row, allowed[allowed < len(row)])
+    tokens = _on_device_of(row, allowed[allowed < len(row)])
     kept = row[tokens]
     row.fill_(-math.inf)[tokens] = kept
 
 
-def _beside(row: Tensor, values: Tensor) -> Tensor:
+def _on_device_of(row: Tensor, values: Tensor) -> Tensor:
     return values.to(row.device, non_blocking=True)

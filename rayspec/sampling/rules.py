@@ -11,8 +11,8 @@ from rayspec.protocol import Array, PackedRules, Vocabulary
 from rayspec.sampling.grammar import Grammar
 from rayspec.sampling.thinking import ThinkingTracker
 
-_MOST = 1024  # rule sets; one that was dropped is compiled again when a step needs it
-_IDLE = 16  # kept for later requests, when no request needs them
+_MAX_RULE_SETS = 1024  # one that was dropped is compiled again when a step needs it
+_MAX_IDLE = 16  # kept for later requests, when no request needs them
 _COMPILE_SECONDS = 120
 
 
@@ -39,7 +39,7 @@ class CompiledRules:
 
 
 class RuleCache:
-    """Safe to use from several threads. `start` compiles in the background, so that no step has to."""
+    """A thread-safe cache of compiled rules. `start` compiles in the background, so that no step has to."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -71,11 +71,11 @@ class RuleCache:
         """Stop compiling what is not needed, and forget all but the latest of it."""
         with self._lock:
             for age, key in enumerate([key for key in reversed(self._compiled) if key not in needed]):
-                if self._compiled[key].cancel() or age >= _IDLE:
+                if self._compiled[key].cancel() or age >= _MAX_IDLE:
                     del self._compiled[key]
 
     def _remember(self, key: str, future: Future[CompiledRules]) -> None:
         self._compiled[key] = future
         self._compiled.move_to_end(key)
-        if len(self._compiled) > _MOST:
+        if len(self._compiled) > _MAX_RULE_SETS:
             self._compiled.popitem(last=False)

@@ -34,7 +34,7 @@ class Sampler:
 
         `unread` [len(logits), any] has further draft tokens before each row, or -1, that only the device knows.
 
-        With `may_defer`, the masks have a time budget, and the quickest grammars go first. Rows that are left over
+        With `rows.may_defer`, the masks have a time budget, and the quickest grammars go first. Rows that are left over
         allow no token. So a slow grammar slows its own requests, and changes no answer.
         """
         on_host = {}

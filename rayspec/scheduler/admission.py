@@ -14,12 +14,15 @@ from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
 from rayspec.scheduler.turns import Turns
 
-_PREFILL_CHUNKS, _LEAST_PREFILL = 4, 1024  # the prompt tokens that a replica may have in hand
-_REPORTS_AHEAD = 2  # from a place falling free to its next request arriving
-_MOST_PAUSABLE = 64  # in one report
+_PREFILL_CHUNKS = 4  # a replica takes no more prompts while it has this many chunks still to prefill
+_LEAST_PREFILL = 1024  # or this many tokens, if that is more
+_REPORTS_AHEAD = 2  # reports to the router, from a row falling free to its next request arriving
+_MOST_PAUSABLE = 64  # requests that one report offers for pausing
 
 
 class Admission:
+    """The replica's own queue: the requests that are new to it, and those that were preempted and lost their slot."""
+
     def __init__(
         self,
         limits: Limits,
@@ -32,8 +35,9 @@ class Admission:
         self.waiting: list[Request] = []  # in order
         self._limits, self._table, self._kv, self._turns = limits, table, kv, turns
         self._totals, self._clock = totals, clock
-        self._admitted, self._turnover = 0, 0.0  # since the last report, and the running mean of that
-        self._reported: set[str] = set()  # those that did not run, as of the last report
+        self._admitted = 0  # requests, since the last report
+        self._turnover = 0.0  # the running mean of those admitted between two reports
+        self._halted: set[str] = set()  # the requests that did not run, as of the last report
 
     def enqueue(self, request: Request) -> None:
         request.shares_prefix, request.key = self._limits.prefix_cache, self._turns.key(request)
@@ -77,7 +81,8 @@ class Admission:
         """Report what the replica can take now. Call it once for each report to the router."""
         table, limits, order = self._table, self._limits, self._turns.order()
         self._turnover += (self._admitted - self._turnover) / 8
-        self._admitted, rows = 0, limits.max_running - len(order) - len(self.waiting)
+        self._admitted = 0
+        rows = limits.max_running - len(order) - len(self.waiting)
         needed = sum(blocks_for(len(each.tokens)) for each in self.waiting)
         unfilled = sum(len(each.tokens) for each in self.waiting if not each.source.kv_source)
         prefill = max(_PREFILL_CHUNKS * limits.prompt_chunk, _LEAST_PREFILL) - unfilled
@@ -97,10 +102,10 @@ class Admission:
             held = self._kv.cache.num_blocks[past].sum() + self._kv.num_swapped
             swap = min(int(held), self._spare(order) - self._kv.cache.num_free + self._kv.num_swapped)
             room.swap_tokens = BLOCK_SIZE * swap
-        idle = {table.requests[slot].id for slot in self.paused(order).tolist()}
-        idle.update(each.id for each in self.waiting if each.passed_over)
-        room.halted, room.resumed = sorted(idle - self._reported), sorted(self._reported - idle)
-        self._reported = idle
+        halted = {table.requests[slot].id for slot in self.paused(order).tolist()}
+        halted.update(each.id for each in self.waiting if each.passed_over)
+        room.halted, room.resumed = sorted(halted - self._halted), sorted(self._halted - halted)
+        self._halted = halted
         return room
 
     def paused(self, order: Array) -> Array:

@@ -43,7 +43,7 @@ class KVCacheManager:
     def make_room(self, order: Array, may_preempt: bool) -> Array | None:
         """Give the first `max_running` requests the blocks for their next token, and return those that have them.
 
-        If others must lose theirs and that must wait, return None.
+        Returns None if that needs a preemption, which must wait for the steps in flight.
         """
         table, cache, most = self._table, self.cache, self._limits.max_running
         for index in table.swapped[order[:most]].nonzero()[0]:
@@ -65,9 +65,9 @@ class KVCacheManager:
         for index in (cache.blocks_needed(slots, lengths) > 0).nonzero()[0]:
             if cache.num_blocks[slots[index]]:  # none if it has just been preempted
                 self._preempt_for(slots[index : index + 1], order[index + 1 :])
-        roomy = slots[cache.capacity(slots) >= lengths]
-        self.starved |= len(roomy) < len(slots)
-        return roomy
+        runnable = slots[cache.capacity(slots) >= lengths]
+        self.starved |= len(runnable) < len(slots)
+        return runnable
 
     def blocks_to_start(self, request: Request) -> int:
         """The free blocks that a request without a slot would take."""
@@ -75,7 +75,7 @@ class KVCacheManager:
 
     def fits(self, request: Request) -> bool:
         """Whether all of a request's tokens fit. If need be, blocks are taken back from draft tokens for it."""
-        return bool(self._clear(lambda: self._shortage(request), NO_SLOTS, 0, False))
+        return bool(self._reclaim(lambda: self._shortage(request), NO_SLOTS, 0, False))
 
     def make_way(self, request: Request, outranked: Array, due: bool, may_preempt: bool) -> bool | None:
         """Swap out the last of `outranked` until a request fits, and return whether it does.
@@ -84,7 +84,7 @@ class KVCacheManager:
         for the steps in flight.
         """
         most = self._limits.swap_blocks // (1 if due else 2)
-        return self._clear(lambda: self._shortage(request), outranked, most, may_preempt)
+        return self._reclaim(lambda: self._shortage(request), outranked, most, may_preempt)
 
     def start(self, request: Request) -> tuple[int, int]:
         """Give a request that fits a slot and blocks. Returns the slot, and its tokens found in the prefix cache."""
@@ -151,12 +151,17 @@ class KVCacheManager:
         if cache.fits(slot, length):
             cache.allocate(slot, length)
 
-    def _clear(self, shortage: Callable[[], Array], later: Array, most: int, may_preempt: bool) -> bool | None:
-        """Make up for a `CacheGroup.shortage` if possible, by swapping out the last of `later`, up to `most` blocks."""
+    def _reclaim(self, shortage: Callable[[], Array], later: Array, most: int, may_preempt: bool) -> bool | None:
+        """Free enough to cover a `CacheGroup.shortage`, and return whether that worked.
+
+        Draft tokens' blocks go first. Then the last of the `later` requests are swapped out, for as long as host memory
+        holds at most `most` blocks. None means that swapping is needed, and must wait for the steps in flight.
+        """
         table, cache = self._table, self.cache
         if (missing := shortage()).max() <= 0:
             return True
-        missing[0] += np.minimum(cache.blocks_needed(table.running, table.needed_length(table.running)), 0).sum()
+        lookahead = np.maximum(-cache.blocks_needed(table.running, table.needed_length(table.running)), 0)
+        missing[0] -= lookahead.sum()
         victims, swapped = [], self.num_swapped
         for last in later[cache.num_blocks[later] > 0][::-1].tolist():
             if missing.max() <= 0 or (swapped := swapped + self._size_on_host(last)) > most:
@@ -185,7 +190,7 @@ class KVCacheManager:
         self._count_preemption(table.requests[slot])
 
     def _swap_in(self, slot: int, later: Array, may_preempt: bool) -> bool | None:
-        """Bring a request's KV back, in place of that of `later` requests if need be. See `make_way` for the result."""
+        """Bring a request's KV back, in place of that of `later` requests if need be. Returns as `_reclaim` does."""
         table, cache, slots = self._table, self.cache, np.array([slot])
         computed, length = int(table.num_computed[slot]), table.needed_length(slots)
         hashes = self._hashes(slot, computed) if self._limits.prefix_cache else []
@@ -196,7 +201,7 @@ class KVCacheManager:
         def shortage() -> Array:
             return cache.shortage(hashes, int(length[0])) + np.array([headroom, 0])
 
-        if fits := self._clear(shortage, later, self._limits.swap_blocks, may_preempt):
+        if fits := self._reclaim(shortage, later, self._limits.swap_blocks, may_preempt):
             cached = cache.share_prefix(slot, hashes)
             cache.allocate(slots, length)
             self._load(slot, cached, computed)

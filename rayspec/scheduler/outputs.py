@@ -20,9 +20,9 @@ class Outputs:
 
     @property
     def are_awaited(self) -> bool:
-        """Whether a caller waits for the next ones: a stream's tokens, an answer's first token, or its end."""
+        """Whether a caller waits for the next outputs: a stream's tokens, an answer's first token, or its end."""
         table, slots = self._table, self._table.running
-        return bool(self._ready or table.watched[slots].any() or not table.stats["rounds"][slots].all())
+        return bool(self._ready or table.awaited[slots].any() or not table.stats["rounds"][slots].all())
 
     def take(self) -> list[EngineOutput]:
         """Return the outputs with each request's tokens since the last call."""
@@ -31,9 +31,9 @@ class Outputs:
         return ready
 
     def collect(self, slots: Array) -> None:
-        """Flush the requests among these that stream and have new tokens."""
+        """Flush those of these requests that have new tokens. A guided one is flushed only as each step ends."""
         table = self._table
-        self.flush(slots[(table.num_tokens[slots] > table.num_reported[slots]) & table.streams[slots]])
+        self.flush(slots[(table.num_tokens[slots] > table.num_reported[slots]) & ~table.guided[slots]])
 
     def flush(self, slots: Array) -> None:
         """Make an output of each of these requests' new tokens now."""

@@ -26,7 +26,7 @@ class Need:
 
 @dataclass(slots=True)
 class Room:
-    """Each figure is what is left once the requests that the replica has are served, and can be negative."""
+    """A replica's spare capacity, once it serves all the requests that it has. A figure can be negative."""
 
     rows: int = 0  # in the batch
     tokens: int = 0  # in the KV cache
@@ -41,6 +41,7 @@ class Room:
     commands: int = 0  # those of the router that it had carried out by then
 
     def fit(self, need: Need) -> Fit | None:
+        """The best way in which it could start a request, or None if it cannot take that now."""
         if need.prefill_tokens and self.prefill_tokens <= 0:
             return None
         if self.rows > 0 and self.tokens >= need.tokens:

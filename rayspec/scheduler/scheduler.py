@@ -34,6 +34,11 @@ class Batch:
 
 
 class Scheduler:
+    """One replica's requests, from their arrival to their last output.
+
+    For each step of the target, an executor calls `ready` and `schedule`, and then `update` with the step's output.
+    """
+
     def __init__(self, limits: Limits, clock: Callable[[], float], connector: KVConnector | None = None) -> None:
         self.limits = limits
         self.clock = clock
@@ -51,15 +56,20 @@ class Scheduler:
 
     @property
     def has_news(self) -> bool:
-        """Whether the router should hear of the last step at once. It need not while whole answers only grow."""
+        """Whether the router should hear of the last step at once.
+
+        It need not if every request runs, and the step only added tokens that no caller is waiting for.
+        """
         all_run = not (self.admission.waiting or self.kv.num_swapped) and len(self.requests) <= self.limits.max_running
         return not all_run or self.outputs.are_awaited
 
     def add_mirror(self) -> Mirror:
+        """Start to track one more worker's copy of the table."""
         self.kv.mirrors.append(Mirror(self.table, self.kv.cache))
         return self.kv.mirrors[-1]
 
     def add(self, source: EngineRequest) -> Request:
+        """Queue a request. Raises RequestError if it could never fit, or if its id is in use."""
         capacity = min(self.limits.max_positions, self.limits.blocks * BLOCK_SIZE)
         prompt, length = len(source.prompt), len(source.prompt) + len(source.output)
         if not prompt or prompt + source.max_tokens > capacity:
@@ -116,11 +126,11 @@ class Scheduler:
         table, may_preempt = self.table, not self.num_in_flight
         if not self.admission.admit_by_pausing(may_preempt):
             return None
-        roomy = self.kv.make_room(self.turns.order(), may_preempt)
-        if roomy is None:
+        runnable = self.kv.make_room(self.turns.order(), may_preempt)
+        if runnable is None:
             return None
-        ending = (table.num_pending[roomy] > 0) & (table.num_tokens[roomy] + 1 >= table.max_length[roomy])
-        return roomy[~(ending | table.is_blocked(roomy))]
+        ending = (table.num_pending[runnable] > 0) & (table.num_tokens[runnable] + 1 >= table.max_length[runnable])
+        return runnable[~(ending | table.is_blocked(runnable))]
 
     def schedule(self, decoding: Array, lookahead: Array, prefilling: Array) -> Batch | None:
         """Make a batch of these decoding requests, with room for `lookahead` draft tokens each if there is any.
@@ -194,7 +204,11 @@ class Scheduler:
             self._finish(request, "length")
 
     def hold(self, request: Request, held: bool, *, prefills: bool = False, reserved: int = 0) -> None:
-        """Set these fields of a `Request`."""
+        """Keep the target from decoding a request, or let it go on.
+
+        With `prefills`, the target still prefills a held request. `reserved` is the number of further tokens that its
+        blocks must hold, for a reasoning step that the target is to score.
+        """
         request.held, request.prefills, request.reserved = held, prefills, reserved
         if (slot := request.slot) is not None:
             self.table.held[slot], self.table.prefills[slot], self.table.reserved[slot] = held, prefills, reserved

@@ -35,14 +35,14 @@ class RequestTable:
         self.num_cached = self.add_column(0)  # the tokens that had KV when the request was admitted
         self.num_computed = self.add_column(0)  # those that will have it once the steps in flight are back
         self.num_pending = self.add_column(0)  # the most tokens that the steps in flight can add
-        self.num_reported = self.add_column(0)
+        self.num_reported = self.add_column(0)  # the leading tokens that its caller has
         self.prompt_length = self.add_column(0)
         self.max_length = self.add_column(0)
-        self.reserved = self.add_column(0)
+        self.reserved = self.add_column(0)  # this and the next two are the `Request`'s: see `Scheduler.hold`
         self.held = self.add_column(False)
         self.prefills = self.add_column(False)
-        self.streams = self.add_column(True)  # its tokens are reported as they come
-        self.watched = self.add_column(False)  # its caller reads them then, to show them or to find a stop string
+        self.guided = self.add_column(False)  # it is reward-guided, so only whole reasoning steps are reported
+        self.awaited = self.add_column(False)  # its caller reads each token at once, to show it or find a stop string
         self.draft_computed = self.add_column(0)  # about the leading tokens that the draft model's cache holds
         self.draft_length = self.add_column(0)  # see `Policy.next_lengths`
         self.has_prediction = self.add_column(False)  # of its answer's text, from its caller
@@ -59,6 +59,7 @@ class RequestTable:
         return column
 
     def add(self, request: Request) -> int:
+        """Copy a request into the lowest free slot, and return that slot."""
         slot = request.slot = heapq.heappop(self._free)
         self.requests[slot], source = request, request.source
         self.running = np.append(self.running, slot)
@@ -67,8 +68,8 @@ class RequestTable:
         self.prompt_length[slot], self.max_length[slot] = len(source.prompt), request.max_length
         self.num_reported[slot], self.remaining[slot] = request.num_reported, request.remaining
         self.held[slot], self.prefills[slot], self.reserved[slot] = request.held, request.prefills, request.reserved
-        self.streams[slot], self.has_prediction[slot] = request.by_drafter is None, bool(source.sampling.prediction)
-        self.watched[slot] = source.streamed or bool(source.stop)
+        self.guided[slot], self.awaited[slot] = request.by_drafter is not None, source.streamed or bool(source.stop)
+        self.has_prediction[slot] = bool(source.sampling.prediction)
         self.priority[slot], self.head_start[slot] = source.priority, source.head_start
         self.arrived[slot], self.last_token[slot] = request.arrived, request.last_token
         if source.predicted is not None:
@@ -88,6 +89,7 @@ class RequestTable:
         heapq.heappush(self._free, slot)
 
     def row(self, slot: int) -> Array:
+        """A view of the request's tokens."""
         return self.tokens.data[slot, : self.num_tokens[slot]]
 
     def collect_stats(self, slot: int) -> None:

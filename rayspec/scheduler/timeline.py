@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rayspec.protocol import MODEL, Shape, Tally, Timing
+from rayspec.protocol import MODEL, Shape, Tally, Timing, request_id_of
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,8 +29,8 @@ class Interval:
         attempts: list[str],
         tally: Tally | None = None,
     ) -> "Interval":
-        """`attempts` are the ids that the step's requests have in a replica: see `Dispatcher._start`."""
-        ids = [each.rpartition("/")[0] or each for each in attempts]
+        """Record a step. `attempts` are the ids that its requests have in the replica: see `attempt_id`."""
+        ids = [request_id_of(each) for each in attempts]
         trials, accepted = (tally.trials[MODEL].tolist(), tally.accepted[MODEL].tolist()) if tally else ([], [])
         times = timing.began, timing.seconds, timing.kernel_seconds, overhead
         return cls(actor, name, *times, len(ids), timing.shapes, trials, accepted, ids)

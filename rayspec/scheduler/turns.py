@@ -109,5 +109,5 @@ class Turns:
         return (1 - _DELIVERY_SHARE) * max_pause - min(_LEAD_STEPS * self._longest_step, max_pause / 2)
 
     def _most_delay(self, head_start: Any) -> Any:
-        """A head start already serves the short requests. More than a little delay would only cost the long ones."""
+        """The bound on `length_delay`. A head start already serves short requests, so with one the bound is low."""
         return np.where(head_start, self._limits.max_pause, math.inf)

@@ -20,7 +20,7 @@ from rayspec.serve.gate import Gate
 from rayspec.serve.options import CONTROLS_NEED_KEY
 from rayspec.serve.responses import json_response
 
-_THREADS = 64  # calls that wait for requests to finish must not keep out the one that resumes
+_THREADS = 64  # so many that calls which wait for requests to finish leave a thread for /resume
 
 
 class Update(Strict):
@@ -31,11 +31,11 @@ class Update(Strict):
 
 class Pause(Strict):
     mode: Literal["wait", "abort", "keep"] = "wait"
-    clear_cache: bool = True  # an update clears it, and until then it cannot change an answer
+    clear_cache: bool = True  # ignored: an update always clears the cache, and without one it cannot change an answer
 
 
 class Sleep(Strict):
-    level: Annotated[int, Field(ge=1, le=2)] = 1  # both free everything, and waking brings it all back
+    level: Annotated[int, Field(ge=1, le=2)] = 1  # ignored: both levels free everything
 
 
 class Unload(Strict):
@@ -48,7 +48,10 @@ class Load(Unload):
 
 
 def control_routes(controls: Controls, served_names: Collection[str], gate: Gate) -> list[Route]:
-    """They take their fields from the query or from a JSON body. They pass a full queue, which they may have to end."""
+    """Build the routes, which take their fields from the query or from a JSON body.
+
+    They take no place in the queue, because a paused server's queue stays full until one of them resumes it.
+    """
     if not gate.has_key:
         raise ConfigError(CONTROLS_NEED_KEY)
     threads = ThreadPoolExecutor(_THREADS, "rayspec-control")

@@ -88,8 +88,9 @@ class Metrics:
             if piece.stats and piece.finish_reason:
                 del latest[index]
                 self._ends[piece.finish_reason].inc()
-                for name, (_, read) in _PER_REQUEST.items():
-                    self._histograms[name].observe(read(piece.stats))
+                if piece.finish_reason != "abort":  # it may have had no first token, and its length is arbitrary
+                    for name, (_, read) in _PER_REQUEST.items():
+                        self._histograms[name].observe(read(piece.stats))
 
         reason = "abort"
         try:

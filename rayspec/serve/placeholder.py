@@ -85,4 +85,4 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_OPTIONS = refuse
 
     def log_message(self, *_: Any) -> None:
-        """Log nothing, as Serve does not with its access log off."""
+        """Log no requests."""

@@ -112,6 +112,7 @@ class CallResponse(Response):
 
 
 async def hang_up(receive: Receive) -> None:
+    """Return when the client hangs up."""
     # When a client leaves, Ray may cancel Serve's fetch of the next message before that message says so.
     with contextlib.suppress(TaskCancelledError):
         while (await receive())["type"] != "http.disconnect":

@@ -105,7 +105,7 @@ class _Endpoints:
     async def models(self, request: Request) -> Response:
         self._gate.authenticate(request)
         if name := request.path_params.get("name"):
-            return json_response(await asyncio.to_thread(self._service.model_card, name))
+            return json_response(self._service.model_card(await asyncio.to_thread(self._service.model_name, name)))
         names = [*self._service.names, *await asyncio.to_thread(self._connection.controls.adapters)]
         return json_response({"object": "list", "data": [*map(self._service.model_card, names)]})
 

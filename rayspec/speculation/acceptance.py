@@ -15,9 +15,8 @@ from rayspec.protocol import Array, Logprob, StepToJudge
 def accept(reached: Array, places: Array) -> Array:
     """Return the rows whose samples are the target's next tokens, request by request and in order.
 
-    `reached` is from `reached_rows`.
-    `places` is the same for the rows of one request and depth, of which one is returned even if a proposer has
-    repeated a token.
+    `reached` is from `reached_rows`. `places` gives the rows of one request and depth the same number. Only the first
+    of those is returned, since several are reached if a proposer has given a parent the same child twice.
     """
     rows = reached.nonzero()[0]
     return rows[np.unique(places[rows], return_index=True)[1]]

@@ -23,7 +23,7 @@ def half_width(values: Sequence[float]) -> float | None:
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% interval of a proportion. It holds near zero too."""
+    """The 95% Wilson interval of a proportion, which stays valid near 0 and 1."""
     z, share = 1.96, successes / trials
     centre, spread = share + z**2 / (2 * trials), z * math.sqrt(share * (1 - share) / trials + z**2 / (4 * trials**2))
     low, high = ((centre + sign * spread) / (1 + z**2 / trials) for sign in (-1, 1))

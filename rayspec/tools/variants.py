@@ -11,11 +11,8 @@ from rayspec.errors import ConfigError
 from rayspec.speculation.proposers import LOOKUPS
 
 _TRANSFORMERS_KEYS = ("target.model", "target.dtype", "draft.model", "speculation.length")
-_TUNABLE: Any = {
-    "speculation": True,
-    "routing": {"policy", "head_start"},
-    "reward": {"threshold"},
-}  # on a running engine
+# The settings that can change on a running engine
+_TUNABLE: Any = {"speculation": True, "routing": {"policy", "head_start"}, "reward": {"threshold"}}
 
 _NEED_A_POOL = ("draft.replicas",)
 _NEED_A_DEVICE = (*_NEED_A_POOL, "draft.accelerator_type", "speculation.overlap")  # of the drafter's own
@@ -36,7 +33,11 @@ class Variant:
         return f"{self.config.model_dump_json(exclude=_TUNABLE)} {moves_drafter}"
 
     def tuning(self, shares_salt: bool) -> Config:
-        """The settings for its turn. With one salt for all turns, it would draft from its rivals' very answers."""
+        """The settings to give the running engine before this variant's turn.
+
+        If all turns share a cache salt, the suffix history is off by default. Otherwise the variant would draft from
+        the other variants' answers to the same prompts.
+        """
         speculation = self.config.speculation
         if not shares_salt or speculation.suffix != "auto":
             return self.config
@@ -95,6 +96,7 @@ def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Contender]:
 
 
 def engine_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
+    """Parse variants as `parse_variants` does, and refuse servers and transformers."""
     variants = parse_variants(texts, base)
     for server in (each for each in variants if not isinstance(each, Variant)):
         raise ConfigError(
@@ -103,12 +105,22 @@ def engine_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
     return [each for each in variants if isinstance(each, Variant)]
 
 
+def require_no_adapters(config: Config) -> None:
+    """Refuse adapters, which would be loaded but not measured, since no request names one."""
+    if config.lora:
+        raise ConfigError(
+            "This command measures the base model only. Remove the lora settings, or merge the adapter into the model."
+        )
+
+
 def _config(base: dict[str, Any], words: list[str]) -> Config:
     """A variant's settings: its own, over the common ones that still apply."""
     common, own = merge(base), parse_overrides(words)
     for section, key in (each.split(".") for each in _ruled_out(own)):
         (common.get(section) or {}).pop(key, None)
-    return build_config(common, own)
+    config = build_config(common, own)
+    require_no_adapters(config)
+    return config
 
 
 def _ruled_out(own: dict[str, Any]) -> tuple[str, ...]:

@@ -3,21 +3,25 @@
 import gzip
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
 from rayspec.errors import ConfigError
 from rayspec.files.records import Record, read_records
 from rayspec.frontend.conversation import Conversation, is_conversation
 
+T = TypeVar("T")
+
 
 @dataclass(slots=True, frozen=True)
 class Labelled:
+    """A prompt, with where it came from."""
+
     messages: Conversation
     source: str  # the file's name
-    place: str
+    place: str  # the path and the line
 
 
 def records_in(path: Path) -> Iterator[tuple[str, Record]]:
@@ -28,6 +32,11 @@ def records_in(path: Path) -> Iterator[tuple[str, Record]]:
                 yield f"{path}, line {record.line}", record
     except (OSError, EOFError) as error:
         raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the path.") from None
+
+
+def interleave(groups: Iterable[Iterable[T]]) -> list[T]:
+    """Take an item from each group in turn, until all are empty."""
+    return [each for row in itertools.zip_longest(*groups) for each in row if each is not None]
 
 
 def read_labelled(path: Path, limit: int | None) -> list[Labelled]:
@@ -44,7 +53,7 @@ def read_labelled(path: Path, limit: int | None) -> list[Labelled]:
         categories[str(record.value.get("category"))].append(Labelled(messages, path.stem, place))
     if not categories:
         raise ConfigError(f'{path} has no prompts. Write one {{"prompt": "..."}} a line.')
-    return [each for row in itertools.zip_longest(*categories.values()) for each in row if each][:limit]
+    return interleave(categories.values())[:limit]
 
 
 def read_prompts(path: Path, limit: int | None) -> list[Conversation]:

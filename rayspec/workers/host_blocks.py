@@ -9,7 +9,10 @@ from rayspec.protocol import Array
 
 
 class HostBlocks:
-    """Safe to use from two threads: the one that runs steps, and one that moves KV between replicas."""
+    """One worker's side of the `KVConnector`.
+
+    Safe to use from two threads: the one that runs steps, and one that moves KV between replicas.
+    """
 
     def __init__(self) -> None:
         self.by_block: list[Tensor] = []  # every tensor of the worker that the target's blocks index, blocks first
@@ -22,7 +25,7 @@ class HostBlocks:
         self.put(request_id, [part.cpu().contiguous().view(torch.uint8).numpy() for part in parts])
 
     def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
-        """See `KVConnector.load`."""
+        """Copy the request's saved blocks from number `first` on, and its pages, into these. Then forget them."""
         places = [(each, first, blocks) for each in self.by_block] + [(each, 0, pages) for each in self.by_page]
         for (tensor, start, ids), array in zip(places, self.take(request_id, 0), strict=True):
             if ids:

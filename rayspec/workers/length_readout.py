@@ -26,7 +26,7 @@ class LengthReadout:
         self._ahead = work.sample_at[is_root], self._start_reading(hidden[rows], generated)
 
     def predict(self, batch: PersistentBatch, advance: Advance, hidden: Tensor) -> Array | None:
-        """See `Target.predict_lengths`."""
+        """Predict each request's tokens to come, from the last pass's `hidden` states. See `Target.predict_lengths`."""
 
         def read(rows: Array, generated: Array) -> Array:
             if self._ahead:
@@ -40,8 +40,7 @@ class LengthReadout:
         return read(advance.rows, advance.generated)
 
     def _start_reading(self, states: Tensor, generated: Tensor) -> Array:
-        """The probe runs on the host, and reads the states themselves."""
+        """Start to fetch a length head's predictions, or for the probe, which runs on the host, the states."""
         predictor = self._predictor
-        return self._stream.fetch(
-            states if isinstance(predictor, OnlineProbe) else predictor.remaining(states, generated)
-        )
+        wanted = states if isinstance(predictor, OnlineProbe) else predictor.remaining(states, generated)
+        return self._stream.fetch(wanted)

@@ -79,9 +79,8 @@ class ModelRunner:
         adjusted.read_logprobs(sampled)
         if values is not None:
             slots = work.inputs.cache_slots()
-            sampled.hidden_states = HiddenStates(
-                slots, np.arange(len(slots)), values if isinstance(values, Tensor) else values.tobytes()
-            )
+            stored = values if isinstance(values, Tensor) else values.tobytes()
+            sampled.hidden_states = HiddenStates(slots, np.arange(len(slots)), stored)
         return sampled
 
     def move(self, sources: Array, destinations: Array) -> None:
@@ -115,8 +114,8 @@ class ModelRunner:
         if Head.SHARDED not in self._heads:
             return Head.GATHERED
         temperature, top_k, top_p, _ = batch.truncation[slots].T
-        reduces = (temperature == 0) | np.where(top_k > 0, top_k <= self.model.kernels.max_shard_top_k, top_p >= 1)
-        return Head.SHARDED if reduces.all() else Head.GATHERED
+        can_shard = (temperature == 0) | np.where(top_k > 0, top_k <= self.model.kernels.max_shard_top_k, top_p >= 1)
+        return Head.SHARDED if can_shard.all() else Head.GATHERED
 
     def _forward(self, inputs: ForwardBatch, unread: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """Run the pass. Returns its tokens if the device is to accept them, and the proposer's features if any."""

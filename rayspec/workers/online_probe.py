@@ -12,10 +12,10 @@ STRIDE = 16  # tokens between two predictions for one request
 _WIDTH = 512  # a wider state is folded to this
 _RIDGE = 0.1
 _FIRST_WEIGHT = 12.0  # of an answer's first state, against 1 for each later one
-_SPARSENESS = 16  # the states kept of a long answer are its length so far over this apart
+_SPARSENESS = 16  # after n tokens of an answer, the states that are kept lie at least n over this apart
 _FOLLOWED = 32  # answers at a time, which bounds the time and the memory for learning
-_LESSONS_A_FIT = 8
-_LEAST_LESSONS = 16  # whole answers, before it predicts
+_ANSWERS_A_FIT = 8  # learnt from between two solutions of the regression
+_LEAST_ANSWERS = 16  # whole answers, before it predicts
 _MEMORY = 2000  # answers
 _PRIOR = 4.5  # log(1 + tokens to come)
 
@@ -29,7 +29,7 @@ class OnlineProbe:
         size = self._width + 3
         self._gram, self._moments = np.zeros((size, size), np.float32), np.zeros(size, np.float32)
         self._weights = np.zeros(size, np.float32)
-        self._lessons = self._whole_answers = 0
+        self._answers = self._whole_answers = 0
         self._followed: dict[int, tuple[NewRow, list[tuple[Array, int]]]] = {}  # by slot: features and tokens so far
 
     def step(self, batch: PersistentBatch, advance: Advance, states: Callable[[Array], Array]) -> Array | None:
@@ -42,7 +42,7 @@ class OnlineProbe:
             features = self.features(states(advance.rows[due]), generated[due])
             for index, row in zip(due.tolist(), features, strict=True):
                 self._follow(batch, int(advance.slots[index]), row, int(generated[index]))
-            if self._whole_answers >= _LEAST_LESSONS:
+            if self._whole_answers >= _LEAST_ANSWERS:
                 remaining = np.full(len(generated), np.nan)
                 remaining[due] = self.predict(features)
         for index in advance.ended.nonzero()[0].tolist():
@@ -74,12 +74,12 @@ class OnlineProbe:
         weighted = features.T * np.where(generated == 1, _FIRST_WEIGHT, 1).astype(np.float32)
         self._gram += weighted @ features
         self._moments += weighted @ wanted
-        self._lessons, self._whole_answers = self._lessons + 1, self._whole_answers + (not cut)
-        if self._lessons % _LESSONS_A_FIT == 0:
+        self._answers, self._whole_answers = self._answers + 1, self._whole_answers + (not cut)
+        if self._answers % _ANSWERS_A_FIT == 0:
             ridge = _RIDGE * np.eye(len(self._gram), dtype=np.float32)
             self._weights = np.linalg.solve(self._gram + ridge, self._moments)
             for sums in self._gram, self._moments:
-                sums *= 1 - _LESSONS_A_FIT / _MEMORY
+                sums *= 1 - _ANSWERS_A_FIT / _MEMORY
 
     def _follow(self, batch: PersistentBatch, slot: int, features: Array, generated: int) -> None:
         """Keep a state to learn from. Answers are chosen as they begin, so that their length has no part in that."""

@@ -33,8 +33,8 @@ class _Rows:
     offsets: Array  # among the request's rows
     parents: Array  # as indices here; a last token is its own
     skips: Array  # see `Layout`
-    depths: Array
-    in_pass: Array
+    depths: Array  # 0 for a last token
+    in_pass: Array  # as rows of the forward pass, which has prompt tokens too
 
     @classmethod
     def of(cls, counts: Array, firsts: Array, drafts: Drafts) -> "_Rows":
@@ -62,7 +62,7 @@ def verify(
     """Run each request's `chunks` uncomputed tokens and, if it is `sampling`, the first `counts` of its draft.
 
     Returns the output, and the target's own token after each accepted one, as `tally` takes them.
-    The last two arguments are those of `TargetPass`.
+    `unread` and `keeps_states` are passed on in the `TargetPass`.
     """
     slots, none, following = step.slots, np.zeros_like(counts), np.full((len(counts), drafts.width + 1), -1)
     output = StepOutput(none, np.zeros(0, np.int32), none > 0, none, none, Timing(0.0, 0.0, 0.0, []))
@@ -86,9 +86,8 @@ def verify(
     targets = _logprob_targets(batch, step, sampling, firsts, chunks)
     wanted = [each for some in targets.values() for each in some]
     sample_rows = _sample_rows(batch, step, rows)
-    sampled = target.run(
-        batch, TargetPass(inputs, rows.in_pass, sample_rows, wanted, rows.parents, unread, keeps_states)
-    )
+    work = TargetPass(inputs, rows.in_pass, sample_rows, wanted, rows.parents, unread, keeps_states)
+    sampled = target.run(batch, work)
     output.timing.shapes.append(inputs.shape(len(rows.in_pass) + len(wanted)))
     first_samples = num_sampled.cumsum() - num_sampled
     _read_logprobs(step, targets, sampled, first_samples, output)
@@ -105,9 +104,8 @@ def verify(
     batch.finished[slots[list(output.errors)]] = True
 
     num_accepted = np.bincount(rows.requests[path], minlength=len(slots)) - 1
-    output.num_drafted, output.num_accepted = (
-        each * (output.counts > 0) for each in (counts, num_accepted.clip(0, counts))
-    )
+    advanced = output.counts > 0
+    output.num_drafted, output.num_accepted = counts * advanced, num_accepted.clip(0, counts) * advanced
     kept = kept[rows.offsets[kept] <= drafts.width]
     following[rows.requests[kept], rows.offsets[kept] - 1] = sampled.tokens[kept]
     return output, following

@@ -63,7 +63,8 @@ class WarmUp:
             path = np.arange(length - 4, length - 1)
             tree = dataclasses.replace(self._canary(length, 4), skips=np.array(_TREE_SKIPS, np.int32))
             tree.token_ids[1], tree.token_ids[_TREE_PATH] = 0, self._tokens(path)
-            differing += ["a tree"] * (not _equal([each[_TREE_PATH] for each in self._rehearse(tree)[:1]], whole, path))
+            if not _equal([each[_TREE_PATH] for each in self._rehearse(tree)[:1]], whole, path):
+                differing.append("a tree")
         source, exact = self.model.spec.source, kernels.invariant and not self.model.spec.fallback
         problem = (
             f"On this GPU, {source} gives other bits in {differing[0]} than in a whole prompt" if differing else ""
@@ -92,10 +93,8 @@ class WarmUp:
         inputs = ForwardBatch(self._tokens(positions), length - counts, counts, tables.astype(np.int32))
         if self.model.spec.recurrent:
             # The last sequence goes on from a snapshot, so that it can run again. The others never read their page.
-            inputs.page_tables, inputs.snapshots = (
-                (counts < length).astype(np.int32)[:, None],
-                Snapshots([[2, 1]], [], {}),
-            )
+            inputs.page_tables = (counts < length).astype(np.int32)[:, None]
+            inputs.snapshots = Snapshots([[2, 1]], [], {})
             if start := int(inputs.starts[-1]):
                 before = self._tokens(np.arange(start)), np.zeros(1, int), np.array([start]), inputs.block_tables[-1:]
                 self.model.forward(ForwardBatch(*before, page_tables=np.array([[2]])))

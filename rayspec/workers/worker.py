@@ -36,6 +36,8 @@ Clock = Callable[[], tuple[float, float]]  # the wall time, and the time spent i
 
 @dataclass(slots=True)
 class _Proposed:
+    """A round's drafts, with what its `StepOutput` is to say of them."""
+
     drafts: Drafts
     lookup: str | None = None
     report: DraftReport | None = None
@@ -118,7 +120,7 @@ class Worker:
         num_draft[looked_up] = 0
         if len(rows := num_draft.nonzero()[0]):
             request = DraftRequest(self.batch, step.slots[rows], num_draft[rows], step.budget)
-            request.blind = self._needs_no_tokens(step)
+            request.blind = self._can_verify_unread(step)
             try:
                 proposal, finish = self._run_drafter(request, rows)
             except Exception as error:  # the round goes on without its drafts
@@ -135,14 +137,14 @@ class Worker:
             proposed.drafts.put(rows, drafts)
         return proposed
 
-    def _needs_no_tokens(self, step: Step) -> bool:
+    def _can_verify_unread(self, step: Step) -> bool:
         """Whether the host can send the target's pass without having seen the draft model's tokens."""
         budget = step.budget
         chooses = budget.tree or budget.max_entropy < math.inf or budget.max_verified is not None
         return not (chooses or step.to_judge or self.batch.needs_history[step.slots].any())
 
     def _run_drafter(self, request: DraftRequest, rows: Array) -> tuple[Proposal, Callable[[], DraftOutput]]:
-        """Returns the proposal, and a function that completes it: see `Proposal.finish`."""
+        """Start the draft model. Returns its proposal, and a function that completes that: see `Proposal.finish`."""
         assert self.drafter is not None
         began, proposal = self._clock(), self.drafter.propose(request)
 

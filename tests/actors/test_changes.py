@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -31,6 +32,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 PROMPT = list(range(3, 60))
 PARAMS = SamplingParams(seed=1, temperature=0.7, max_tokens=30, ignore_eos=True, logprobs=0)
 LONG = SamplingParams(seed=1, max_tokens=30_000, ignore_eos=True)
+MEDIUM = LONG.model_copy(update={"max_tokens": 1500})
 SETTINGS = {"speculation": {"policy": "constant"}, "progress": False}
 
 
@@ -73,6 +75,12 @@ def keeps_files(engine, count):
     folder = engine._connection.launched.store.folder
     eventually(lambda: sum(len(names) for _, _, names in os.walk(folder)) == count)
     return True
+
+
+def holds_requests(engine):
+    """Whether a pause or a change has begun."""
+    router = engine._connection.launched.actor
+    return ray.get(router.__ray_call__.remote(lambda own: own._dispatcher.holds), timeout=60)
 
 
 @contextlib.contextmanager
@@ -151,10 +159,7 @@ def test_kept_requests_go_on_with_the_new_weights_and_say_where(engine, folders)
 
 
 def test_without_a_pause_an_answer_has_one_version_and_a_later_request_waits_for_the_next(engine, folders, answers):
-    with (
-        streaming(engine, LONG.model_copy(update={"max_tokens": 1500})) as (_, future),
-        ThreadPoolExecutor(1) as thread,
-    ):
+    with streaming(engine, MEDIUM) as (_, future), ThreadPoolExecutor(1) as thread:
         engine.update_weights(folders[1])
         assert future.result(60).weights_spans == [(0, 1500)]
         engine.pause()
@@ -176,6 +181,23 @@ def test_a_sleeping_engine_refuses_requests_and_wakes_with_its_drafter_and_the_l
         engine.update_weights(folders[1], name)
     engine.wake()
     assert answer(output := ask(engine)) == answers[1] and output.stats.acceptance > 0.7
+
+
+def test_a_request_that_comes_while_the_engine_falls_asleep_is_refused(engine):
+    with ThreadPoolExecutor(2) as threads, streaming(engine):
+        threads.submit(engine.sleep)
+        eventually(lambda: holds_requests(engine))
+        with pytest.raises(EngineError, match="asleep"):
+            threads.submit(ask, engine).result(20)
+
+
+def test_a_pause_waits_for_the_answers_that_a_drafters_update_has_taken_back(engine, folders):
+    in_the_next_load(engine._connection.ask("workers")[0][0], lambda: time.sleep(1))
+    with ThreadPoolExecutor(1) as thread, streaming(engine, MEDIUM) as (_, future):
+        thread.submit(engine.update_weights, folders[0], "draft")
+        eventually(lambda: holds_requests(engine))
+        engine.pause()
+        assert future.result(10).finish_reason == "length"
 
 
 def test_samples_have_consecutive_seeds_and_share_their_prefill(engine):
@@ -260,6 +282,48 @@ def test_a_crash_at_any_point_leaves_one_version_and_a_rebuilt_replica_needs_no_
         engine.wake()
         engine.add_replica()
         assert everywhere(lora="a") == adapted
+
+
+@pytest.mark.slow
+def test_a_restart_of_the_router_cuts_no_wait_short_and_costs_no_kept_answer_its_adapter(folders, tmp_path):
+    first, second = (save_adapter(folders[0], tmp_path / str(seed), seed) for seed in (1, 2))
+    with Engine(folders[0], lora={"a": first}, **SETTINGS) as engine, ThreadPoolExecutor(1) as thread:
+        for change in engine.pause, lambda: engine.update_weights(folders[1]):
+            router = engine._connection.ask("pid")
+            rank = psutil.Process(ray.get(engine._connection.ask("workers")[0][0].pid.remote()))
+            with streaming(engine, MEDIUM) as (_, future):
+                rank.suspend()  # so that the answer cannot end before the crash
+                try:
+                    changed = thread.submit(change)
+                    eventually(lambda: holds_requests(engine))
+                    os.kill(router, signal.SIGKILL)
+                finally:
+                    rank.resume()
+                changed.result(120)
+                assert future.result(10).weights_spans == [(0, 1500)]
+
+        with streaming(engine, LONG.model_copy(update={"lora": "a"})) as (pieces, future):
+            engine.pause("keep")
+            inject(engine, Fault("router", "killed"), Random(0))
+            engine.add_lora("a", second)
+            count = len(pieces)
+            engine.resume()
+            eventually(lambda: future.done() or len(pieces) > count + 3)
+            assert not future.done() and len({each.fingerprint for each in pieces}) == 1
+
+
+@pytest.mark.slow
+def test_a_replica_whose_dedicated_drafter_cannot_come_back_is_updated_without_it(folders, answers, tmp_path):
+    draft = shutil.copytree(folders[1], tmp_path / "draft")
+    with Engine(folders[0], {"model": draft, "placement": "dedicated"}, **SETTINGS) as engine:
+        (draft / "model.safetensors").rename(tmp_path / "weights")
+        inject(engine, Fault("drafter", "killed"), Random(0))
+        eventually(lambda: "safetensors" in (engine.replicas()[0].error or ""), 120)
+        engine.update_weights(folders[1])
+        assert answer(ask(engine)) == answers[1] and not engine.replicas()[0].restarts
+        (tmp_path / "weights").rename(draft / "model.safetensors")
+        eventually(lambda: whole(engine), 120)
+        assert ask(engine, cache_salt="no history").stats.acceptance > 0.7
 
 
 @pytest.mark.slow
@@ -353,9 +417,12 @@ def test_waits_have_their_time_limit(folders):
         engine.pause("keep")
         with pytest.raises(EngineError, match="has been paused for 1 s"):
             future.result(60)
+    for call in engine.pause, engine.replicas, engine.add_replica:
+        with pytest.raises(EngineError, match="closed"):
+            call()
+    with pytest.raises(EngineError, match="shut down"):  # as another program's connection to a named engine
+        engine._connection.controls.update_weights(folders[1], "target", None)
     assert not engine._connection.launched.store.folder.exists()
-    with pytest.raises(EngineError, match="closed"):
-        engine.pause()
 
 
 def test_updates_among_requests_that_come_and_are_taken_back_cost_no_replica(engine, folders, answers):

@@ -15,6 +15,7 @@ from rayspec.actors.channel import Channel
 from rayspec.actors.cluster import Node
 from rayspec.actors.group import WorkerGroup, in_gpu_order
 from rayspec.actors.memory import Memory, require_room
+from rayspec.actors.model_loader import ModelLoader
 from rayspec.actors.topology import plan_topology
 from rayspec.actors.worker import WorkerActor
 from rayspec.config.settings import build_config
@@ -62,13 +63,14 @@ def test_replicas_on_other_gpu_models_have_other_identities(monkeypatch):
 
 def test_a_dedicated_drafters_gpu_does_not_limit_the_targets_cache():
     config = build_config(QWEN | {"draft.placement": "dedicated"})
-    group = WorkerGroup(config, topology_on(config, [Node(9, 5)]), None)
+    group = WorkerGroup(config, topology_on(config, [Node(9, 5)]))
     group.ranks, group.drafter = [*"0123"], "drafter"
-    group.blocks = group._size([Memory(str(n), 60 << 30, measured=True) for n in range(5)])
-    tokens = [group._blocks_of(actor) * BLOCK_SIZE for actor in ("0", "drafter")]
+    loader = ModelLoader(group, config, None)
+    loader.blocks = loader._size([Memory(str(n), 60 << 30, measured=True) for n in range(5)])
+    tokens = [loader._blocks_of(actor) * BLOCK_SIZE for actor in ("0", "drafter")]
     assert tokens == pytest.approx([0.85 * (60 << 30) / (size << 10) for size in (64, 112)], rel=0.001)
     with pytest.raises(ResourceError, match="does not fit: 0 has no room for a KV cache"):
-        group._size([Memory(str(n), 1000 if n == 0 else 60 << 30, measured=True) for n in range(5)])
+        loader._size([Memory(str(n), 1000 if n == 0 else 60 << 30, measured=True) for n in range(5)])
 
 
 def test_the_choice_of_kernels_reaches_every_model_or_is_refused():
@@ -91,20 +93,22 @@ def two_ranks(cluster, models, monkeypatch):
     monkeypatch.setattr(groups, "WorkerActor", MockGpuActor)
     config = build_config({"target": {"model": models.target, "tensor_parallel": 2}, "draft.model": models.good})
     pair = read_pair(config)
-    group = WorkerGroup(config, plan_topology(config, pair.models, [Node(2, 0)], True), pair.vocabulary)
-    asyncio.run(group.place())
-    yield group
+    group = WorkerGroup(config, plan_topology(config, pair.models, [Node(2, 0)], True))
+    loader = ModelLoader(group, config, pair.vocabulary)
+    asyncio.run(loader.place())
+    yield group, loader
     group.stop()
 
 
 @pytest.mark.slow
 def test_two_ranks_measure_their_memory_and_verify_tokens_that_the_host_has_not_seen(two_ranks, models):
-    estimate, blocks = two_ranks.blocks, asyncio.run(two_ranks.load())
-    loaded = asyncio.run(two_ranks.warm_up(blocks))
+    group, loader = two_ranks
+    estimate, blocks = loader.blocks, asyncio.run(loader.load())
+    loaded = asyncio.run(loader.warm_up(blocks))
     assert 9 < blocks < estimate and loaded.identity["the target's states for the canary prompt"]
 
     async def run(pending):
-        return await two_ranks.receive(pending.role, two_ranks.send(pending.role, pending.message))
+        return await group.receive(pending.role, group.send(pending.role, pending.message))
 
     answers = []
     for options in {"length": 0}, {"length": 4}, {"length": 9, "speculation": {"tree": True}}:
@@ -116,11 +120,12 @@ def test_two_ranks_measure_their_memory_and_verify_tokens_that_the_host_has_not_
 
 
 def test_when_one_ranks_check_fails_every_rank_stops_with_its_cause(two_ranks):
-    ray.get(two_ranks.ranks[1].__ray_call__.remote(lambda actor: setattr(actor, "kernels_class", WrongActivation)))
-    rendezvous, plan = ray.get(two_ranks.ranks[0].rendezvous.remote(True)), two_ranks.topology.target
+    group, loader = two_ranks
+    ray.get(group.ranks[1].__ray_call__.remote(lambda actor: setattr(actor, "kernels_class", WrongActivation)))
+    rendezvous, plan = ray.get(group.ranks[0].rendezvous.remote(True)), group.topology.target
     calls = [
-        actor.load_target.remote(plan, two_ranks._vocabulary, 9, rank, rendezvous, True, 120)
-        for rank, actor in enumerate(two_ranks.ranks)
+        actor.load_target.remote(plan, loader._vocabulary, 9, rank, rendezvous, True, 120)
+        for rank, actor in enumerate(group.ranks)
     ]
     for call in calls:
         with pytest.raises(EngineError, match=r"On rank 1: Triton kernels failed their check on this GPU: activate"):

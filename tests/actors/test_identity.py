@@ -5,6 +5,7 @@ import ray
 
 from rayspec import Engine, ModelError
 from rayspec.actors.group import WorkerGroup
+from rayspec.actors.model_loader import ModelLoader
 from rayspec.config.settings import build_config
 from tests.support import tiny
 
@@ -20,10 +21,11 @@ def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
         @ray.remote(num_cpus=0, runtime_env={"env_vars": {"CC": "missing", "XDG_CACHE_HOME": str(tmp_path)}})
         class NodeWithoutCompiler:
             async def load(self):
-                group = WorkerGroup(build_config(), launched.topology, launched.encoder.vocabulary)
+                group = WorkerGroup(build_config(), launched.topology)
+                loader = ModelLoader(group, build_config(), launched.encoder.vocabulary)
                 try:
-                    await group.place()
-                    await group.warm_up(await group.load(identity), identity)
+                    await loader.place()
+                    await loader.warm_up(await loader.load(identity), identity)
                 finally:
                     group.stop()
 

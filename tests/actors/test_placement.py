@@ -9,14 +9,13 @@ import ray
 from rayspec import ResourceError
 from rayspec.actors.cluster import free_nodes
 from rayspec.actors.group import WorkerGroup
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.pool_supervisor import PoolSupervisor
-from rayspec.actors.served import Served
 from rayspec.actors.topology import plan_topology
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
 from rayspec.models.description import describe
 from rayspec.models.plan import Drafter, Models
-from rayspec.protocol import Vocabulary
 from tests.support.fake_models import PLAIN
 from tests.support.nodes import node_of, nodes
 from tests.support.waiting import eventually
@@ -31,7 +30,7 @@ def test_four_ranks_share_a_node_and_the_drafter_takes_the_fifth_gpu():
         _,
         (_, small, large),
     ):
-        group = WorkerGroup(config, plan_topology(config, models, free_nodes(), embedded=False), Vocabulary("", ()))
+        group = WorkerGroup(config, plan_topology(config, models, free_nodes(), embedded=False))
         asyncio.run(group.start())
         actors = [*group.ranks, group.drafter]
         locations = ray.get([actor.location.remote() for actor in actors])
@@ -50,8 +49,8 @@ def test_the_pool_takes_the_cheaper_kind_of_gpu_and_the_ranks_do_not():
     gpus = [{"num_cpus": 1, "num_gpus": 1, "resources": {f"accelerator_type:{kind}": 1}} for kind in kinds]
     with nodes({"num_cpus": 0}, *gpus) as (_, (_, cheap, dear, _)):
         topology = plan_topology(config, Models(target, Drafter(draft, PLAIN), 151669), free_nodes(), embedded=False)
-        shared = SimpleNamespace(config=config, wanted=Served(topology))
-        group, drafter = WorkerGroup(config, topology, None), PoolSupervisor(shared, None)
+        shared = SimpleNamespace(config=config, wanted=ModelState(topology))
+        group, drafter = WorkerGroup(config, topology), PoolSupervisor(shared, None)
         asyncio.run(group.start())
         with contextlib.suppress(ResourceError):  # the GPU is only counted
             asyncio.run(drafter.place())

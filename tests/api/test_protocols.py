@@ -14,6 +14,8 @@ from pydantic import TypeAdapter
 
 from rayspec import RequestError
 from rayspec.api.errors import ApiError
+from rayspec.frontend.outputs import Output
+from rayspec.protocol import Stats
 from tests.support.chats import Scripted, save_model
 from tests.support.rig import Rig
 
@@ -224,6 +226,21 @@ def test_a_message_names_its_stop_sequence_and_can_go_on_from_the_assistants_wor
     assert scripted.prompt(MESSAGES, body).endswith("assistant\nOne,")
     assert message["content"] == [{"type": "text", "text": " two, "}]
     assert (message["stop_reason"], message["stop_sequence"]) == ("stop_sequence", "three")
+
+
+@pytest.mark.parametrize("route", [RESPONSES, MESSAGES])
+def test_a_stream_that_spans_an_update_names_its_weights_as_the_whole_answer_does(scripted, route):
+    pieces = [
+        Output("a", [5], reason, 0, reason and Stats(), [], fingerprint=f"fp_{version}", weights_version=version)
+        for version, reason in ((3, None), (3, None), (4, "length"))
+    ]
+    whole = scripted.service.routes[route](BODIES[route]).response((0, piece) for piece in pieces)
+    call = scripted.service.routes[route](BODIES[route] | {"stream": True})
+    events = [event for piece in pieces for event in call.chunks(0, piece)]
+    end = events[-1]["response"] if route == RESPONSES else events[-2]
+    for body in whole, end:
+        assert (body["weights_version"], body["weights_spans"]) == (4, [(3, 2), (4, 1)])
+    assert end["system_fingerprint"] == whole["system_fingerprint"] not in ("fp_3", "fp_4")
 
 
 def test_a_failed_stream_ends_with_its_protocols_event(scripted):

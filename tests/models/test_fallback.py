@@ -1,11 +1,16 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from rayspec import ConfigError, ModelError, SamplingParams
+from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe
+from rayspec.models.loading import load_decoder
 from rayspec.models.sharding import shards
-from tests.models.test_decoder import expected, logits
+from tests.models.test_decoder import expected, logits, plan_for
 from tests.support import tiny
 from tests.support.rig import SMALL, Rig, answer, encoder
 
@@ -69,3 +74,10 @@ def test_windows_scales_and_caps_are_honoured(tmp_path, family, shape):
 def test_what_cannot_be_honoured_is_refused(tmp_path, family, shape, message):
     with pytest.raises(ModelError, match=message):
         logits(tiny.save(tiny.model(family=family, **shape), tmp_path, torch.float32))
+
+
+def test_a_model_that_is_let_go_is_freed(tmp_path):
+    plan = plan_for(tiny.save(tiny.model(hidden_act="gelu"), tmp_path, torch.float32))
+    decoder = weakref.ref(load_decoder(plan, NativeKernels(2), 8))
+    gc.collect()
+    assert plan.spec.fallback and decoder() is None

@@ -8,12 +8,17 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants, hf_api
 
 from rayspec import ModelError
+from rayspec.kernels.reference import ReferenceKernels
+from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.description import describe, load_tokenizer
+from rayspec.models.families import family_class
 from rayspec.models.hub import locate_adapter, weight_files
-from rayspec.models.preflight import files_of
+from rayspec.models.preflight import _FUSED, files_of
+from rayspec.models.weights import WeightLoader
 from tests.models.test_decoder import logits
 from tests.support import tiny
 from tests.support.families import SHAPES
@@ -151,6 +156,16 @@ def test_formats_can_differ_between_matrices_that_are_not_fused(hub, tmp_path, s
     assert logits(NAME).equal(logits(str(hub.folders[OLD])))
     hub.asked.clear()
     assert files_of(found.spec) and hub.asked == []
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_check_before_the_download_knows_every_matrix_that_a_family_fuses(tmp_path, shape):
+    spec = describe(tiny.save(tiny.model(**SHAPES[shape]), tmp_path)).spec
+    loader = WeightLoader.whole(Checkpoint.of(spec), spec, ReferenceKernels(torch.device("cpu")))
+    family_class(spec.family)(loader).load()
+    for _, projections in loader.matrices:
+        names = {each.name.rpartition(".")[2] for each in projections}
+        assert len(names) == 1 or any(names <= set(fused) for fused in _FUSED)
 
 
 def test_an_adapter_is_fetched_by_name_once(hub):

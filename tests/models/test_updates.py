@@ -17,7 +17,7 @@ from tests.models.test_decoder import TOKENS, WHOLE_GROUPS, edit_config, edit_te
 from tests.support import ranks, tiny
 from tests.support.families import SHAPES
 from tests.support.mtp import WithMtp
-from tests.support.packing import save_quantized
+from tests.support.packing import save_mixed, save_quantized
 
 
 def updated(model, source, scratch, uses_mtp=False):
@@ -47,6 +47,46 @@ def test_a_folder_and_a_trainers_own_tensors_give_the_logits_of_a_fresh_start(tm
     ):
         found, whole = updated(old, source, tmp_path)
         assert torch.equal(found, wanted) and whole
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.module.", "module._fsdp_wrapped_module."])
+def test_wrappers_may_come_in_any_order(tmp_path, prefix):
+    old, folder, new = pair(tmp_path)
+    wrapped = {prefix + k.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): v for k, v in new.state_dict().items()}
+    assert torch.equal(updated(old, wrapped, tmp_path)[0], logits(folder))
+
+
+@pytest.mark.parametrize("shape", [(4, 40, 72), (6, 40, 72), (40,)])
+def test_a_stack_must_have_exactly_the_models_experts(tmp_path, shape):
+    old, _, _ = pair(tmp_path, "qwen3_moe")
+    with pytest.raises(ModelError, match="has 5 experts"):
+        updated(old, {"model.layers.0.mlp.experts.gate_up_proj": torch.ones(shape)}, tmp_path)
+
+
+@pytest.mark.parametrize(("numbers", "message"), [((1, 2, 3, 4, 5), "has 5 experts"), ((0, 0, 1, 2, 3, 4), "twice")])
+def test_experts_that_are_to_be_stacked_must_each_come_once(tmp_path, numbers, message):
+    old, _, new = pair(tmp_path, "qwen3_moe")
+    save_file(new.state_dict(), f"{old}/model.safetensors")
+    experts = [(f"model.layers.0.mlp.experts.{n}.down_proj.weight", torch.ones(72, 20)) for n in numbers]
+    with pytest.raises(ModelError, match=message):
+        updated(old, experts, tmp_path)
+
+
+def test_values_must_be_finite_in_the_models_own_dtype(tmp_path):
+    old = tiny.save(tiny.model(), tmp_path / "old", torch.float16)
+    with pytest.raises(ModelError, match="not finite in float16"):
+        updated(old, {"model.embed_tokens.weight": torch.full((331, 72), 1e5)}, tmp_path)
+
+
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_fp8_weights_must_be_finite(tmp_path, nan):
+    old = save_mixed(tiny.model(), tmp_path / "old", {"o_proj": ("fp8", (1, 0))})
+    name = "model.layers.0.self_attn.o_proj.weight"
+    weight = load_file(f"{old}/model.safetensors")[name].clone()
+    assert torch.equal(updated(old, {name: weight}, tmp_path)[0], logits(old))
+    weight.view(torch.uint8)[3, 5] = nan
+    with pytest.raises(ModelError, match="not finite"):
+        updated(old, {name: weight}, tmp_path)
 
 
 def test_experts_are_stacked_for_a_checkpoint_that_holds_them_so(tmp_path):

@@ -115,6 +115,12 @@ def test_a_wrong_reward_function_fails_its_request(models, function, message):
         Rig(models.target, models.good, reward={"function": function}).one("the")
 
 
+def test_the_log_shows_where_a_reward_function_failed(models, caplog):
+    with pytest.raises(EngineError):
+        Rig(models.target, models.good, reward={"function": lambda *_: 1 / 0}).one("the")
+    assert "lambda *_: 1 / 0" in caplog.text
+
+
 def test_what_cannot_be_honoured_is_refused(models):
     with pytest.raises(RequestError, match="no logprobs"):
         Rig(models.target, models.good, reward={"model": "target"}).one("the", logprobs=1)

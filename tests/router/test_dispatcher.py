@@ -1,8 +1,9 @@
 import pytest
 
+from rayspec.errors import RequestError
 from rayspec.frontend.prompts import samples_of
 from rayspec.protocol import EngineOutput, EngineRequest, Sampling, Stats
-from rayspec.router.dispatcher import Dispatcher
+from rayspec.router.dispatcher import Dispatcher, Versions
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.router.placement import Routing
 from rayspec.router.replica import Replica
@@ -234,3 +235,26 @@ def test_held_requests_go_on_from_their_tokens_and_outlast_the_wait_for_a_replic
         ("queued", []),
         ("late", []),
     ]
+
+
+class Named(Versions):
+    def __init__(self, **numbers):
+        self.numbers = numbers
+
+    def bind(self, request):
+        if request.lora not in self.numbers:
+            raise RequestError("No such adapter.")
+        request.adapter = self.numbers[request.lora]
+
+
+@pytest.mark.parametrize(("names_after", "late"), [({"sql": 2}, {"late": 2}), ({}, {})])
+def test_a_request_that_is_held_before_its_first_token_keeps_its_adapter(names_after, late):
+    made = dispatcher(rows=(8,))
+    made.versions = Named(sql=1)
+    place(made, "prefilling", lora="sql")
+    made.hold_all()
+    add(made, "late", lora="sql")
+    made.versions = Named(**names_after)
+    made.release()
+    starts = made.take_commands()[0].starts
+    assert {each.id.partition("/")[0]: each.adapter for each in starts} == {"prefilling": 1} | late

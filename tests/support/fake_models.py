@@ -100,8 +100,8 @@ class FakeConnector:
         self._later(load)
 
     def send(self, request_id):
-        self.sent[request_id] = parcel = []
-        self._later(lambda: parcel.append(self.saved.pop(request_id)))
+        self.sent[request_id] = transfer = []
+        self._later(lambda: transfer.append(self.saved.pop(request_id)))
 
     def discard(self, request_id):
         self._later(lambda: self.saved.pop(request_id))

@@ -40,7 +40,10 @@ class MessagesCall(BlocksCall):
         return [{"type": "content_block_stop", "index": block.index}]
 
     def _end(self) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
+        delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        if "weights_spans" in (weights := self._weights()):  # `message_start` has named only the first version
+            delta |= weights
+        return [delta, {"type": "message_stop"}]
 
     def _stop(self) -> Json:
         last = self.last

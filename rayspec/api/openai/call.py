@@ -26,7 +26,6 @@ class ChoicesCall(Call):
             "created": int(time.time()),
             "model": job.model,
         }
-        self._job = job
         self._held: list[list[Output]] = [[] for _ in job.requests]
 
     def response(

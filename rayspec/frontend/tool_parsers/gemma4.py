@@ -41,7 +41,7 @@ class Gemma4(ToolFormat):
         return f"{literal(_CALL + tool.name)} {ArgumentsGrammar(lark, tool).rule()} {lark.tag(_CLOSE)}"
 
     def history(self, messages: Conversation) -> Conversation:
-        """The template would print the text beside a call after the results, and end the model's turn there."""
+        """Give the text beside a call its own message, or the template would print it after the results."""
         shown: list[Message] = []
         for message, results in exchanges(messages):
             if is_calling(message):
@@ -54,7 +54,7 @@ class Gemma4(ToolFormat):
 
 
 def _as_object(arguments: Any) -> Mapping[str, Any]:
-    """Arguments that are no JSON object are kept as one."""
+    """Parse a call's arguments. If they are no JSON object, they become one argument, named `arguments`."""
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
             arguments = parse_json(arguments)

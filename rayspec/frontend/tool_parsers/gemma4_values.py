@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rayspec.errors import RequestError
-from rayspec.frontend.reader import Reader, Reading, Write, parse_json
+from rayspec.frontend.reader import Reader, Reading, Write
 from rayspec.frontend.tool_parsers.lark import literal
+from rayspec.frontend.tool_parsers.parameters import parse_value
 
 QUOTE = '<|"|>'
 BARE_KEY = r'[^\s:,{}\[\]<"]([^\n:,{}\[\]<"]*[^\s:,{}\[\]<"])?'
 
-_PYTHON = {"None": "null", "True": "true", "False": "false"}  # the earlier templates print None
 _MAX_DEPTH = 100
 
 
@@ -30,7 +30,7 @@ def read_value(reader: Reader, write: Write, depth: int = 0) -> Reading[None]:
             return
     word = yield from _read_word(reader, ",}]")
     try:
-        write(json.dumps(parse_json(_PYTHON.get(word, word)), ensure_ascii=False))
+        write(json.dumps(parse_value(word), ensure_ascii=False))
     except ValueError:  # models leave the quotes off a word at times
         write(literal(word))
 

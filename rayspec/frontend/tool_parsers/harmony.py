@@ -73,14 +73,14 @@ class Harmony(ToolFormat):
         return f"({_role(lark)})? {_final(lark)}"
 
     def definition(self, tool: Tool) -> dict[str, Any]:
-        """The template fails without a description, and at a choice whose default is no string."""
+        """Give the tool a description, and each choice a string as its default. The template fails otherwise."""
         parameters = tool.parameters
         if parameters and isinstance(properties := parameters.get("properties"), Mapping):
             parameters = parameters | {"properties": {key: _printable(each) for key, each in properties.items()}}
         return Tool(tool.name, tool.description or "", parameters, tool.strict).definition()
 
     def history(self, messages: Conversation) -> Conversation:
-        """The template shows one call of a message, and names each result after the call before it."""
+        """Give each call a message of its own, before its results. The template shows only one call of a message."""
         groups, shown = exchanges(messages), list[Message]()
         finals = [n for n, (each, _) in enumerate(groups) if each["role"] == "assistant" and not is_calling(each)]
         for number, (message, results) in enumerate(groups):

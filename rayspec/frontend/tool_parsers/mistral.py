@@ -72,6 +72,6 @@ class Mistral(ToolFormat):
 
 
 def _usable(call_id: Any) -> str:
-    """The templates refuse any id but nine letters and digits."""
+    """Hash a call's id to nine letters and digits, unless it is that already. The templates refuse any other."""
     given = str(call_id)
     return given if re.fullmatch(_USABLE_ID, given) else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]

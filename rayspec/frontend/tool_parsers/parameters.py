@@ -48,12 +48,17 @@ class Arguments:
 
     def _typed(self, text: str) -> Any:
         try:
-            value = parse_json(_PYTHON.get(text.strip(), text))
+            value = parse_value(text)
         except ValueError:
             return text
         kind = _KINDS.get(type(value))
         fits = kind in self._types or (kind == "integer" and "number" in self._types)
         return value if fits or (kind and "string" not in self._types) else text
+
+
+def parse_value(text: str) -> Any:
+    """Parse JSON, or Python's True, False or None. Raises ValueError for any other text."""
+    return parse_json(_PYTHON.get(text.strip(), text))
 
 
 def spell_values(arguments: Any) -> Iterator[tuple[str, str]]:

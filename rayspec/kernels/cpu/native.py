@@ -34,7 +34,7 @@ class NativeKernels(Kernels):
     def __init__(
         self, threads: int, machine_flags: str | None = None, activations: str = "float32", packs: bool | None = None
     ) -> None:
-        """With `packs`, bfloat16 weights are held in 12 bits. It changes no result. By default they are, if it pays."""
+        """`packs` holds bfloat16 weights in 12 bits, which changes no result. By default it is on where it pays."""
         super().__init__(torch.device("cpu"), activations)
         self.threads = threads
         self._library = load_library(machine_flags)

@@ -82,10 +82,8 @@ class TritonKernels(Kernels):
             return
         tile = tiles.matmul_tiles(weight, x.dtype, 1 if self._one_tile else self.padded(rows), self.has_wgmma)
         span = tiles.span_blocks(weight, tile["BLOCK_K"])
-        spans, grid = (
-            cdiv(weight.width, span * tile["BLOCK_K"]),
-            (cdiv(rows, tile["BLOCK_M"]), cdiv(outputs, tile["BLOCK_N"])),
-        )
+        spans = cdiv(weight.width, span * tile["BLOCK_K"])
+        grid = cdiv(rows, tile["BLOCK_M"]), cdiv(outputs, tile["BLOCK_N"])
         (data, groups, row_scales), sizes = _stored(weight), (rows, outputs, weight.width, span)
         if spans == 1 or not tiles.spreads_spans(weight, self.padded(rows), tile):
             self._launch(matmul.matmul, grid, x, data, groups, row_scales, weight.bias, out, *sizes, spans == 1, **tile)

@@ -10,9 +10,11 @@ import triton.language as tl
 from rayspec.kernels.gpu.rounding import rounded
 from rayspec.protocol import MAX_ADAPTER_RANK, MAX_ADAPTERS
 
-ROWS, SPANS = tl.constexpr(16), tl.constexpr(4)  # of a tile; and of the inputs, each with a program
-_RANKS = tl.constexpr(16)  # that are multiplied at a time
-_STRIDE, _NONE_LEFT = tl.constexpr(MAX_ADAPTER_RANK), tl.constexpr(MAX_ADAPTERS + 1)
+ROWS = tl.constexpr(16)  # in a tile
+SPANS = tl.constexpr(4)  # `shrink` cuts the inputs into this many, each with its own program
+_RANKS = tl.constexpr(16)  # the columns of `down`, or rows of `up`, in one dot
+_STRIDE = tl.constexpr(MAX_ADAPTER_RANK)
+_NONE_LEFT = tl.constexpr(MAX_ADAPTERS + 1)  # from `_next_adapter`, after a tile's last adapter
 
 
 @triton.jit

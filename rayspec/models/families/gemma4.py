@@ -96,10 +96,8 @@ class Gemma4(Gemma2):
 
     @classmethod
     def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
-        sparse, size = (
-            getattr(config, "enable_moe_block", False),
-            getattr(config, "hidden_size_per_layer_input", 0) or 0,
-        )
+        sparse = getattr(config, "enable_moe_block", False)
+        size = getattr(config, "hidden_size_per_layer_input", 0) or 0
         experts = Experts(config.num_experts, config.top_k_experts, config.moe_intermediate_size) if sparse else None
         return super().describe(config, dataclasses.replace(spec, experts=experts, layer_input_size=size))
 

@@ -33,11 +33,8 @@ class GptOss(Family):
     def feed_forward(self, prefix: str, index: int) -> Part:
         experts = self.spec.experts
         assert experts is not None
-        hidden, size, part = (
-            self.spec.hidden_size,
-            experts.intermediate_size,
-            self.shard.part(experts.intermediate_size),
-        )
+        hidden, size = self.spec.hidden_size, experts.intermediate_size
+        part = self.shard.part(size)
         alternate = [range(2 * part.start + first, 2 * part.stop, 2) for first in (0, 1)]  # the rows of gate and up
         each = []
         for expert in range(experts.count):

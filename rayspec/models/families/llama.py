@@ -107,18 +107,18 @@ class Family:
         return self.stack([self.separate(f"{prefix}.{index}", size) for index in range(count)])
 
     def stack(self, experts: list[list[Projection]]) -> tuple[Weight, Weight]:
-        return self.loader.stacked([three[:2] for three in experts]), self.loader.stacked(
-            [three[2:] for three in experts]
-        )
-
-    # These two give an MLP's gate, up and down.
+        """Load every expert's gate and up as one matrix, and every expert's down as another."""
+        gate_up = self.loader.stacked([projections[:2] for projections in experts])
+        return gate_up, self.loader.stacked([projections[2:] for projections in experts])
 
     def separate(self, prefix: str, size: int) -> list[Projection]:
+        """An MLP's gate, up and down, from three stored matrices."""
         hidden, part = self.spec.hidden_size, self.shard.part(size)
         widening = [Projection(f"{prefix}.{name}_proj", size, hidden, part) for name in ("gate", "up")]
         return [*widening, Projection(f"{prefix}.down_proj", hidden, size, columns=part)]
 
     def fused(self, gate_up: str, down: str, size: int) -> list[Projection]:
+        """An MLP's gate, up and down, where the first two are stored as one matrix."""
         hidden, part = self.spec.hidden_size, self.shard.part(size)
         widening = [Projection(gate_up, 2 * size, hidden, scaled(part, 1, first)) for first in (0, size)]
         return [*widening, Projection(down, hidden, size, columns=part)]

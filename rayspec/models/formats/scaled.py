@@ -26,12 +26,8 @@ def read_eight_bits(stored: Stored) -> Quantized:
 
 
 def read_packed(stored: Stored) -> Quantized:
-    (scales, groups), outputs, rows, columns = (
-        _scales(stored, "weight_scale"),
-        stored.outputs,
-        stored.rows,
-        stored.columns,
-    )
+    scales, groups = _scales(stored, "weight_scale")
+    outputs, rows, columns = stored.outputs, stored.rows, stored.columns
     each = 4 if stored.shape("weight_packed")[-1] == -(-stored.inputs // 4) else 8  # codes in a word
     words = stored.read("weight_packed", (outputs, -(-stored.inputs // each)), rows, covering(columns, each))
     if each == 4:

@@ -30,8 +30,8 @@ def _block_ends(model: PagedModel, rows: int) -> Tensor:
 
 
 @dataclass(slots=True, frozen=True)
-class _TwoWay:
-    """Every row attends as if it were its block's last. So a sliding window is also counted from there."""
+class _BidirectionalAttention:
+    """Non-causal attention within a block: every row attends, and counts its window, as if it were the last."""
 
     layer: SelfAttention
 
@@ -49,7 +49,7 @@ class _Layers(Qwen3):
         assert self.spec.block is not None
         layer = from_position_one(self.attention(f"{prefix}.self_attn", index))
         self.of_context.append(self.keys_and_values(f"{prefix}.self_attn", layer))
-        return layer if self.spec.block.causal[index] else _TwoWay(layer)
+        return layer if self.spec.block.causal[index] else _BidirectionalAttention(layer)
 
     def keys_and_values(self, prefix: str, whole: SelfAttention) -> SelfAttention:
         """A layer's attention without its queries, which can only store."""
@@ -67,7 +67,7 @@ class ContextWriter(PagedModel):
         self._layers = family.of_context
 
     def logits(self, hidden: Tensor) -> None:
-        """It has none."""
+        """Do nothing, since it only writes the cache."""
 
     def _compute(self, prepared: Pass) -> None:
         flow = Activations(self, prepared, self._operand)
@@ -83,10 +83,8 @@ class BlockDecoder(Decoder):
         assert spec.block is not None
         self.block, positions = spec.block, plan.max_positions + spec.block.rows
         family = _Layers(loader := WeightLoader.whole(tensors, spec, kernels, plan.int8))
-        embedding, head = (
-            own_or_targets(loader, "embed_tokens"),
-            own_or_targets(loader, "lm_head", range(plan.vocab_size)),
-        )
+        embedding = own_or_targets(loader, "embed_tokens")
+        head = own_or_targets(loader, "lm_head", range(plan.vocab_size))
         layers: list[Layer] = [family.layer(f"layers.{index}", index) for index in range(spec.layers)]
         weights = Weights(embedding, layers, family.norm("norm"), head, loader.operand)
         self.context = ContextWriter(family, positions)

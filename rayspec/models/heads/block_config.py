@@ -8,8 +8,9 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from rayspec.errors import ModelError
-from rayspec.models.description import read_json, spec_of
-from rayspec.models.hub import is_block_config, locate
+from rayspec.models.description import spec_of
+from rayspec.models.folder import is_block_config, read_json
+from rayspec.models.hub import locate
 from rayspec.models.spec import Attention, Block, ModelSpec
 
 DSPARK = "Qwen3DSparkModel"  # it has its own embedding and output head
@@ -71,8 +72,9 @@ def _require_supported(model: str, kind: str | None, options: dict[str, Any]) ->
         f"a {markov} Markov head": markov != "vanilla",
         f"the activation {options.get('hidden_act')}": options.get("hidden_act", "silu") != "silu",
     }
-    for obstacle in (obstacle for obstacle, present in obstacles.items() if present):
-        raise ModelError(f"{model} has {obstacle}, which rayspec does not run. {_ADVICE}")
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ModelError(f"{model} has {obstacle}, which rayspec does not run. {_ADVICE}")
 
 
 def _block(options: dict[str, Any], kind: str | None, spec: ModelSpec) -> Block:

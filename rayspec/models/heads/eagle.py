@@ -30,15 +30,11 @@ class EagleDecoder(Decoder):
     ) -> None:
         loader, hidden, prefix = WeightLoader.whole(tensors, spec, kernels, int8), spec.hidden_size, eagle.prefix
         embedding = own_or_targets(loader, "embed_tokens")
-        head, family = (
-            loader.weight(Projection("lm_head", eagle.draft_vocab_size, hidden)),
-            family_class(spec.family)(loader),
-        )
+        head = loader.weight(Projection("lm_head", eagle.draft_vocab_size, hidden))
+        family = family_class(spec.family)(loader)
         attention = family.attention(f"{prefix}.self_attn", 0, 2 * hidden)
-        self._attention, self._mlp = (
-            from_position_one(attention),
-            family.feed_forward(prefix, 0),
-        )
+        self._attention = from_position_one(attention)
+        self._mlp = family.feed_forward(prefix, 0)
         self._embedding_norm, self._carried_norm, self._mlp_norm = (
             family.norm(f"{prefix}.{name}") for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         )

@@ -7,8 +7,9 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from rayspec.errors import ModelError
-from rayspec.models.description import read_json, spec_of
-from rayspec.models.hub import is_eagle_config, locate
+from rayspec.models.description import spec_of
+from rayspec.models.folder import is_eagle_config, read_json
+from rayspec.models.hub import locate
 from rayspec.models.spec import Eagle, ModelSpec
 
 

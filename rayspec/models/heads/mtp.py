@@ -12,8 +12,8 @@ from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder, Weights
 from rayspec.models.families import family_class
+from rayspec.models.folder import listed_tensors
 from rayspec.models.heads.head import carried, from_position_one
-from rayspec.models.hub import listed_tensors
 from rayspec.models.layers.activations import Activations
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.layer import PreNormLayer
@@ -25,7 +25,7 @@ from rayspec.models.weights import HARMLESS, Projection, WeightLoader
 
 
 def has_mtp(target: ModelSpec, folder: Path) -> bool:
-    """A checkpoint that was quantised or fine-tuned may have lost the head that its config still names."""
+    """Whether the target has an MTP head. Quantising or fine-tuning may have dropped one that its config names."""
     listed = listed_tensors(folder) if target.mtp_layers == 1 else []
     return listed is None or any(name.startswith("mtp.fc.") for name in listed)
 

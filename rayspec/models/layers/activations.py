@@ -8,7 +8,7 @@ from rayspec.models.paged import PagedModel, Pass
 
 
 class Activations:
-    """An update of the residual stream waits for the next norm, whose kernel adds it."""
+    """The state of one forward pass. An update of the residual stream waits for the next norm, whose kernel adds it."""
 
     def __init__(self, model: PagedModel, prepared: Pass, operand: torch.dtype) -> None:
         """`operand` is the type in which to hold what goes into a matmul."""

@@ -31,7 +31,8 @@ class DedicatedExecutor(Executor):
         self._wanted = self.table.add_column(_UNASKED)  # this round's draft length; 0 once it can be verified
         self._drafting = self.table.add_column(False)  # it is in a draft step
         self._to_prefill = self.table.add_column(False)  # the draft model is to follow the target's prefill
-        self._turn, self._turns = self.table.add_column(0), itertools.count(1)  # when it was last sent to a worker
+        self._last_sent = self.table.add_column(0)  # the number of the last step that it was in
+        self._step_numbers = itertools.count(1)
         self._branches: list[ahead.Branch] = []
 
     def complete(self, pending: PendingStep, output: object) -> None:
@@ -66,11 +67,11 @@ class DedicatedExecutor(Executor):
         is_decoding = self.table.is_decoding(ready)
         decoding, prefilling = ready[is_decoding], ready[~is_decoding]
         plan = self.controller.plan(self.table.progress(decoding))
-        steps = (self._two_batches if plan.forecast.overlap == "batches" else self._one_batch)(
-            decoding, prefilling, plan
-        )
-        steps = [step for step in steps if step]
-        return steps + self._next_steps() if steps and not plan.forecast.length else steps  # type: ignore[return-value]
+        make_steps = self._two_batches if plan.forecast.overlap == "batches" else self._one_batch
+        steps = [step for step in make_steps(decoding, prefilling, plan) if step]
+        if steps and not plan.forecast.length:  # with no drafts to wait for, the next step may queue behind this one
+            steps += self._next_steps()
+        return steps
 
     def _one_batch(self, decoding: Array, prefilling: Array, plan: Plan) -> list[PendingStep | None]:
         """Draft, and then verify. With `ahead`, the draft model works on during the verification."""
@@ -96,7 +97,7 @@ class DedicatedExecutor(Executor):
         """
         drafting, verifying, count = self.in_flight["drafter"], self.in_flight["target"], len(decoding)
         idle = decoding[(self.table.num_pending[decoding] == 0) & ~self._drafting[decoding]]
-        idle = idle[self._turn[idle].argsort(kind="stable")]
+        idle = idle[self._last_sent[idle].argsort(kind="stable")]
         undrafted = _share(self._ask(idle, plan), count, drafting, verifying)
         drafted = _share(idle[self._wanted[idle] == 0], count, verifying, drafting)
         steps = []
@@ -117,7 +118,7 @@ class DedicatedExecutor(Executor):
         step = self._target_step(decoding, prefilling, plan, np.zeros_like(decoding), drafts)
         if step:
             self._wanted[step.slots], self._drafts.counts[step.slots] = _UNASKED, 0
-            self._turn[step.slots] = next(self._turns)
+            self._last_sent[step.slots] = next(self._step_numbers)
             self._to_prefill[step.slots[len(decoding) :]] = self._standalone and plan.forecast.overlap != "none"
         return step
 
@@ -125,7 +126,7 @@ class DedicatedExecutor(Executor):
         if self._drafter_is_full or not len(slots := np.append(decoding, self._prefills(decoding))):
             return None
         num_draft = self._wanted[slots] * (np.arange(len(slots)) < len(decoding))
-        self._drafting[slots], self._turn[slots] = True, next(self._turns)
+        self._drafting[slots], self._last_sent[slots] = True, next(self._step_numbers)
         step = self.draft_step(slots, num_draft, plan.budget, self._keep_drafts)
         step.num_decoding = len(decoding)
         return step

@@ -31,7 +31,7 @@ from rayspec.speculation.control.policies.policy import Speculation
 DRAFT_CHUNKS = 4  # the draft model is small, so it may catch up on this many prompt chunks in one step
 
 _SHORT_STEP = 0.05  # seconds; behind a longer step, a queued one would gain little and hold up new requests
-_PREDICTION_LAG = 16  # tokens
+_PREDICTION_LAG = 16  # tokens by which the draft model may fall behind, if a length head reads its state
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +64,7 @@ class AcceptanceRule:
         """Add to a step of the target before it is sent."""
 
     def commit(self, executor: "Executor", batch: Batch, output: StepOutput) -> None:
+        """Commit the tokens of a step of the target."""
         executor.scheduler.update(batch, output)
 
 
@@ -84,7 +85,7 @@ class Executor(ABC):
         self.controller = SpeculationController(
             settings, *costs, self._overlaps(), max_prefill, scheduler.limits.tries_trees and not block, block
         )
-        # It is given each step as that is made, and so in order with the calls of the `KVConnector`.
+        # Called with each step as soon as it is made, which keeps steps in order with the `KVConnector`'s calls.
         self.deliver: Callable[[PendingStep], None] = lambda _: None
         self.in_flight: dict[str, list[PendingStep]] = {"target": [], "drafter": [], "reward": []}
         self.timeline: list[Interval] | None = None  # steps are recorded while it is a list
@@ -121,6 +122,7 @@ class Executor(ABC):
         self.table.draft_computed[:], self.controller.drafter_up = 0, True
 
     def send(self, pending: PendingStep) -> PendingStep:
+        """Count a step as in flight, and hand it to `deliver`."""
         queue = self.in_flight[pending.role]
         pending.sent = None if queue else self.scheduler.clock()
         queue.append(pending)
@@ -196,9 +198,8 @@ class Executor(ABC):
         self.rule.annotate(self, step)
 
         rows = batch.chunks + np.minimum(np.maximum(batch.max_new - 1, 0), plan.forecast.size) + table.reserved[slots]
-        seconds = plan.rounds.target.seconds(
-            int(rows.sum()), float(context_read(table.num_computed[slots], rows).sum())
-        )
+        context = float(context_read(table.num_computed[slots], rows).sum())
+        seconds = plan.rounds.target.seconds(int(rows.sum()), context)
         seconds += self._draft_seconds(decoding[num_draft > 0], plan.forecast.length)
         on_output = partial(self._commit, batch, plan)
         return self.send(PendingStep("target", step, slots, batch.serials, seconds, on_output, None, len(decoding)))
@@ -229,6 +230,7 @@ class Executor(ABC):
         np.minimum(table.draft_computed, table.num_tokens, out=table.draft_computed)
 
     def _note_draft(self, pending: PendingStep, report: DraftReport, name: str, overhead: float | None) -> None:
+        """Learn from the draft model's part in a step. `name` is its label in the timeline."""
         table, timing, running = self.table, report.timing, self.is_running(pending)[report.rows]
         slots = pending.slots[report.rows][running]
         table.draft_computed[slots] = report.num_computed[running]
@@ -253,4 +255,5 @@ class Executor(ABC):
         return prefill + passes * self._draft_cost.seconds(len(slots), context)
 
     def _overhead(self, pending: PendingStep, worked: float) -> float | None:
+        """The seconds of a step's round trip beyond its work, or None if it was queued behind another."""
         return None if pending.sent is None else self.scheduler.clock() - pending.sent - worked

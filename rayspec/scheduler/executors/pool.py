@@ -24,8 +24,8 @@ class PoolExecutor(DedicatedExecutor):
     ) -> None:
         super().__init__(scheduler, settings, costs, rule)
         self._round_trip = 0.0  # the usual seconds of a draft step, with its wait for the actor
-        self._plain_step = 0.0
-        self._idle_since = 0.0  # the target's
+        self._plain_step = 0.0  # the seconds of a step of the target without drafts
+        self._idle_since = 0.0  # when the target's last step came back
 
     @property
     def deadline(self) -> float | None:

@@ -35,6 +35,8 @@ class Plan:
 
 
 class SpeculationController:
+    """Learns the models' costs and the acceptance rates from each step, and turns them into a `Plan`."""
+
     def __init__(
         self,
         settings: Speculation,
@@ -164,36 +166,34 @@ class SpeculationController:
             rounds.forecast(mode if length and mode in self._overlaps else "none", length, tree)
             for mode in modes
             for length in (self.policy.lengths() if rounds.draft else [0])
-            for tree in (self._shapes(mode) if length else [False])
+            for tree in (self._tree_options(mode) if length else [False])
         ]
-        if (
-            rounds.draft
-            and self.policy.priced
-            and "ahead" in set(modes) & set(self._overlaps)
-            and False in self._shapes("ahead")
-        ):
+        may_draft_ahead = "ahead" in modes and "ahead" in self._overlaps and False in self._tree_options("ahead")
+        if rounds.draft and self.policy.priced and may_draft_ahead:
             forecasts += [rounds.without_waiting(length) for length in self.policy.lengths() if length]
-        current, catching_up = self._plan and self._plan.forecast.mode, 0.0  # in seconds a token
-        if rounds.draft and current and not current[1]:
+        current = self._plan.forecast if self._plan else None
+        catching_up = 0.0  # the draft model's, in seconds for each token to come
+        if rounds.draft and current and not current.length:
             # Only the lag that grew while drafting was off counts: a new prompt is prefilled in any case.
             lag = int(np.minimum(decoding.draft_lag, decoding.num_generated).sum())
             catching_up = lag * rounds.draft.row / max(1, int(decoding.horizon.sum()))
 
         def merit(forecast: Forecast) -> float:
-            staying = (
-                _STAYING * (1 - 1 / rounds.tokens(forecast.length, forecast.tree)) if forecast.mode == current else 0.0
-            )
+            staying = 0.0
+            if current and forecast.mode == current.mode:
+                staying = _STAYING * (1 - 1 / rounds.tokens(forecast.length, forecast.tree))
             return (1 + staying) / (1 / self._feedback.corrected(forecast) + catching_up * (forecast.length > 0))
 
         return max(forecasts, key=merit)
 
-    def _shapes(self, overlap: str) -> list[bool]:
+    def _tree_options(self, overlap: str) -> list[bool]:
         """Whether drafts may be chains (False), trees (True) or either, in this overlap mode."""
         if self.settings.tree == "auto":
             return [False, True] if self._tries_trees and self.policy.priced and overlap == "none" else [False]
         return [] if self.settings.tree and overlap == "ahead" else [bool(self.settings.tree)]
 
     def _budget(self, rounds: Rounds, forecast: Forecast) -> DraftBudget:
+        """Complete the policy's budget with the acceptance rates, and with the prices of verifying."""
         budget, batch, length = self.policy.budget(rounds, forecast), forecast.batch, forecast.length
         budget.chances, budget.typical_length, budget.max_prefill = self.rates.chances, length, self.max_prefill
         budget.runners_up, budget.max_verified = forecast.overlap == "ahead", self.settings.token_budget

@@ -20,7 +20,8 @@ class CostLearner:
     _evidence: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
 
     def observe(self, shapes: Sequence[Shape], seconds: float) -> None:
-        cost, parts = self.cost, [0.0, 0.0, 0.0]
+        """Learn from a step that ran passes of these shapes."""
+        cost, parts = self.cost, [0.0, 0.0, 0.0]  # the predicted seconds of the floor, the rows and the context
         for shape in shapes:
             weights = cost.seconds(cost.weighted_rows(shape))
             # Softer than the true gradient, under which a term that is far too small would never be noticed.

@@ -8,13 +8,15 @@ from rayspec.speculation.control.rates import AcceptanceRates
 
 _BREADTH = 3  # a typical tree's tokens for each level
 
-Mode = tuple[str, bool, bool]
+Mode = tuple[str, bool, bool]  # the overlap, whether there are drafts, and `Forecast.redrafts`
 
 
 @dataclass(slots=True, frozen=True)
 class Forecast:
+    """The predicted speed of one way to run a round."""
+
     overlap: str
-    length: int
+    length: int  # of a typical draft
     rate: float  # tokens a second
     batch: float  # requests in a step
     draft_weight: float = 1.0  # how much of a longer draft step shows in the round's time
@@ -49,33 +51,18 @@ class Rounds:
     def forecast(self, overlap: str, length: int, tree: bool = False) -> Forecast:
         count, size = self.requests, min(_BREADTH * length, self.largest) if tree else length
         tokens, leaves = count * self.tokens(length, tree), 1 + tree  # a tree's passes run two leaves on average
+        siblings = size - length
         if overlap == "batches" and count > 1 and length:
             draft, verify = self.drafting(count / 2 * leaves, length), self.verifying(count / 2, size)
             slower = (draft**6 + verify**6) ** (1 / 6)  # steps vary, so each side waits now and then
-            return Forecast(
-                overlap,
-                length,
-                tokens / (2 * slower),
-                count / 2,
-                (draft / slower) ** 5,
-                (verify / slower) ** 5,
-                tree,
-                size - length,
-            )
+            weights = (draft / slower) ** 5, (verify / slower) ** 5
+            return Forecast(overlap, length, tokens / (2 * slower), count / 2, *weights, tree, siblings)
         verify = self.verifying(count, size)
         if overlap == "ahead" and length:
             options = itertools.product(range(1, min(length, 3) + 2), {1, length})
             return Forecast(overlap, length, max(self._ahead(length, *each, verify) for each in options), count)
-        return Forecast(
-            overlap,
-            length,
-            tokens / (self.drafting(count * leaves, length) + verify),
-            count,
-            1.0,
-            1.0,
-            tree,
-            size - length,
-        )
+        rate = tokens / (self.drafting(count * leaves, length) + verify)
+        return Forecast(overlap, length, rate, count, tree=tree, siblings=siblings)
 
     def without_waiting(self, length: int) -> Forecast:
         """Forecast drafting ahead with a target that never waits for a draft to be made again."""
@@ -89,6 +76,7 @@ class Rounds:
         return Forecast("ahead", length, rate, count, redrafts=False, drafted=drafted)
 
     def drafting(self, rows: float, steps: int) -> float:
+        """The seconds for `steps` passes of the draft model, each of this many rows."""
         if not (steps and self.draft):
             return 0.0
         if self.block:
@@ -96,6 +84,7 @@ class Rounds:
         return self.draft.overhead + steps * self.draft.seconds(rows, rows * self.context)
 
     def verifying(self, requests: float, length: float) -> float:
+        """The seconds for the target to verify a draft of this length for each request."""
         context = requests * context_read(self.context, length + 1)
         return self.target.overhead + self.target.seconds(requests * (length + 1), context)
 

@@ -30,14 +30,10 @@ class BestOf(Proposer):
         for source, member in enumerate(self.members(budget), FIRST_LOOKUP):
             drafts = member.propose(request).drafts
             drafts.sources[:] = source
-            if best is None or not (best.width and drafts.width):
-                best = best if best and best.width else drafts
-                continue
-            rivals = best, drafts
-            better = (path_chances(drafts, budget).sum(axis=1) > path_chances(best, budget).sum(axis=1)).nonzero()[0]
-            best = Drafts.empty(len(request.slots), max(each.width for each in rivals))
-            best.put(np.arange(len(request.slots)), rivals[0])
-            best.put(better, drafts.take(better))
+            if best is None or not best.width:
+                best = drafts
+            elif drafts.width:
+                best = _better_of(best, drafts, budget)
         return Proposal(best or Drafts.empty(len(request.slots)))
 
     def rewind(self, slots: Array, lengths: Array) -> None:
@@ -64,6 +60,15 @@ def worthwhile(lookups: Drafts, budget: DraftBudget, rivals: Drafts | None) -> t
         first = (lookups.counts > 0).argmax()
         counts[first], outcome = min(_PROBE_LENGTH, lookups.counts[first]), "probed"
     return dataclasses.replace(lookups, counts=counts), outcome
+
+
+def _better_of(first: Drafts, second: Drafts, budget: DraftBudget) -> Drafts:
+    """For each request, take the draft that is expected to yield more tokens. A tie goes to the first."""
+    better = (path_chances(second, budget).sum(axis=1) > path_chances(first, budget).sum(axis=1)).nonzero()[0]
+    best = Drafts.empty(len(first.counts), max(first.width, second.width))
+    best.put(np.arange(len(first.counts)), first)
+    best.put(better, second.take(better))
+    return best
 
 
 def _gains(chances: Array, budget: DraftBudget) -> Array:

@@ -51,7 +51,7 @@ class DFlashRunner(HeadRunner):
         return output
 
     def rehearse(self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[Burst]]) -> list[Array]:
-        """A block's rows see each other, so it has no results that a shorter pass would have to match."""
+        """Run every graph. There are no results to compare with a shorter pass's, as a block's rows see each other."""
         for model in self._reader, self.model:
             model.forward(inputs)
         count = min(len(inputs.token_ids), self.model.kernels.padded(most))
@@ -64,21 +64,16 @@ class DFlashRunner(HeadRunner):
 
     def _chain(self, states: Tensor, last: Tensor, draws: Tensor, adjust: Adjust | None = None) -> list[Tensor]:
         """Sample from states [requests, length, hidden]. Returns the fields of a `BurstOutput`, transposed."""
-        logits, steps = (
-            self._logits(states.flatten(0, 1).contiguous()).unflatten(0, states.shape[:2]),
-            list[list[Tensor]](),
-        )
+        logits = self._logits(states.flatten(0, 1).contiguous()).unflatten(0, states.shape[:2])
+        steps: list[list[Tensor]] = []
         for index in range(states.shape[1]):
-            before, own = (
-                steps[-1][0].clamp_min(0) if steps else last,
-                logits[:, index].clone(memory_format=torch.contiguous_format),
-            )
+            before = steps[-1][0].clamp_min(0) if steps else last
+            own = logits[:, index].clone(memory_format=torch.contiguous_format)
             confidence = self._condition(states[:, index], before, own)
             changes = adjust and partial(adjust, [each[0] for each in steps])
-            steps.append(
-                self._choose(own, draws[:, index].clone(memory_format=torch.contiguous_format), True, False, changes)
-            )
-            steps[-1][1] = steps[-1][1] if confidence is None else confidence
+            own_draws = draws[:, index].clone(memory_format=torch.contiguous_format)
+            tokens, scores, entropies, runners_up = self._choose(own, own_draws, True, False, changes)
+            steps.append([tokens, scores if confidence is None else confidence, entropies, runners_up])
         return [torch.stack(each, dim=1) for each in zip(*steps, strict=True)]
 
     def _condition(self, states: Tensor, before: Tensor, logits: Tensor) -> Tensor | None:
@@ -104,7 +99,7 @@ class DFlashProposer(HeadProposer):
         return cls(cls.runner_class(Checkpoint.of(plan.spec), plan, sampler, blocks), blocks, plan.max_positions)
 
     def propose(self, request: DraftRequest) -> Proposal:
-        """Report its work as one pass, which is how the controller forecasts it."""
+        """Draft, and report the work as one pass, which is how the controller forecasts it."""
         proposal = super().propose(request)
         if proposal.shapes:
             context, block = proposal.shapes[0], self.runner.block

@@ -65,7 +65,8 @@ class DraftModelProposer(Proposer):
         self._adopt_branches(request.batch)
         rows, lengths = self._read_requests(request)
         proposal = Proposal(Drafts.empty(len(rows), request.max_tokens.max()))
-        (drafting, limits, remaining), read_chains = self._catch_up(request, rows, lengths, proposal), None
+        drafting, limits, remaining = self._catch_up(request, rows, lengths, proposal)
+        read_chains = None
         if len(drafting) and request.budget.tree:
             self._grow_trees(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
         elif len(drafting):
@@ -246,15 +247,13 @@ class DraftModelProposer(Proposer):
         leaves, slots, inputs = np.arange(len(chosen)), np.zeros_like(chosen), None
         while len(leaves):
             positions = batch.num_tokens[owners[leaves]] + trees.depths[leaves, slots]
-            sample = SampleRows(
-                owners[leaves], positions, functools.partial(trees.path, leaves, slots), budget.may_defer
-            )
+            drafted = functools.partial(trees.path, leaves, slots)
+            sample = SampleRows(owners[leaves], positions, drafted, budget.may_defer)
             found = self.runner.branch(Leaves(batch, sample, inputs, trees.parent_states(leaves, slots), budget))
             if inputs:
                 proposal.shapes.append(inputs.shape(len(leaves)))
-            is_open = (
-                ~batch.is_stop(sample.slots[:, None], found.tokens) & (found.entropies <= budget.max_entropy)[:, None]
-            )
+            is_open = ~batch.is_stop(sample.slots[:, None], found.tokens)
+            is_open &= (found.entropies <= budget.max_entropy)[:, None]
             trees.add_children(leaves, slots, found.tokens, found.scores, is_open)
             starts = lengths - 1 + trees.num_run
             leaves, slots = trees.choose_leaves()

@@ -19,13 +19,16 @@ from rayspec.speculation.proposers.tree import CHILDREN
 
 
 class DraftRunner:
+    """The `Runner` of a plain decoder over the target's token ids."""
+
     def __init__(self, model: PagedModel, sampler: Sampler) -> None:
         self.model = model
         self.sampler = sampler
         self.asynchronous = model.kernels.asynchronous
         self._stream = model.kernels.stream
-        self._hidden = torch.empty(0)  # the state that gave each chain's last token or gives its first; or all a tree's
-        # One graph serves every budget, as what it finds in vain costs less than a second set of graphs.
+        # For chains, the latest hidden state of each. For trees, that of every token that has been run.
+        self._hidden = torch.empty(0)
+        # It always finds entropies and runners-up, since that costs less than a second set of graphs without them.
         self._head_graph = model.kernels.replayed(
             lambda hidden, draws: self._choose(self._logits(hidden), draws, True, True)
         )
@@ -118,6 +121,7 @@ class DraftRunner:
         runners_up: bool,
         adjust: Callable[[Tensor], None] | None = None,
     ) -> list[Tensor]:
+        """Sample each row, and return the fields of a `BurstOutput`. Those that are not asked for are 0, or -1."""
         kernels, (raw, noisy) = self.model.kernels, logits.new_zeros(2, len(logits), 3)
         if entropies:
             kernels.summarise_into(logits, raw)

@@ -25,7 +25,8 @@ from rayspec.speculation.proposers.draft_runner import DraftRunner
 class HeadRunner(DraftRunner):
     def __init__(self, model: PagedModel, sampler: Sampler, length_head: LengthHead | None = None) -> None:
         super().__init__(model, sampler)
-        self._reader, self._length_head = model, length_head  # the former takes the target's states
+        self._reader = model  # the part of the head that takes the target's states
+        self._length_head = length_head
         self.target_states = self._no_states()
 
     def resize(self, blocks: int) -> None:

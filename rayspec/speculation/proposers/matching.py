@@ -26,16 +26,17 @@ def match_drafter(model: str, revision: str | None, target: Description, tokeniz
         raise ModelError(
             f"{model} has recurrent layers, which a draft model cannot have. Use draft.model=mtp, or a draft head."
         )
-    if _tokenizer_file(drafter) != (_tokenizer_file(target) or True):
+    if not _same_tokenizer_file(drafter, target):
         own = load_tokenizer(drafter)
         if not _same_ids(tokenizer.get_vocab(), own.get_vocab()):
             return Drafter(drafter.spec, PROPOSERS["cross_tokenizer"], vocabulary_of(own, drafter.end_tokens))
     return Drafter(drafter.spec, PROPOSERS["draft_model"])
 
 
-def _tokenizer_file(model: Description) -> bytes | None:
-    path = model.folder / "tokenizer.json"
-    return path.read_bytes() if path.is_file() else None
+def _same_tokenizer_file(one: Description, other: Description) -> bool:
+    """Whether both have a tokenizer.json with the same bytes. That saves loading a tokenizer to compare the ids."""
+    first, second = one.folder / "tokenizer.json", other.folder / "tokenizer.json"
+    return first.is_file() and second.is_file() and first.read_bytes() == second.read_bytes()
 
 
 def _same_ids(target: dict[str, int], draft: dict[str, int]) -> bool:

@@ -8,8 +8,8 @@ from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Propo
 _LOOK_BACK = np.arange(1, 33)
 _PADDING = len(_LOOK_BACK)  # before each prediction
 _START = -1  # fills the padding, and stands for the prompt's tokens, so that the two starts match each other
-_FEW = 8  # with up to so many different tokens among the latest, the answer is taken to be in step
-_GUESS = 4  # the length of a match that is as good a sign as that
+_MOST_DIFFERENT = 8  # with up to so many different tokens among the latest, the answer is taken to be in step
+_IN_STEP_MATCH = 4  # being in step counts as a match of this length
 
 # By the length of the match, the chance that its next token is right. They are only priors: see `AcceptanceRates`.
 _SCORES = np.array(CONFIDENCE_BINS, np.float32)[2 + np.searchsorted((2, 3, 4, 6, 9, 16, 24, 32), range(33), "right")]
@@ -68,15 +68,18 @@ class PredictionProposer(Proposer):
         return first_true(self._tokens.data[slots[:, None], places[:, None] - _LOOK_BACK] != latest)
 
     def _realign(self, slot: int, place: int, latest: Array) -> tuple[int, int]:
-        """Like `_search`, for a request that would be at `place` if its answer had only replaced tokens."""
+        """Find the place of an answer that differs from its prediction, and the length of the match there.
+
+        It stays at `place` if it seems only to have replaced a few tokens, and `_search` finds no better match.
+        """
         differs = self._tokens.data[slot, place - _LOOK_BACK] != latest
         alone = differs[1:-1] & ~differs[:-2] & ~differs[2:] & (latest[1:-1] != _START)
-        if differs.sum() <= _FEW:
+        if differs.sum() <= _MOST_DIFFERENT:
             for back in (1 + alone.nonzero()[0])[::-1].tolist():
                 self._replace(slot, place - 1 - back, latest[back])
         found = self._search(slot, latest)
-        goes_on = differs.sum() <= _FEW and not (differs[0] and differs[1]) and place < self._ends[slot]
-        return (place, _GUESS) if goes_on and found[1] < _GUESS else found
+        goes_on = differs.sum() <= _MOST_DIFFERENT and not (differs[0] and differs[1]) and place < self._ends[slot]
+        return (place, _IN_STEP_MATCH) if goes_on and found[1] < _IN_STEP_MATCH else found
 
     def _replace(self, slot: int, start: int, token: int) -> None:
         """Expect `token` wherever the prediction has the one at `start`, from there on."""

@@ -23,6 +23,8 @@ class SuffixProposer(Proposer):
 
     An answer is drafted only for requests with its own `cache_salt`, since speed and acceptance counts would reveal
     its text to others. What the table finds is checked against the buffer, so stale entries need no removal.
+
+    An answer is stored when it ends. One of several samples of a prompt is also stored piece by piece as it grows.
     """
 
     def __init__(self, num_slots: int, num_tokens: int, history_bits: int = _HISTORY_BITS) -> None:
@@ -64,7 +66,7 @@ class SuffixProposer(Proposer):
             self._store(batch, slot, batch.prompt_length[slot], owner)
 
     def _share_with_siblings(self, batch: PersistentBatch, slots: Array) -> None:
-        """Store the samples of one prompt while they run, since they run at the same time."""
+        """Store these samples' new tokens. Their siblings run at the same time, so cannot wait for them to end."""
         generated = batch.num_tokens[slots] - batch.prompt_length[slots]
         due = slots[generated >= self._num_shared[slots] + _SHARED_STRETCH]
         for slot, owner in zip(due.tolist(), self._owners_of(batch, due), strict=True):
@@ -106,6 +108,7 @@ class SuffixProposer(Proposer):
         self._ends[hashes, 0] = ends[:, None]
 
     def _owners_of(self, batch: PersistentBatch, slots: Array) -> Array:
+        """A hash of each request's `cache_key`, which is never 0."""
         for slot in slots[self._slot_owners[slots] == 0].tolist():
             digest = hashlib.blake2b(batch.rows[slot].cache_key.encode(), digest_size=8).digest()
             self._slot_owners[slot] = int.from_bytes(digest) | 1

@@ -20,6 +20,8 @@ from rayspec.tools.variants import Contender, Server, Transformers, Variant
 
 @dataclass(slots=True, frozen=True)
 class Plan:
+    """What to measure, and under which load."""
+
     variants: list[Contender]
     prompts: list[Conversation]
     concurrencies: list[int]
@@ -28,7 +30,7 @@ class Plan:
     together: bool  # load every variant's models at once
     address: str | None
     rate: float | None = None  # requests a second, arriving at random, in place of a fixed number of clients
-    reuses_prefixes: bool = False
+    reuses_prefixes: bool = False  # all requests share a cache salt, and so the prefix cache
 
 
 @dataclass(slots=True)
@@ -109,7 +111,7 @@ def _measure(subject: Subject, measured: Measurement, prompts: list[Conversation
 
         return await asyncio.gather(*map(one, prompts, arrivals))
 
-    subject.timeline()
+    subject.timeline()  # discards the steps of earlier turns
     began = time.perf_counter()
     measured.turns.append(asyncio.run(send_all()))
     measured.answers += measured.turns[-1]

@@ -31,6 +31,8 @@ class Answer:
 
 
 class Subject(ABC):
+    """What a benchmark sends its requests to."""
+
     topology: Topology | None = None
 
     @abstractmethod
@@ -56,7 +58,7 @@ class EngineSubject(Subject):
         return Answer(output.text, output.stats or Stats(), pause)
 
     def peak_swap_bytes(self) -> int:
-        """The most that a replica has used since the last `retune`."""
+        """The most swap space that a replica has used since the last `retune`."""
         return self._engine._connection.ask("status").totals.peak_swap_bytes
 
     def timeline(self) -> list[Interval]:

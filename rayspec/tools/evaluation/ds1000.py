@@ -1,6 +1,5 @@
 """DS-1000 (Lai et al., arXiv 2211.11501): its problems, how they are asked and how an answer is checked."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from random import Random
 
 from rayspec.errors import ConfigError
 from rayspec.frontend.prompts import Prompt
-from rayspec.tools.workload import records_in
+from rayspec.tools.workload import interleave, records_in
 
 STOPS = ("</code>", "# SOLUTION END")
 _INSTRUCTION = (
@@ -63,5 +62,4 @@ def shuffled(problems: list[Problem], seed: int) -> list[Problem]:
     libraries: defaultdict[str, list[Problem]] = defaultdict(list)
     for problem in Random(seed).sample(sorted(problems, key=lambda each: each.id), len(problems)):
         libraries[problem.library].append(problem)
-    rows = itertools.zip_longest(*(libraries[name] for name in sorted(libraries)))
-    return [problem for row in rows for problem in row if problem]
+    return interleave(libraries[name] for name in sorted(libraries))

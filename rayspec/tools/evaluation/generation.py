@@ -37,16 +37,19 @@ class Answer:
     text: str
     tokens: int
     drafter_tokens: int | None  # None if it is exact
-    cut: bool
+    cut: bool  # it ended at the length limit
 
 
 @dataclass(slots=True)
 class Turn:
+    """One variant's answers to one group of problems, and their time."""
+
     seconds: float
     answers: list[Answer] = field(default_factory=list)
 
 
 def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str, list[Turn]]:
+    """Return each variant's turns. Those in the journal are reused, and an engine starts only if some are missing."""
     size = _TURN_BATCHES * plan.concurrency
     groups = [problems[first : first + size] for first in range(0, len(problems), size)]
     with progress_bar("Answering", len(groups) * len(plan.variants), 0, "turn") as bar:
@@ -101,11 +104,11 @@ def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: l
 
 
 async def _answer_all(connection: Connection, plan: Plan, group: list[Problem], params: SamplingParams) -> list[Output]:
-    encoder, places = connection.encoder, asyncio.Semaphore(plan.concurrency)
+    encoder, slots = connection.encoder, asyncio.Semaphore(plan.concurrency)
 
     async def one(problem: Problem) -> Output:
         prompt = problem.prompt(chat=not plan.raw)
-        async with places:
+        async with slots:
             request = encoder.make_request(encoder.encode(prompt), params, prompt)
             return (await connection.aanswers([request]))[0]
 

@@ -1,4 +1,4 @@
-"""All that an evaluation has measured, each result under a key made of all that it depends on."""
+"""Stores an evaluation's results, each under a hash of the inputs that it depends on."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 class Journal:
     """An append-only store of results, from which an evaluation resumes.
 
-    A run that differs in anything measures that part anew, and loses nothing of an earlier one.
+    A run with other inputs measures again only what depends on them, and keeps the earlier results.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -24,9 +24,9 @@ def evaluate(problems: list[Problem], wanted: int, sandbox: Sandbox, plan: Plan 
         for path in summary, picture:
             require_replaceable(path, FORMAT)
         scorer = Scorer(sandbox, journal)
-        problems, unsound = scorer.sound(problems, wanted)
-        failures = ", ".join(f"{count} of {name}" for name, count in Counter(e.library for e in unsound).most_common())
-        print(f"{len(problems)} reference solutions pass. {len(unsound)} fail and are left out: {failures or 'none'}.")
+        problems, skipped = scorer.scorable(problems, wanted)
+        failures = ", ".join(f"{count} of {name}" for name, count in Counter(e.library for e in skipped).most_common())
+        print(f"{len(problems)} reference solutions pass. {len(skipped)} fail and are left out: {failures or 'none'}.")
         if not problems:
             raise ConfigError("No problem can be scored. Give --python an environment with the problems' libraries.")
         if plan is None:
@@ -36,7 +36,7 @@ def evaluate(problems: list[Problem], wanted: int, sandbox: Sandbox, plan: Plan 
             codes = [code_of(answer.text) for turn in turns for answer in turn.answers]
             scored.append(report.Scored(name, turns, scorer.passes(name, list(zip(problems, codes, strict=True)))))
         rows = [report.row_of(each, scored[0], problems) for each in scored]
-        facts = {"format": FORMAT, "version": FORMAT_VERSION, "cpu": cpu_name(), "left_out": [e.id for e in unsound]}
+        facts = {"format": FORMAT, "version": FORMAT_VERSION, "cpu": cpu_name(), "left_out": [e.id for e in skipped]}
         summary.write_text(json.dumps(facts | {"results": rows}, indent=2) + "\n")
         report.print_tables(rows)
         report.plot(rows, picture)

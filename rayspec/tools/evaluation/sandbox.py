@@ -1,4 +1,4 @@
-"""Runs a program that nobody has read: in a process and a folder of its own, with limits and no network."""
+"""Runs an untrusted program: in a process and a folder of its own, with limits and no network."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""A script that walls itself in and then runs a program. It starts in fresh namespaces: see `sandbox`.
+"""A script that isolates itself and then runs a program. It starts in fresh namespaces: see `sandbox`.
 
 It runs on the problems' own Python, so it uses the standard library alone.
 Usage: sandbox_process.py BYTES, in the program's folder, with the program as standard input.
@@ -27,7 +27,7 @@ def _cover(folder: str, size: int) -> None:
     _check(_LIBC.mount(b"tmpfs", os.fsencode(folder), b"tmpfs", 0, b"size=%d" % size), f"mounting {folder}")
 
 
-def wall_in(size: int) -> None:
+def isolate(size: int) -> None:
     """Make all but the program's folder read-only, hide the disks and the sockets in /run, and limit the memory."""
     folder = os.getcwd()
     attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
@@ -51,7 +51,7 @@ def wall_in(size: int) -> None:
 
 if __name__ == "__main__":
     program, report, own = sys.stdin.buffer.read(), os.dup(1), os.getpid()
-    wall_in(int(sys.argv.pop()))
+    isolate(int(sys.argv.pop()))
     os.write(report, b"ready\n")
     for stream in 0, 1, 2:
         os.dup2(os.open("/dev/null", os.O_RDWR), stream)

@@ -17,6 +17,7 @@ class Scorer:
         self._sandbox, self._identity, self._journal = sandbox, sandbox.identity(), journal
 
     def passes(self, title: str, attempts: Sequence[tuple[Problem, str]]) -> list[bool]:
+        """Return whether each solution passes its problem's tests. Results in the journal are reused."""
         programs = [problem.program(code) for problem, code in attempts]
         unknown = [each for each in dict.fromkeys(programs) if self._journal.get(self._identity, each) is None]
         fitting = psutil.virtual_memory().available // self._sandbox.memory_bytes
@@ -31,7 +32,7 @@ class Scorer:
             pool.shutdown(cancel_futures=True)
         return [self._journal.get(self._identity, program) for program in programs]
 
-    def sound(self, problems: list[Problem], wanted: int) -> tuple[list[Problem], list[Problem]]:
+    def scorable(self, problems: list[Problem], wanted: int) -> tuple[list[Problem], list[Problem]]:
         """Return the first `wanted` problems whose reference solutions pass here, and those skipped on the way."""
         good: list[Problem] = []
         bad: list[Problem] = []

@@ -36,7 +36,9 @@ class Load:
 
 @dataclass(slots=True)
 class Timing:
-    output: int
+    """When one request was submitted and answered, in virtual seconds."""
+
+    output: int  # tokens
     submitted: float
     first_token: float = math.nan
     finished: float = math.nan  # until then, the time of its latest token

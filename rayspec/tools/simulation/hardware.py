@@ -15,7 +15,7 @@ from rayspec.speculation.proposers import LOOKUPS, PROPOSERS
 from rayspec.tools.simulation.profile import Costs, DraftRates, Profile
 
 _MEASURED_CACHE_TOKENS = 65536
-# Assumed, to tell the size of a profile's KV from the time to read it
+# Assumed bytes a second. A profile has only the time to read a token's KV, and this gives its size.
 _BANDWIDTHS = {"cpu": 30e9, "cuda": 1600e9}
 
 
@@ -27,8 +27,8 @@ class Hardware:
     device: str
     token_bytes: int  # of KV, on one rank
     pool: int = 0  # draft actors
-    pool_blocks: int = 0  # of each
-    draft_blocks: int | None = None  # the most that a dedicated drafter has
+    pool_blocks: int = 0  # KV blocks of each draft actor
+    draft_blocks: int | None = None  # the most KV blocks that a dedicated drafter has
 
 
 HardwareFor = Callable[[Config], Hardware]
@@ -54,6 +54,7 @@ def measured(profile: Profile, config: Config) -> Hardware:
 
 
 def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
+    """Describe the hardware from a GPU's data sheet and the models' configs, with an assumed acceptance rate."""
     from rayspec.models.description import describe
 
     if config.draft_model in LOOKUPS:

@@ -1,6 +1,7 @@
 """Stand-ins for the models, inside the real worker. They take the time that a profile says real ones would.
 
-A request's seed is the length of its answer, and no token of an answer repeats.
+The target's token depends on the position alone, so no token of an answer repeats. A request's seed holds the length
+of its answer, at which the target samples `END`.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from rayspec.workers.pool import PoolWorker
 from rayspec.workers.target import Advance, Sampled, TargetPass
 from rayspec.workers.worker import Worker
 
-PROMPT, WRONG, END = 1, 2, 3
+PROMPT, WRONG, END = 1, 2, 3  # token ids: of every prompt, of a draft token that will be rejected, and to stop at
 _RUNNER_UP_CHANCE = 0.45  # of being the target's token, when the first choice is not; less for a poor drafter
 _ENTROPY_SCALE = 2.2  # nats of entropy for each nat of the best token's surprise
 _CONFIDENCES = np.array(CONFIDENCE_BINS, np.float32)
@@ -137,5 +138,6 @@ def simulated_pool_worker(
 
 
 def _tokens(batch: PersistentBatch, rows: SampleRows) -> Array:
+    """The tokens that the target samples at these rows."""
     ends = batch.prompt_length[rows.slots] + batch.seeds[rows.slots].astype(np.int64)
     return np.where(rows.positions + 1 >= ends, END, END + rows.positions)

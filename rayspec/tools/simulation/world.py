@@ -27,7 +27,7 @@ class PoolSite:
     clock: DeviceClock
     queue: list[tuple["Site", PendingStep]] = field(default_factory=list)
     gathering: Gathering = field(default_factory=Gathering)
-    could_begin: float = 0.0  # the next batch
+    could_begin: float = 0.0  # the earliest start of the next batch, before any wait for more steps
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +50,8 @@ class Site:
 
 
 class World:
+    """A discrete-event simulation of the router and its replicas. `listener` gets every output."""
+
     def __init__(self, routing: Routing, predictor: Predictor, listener: Callable[[EngineOutput], None]) -> None:
         self.now = 0.0
         self.dispatcher = Dispatcher(routing, predictor, self.clock)
@@ -80,6 +82,10 @@ class World:
             for output in self.dispatcher.take_outputs():
                 self._listener(output)
 
+    def _is_up(self, site: Site) -> bool:
+        """False once the replica is lost or rebuilt. Its events that are still on the agenda then do nothing."""
+        return self.sites.get(site.replica.id) is site
+
     def _run_commands(self) -> None:
         for replica_id, commands in self.dispatcher.take_commands().items():
             site = self.sites[replica_id]
@@ -96,7 +102,7 @@ class World:
 
     def _report(self, site: Site) -> None:
         """Send a replica's outputs and its room to the router. KV that it passes on takes time to arrive."""
-        if self.sites.get(site.replica.id) is site:
+        if self._is_up(site):
             scheduler, (saved, seconds) = site.executor.scheduler, site.connector.take_sent()
             outputs, room = scheduler.outputs.take(), scheduler.admission.room()
             room.commands = site.commands
@@ -106,10 +112,11 @@ class World:
                 self.at(self.now + seconds, partial(self._deliver, site, late, saved))
 
     def _deliver(self, site: Site, outputs: list[EngineOutput], saved: dict[str, Any]) -> None:
-        if self.sites.get(site.replica.id) is site:
+        if self._is_up(site):
             self.dispatcher.receive(site.replica.id, outputs, None, saved)
 
     def _advance(self, site: Site) -> None:
+        """Run the steps that a replica can send now, and schedule the arrival of their outputs."""
         for pending in site.executor.next_steps():
             if site.pool and pending.role == "drafter":
                 self.at(self.now + site.overhead / 2, partial(self._ask_pool, site.pool, site, pending))
@@ -123,11 +130,11 @@ class World:
             self.at(deadline, partial(self._wake, site, deadline))
 
     def _wake(self, site: Site, deadline: float) -> None:
-        if self.sites.get(site.replica.id) is site and site.executor.deadline == deadline:
+        if self._is_up(site) and site.executor.deadline == deadline:
             self._advance(site)
 
     def _finish(self, site: Site, pending: PendingStep, output: Any) -> None:
-        if self.sites.get(site.replica.id) is site:
+        if self._is_up(site):
             site.executor.complete(pending, output)
             self._advance(site)
             if pending.role == "target" or not site.executor.in_flight["target"]:
@@ -139,7 +146,7 @@ class World:
         self._run_pool(pool)
 
     def _run_pool(self, pool: PoolSite) -> None:
-        """Run all the steps that wait for a draft actor as one, once it is free and has gathered them."""
+        """Run all the steps that wait for a draft actor as one, once it is free and has waited for more."""
         clients = [str(site.replica.id) for site, _ in pool.queue]
         if clients and self.now < (begin := pool.could_begin + pool.gathering.patience(clients)):
             self.at(begin, partial(self._run_pool, pool))

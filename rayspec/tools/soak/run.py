@@ -15,6 +15,7 @@ import psutil
 import ray
 
 from rayspec.actors.cluster import Cluster
+from rayspec.config.settings import build_config
 from rayspec.engine import Engine
 from rayspec.errors import EngineError
 from rayspec.tools.figures import print_rows
@@ -31,7 +32,7 @@ class Findings:
     pauses: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     recoveries: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     memory: list[int] = field(default_factory=list)  # resident bytes of all processes, before each fault
-    paused: list[int] = field(default_factory=list)  # the requests that had made way for others, likewise
+    paused: list[int] = field(default_factory=list)  # how many requests the scheduler had paused, before each fault
 
 
 def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, seed: int) -> None:
@@ -44,11 +45,11 @@ def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, se
         undo.callback(Cluster.acquire("local").release)
         resources = ray.available_resources()
         with Engine(**settings) as engine:
-            traffic = Traffic(engine, undisturbed(engine, _CASES, random), random)
+            traffic = Traffic(engine, undisturbed(engine, _CASES, random, build_config(settings).lora), random)
             asyncio.run(_run(traffic, findings, 60 * minutes, faults, clients))
-            idle = _comes_true(lambda: _holds_nothing(engine), 30)
+            idle = _wait_until(lambda: _holds_nothing(engine), 30)
             totals = engine._connection.ask("status").totals
-        freed = _comes_true(lambda: _devices(ray.available_resources()) == _devices(resources), 30)
+        freed = _wait_until(lambda: _devices(ray.available_resources()) == _devices(resources), 30)
     third = max(1, len(findings.memory) // 3)
     warm, last = (
         statistics.median(part)
@@ -91,9 +92,10 @@ async def _run(traffic: Traffic, findings: Findings, seconds: float, count: int,
 def _inject_and_recover(engine: Engine, fault: Fault, random: Random) -> None:
     process = inject(engine, fault, random)
     try:
-        gone = _comes_true(lambda: process is None or not process.is_running(), _RECOVERY_SECONDS)
-        _comes_true(lambda: process is None or fault.victim == "router" or not _is_whole(engine), 3)
-        if not (gone and _comes_true(lambda: _is_whole(engine), _RECOVERY_SECONDS)):
+        gone = _wait_until(lambda: process is None or not process.is_running(), _RECOVERY_SECONDS)
+        # Give the router a moment to notice, or the engine could still look healthy from before the fault.
+        _wait_until(lambda: process is None or fault.victim == "router" or not _is_healthy(engine), 3)
+        if not (gone and _wait_until(lambda: _is_healthy(engine), _RECOVERY_SECONDS)):
             raise EngineError(f"The engine did not recover after: {fault}. Its replicas are {engine.replicas()}.")
     finally:
         with contextlib.suppress(psutil.Error):
@@ -106,7 +108,7 @@ def _holds_nothing(engine: Engine) -> bool:
     return not (status.target_cache_usage or status.swap_bytes)
 
 
-def _is_whole(engine: Engine) -> bool:
+def _is_healthy(engine: Engine) -> bool:
     try:
         status = engine._connection.ask("status")
     except EngineError:  # the router is restarting
@@ -114,7 +116,8 @@ def _is_whole(engine: Engine) -> bool:
     return all(each.state == "up" for each in status.replicas) and not status.drafters_down
 
 
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Poll a condition for up to `seconds`, and return whether it came true."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

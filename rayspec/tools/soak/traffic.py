@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from random import Random
 
@@ -29,13 +30,16 @@ class Case:
     expected: Output
 
 
-def undisturbed(engine: Engine, count: int, random: Random) -> list[Case]:
+def undisturbed(engine: Engine, count: int, random: Random, adapters: Collection[str] = ()) -> list[Case]:
+    """Make requests, and answer them before any fault. They are dealt out over the base model and the adapters."""
+    loras = [None, *adapters]
     prompts = [
         " ".join(f"Here is a note on {random.choice(_TOPICS)}." for _ in range(random.randint(1, 5)))
         for _ in range(count)
     ]
     params = [
-        SamplingParams(seed=n, max_tokens=random.randint(8, 64), **random.choice(_SETTINGS)) for n in range(count)
+        SamplingParams(seed=n, max_tokens=random.randint(8, 64), lora=loras[n % len(loras)], **random.choice(_SETTINGS))
+        for n in range(count)
     ]
     return [Case(*each) for each in zip(prompts, params, engine.generate(prompts, params), strict=True)]
 
@@ -58,13 +62,13 @@ class Traffic:
 
     async def _one(self, case: Case) -> str:
         pieces, last = list[Output](), None
-        patience = self.random.randint(1, 4) if self.random.random() < _HANG_UP_SHARE else None
+        hang_up_after = self.random.randint(1, 4) if self.random.random() < _HANG_UP_SHARE else None
         async with contextlib.aclosing(self.engine.astream(case.prompt, case.params)) as stream:
             async for piece in stream:
                 pieces.append(piece)
                 now = time.monotonic()
                 self.longest_pause, last = max(self.longest_pause, now - (last or now)), now
-                if len(pieces) == patience and not piece.finish_reason:
+                if len(pieces) == hang_up_after and not piece.finish_reason:
                     break
         got, expected = join(pieces), case.expected
         if not got.finish_reason:

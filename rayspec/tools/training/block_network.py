@@ -1,10 +1,8 @@
 """A DSpark drafter as a trainable module. It is saved in DeepSpec's layout."""
 
-import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,11 +11,13 @@ from rayspec.models.paged import rotations
 from rayspec.models.spec import ModelSpec
 from rayspec.tools.training.copying import PAST, THETA, CopyCircuit
 from rayspec.tools.training.examples import Example
+from rayspec.tools.training.export import save_drafter
 from rayspec.tools.training.frozen import Frozen
+from rayspec.tools.training.layers import apply_rope, gated_mlp
 
 BLOCK = 4
 _RANK = 256  # of the Markov head
-_WHOLLY, _HALFWAY = 0.5, 0.25  # powers of whitening: for the inputs, and for the output head
+_FULL_WHITENING, _HALF_WHITENING = 0.5, 0.25  # powers of the variances: for the inputs, and for the output head
 _HEAD_SCALE = 0.02  # keeps the first logits near the prior
 _SAMPLED, _SAMPLED_ROWS = 128, 512  # examples, and rows of each, for the features' statistics
 _CONFIDENCE_SCALE = 0.1
@@ -31,51 +31,45 @@ class _Layer(nn.Module):
         self.self_attn["o_proj"] = nn.Linear(heads * size, hidden)
         self.self_attn.update({f"{name}_norm": nn.RMSNorm(size, epsilon) for name in "qk"})
         self.mlp = nn.ModuleDict({f"{n}_proj": nn.Linear(hidden, hidden, bias=False) for n in ("gate", "up", "down")})
-        self.mlp.get_parameter("down_proj.weight").data *= 0.3  # or its noise would drown the first weights' copying
+        self.mlp.get_parameter("down_proj.weight").data *= 0.3  # or its noise would drown the copy circuit
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(hidden, epsilon) for _ in range(2))
         self.size = size
 
-    def forward(self, state: Tensor, context: Tensor, turns: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, state: Tensor, context: Tensor, rope_table: Tensor, positions: Tensor) -> Tensor:
         """`state` is [blocks, BLOCK, hidden]. A block sees itself, and the context before its first position."""
         x, attention = self.input_layernorm(state), self.self_attn
-        queries, keys, values = (self._heads(name, x, turns[positions]) for name in "qkv")
-        their_keys, their_values = (self._heads(name, context, turns[: len(context)]) for name in "kv")
-        hidden_from = torch.arange(len(context), device=x.device) >= positions[:, :1, None]
-        before = (
-            (queries.flatten(1, 2) @ their_keys.mT).unflatten(1, positions.shape).masked_fill(hidden_from, -torch.inf)
-        )
-        shares, own = (
-            (torch.cat([before, queries @ keys.mT], -1) * self.size**-0.5).softmax(-1).split([len(context), BLOCK], -1)
-        )
-        attended = (shares.flatten(1, 2) @ their_values).unflatten(1, positions.shape) + own @ values
+        queries, keys, values = (self._heads(name, x, rope_table[positions]) for name in "qkv")
+        context_keys, context_values = (self._heads(name, context, rope_table[: len(context)]) for name in "kv")
+        masked = torch.arange(len(context), device=x.device) >= positions[:, :1, None]
+        context_scores = (queries.flatten(1, 2) @ context_keys.mT).unflatten(1, positions.shape)
+        scores = torch.cat([context_scores.masked_fill(masked, -torch.inf), queries @ keys.mT], -1) * self.size**-0.5
+        on_context, on_block = scores.softmax(-1).split([len(context), BLOCK], -1)
+        attended = (on_context.flatten(1, 2) @ context_values).unflatten(1, positions.shape) + on_block @ values
         state = state + attention["o_proj"](attended.movedim(0, -2).flatten(-2))
-        x = self.post_attention_layernorm(state)
-        return state + self.mlp["down_proj"](functional.silu(self.mlp["gate_proj"](x)) * self.mlp["up_proj"](x))
+        return state + gated_mlp(self.mlp, self.post_attention_layernorm(state))
 
-    def _heads(self, name: str, x: Tensor, turns: Tensor) -> Tensor:
-        """Project, and return [heads, ..., size]."""
+    def _heads(self, name: str, x: Tensor, rope_rows: Tensor) -> Tensor:
+        """Project to queries, keys or values [heads, ..., size]. The first two are normed and rotated."""
         heads = self.self_attn[f"{name}_proj"](x).unflatten(-1, (-1, self.size)).movedim(-2, 0)
-        if name == "v":
-            return heads
-        (cosine, sine), (low, high) = turns.chunk(2, -1), self.self_attn[f"{name}_norm"](heads.float()).chunk(2, -1)
-        return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1)
+        return heads if name == "v" else apply_rope(self.self_attn[f"{name}_norm"](heads.float()), rope_rows)
 
 
 class DSparkNetwork(nn.Module):
-    """Its tables have a row for each token, but are not trained row by row, which would teach rare tokens nothing.
+    """A trainable DSpark drafter: two layers that draft a block, a Markov head and a confidence head.
 
+    Its tables have a row for each token, but are not trained row by row, which would teach rare tokens nothing.
     Each is a trained function of the target's embedding or of its output head. These and the target's features are
     whitened first: a few directions hold most of their variance, and the rest would be learnt too slowly. `save` folds
     the whitening into the weights.
     """
 
     embedding: Tensor
-    embedded: Tensor  # 1 for the dimensions of it that the layers get
+    input_mask: Tensor  # 1 for the embedding's dimensions that the layers read
     head: Tensor
     teacher_head: Tensor
     tap_whitening: Tensor
     head_whitening: Tensor
-    turns: Tensor
+    rope_table: Tensor
 
     def __init__(self, target: ModelSpec, frozen: Frozen, examples: list[Example]) -> None:
         super().__init__()
@@ -94,28 +88,28 @@ class DSparkNetwork(nn.Module):
         tokens = torch.tensor([token for each in examples for token in each.tokens[each.prompt_length :]])
         counts = tokens.bincount(minlength=target.vocab_size)[frozen.target_ids]
         self.prior = nn.Parameter(counts.log() - counts.log().mean())
-        taps = (
-            torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:_SAMPLED]]).float()
-            / frozen.tap_scales
-        )
+        sample = [(each, each.state("taps")) for each in examples[:_SAMPLED]]
+        answer_taps = torch.cat([taps[each.prompt_length - 1 :] for each, taps in sample]).float() / frozen.tap_scales
+        tap_whitening = torch.stack([_whitening(each, _FULL_WHITENING) for each in answer_taps.split(hidden, 1)])
         embedding, head = frozen.embedding.float(), frozen.head.float()
         embedding = embedding - embedding[frozen.target_ids].mean(0)
-        embedding = functional.rms_norm(embedding @ _whitening(embedding[frozen.target_ids], _WHOLLY), (hidden,))
+        embedding = functional.rms_norm(
+            embedding @ _whitening(embedding[frozen.target_ids], _FULL_WHITENING), (hidden,)
+        )
         self.centre = head.mean(0)
-        head_whitening = _whitening(head - self.centre, _HALFWAY) * _HEAD_SCALE
+        head_whitening = _whitening(head - self.centre, _HALF_WHITENING) * _HEAD_SCALE
         fixed = {
             "embedding": (embedding - counts / counts.sum() @ embedding[frozen.target_ids]).bfloat16(),
-            "embedded": circuit.embedded,
+            "input_mask": circuit.input_mask,
             "head": ((head - self.centre) @ head_whitening).to(frozen.head.dtype),
             "teacher_head": frozen.head,
-            "tap_whitening": torch.stack([_whitening(each, _WHOLLY) for each in taps.split(hidden, 1)])
-            / frozen.tap_scales.view(-1, hidden, 1),
+            "tap_whitening": tap_whitening / frozen.tap_scales.view(-1, hidden, 1),
             "head_whitening": head_whitening,
-            "turns": rotations(circuit.rope, frozen.positions + BLOCK),
+            "rope_table": rotations(circuit.rope, frozen.positions + BLOCK),
         }
         for name, tensor in fixed.items():
             self.register_buffer(name, tensor, persistent=False)
-        circuit.read_tokens(self.fc.weight, *self._features_and_tokens(examples[:_SAMPLED]))
+        circuit.read_tokens(self.fc.weight, *self._features_and_tokens(sample))
         circuit.look_back(first.self_attn)
         circuit.match(second.self_attn)
         circuit.write_logits(self.from_state.weight, self.head, self.embedding[frozen.target_ids])
@@ -130,18 +124,21 @@ class DSparkNetwork(nn.Module):
         context = self.hidden_norm(self.fc(self._whitened(example.state("taps"))).float())
         positions = anchors[:, None] + torch.arange(BLOCK, device=device)
         before = self.embedding[tokens[positions.clamp(max=len(tokens) - 1)]].float()
-        state = torch.cat([before[:, :1] * self.embedded, self.mask.expand(len(anchors), BLOCK - 1, -1)], dim=1)
+        state = torch.cat([before[:, :1] * self.input_mask, self.mask.expand(len(anchors), BLOCK - 1, -1)], dim=1)
         for layer in self.layers:
-            state = layer(state, context, self.turns, positions)
+            state = layer(state, context, self.rope_table, positions)
         state, previous = self.norm(state), self.previous(before)
         odds = torch.cat([state, previous], -1).detach() @ self.confidence * _CONFIDENCE_SCALE + self.confidence_bias
         return functional.linear(self.from_state(state) + self.from_previous(previous), self.head, self.prior), odds
 
     @torch.no_grad()
     def save(self, folder: Path, taps: tuple[int, ...]) -> None:
-        """The Markov head gets one more dimension, for each token's prior. It rules out those that were not trained."""
+        """Write the checkpoint, with every table expanded to the target's whole vocabulary.
+
+        The Markov head gets one more dimension, for each token's prior, which rules out the untrained tokens.
+        """
         target, frozen, device = self.target, self.frozen, self.head.device
-        mask_token, embedding = _unused_token(frozen), self.embedding * self.embedded
+        mask_token, embedding = _unused_token(frozen), self.embedding * self.input_mask
         embedding[mask_token] = self.mask
         head = (frozen.whole_head.float() - self.centre).to(device) @ self.head_whitening
         first = torch.cat([self.previous(rows.float()) for rows in self.embedding.split(8192)])
@@ -184,20 +181,17 @@ class DSparkNetwork(nn.Module):
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
         }
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        stored = {name: each.to("cpu", torch.bfloat16) for name, each in tensors.items()}
-        save_file(stored, unfinished := folder / "model.part", {"format": "pt", "rayspec_version": "1"})
-        unfinished.replace(folder / "model.safetensors")
+        save_drafter(folder, config, tensors)
 
     def _whitened(self, taps: Tensor) -> Tensor:
         by_tap = taps.to(self.head.device, torch.float32).unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
         return (by_tap @ self.tap_whitening).transpose(0, 1).flatten(1)
 
-    def _features_and_tokens(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
-        """The arguments of `read_tokens`, from each example's last positions."""
-        places = [(each, range(PAST, len(each.tokens) - 1)[-_SAMPLED_ROWS:]) for each in examples]
-        features = torch.cat([self._whitened(each.state("taps")[rows.start :]) for each, rows in places])
-        runs = [each.tokens[row - PAST : row + 2] for each, rows in places for row in rows]
+    def _features_and_tokens(self, sample: list[tuple[Example, Tensor]]) -> tuple[Tensor, Tensor]:
+        """Build the arguments of `read_tokens` from the last positions of some examples, each with its features."""
+        places = [(each.tokens, taps, range(PAST, len(each.tokens) - 1)[-_SAMPLED_ROWS:]) for each, taps in sample]
+        features = torch.cat([self._whitened(taps[rows.start :]) for _, taps, rows in places])
+        runs = [tokens[row - PAST : row + 2] for tokens, _, rows in places for row in rows]
         return features, self.embedding[:, : self.circuit.head_size][torch.tensor(runs).flip(1)]
 
 

@@ -10,6 +10,7 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import RequestError
 from rayspec.files.progress import progress_bar
+from rayspec.frontend.outputs import Output
 from rayspec.protocol import EngineRequest
 from rayspec.tools.training.examples import Example, write_shard
 from rayspec.tools.training.recipe import Recipe
@@ -44,14 +45,7 @@ def collect(
             }
             outputs = connection.answers(list(requests.values()))
             examples = [
-                Example(
-                    i,
-                    prompts[i].source,
-                    o.prompt_token_ids + o.token_ids,
-                    len(o.prompt_token_ids),
-                    o.finish_reason == "length",
-                )
-                for i, o in zip(requests, outputs, strict=True)
+                _example(index, prompts[index].source, output) for index, output in zip(requests, outputs, strict=True)
             ]
             states = []
             for example in examples:
@@ -78,6 +72,11 @@ def _request(
     except RequestError as error:
         logger.warning("Leaving out %s: %s", prompts[index].place, error)
         return None
+
+
+def _example(index: int, source: str, output: Output) -> Example:
+    prompt = output.prompt_token_ids
+    return Example(index, source, prompt + output.token_ids, len(prompt), output.finish_reason == "length")
 
 
 def read_states(connection: Connection, example: Example, taps: tuple[int, ...], draft: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The first weights of a block drafter, which already copy from the context.
+"""Initial weights with which a block drafter copies from the context before any training.
 
 Answers often repeat earlier text, and a small data set does not teach a network to look for it. So the two layers
 start as an induction circuit (Olsson et al., arXiv 2209.11895). Each part of the hidden state holds one token's code:
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from rayspec.models.spec import Rope
 
 THETA = 1e20  # RoPE then turns only a few dimensions, and the others can match content at any distance
-PAST = 3  # the tokens before a position that have a part
-# For each head that copies: how far before the row lies the later of the two tokens that it matches, and whether it
-# fetches the token at a position (1) or the target's guess of the next one (0).
+PAST = 3  # how many of the tokens before a position have their codes in its hidden state
+# A head that copies matches two adjacent tokens. For each head: how far before the row the later of them lies, and
+# whether it fetches the token at the matched position (1) or the target's prediction of the next one (0).
 _MATCHES = ((0, 0), (1, 0), (2, 0), (0, 1), (1, 1))
-_STILL, _FAST = 1e-3, 0.02  # radians a position: the most of a dimension that matches, the least of one that looks back
+_STILL = 1e-3  # radians a position; RoPE dimensions up to this frequency match content
+_FAST = 0.02  # and those above this one find a distance
 _LARGE = 8.0  # for weights that a norm follows, so that the first steps of training do not wash them out
 _LOOKING_GAIN, _MATCHING_GAIN = 3.0, 1.2  # of the queries' and the keys' norms
 _COPY_LOGIT = 4.0  # what a fetched token's code adds to its logit
@@ -37,7 +38,7 @@ class CopyCircuit:
         sizes = [size, size, *[self._width] * PAST]
         self._own, self._next, *past, self._free = torch.arange(hidden).split([*sizes, hidden - sum(sizes)])
         self._past = [self._own[: self._width], *past]  # by distance
-        self.embedded = torch.zeros(hidden).index_fill(0, torch.cat([self._own, self._free]), 1)  # 1 where inputs go
+        self.input_mask = torch.zeros(hidden).index_fill(0, torch.cat([self._own, self._free]), 1)  # where inputs go
 
     @torch.no_grad()
     def read_tokens(self, fc: Tensor, features: Tensor, embedded: Tensor) -> None:
@@ -67,6 +68,7 @@ class CopyCircuit:
 
     @torch.no_grad()
     def match(self, attention: nn.ModuleDict) -> None:
+        """Have each head of `_MATCHES` find its two tokens in the context, and fetch the code that followed them."""
         queries, keys = (attention.get_parameter(f"{name}_proj.weight") for name in "qk")
         _clear(attention, _MATCHING_GAIN)
         for head, (later, shift) in enumerate(_MATCHES):
@@ -86,9 +88,10 @@ class CopyCircuit:
 
     def blank(self) -> Tensor:
         """An input that holds no token's code."""
-        return torch.zeros_like(self.embedded).index_put((self._free,), torch.randn(len(self._free)))
+        return torch.zeros_like(self.input_mask).index_put((self._free,), torch.randn(len(self._free)))
 
     def _carry(self, attention: nn.ModuleDict, head: int, source: Tensor, destination: Tensor, factor: float) -> None:
+        """Have a head add the `source` dimensions of what it attends to, times `factor`, to its row's `destination`."""
         values, output = (attention.get_parameter(f"{name}_proj.weight") for name in "vo")
         rows = head * self.head_size + torch.arange(len(source))
         values[rows] = 0

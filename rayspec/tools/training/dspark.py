@@ -40,15 +40,15 @@ def train_dspark(recipe: Recipe, target: ModelSpec, device: torch.device, ranks:
 
 
 def _loss(network: DSparkNetwork, example: Example) -> Tensor:
-    """The cross-entropy to the target's distribution, and that of the confidence, summed over some blocks' rows."""
+    """Sum the draft tokens' and the confidence head's cross-entropies, over blocks at random places in the answer."""
     device, offsets = network.head.device, torch.arange(BLOCK)
     anchors = torch.randperm(example.length - 1)[: math.ceil(_ANCHORED * (example.length - 1))]  # in the answer
     following = anchors[:, None] + offsets + 1
     weights = (_DECAY**offsets * (following < example.length)).to(device)
     logits, odds = network(example, (example.prompt_length + anchors).to(device))
     teacher, rows = teacher_logits(example, network.teacher_head), following.clamp(max=example.length - 1)
-    shares, logits = teacher.softmax(1)[rows], logits.float()
-    divergence = functional.cross_entropy(logits.flatten(0, 1), shares.flatten(0, 1), reduction="none").view_as(rows)
+    wanted, logits = teacher.softmax(1)[rows], logits.float()
+    divergence = functional.cross_entropy(logits.flatten(0, 1), wanted.flatten(0, 1), reduction="none").view_as(rows)
     agrees = (logits.detach().max(-1).indices == teacher.max(1).indices[rows]).float()
-    doubt = functional.binary_cross_entropy_with_logits(odds.float(), agrees, reduction="none")
-    return ((divergence + doubt) * weights).sum()
+    confidence_loss = functional.binary_cross_entropy_with_logits(odds.float(), agrees, reduction="none")
+    return ((divergence + confidence_loss) * weights).sum()

@@ -17,9 +17,9 @@ from rayspec.workers.online_probe import STRIDE, OnlineProbe
 Pairs = Callable[[Example], list[tuple[float, float]]]  # predicted and true lengths
 
 
-def baselines(learnt: list[Example]) -> dict[str, Pairs]:
-    median, online = statistics.median(each.length for each in learnt), OnlinePredictor()
-    for example in learnt:
+def baselines(training: list[Example]) -> dict[str, Pairs]:
+    median, online = statistics.median(each.length for each in training), OnlinePredictor()
+    for example in training:
         online.observe(_request(example), example.cut)
     return {
         "median": lambda each: [(median, each.length)],
@@ -27,14 +27,14 @@ def baselines(learnt: list[Example]) -> dict[str, Pairs]:
     }
 
 
-def of_online_probe(learnt: list[Example], max_tokens: int) -> dict[str, Pairs]:
+def of_online_probe(training: list[Example], max_tokens: int) -> dict[str, Pairs]:
     """Make the predictors of an engine's default probe, as it would be after serving these examples."""
-    probe = OnlineProbe(learnt[0].state("target").shape[1])
+    probe = OnlineProbe(training[0].state("target").shape[1])
 
     def features(example: Example, counts: Any) -> Any:
         return probe.features(example.state("target").float().numpy()[counts - 1], counts)
 
-    for example in Random(0).sample(learnt, len(learnt)):
+    for example in Random(0).sample(training, len(training)):
         seen = numpy.array([1, *range(STRIDE, example.length + 1, STRIDE)])
         probe.learn(features(example, seen), seen, example.length, example.cut)
     return _static_and_running(

@@ -26,8 +26,8 @@ class Example:
     source: str
     tokens: list[int]
     prompt_length: int
-    cut: bool
-    file: Any = None
+    cut: bool  # the answer ended at the length limit
+    file: Any = None  # the open shard that has its states
 
     @property
     def length(self) -> int:

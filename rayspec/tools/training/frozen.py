@@ -22,8 +22,8 @@ class Frozen:
     whole_head: Tensor  # with the target's factor on its logits
     target_ids: Tensor  # the draft vocabulary: the commonest tokens of the answers
     tap_scales: Tensor  # each feature's typical size
-    state_scale: float  # that of the state that the output head reads
-    positions: int
+    state_scale: float  # the typical size of the state that the output head reads
+    positions: int  # in the longest example
 
     @classmethod
     def of(cls, recipe: Recipe, target: ModelSpec, examples: list[Example]) -> "Frozen":
@@ -47,6 +47,7 @@ class Frozen:
 
     @property
     def head(self) -> Tensor:
+        """The output head's rows for the draft vocabulary."""
         return self.whole_head[self.target_ids].to(precision(torch.device("cpu")))
 
 

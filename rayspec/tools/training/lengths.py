@@ -14,28 +14,28 @@ from rayspec.tools.training.examples import Example
 States = Callable[[Example], Tensor]  # of the answer's rows
 
 _BATCH = 32  # examples
-_ROWS = 7  # of each, beside the first
-_PATIENCE = 8  # checks without a gain
+_ROWS = 7  # sampled from each example, beside its first
+_PATIENCE = 8  # validation checks without a gain, after which training stops
 _CHECK_STEPS = 20
 
 
 def fit_length_head(examples: list[Example], states: States, seed: int) -> LengthHead:
     """Train a length head on stored states, with early stopping on an eighth of the examples."""
     torch.manual_seed(seed)
-    random, judges = Random(seed), examples[::8][:512]
-    learners = [each for index, each in enumerate(examples) if index % 8] or judges
-    judged = _rows(judges * 4, states, random)
-    head = LengthHead(judged[0].shape[1])
-    head.standardise(_rows(learners[:1024], states, random)[0])
+    random, validation = Random(seed), examples[::8][:512]
+    training = [each for index, each in enumerate(examples) if index % 8] or validation
+    validation_rows = _rows(validation * 4, states, random)
+    head = LengthHead(validation_rows[0].shape[1])
+    head.standardise(_rows(training[:1024], states, random)[0])
     optimizer = torch.optim.AdamW(head.parameters(), 5e-4, weight_decay=0.1)
     best, lowest, waited = copy.deepcopy(head), math.inf, 0
     while waited < _PATIENCE:
         for _ in range(_CHECK_STEPS):
-            _loss(head.train(), *_rows(random.choices(learners, k=_BATCH), states, random)).backward()
+            _loss(head.train(), *_rows(random.choices(training, k=_BATCH), states, random)).backward()
             optimizer.step()
             optimizer.zero_grad()
         with torch.no_grad():
-            loss = float(_loss(head.eval(), *judged))
+            loss = float(_loss(head.eval(), *validation_rows))
         best, lowest, waited = (copy.deepcopy(head), loss, 0) if loss < lowest - 1e-3 else (best, lowest, waited + 1)
     return best.eval()
 

@@ -32,7 +32,7 @@ def run_steps(
     ranks: Ranks,
     save: Callable[[], None],
 ) -> None:
-    """Train the modules, from the last checkpoint if there is one. The first is the drafter."""
+    """Train the modules, from the last checkpoint if there is one. The first module is the drafter."""
     optimizers, device = _optimizers(modules), next(modules.parameters()).device
     parts: list[Any] = [modules, *optimizers]
     path, done = recipe.output / "checkpoint.pt", 0
@@ -59,7 +59,13 @@ def run_steps(
 
 
 def precision(device: torch.device) -> torch.dtype:
+    """The dtype of training's matmuls: bfloat16 where the device has instructions for it."""
     return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    """The context for a network's forward pass, whose frozen output head is held in `precision`."""
+    return torch.autocast(device.type, torch.bfloat16, precision(device) == torch.bfloat16)
 
 
 class _WithoutBfloat16(TorchFunctionMode):
@@ -70,6 +76,7 @@ class _WithoutBfloat16(TorchFunctionMode):
 
 
 def _optimizers(modules: nn.ModuleList) -> list[torch.optim.Optimizer]:
+    """Muon for the drafter's matrices, and AdamW for the rest. A group's `share` scales its learning rate."""
     own = list(modules[0].parameters())
     groups = [{"params": [each for each in own if each.dim() != 2], "weight_decay": 0.0, "share": 1.0}]
     groups += [{"params": list(head.parameters()), "weight_decay": 1.0, "share": 0.25} for head in modules[1:]]
@@ -87,7 +94,7 @@ def _batches(examples: list[Example], recipe: Recipe) -> list[list[Example]]:
 def _backward(modules: nn.Module, loss_of: Loss, batch: list[Example], ranks: Ranks) -> float:
     device, total = next(modules.parameters()).device, 0.0
     for example in batch[ranks.rank :: ranks.size]:
-        with torch.autocast(device.type, torch.bfloat16, precision(device) == torch.bfloat16):
+        with autocast(device):
             loss = loss_of(example, batch)
         loss.backward()
         total += float(loss.detach())

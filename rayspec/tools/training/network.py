@@ -1,17 +1,17 @@
-"""The EAGLE-3 head as a trainable module, with its training-time test. Parameters have SpecForge's names."""
+"""The EAGLE-3 head as a trainable module. Its parameters have SpecForge's names."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rayspec.models.paged import rotations
 from rayspec.models.spec import PLAIN_THETA, Attention, LayerSpec, ModelSpec, Rope
 from rayspec.tools.training.examples import Example
+from rayspec.tools.training.export import save_drafter
+from rayspec.tools.training.layers import apply_rope, gated_mlp
 
 _FEATURE_DROPOUT = 0.1
 
@@ -56,7 +56,7 @@ class EagleNetwork(nn.Module):
     head: Tensor
     target_ids: Tensor
     tap_scales: Tensor  # each feature's typical size; it ends up inside fc
-    turns: Tensor
+    rope_table: Tensor
 
     def __init__(
         self, spec: ModelSpec, embedding: Tensor, head: Tensor, target_ids: Tensor, tap_scales: Tensor, positions: int
@@ -67,14 +67,15 @@ class EagleNetwork(nn.Module):
         self.midlayer = _Layer(spec)
         self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_epsilon)
         fixed = {"embedding": embedding, "head": head, "target_ids": target_ids, "tap_scales": tap_scales}
-        for name, tensor in (fixed | {"turns": rotations(spec.attention.rope, positions)}).items():
+        for name, tensor in (fixed | {"rope_table": rotations(spec.attention.rope, positions)}).items():
             self.register_buffer(name, tensor, persistent=False)
 
     def unroll(self, example: Example, steps: int) -> Iterator[Tensor]:
         """Unroll the head, and yield for each step s the states of the answer's rows with s true tokens after them.
 
-        Row i starts from the features of token i and reads token i + 1. At each further step it reads the next true
-        token and its own last state, and attends to the first step's keys up to its own, and to its own later ones.
+        This is EAGLE-3's training-time test. Row i starts from the features of token i and reads token i + 1. At each
+        further step it reads the next true token and its own last state. It attends to the first step's keys up to
+        row i, and to its own keys of the later steps.
         """
         device, first, projections = self.head.device, example.prompt_length - 1, self.midlayer.self_attn
         tokens = torch.tensor(example.tokens[1:], device=device)
@@ -83,7 +84,7 @@ class EagleNetwork(nn.Module):
         positions = torch.arange(len(tokens), device=device)
         both = self._joined(tokens, state)
         keys, values = self._heads(projections["k_proj"](both), positions), self._heads(projections["v_proj"](both))
-        hidden_from = positions[first:, None] < positions
+        masked = positions[first:, None] < positions
         both, state, own = both[first:], state[first:], list[tuple[Tensor, Tensor]]()
         for step in range(min(steps, example.length)):
             rows, here = example.length - step, positions[first + step :]
@@ -91,7 +92,7 @@ class EagleNetwork(nn.Module):
                 both, state = self._joined(tokens[first + step :], state[:rows]), state[:rows]
                 own.append((self._heads(projections["k_proj"](both), here), self._heads(projections["v_proj"](both))))
             queries = self._heads(projections["q_proj"](both), here) * self.spec.attention.head_size**-0.5
-            scores = [(queries @ keys.mT).masked_fill(hidden_from[:rows], -torch.inf)]
+            scores = [(queries @ keys.mT).masked_fill(masked[:rows], -torch.inf)]
             scores += [(queries * key[..., :rows, :]).sum(-1, keepdim=True) for key, _ in own]
             shared, *mine = torch.cat(scores, -1).softmax(-1).split([len(tokens), *[1] * len(own)], -1)
             attended = shared @ values + sum(w * value[..., :rows, :] for w, (_, value) in zip(mine, own, strict=True))
@@ -103,10 +104,12 @@ class EagleNetwork(nn.Module):
 
     def save(self, folder: Path, taps: tuple[int, ...]) -> None:
         spec, ids = self.spec, self.target_ids.cpu()
-        weights = self.state_dict() | {"fc.weight": self.fc.weight / self.tap_scales, "lm_head.weight": self.head}
-        tensors = {name: each.detach().to("cpu", torch.bfloat16) for name, each in weights.items()}
-        tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(spec.vocab_size), ids)}
-        save_file(tensors, folder / "model.safetensors", {"format": "pt", "rayspec_version": "1"})
+        tensors = self.state_dict() | {
+            "fc.weight": self.fc.weight / self.tap_scales,
+            "lm_head.weight": self.head,
+            "d2t": ids - torch.arange(len(ids)),
+            "t2d": torch.isin(torch.arange(spec.vocab_size), ids),
+        }
         config = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -124,23 +127,19 @@ class EagleNetwork(nn.Module):
             "draft_vocab_size": len(ids),
             "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]},
         }
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        save_drafter(folder, config, tensors)
 
     def _joined(self, tokens: Tensor, state: Tensor) -> Tensor:
+        """The attention's input [rows, 2 * hidden]: each token's embedding beside its state, both normed."""
         return torch.cat(
             [self.midlayer.input_layernorm(self.embedding[tokens].float()), self.midlayer.hidden_norm(state)], 1
         )
 
     def _heads(self, projected: Tensor, positions: Tensor | None = None) -> Tensor:
         """Split a projection into [kv_heads, heads of each, rows, head_size], and rotate it if there are positions."""
-        heads = projected.view(len(projected), self.spec.attention.kv_heads, -1, self.spec.attention.head_size).permute(
-            1, 2, 0, 3
-        )
-        if positions is None:
-            return heads
-        (cosine, sine), (low, high) = self.turns[positions].chunk(2, -1), heads.chunk(2, -1)
-        return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1)
+        attention = self.spec.attention
+        heads = projected.view(len(projected), attention.kv_heads, -1, attention.head_size).permute(1, 2, 0, 3)
+        return heads if positions is None else apply_rope(heads, self.rope_table[positions])
 
     def _feed_forward(self, state: Tensor) -> Tensor:
-        mlp, x = self.midlayer.mlp, self.midlayer.post_attention_layernorm(state)
-        return state + mlp["down_proj"](functional.silu(mlp["gate_proj"](x)) * mlp["up_proj"](x))
+        return state + gated_mlp(self.midlayer.mlp, self.midlayer.post_attention_layernorm(state))

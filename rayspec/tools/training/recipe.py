@@ -9,6 +9,7 @@ from pathlib import Path
 from rayspec.errors import ConfigError
 from rayspec.files.access import require_lasting
 from rayspec.models.length_file import FILES
+from rayspec.tools.training.export import WEIGHTS_FILE
 from rayspec.tools.workload import Labelled
 
 FORMAT_VERSION = 1
@@ -33,7 +34,7 @@ class Recipe:
     @property
     def last_file(self) -> Path | None:
         """The file that ends the training of a drafter, or None if no drafter is trained."""
-        name = {"joint": FILES["draft"], "dspark": "model.safetensors"}.get(self.fit)
+        name = {"joint": FILES["draft"], "dspark": WEIGHTS_FILE}.get(self.fit)
         return self.output / name if name else None
 
     def require_fingerprint(self, fingerprint: str) -> None:
@@ -53,8 +54,7 @@ class Recipe:
         wanted = {"version": FORMAT_VERSION, **fixed, "draft": draft, "prompts": digest}
         path = self.output / "training.json"
         try:
-            if path.is_file():
-                found = json.loads(path.read_bytes())
+            if path.is_file() and isinstance(found := json.loads(path.read_bytes()), dict):
                 if changed := [key for key in wanted if found.get(key) != wanted[key]]:
                     raise ConfigError(
                         f"{self.output} holds a run with other {', '.join(changed)}. Choose another folder."
@@ -65,5 +65,5 @@ class Recipe:
                 self.output.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps(wanted, indent=2) + "\n")
             self.states.mkdir(exist_ok=True)
-        except (OSError, json.JSONDecodeError) as error:
+        except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot use {self.output} ({error}). Choose another folder.") from None

@@ -36,6 +36,10 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
             f"Training needs at least {_LEAST_PROMPTS} prompts, and has {len(prompts)}. Thousands do better."
         )
     config = build_config(settings, {"draft": {"placement": "colocated"}})
+    if config.lora:
+        raise ConfigError(
+            "Heads are trained on the base model's answers. Remove the lora settings, or merge the adapter into it."
+        )
     target = describe(config.target_model, revision=config.target.revision).spec
     head = config.draft_model if recipe.fit == "length" else None
     if head and not (config.has_draft_model and describe_head(head, target, config.draft.revision)):
@@ -50,15 +54,15 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
         taps = default_taps(target.layers) if recipe.last_file else ()
         collect(recipe, prompts, config, address, taps, target.hidden_size)
         examples = read_shards(recipe.states)
-        learnt, held_out = ([each for each in examples if each.held_out == side] for side in (False, True))
-        if not (learnt and held_out):
+        training, held_out = ([each for each in examples if each.held_out == side] for side in (False, True))
+        if not (training and held_out):
             raise ConfigError("Too few different prompts were answered to hold some out. Give more.")
         if recipe.last_file and not recipe.last_file.exists():
             train_on_devices(recipe, target, cluster, config.target.device)
-        report: dict[str, Any] = {"version": 1, "trained_on": len(learnt), "held_out": len(held_out)}
-        predictors = evaluation.baselines(learnt) | evaluation.of_online_probe(learnt, recipe.max_tokens)
-        for reads, name in {"target": "probe", "draft": "length head"}.items() if head else [("target", "probe")]:
-            predictors |= _fit_alone(recipe, learnt, reads, name)
+        report: dict[str, Any] = {"version": 1, "trained_on": len(training), "held_out": len(held_out)}
+        predictors = evaluation.baselines(training) | evaluation.of_online_probe(training, recipe.max_tokens)
+        for reads, name in [("target", "probe"), ("draft", "length head")] if head else [("target", "probe")]:
+            predictors |= _fit_alone(recipe, training, reads, name)
         if recipe.last_file:
             report["tokens_a_round"], states = _try_head(recipe, held_out, settings, address)
         if recipe.fit == "joint":
@@ -71,8 +75,9 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
     (recipe.output / "held_out.jsonl").write_text("".join(lines))
 
 
-def _fit_alone(recipe: Recipe, learnt: list[Example], reads: str, name: str) -> dict[str, evaluation.Pairs]:
-    head = fit_length_head(learnt, lambda each: each.state(reads), recipe.seed)
+def _fit_alone(recipe: Recipe, training: list[Example], reads: str, name: str) -> dict[str, evaluation.Pairs]:
+    """Fit and save a length head on the `target` or the `draft` states, and return its predictors."""
+    head = fit_length_head(training, lambda each: each.state(reads), recipe.seed)
     head.save(recipe.output / FILES[reads], reads, recipe.target)
     return evaluation.of_head(name, head, lambda each: each.state(reads), recipe.max_tokens)
 

@@ -39,6 +39,15 @@ def test_variants_that_differ_only_in_speculation_share_an_engine():
         parse_variants(["draft.model=none"], {})
 
 
+@pytest.mark.parametrize(
+    ("variant", "base"),
+    [("a: lora.sql=folder", {}), ("a", {"lora.sql": "folder"}), ("a: transformers", {"lora.b": "c"})],
+)
+def test_adapters_are_refused_since_no_request_would_use_them(variant, base):
+    with pytest.raises(ConfigError, match="Remove the lora settings"):
+        parse_variants([variant], base)
+
+
 def test_a_variant_that_moves_the_drafter_inherits_only_the_settings_that_still_apply():
     draft = {"model": "a/b", "revision": "v1", "placement": "pool", "replicas": 2, "accelerator_type": "L4"}
     base = {"draft": draft, "replicas": 2, "speculation": {"overlap": "batches", "tree": True}}

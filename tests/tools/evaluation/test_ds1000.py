@@ -51,7 +51,7 @@ def test_answers_are_run_against_both_checks(data, tmp_path):
     problems, scorer = read_problems(data), Scorer(Sandbox(Path(sys.executable), 20, 1 << 28), Journal(tmp_path))
     codes = ["result = 1 + 2", "", "result = 2", "for result in range(4): pass"]
     assert scorer.passes("", [(problems[0], code) for code in codes]) == [True, False, False, False]
-    assert scorer.sound(problems, 2) == ([problems[0], problems[2]], [problems[1]])
+    assert scorer.scorable(problems, 2) == ([problems[0], problems[2]], [problems[1]])
     assert [each.library for each in shuffled(problems, 1)] == ["A", "B", "A", "A"]
 
 
@@ -71,6 +71,11 @@ def test_a_journal_survives_a_torn_line_and_spares_other_files(tmp_path):
     with pytest.raises(ConfigError, match="no journal"):
         Journal(tmp_path)
     assert path.read_text() == "my notes"
+
+
+def test_adapters_are_refused(data, tmp_path):
+    with pytest.raises(ConfigError, match="Remove the lora settings"):
+        invoke("eval", "ds1000", "--data", data, "--output", tmp_path / "out", "--run-code", "--set", "lora.sql=folder")
 
 
 @pytest.mark.parametrize("successes", [0, 7, 120])

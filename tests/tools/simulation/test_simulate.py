@@ -60,6 +60,12 @@ def test_an_ambiguous_trace_is_refused(tmp_path, text, message):
         read_traffic(tmp_path / "trace.csv", None)
 
 
+def test_adapters_are_refused(tmp_path):
+    (tmp_path / "trace.csv").write_text(TRACE)
+    with pytest.raises(ConfigError, match="Remove the lora settings"):
+        invoke("simulate", tmp_path / "trace.csv", "--gpu", "H100", "--set", "lora.sql=folder")
+
+
 def test_a_profile_of_a_later_version_is_refused(tmp_path):
     (tmp_path / "profile.json").write_text(json.dumps(profile().model_dump() | {"version": 2}))
     with pytest.raises(ConfigError, match="version"):

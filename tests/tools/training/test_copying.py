@@ -7,12 +7,15 @@ from rayspec.tools.training.block_network import DSparkNetwork
 from rayspec.tools.training.copying import PAST, CopyCircuit
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.frozen import Frozen
+from rayspec.tools.training.loop import autocast
 
 HIDDEN, VOCABULARY, RUN = 256, 600, 40
 
 
-def test_an_untrained_drafter_goes_on_with_a_repeated_run():
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_an_untrained_drafter_goes_on_with_a_repeated_run(has_bfloat16, monkeypatch):
     """The stand-in target's features are the embeddings of the tokens around each position."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     torch.manual_seed(0)
     embedding = torch.randn(VOCABULARY, HIDDEN)
 
@@ -24,7 +27,8 @@ def test_an_untrained_drafter_goes_on_with_a_repeated_run():
     target = SimpleNamespace(hidden_size=HIDDEN, norm_epsilon=1e-6, vocab_size=VOCABULARY)
     network = DSparkNetwork(target, frozen, [example(torch.randperm(VOCABULARY)) for _ in range(8)])
     tokens, anchors = torch.randperm(VOCABULARY)[:RUN].repeat(2), torch.arange(RUN + 4, 2 * RUN - 4)
-    drafted = network(example(tokens), anchors)[0].argmax(-1)
+    with autocast(torch.device("cpu")):
+        drafted = network(example(tokens), anchors)[0].argmax(-1)
     assert (drafted[:, :3] == tokens[anchors[:, None] + torch.arange(1, 4)]).float().mean(0).min() > 0.8
 
 

@@ -115,6 +115,20 @@ def test_a_length_head_can_be_fitted_alone_and_other_folders_are_left(trained, t
             invoke(*command, "--output", folder)
 
 
+def test_adapters_are_refused(tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' * 20)
+    with pytest.raises(ConfigError, match="Remove the lora settings"):
+        invoke("train", tmp_path / "prompts.jsonl", "--output", tmp_path / "head", "--set", "lora.sql=folder")
+
+
+@pytest.mark.parametrize("content", [b'[{"prompt": "a"}]', b"caf\xe9"])
+def test_a_users_own_training_json_is_named_and_left(tmp_path, content):
+    (tmp_path / "training.json").write_bytes(content)
+    with pytest.raises(ConfigError, match="Choose another folder"):
+        recipe_for("a/b", tmp_path).claim([], None)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [content]
+
+
 def test_a_cut_answer_counts_as_at_least_so_long():
     predicted, remaining = torch.tensor([1.0, 9.0, 9.0]), torch.tensor([99.0] * 3)
     assert (length_loss(predicted, remaining, torch.tensor([True, True, False])) > 0).tolist() == [True, False, True]

@@ -39,9 +39,8 @@ class Goodput(Policy):
             return DraftBudget()
         draft_row = draft.row_slope(batch) + draft.context_token * rounds.context
         draft_pass = draft.seconds(batch, batch * rounds.context) - batch * draft_row
-        verify_row = (
-            rounds.verifying(batch, forecast.size + 0.5) - rounds.verifying(batch, forecast.size - 0.5)
-        ) / batch
+        longer, shorter = rounds.verifying(batch, forecast.size + 0.5), rounds.verifying(batch, forecast.size - 0.5)
+        verify_row = (longer - shorter) / batch
         return DraftBudget(
             mean_chance=rounds.level_chance(forecast.tree),
             token_price=forecast.rate * (forecast.draft_weight * draft_row + forecast.verify_weight * verify_row),

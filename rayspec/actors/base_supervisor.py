@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 
+from rayspec.actors.model_state import ModelState
 from rayspec.actors.reservations import LastingActor
-from rayspec.actors.served import Served
 from rayspec.actors.shared import Shared
 
 
-class Keeper(ABC):
-    """Keeps an actor alive inside the router, with the models that are wanted."""
+class BaseSupervisor(ABC):
+    """Runs in the router, and keeps one actor alive and loaded with the wanted `ModelState`."""
 
     def __init__(self, shared: Shared) -> None:
         self.actor: LastingActor | None = None
         self.loaded = False
-        self.holds: Served | None = None  # or is loading; None while that is nothing, or is not known
+        self.holds: ModelState | None = None  # what the actor has or is first loading; None if nothing or unknown
         self.error: str | None = None
-        self.failures = 0  # while it served, or was being started
+        self.failures = 0  # of the actor, and of attempts to start it
         self._shared = shared
 
     @property
@@ -32,11 +32,12 @@ class Keeper(ABC):
         """Serve, and replace the actor after each failure, until cancelled."""
 
     async def _catch_up(self) -> None:
-        while (served := self._shared.wanted) is not self.holds:
-            self.holds = None  # what is wanted may go back to what it held, while it loads this
-            await self._hold(served)
-            self.holds = served
+        """Return once the actor holds what is wanted at that moment."""
+        while (state := self._shared.wanted) is not self.holds:
+            self.holds = None  # or a rollback during the loading would find it settled
+            await self._hold(state)
+            self.holds = state
 
     @abstractmethod
-    async def _hold(self, served: Served) -> None:
-        """Have the actor load and free models, as far as it holds others."""
+    async def _hold(self, state: ModelState) -> None:
+        """Have the actor free the models and adapters that differ from these, and load these."""

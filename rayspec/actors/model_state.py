@@ -17,16 +17,16 @@ from rayspec.protocol import MAX_ADAPTERS
 
 
 @dataclass(slots=True, frozen=True, eq=False)
-class Served:
-    """A change makes a new one. Its files are in the `WeightStore`."""
+class ModelState:
+    """The models and adapters of an engine. Each change makes a new one. Its files are in the `WeightStore`."""
 
     topology: Topology
     identity: Identity = field(default_factory=dict)  # the first replica to load completes it, and all must have it
     versions: dict[str, int] = field(default_factory=lambda: {"target": 0, "draft": 0})
     adapters: dict[int, str] = field(default_factory=dict)  # each one's file, by its number in the workers
-    names: dict[str, int] = field(default_factory=dict)  # an adapter without one stays while requests use it
+    names: dict[str, int] = field(default_factory=dict)  # an adapter that loses its name stays while it is in use
     asleep: bool = False
-    update: str = ""  # the id of the latest
+    update: str = ""  # the id of the latest update, so that a repeated call is not applied twice
 
     @property
     def files(self) -> set[str]:
@@ -39,8 +39,8 @@ class Served:
     def number_of(self, digest: str) -> int | None:
         return next((each for each in self.adapters if self.digest_of(each) == digest), None)
 
-    def updated(self, model: str, files: list[str], whole: bool, version: int | None, update: str) -> "Served":
-        """With later weights for the target or the draft model. If `whole`, they replace all the earlier ones."""
+    def updated(self, model: str, files: list[str], whole: bool, version: int | None, update: str) -> "ModelState":
+        """Return it with new weights for the target or the draft model. If `whole`, they replace all earlier ones."""
         target, draft = self.topology.target, self.topology.draft
         if model == "target":
             target = dataclasses.replace(target, spec=_with_files(target.spec, files, whole))
@@ -61,7 +61,7 @@ class Served:
             update=update,
         )
 
-    def with_adapter(self, name: str, file: str) -> "Served":
+    def with_adapter(self, name: str, file: str) -> "ModelState":
         free = (each for each in range(1, 1 + MAX_ADAPTERS) if each not in self.adapters)
         if (number := self.number_of(Path(file).name) or next(free, None)) is None:
             raise ResourceError(f"The engine holds {MAX_ADAPTERS} adapters, which is the most. Remove one first.")
@@ -75,13 +75,14 @@ class Served:
             names=self.names | {name: number},
         )
 
-    def without_name(self, name: str) -> "Served":
+    def without_name(self, name: str) -> "ModelState":
         if name not in self.names:
             raise ConfigError(unknown_adapter(name, self.names))
         return dataclasses.replace(self, names={each: number for each, number in self.names.items() if each != name})
 
-    def without_unused(self, in_use: Collection[int]) -> "Served":
-        kept = {*in_use, *self.names.values()}
+    def without_unused(self, in_use: Collection[str]) -> "ModelState":
+        """Return it with only the adapters that have a name, or one of these digests."""
+        kept = {*map(self.number_of, in_use), *self.names.values()}
         return dataclasses.replace(self, adapters={n: file for n, file in self.adapters.items() if n in kept})
 
 
