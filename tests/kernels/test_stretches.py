@@ -65,11 +65,14 @@ def test_subnormal_numbers_count_as_zero(flags):
     assert (torch.tensor(2.0**-100) * 2.0**-30).item() > 0, "the thread's own arithmetic has changed"
 
 
+@pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("activations", ACTIVATIONS)
-def test_a_long_prompt_goes_in_sweeps_that_change_no_bit(flags, activations):
-    matrix, x, bias = torch.randn(40, 4100).bfloat16(), torch.randn(300, 4100), torch.randn(40)
-    kernels = NativeKernels(2, flags, activations)
-    assert torch.equal(linear(kernels, matrix, x, bias)[290:], linear(kernels, matrix, x[290:], bias))
+def test_a_long_prompt_goes_in_sweeps_and_tiles_that_change_no_bit(flags, activations, packs):
+    matrix, x, bias = torch.randn(40, 4100).bfloat16(), torch.randn(600, 4100), torch.randn(40)
+    kernels = NativeKernels(2, flags, activations, packs)
+    whole = linear(kernels, matrix, x, bias)
+    for rows in range(1, 15):
+        assert torch.equal(whole[-rows:], linear(kernels, matrix, x[-rows:], bias))
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)

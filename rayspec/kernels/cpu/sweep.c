@@ -1,7 +1,8 @@
 // out = x @ weight^T, on a weight that is stored in stretches.
 #include "sweep.h"
 
-#define SWEEP_BYTES (WITH_AMX ? 1 << 20 : 1 << 19)  // half of the L2 cache
+// Half of the L2 cache. But the L3 cache of a Zen keeps up with its vectors, and each further sweep rereads the outputs.
+#define SWEEP_BYTES (WITH_AMX ? 1 << 20 : WITH_DOT ? 1 << 22 : 1 << 19)
 
 // Rounds to the nearest bfloat16, ties to even.
 INLINE floats rounded(floats x) {
@@ -51,9 +52,15 @@ static void multiply_panel(const void *context, i64 panel) {
       store_some(out + row * weight->outputs + v * LANES, sums[row][v] + bias[v], left - v * LANES);
 }
 
+static i64 tile_rows(const Weight *weight, i64 rows) {
+  if (uses_amx(weight)) return 2 * AMX_ROWS;
+  if (WITH_DOT && weight->rounded) return rows <= LONE_ROWS && weight->storage == USUAL_STORAGE ? LONE_ROWS : DOT_ROWS;
+  return TILE_ROWS;
+}
+
 void linear_in_sweeps(const Linear *a) {
   const Weight *weight = &a->weight;
-  const i64 tiles = divide_up(a->rows, uses_amx(weight) ? 2 * AMX_ROWS : TILE_ROWS);
+  const i64 tiles = divide_up(a->rows, tile_rows(weight, a->rows));
   Sweep s = {*a, tiles, stretches_of(weight->inputs), STRETCH * (in_pairs(weight->rounded) ? 2 : 4)};
   s.x = scratch(FOR_OPERATION, (a->rows * s.stretches + AMX_ROWS) * s.row_bytes);  // AMX reads whole tiles
   parallel(arrange_tile, &s, tiles, a->rows * weight->inputs * 4);

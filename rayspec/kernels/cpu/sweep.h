@@ -10,7 +10,11 @@
 
 #define STRETCHES_AHEAD 4  // how far in front of their use weights are fetched from memory
 
-// Every panel reads all the rows. So the inputs are gone through in sweeps, each of which fits in the L2 cache.
+// The most rows of a tile for vdpbf16ps. With more, storing its chains holds it up.
+#define DOT_ROWS 4   // if the weights are staged
+#define LONE_ROWS 8  // if it is the only tile, and unpacks them as it goes
+
+// Every panel reads all the rows. So the inputs are gone through in sweeps, each of which fits in a cache.
 typedef struct {
   Linear linear;
   i64 tiles, stretches, row_bytes;  // the last is of one row in one stretch

@@ -6,7 +6,7 @@
 #define NO_SUBNORMALS 0x8040  // in MXCSR: such inputs and results are zero
 #endif
 
-#define STAGED 4  // stretches
+#define STAGED 4  // stretches, or twice as many if they stay in pairs
 #define EACH_SUM UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < 2; v++)
 
 // A lone tile reads weights of the usual storage straight into registers. Several tiles share staged ones.
@@ -80,6 +80,41 @@ INLINE void add_stretches(const int rounds, const int lone, const int rows, i64 
   if (!rounds) EACH_SUM sums[row][v] = chains[row][v];
 }
 
+#if WITH_DOT
+// Adds the products of `count` staged stretches to a tile's sums. Both chains and the sums all stay in registers.
+INLINE void add_dots(const int rows, i64 count, Source *source, const int32_t *x, floats sums[][2]) {
+  floats totals[DOT_ROWS][2], chains[2][DOT_ROWS][2];
+  EACH_SUM totals[row][v] = sums[row][v];
+  for (const floats *staged = source->staged; count; count--, staged += 4 * UNITS, x += 2 * UNITS * rows) {
+    keep_pace(&source->ahead, UNITS);
+    EACH_SUM chains[0][row][v] = chains[1][row][v] = splat(0);
+    UNROLL for (int step = 0; step < 2 * UNITS; step++) {
+      const int half = step % 2, word = half * UNITS + step / 2;  // the chains take turns, to hide the latency
+      floats low = staged[2 * word], high = staged[2 * word + 1];
+      __asm__ volatile("" : "+v"(low), "+v"(high));  // this and the next keep the compiler to the order written here
+      UNROLL for (int row = 0; row < rows; row++) {
+        const __m512bh pair = (__m512bh)_mm512_set1_epi32(x[word * rows + row]);
+        chains[half][row][0] = _mm512_dpbf16_ps(chains[half][row][0], pair, (__m512bh)low);
+        chains[half][row][1] = _mm512_dpbf16_ps(chains[half][row][1], pair, (__m512bh)high);
+        __asm__ volatile("" : "+v"(chains[half][row][0]), "+v"(chains[half][row][1]));
+      }
+    }
+    EACH_SUM totals[row][v] += chains[0][row][v] + chains[1][row][v];
+  }
+  EACH_SUM sums[row][v] = totals[row][v];
+}
+
+static void staged_bfloat16(i64 rows, i64 count, Source *source, const float *x, floats sums[][2]) {
+  Source own = *source;  // so that it stays in registers
+  const int32_t *pairs = (const int32_t *)x;
+  if (rows == 1) add_dots(1, count, &own, pairs, sums);
+  else if (rows == 2) add_dots(2, count, &own, pairs, sums);
+  else if (rows == 3) add_dots(3, count, &own, pairs, sums);
+  else add_dots(DOT_ROWS, count, &own, pairs, sums);
+  source->ahead = own.ahead;
+}
+#endif
+
 #define TILE_OF(n) \
   case n: \
     if (n <= TILE_ROWS) add_stretches(rounds, lone, smaller(n, TILE_ROWS), count, &own, x, sums); \
@@ -98,12 +133,14 @@ INLINE void add_stretches(const int rounds, const int lone, const int rows, i64 
 
 TILE_KERNEL(staged_float32, 0, 0)
 TILE_KERNEL(lone_float32, 0, 1)
-TILE_KERNEL(staged_bfloat16, 1, 0)
 TILE_KERNEL(lone_bfloat16, 1, 1)
+#if !WITH_DOT
+TILE_KERNEL(staged_bfloat16, 1, 0)
+#endif
 
 static __attribute__((noinline)) void add_sweep(const Sweep *s, i64 panel, floats sums[][2]) {
   const Weight *weight = &s->linear.weight;
-  const i64 block = s->tiles == 1 ? 1 : STAGED;
+  const i64 block = s->tiles == 1 ? 1 : STAGED << in_pairs(weight->rounded);
   floats staged[STAGED * 8 * UNITS], narrow[4 * UNITS];
   Source source = {reader_at(weight, panel, s->first), .staged = staged};
   source.ahead = prefetcher_for(s, &source.reader, block);
