@@ -23,6 +23,7 @@ def slow_down(actor):
     """Runs in the worker's process. Records when each step of a full batch began and ended."""
     worker, step, actor.steps = actor._worker, actor._worker.step, []
     worker.target.run = lambda _, work: Sampled(10 + work.rows.positions % 300)
+    worker.target.predict_lengths = lambda *_: None  # the stand-in has no hidden states
 
     def slow_step(message):
         began, output = time.perf_counter(), step(message)

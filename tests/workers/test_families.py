@@ -27,8 +27,8 @@ def checkpoint(name, folder):
     return tiny.save(tiny.model(**SHAPES[name]), folder)
 
 
-def plain_decoding(model):
-    return [*map(answer, Rig(model, prefix_cache=False, max_running=1).generate(PROMPTS, PARAMS))]
+def plain_decoding(model, params=PARAMS):
+    return [*map(answer, Rig(model, prefix_cache=False, max_running=1).generate(PROMPTS, params))]
 
 
 def with_predictions(rig, plain):
@@ -69,10 +69,12 @@ def test_drafts_batches_chunks_and_the_prefix_cache_change_no_bit(tmp_path, mode
     ],
 )
 def test_pages_move_with_a_requests_kv(cluster, tmp_path, name, settings):
-    plain = plain_decoding(model := checkpoint(name, tmp_path))
+    # For a swap, requests that start together must outgrow the cache. Later ones may come too late to pause any.
+    params = [each.model_copy(update={"max_tokens": 30 if "replicas" in settings else 150}) for each in PARAMS]
+    plain = plain_decoding(model := checkpoint(name, tmp_path), params)
     target = {"model": model, "kv_cache_tokens": 400, "threads": 1}
     with Engine(target, "suffix", progress=False, **settings) as engine:
-        outputs = engine.generate(PROMPTS, PARAMS) + engine.generate(PROMPTS, PARAMS)
+        outputs = engine.generate(PROMPTS, params) + engine.generate(PROMPTS, params)
     assert [*map(answer, outputs)] == plain * 2
     assert sum(each.stats.accepted_tokens for each in outputs) > 50
     assert "prefill_replicas" in settings or sum(each.stats.preemptions for each in outputs)
