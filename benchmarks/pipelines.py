@@ -81,6 +81,8 @@ def memory(model, _):
 def update(model, _):
     """Each way gets weights that are new to it, and its time ends with their first token."""
     trained, params = AutoModelForCausalLM.from_pretrained(model), SamplingParams(max_tokens=1)
+    for parameter in trained.parameters():  # a trainer has changed them, so they are no longer pages of a file
+        parameter.data = parameter.data.clone()
     engine, times = Engine(model, progress=False), defaultdict(list)
 
     def new_program(folder):
@@ -163,12 +165,15 @@ def adapters(model, chats):
         gc.collect()
         for count in 4, 16:
             ratios = []
-            for repeat in range(3):
+            for repeat in range(9):
                 plain = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0)
                 apart = [plain.model_copy(update={"cache_salt": f"{count} {repeat} {n}"}) for n in range(count)]
                 mixed = [each.model_copy(update={"lora": str(n % 4)}) for n, each in enumerate(apart)]
-                ratios.append(timed(engine.chat, chats[:count], apart)[1] / timed(engine.chat, chats[:count], mixed)[1])
-            print(f"{count} requests: {', '.join(f'{each:.2f}' for each in ratios)} of the base model's speed")
+                order = -1 if repeat % 2 else 1
+                base, ours = [timed(engine.chat, chats[:count], each)[1] for each in (apart, mixed)[::order]][::order]
+                ratios.append(base / ours)
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"{count} requests: {statistics.median(ratios):.2f} ({spread}) of the base model's speed")
 
 
 def logprob_gap(engine, adapted, chat, name):
