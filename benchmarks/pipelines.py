@@ -169,9 +169,9 @@ def adapters(model, chats):
                 plain = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0)
                 apart = [plain.model_copy(update={"cache_salt": f"{count} {repeat} {n}"}) for n in range(count)]
                 mixed = [each.model_copy(update={"lora": str(n % 4)}) for n, each in enumerate(apart)]
-                order = -1 if repeat % 2 else 1
-                base, ours = [timed(engine.chat, chats[:count], each)[1] for each in (apart, mixed)[::order]][::order]
-                ratios.append(base / ours)
+                turns = [("base", apart), ("adapted", mixed)][:: -1 if repeat % 2 else 1]
+                took = {name: timed(engine.chat, chats[:count], params)[1] for name, params in turns}
+                ratios.append(took["base"] / took["adapted"])
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
             print(f"{count} requests: {statistics.median(ratios):.2f} ({spread}) of the base model's speed")
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-WEIGHTS_FILE = "model.safetensors"
+from rayspec.models.folder import SINGLE_FILE
 
 
 def save_drafter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -19,4 +19,4 @@ def save_drafter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor
         for name, each in tensors.items()
     }
     save_file(stored, unfinished := folder / "model.part", {"format": "pt", "rayspec_version": "1"})
-    unfinished.replace(folder / WEIGHTS_FILE)
+    unfinished.replace(folder / SINGLE_FILE)

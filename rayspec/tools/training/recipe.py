@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rayspec.errors import ConfigError
 from rayspec.files.access import require_lasting
+from rayspec.models.folder import SINGLE_FILE
 from rayspec.models.length_file import FILES
-from rayspec.tools.training.export import WEIGHTS_FILE
 from rayspec.tools.workload import Labelled
 
 FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ class Recipe:
     @property
     def last_file(self) -> Path | None:
         """The file that ends the training of a drafter, or None if no drafter is trained."""
-        name = {"joint": FILES["draft"], "dspark": WEIGHTS_FILE}.get(self.fit)
+        name = {"joint": FILES["draft"], "dspark": SINGLE_FILE}.get(self.fit)
         return self.output / name if name else None
 
     def require_fingerprint(self, fingerprint: str) -> None:
