@@ -12,7 +12,7 @@ from pathlib import Path
 import ray
 
 from rayspec.actors.embedded import EmbeddedRay
-from rayspec.actors.ray_internals import free_resources_by_node, warn_of_other_version
+from rayspec.actors.ray_internals import free_resources_by_node, send_notices_to_stderr, warn_of_other_version
 from rayspec.errors import ResourceError
 
 _CONNECT_SECONDS = 10
@@ -48,6 +48,8 @@ class Cluster:
         self._users = 0
         self._address = address
         self._ours = not ray.is_initialized()
+        if self._ours:
+            send_notices_to_stderr()
         self._embedded = EmbeddedRay() if self._ours and not address else None
         if self._ours and address:
             _connect(address)

@@ -14,6 +14,7 @@ logger = logging.getLogger("rayspec")
 
 CHECKED_VERSION = "2.61"
 ON_HEAD = {"node:__internal_head__": 0.001}  # the resources of a task or an actor that must run there
+_relay = worker.print_to_stdstream
 
 
 def warn_of_other_version() -> None:
@@ -78,6 +79,15 @@ def without_monitoring() -> Iterator[None]:
 def silence_task_errors() -> None:
     """Stop Ray from printing the cluster's failed tasks in this program. Serve's shutdown fails two of its own."""
     worker._worker_logs_enabled = False
+
+
+def send_notices_to_stderr() -> None:
+    """Keep Ray's notices, such as that of a worker's death, out of the program's results on standard output."""
+
+    def relay(data: dict[str, Any], ignore_prefix: bool) -> None:
+        _relay(data | {"is_err": True} if data.get("pid") == "raylet" else data, ignore_prefix)
+
+    worker.print_to_stdstream = relay
 
 
 def forget_token() -> None:
