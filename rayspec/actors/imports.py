@@ -1,9 +1,11 @@
 """Imports torch and transformers quickly. They take most of the time of a start."""
 
+import contextlib
 import gc
 import importlib
 import logging
 import threading
+from collections.abc import Iterator
 
 logger = logging.getLogger("rayspec")
 
@@ -19,8 +21,12 @@ def import_quickly(module: str) -> None:
             gc.enable()
 
 
-def import_in_background(module: str) -> None:
-    """Start importing on a thread. A later `import` of the module waits for it, and raises its error if it failed."""
+@contextlib.contextmanager
+def import_in_background(module: str) -> Iterator[None]:
+    """Import on a thread while the block runs. If that fails, an `import` after the block raises the error.
+
+    The block's end waits for the thread. An `import` that did the waiting would get a half-built module and no error.
+    """
 
     def run() -> None:
         try:
@@ -28,4 +34,7 @@ def import_in_background(module: str) -> None:
         except Exception:
             logger.debug("Cannot import %s", module, exc_info=True)
 
-    threading.Thread(target=run, name="rayspec-import").start()
+    thread = threading.Thread(target=run, name="rayspec-import")
+    thread.start()
+    yield
+    thread.join()

@@ -114,8 +114,8 @@ class Launch:
         self._launched: Launched | None = None
         with _stage(f"Reading {config.target_model}", progress):
             if _PAIRING not in sys.modules:  # importing transformers takes as long as starting Ray
-                import_in_background(_PAIRING)
-                undo.callback(Cluster.acquire(address).release)
+                with import_in_background(_PAIRING):
+                    undo.callback(Cluster.acquire(address).release)
             from rayspec.frontend.pairing import read_pair
 
             self._pair = read_pair(config)
