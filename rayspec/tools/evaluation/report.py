@@ -73,6 +73,7 @@ def print_tables(rows: list[dict[str, Any]]) -> None:
 
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
@@ -84,7 +85,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         axes.errorbar(row["throughput"], 100 * share, bars, marker=marker, linestyle="", capsize=3, label=label)
     axes.set(xscale="log", xlabel="tokens a second", ylabel="pass@1 in %, with 95% intervals", ylim=(-0.5, None))
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right upper")
     save_plot(figure, path, FORMAT)
