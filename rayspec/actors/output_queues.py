@@ -44,6 +44,11 @@ class OutputQueues:
         self._queues: defaultdict[str, OutputQueue] = defaultdict(OutputQueue)
         self._owners: dict[str, str] = {}  # request id to client id
 
+    @property
+    def owners(self) -> set[str]:
+        """The clients that have unfinished requests."""
+        return set(self._owners.values())
+
     def renew(self, client: str, epoch: int) -> list[str]:
         """Note a call from a client. If it begins a new epoch, return the requests of the earlier ones."""
         self._queues[client].missed = 0

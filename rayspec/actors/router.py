@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import logging
 import os
 import pickle
@@ -12,6 +13,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from rayspec.actors.busy_clients import BusyClients
 from rayspec.actors.calls import results
 from rayspec.actors.changes import Changes
 from rayspec.actors.logs import LogBuffer, LogLine
@@ -39,7 +41,7 @@ logger = logging.getLogger("rayspec")
 ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
 _HEALTH_CHECK_SECONDS = 1.0
 _DELETE_SECONDS = 5
-_RESUBMIT_SECONDS = 1.0  # that clients get after a restart to send their requests again, before any change is made
+_RESUBMIT_SECONDS = 10  # at most, that a change waits after a restart for clients to send their requests again
 _YOUNG_OBJECTS = 100_000  # between collections; outputs are freed without one, and each walks the requests' tokens
 NAMESPACE = "rayspec"  # of named engines, and in Ray's store
 
@@ -66,7 +68,7 @@ class Router:
         """Read the arguments that `deposit` stored under `key`."""
         config, topology, vocabulary, store, front_end = pickle.loads(store_get(NAMESPACE, key))
         self._topology = topology
-        self._keys = key, f"{key}/saved"
+        self._keys = key, f"{key}/saved", f"{key}/clients"
         self._dispatcher = Dispatcher(
             config.resolved_routing(first_estimate(topology.target)), OnlinePredictor(), time.monotonic
         )
@@ -77,6 +79,7 @@ class Router:
         self._replicas = ReplicaSet(self._shared, self._tasks)
         self._changes = self._dispatcher.versions = Changes(self._shared, self._replicas, front_end)
         self._output_queues = OutputQueues()
+        self._busy_clients = BusyClients(json.loads(store_get(NAMESPACE, self._keys[2]) or "{}"), self._save_clients)
         self._autoscaler = config.autoscaler()
         self._published: tuple[str, bytes] | None = None
         self._is_published = asyncio.Event()
@@ -130,6 +133,7 @@ class Router:
                 if self._changes.refuses_requests and not request.age:  # one with an age was here before a restart
                     self._dispatcher.abort(request.id, "The engine is asleep. Wake it first.")
             self._flush()
+            self._busy_clients.add(client, epoch)
         return self._shared.life
 
     async def abort(self, request_ids: list[str], _after: object = None) -> None:
@@ -153,6 +157,7 @@ class Router:
     async def change(self, method: str, *arguments: object) -> Any:
         """Call `pause`, `resume`, `set_asleep`, `update` or `set_adapter` of `Changes`."""
         await self._takes_changes.wait()
+        self._busy_clients.keep_only(self._output_queues.owners)  # so that a crash in the change awaits no idle client
         return await getattr(self._changes, method)(*arguments)
 
     async def adapters(self) -> dict[str, str]:
@@ -257,7 +262,7 @@ class Router:
         self._changes.settle()
         self._resumed.set()
         logger.info("The router is up again, with %d replicas.", len(self._replicas.up))
-        await asyncio.sleep(_RESUBMIT_SECONDS)  # or an update would not wait for the answers that had begun
+        await self._busy_clients.await_return(_RESUBMIT_SECONDS)
         self._takes_changes.set()
 
     async def _record(self) -> None:
@@ -274,6 +279,10 @@ class Router:
         """Keep what a restart needs in Ray's own store."""
         if self._serving:
             store_put(NAMESPACE, self._keys[1], pickle.dumps((self._replicas.snapshot(), self._published)))
+
+    def _save_clients(self, epochs: dict[str, int]) -> None:
+        if self._serving:
+            store_put(NAMESPACE, self._keys[2], json.dumps(epochs).encode())
 
     def _hear(self, client: str, epoch: int) -> bool:
         """Note a client's call, and return whether it belongs to the client's latest epoch."""
@@ -295,6 +304,7 @@ class Router:
             dispatcher.expire(next((each.error for each in replicas.supervisors.values() if each.error), ""))
             self._changes.expire()
             self._flush()
+            self._busy_clients.keep_only(self._output_queues.owners)
             if self._autoscaler and (not dispatcher.holds or dispatcher.num_unheld):
                 work = max(dispatcher.work, len(dispatcher.requests))
                 replicas.scale(self._autoscaler.step(time.monotonic(), work, len(replicas.decoding)))

@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from random import Random
 
 import psutil
@@ -310,6 +310,22 @@ def test_a_restart_of_the_router_cuts_no_wait_short_and_costs_no_kept_answer_its
             engine.resume()
             eventually(lambda: future.done() or len(pieces) > count + 3)
             assert not future.done() and len({each.fingerprint for each in pieces}) == 1
+
+
+@pytest.mark.slow
+def test_an_update_after_a_restart_of_the_router_waits_for_the_answer_of_a_late_client(folders):
+    with Engine(folders[0], **SETTINGS) as engine, ThreadPoolExecutor(1) as thread:
+        router = engine._connection.ask("pid")
+        rank = psutil.Process(ray.get(engine._connection.ask("workers")[0][0].pid.remote()))
+        with streaming(engine, MEDIUM) as (_, future):
+            with engine._connection._client._changed:  # without which the client cannot send its requests again
+                rank.suspend()
+                os.kill(router, signal.SIGKILL)
+                rank.resume()
+                engine._connection.controls.adapters()  # which returns once the router is up again
+                changed = thread.submit(engine.update_weights, folders[1])
+                wait([changed], 3)
+            assert (changed.result(120), future.result(60).weights_spans) == (1, [(0, 1500)])
 
 
 @pytest.mark.slow
