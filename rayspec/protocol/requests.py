@@ -85,6 +85,7 @@ class EngineRequest:
     lora: str | None = None  # the name of its adapter
     adapter_digest: str = ""  # that of the adapter's content, once the router has looked the name up
     adapter: int = 0  # its number in the workers; 0 is none
+    template_date: str = ""  # The date that the chat template printed in the prompt, if it printed one.
 
     @property
     def cache_key(self) -> str:
