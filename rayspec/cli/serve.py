@@ -12,7 +12,14 @@ from rayspec.errors import ConfigError
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(help="Clients must send it. Default: RAYSPEC_API_KEY.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Clients must send it. Can be repeated. Default: RAYSPEC_API_KEY."),
+    ] = None,
+    share_between_callers: Annotated[
+        bool,
+        typer.Option("--share-between-callers", help="Let all callers share cached prefixes and earlier answers."),
+    ] = False,
     served_model_name: options.ServedNames = None,
     max_queued: Annotated[int | None, typer.Option(help="Waiting requests before 429. Default: 256.")] = None,
     reasoning_parser: options.ReasoningParser = None,
@@ -47,7 +54,7 @@ def serve(
     given = {"api_key": api_key, "served_model_name": served_model_name, "max_queued": max_queued}
     given |= {"reasoning_parser": reasoning_parser, "tool_call_parser": tool_call_parser}
     given |= {"allowed_origins": allowed_origins, "log_level": log_level, "metric_prefix": metric_prefix}
-    given |= {"enable_controls": enable_controls}
+    given |= {"enable_controls": enable_controls, "share_between_callers": share_between_callers}
     server_options = read_options({key: value for key, value in given.items() if value is not None})
     if enable_controls and not server_options.api_key:
         raise ConfigError(CONTROLS_NEED_KEY)

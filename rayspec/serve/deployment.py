@@ -29,7 +29,7 @@ class _Server:
     """The deployment. `source` is the settings of an engine to start, a running engine's name, or one that loads."""
 
     async def __init__(  # type: ignore[misc]
-        self, source: Config | str | Loading, options: ServerOptions, key: bytes | None
+        self, source: Config | str | Loading, options: ServerOptions, keys: list[bytes]
     ) -> None:
         with contextlib.ExitStack() as undo:
             log_to_stderr(options.log_level)
@@ -44,7 +44,7 @@ class _Server:
                 launched = await asyncio.to_thread(source.launched)
             connection = Connection(launched)
             undo.callback(connection.close)
-            self._gate = Gate(key, launched.capacity + options.max_queued)
+            self._gate = Gate(keys, launched.capacity + options.max_queued)
             self._routes = build_routes(connection, options, self._gate)
             self._undo = undo.pop_all()
         gc.freeze()  # or a large body would make each full collection walk all that was imported
@@ -90,5 +90,5 @@ def bind(source: Config | str | Loading, options: ServerOptions) -> Any:
         ray_actor_options={"num_cpus": 0},
         logging_config={"enable_access_log": False},
     )
-    key = digest(options.api_key) if options.api_key else None
-    return deployment.bind(source, options.model_copy(update={"api_key": None}), key)
+    keys = [digest(key) for key in options.api_key or ()]
+    return deployment.bind(source, options.model_copy(update={"api_key": None}), keys)

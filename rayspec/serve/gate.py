@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import hashlib
 import hmac
-import os
 from collections.abc import Iterator
 
 from starlette.requests import Request
 
 from rayspec.api.errors import ApiError
+from rayspec.serve.options import keys_from_environment
 
 MAX_BODY_BYTES = 16 << 20
 _DISCARDED_BYTES = 4 * MAX_BODY_BYTES
@@ -22,9 +22,10 @@ def digest(key: str) -> bytes:
 
 
 class Gate:
-    def __init__(self, key: bytes | None, max_sequences: int) -> None:
-        local_key = os.environ.get("RAYSPEC_API_KEY")  # a cluster may give the secret to its nodes alone
-        self._key = key or (digest(local_key) if local_key else None)
+    def __init__(self, keys: list[bytes], max_sequences: int) -> None:
+        """`keys` are the hashes of the API keys."""
+        # A cluster may give the secret to its nodes alone, and not to the program that deploys the server.
+        self._keys = keys or [digest(key) for key in keys_from_environment()]
         self.max_sequences = max_sequences
         self._sequences = 0
         self.closed = False
@@ -35,14 +36,22 @@ class Gate:
 
     @property
     def has_key(self) -> bool:
-        return self._key is not None
+        return bool(self._keys)
 
-    def authenticate(self, request: Request) -> None:
+    def authenticate(self, request: Request) -> bytes:
+        """Return the hash of the request's API key, which is empty if the server needs no key."""
+        if not self._keys:
+            return b""
+        given = [request.headers.get("x-api-key", "")]
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        given = request.headers.get("x-api-key", ""), bearer * (scheme.lower() == "bearer")
-        if self._key and not any(hmac.compare_digest(digest(key.strip()), self._key) for key in given):
-            advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            raise ApiError(401, f"The API key is missing or wrong. {advice}", "invalid_api_key")
+        if scheme.lower() == "bearer":
+            given.append(bearer)
+        for key in given:
+            hashed = digest(key.strip())
+            if any(hmac.compare_digest(hashed, known) for known in self._keys):
+                return hashed
+        advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, f"The API key is missing or wrong. {advice}", "invalid_api_key")
 
     async def read(self, request: Request) -> bytes:
         try:

@@ -14,9 +14,12 @@ from rayspec.frontend.parser_names import Parsers
 DRAIN_SECONDS = 600  # that running requests get to finish, once the server is told to stop
 CONTROLS_NEED_KEY = "The controls can replace the model, so they need an API key. Set --api-key or RAYSPEC_API_KEY."
 
+_Key = Annotated[str, Field(min_length=1)]
+
 
 class ServerOptions(Strict):
-    api_key: Annotated[str, Field(min_length=1)] | None = None
+    api_key: Annotated[list[_Key], Field(min_length=1)] | None = None
+    share_between_callers: bool = False
     served_model_name: list[str] = Field(default_factory=list)
     max_queued: NonNegativeInt = 256
     reasoning_parser: str | None = None
@@ -28,7 +31,7 @@ class ServerOptions(Strict):
     engine: str | None = None  # a named engine to serve, in place of settings
     config: str | None = None
 
-    @field_validator("served_model_name", mode="before")
+    @field_validator("api_key", "served_model_name", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
@@ -64,8 +67,17 @@ class ServerOptions(Strict):
         return Parsers(self.reasoning_parser, self.tool_call_parser)
 
 
+def keys_from_environment() -> list[str]:
+    """Read the API keys in RAYSPEC_API_KEY, which has one on each line."""
+    lines = os.environ.get("RAYSPEC_API_KEY", "").splitlines()
+    keys = [line.strip() for line in lines if line.strip()]
+    if lines and not keys:
+        raise ConfigError("RAYSPEC_API_KEY holds only white space. Give it a key, or unset it.")
+    return keys
+
+
 def read_options(given: Mapping[str, Any]) -> ServerOptions:
     try:
-        return ServerOptions.model_validate({"api_key": os.environ.get("RAYSPEC_API_KEY") or None, **given})
+        return ServerOptions.model_validate({"api_key": keys_from_environment() or None, **given})
     except ValidationError as error:
         raise ConfigError(explain(error, ServerOptions)) from None
