@@ -1,5 +1,6 @@
 """Checks request bodies and turns them into calls. It runs no model."""
 
+import datetime
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,7 +37,9 @@ class Service:
         served_names: Sequence[str] = (),
         parsers: Parsers | None = None,
         has_adapter: Callable[[str], bool] = lambda _: False,
+        today: datetime.date | None = None,
     ) -> None:
+        """If `today` is given, chat templates print it in place of the clock's date."""
         self.names = list(served_names) or [launched.model]
         self.routes: dict[str, Callable[[Json], Call]] = {
             "/v1/chat/completions": self.chat,
@@ -45,7 +48,7 @@ class Service:
             "/v1/messages": self.messages,
         }
         self.parsers = parsers or Parsers()
-        self.renderer = ChatRenderer(launched.encoder, self.parsers)
+        self.renderer = ChatRenderer(launched.encoder, self.parsers, today)
         self.fingerprint = self._with_parsers(launched.fingerprint)  # at the start
         self._has_adapter = has_adapter
         self._target = launched.model
@@ -103,7 +106,7 @@ class Service:
     def count_tokens(self, body: Json) -> Json:
         request = CountRequest.read(body)
         self.model_name(request.model)
-        prompt = self.renderer.render(request.chat()).prompt
+        prompt = self.renderer.render(request.chat()).prompt.text
         return {"input_tokens": len(self._maker.tokenizer.encode(prompt, False, must_fit=False))}
 
     def tokenize(self, body: Json) -> Json:
@@ -112,7 +115,7 @@ class Service:
         if (request.prompt is None) == (not request.messages):
             raise RequestError("Give either a prompt or messages.")
         chat = request.chat(self.renderer.always_splits)
-        text = self.renderer.render(chat).prompt if request.prompt is None else request.prompt
+        text = self.renderer.render(chat).prompt.text if request.prompt is None else request.prompt
         special = request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens
         tokens = self._maker.tokenizer.encode(text, special, must_fit=False)
         names = self._encoder.tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
@@ -163,10 +166,11 @@ class Service:
         if rendered.keeps_special_tokens:
             fields["skip_special_tokens"] = False
         params = self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields)
-        (prompt,) = self._maker.prompt_tokens([rendered.prompt], params, shape)
+        (prompt,) = self._maker.prompt_tokens([rendered.prompt.text], params, shape)
         sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
         for sequence in sequences:
             sequence.continues_prompt = chat.continues
+            sequence.template_date = rendered.prompt.template_date
         thinking = rendered.answer.thinking
         tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
         return Job(model, self._with_parsers, sequences, shape.n, tracker), rendered.answer

@@ -4,10 +4,12 @@ import contextlib
 import datetime
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from rayspec.errors import RequestError
+from rayspec.frontend import template_dates
 from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.conversation import Conversation, Message, Tool, calls_of, content_of, with_calls
 from rayspec.frontend.history import rewrites
@@ -18,12 +20,6 @@ from rayspec.frontend.tool_parsers.tool_format import ToolFormat
 REASONING_KEYS = ("reasoning_content", "reasoning")
 
 _MARK = re.compile(r"rayspec(\d+)mark(\d+)x")  # stands for a text of a message: its content, or a call's arguments
-# transformers gives a template only plain data, so the date's formatting is written in Jinja.
-_FIXED_DATE = (
-    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}{% for code in rayspec_date %}"
-    "{% set date.text = date.text.replace(code, rayspec_date[code]) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
-)
-_DATE_CODES = [f"%{flag}{letter}" for letter in "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ" for flag in ("", "-")]
 _PROBE = "rayspecprobe"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _TOOLS = [Tool(_PROBE, "A tool.", _PARAMETERS).definition()]
@@ -31,6 +27,14 @@ _QUESTION = {"role": "user", "content": "Hello"}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": {"a": "b"}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "c", "tool_call_id": _CALL["id"], "name": _PROBE}
+
+
+@dataclass(slots=True, frozen=True)
+class ChatPrompt:
+    text: str
+    # The date that the text shows, for `EngineRequest.template_date`. It is empty if the text shows none, and also for
+    # the engine's own `target.template_date`, which the engine's fingerprint covers already.
+    template_date: str = ""
 
 
 class ChatTemplate:
@@ -45,6 +49,7 @@ class ChatTemplate:
 
     @property
     def prints_date(self) -> bool:
+        """Whether it reads the date at all. Some templates do, and yet print it only in some prompts."""
         return "strftime_now" in self.source
 
     @cached_property
@@ -67,30 +72,46 @@ class ChatTemplate:
         answer = {"role": "assistant", "content": "Hi", **dict.fromkeys(REASONING_KEYS, _PROBE)}
         return _PROBE in self._probe([_QUESTION, answer])
 
-    def render(
+    def render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
+        return self.prompt(messages, options).text
+
+    def prompt(
         self,
         messages: Conversation,
         options: Mapping[str, Any],
         tool_format: ToolFormat | None = None,
         knows_tools: bool = True,
         date: datetime.date | None = None,
-    ) -> str:
-        """Render a conversation whole, rewritten as little as the template allows.
-
-        A template can refuse a message, or leave it out silently. The second shows when marks stand in for the texts.
-        """
+    ) -> ChatPrompt:
+        """Render a conversation on this date, or else on the engine's date, or else on today's."""
         if not self.source:
             raise RequestError(
                 "This model has no chat template. Give it a plain prompt (on the command line: --raw), "
                 "or a template with --chat-template or target.chat_template."
             )
+        date = date or self.date or template_dates.today()
         options = {"add_generation_prompt": True, **options}
-        if (day := date or self.date) and self.prints_date:
-            source = self._tokenizer.get_chat_template(tools=options.get("tools"))
-            options |= {
-                "chat_template": _FIXED_DATE + source,
-                "rayspec_date": {c: day.strftime(c) for c in _DATE_CODES},
-            }
+        rewritten, text = self._render_whole(messages, self._with_date(options, date), tool_format, knows_tools)
+        if not self.prints_date or date == self.date:
+            return ChatPrompt(text)
+        distant_options = self._with_date(options, template_dates.distant_date(date))
+        if self._probe(rewritten, **distant_options) == text:
+            return ChatPrompt(text)
+        return ChatPrompt(text, date.isoformat())
+
+    def _with_date(self, options: Mapping[str, Any], date: datetime.date) -> Mapping[str, Any]:
+        if not self.prints_date:
+            return options
+        source = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        return {**options, **template_dates.dated_template(source, date)}
+
+    def _render_whole(
+        self, messages: Conversation, options: Mapping[str, Any], tool_format: ToolFormat | None, knows_tools: bool
+    ) -> tuple[Conversation, str]:
+        """Rewrite a conversation as little as the template needs to show all of it. Returns that and its text.
+
+        A template can refuse a message, or leave it out silently. The second shows when marks stand in for the texts.
+        """
         messages = [{**message, "content": content_of(message)} for message in messages]
         tool_format = tool_format or self.tool_format or Hermes()
         if knows_tools:
@@ -104,12 +125,13 @@ class ChatTemplate:
                 continue
             tried.append(shape)
             try:
-                text = self._apply(rewrite(messages), options)
+                rewritten = rewrite(messages)
+                text = self._apply(rewritten, options)
             except RequestError as error:
                 problem = problem or error
                 continue
             if (lost := self._first_lost(shape, options)) is None:
-                return text
+                return rewritten, text
             problem = RequestError(
                 f"messages: the model's chat template leaves out message {lost}, whose role is "
                 f"{messages[lost]['role']!r:.40}. Use the roles system, user, assistant and tool, or another template."
@@ -126,7 +148,7 @@ class ChatTemplate:
         lost = set(_MARK.findall(str(marked))) - set(_MARK.findall(text))
         return min((int(index) for index, _ in lost), default=None)
 
-    def _probe(self, messages: Conversation, **options: Any) -> str:
+    def _probe(self, messages: Conversation, /, **options: Any) -> str:
         with contextlib.suppress(RequestError):
             return self._apply(messages, options)
         return ""

@@ -1,6 +1,7 @@
 """Turns a `Chat` into its prompt, its grammar, and the format of its answer."""
 
 import contextlib
+import datetime
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from rayspec.errors import RequestError
 from rayspec.frontend.answers import AnswerFormat
-from rayspec.frontend.chat_template import REASONING_KEYS
+from rayspec.frontend.chat_template import REASONING_KEYS, ChatPrompt
 from rayspec.frontend.conversation import Chat, Message, Tool, calls_of, content_of, require_conversation, with_calls
 from rayspec.frontend.history import with_instructions
 from rayspec.frontend.parser_names import Parsers
@@ -22,7 +23,7 @@ _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed
 
 @dataclass(slots=True, frozen=True)
 class RenderedChat:
-    prompt: str
+    prompt: ChatPrompt
     answer: AnswerFormat
     structure: dict[str, Any] | None  # as `structured_outputs`
     rules: ChatRules
@@ -32,7 +33,9 @@ class RenderedChat:
 class ChatRenderer:
     """Renders the chats of one model. If its template cannot show tools, a system message explains them."""
 
-    def __init__(self, encoder: PromptEncoder, parsers: Parsers) -> None:
+    def __init__(self, encoder: PromptEncoder, parsers: Parsers, today: datetime.date | None = None) -> None:
+        """If `today` is given, it stands in for the clock's date."""
+        self._today = today
         self._encoder, self._template = encoder, encoder.template
         self._reasoning, self.tool_format = parsers.formats(self._template)
         own, is_named = self._template.tool_format, parsers.tool_call in TOOL_FORMATS
@@ -57,7 +60,7 @@ class ChatRenderer:
         prompt, thinking = self._prompt(chat, offered), None
         if chat.reasoning and self._reasoning and not only_text:
             begun = content_of(chat.messages[-1]) if chat.continues else ""
-            thinking = self._reasoning.thinking_after(prompt, begun, chat.reasoning, self._template.source)
+            thinking = self._reasoning.thinking_after(prompt.text, begun, chat.reasoning, self._template.source)
         answer = AnswerFormat(
             thinking,
             bool(chat.reasoning and chat.reasoning.included),
@@ -73,7 +76,7 @@ class ChatRenderer:
             rules.frame = lark.grammar(f"{header} @answer")
         return RenderedChat(prompt, answer, structure, rules, any(map(self._is_skipped, tags)))
 
-    def _prompt(self, chat: Chat, offered: list[Tool]) -> str:
+    def _prompt(self, chat: Chat, offered: list[Tool]) -> ChatPrompt:
         if "chat_template" in chat.template_options:
             raise RequestError("chat_template_kwargs: a request cannot bring its own template. Remove chat_template.")
         options = self._reasoning.template_options(chat.reasoning) if chat.reasoning and self._reasoning else {}
@@ -89,7 +92,8 @@ class ChatRenderer:
         if chat.verbosity in _VERBOSITY:
             instructions.append(_VERBOSITY[chat.verbosity])
         messages = with_instructions([self._for_template(each, chat) for each in chat.messages], instructions)
-        return self._template.render(messages, options, self.tool_format, self.knows_tools, chat.date)
+        date = chat.date or self._template.date or self._today
+        return self._template.prompt(messages, options, self.tool_format, self.knows_tools, date)
 
     def _for_template(self, message: Message, chat: Chat) -> Message:
         """Convert a message to what chat templates expect.

@@ -38,6 +38,9 @@ def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
     if output.error:
         raise error_of(output)
     stamp = output.stamp or Stamp(0, "")
+    fingerprint = stamp.fingerprint
+    if fingerprint and request.template_date:
+        fingerprint = fingerprint_of(fingerprint, request.template_date)
     return Output(
         output.text,
         output.token_ids,
@@ -48,7 +51,7 @@ def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
         output.logprobs,
         output.prompt_logprobs,
         request.guidance is not None,
-        stamp.fingerprint,
+        fingerprint,
         output.stop_string,
         request.index,
         stamp.version,

@@ -8,7 +8,7 @@ from rayspec.frontend.detokenizer import OutputProcessor
 from rayspec.frontend.outputs import piece_of
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.models.description import vocabulary_of
-from rayspec.protocol import EngineOutput, Stats
+from rayspec.protocol import EngineOutput, Stamp, Stats
 from rayspec.sampling.token_table import token_table
 from tests.support import tiny
 from tests.support.rig import service_of
@@ -171,7 +171,8 @@ class Scripted:
         tokens = self.encoder.encode_text(text, False) + [tiny.END] * (finish == "stop")
         for number, token in enumerate(tokens, 1):
             reason = "stop" if token in request.sampling.stop_token_ids else finish if number == len(tokens) else None
-            processor.process(output := EngineOutput(request.id, [token], finish_reason=reason, stats=Stats()))
+            output = EngineOutput(request.id, [token], finish_reason=reason, stats=Stats(), stamp=Stamp(0, "fp"))
+            processor.process(output)
             yield piece_of(request, output)
             if output.finish_reason:
                 return
