@@ -2,10 +2,11 @@
 
 import dataclasses
 import datetime
+import hashlib
 import numbers
 import secrets
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,14 +60,23 @@ class PromptEncoder:
         self.grammars = GrammarCompiler(self.vocabulary)
         self.template = ChatTemplate(self.tokenizer, self.date)
 
+    def request_for(
+        self, prompt: Prompt, settings: SamplingParams | PreparedParams, today: datetime.date | None = None
+    ) -> EngineRequest:
+        """Encode a prompt, and build its checked request. If `today` is given, it stands in for the clock's date."""
+        if not is_conversation(prompt):
+            return self.make_request(self.encode(prompt), settings, prompt)
+        tokens, template_date = self._encode_chat(prompt, today)
+        request = self.make_request(tokens, settings, prompt)
+        request.template_date = template_date
+        return request
+
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self.encode_text(prompt)
         if is_conversation(prompt):
             return self.encode_chat(prompt)  # type: ignore[arg-type]
-        if not isinstance(prompt, Sequence) or not all(isinstance(each, numbers.Integral) for each in prompt):
-            raise RequestError("A prompt must be a string, a list of token ids or a list of chat messages.")
-        return [int(token) for token in prompt]  # type: ignore[arg-type]
+        return require_token_ids(prompt)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         stop_if_cancelled()
@@ -74,7 +84,8 @@ class PromptEncoder:
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_chat(self, messages: Conversation) -> list[int]:
-        return self.encode_text(self.template.render(require_conversation(messages), {}), add_special_tokens=False)
+        tokens, _ = self._encode_chat(messages, today=None)
+        return tokens
 
     def prepare(self, params: SamplingParams, chat_rules: ChatRules | None = None) -> PreparedParams:
         for name, ids in (
@@ -148,6 +159,11 @@ class PromptEncoder:
             if not 0 <= token < self.vocab_size:
                 raise RequestError(f"{name} holds the token id {token!s:.40}. Use ids from 0 to {self.vocab_size - 1}.")
 
+    def _encode_chat(self, messages: Any, today: datetime.date | None) -> tuple[list[int], str]:
+        """Return a conversation's tokens, and the date that they show."""
+        rendered = self.template.prompt(require_conversation(messages), {}, date=self.date or today)
+        return self.encode_text(rendered.text, add_special_tokens=False), rendered.template_date
+
     def _prediction(self, text: str) -> list[int]:
         """Tokenize as much of a predicted answer as fits in the context, without tokens that the model lacks."""
         tokens = self.encode_text(text[: CHARACTERS_A_TOKEN * self.max_model_len], False) if text else []
@@ -199,6 +215,53 @@ class PromptEncoder:
             bare, spaced = (self.encode_text(space + word.lstrip(), add_special_tokens=False) for space in ("", " "))
             spellings += [bare] if spaced[1:] == bare else [bare, spaced]
         return [tokens for tokens in spellings if tokens]
+
+
+def split_prompts(given: Any) -> list[Prompt]:
+    """Return the prompts in an argument that holds one prompt or many. Their arrays become lists."""
+    if hasattr(given, "columns"):  # Iterating over a data frame would give the names of its columns.
+        raise RequestError("A table is not a list of prompts. Give one of its columns, or use rayspec.data.generate.")
+    given = without_arrays(given)
+    if isinstance(given, str | bytes | bytearray | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    items = [without_arrays(item) for item in given]
+    if items and (isinstance(items[0], numbers.Integral) or is_conversation(items)):
+        return [items]
+    return items
+
+
+def split_conversations(given: Any) -> list[Conversation]:
+    """Return the conversations in an argument that holds one conversation or many."""
+    return [require_conversation(prompt) for prompt in split_prompts(given)]
+
+
+def without_arrays(value: Any) -> Any:
+    """Turn the arrays of numpy, pandas, Arrow and torch into lists, at any depth."""
+    if isinstance(value, int):
+        return value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: without_arrays(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_arrays(each) for each in value]
+    return value
+
+
+def require_token_ids(prompt: Any) -> list[int]:
+    if isinstance(prompt, bytes | bytearray):  # Python takes these for sequences of integers.
+        raise RequestError("A prompt holds bytes. Decode them, and give a string.")
+    if not isinstance(prompt, Sequence) or not all(isinstance(each, numbers.Integral) for each in prompt):
+        raise RequestError("A prompt must be a string, a list of token ids or a list of chat messages.")
+    return [int(token) for token in prompt]
+
+
+def seed_from(content: str) -> int:
+    """Derive the seed of a batch line or a dataset row that has none, so that every run gives it the same answer.
+
+    The seed has 52 bits, which JavaScript's JSON can hold. Users' tokens depend on it, so it must never change.
+    """
+    return int(hashlib.sha256(content.encode()).hexdigest()[:13], 16)
 
 
 def samples_of(request: EngineRequest, count: int) -> list[EngineRequest]:
