@@ -139,6 +139,7 @@ class Logprob:
     token_id: int
     logprob: float
     top: dict[int, float]  # the likeliest tokens, best first
+    rank: int | None = None  # The likeliest token has rank 1. The engine always gives a rank.
 
 
 @dataclass(slots=True)

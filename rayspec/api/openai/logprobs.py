@@ -32,17 +32,17 @@ class LogprobWriter:
         }
 
     def for_prompt(self, logprobs: Sequence[Logprob]) -> list[dict[int, Any] | None]:
-        """Format logprobs as vLLM's `prompt_logprobs`. A token outside the top has no rank."""
+        """Format logprobs as vLLM's `prompt_logprobs`, in which the prompt's own token comes first in each row."""
         rows: list[dict[int, Any] | None] = [None]
         for each in logprobs:
-            ranks = {token: rank for rank, token in enumerate(each.top, 1)}
-            rows.append(
-                {
-                    token: {"logprob": max(value, _FLOOR), "rank": ranks.get(token), "decoded_token": self._name(token)}
-                    for token, value in ({each.token_id: each.logprob} | each.top).items()
-                }
-            )
+            row = {each.token_id: self._ranked(each.token_id, each.logprob, each.rank)}
+            for rank, (token, logprob) in enumerate(each.top.items(), 1):
+                row[token] = self._ranked(token, logprob, rank)
+            rows.append(row)
         return rows
+
+    def _ranked(self, token: int, logprob: float, rank: int | None) -> dict[str, Any]:
+        return {"logprob": max(logprob, _FLOOR), "rank": rank, "decoded_token": self._name(token)}
 
     def _top(self, logprob: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
