@@ -11,7 +11,7 @@ _SCHEMA = {
     "additionalProperties": False,
 }
 _PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4}
-_REQUESTS = {
+ALL_REQUESTS = {
     "greedy": (_TEXT, {"temperature": 0, "prompt_logprobs": 0}),
     "long prompt": ([(7 * n * n + 3) % 300 + 5 for n in range(290)], {"temperature": 0, "max_tokens": 6}),
     "sampled": (_CHAT, {"temperature": 0.9}),
@@ -25,14 +25,23 @@ _REQUESTS = {
     "choice": (_CHAT, {"structured_outputs": {"choice": ["red", "green", "你好"]}, "temperature": 0}),
     "grammar": (_TEXT, {"structured_outputs": {"grammar": 'root ::= "(" root ")" | [a-z]+'}}),
 }
+# The sampler is the same for every model, so most pins have only the requests that exercise the model.
+MODEL_REQUESTS = {
+    "greedy": (_TEXT, {"temperature": 0, "prompt_logprobs": 0, "max_tokens": 8}),
+    "long prompt": ALL_REQUESTS["long prompt"],
+    "processed logprobs": (_CHAT, {"temperature": 0.9, "top_k": 50, "logprobs_mode": "processed", "max_tokens": 8}),
+}
 
 
-def answers_of(generate):
-    """Runs every request through `generate(prompts, params)`, and gives the results as plain JSON values."""
-    common = {"max_tokens": 12, "seed": 7, "logprobs": 1}
-    outputs = generate(
-        [prompt for prompt, _ in _REQUESTS.values()], [SamplingParams(**common | own) for _, own in _REQUESTS.values()]
-    )
+def prompts_and_params(requests, lora=None):
+    common = {"max_tokens": 12, "seed": 7, "logprobs": 1, "lora": lora}
+    prompts = [prompt for prompt, _ in requests.values()]
+    params = [SamplingParams(**common | own) for _, own in requests.values()]
+    return prompts, params
+
+
+def answers_of(requests, outputs):
+    """Return the outputs as plain JSON values, under the names of their requests."""
     return {
         name: {
             "token_ids": output.token_ids,
@@ -42,5 +51,5 @@ def answers_of(generate):
             "likeliest": [token for each in output.logprobs for token in each.top],
             "prompt_logprobs": [each.logprob for each in output.prompt_logprobs or []],
         }
-        for name, output in zip(_REQUESTS, outputs, strict=True)
+        for name, output in zip(requests, outputs, strict=True)
     }

@@ -1,67 +1,77 @@
-"""Tiny checkpoints of each family, whose weights are the same bits on every machine and with every library version."""
+"""Tiny checkpoints of each family and weight format, and adapters for them.
 
-import hashlib
+Their weights, configs and tokenizer do not depend on the machine or on the libraries, so neither do their fingerprints.
+"""
+
+import json
 import shutil
 from pathlib import Path
 
-import numpy
 import torch
-from safetensors.torch import load_file, save_file
 
+from tests.release.recording import CONFIGS, RECORDED, read_table
+from tests.release.weights import replace_weights
 from tests.support import tiny
-from tests.support.packing import save_quantized
+from tests.support.adapters import save_adapter
+from tests.support.families import SHAPES
+from tests.support.packing import save_mxfp4, save_quantized, save_scaled
 from tests.support.rig import SMALL
-
-RECORDED = Path(__file__).parent / "recorded"
 
 _ORIGINAL = {"original_max_position_embeddings": 128, "factor": 4.0}
 _LLAMA3 = _ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True}
 _WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "head_dim": 16}
-_PLAIN = {
+_NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+NEWER_FAMILIES = [
+    *("granite3", "granite4", "smollm3", "phi3", "phi4_mini", "gemma2", "gemma3"),
+    *("gemma4_edge", "gemma4_moe", "gemma4_unified", "gpt_oss", "qwen3_5", "qwen3_5_moe"),
+]
+SCALED_FORMATS = [
+    *("fp8_block", "fp8_tensor", "fp8_channel", "fp8_tiles", "int8_channel", "int8_packed"),
+    *("int4_packed", "int4_asymmetric", "int4_reordered"),
+]
+_UNQUANTISED = {name: (torch.bfloat16, SHAPES[name]) for name in NEWER_FAMILIES} | {
     "llama": (torch.bfloat16, {"rope_parameters": _LLAMA3, "tie_word_embeddings": True}),
-    "mistral": (torch.float16, {"sliding_window": 9}),
-    "qwen2": (torch.float32, {"rope_parameters": _ORIGINAL | {"rope_type": "yarn"}}),
-    "qwen3": (torch.bfloat16, {}),
-    "qwen3_moe": (torch.bfloat16, _EXPERTS),
+    "mistral": (torch.float16, {"family": "mistral", "sliding_window": 9}),
+    "qwen2": (torch.float32, {"family": "qwen2", "rope_parameters": _ORIGINAL | {"rope_type": "yarn"}}),
+    "qwen3": (torch.bfloat16, {"family": "qwen3"}),
+    "qwen3_moe": (torch.bfloat16, _EXPERTS | {"family": "qwen3_moe"}),
+    # The original context of this LongRoPE must hold the long prompt.
+    "phi4_mini": (torch.bfloat16, SHAPES["phi4_mini"] | {"original_max_position_embeddings": 320}),
+    # The target of the stored files is narrow, so that the heads that are trained for it are small.
+    "narrow": (torch.bfloat16, _NARROW | {"head_dim": 8, "num_hidden_layers": 4}),
 }
-MODELS = ["smollm2", *_PLAIN, "awq", "gptq"]
+TINY_MODELS = [*_UNQUANTISED, "awq", "gptq", "gptq_v2", *SCALED_FORMATS, "mxfp4"]
 
 
 def checkpoint(name, folder):
-    """The hub name or the folder of one of `MODELS`."""
+    """Return the hub name of SmolLM2, or write one of `TINY_MODELS` and return its folder."""
     if name == "smollm2":
         return SMALL
-    if name in _PLAIN:
-        dtype, shape = _PLAIN[name]
-        return _fill(tiny.save(tiny.model(family=name, **shape), folder, dtype))
-    return _fill(save_quantized(tiny.model(**_WHOLE_GROUPS), folder, name, reordered=name == "gptq")[0])
+    saved = Path(save_random_checkpoint(name, folder))
+    replace_weights(saved / "model.safetensors")
+    (saved / "config.json").write_text(json.dumps(read_table(CONFIGS)[name]))
+    shutil.copy(RECORDED / "tokenizer.json", saved)
+    return str(saved)
 
 
-def narrow_target(folder):
-    """The target of the stored files. It is narrow, so that the heads trained for it are small."""
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return _fill(tiny.save(tiny.model(**shape, head_dim=8, num_hidden_layers=4), folder))
+def save_random_checkpoint(name, folder):
+    """Write a model in its real layout, with the weights and the config that the installed libraries give it."""
+    if name in _UNQUANTISED:
+        dtype, shape = _UNQUANTISED[name]
+        return tiny.save(tiny.model(**shape), folder, dtype)
+    if name == "mxfp4":
+        packed, _ = save_mxfp4(tiny.model(**SHAPES["gpt_oss"] | _WHOLE_GROUPS), folder)
+    elif name in SCALED_FORMATS:
+        packed, _ = save_scaled(tiny.model(**_WHOLE_GROUPS), folder, name)
+    else:
+        packed, _ = save_quantized(tiny.model(**_WHOLE_GROUPS), folder, name, reordered=name == "gptq")
+    return packed
 
 
-def _fill(folder):
-    path = Path(folder) / "model.safetensors"
-    save_file({name: _values(name, like) for name, like in load_file(path).items()}, path, {"format": "pt"})
-    shutil.copy(RECORDED / "tokenizer.json", folder)
-    return folder
-
-
-def _values(name, like):
-    """Made from a hash of the tensor's name, as multiples of a power of two, so that nothing is rounded."""
-    data = hashlib.shake_128(name.encode()).digest(4 * like.numel())
-    words = torch.from_numpy(numpy.frombuffer(data, "<i4").copy()).view(like.shape)
-    if name.endswith("g_idx"):
-        return (((torch.arange(len(like)) * 37) % len(like)) // 32).int()
-    if name.endswith("qzeros"):
-        return words & 0x11111111 | 0x66666666
-    if name.endswith("qweight"):
-        return words
-    centred = (words & 127).float() - 64
-    if name.endswith("scales"):
-        return ((centred + 160) / 8192).to(like.dtype)
-    return (1 + centred / 128 if "norm" in name else centred / 256).to(like.dtype)
+def adapter_for(model, folder):
+    """Write a LoRA adapter of every linear layer but the head. One layer has a rank and a scale of its own."""
+    save_adapter(model, folder, use_rslora=True, rank_pattern={"v_proj": 19}, alpha_pattern={"v_proj": 5})
+    replace_weights(Path(folder) / "adapter_model.safetensors")
+    return str(folder)

@@ -8,9 +8,12 @@ import typer
 from pydantic import BaseModel
 
 import rayspec
+import rayspec.data
 from rayspec.actors.sequences import DraftActor, TargetActor
+from rayspec.api.anthropic.requests import CountRequest, MessagesRequest
 from rayspec.api.bodies import HARMLESS
 from rayspec.api.openai import requests
+from rayspec.api.openai.responses_request import ResponsesRequest
 from rayspec.cli.main import app
 from rayspec.config.settings import Config
 from rayspec.serve import build_app
@@ -21,11 +24,17 @@ _BODIES = {
     "completion": requests.CompletionRequest,
     "tokenize": requests.TokenizeRequest,
     "detokenize": requests.DetokenizeRequest,
+    "responses": ResponsesRequest,
+    "messages": MessagesRequest,
+    "count_tokens": CountRequest,
 }
+_UNPINNED_DEFAULTS = {"setting target.activations"}  # The default may follow the CPU. The fingerprint covers it.
 
 
 def surface():
     lines = [line for name in rayspec.__all__ for line in _exported(name, getattr(rayspec, name))]
+    lines += [f"rayspec.{name}" for name in ("__version__", "data") if hasattr(rayspec, name)]
+    lines += _signature("data.generate", rayspec.data.generate)
     lines += _signature("serve.build_app", build_app)
     lines += _signature("ModelActors.draft.propose", DraftActor.propose)
     lines += _signature("ModelActors.target.verify", TargetActor.verify)
@@ -33,7 +42,7 @@ def surface():
     for name, body in _BODIES.items():
         lines += _fields(f"{name} body ", body)
         lines += [f"{name} body {key}" for key in body.passed_on | HARMLESS]
-    return sorted(set(lines))
+    return set(lines)
 
 
 def _exported(name, kind):
@@ -69,7 +78,9 @@ def _fields(prefix, model):
         key, kinds = prefix + (field.alias or name), list(_parts(field.annotation))
         sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
         plain = not (sections or field.is_required())
-        yield f"{key} = {field.get_default(call_default_factory=True)!r}" if plain else key
+        yield key
+        if plain and key not in _UNPINNED_DEFAULTS:
+            yield f"{key} = {field.get_default(call_default_factory=True)!r}"
         for section in sections:
             yield from _fields(f"{key}.", section)
         for kind in kinds:

@@ -1,32 +1,30 @@
-"""Tokens, text and logprobs are those that the release gave, bit for bit."""
-
-import json
+"""Tokens, text, logprobs and fingerprints are those that the release gave, bit for bit."""
 
 import pytest
 
-from rayspec import Engine
-from tests.release.answers import answers_of
-from tests.release.checkpoints import MODELS, RECORDED, checkpoint
-from tests.support.rig import Rig
+from tests.release.pins import ENGINE_PINS, RIG_PINS, run_engine, run_rig
+from tests.release.recording import FINGERPRINTS, read_table
 
-ENGINES = [
-    pytest.param(name, ranks, marks=() if (name, ranks) == ("smollm2", 2) else pytest.mark.slow)
-    for name in MODELS
-    for ranks in (1, 2)
-]
+RECURRENT_MODELS = ("qwen3_5", "qwen3_5_moe")  # A draft model cannot have recurrent layers.
 
 
-def recorded(name, ranks):
-    return dict(map(json.loads, (RECORDED / "answers" / f"{name}-tp{ranks}.jsonl").read_text().splitlines()))
+def case(pin, slow):
+    return pytest.param(pin, id=pin.name, marks=[pytest.mark.slow] if slow else [])
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_in_one_process_with_a_drafter(tmp_path, name):
-    model = checkpoint(name, tmp_path)
-    assert answers_of(Rig(model, model, prompt_chunk=100).generate) == recorded(name, 1)
+def in_process_cases():
+    pins = [pin for pin in ENGINE_PINS + RIG_PINS if pin.ranks == 1]
+    return [case(pin, slow=pin.name == "smollm2-tp1-bfloat16") for pin in pins]
 
 
-@pytest.mark.parametrize(("name", "ranks"), ENGINES)
-def test_through_the_engine(cluster, tmp_path, name, ranks):
-    with Engine({"model": checkpoint(name, tmp_path), "tensor_parallel": ranks}, progress=False) as engine:
-        assert answers_of(engine.generate) == recorded(name, ranks)
+@pytest.mark.parametrize("pin", in_process_cases())
+def test_in_one_process(tmp_path, pin):
+    answers = run_rig(pin, tmp_path, drafts_for_itself=pin.model not in RECURRENT_MODELS)
+    assert answers == read_table(pin.path)
+
+
+@pytest.mark.parametrize("pin", [case(pin, slow=pin.name != "smollm2-tp2") for pin in ENGINE_PINS])
+def test_through_the_engine(cluster, tmp_path, pin):
+    answers, fingerprint = run_engine(pin, tmp_path, "ngram")
+    assert answers == read_table(pin.path)
+    assert fingerprint == read_table(FINGERPRINTS)[pin.name]
