@@ -1,6 +1,8 @@
 """Checks request bodies and turns them into calls. It runs no model."""
 
+import dataclasses
 import datetime
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,7 +51,7 @@ class Service:
         }
         self.parsers = parsers or Parsers()
         self.renderer = ChatRenderer(launched.encoder, self.parsers, today)
-        self.fingerprint = self._with_parsers(launched.fingerprint)  # at the start
+        self.fingerprint = self._fingerprint(launched.fingerprint)  # at the start
         self._has_adapter = has_adapter
         self._target = launched.model
         self._encoder = launched.encoder
@@ -101,7 +103,7 @@ class Service:
             sequences += (own := self._maker.requests(prompt, ids, prepared, shape))
             echo = self._echo(request, prompt, ids) if request.echo else None
             choices += [CompletionChoice(request, self._encoder, each, echo) for each in own]
-        return ChoicesCall(request, Job(model, self._with_parsers, sequences, request.n), choices)
+        return ChoicesCall(request, Job(model, self._fingerprint, sequences, request.n), choices)
 
     def count_tokens(self, body: Json) -> Json:
         request = CountRequest.read(body)
@@ -151,12 +153,17 @@ class Service:
         """The adapter that a served name chooses, or None if it is one of the target's names."""
         return None if model in (*self.names, self._target) else model
 
-    def _with_parsers(self, fingerprint: str) -> str:
-        """Extend the engine's fingerprint by the named parsers, since they change prompts and grammars."""
-        parsers = self.parsers
-        return (
-            fingerprint if parsers == Parsers() else fingerprint_of(fingerprint, parsers.reasoning, parsers.tool_call)
-        )
+    def _fingerprint(self, fingerprint: str, revisions: Sequence[str] = ()) -> str:
+        """Extend the engine's fingerprint by the named parsers, since they change prompts and grammars.
+
+        `revisions` names the rules under which a request gets other tokens than an earlier release gave it. The names
+        are hashed, so they must never change.
+        """
+        if self.parsers != Parsers():
+            fingerprint = fingerprint_of(fingerprint, self.parsers.reasoning, self.parsers.tool_call)
+        if revisions:
+            fingerprint = fingerprint_of(fingerprint, *revisions)
+        return fingerprint
 
     def _chat_job(self, model: str, chat: Chat, fields: Json, shape: Shape) -> tuple[Job, AnswerFormat]:
         """Make a chat's engine requests. Every protocol comes through here, and so gets the same tokens."""
@@ -167,13 +174,20 @@ class Service:
             fields["skip_special_tokens"] = False
         params = self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields)
         (prompt,) = self._maker.prompt_tokens([rendered.prompt.text], params, shape)
+        thinking = rendered.answer.thinking
+        revisions = []
+        if thinking and params.stop:
+            revisions.append("stop strings apply to the content")
+            if thinking.budget is None:
+                # Stop strings need the request's thinking rule, and a request carries that rule if it has a budget.
+                rendered.rules.thinking = dataclasses.replace(thinking, budget=self._encoder.max_model_len)
         sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
         for sequence in sequences:
             sequence.continues_prompt = chat.continues
             sequence.template_date = rendered.prompt.template_date
-        thinking = rendered.answer.thinking
         tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
-        return Job(model, self._with_parsers, sequences, shape.n, tracker), rendered.answer
+        fingerprint = functools.partial(self._fingerprint, revisions=revisions)
+        return Job(model, fingerprint, sequences, shape.n, tracker), rendered.answer
 
     def _echo(self, request: requests.CompletionRequest, prompt: Any, tokens: list[int]) -> Echo:
         tokenizer, with_offsets = self._encoder.tokenizer, request.logprobs is not None

@@ -7,6 +7,7 @@ from typing import Literal
 
 from rayspec.frontend.conversation import Tool
 from rayspec.frontend.reader import SPACE, Reader, Reading, Write, parse_json
+from rayspec.frontend.reasoning import read_reasoning
 from rayspec.frontend.tool_parsers.tool_format import ToolFormat
 from rayspec.protocol import Thinking
 
@@ -96,9 +97,8 @@ class AnswerParser:
 
     def _read(self) -> Reading[None]:
         reader, thinking = self._reader, self._answer.thinking
-        if thinking and (thinking.is_open or (yield from reader.accept(thinking.start))):
-            yield from self.read_part("reasoning", [thinking.end])
-            yield from reader.skip_space()
+        if thinking:
+            yield from read_reasoning(reader, thinking, self)
         if self._answer.tool_format.frames_answer:
             yield from self._answer.tool_format.read(reader, self)
         elif self.tools:

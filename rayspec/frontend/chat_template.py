@@ -72,9 +72,6 @@ class ChatTemplate:
         answer = {"role": "assistant", "content": "Hi", **dict.fromkeys(REASONING_KEYS, _PROBE)}
         return _PROBE in self._probe([_QUESTION, answer])
 
-    def render(self, messages: Conversation, options: Mapping[str, Any]) -> str:
-        return self.prompt(messages, options).text
-
     def prompt(
         self,
         messages: Conversation,

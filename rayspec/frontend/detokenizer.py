@@ -3,6 +3,7 @@
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from rayspec.frontend.content_finder import ContentFinder
 from rayspec.protocol import EngineOutput, EngineRequest, Stats
 
 _CONTEXT_TOKENS = 4  # of the prompt: a token's leading space can depend on what precedes it
@@ -48,6 +49,8 @@ class TextStream:
 
     A stop string can spell a special token that the text leaves out. A mark (a placeholder character) then stands in
     for that token, in the unsent text and in a copy of the stop string.
+
+    If the request has a thinking rule, stop strings are looked for only in the content.
     """
 
     def __init__(self, tokenizer: Tokenizer, request: EngineRequest) -> None:
@@ -58,13 +61,45 @@ class TextStream:
         self._include_stop = request.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
         self._marks: dict[int, str] = {}  # from a mark's code point to its special token's text
+        self._content_finder = _content_finder(request)
+        self._passed = ""  # Unsent text that can be no part of a stop string. It comes before `_unsent`.
         self._unsent = ""
         self.stop_string: str | None = None  # the one that was found
 
     def push(self, token: int, may_stop: bool) -> bool:
         """Add a token. Returns True if it completes a stop string."""
+        return self._add(self._detokenizer.step(token) or self._mark(token), may_stop, final=False)
+
+    def finish(self, may_stop: bool) -> bool:
+        """End the answer. Returns True if text that could have opened the reasoning now completes a stop string."""
+        stopped = self._add("", may_stop, final=True)
+        self._content_finder = None
+        return stopped
+
+    def take(self, final: bool) -> str:
+        """Return the new text that is safe to show."""
+        if final:
+            self._unsent += self._detokenizer.flush()
+        cut = len(self._unsent) if final else self._possible_stop_start()
+        text = self._passed + self._unsent[:cut]
+        self._passed = ""
+        self._unsent = self._unsent[cut:]
+        return text.translate(dict.fromkeys(self._marks)) if self._marks else text
+
+    def _add(self, text: str, may_stop: bool, final: bool) -> bool:
+        if self._content_finder is None:
+            return self._add_content(text, may_stop)
+        for span in self._content_finder.feed(text, final):
+            if not span.is_content:
+                self._passed += self._unsent + span.text
+                self._unsent = ""
+            elif self._add_content(span.text, may_stop):
+                return True
+        return False
+
+    def _add_content(self, text: str, may_stop: bool) -> bool:
         known = len(self._unsent)
-        self._unsent += self._detokenizer.step(token) or self._mark(token)
+        self._unsent += text
         if not (may_stop and self._stops):
             return False
         found = [(self._unsent.find(stop, max(0, known - len(stop) + 1)), len(stop)) for stop in self._stops]
@@ -74,14 +109,6 @@ class TextStream:
             self.stop_string = self._unsent[start:end].translate(self._marks)
             self._unsent = self._unsent[:start] + self.stop_string * self._include_stop
         return bool(ends)
-
-    def take(self, final: bool) -> str:
-        """Return the new text that is safe to show."""
-        if final:
-            self._unsent += self._detokenizer.flush()
-        cut = len(self._unsent) if final else self._possible_stop_start()
-        text, self._unsent = self._unsent[:cut], self._unsent[cut:]
-        return text.translate(dict.fromkeys(self._marks)) if self._marks else text
 
     def _possible_stop_start(self) -> int:
         for start in range(max(0, len(self._unsent) - self._longest_stop + 1), len(self._unsent)):
@@ -106,6 +133,13 @@ class TextStream:
         return chr(code)
 
 
+def _content_finder(request: EngineRequest) -> ContentFinder | None:
+    if not (request.stop and request.sampling.rules):
+        return None
+    thinking = request.sampling.rules.unpack().thinking
+    return ContentFinder(thinking) if thinking else None
+
+
 class OutputProcessor:
     """Adds the text to one request's outputs, and ends the request at a stop string.
 
@@ -119,19 +153,31 @@ class OutputProcessor:
 
     def process(self, output: EngineOutput) -> bool:
         """Complete the output in place. Returns True if that ends a request which the engine is still running."""
-        running, tokens = output.finish_reason is None, output.token_ids
-        has_stop_token = output.finish_reason == "stop"
-        for count, token in enumerate(tokens[:-1] if has_stop_token else tokens, 1):
-            self.num_tokens += 1
-            if self._text.push(token, may_stop=self.num_tokens > self._request.sampling.min_tokens):
-                self._cut(output, count)
-                break
-        else:
-            if has_stop_token and self._request.include_stop_str_in_output:
-                self._text.push(tokens[-1], may_stop=False)
+        running = output.finish_reason is None
+        count = self._push(output)
+        if self._text.stop_string is not None:
+            self._cut(output, count)
         output.text = self._text.take(final=output.finish_reason is not None)
         output.stats = output.stats if output.finish_reason else None
         return running and output.finish_reason is not None
+
+    def _push(self, output: EngineOutput) -> int:
+        """Add the output's tokens to the text, up to one that completes a stop string. Returns their number."""
+        has_stop_token = output.finish_reason == "stop"
+        tokens = output.token_ids[:-1] if has_stop_token else output.token_ids
+        for count, token in enumerate(tokens, 1):
+            self.num_tokens += 1
+            if self._text.push(token, self._may_stop):
+                return count
+        if output.finish_reason:
+            self._text.finish(self._may_stop and output.finish_reason in ("stop", "length"))
+        if has_stop_token and self._request.include_stop_str_in_output and self._text.stop_string is None:
+            self._text.push(output.token_ids[-1], may_stop=False)
+        return len(tokens)
+
+    @property
+    def _may_stop(self) -> bool:
+        return self.num_tokens > self._request.sampling.min_tokens
 
     def _cut(self, output: EngineOutput, count: int) -> None:
         output.finish_reason, output.error, output.stats = "stop", None, output.stats or Stats()

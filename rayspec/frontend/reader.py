@@ -26,6 +26,10 @@ class Reader:
         self._text, self._position, self._ended = "", 0, False
         self._mark: int | None = None
 
+    @property
+    def num_unread(self) -> int:
+        return len(self._text) - self._position
+
     def add(self, text: str, final: bool) -> None:
         needless = self._position if self._mark is None else self._mark
         self._text, self._ended = self._text[needless:] + text, final

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.frontend.conversation import Reasoning
+from rayspec.frontend.reader import Reader, Reading
 from rayspec.frontend.tool_parsers import harmony
-from rayspec.frontend.tool_parsers.tool_format import ToolFormat
+from rayspec.frontend.tool_parsers.tool_format import Calls, ToolFormat
 from rayspec.protocol import Thinking
 
 # For the efforts that a template does not read itself. A higher effort has no limit.
@@ -72,3 +73,14 @@ REASONING_PARSERS = {
 def format_in(template: str) -> ReasoningFormat | None:
     """The format of reasoning that a chat template mentions."""
     return next((each for each in REASONING_PARSERS.values() if each.is_in(template)), None)
+
+
+def format_with_tags(thinking: Thinking) -> ReasoningFormat:
+    return next(each for each in REASONING_PARSERS.values() if each.tags.start == thinking.start)
+
+
+def read_reasoning(reader: Reader, thinking: Thinking, parts: Calls) -> Reading[None]:
+    """Read the reasoning with which an answer may begin, and the space around it."""
+    if thinking.is_open or (yield from reader.accept(thinking.start)):
+        yield from parts.read_part("reasoning", [thinking.end])
+        yield from reader.skip_space()
