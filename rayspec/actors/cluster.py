@@ -16,7 +16,9 @@ from rayspec.actors.ray_internals import free_resources_by_node, send_notices_to
 from rayspec.errors import ResourceError
 
 _CONNECT_SECONDS = 10
-_OTHER_MAKERS = re.compile(r"accelerator_type:((?:AMD|Intel|Apple|MXC).*|M\d(?:-.*)?)")  # Ray counts theirs as GPUs too
+_OTHER_MAKERS = re.compile(r"(AMD|Intel|Apple|MXC).*|M\d(-.*)?")  # Ray counts their devices as GPUs too.
+# Ray lists what a placement group has reserved as further resources, whose names end with the group's id.
+_RESERVED = re.compile(r"_group_(\d+_)?[0-9a-f]+$")
 
 
 @dataclass(slots=True, frozen=True)
@@ -76,8 +78,10 @@ class Cluster:
     @property
     def folder(self) -> Path:
         """A folder for files that last no longer than the cluster."""
+        if self._embedded:
+            return self._embedded.folder
         context = ray.get_runtime_context()
-        return self._embedded.home if self._embedded else Path(context.get_temp_dir(), context.get_session_name())
+        return Path(context.get_temp_dir(), context.get_session_name())
 
     def release(self) -> None:
         with self._lock:
@@ -108,10 +112,18 @@ def device_for(asked: str, nodes: list[Node]) -> str:
 
 
 def node_of(free: dict[str, float]) -> Node:
-    if other := next(filter(None, map(_OTHER_MAKERS.fullmatch, free)), None):
-        return Node(free.get("CPU", 0), 0, f"the GPU is an {other[1]}, and rayspec runs only on NVIDIA's")
-    kind = next((name.partition(":")[2] for name in free if name.startswith("accelerator_type:")), None)
-    return Node(free.get("CPU", 0), free.get("GPU", 0), gpu_type=kind)
+    cpus = free.get("CPU", 0)
+    kind = _accelerator_type(free)
+    if kind and _OTHER_MAKERS.fullmatch(kind):
+        return Node(cpus, 0, f"the GPU is an {kind}, and rayspec runs only on NVIDIA's")
+    return Node(cpus, free.get("GPU", 0), gpu_type=kind)
+
+
+def _accelerator_type(resources: dict[str, float]) -> str | None:
+    for name in resources:
+        if name.startswith("accelerator_type:") and not _RESERVED.search(name):
+            return name.removeprefix("accelerator_type:")
+    return None
 
 
 def count_gpus(nodes: list[Node], kind: str | None = None) -> int:

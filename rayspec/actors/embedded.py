@@ -1,11 +1,11 @@
 """A Ray cluster inside this process tree that talks to nothing but this machine."""
 
 import contextlib
+import json
 import logging
 import os
 import secrets
 import shutil
-import site
 import subprocess
 import sys
 import tempfile
@@ -18,29 +18,24 @@ import ray
 
 from rayspec.actors import reaper
 from rayspec.actors.ray_internals import forget_token, set_cluster_mode, without_monitoring
+from rayspec.actors.sockets import has_room_for_sockets, make_short_folder
 
 _OBJECT_STORE_BYTES = 256 << 20  # steps are small enough to travel inside the call itself
 _EXIT_SECONDS = 5
 
 
-def loopback_environment(home: Path) -> dict[str, str]:
-    """The variables that keep Ray's processes on loopback, silent and at our priority. `home` is a private folder."""
-    # Ray's head asks cloud metadata addresses where it runs unless this file tells it.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    (home / ".ray").mkdir(mode=0o700)
-    token = home / ".ray" / "auth_token"
+def embedded_environment(folder: Path) -> dict[str, str]:
+    """The variables that keep Ray's processes on loopback, silent and at our priority. `folder` gets the token.
+
+    They are enough only without the dashboard's head, which asks cloud metadata addresses where it runs.
+    """
+    token = folder / "auth_token"
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    users_own = {
-        "XDG_CACHE_HOME": str(cache),
-        "HF_HOME": str(cache / "huggingface"),
-        "TRITON_HOME": str(Path.home()),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_worker_niceness": "0",  # at Ray's 15, the engine starves when other processes keep the cores busy
-    }
-    return {name: os.environ.get(name) or value for name, value in users_own.items()} | {
-        "HOME": str(home),
+    return {
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        # At Ray's niceness of 15, the engine starves when other processes keep the cores busy.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness") or "0",  # noqa: SIM112
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -52,12 +47,14 @@ def loopback_environment(home: Path) -> dict[str, str]:
 
 class EmbeddedRay:
     def __init__(self, **options: Any) -> None:
-        self.home = Path(tempfile.mkdtemp(prefix="rayspec-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="rayspec-"))
+        self._temporary_folders = [self.folder]
         self._roots: list[psutil.Process] = []
         self._reaper: subprocess.Popen[bytes] | None = None
         self._cluster_mode = set_cluster_mode(False)
         try:
-            with _environment(loopback_environment(self.home)), self._adopting(), without_monitoring():
+            variables = embedded_environment(self.folder) | self._shorten_ray_folder()
+            with _environment(variables), self._adopting(), without_monitoring():
                 forget_token()
                 ray.init(
                     "local",
@@ -67,13 +64,8 @@ class EmbeddedRay:
                     logging_level=logging.ERROR,
                     **options,
                 )
-            command = [
-                sys.executable,
-                "-P",
-                reaper.__file__,
-                str(self.home),
-                *(str(each.pid) for each in self._roots),
-            ]
+            orders = {"folders": [*map(str, self._temporary_folders)], "pids": [each.pid for each in self._roots]}
+            command = [sys.executable, "-P", reaper.__file__, json.dumps(orders)]
             self._reaper = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )
@@ -94,7 +86,20 @@ class EmbeddedRay:
             _await_exit(processes)
             set_cluster_mode(self._cluster_mode)
             forget_token()
-            shutil.rmtree(self.home, ignore_errors=True)
+            for folder in self._temporary_folders:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _shorten_ray_folder(self) -> dict[str, str]:
+        """If Ray's sockets would not fit in its temporary folder, return a variable that names a short link to it."""
+        root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+        if has_room_for_sockets(root):
+            return {}
+        os.makedirs(root, exist_ok=True)
+        short = make_short_folder()
+        self._temporary_folders.append(short)
+        link = short / "tmp"
+        link.symlink_to(os.path.abspath(root))
+        return {"RAY_TMPDIR": str(link)}
 
     @contextlib.contextmanager
     def _adopting(self) -> Iterator[None]:

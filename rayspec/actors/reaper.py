@@ -1,10 +1,11 @@
 """A script that ends an embedded Ray's processes once the program that started them is gone.
 
 Ray's own reaper misses the node's agents, which would otherwise outlive a `kill -9`.
-Usage: reaper.py FOLDER PID..., with a pipe from the program as standard input.
+Usage: reaper.py '{"folders": [...], "pids": [...]}', with a pipe from the program as standard input.
 """
 
 import contextlib
+import json
 import shutil
 import sys
 
@@ -26,7 +27,9 @@ def kill_all(processes: list[psutil.Process]) -> None:
 
 
 if __name__ == "__main__":
-    known = with_descendants([psutil.Process(pid) for pid in map(int, sys.argv[2:]) if psutil.pid_exists(pid)])
+    orders = json.loads(sys.argv[1])
+    known = with_descendants([psutil.Process(pid) for pid in orders["pids"] if psutil.pid_exists(pid)])
     sys.stdin.read()
     kill_all(with_descendants(known))
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    for folder in orders["folders"]:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -14,7 +14,7 @@ from rayspec.files.access import open_text
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             text = open_text(file, path).read()
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except OSError as error:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -38,6 +39,7 @@ TYPICAL_CONTEXT = 500
 Model = str | os.PathLike[str] | Mapping[str, Any]  # a name, a folder or a whole section
 Auto = Literal["auto"]
 Name = Annotated[str, Field(min_length=1)]
+FileName = Annotated[Name, AfterValidator(lambda name: os.path.expanduser(name))]
 
 
 class TargetConfig(Strict):
@@ -53,7 +55,7 @@ class TargetConfig(Strict):
     threads: PositiveInt | Auto = "auto"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
-    chat_template: Name | None = None  # a file
+    chat_template: FileName | None = None
     template_date: Annotated[datetime.date, PlainSerializer(str)] | None = None
 
     @model_validator(mode="after")
@@ -187,7 +189,7 @@ class Config(Strict):
     speculation: SpeculationConfig = SpeculationConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     timeouts: TimeoutsConfig = TimeoutsConfig()
-    trace: Name | None = None
+    trace: FileName | None = None
     replicas: PositiveInt = 1
     prefill_replicas: NonNegativeInt = 0
     autoscaling: AutoscalingConfig | None = None

@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the Hugging Face Hub's cache, or else on the hub."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def locate(model: str, revision: str | None = None) -> tuple[str, str | None, Pa
     A cached model stays at its commit: a warm start needs no network, and the answers do not change
     because the hub's copy did.
     """
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))
     if folder.is_dir():
         _require_model_folder(model, folder, revision)
         return str(folder.resolve()), None, folder
@@ -56,7 +57,7 @@ def locate(model: str, revision: str | None = None) -> tuple[str, str | None, Pa
 
 def locate_adapter(source: str) -> Path:
     """The folder of a PEFT adapter, downloaded if it is a hub name. A cached one stays at its commit."""
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source))
     if not (folder.exists() or source.startswith(("/", ".", "~")) or source.count("/") != 1):
         folder = fetch_adapter(source)
     if not (folder / ADAPTER_CONFIG).is_file():

@@ -1,5 +1,6 @@
 """Finds and checks a trained length head, without loading it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def find_length_head(name: str, target: ModelSpec, head: ModelSpec | None) -> Le
     `name` is a file, or a folder from `rayspec train`. `head` is the draft model, if it reads the target's hidden
     states. A folder's length head for that draft model is preferred to its probe of the target.
     """
-    path = Path(name).expanduser().resolve()
+    path = Path(os.path.expanduser(name)).resolve()
     if path.is_dir():
         path /= FILES["draft" if head and (path / FILES["draft"]).is_file() else "target"]
     advice = "Give routing.predictor the folder that `rayspec train` wrote, or a head in it."

@@ -58,7 +58,7 @@ class Update:
     def files(self, source: Any, scratch: Path) -> Iterator[Path]:
         """Yield safetensors files that hold `source`, a folder or named tensors. New files are written in `scratch`."""
         if isinstance(source, str | os.PathLike):
-            yield from self._from_folder(Path(source).expanduser(), scratch)
+            yield from self._from_folder(Path(os.path.expanduser(source)), scratch)
             return
         yield from self._from_tensors(source, scratch)
         if not self._seen:

@@ -64,3 +64,11 @@ def test_a_gpu_that_this_torch_cannot_use_leaves_the_cpu_and_says_why(choose, mo
     assert device == "cpu" and reason in why
     with pytest.raises(ResourceError, match=reason):
         choose(embedded=True, device="cuda")
+
+
+@pytest.mark.parametrize("kind", ["H100", "AMD-Instinct-MI300X-OAM"])
+def test_a_placement_groups_resources_are_not_taken_for_the_kind_of_gpu(kind):
+    group = "0123456789abcdef0123456789abcdef0123"
+    reserved = {f"accelerator_type:{kind}_group_{group}": 0.001, f"accelerator_type:{kind}_group_0_{group}": 0.001}
+    free = {"CPU": 7, "GPU": 3, f"accelerator_type:{kind}": 0.999}
+    assert node_of(reserved | free) == node_of(free)

@@ -1,9 +1,12 @@
 import os
+import sys
 
 import pytest
 import ray
 
-from rayspec.actors.embedded import loopback_environment
+from rayspec.actors.embedded import embedded_environment
+from rayspec.files.cache_folder import cache_folder
+from tests.support.commands import run
 from tests.support.waiting import eventually
 
 
@@ -36,4 +39,33 @@ def test_rays_notice_of_a_dead_worker_stays_out_of_standard_output(capsys):
 
 def test_a_niceness_that_the_user_sets_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "7")
-    assert loopback_environment(tmp_path)["RAY_worker_niceness"] == "7"
+    assert embedded_environment(tmp_path)["RAY_worker_niceness"] == "7"
+
+
+@pytest.mark.usefixtures("cluster")
+def test_workers_have_the_users_home():
+    expand = ray.remote(lambda: os.path.expanduser("~/model")).options(num_cpus=0)
+    assert ray.get(expand.remote(), timeout=120) == os.path.expanduser("~/model")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["TMPDIR", "RAY_TMPDIR"])
+def test_an_engine_starts_under_a_long_temporary_folder_and_leaves_the_home_alone(models, tmp_path, variable):
+    temporary = tmp_path / ("slurm-job-" * 12)
+    temporary.mkdir()
+    home = tmp_path / "home"
+    home.mkdir()
+    code = """
+import sys, ray, rayspec
+with rayspec.Engine(sys.argv[1], progress=False) as engine:
+    (output,) = engine.generate("the", rayspec.SamplingParams(max_tokens=5, ignore_eos=True))
+    print(len(output.token_ids), ray.get_runtime_context().get_temp_dir())
+"""
+    environment = {variable: str(temporary), "HOME": str(home), "XDG_CACHE_HOME": str(cache_folder().parent)}
+    result = run("-c", code, models.target, program=[sys.executable], env=environment)
+    assert result.returncode == 0, result.stderr
+    tokens, short_path = result.stdout.split()
+    assert tokens == "5"
+    assert not os.path.lexists(short_path)
+    assert list(temporary.glob("ray/session_*/logs/raylet.out"))
+    assert not list(home.iterdir())

@@ -7,10 +7,12 @@ import pytest
 import ray
 
 from rayspec import ResourceError
-from rayspec.actors.cluster import free_nodes
+from rayspec.actors import cluster
+from rayspec.actors.cluster import count_gpus, free_nodes, gpu_resources
 from rayspec.actors.group import WorkerGroup
 from rayspec.actors.model_state import ModelState
 from rayspec.actors.pool_supervisor import PoolSupervisor
+from rayspec.actors.ray_internals import free_resources_by_node
 from rayspec.actors.topology import plan_topology
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
@@ -55,3 +57,15 @@ def test_the_pool_takes_the_cheaper_kind_of_gpu_and_the_ranks_do_not():
         with contextlib.suppress(ResourceError):  # the GPU is only counted
             asyncio.run(drafter.place())
         assert [node_of(group.ranks[0]), node_of(drafter.actor.handle)] == [dear.node_id, cheap.node_id]
+
+
+@pytest.mark.slow
+def test_the_free_gpus_of_a_partly_used_node_keep_their_kind():
+    node = {"num_cpus": 8, "num_gpus": 8, "resources": {"accelerator_type:H100": 1}}
+    with nodes(node):
+        ray.get(ray.util.placement_group([gpu_resources("H100")]).ready(), timeout=60)
+        eventually(lambda: count_gpus(free_nodes()) == 7)
+        (free,) = free_resources_by_node()
+    for reverse in False, True:  # Ray lists a node's resources in no fixed order.
+        resources = dict(sorted(free.items(), reverse=reverse))
+        assert count_gpus([cluster.node_of(resources)], "H100") == 7

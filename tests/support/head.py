@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
-from rayspec.actors.embedded import loopback_environment
 from tests.support.commands import Started, run
+from tests.support.ray_environment import loopback_environment
 from tests.support.waiting import eventually
 
 BIN = Path(sys.executable).parent

@@ -11,6 +11,7 @@ from ray.cluster_utils import Cluster
 
 from rayspec.actors import embedded, reaper
 from rayspec.actors.ray_internals import forget_token, set_cluster_mode
+from tests.support.ray_environment import loopback_environment
 
 
 def node_of(actor):
@@ -22,7 +23,7 @@ def nodes(*resources):
     """The first is the head. Gives the cluster and its nodes."""
     before = set(psutil.Process().children())
     with tempfile.TemporaryDirectory() as home:
-        variables = embedded.loopback_environment(Path(home)) | {
+        variables = loopback_environment(Path(home)) | {
             "RAY_AUTH_MODE": "token",
             "RAY_health_check_initial_delay_ms": "0",
         }
