@@ -13,9 +13,12 @@ import sys
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MS_BIND = 0x1000
+_MS_REC = 0x4000
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
 _CLONE_NEWUSER = 0x10000000
-_DEVICES = ("null", "zero", "random", "urandom")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+# The folders of / that a program can read. The last two hold all the libraries of NixOS and of Guix.
+_SYSTEM_FOLDERS = {"bin", "etc", "lib", "lib32", "lib64", "proc", "sbin", "sys", "usr", "nix", "gnu"}
 
 
 def _check(result: int, doing: str) -> None:
@@ -27,22 +30,49 @@ def _cover(folder: str, size: int) -> None:
     _check(_LIBC.mount(b"tmpfs", os.fsencode(folder), b"tmpfs", 0, b"size=%d" % size), f"mounting {folder}")
 
 
-def isolate(size: int) -> None:
-    """Make all but the program's folder read-only, hide the disks and the sockets in /run, and limit the memory."""
-    folder = os.getcwd()
+def _make_all_read_only() -> None:
     attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
     numbers = map(ctypes.c_long, (_SYS_MOUNT_SETATTR, _AT_FDCWD))
     _check(_LIBC.syscall(*numbers, b"/", _AT_RECURSIVE, attributes, ctypes.c_long(len(attributes))), "mount_setattr")
-    devices = {name: os.open(f"/dev/{name}", os.O_PATH) for name in _DEVICES}
-    for each in filter(os.path.isdir, ("/dev", "/run")):
-        _cover(each, size)
-    os.mkdir("/dev/shm")
-    for name, descriptor in devices.items():
-        open(f"/dev/{name}", "x").close()
-        _check(_LIBC.mount(b"/proc/self/fd/%d" % descriptor, f"/dev/{name}".encode(), None, _MS_BIND, None), name)
+
+
+def _python_paths() -> list[str]:
+    """Return the folders that this Python runs and imports from. A folder comes before the folders in it."""
+    paths = {sys.prefix, sys.base_prefix, *sys.path}
+    paths |= {os.path.realpath(path) for path in paths}
+    return sorted(path for path in paths if os.path.isabs(path) and os.path.exists(path))
+
+
+def _hide_all_but(paths: list[str], size: int) -> None:
+    """Cover every folder of / but the system's with an empty one, and then mount these paths in their places again."""
+    descriptors = {path: os.open(path, os.O_PATH) for path in paths}
+    for entry in os.scandir("/"):
+        if entry.is_dir(follow_symlinks=False) and entry.name not in _SYSTEM_FOLDERS and entry.path not in paths:
+            _cover(entry.path, size)
+    for path, descriptor in descriptors.items():
+        _bind(f"/proc/self/fd/{descriptor}", os.path.realpath(path))
         os.close(descriptor)
-    os.makedirs(folder, exist_ok=True)
-    _cover(folder, size)
+
+
+def _bind(source: str, target: str) -> None:
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    elif not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        open(target, "x").close()
+    _check(_LIBC.mount(os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None), f"mounting {target}")
+
+
+def isolate(size: int) -> None:
+    """Hide the user's files and sockets, make all but the program's folder read-only, and limit the memory."""
+    folder = os.getcwd()
+    _hide_all_but([*_DEVICES, *_python_paths()], size)
+    writable_folders = ["/dev/shm", folder]
+    for each in writable_folders:
+        os.makedirs(each, exist_ok=True)
+    _make_all_read_only()
+    for each in writable_folders:
+        _cover(each, size)
     os.chdir(folder)
     _check(_LIBC.unshare(_CLONE_NEWUSER), "unshare")  # gives up the right to undo any of this
     resource.setrlimit(resource.RLIMIT_DATA, (size, size))

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import venv
 from pathlib import Path
 
 import psutil
@@ -53,6 +54,46 @@ def test_it_reaches_no_listener_file_or_secret(tmp_path, monkeypatch):
         for program in connect, f"open({str(tmp_path / 'file')!r}, 'w').close()":
             assert not SANDBOX.passes(program)
             exec(program)
+
+
+def test_it_reads_no_file_of_the_user(tmp_path):
+    (tmp_path / "notes").write_text("private")
+    program = f"assert open({str(tmp_path / 'notes')!r}).read() == 'private'"
+    assert not SANDBOX.passes(program)
+    exec(program)
+
+
+def test_it_reaches_no_unix_socket_of_the_user(tmp_path):
+    path = str(tmp_path / "socket")
+    program = f"import socket\nwith socket.socket(socket.AF_UNIX) as client: client.connect({path!r})"
+    with socket.create_server(path, family=socket.AF_UNIX):
+        assert not SANDBOX.passes(program)
+        exec(program)
+
+
+def test_it_imports_from_its_own_python_and_changes_nothing_there(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (tmp_path / "link").symlink_to(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "installed.py").touch()
+    (tmp_path / "checkout").mkdir()
+    (tmp_path / "checkout" / "editable.py").touch()
+    (packages / "editable.pth").write_text(str(tmp_path / "checkout"))
+
+    sandbox = Sandbox(tmp_path / "link" / "bin" / "python", 20, 256 << 20)
+    imports = "import installed, editable, ssl, sqlite3"
+    assert sandbox.passes(imports)
+    assert sandbox.passes(f"import subprocess, sys; subprocess.run([sys.executable, '-c', {imports!r}], check=True)")
+    assert not sandbox.passes("import installed; open(installed.__file__, 'w')")
+
+
+def test_it_imports_from_a_folder_right_under_the_root(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "top.pth").write_text(f"/{tmp_path.parts[1]}")
+    (tmp_path / "data").touch()
+    sandbox = Sandbox(tmp_path / "env" / "bin" / "python", 20, 256 << 20)
+    assert sandbox.passes(f"open({str(tmp_path / 'data')!r}).close()")
 
 
 def test_without_isolation_nothing_runs(tmp_path, monkeypatch):
