@@ -33,7 +33,7 @@ def use_template(tokenizer: Any, path: str) -> None:
         raise ConfigError(f"{path} holds no chat template. Give Jinja, or JSON with the key chat_template.")
     tokenizer.chat_template = template
     try:
-        ChatTemplate(tokenizer).render([{"role": "user", "content": "Hello"}], {})
+        ChatTemplate(tokenizer).prompt([{"role": "user", "content": "Hello"}], {})
     except RequestError as error:
         cause = error.__cause__ or "it does not show the message"
         raise ConfigError(f"{path} cannot render a chat of one message ({cause!s:.300}). Correct it.") from None
