@@ -86,11 +86,21 @@ class EngineRequest:
     adapter_digest: str = ""  # that of the adapter's content, once the router has looked the name up
     adapter: int = 0  # its number in the workers; 0 is none
     template_date: str = ""  # The date that the chat template printed in the prompt, if it printed one.
+    caller: str = ""  # Different callers of a server share nothing. It is empty for the engine's owner.
+    unnamed_call: str = ""  # If the request names no caller, its call's id. It drafts only from that call's answers.
+    uses_history: bool = True  # It is false if no other request could ever draft from the answer.
 
     @property
     def cache_key(self) -> str:
-        """Only requests with the same key share cached prefixes, and the suffix history."""
-        return f"{self.adapter_digest}:{self.cache_salt}"
+        """Only requests with the same key share cached prefixes."""
+        return f"{self.adapter_digest}:{self.caller}:{self.cache_salt}"
+
+    @property
+    def history_key(self) -> str | None:
+        """Only requests with the same key draft from each other's answers. Without a key, the answer is not stored."""
+        if not self.uses_history:
+            return None
+        return f"{self.unnamed_call}:{self.cache_key}"
 
 
 def attempt_id(request_id: str, number: int) -> str:

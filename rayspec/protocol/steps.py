@@ -23,6 +23,9 @@ class NewRow:
     scores_prompt: bool = False  # the prompt's logprobs are still to be reported
     adapter: int = 0
     has_siblings: bool = False  # it is one of several samples of its prompt
+    caller: str = ""
+    history_key: str | None = ""  # See `EngineRequest.history_key`.
+    history_is_temporary: bool = False  # The history is of no use once this request's call has ended.
 
 
 @dataclass(slots=True)

@@ -44,14 +44,18 @@ class Mirror:
 
     def _new_row(self, slot: int) -> NewRow:
         request = self._table.requests[slot]
+        source = request.source
         return NewRow(
-            slot,
-            request.source.sampling,
-            request.max_length,
-            int(self._table.num_cached[slot]),
-            request.source.cache_key,
-            request.shares_prefix,
-            request.prompt_logprobs is not None,
-            request.source.adapter,
-            bool(request.source.group),
+            slot=slot,
+            sampling=source.sampling,
+            max_length=request.max_length,
+            num_computed=int(self._table.num_cached[slot]),
+            cache_key=source.cache_key,
+            shares_prefix=request.shares_prefix,
+            scores_prompt=request.prompt_logprobs is not None,
+            adapter=source.adapter,
+            has_siblings=bool(source.group),
+            caller=source.caller,
+            history_key=source.history_key,
+            history_is_temporary=bool(source.unnamed_call),
         )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
@@ -27,6 +28,7 @@ from rayspec.frontend.outputs import Output
 from rayspec.protocol.version import __version__
 from rayspec.sampling.token_table import load_token_table
 from rayspec.serve.access import HUNG_UP, AccessLog, Exchange, quoted
+from rayspec.serve.callers import Caller
 from rayspec.serve.controls import control_routes
 from rayspec.serve.gate import Gate
 from rayspec.serve.metrics import Metrics
@@ -47,7 +49,7 @@ def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> 
     )
     load_token_table(connection.encoder.vocabulary)
     metrics = Metrics(service.names[0], options.metric_prefix)
-    server = _Endpoints(connection, service, gate, metrics)
+    server = _Endpoints(connection, service, gate, metrics, options.share_between_callers)
     routes = [
         *(Route(path, server.generation(prepare), methods=["POST"]) for path, prepare in service.routes.items()),
         Route("/v1/messages/count_tokens", server.lookup(service.count_tokens), methods=["POST"]),
@@ -70,7 +72,10 @@ def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> 
 
 
 class _Endpoints:
-    def __init__(self, connection: Connection, service: Service, gate: Gate, metrics: Metrics) -> None:
+    def __init__(
+        self, connection: Connection, service: Service, gate: Gate, metrics: Metrics, share_between_callers: bool
+    ) -> None:
+        self._share_between_callers = share_between_callers
         self._connection = connection
         self._service = service
         self._gate = gate
@@ -80,17 +85,21 @@ class _Endpoints:
         self._window = max(MAX_CHOICES, 2 * connection.launched.capacity)
 
     def generation(self, prepare: Callable[[Json], Call]) -> _Endpoint:
-        def prepare_and_log(body: Json) -> Call:
-            call = prepare(body)
+        def prepare_and_log(key_hash: bytes, body: Json) -> Call:
+            if self._share_between_callers:
+                call = prepare(body)
+            else:
+                call = Caller.of(key_hash, body).prepare_call(prepare, body)
             if logger.isEnabledFor(logging.DEBUG):
                 prompt = self._service.detokenize({"tokens": call.requests[0].prompt})["prompt"]
                 logger.debug("Prompt id=%s text=%s", call.id, quoted(prompt))
             return call
 
         async def endpoint(request: Request) -> Response:
-            self._gate.authenticate(request)
+            key_hash = self._gate.authenticate(request)
             self._gate.require_room()  # before the work of tokenizing
-            call = Exchange.of(request.scope).call = await self._preparer.run(request, prepare_and_log)
+            call = await self._preparer.run(request, functools.partial(prepare_and_log, key_hash))
+            Exchange.of(request.scope).call = call
             return CallResponse(call, self._run(call))
 
         return endpoint

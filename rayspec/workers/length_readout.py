@@ -7,13 +7,14 @@ from torch import Tensor
 from rayspec.kernels.stream import Stream
 from rayspec.models.length_head import LengthHead
 from rayspec.protocol import Array, PersistentBatch
-from rayspec.workers.online_probe import OnlineProbe
+from rayspec.workers.online_probe import CallerProbes, OnlineProbe
 from rayspec.workers.target import Advance, TargetPass
 
 
 class LengthReadout:
     def __init__(self, stream: Stream, predictor: LengthHead | OnlineProbe) -> None:
-        self._stream, self._predictor = stream, predictor
+        self._stream = stream
+        self._predictor = CallerProbes(predictor) if isinstance(predictor, OnlineProbe) else predictor
         self._ahead: tuple[Array, Array] | None = None  # each request's first sample row, and what was read for it
 
     def read_ahead(self, batch: PersistentBatch, work: TargetPass, hidden: Tensor, reached: Tensor) -> None:
@@ -35,12 +36,12 @@ class LengthReadout:
             self._stream.wait()
             return values
 
-        if isinstance(self._predictor, OnlineProbe):
+        if isinstance(self._predictor, CallerProbes):
             return self._predictor.step(batch, advance, lambda rows: read(rows, advance.generated))
         return read(advance.rows, advance.generated)
 
     def _start_reading(self, states: Tensor, generated: Tensor) -> Array:
         """Start to fetch a length head's predictions, or for the probe, which runs on the host, the states."""
         predictor = self._predictor
-        wanted = states if isinstance(predictor, OnlineProbe) else predictor.remaining(states, generated)
+        wanted = states if isinstance(predictor, CallerProbes) else predictor.remaining(states, generated)
         return self._stream.fetch(wanted)

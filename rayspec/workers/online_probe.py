@@ -1,6 +1,8 @@
 """Predicts how many tokens are still to come from the target's hidden state, and learns that while it serves."""
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from dataclasses import fields
 
 import numpy as np
 
@@ -18,12 +20,14 @@ _ANSWERS_A_FIT = 8  # learnt from between two solutions of the regression
 _LEAST_ANSWERS = 16  # whole answers, before it predicts
 _MEMORY = 2000  # answers
 _PRIOR = 4.5  # log(1 + tokens to come)
+_MAX_CALLERS = 64  # A probe takes up to 1 MB. The least recently used is dropped first.
 
 
 class OnlineProbe:
     """Ridge regression of the log of the tokens to come, on the hidden state and the tokens so far."""
 
     def __init__(self, hidden_size: int) -> None:
+        self.hidden_size = hidden_size
         self._width = min(hidden_size, _WIDTH)
         self._signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), hidden_size)
         size = self._width + 3
@@ -37,8 +41,9 @@ class OnlineProbe:
 
         `states` gives the hidden states of some rows of the last pass.
         """
-        generated, before, remaining = advance.generated, advance.generated - advance.new, None
-        if len(due := ((before == 0) | (generated // STRIDE > before // STRIDE)).nonzero()[0]):
+        generated = advance.generated
+        remaining = None
+        if len(due := _is_due(advance).nonzero()[0]):
             features = self.features(states(advance.rows[due]), generated[due])
             for index, row in zip(due.tolist(), features, strict=True):
                 self._follow(batch, int(advance.slots[index]), row, int(generated[index]))
@@ -93,3 +98,40 @@ class OnlineProbe:
             self._followed[slot] = batch.rows[slot], (seen := [])
         if not seen or generated - seen[-1][1] >= generated // _SPARSENESS:
             seen.append((features.copy(), generated))
+
+
+class CallerProbes:
+    """Keeps a probe for each caller, so that no caller's text shapes the predictions for another."""
+
+    def __init__(self, owners_probe: OnlineProbe) -> None:
+        self._hidden_size = owners_probe.hidden_size
+        self._probes = OrderedDict({"": owners_probe})
+
+    def step(self, batch: PersistentBatch, advance: Advance, states: Callable[[Array], Array]) -> Array | None:
+        """Do `OnlineProbe.step` for each caller's requests."""
+        by_caller = defaultdict(list)
+        for index in (_is_due(advance) | advance.ended).nonzero()[0].tolist():
+            by_caller[batch.rows[int(advance.slots[index])].caller].append(index)
+        remaining = None
+        for caller, indices in by_caller.items():
+            own = Advance(*(getattr(advance, column.name)[indices] for column in fields(Advance)))
+            predicted = self._probe_of(caller).step(batch, own, states)
+            if predicted is not None:
+                if remaining is None:
+                    remaining = np.full(len(advance.slots), np.nan)
+                remaining[indices] = predicted
+        return remaining
+
+    def _probe_of(self, caller: str) -> OnlineProbe:
+        if caller not in self._probes:
+            self._probes[caller] = OnlineProbe(self._hidden_size)
+        self._probes.move_to_end(caller)
+        if len(self._probes) > _MAX_CALLERS:
+            self._probes.popitem(last=False)
+        return self._probes[caller]
+
+
+def _is_due(advance: Advance) -> Array:
+    """Whether each request has its first token in this step, or has passed a multiple of `STRIDE` tokens."""
+    before = advance.generated - advance.new
+    return (before == 0) | (advance.generated // STRIDE > before // STRIDE)

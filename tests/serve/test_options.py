@@ -33,3 +33,12 @@ def test_origins_as_people_type_them(given):
 def test_a_wrong_option_is_refused_before_anything_starts(given, words):
     with pytest.raises(ConfigError, match=words):
         read_options(given)
+
+
+def test_api_keys_are_one_or_many_and_the_variable_has_one_on_each_line(monkeypatch):
+    monkeypatch.setenv("RAYSPEC_API_KEY", "a, b\nc\n")
+    assert read_options({}).api_key == ["a, b", "c"]
+    assert read_options({"api_key": "d"}).api_key == ["d"]
+    assert read_options({"api_key": ["d", "e"]}).api_key == ["d", "e"]
+    with pytest.raises(ConfigError, match="api_key"):
+        read_options({"api_key": []})

@@ -10,19 +10,20 @@ class Lookups:
     def __init__(self, proposer):
         self.proposer, self.batch = proposer, PersistentBatch(8)
 
-    def put(self, slot, prompt, answer=(), salt="", prediction=()):
+    def put(self, slot, prompt, answer=(), salt="", prediction=(), temporary=False):
         """Give a slot a new request."""
         spans = Spans.of_lists([slot], [0], [[*prompt, *answer]])
         self.proposer.rewind(spans.rows, spans.starts)
         sampling = Sampling(0, len(prompt), prediction=list(prediction))
-        self.batch.apply(TableUpdate(added=[NewRow(slot, sampling, 10_000, 0, salt)], tokens=spans))
+        row = NewRow(slot, sampling, 10_000, history_key=salt, history_is_temporary=temporary)
+        self.batch.apply(TableUpdate(added=[row], tokens=spans))
 
     def append(self, slot, tokens):
         self.batch.apply(TableUpdate(tokens=Spans.of_lists([slot], [self.batch.num_tokens[slot]], [tokens])))
 
-    def finish(self, prompt, answer, salt=""):
+    def finish(self, prompt, answer, salt="", temporary=False):
         """Run a request to its end, in the last slot."""
-        self.put(7, prompt, answer, salt)
+        self.put(7, prompt, answer, salt, temporary=temporary)
         self.proposer.release(self.batch, [7])
         self.batch.apply(TableUpdate(freed=[7]))
 

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rayspec.workers.online_probe import OnlineProbe
+from rayspec.workers.online_probe import CallerProbes, OnlineProbe
 from rayspec.workers.target import Advance
 
 
-def answer(probe, state, length, stopped=True):
+def answer(probe, state, length, stopped=True, caller=""):
     """Give the probe one answer, five tokens a round. Returns its prediction after the first token."""
-    batch, predictions = SimpleNamespace(rows={0: object()}), []
+    batch, predictions = SimpleNamespace(rows={0: SimpleNamespace(caller=caller)}), []
     counts = [*range(1, length, 5), length]
     for before, count in zip([0, *counts], counts, strict=False):
         columns = 0, 0, count, count - before, stopped and count == length, count == length
@@ -41,3 +41,15 @@ def test_a_state_that_is_not_finite_spoils_nothing():
     probe = OnlineProbe(8)
     answer(probe, np.full(8, np.nan, np.float32), 20)
     assert [answer(probe, np.ones(8, np.float32), 20) for _ in range(32)][-1] == pytest.approx(19, rel=0.2)
+
+
+def test_a_caller_is_predicted_from_its_own_answers_alone():
+    state = np.ones(8, np.float32)
+    found = []
+    for others_length in 10, 300:
+        probes = CallerProbes(OnlineProbe(8))
+        for _ in range(20):
+            answer(probes, state, others_length, caller="other")
+            prediction = answer(probes, state, 50, caller="mine")
+        found.append(prediction)
+    assert found[0] == found[1] == pytest.approx(49, rel=0.2)

@@ -99,6 +99,8 @@ class Executor(ABC):
         return None
 
     def add(self, request: EngineRequest) -> None:
+        if request.caller:
+            self.controller.keep_callers_apart()
         self.rule.admit(self, self.scheduler.add(request))
 
     def next_steps(self) -> list[PendingStep]:

@@ -58,6 +58,7 @@ class SpeculationController:
         self._draft_cost = draft and dataclasses.replace(draft)  # with other replicas' rows in its passes
         self._sharing = 1.0  # the rows of a draft pass for each of this replica's
         self._overlaps = overlaps
+        self._has_callers = False
         self.tune(settings)
 
     def tune(self, settings: Speculation) -> None:
@@ -68,6 +69,15 @@ class SpeculationController:
         self._steps_since_plan = 0
         self._probes = LookupProbes()
         self._lookup: str | None = None  # see `StepOutput.lookup`
+
+    def keep_callers_apart(self) -> None:
+        """From now on, let a policy that does not price its drafts choose among them by the prior acceptance rates.
+
+        The learnt rates come from all callers' text. Under such a policy, a request's counts depend on no other caller.
+        """
+        if not self._has_callers:
+            self._has_callers = True
+            self._plan = None
 
     @property
     def can_draft(self) -> bool:
@@ -198,6 +208,8 @@ class SpeculationController:
         budget.chances, budget.typical_length, budget.max_prefill = self.rates.chances, length, self.max_prefill
         budget.runners_up, budget.max_verified = forecast.overlap == "ahead", self.settings.token_budget
         budget.lookups, budget.tree = list(self.settings.lookups), forecast.tree
+        if self._has_callers and not self.policy.priced:
+            budget.chances = self.rates.priors
         if self.policy.priced:
             budget.time_price, budget.target_cost = forecast.rate * forecast.verify_weight, rounds.target
             budget.attention_seconds = rounds.target.attention_slope(rounds.context)

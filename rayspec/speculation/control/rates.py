@@ -36,6 +36,7 @@ class _Average:
 class AcceptanceRates:
     def __init__(self) -> None:
         priors = np.stack([_MODEL_PRIORS, _SIBLING_PRIORS, *[_LOOKUP_PRIORS] * _MAX_LOOKUPS])
+        self.priors = priors  # What `chances` holds before anything is learnt.
         sources = np.arange(len(priors))[:, None]
         weights = np.where(sources == SIBLING, _RARE, 1)
         self._bins = _Average(priors, weights * _BIN_MEMORY, weights * _PRIOR_TRIALS)

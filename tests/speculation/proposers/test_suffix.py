@@ -7,7 +7,7 @@ import pytest
 
 from rayspec import ConfigError, ModelActors, SamplingParams
 from rayspec.config.settings import build_config
-from rayspec.speculation.proposers import suffix
+from rayspec.speculation.proposers import suffix, suffix_history
 from rayspec.speculation.proposers.ngram import SIZES
 from rayspec.tools.variants import parse_variants
 from tests.support.lookups import Lookups
@@ -15,7 +15,7 @@ from tests.support.rig import Rig, answer
 
 
 def history(bits=16):
-    return Lookups(suffix.SuffixProposer(8, 1024, bits))
+    return Lookups(suffix.SuffixProposer(8, 1024, 1 << bits))
 
 
 def drafted(lookups, tokens, salt="", length=5):
@@ -64,7 +64,9 @@ def test_the_continuation_that_most_answers_share_beats_the_latest():
 
 
 def test_salts_stay_apart_even_if_all_their_hashes_collide(monkeypatch):
-    monkeypatch.setattr(suffix, "ngram_hashes", lambda windows, *_: np.zeros((len(windows), len(SIZES)), np.int64))
+    monkeypatch.setattr(
+        suffix_history, "ngram_hashes", lambda windows, _: np.zeros((len(windows), len(SIZES)), np.int64)
+    )
     lookups = history()
     lookups.finish([1, 2], [3], salt="a")
     assert [drafted(lookups, [1, 2], salt) for salt in ("a", "b", "", "a")] == [[3], [], [], [3]]
@@ -136,3 +138,45 @@ def test_samples_of_one_prompt_draft_from_each_other_while_they_run():
             lookups.batch.has_siblings[:2] = has_siblings
             found.append(lookups.propose([0, 1], 3)[1])
         assert found == expected
+
+
+def test_no_amount_of_one_owners_text_changes_anothers_drafts():
+    random = Random(0)
+    answers = [random.choices(range(40), k=100) for _ in range(8)]
+    found = []
+    for others_answers in 0, 30:
+        lookups = history(bits=10)
+        for each in answers:
+            lookups.finish([1, 2], each, salt="mine")
+            for _ in range(others_answers):
+                lookups.finish([1, 2], random.choices(range(40), k=100), salt="other")
+        found.append([drafted(lookups, each[:end], "mine") for each in answers for end in range(2, 100, 3)])
+    assert found[0] == found[1]
+    assert all(found[0][5:30])
+
+
+def test_a_history_keeps_its_answers_as_it_grows():
+    lookups = history()
+    answers = [[*range(start, start + 90)] for start in range(100, 20_100, 100)]
+    for each in answers:
+        lookups.finish([1, 2], each)
+    assert [drafted(lookups, each[:40]) for each in answers] == [each[40:45] for each in answers]
+
+
+def test_among_many_owners_the_least_recent_histories_make_way():
+    lookups = history(bits=19)
+    for owner in range(1100):
+        lookups.finish([1, 2], [3 + owner], salt=str(owner))
+        lookups.finish([1, 2], [7], salt="regular")
+    assert lookups.proposer.histories.num_bytes <= 64 << 20
+    assert [drafted(lookups, [1, 2], salt) for salt in ("0", "500", "1099", "regular")] == [[], [503], [1102], [7]]
+
+
+def test_only_what_a_later_request_can_use_stays_in_the_history():
+    lookups = history()
+    for call in range(20):
+        lookups.finish([1, 2], [3, 4], salt=f"call {call}", temporary=True)
+        assert drafted(lookups, [1, 2], f"call {call}") == [3, 4]  # A choice that starts only now.
+    lookups.put(0, [9], salt=None)
+    lookups.finish([1, 2], [3, 4], salt=None)
+    assert len(lookups.proposer.histories) == 0
