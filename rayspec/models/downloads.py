@@ -1,18 +1,21 @@
-"""Calls the Hugging Face Hub, with time limits, and turns its errors into advice.
+"""Downloads from the Hugging Face Hub, and turns its errors into advice.
 
 A model's description is all that it has besides its weights: the configs, the tokenizer and the chat template.
 """
 
+import contextlib
+import errno
 import logging
+import math
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import (
+    constants,
     errors,
     file_exists,
     get_cached_repo_tree,
@@ -26,6 +29,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from rayspec.errors import ModelError
 from rayspec.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_any, is_draft_head
+from rayspec.models.hub_calls import call_hub
 
 logger = logging.getLogger("rayspec")
 
@@ -35,8 +39,6 @@ _SUBFOLDERS = ["*/*"]  # they hold the model in other formats
 _LOOKUP_SECONDS = 40
 _DESCRIPTION_SECONDS = 600
 
-_Result = TypeVar("_Result")
-
 
 def fetch_description(model: str, revision: str | None = None) -> Path:
     """Download a model's description, and return its folder, whose name is the commit."""
@@ -44,16 +46,9 @@ def fetch_description(model: str, revision: str | None = None) -> Path:
     def fetch_config() -> str:
         return Path(hf_hub_download(model, "config.json", revision=revision, tqdm_class=_NoProgressBar)).parent.name
 
-    def fetch_rest(commit: str) -> Path:
-        patterns: dict[str, Any] = {"allow_patterns": _DESCRIPTION_FILES, "ignore_patterns": _SUBFOLDERS}
-        return Path(snapshot_download(model, revision=commit, **patterns))
-
-    try:
-        commit = _with_timeout(_LOOKUP_SECONDS, fetch_config)
-        with disable_progress_bars():
-            return _with_timeout(_DESCRIPTION_SECONDS, lambda: fetch_rest(commit))
-    except Exception as error:
-        raise _model_error(model, error) from error
+    with _explained(model):
+        commit = call_hub(model, _LOOKUP_SECONDS, fetch_config)
+        return _fetch_description_files(model, commit, _DESCRIPTION_SECONDS)
 
 
 def complete_description(model: str, folder: Path) -> None:
@@ -61,10 +56,11 @@ def complete_description(model: str, folder: Path) -> None:
     if not (missing := _missing_description(model, folder)):
         return
     try:
-        _with_timeout(_LOOKUP_SECONDS, lambda: fetch_description(model, folder.name))
+        with _explained(model):
+            _fetch_description_files(model, folder.name, _LOOKUP_SECONDS)
         # With the hub out of reach, its client returns the folder as it is.
         missing = _missing_description(model, folder)
-    except (ModelError, TimeoutError) as error:
+    except ModelError as error:
         logger.debug("Cannot complete %s", model, exc_info=error)
     if missing:
         logger.warning(
@@ -76,16 +72,17 @@ def complete_description(model: str, folder: Path) -> None:
 
 def fetch_adapter(source: str) -> Path:
     """Download a PEFT adapter, unless it is cached, and return its folder."""
-    try:
+
+    def fetch_config() -> str:
+        try:
+            return hf_hub_download(source, ADAPTER_CONFIG, tqdm_class=_NoProgressBar)
+        except errors.RemoteEntryNotFoundError as error:
+            raise ModelError(f"{source} has no {ADAPTER_CONFIG}. Name a PEFT adapter.") from error
+
+    with _explained(source):
         config = try_to_load_from_cache(source, ADAPTER_CONFIG)
         if not isinstance(config, str):
-            config = _with_timeout(
-                _LOOKUP_SECONDS, lambda: hf_hub_download(source, ADAPTER_CONFIG, tqdm_class=_NoProgressBar)
-            )
-    except errors.RemoteEntryNotFoundError as error:
-        raise ModelError(f"{source} has no {ADAPTER_CONFIG}. Name a PEFT adapter.") from error
-    except Exception as error:
-        raise _model_error(source, error) from error
+            config = call_hub(source, _LOOKUP_SECONDS, fetch_config)
     folder = Path(config).parent
     for name in ADAPTER_WEIGHTS:
         if not has_any(folder, ADAPTER_WEIGHTS):
@@ -95,12 +92,12 @@ def fetch_adapter(source: str) -> Path:
 
 def fetch_file(model: str, name: str, revision: str, *, progress: bool = False) -> bool:
     """Download one file, for however long it takes. Returns False if the commit has no such file."""
-    try:
-        hf_hub_download(model, name, revision=revision, tqdm_class=_ProgressBar if progress else _NoProgressBar)
-    except errors.RemoteEntryNotFoundError:
-        return False
-    except Exception as error:
-        raise _model_error(model, error) from error
+    bar = _ProgressBar if progress else _NoProgressBar
+    with _explained(model):
+        try:
+            call_hub(model, math.inf, lambda: hf_hub_download(model, name, revision=revision, tqdm_class=bar))
+        except errors.RemoteEntryNotFoundError:
+            return False
     return True
 
 
@@ -116,17 +113,15 @@ def remote_tensors(source: str, revision: str, names: list[str]) -> dict[str, Te
             return {name: tensor for each in found for name, tensor in each.items()}
 
     try:
-        return _with_timeout(_LOOKUP_SECONDS, headers)
+        return call_hub(source, _LOOKUP_SECONDS, headers)
     except Exception as error:  # the download will say what is wrong
         logger.debug("Cannot read the headers of %s", source, exc_info=error)
         return {}
 
 
 def exists_on_hub(model: str, name: str, revision: str) -> bool:
-    try:
-        return file_exists(model, name, revision=revision)
-    except Exception as error:
-        raise _model_error(model, error) from error
+    with _explained(model):
+        return call_hub(model, _LOOKUP_SECONDS, lambda: file_exists(model, name, revision=revision))
 
 
 def no_config_error(model: str) -> ModelError:
@@ -148,21 +143,20 @@ def _missing_description(model: str, folder: Path) -> list[str]:
     return [name for name in wanted if try_to_load_from_cache(model, name, revision=folder.name) is None]
 
 
-def _with_timeout(seconds: float, work: Callable[[], _Result]) -> _Result:
-    """Call the hub under a time limit.
+def _fetch_description_files(model: str, commit: str, seconds: float) -> Path:
+    patterns: dict[str, Any] = {"allow_patterns": _DESCRIPTION_FILES, "ignore_patterns": _SUBFOLDERS}
+    with disable_progress_bars():
+        return Path(call_hub(model, seconds, lambda: snapshot_download(model, revision=commit, **patterns)))
 
-    On a dead network the hub client retries for minutes, and offers no overall limit.
-    """
-    found: Future[_Result] = Future()
 
-    def run() -> None:
-        try:
-            found.set_result(work())
-        except Exception as error:
-            found.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return found.result(seconds)
+@contextlib.contextmanager
+def _explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        raise _model_error(model, error) from error
 
 
 def _model_error(model: str, error: Exception) -> ModelError:
@@ -175,6 +169,11 @@ def _model_error(model: str, error: Exception) -> ModelError:
         return ModelError(f"{model} has no such revision. Give a branch, a tag or a whole commit id from its hub page.")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return no_config_error(model)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ModelError(
+            f"Cannot store {model} in {constants.HF_HUB_CACHE} ({error.strerror}). "
+            "Make room there, or set HF_HOME to a folder on another disk."
+        )
     cause = str(error.__cause__ or error).strip().splitlines() or ["no answer in time"]
     offline = ", unset HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else ""
     return ModelError(

@@ -1,9 +1,12 @@
 """What is fetched from the hub, and when, against a stand-in for it."""
 
+import errno
 import hashlib
 import http.server
 import json
+import os
 import threading
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -13,6 +16,7 @@ from huggingface_hub import constants, hf_api
 
 from rayspec import ModelError
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.models import hub_calls
 from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.description import describe, load_tokenizer
 from rayspec.models.families import family_class
@@ -37,6 +41,8 @@ def hub(tmp_path, monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             server.asked.append(self.path)
+            if headers := server.rate_limit(self):
+                return self.reply(429, b"", headers)
             kind, revision, *name = self.path.partition("?")[0].partition(f"{NAME}/")[2].split("/")
             commit = server.refs.get(revision, revision)
             if commit not in folders:
@@ -68,12 +74,13 @@ def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.refs = [], {"main": OLD, "v1": OLD}
         server.folders, server.ranges = folders, True
+        server.rate_limit = lambda request: None
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
@@ -177,3 +184,96 @@ def test_an_adapter_is_fetched_by_name_once(hub):
     assert (locate_adapter(NAME) / "adapter_model.bin").read_text() == "adapter_model.bin"
     hub.asked.clear()
     assert locate_adapter(NAME).name == NEW and not hub.asked
+
+
+class Clock:
+    """Stands in for `time` in the hub's client and in ours. A sleep moves it forward at once."""
+
+    def __init__(self):
+        self.now = 0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        if seconds > 3600:  # The thread that was given up must not come back in another test.
+            threading.Event().wait()
+        self.now += seconds
+        time.sleep(0.3)  # This lets a thread that waits for the sleeper see the new time.
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(huggingface_hub.utils._http, "time", clock)
+    monkeypatch.setattr(hub_calls, "time", clock)
+    return clock
+
+
+def limit_rate(hub, clock, until, applies=lambda request: True, header="RateLimit"):
+    def refusal(request):
+        seconds = round(until - clock.now)
+        if seconds > 0 and applies(request):
+            return {header: f'"resolvers";r=0;t={seconds}' if header == "RateLimit" else seconds}
+        return None
+
+    hub.rate_limit = refusal
+
+
+@pytest.mark.parametrize(
+    ("path", "header"),
+    [
+        ("config.json", "RateLimit"),
+        ("config.json", "Retry-After"),
+        ("/tree/", "RateLimit"),
+        ("model.safetensors", "RateLimit"),  # The hub's client does not repeat the first call for this file.
+    ],
+)
+def test_a_rate_limit_is_waited_out_with_its_reason(hub, clock, caplog, path, header):
+    limit_rate(hub, clock, 50, lambda request: path in request.path, header)
+    (weights,) = files_of(describe(NAME).spec)
+    assert weights.read_bytes() == (hub.folders[OLD] / "model.safetensors").read_bytes()
+    (said,) = (each.message for each in caplog.records if each.name == "rayspec")
+    assert "rate limit" in said
+    assert "50 s" in said
+
+
+def test_a_cached_model_waits_for_its_chat_template(hub, clock):
+    fill_cache_partly()
+    limit_rate(hub, clock, 50)
+    assert load_tokenizer(describe(NAME)).chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_a_rate_limit_of_hours_is_an_error_that_says_so(hub, clock):
+    limit_rate(hub, clock, 7200)
+    with pytest.raises(ModelError, match=r"rate limit.*resets in 7200 s.*HF_TOKEN"):
+        describe(NAME)
+
+
+def test_a_rate_limit_that_keeps_coming_back_is_given_up(hub, clock):
+    hub.rate_limit = lambda request: {"RateLimit": '"resolvers";r=0;t=300'}
+    with pytest.raises(ModelError, match="rate limit"):
+        hub_calls.call_hub(NAME, 40, lambda: huggingface_hub.file_exists(NAME, "config.json"))
+    assert clock.now <= 900
+
+
+def test_a_hub_that_does_not_answer_is_given_up(clock):
+    released = threading.Event()
+
+    def hang():
+        clock.now += 41
+        released.wait(60)
+
+    with pytest.raises(TimeoutError):
+        hub_calls.call_hub(NAME, 40, hang)
+    released.set()
+
+
+def test_a_download_to_a_full_disk_does_not_blame_the_network(hub, monkeypatch):
+    def no_space(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    spec = describe(NAME).spec
+    monkeypatch.setattr(huggingface_hub.file_download, "http_get", no_space)
+    with pytest.raises(ModelError, match=r"No space left on device.*HF_HOME"):
+        files_of(spec)
