@@ -18,6 +18,7 @@ from typing import Any
 import ray
 from filelock import FileLock
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from safetensors import SafetensorError
 
 from rayspec.actors.calls import result
 from rayspec.actors.ray_internals import ON_HEAD
@@ -45,10 +46,11 @@ class WeightStore:
         `files` is given a temporary folder for those that it has to write.
         """
         stored: list[Future[str]] = []
+        own_disk = self.folder if self._is_here else Path(tempfile.gettempdir())
         try:
             with (
-                _explained(self.folder),
-                tempfile.TemporaryDirectory(dir=self.folder if self._is_here else None) as scratch,
+                _explained(own_disk),
+                tempfile.TemporaryDirectory(dir=own_disk) as scratch,
                 ThreadPoolExecutor(_FILES_AHEAD) as hashing,
                 ThreadPoolExecutor(1) as copying,
             ):
@@ -68,10 +70,7 @@ class WeightStore:
             node = ray.get_runtime_context().get_node_id()
             with _explained(self.folder), FileLock(f"{path}.lock", timeout=10 * self.seconds):  # ranks share a node
                 if not path.is_file():
-                    with open(f"{path}.part", "wb") as file:
-                        while part := self._call(_read, path, file.tell(), self.folder / _NODES / node):
-                            file.write(part)
-                    os.replace(file.name, path)
+                    self._download(path, node)
 
     def delete(self, paths: Collection[str | Path]) -> list[Any]:
         """Delete files or folders. Call it on the head. Returns the calls that do the same on the other nodes."""
@@ -88,6 +87,16 @@ class WeightStore:
     @property
     def _is_here(self) -> bool:
         return os.access(self.folder / _NODES, os.W_OK)
+
+    def _download(self, path: Path, node: str) -> None:
+        unfinished = Path(f"{path}.part")
+        try:
+            with unfinished.open("wb") as file:
+                while part := self._call(_read, path, file.tell(), self.folder / _NODES / node):
+                    file.write(part)
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)  # A download that filled the disk must not keep it full.
 
     def _put(self, file: Path, folder: Path, digest: Future[str], own: bool) -> str:
         arriving = folder / "arriving"
@@ -118,7 +127,7 @@ class WeightStore:
 def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, SafetensorError) as error:  # safetensors reports a failed write as an error of its own.
         raise ResourceError(
             f"Cannot keep the weights in {folder} ({error}). Each node needs room for two versions of them there."
         ) from error

@@ -1,6 +1,8 @@
+import errno
 import hashlib
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -42,3 +44,20 @@ def test_one_changed_weight_or_setting_changes_the_digest(hashed, tmp_path):
     seen.append(digest(model))
     tiny.edit_json(tmp_path / "model/config.json", rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     assert len({*seen, digest(model)}) == 4
+
+
+@pytest.mark.parametrize("fails", ["the record", "its folder"])
+def test_a_full_disk_is_named_once_and_costs_no_second_reading(hashed, tmp_path, monkeypatch, caplog, fails):
+    def no_space(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    tiny.save(tiny.model(), tmp_path / "model", max_shard_size="200KB")
+    shards = sorted((tmp_path / "model").glob("*.safetensors"))
+    (tmp_path / "cache/rayspec").mkdir(parents=True)
+    monkeypatch.setattr(Path, "write_text" if fails == "the record" else "mkdir", no_space)
+    for shard in shards * 2:
+        assert digests.file_digest(shard) == hashlib.sha256(shard.read_bytes()).hexdigest()
+    assert len(hashed) == len(shards) > 1
+    (warning,) = caplog.records
+    assert f"{tmp_path}/cache/rayspec" in warning.message
+    assert "No space left on device" in warning.message
