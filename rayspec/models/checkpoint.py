@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rayspec.errors import ModelError
+from rayspec.models.leftovers import is_leftover
 from rayspec.models.preflight import files_of, text_name
 from rayspec.models.spec import ModelSpec
 
@@ -86,11 +87,11 @@ class Checkpoint:
         return found
 
     def require_all_read(self, harmless: tuple[str, ...], under: str = "") -> None:
-        """Refuse a checkpoint with tensors that were not read, unless `harmless` has their beginnings or their ends.
+        """Refuse a checkpoint with weights that were not read, unless `harmless` has their beginnings or their ends.
 
-        An unused tensor means that the model computes something that the decoder does not.
+        An unused weight means that the model computes something that the decoder does not.
         """
-        unread = (each for each in self._unread if each.startswith(under))
+        unread = [each for each in self._unread if each.startswith(under) and not is_leftover(each)]
         if unused := sorted(each for each in unread if not (each.startswith(harmless) or each.endswith(harmless))):
             raise ModelError(
                 f"{self.name} has {len(unused)} tensors that its architecture does not use, such as {unused[0]}. "

@@ -22,10 +22,10 @@ from rayspec.models.folder import ADAPTER_CONFIG
 from rayspec.models.heads.block_config import describe_block_drafter
 from rayspec.models.heads.eagle_config import describe_head
 from rayspec.models.hub import weight_files
+from rayspec.models.leftovers import DECODER_PARTS, is_leftover
 from rayspec.models.outline import Outline
 from rayspec.models.preflight import text_name
 from rayspec.models.spec import Attention, ModelSpec
-from rayspec.models.weights import HARMLESS
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -36,6 +36,7 @@ _EMBEDDING, _HEAD = _TIED = "model.embed_tokens.weight", "lm_head.weight"
 _WRAPPER = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 _WRAPPERS = re.compile(rf"^(module\.|{_WRAPPER})+|{_WRAPPER}")
 _ONE_EXPERT = re.compile(r"(?P<prefix>.+\.experts)\.(?P<expert>\d+)\.(?P<matrix>gate|up|down)_proj\.weight")
+_PEFT_NAME = re.compile(r"^base_model\.|\.(base_layer|lora_\w+|modules_to_save|original_module)\.")
 _TEXT_PARTS = ("model.layers.", "model.embed_tokens", "model.norm", "model.per_layer_", "lm_head.")
 # What a config can change without changing what the weights compute.
 _INCIDENTAL = {"source", "revision", "config_digest", "updates", "superseded", "max_positions", "mtp_layers"}
@@ -74,7 +75,8 @@ class Update:
             for name, tensor in tensors.items():
                 self._check(text_name(name), tensor)
         else:
-            yield from self._from_tensors(tensors, scratch)
+            used = {name: each for name, each in tensors.items() if not self._is_foreign(_stored_name(name))}
+            yield from self._from_tensors(used, scratch)
         if missing := self._missing():
             raise ModelError(f"{folder} lacks {len(missing)} tensors, such as {missing[0]}. Save the whole model.")
 
@@ -108,7 +110,13 @@ class Update:
                 yield from self._split_experts(name, tensor)
             elif (found := _ONE_EXPERT.fullmatch(name)) and f"{found['prefix']}.down_proj" in stored:
                 yield from stacker.add(found, tensor)
-            elif not name.endswith(HARMLESS) and self._is_text(name):
+            elif _PEFT_NAME.search(name):
+                raise ModelError(
+                    f"The update has {name!r:.200}, so it comes from a PEFT model. Save the adapter with "
+                    "save_pretrained and load it with add_lora, or update with the merged weights: "
+                    "copy.deepcopy(model).merge_and_unload().state_dict()."
+                )
+            elif not is_leftover(name) and self._is_text(name):
                 near = difflib.get_close_matches(name, stored, 1, 0.8)
                 advice = f"Did you mean {near[0]}?" if near else f"Its names are like {max(stored)}."
                 raise ModelError(f"{self._spec.source} has no tensor {name!r:.200}. {advice}")
@@ -137,6 +145,9 @@ class Update:
         (shape, dtype), given = self._outline.tensors[name], str(tensor.dtype).removeprefix("torch.")
         if name in self._seen:
             raise ModelError(f"The update has {name} twice. Give each tensor once.")
+        self._seen.add(name)
+        if is_leftover(name):
+            return
         if tensor.shape != shape:
             raise ModelError(
                 f"{name} has the shape {list(tensor.shape)} in the update, and {list(shape)} in {self._spec.source}. "
@@ -148,22 +159,30 @@ class Update:
             raise ModelError(
                 f"{name} has values that are not finite in {self._spec.dtype}. Check the training run that made it."
             )
-        self._seen.add(name)
 
     def _is_text(self, name: str) -> bool:
         """False for a tensor of a multimodal model's other parts, such as its vision tower, which is dropped."""
         return not self._spec.multimodal or name.startswith(_TEXT_PARTS) or not name.startswith("model.")
 
+    def _is_foreign(self, name: str) -> bool:
+        """Whether a folder's tensor belongs to a module that loading ignores, such as a value head."""
+        return name not in self._outline.tensors and not self._is_in_model(name) and not _PEFT_NAME.search(name)
+
+    def _is_in_model(self, name: str) -> bool:
+        """Whether a tensor belongs to the text decoder. All of a draft head's tensors do."""
+        if self._spec.multimodal:
+            return name.startswith(_TEXT_PARTS)
+        return self._spec.target is not None or name.startswith(DECODER_PARTS)
+
     def _missing(self) -> list[str]:
         """The tensors that the model needs and the update lacks. Trainers leave out an MTP head and other parts."""
         mixers = enumerate(each.mixer for each in self._spec.stack)
         borrowing = [index for index, each in mixers if isinstance(each, Attention) and each.source is not None]
-        unused = ("mtp.", *(f"model.layers.{index}.self_attn.{kind}_" for index in borrowing for kind in "kv"))
+        unused = tuple(f"model.layers.{index}.self_attn.{kind}_" for index in borrowing for kind in "kv")
         return [
             name
             for name in sorted(self._outline.tensors.keys() - self._seen)
-            if not (name.startswith(unused) or name.endswith(HARMLESS))
-            if name.startswith(_TEXT_PARTS) or not self._spec.multimodal
+            if self._is_in_model(name) and not (name.startswith(unused) or is_leftover(name))
         ]
 
 
@@ -220,9 +239,13 @@ def _named_tensors(source: Any) -> NamedTensors:
                 whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP's DTensor
                 # A generator may yield one buffer again and again, so its tensors are copied.
                 stable = isinstance(source, dict | list) or isinstance(tensor, Parameter)
-                yield text_name(_WRAPPERS.sub("", name)), whole.detach().to("cpu", copy=not stable)
+                yield _stored_name(name), whole.detach().to("cpu", copy=not stable)
             case _:
                 raise ModelError(f"The update holds {pair!r:.100}, which is no named tensor with values. {advice}")
+
+
+def _stored_name(name: str) -> str:
+    return text_name(_WRAPPERS.sub("", name))
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -27,16 +27,6 @@ _READERS = {
     "weight_scale_inv": read_eight_bits,
     "blocks": read_mxfp4,
 }
-# Activations and the KV cache have 16 bits or more, so they need no scales.
-HARMLESS = (
-    "rotary_emb.inv_freq",
-    ".weight_shape",
-    ".input_scale",
-    ".input_scale_ub",
-    ".input_zero_point",
-    ".k_scale",
-    ".v_scale",
-)
 
 
 @dataclass(slots=True, frozen=True)

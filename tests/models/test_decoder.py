@@ -23,6 +23,7 @@ from tests.support.packing import SCALED, save_mxfp4, save_quantized, save_scale
 from tests.support.rig import SMALL
 
 TOKENS = [(7 * index * index + 3) % 331 for index in range(40)]
+ONE = torch.ones(1)
 WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "head_dim": 16}
 QUANTIZED = {
     "awq": ("awq", {"family": "qwen2"}, {}),
@@ -133,7 +134,14 @@ def edit_config(folder, **changes):
             lambda folder: edit_tensors(folder, lambda t: t.pop("model.norm.weight")),
             "lacks the tensor model.norm.weight",
         ),
-        (lambda folder: edit_tensors(folder, lambda t: t.update(extra=torch.ones(1))), "does not use, such as extra"),
+        (
+            lambda folder: edit_tensors(folder, lambda t: t.update({"model.layers.0.self_attn.q_norm.weight": ONE})),
+            "does not use, such as model.layers.0.self_attn.q_norm.weight",
+        ),
+        (
+            lambda folder: edit_tensors(folder, lambda t: t.update({"lm_head.pre_quant_scale": ONE})),
+            "does not use, such as lm_head.pre_quant_scale",
+        ),
         (lambda folder: edit_config(folder, intermediate_size=100), "gate_proj.weight .* has shape"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "quantised with hqq"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 8}), "8 bits"),

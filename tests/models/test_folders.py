@@ -1,6 +1,7 @@
 """A model's folder is read as transformers reads it."""
 
 import json
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -12,8 +13,10 @@ from rayspec import ModelError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.description import describe, load_tokenizer
 from rayspec.models.loading import load_decoder
-from tests.models.test_decoder import expected, logits, plan_for
+from tests.models.test_decoder import WHOLE_GROUPS, edit_tensors, expected, logits, plan_for
 from tests.support import ranks, tiny
+from tests.support.families import SHAPES
+from tests.support.packing import save_scaled
 from tests.support.rig import Rig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -94,3 +97,39 @@ def test_the_fallbacks_memory_counts_every_expert(tmp_path):
     assert sum(plan.spec.fallback_parameters) == sum(each.numel() for each in tensors.values())
     held = sum(each.nbytes for each in load_decoder(plan, NativeKernels(1), 2)._model.parameters())
     assert held < plan.weight_bytes() < 1.2 * held
+
+
+# What published checkpoints hold besides their weights.
+LEFTOVERS = {
+    "model.layers.0.self_attn.rotary_emb.cos_cached": (512, 24),
+    "model.layers.0.self_attn.rotary_emb.sin_cached": (512, 24),
+    "model.rotary_emb.original_inv_freq": (12,),
+    "model.position_ids": (1, 512),
+    "model.layers.0.self_attn.kv_scale": (),
+    "model.layers.0.self_attn.q_scale": (),
+    "model.layers.0.self_attn.prob_scale": (),
+    "model.layers.0.self_attn.k_zero_point": (),
+    "model.layers.1.self_attn.k_proj.output_scale": (1,),
+    "model.layers.1.mlp.down_proj.input_global_scale": (1,),
+    "model.layers.1.mlp.down_proj._extra_state": (8,),
+    "v_head.summary.weight": (1, 72),
+    "medusa_head.0.0.linear.weight": (72, 72),
+}
+
+
+def add_leftovers(folder):
+    leftovers = {name: torch.full(shape, 3.0) for name, shape in LEFTOVERS.items()}
+    edit_tensors(Path(folder), lambda tensors: tensors.update(leftovers))
+
+
+@pytest.mark.parametrize("shape", ["plain", "qwen3_moe", "fp8"])
+def test_tensors_that_transformers_ignores_are_ignored(tmp_path, shape):
+    if shape == "fp8":
+        model, plain = save_scaled(tiny.model(**WHOLE_GROUPS), tmp_path, "fp8_block")
+    else:
+        model = plain = tiny.save(tiny.model(**SHAPES[shape]), tmp_path, torch.float32)
+    for folder in {model, plain}:
+        add_leftovers(folder)
+    _, report = AutoModelForCausalLM.from_pretrained(plain, output_loading_info=True)
+    assert "model.layers.0.self_attn.kv_scale" in report["unexpected_keys"]
+    torch.testing.assert_close(logits(model), expected(model), atol=1e-3, rtol=0)

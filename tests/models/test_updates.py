@@ -1,11 +1,13 @@
 """New weights against a model that is loaded from them afresh."""
 
+import copy
 import dataclasses
 import math
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -14,6 +16,7 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.loading import load_decoder, outline_of
 from rayspec.models.updates import Update
 from tests.models.test_decoder import TOKENS, WHOLE_GROUPS, edit_config, edit_tensors, logits, plan_for
+from tests.models.test_folders import add_leftovers
 from tests.support import ranks, tiny
 from tests.support.families import SHAPES
 from tests.support.mtp import WithMtp
@@ -53,7 +56,10 @@ def test_a_folder_and_a_trainers_own_tensors_give_the_logits_of_a_fresh_start(tm
 def test_wrappers_may_come_in_any_order(tmp_path, prefix):
     old, folder, new = pair(tmp_path)
     wrapped = {prefix + k.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): v for k, v in new.state_dict().items()}
-    assert torch.equal(updated(old, wrapped, tmp_path)[0], logits(folder))
+    wanted = logits(folder)
+    save_file(wrapped, f"{folder}/model.safetensors")
+    for source in wrapped, folder:
+        assert torch.equal(updated(old, source, tmp_path)[0], wanted)
 
 
 @pytest.mark.parametrize("shape", [(4, 40, 72), (6, 40, 72), (40,)])
@@ -129,6 +135,33 @@ def test_a_quantised_model_takes_only_its_own_format(tmp_path):
     assert torch.equal(updated(old, new, tmp_path)[0], logits(new))
     with pytest.raises(ModelError, match=r"differs from that of .* in quantization"):
         updated(old, plain, tmp_path)
+
+
+@pytest.mark.parametrize("holders", [["old"], ["new"], ["old", "new"]])
+def test_tensors_that_a_start_ignores_are_neither_needed_nor_refused(tmp_path, holders):
+    old, folder, _ = pair(tmp_path)
+    wanted = logits(folder)
+    for name in holders:
+        add_leftovers(tmp_path / name)
+    found, whole = updated(old, folder, tmp_path)
+    assert torch.equal(found, wanted)
+    assert whole
+
+
+def test_a_peft_model_is_refused_with_advice_that_works(tmp_path):
+    old, _, new = pair(tmp_path)
+    trained = get_peft_model(new, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    sources = (
+        trained.named_parameters(),
+        trained.get_base_model().state_dict(),
+        get_peft_model_state_dict(trained),
+        {f"module.{name}": tensor for name, tensor in trained.state_dict().items()},
+    )
+    for source in sources:
+        with pytest.raises(ModelError, match=r"PEFT.*add_lora.*copy.deepcopy\(model\).merge_and_unload\(\)"):
+            updated(old, source, tmp_path)
+    found, _ = updated(old, copy.deepcopy(trained).merge_and_unload().state_dict(), tmp_path)
+    torch.testing.assert_close(found, trained(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-3, rtol=0)
 
 
 NORM = "model.norm.weight"

@@ -12,10 +12,11 @@ from rayspec.models.decoder import Weights
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.feed_forward import Mlp
 from rayspec.models.layers.layer import Layer, Part, PreNormLayer
+from rayspec.models.leftovers import DECODER_PARTS
 from rayspec.models.rope import rope_of
 from rayspec.models.sharding import scaled
 from rayspec.models.spec import Attention, LayerSpec, ModelSpec
-from rayspec.models.weights import HARMLESS, Projection, WeightLoader
+from rayspec.models.weights import Projection, WeightLoader
 
 
 class Family:
@@ -42,13 +43,14 @@ class Family:
 
     def __init__(self, loader: WeightLoader) -> None:
         self.loader, self.spec, self.shard = loader, loader.spec, loader.shard
-        self.harmless = [*HARMLESS, "lm_head.weight"]  # see `Checkpoint.require_all_read`
+        self.harmless = ["lm_head.weight"]  # see `Checkpoint.require_all_read`
 
     def load(self) -> Weights:
         embedding, head = self.loader.embedding_and_head()
         layers = [self.layer(f"model.layers.{index}", index) for index in range(self.spec.layers)]
         weights = Weights(embedding, layers, self.norm("model.norm"), head, self.loader.operand)
-        self.loader.checkpoint.require_all_read(tuple(self.harmless))
+        for part in DECODER_PARTS:
+            self.loader.checkpoint.require_all_read(tuple(self.harmless), under=part)
         return weights
 
     def layer(self, prefix: str, index: int) -> Layer:

@@ -7,7 +7,6 @@ import torch
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import DeltaWeights
-from rayspec.models.decoder import Weights
 from rayspec.models.families.llama import Family, with_mixer
 from rayspec.models.layers.delta_net import GatedDeltaNet
 from rayspec.models.layers.feed_forward import Mixture
@@ -39,10 +38,6 @@ class Qwen35(Family):
             raise ModelError(f"{spec.source} has a convolution {width} wide. Only {CONVOLUTION_WIDTH} can run.")
         heads = config.linear_num_value_heads, config.linear_num_key_heads
         return LayerSpec(DeltaNet(*heads, config.linear_key_head_dim, config.linear_value_head_dim), layer.mlp_size)
-
-    def load(self) -> Weights:
-        self.harmless.append("mtp.")
-        return super().load()
 
     def mixer(self, prefix: str, index: int) -> Part:
         if isinstance(spec := self.spec.stack[index].mixer, DeltaNet):

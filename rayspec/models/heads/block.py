@@ -21,7 +21,7 @@ from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.layer import Layer, Part
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.models.plan import ModelPlan
-from rayspec.models.weights import HARMLESS, WeightLoader
+from rayspec.models.weights import WeightLoader
 from rayspec.protocol import ForwardBatch
 
 
@@ -89,7 +89,7 @@ class BlockDecoder(Decoder):
         weights = Weights(embedding, layers, family.norm("norm"), head, loader.operand)
         self.context = ContextWriter(family, positions)
         super().__init__(spec, weights, kernels, plan.vocab_size, Ranks(), blocks, positions)
-        tensors.require_all_read((*HARMLESS, "fc."))
+        tensors.require_all_read(("fc.",))
 
     def resize(self, blocks: int, pages: int = 0) -> None:
         self.context.resize(1)

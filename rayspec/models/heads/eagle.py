@@ -12,7 +12,7 @@ from rayspec.models.heads.head import carried, from_position_one, own_or_targets
 from rayspec.models.layers.activations import Activations
 from rayspec.models.paged import Pass
 from rayspec.models.spec import Eagle, ModelSpec
-from rayspec.models.weights import HARMLESS, Projection, WeightLoader
+from rayspec.models.weights import Projection, WeightLoader
 
 
 class EagleDecoder(Decoder):
@@ -47,7 +47,7 @@ class EagleDecoder(Decoder):
         self.target_ids = self.target_ids.to(kernels.device)
         norms = ["input_norm.weight"] * eagle.norms_all_features
         norms += [f"fc_norm.{index}.weight" for index in range(len(spec.taps))] * eagle.norms_each_feature
-        tensors.require_all_read(harmless=("d2t", "t2d", "fc.weight", "fc.bias", *HARMLESS, *norms))
+        tensors.require_all_read(harmless=("d2t", "t2d", "fc.weight", "fc.bias", *norms))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """Compute logits over the draft vocabulary, which `target_ids` maps to the target's."""

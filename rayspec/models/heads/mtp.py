@@ -21,7 +21,7 @@ from rayspec.models.paged import Pass
 from rayspec.models.plan import ModelPlan
 from rayspec.models.sharding import shards
 from rayspec.models.spec import Attention, ModelSpec
-from rayspec.models.weights import HARMLESS, Projection, WeightLoader
+from rayspec.models.weights import Projection, WeightLoader
 
 
 def has_mtp(target: ModelSpec, folder: Path) -> bool:
@@ -51,7 +51,7 @@ class MtpDecoder(Decoder):
         assert isinstance(layer, PreNormLayer) and isinstance(layer.mixer, SelfAttention)
         layer = dataclasses.replace(layer, mixer=from_position_one(layer.mixer))
         weights = Weights(embedding, [layer], family.norm("mtp.norm"), head, loader.operand)
-        tensors.require_all_read(HARMLESS, under="mtp.")
+        tensors.require_all_read((), under="mtp.")
         super().__init__(spec, weights, kernels, plan.vocab_size, Ranks(), blocks, plan.max_positions)
 
     def _compute(self, prepared: Pass) -> None:
