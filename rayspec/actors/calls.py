@@ -2,13 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 
 from rayspec.errors import EngineError, RayspecError
+
+logger = logging.getLogger("rayspec")
+
+# A wait is made of this many shorter ones. If this process is itself suspended, that uses up only one of them.
+_SLICES = 10
 
 
 class WorkerLost(EngineError):
@@ -24,20 +30,23 @@ def actor_failed(doing: str, cause: str) -> EngineError:
 
 
 def result(call: Any, seconds: float, doing: str) -> Any:
+    """Wait for a Ray call, or for a list of them, and return the result."""
     with _translated(seconds, doing):
-        return ray.get(call, timeout=seconds)
+        for _ in range(_SLICES - 1):
+            with contextlib.suppress(GetTimeoutError):
+                return ray.get(call, timeout=seconds / _SLICES)
+        return ray.get(call, timeout=seconds / _SLICES)
 
 
 async def results(calls: list[Any], seconds: float, doing: str) -> list[Any]:
-    """Await Ray calls and return their results. Raises at the first failure, as the others may wait for that call.
-
-    The wait is in two halves. If this process is itself paused, only one of them is lost.
-    """
+    """Await Ray calls and return their results. Raises at the first failure, as the others may wait for that call."""
     with _translated(seconds, doing):
         answers = asyncio.gather(*calls)
         try:
-            for _ in range(2):
-                if answers.done() or (await asyncio.wait([answers], timeout=seconds / 2))[0]:
+            for _ in range(_SLICES):
+                if not answers.done():
+                    await asyncio.wait([answers], timeout=seconds / _SLICES)
+                if answers.done():
                     return answers.result()
             raise TimeoutError
         finally:
@@ -45,11 +54,21 @@ async def results(calls: list[Any], seconds: float, doing: str) -> list[Any]:
                 answers.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
+@contextlib.contextmanager
+def logging_failure(message: str, level: int = logging.INFO) -> Iterator[None]:
+    """Log a failure of the calls in this block with its traceback, and go on after the block."""
+    try:
+        yield
+    except RayspecError:
+        logger.log(level, "%s", message, exc_info=True)
+
+
 async def ping(actors: list[Any], seconds: float) -> str | None:
     """Return why one of these actors does not answer, or None if all do."""
     try:
         await results([actor.pid.remote() for actor in actors], seconds, "idle")
     except RayspecError as error:
+        logger.info("An idle actor did not answer.", exc_info=True)
         return str(error)
     return None
 

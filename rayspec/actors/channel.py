@@ -1,17 +1,22 @@
 """A Unix socket that carries steps to a worker on the coordinator's node, for a fraction of a Ray call's time."""
 
 import asyncio
-import contextlib
+import logging
 import os
 import shutil
 import socket
 import struct
 import tempfile
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from rayspec.actors.calls import actor_died, actor_failed
+from rayspec.errors import EngineError
+from rayspec.protocol import decode, encode
+
+logger = logging.getLogger("rayspec")
 
 Method = Callable[[bytes], bytes]
 _HEAD = struct.Struct("<BQ")  # the method, or in an answer whether it failed; and the length of what follows
@@ -27,6 +32,7 @@ def listen(methods: Sequence[Method], prepare_thread: Callable[[], None] = lambd
     try:
         server = socket.create_server(path, family=socket.AF_UNIX)
     except OSError:
+        logger.info("The socket for steps cannot be made, so steps go as Ray calls.", exc_info=True)
         os.rmdir(os.path.dirname(path))
         return None
     threading.Thread(
@@ -37,7 +43,7 @@ def listen(methods: Sequence[Method], prepare_thread: Callable[[], None] = lambd
 
 def _serve(server: socket.socket, path: str, methods: Sequence[Method], prepare_thread: Callable[[], None]) -> None:
     prepare_thread()
-    with contextlib.suppress(OSError):
+    try:
         try:
             server.settimeout(_ACCEPT_SECONDS)
             connection, _ = server.accept()
@@ -47,11 +53,28 @@ def _serve(server: socket.socket, path: str, methods: Sequence[Method], prepare_
         with connection, connection.makefile("rb") as calls:
             while len(head := calls.read(_HEAD.size)) == _HEAD.size:  # it ends with the coordinator
                 method, length = _HEAD.unpack(head)
-                try:
-                    failed, answer = False, methods[method](calls.read(length))
-                except Exception as error:
-                    failed, answer = True, repr(error).encode(errors="replace")
+                failed, answer = _answer(methods[method], calls.read(length))
                 connection.sendall(_HEAD.pack(failed, len(answer)) + answer)
+    except OSError:
+        logger.info("The socket for steps has closed.", exc_info=True)
+
+
+def _answer(method: Method, payload: bytes) -> tuple[bool, bytes]:
+    """Call a method, and return whether it failed, and then its answer or its exception with the traceback."""
+    try:
+        return False, method(payload)
+    except Exception as error:
+        logger.exception("A call of this worker failed.")
+        texts = repr(error), traceback.format_exc()
+        return True, encode([text.encode(errors="replace") for text in texts])
+
+
+def _failure_of(answer: bytes) -> EngineError:
+    """Rebuild a worker's exception. The worker's traceback is a note, which a log shows and a client does not see."""
+    cause, workers_traceback = decode(answer)
+    error = actor_failed("running the model", cause.decode())
+    error.add_note(workers_traceback.decode())
+    return error
 
 
 class Channel:
@@ -68,6 +91,7 @@ class Channel:
         try:
             return cls(*await asyncio.open_unix_connection(path))
         except OSError:
+            logger.debug("The worker's socket is out of reach, so its steps go as Ray calls.", exc_info=True)
             return None
 
     def call(self, method: int, payload: bytes) -> asyncio.Future[bytes]:
@@ -83,14 +107,16 @@ class Channel:
         self._writer.close()
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
-        with contextlib.suppress(OSError, EOFError):
+        try:
             while True:
                 failed, length = _HEAD.unpack(await reader.readexactly(_HEAD.size))
                 data, answer = await reader.readexactly(length), self._waiting.popleft()
                 if failed and not answer.done():
-                    answer.set_exception(actor_failed("running the model", data.decode()))
+                    answer.set_exception(_failure_of(data))
                 elif not answer.done():
                     answer.set_result(data)
+        except (OSError, EOFError):
+            logger.debug("A worker's socket has closed.", exc_info=True)
         self._writer.close()
         for answer in self._waiting:
             if not answer.done():

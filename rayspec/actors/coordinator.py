@@ -1,9 +1,9 @@
 """The actor that drives one replica: it carries the executor's steps to the workers, and holds the outputs."""
 
 import asyncio
-import contextlib
 import functools
 import gc
+import logging
 import os
 import time
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from rayspec.actors.paging import with_pages
 from rayspec.actors.ray_internals import actor_is_dead
 from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.status import Load
-from rayspec.actors.tasks import Tasks
+from rayspec.actors.tasks import Tasks, wait_for_event
 from rayspec.actors.topology import Topology
 from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
@@ -40,6 +40,8 @@ from rayspec.scheduler.room import Room
 from rayspec.scheduler.timeline import Interval
 from rayspec.scheduler.totals import Totals
 from rayspec.speculation.control.policies.policy import Speculation
+
+logger = logging.getLogger("rayspec")
 
 _HEALTH_CHECK_SECONDS = 1.0
 _DRAIN_SECONDS = 0.005
@@ -100,6 +102,7 @@ class Coordinator:
         self._tasks = Tasks(lambda error: self._break(Failure(f"The coordinator failed: {error!r}.", None)))
         self._rules = RuleLoader(self._samplers, self._admit, self._tasks, config.timeouts.stall, replica)
         self._sent: dict[str, asyncio.Queue[tuple[PendingStep, list[Any]]]] = {}  # by role, with the calls
+        self._fetching: dict[str, EngineRequest] = {}  # The requests whose KV is on its way from another replica.
         self._refused: list[EngineOutput] = []
         self._changed = asyncio.Event()  # since the last poll
         self._failure: Failure | None = None
@@ -154,7 +157,7 @@ class Coordinator:
         group, loader, executor, found = self._group, self._loader, self._executor, None
         async with group.busy:
             if topology != (None if loader.asleep else group.topology):
-                self._stop([*executor.scheduler.requests, *self._rules.held])
+                self._stop(self._request_ids())
                 while any(executor.in_flight.values()) and not self._failure:
                     await asyncio.sleep(_DRAIN_SECONDS)  # their time limits bound this
                 found = await loader.reload(topology, identity, skip_drafter=self._drafter.awaits_replacement)
@@ -173,7 +176,8 @@ class Coordinator:
         Their callers send them again. Their KV stays in the prefix cache.
         """
         scheduler, self._life, self._commands = self._executor.scheduler, life, 0
-        self._stop(dropped := [*scheduler.requests, *self._rules.held])
+        dropped = self._request_ids()
+        self._stop(dropped)
         scheduler.outputs.take()
         self._connector.take_sent()
         await self.record(traced)
@@ -183,24 +187,26 @@ class Coordinator:
         self, life: str, stops: list[str], give_back: list[str], starts: bytes, saved_kv: SavedKV
     ) -> None:
         """Carry out the router's `Commands`. It sends one at a time."""
-        self._stop(stops)
-        self._executor.scheduler.give_back(give_back)
-        requests = decode(starts)
-        await self._connector.fetch(requests, saved_kv, self._config.timeouts.stall / 2)
         if life != self._life:
-            for request in requests:
-                self._connector.discard(request.id)
             return
         self._commands += 1
-        self._admit([each for each in requests if not self._rules.holds(each)])
+        self._stop(stops)
+        self._executor.scheduler.give_back(give_back)
+        ready = []
+        for request in decode(starts):
+            if request.id in saved_kv:
+                self._fetching[request.id] = request
+                self._tasks.spawn(self._fetch(request, saved_kv[request.id]))
+            else:
+                request.kv_source = None
+                ready.append(request)
+        self._start(ready)
         if stops or give_back or not self._executor.in_flight["target"]:  # or the next step's end reports it
             self._changed.set()
 
     async def poll(self, life: str) -> PollResult | None:
         """Return what has happened since the last call, after waiting up to `POLL_SECONDS` for something to."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
-                await self._changed.wait()
+        await wait_for_event(self._changed, POLL_SECONDS)
         if life != self._life:
             return None
         self._changed.clear()
@@ -255,9 +261,27 @@ class Coordinator:
         drafter = [self._group.drafter] if self._group.topology.draft_bundle and not self._drafter.error else []
         return [self._group.ranks[0], *drafter]
 
+    def _request_ids(self) -> list[str]:
+        return [*self._executor.scheduler.requests, *self._rules.held, *self._fetching]
+
+    async def _fetch(self, request: EngineRequest, parts: list[Any]) -> None:
+        """Start a request once its KV has come from another replica. No other command waits for that."""
+        has_arrived = await self._connector.fetch(request.id, parts, self._config.timeouts.stall / 2)
+        if self._fetching.pop(request.id, None) is None:  # The request was stopped meanwhile.
+            self._connector.discard(request.id)
+            return
+        if not has_arrived:
+            request.kv_source = None
+        self._start([request])
+
+    def _start(self, requests: list[EngineRequest]) -> None:
+        """Admit the requests whose sampling rules are ready. The rule loader admits the others later."""
+        self._admit([each for each in requests if not self._rules.holds(each)])
+
     def _stop(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
             self._executor.scheduler.abort(request_id)
+            self._fetching.pop(request_id, None)
             if (held := self._rules.held.pop(request_id, None)) and held.kv_source:
                 self._connector.discard(request_id)
 
@@ -295,6 +319,7 @@ class Coordinator:
             try:
                 output = await self._group.receive(role, calls, self._time_limit(role))
             except RayspecError as error:
+                logger.warning("A step of replica %d's %s failed.", self._group.replica, role, exc_info=True)
                 output = None
                 if role == "drafter":
                     self._lose_drafter(str(error), self._executor.request_ids(pending))

@@ -1,7 +1,6 @@
 """Brings a replica's draft model back after a failure. Decoding goes on without it meanwhile."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from typing import Any
@@ -12,7 +11,7 @@ from rayspec.actors.calls import ping
 from rayspec.actors.group import WorkerGroup
 from rayspec.actors.model_loader import ModelLoader
 from rayspec.actors.rule_loader import RuleLoader
-from rayspec.actors.tasks import Tasks, back_off
+from rayspec.actors.tasks import Tasks, back_off, wait_for_event
 from rayspec.errors import EngineError, RayspecError
 from rayspec.scheduler.executors.executor import Executor
 
@@ -79,12 +78,13 @@ class DrafterRecovery:
         if time.monotonic() - self._since > _HEALTHY_SECONDS:
             self._pauses = back_off()
         while self.error:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._new_offer.wait(), next(self._pauses))
+            await wait_for_event(self._new_offer, next(self._pauses))
             self._new_offer.clear()
             try:
                 await self._reconnect()
             except RayspecError as error:
+                level = logging.DEBUG if str(error) == _NO_ACTOR else logging.INFO
+                logger.log(level, "Replica %d could not get its drafter back.", self._group.replica, exc_info=True)
                 self.error = str(error)
                 continue
             while self._executor.in_flight["drafter"]:

@@ -7,7 +7,7 @@ from typing import Any
 from rayspec.actors.calls import results
 from rayspec.actors.group import WorkerGroup
 from rayspec.errors import RayspecError
-from rayspec.protocol import EngineRequest, encode
+from rayspec.protocol import encode
 
 logger = logging.getLogger("rayspec")
 
@@ -48,28 +48,28 @@ class WorkerConnector:
         copies, self._copies = self._copies, []
         return copies
 
-    async def fetch(self, requests: list[EngineRequest], saved: SavedKV, seconds: float) -> None:
-        """Bring KV from other replicas to the workers. A request whose KV does not arrive whole is prefilled again."""
+    async def fetch(self, request_id: str, parts: list[Any], seconds: float) -> bool:
+        """Bring a request's KV from another replica to the workers, and return whether all of it has arrived."""
         holders = self._group.holders
-        calls = [
-            worker.fetch_blocks.remote(request_id, [part])
-            for request_id, parts in saved.items()
-            for worker, part in zip(holders, parts, strict=True)
-        ]
+        calls = [worker.fetch_blocks.remote(request_id, [part]) for worker, part in zip(holders, parts, strict=True)]
         try:
             await results(calls, seconds, "fetching a request's KV")
         except RayspecError:
-            logger.exception("A KV transfer failed")
-            for request_id in saved:
-                for worker in holders:  # as a Ray call, which cannot overtake the fetch
-                    worker.copy_blocks.remote(encode(["discard", request_id]))
-            saved = {}
-        for request in requests:
-            request.kv_source = request.kv_source if request.id in saved else None
+            logger.exception("A KV transfer failed, so request %s is prefilled again.", request_id)
+            for worker in holders:  # This is a Ray call, because one through the channel could overtake the fetch.
+                worker.copy_blocks.remote(encode(["discard", request_id]))
+            return False
+        return True
 
     def _copy(self, *message: object) -> None:
         group = self._group
         calls = [group.call(each, "copy_blocks", encode(message)) for each in group.holders]
         self._copies += calls[: len(group.ranks)]
-        for call in calls[len(group.ranks) :]:  # a drafter that has lost its part only drafts worse
-            asyncio.ensure_future(call).add_done_callback(lambda done: done.cancelled() or done.exception())
+        for call in calls[len(group.ranks) :]:
+            asyncio.ensure_future(call).add_done_callback(_log_drafters_failure)
+
+
+def _log_drafters_failure(copy: asyncio.Future[Any]) -> None:
+    """Only log a drafter's failed copy, because a drafter that has lost its KV merely drafts worse."""
+    if not copy.cancelled() and (error := copy.exception()):
+        logger.info("The drafter could not copy its KV.", exc_info=error)

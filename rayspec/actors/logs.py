@@ -4,7 +4,6 @@ Ray keeps each actor's output in a file of its own. So coordinators and servers 
 and every program that is connected reads them from there into its own `logging`.
 """
 
-import contextlib
 import itertools
 import logging
 import threading
@@ -15,8 +14,7 @@ from typing import Any
 
 import ray
 
-from rayspec.actors.calls import result
-from rayspec.errors import RayspecError
+from rayspec.actors.calls import logging_failure, result
 from rayspec.files.log_output import log_to_stderr
 
 logger = logging.getLogger("rayspec")
@@ -82,7 +80,7 @@ class Relay:
             is_last = self._closed.wait(_INTERVAL)
             if not ray.is_initialized():
                 return
-            with contextlib.suppress(RayspecError):  # the router is down, which its restart will report
+            with logging_failure("The router's log is out of reach.", logging.DEBUG):
                 self._move()
             if is_last:
                 return

@@ -1,6 +1,7 @@
 """The actor that holds the draft model for several replicas."""
 
 import contextlib
+import logging
 import queue
 import threading
 import time
@@ -17,6 +18,8 @@ from rayspec.models.plan import ModelPlan
 from rayspec.protocol import DraftStep, Vocabulary, decode, encode
 from rayspec.workers.gathering import Gathering
 from rayspec.workers.pool import PoolWorker
+
+logger = logging.getLogger("rayspec")
 
 _ORPHAN_SECONDS = 10  # without a check by the router, after which the actor looks whether that is dead
 
@@ -103,6 +106,7 @@ class PoolActor(WorkerActor):
             for (_, _, future), output in zip(known, pool.draft([each[:2] for each in known]), strict=True):
                 future.set_result(output)
         except Exception as error:  # its replicas attach again, and so start afresh
+            logger.exception("A draft step failed.")
             failure = error
         for _, _, future in waiting:
             if not future.done():

@@ -77,7 +77,7 @@ class PoolSupervisor(BaseSupervisor):
                 await self.load()
                 logger.info("A draft actor of the pool is up.")
             except RayspecError as error:
-                logger.warning("A draft actor of the pool failed: %s", error)
+                logger.warning("A draft actor of the pool failed: %s", error, exc_info=True)
                 pauses = back_off() if was_up and time.monotonic() - since > _HEALTHY_SECONDS else pauses
                 self.error, self.failures = str(error), self.failures + 1
                 self.stop()

@@ -1,14 +1,12 @@
 """Has a replica's workers compile a request's grammar before the request is admitted, so that no step waits for it."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rayspec.actors.calls import results
+from rayspec.actors.calls import logging_failure, results
 from rayspec.actors.tasks import Tasks
-from rayspec.errors import RayspecError
 from rayspec.protocol import EngineRequest, PackedRules
 
 _SMALL_BYTES = 4096  # smaller rules with no grammar compile faster within a step than by a call of their own
@@ -71,7 +69,7 @@ class RuleLoader:
     async def _compile(self, worker: Any, rules: PackedRules) -> None:
         """Have a worker compile rules on a thread, and poll it. A call that waited would hold up its steps."""
         deadline, pause = time.monotonic() + self._seconds, _FIRST_PAUSE
-        with contextlib.suppress(RayspecError):
+        with logging_failure("A worker could not compile a request's rules ahead of its first step."):
             call = worker.start_rules.remote(rules)
             while (await results([call], self._seconds, "compiling a grammar"))[0] and time.monotonic() < deadline:
                 await asyncio.sleep(pause)

@@ -1,7 +1,6 @@
 """Keeps one replica alive, inside the router: starts it, carries its commands and outputs, and rebuilds it."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 import sys
@@ -12,7 +11,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from rayspec.actors.base_supervisor import BaseSupervisor
-from rayspec.actors.calls import actor_died, results
+from rayspec.actors.calls import actor_died, logging_failure, results
 from rayspec.actors.coordinator import Coordinator, Failure, PollResult
 from rayspec.actors.identity import Identity, require_same
 from rayspec.actors.model_loader import Loaded
@@ -100,7 +99,7 @@ class Supervisor(BaseSupervisor):
                     logger.warning("Replica %d: %s", self.id, warning)
                 logger.info("Replica %d is up%s.", self.id, " again" * bool(self.restarts))
             except RayspecError as error:
-                logger.warning("Replica %d did not start, and will be tried again: %s", self.id, error)
+                logger.warning("Replica %d did not start, and will be tried again: %s", self.id, error, exc_info=True)
                 self.error, self.failures = str(error), self.failures + 1
 
     def send(self, commands: Commands) -> None:
@@ -121,17 +120,17 @@ class Supervisor(BaseSupervisor):
         """Tell the coordinator which actor of the pool to use. If that fails, so will its next poll."""
         async with self._naming:
             if self.loaded and self._topology_of(self._shared.wanted).pool:
-                with contextlib.suppress(RayspecError):
+                with logging_failure(f"Replica {self.id} could not be given its draft actor."):
                     await self.call("use_drafter", self.drafter and self.drafter.handle)
 
     async def record(self) -> None:
         """Fetch the latest steps, and have more recorded only if a trace is being taken."""
-        with contextlib.suppress(RayspecError):  # what it reported before it failed is kept
+        with logging_failure(f"The latest steps of replica {self.id} are missing from the trace."):
             self._keep(await self.call("record", bool(self._shared.recordings)))
 
     async def report(self) -> tuple[ReplicaInfo, Load]:
         """Return the replica's status. A coordinator that is slow to answer is reported as it last was."""
-        with contextlib.suppress(RayspecError):
+        with logging_failure(f"Replica {self.id} did not report its load."):
             asked, load = self.actor, await self.call("report", seconds=_REPORT_SECONDS) if self.up else Load()
             self._load = load if asked is self.actor else self._load
         error, replica = self.error or self._load.draft_error, self._shared.dispatcher.replicas.get(self.id)
@@ -203,6 +202,7 @@ class Supervisor(BaseSupervisor):
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except RayspecError as error:
+            logger.info("A call to replica %d failed.", self.id, exc_info=True)
             return Failure(str(error), None)
         finally:
             for loop in loops:

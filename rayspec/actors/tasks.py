@@ -1,6 +1,7 @@
 """Background work in an async actor."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
@@ -32,6 +33,13 @@ class Tasks:
         if not task.cancelled() and (error := task.exception()):
             logger.error("A background task failed", exc_info=error)
             self._on_failure(error)
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until the event is set, or for this long."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def back_off() -> Iterator[float]:

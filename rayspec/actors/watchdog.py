@@ -1,13 +1,13 @@
 """Restarts a router that hangs, and waits for one that restarts."""
 
-import contextlib
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from rayspec.actors.calls import WorkerLost, result
+from rayspec.actors.calls import logging_failure, result
 from rayspec.actors.ray_internals import ON_HEAD, actor_id, actor_is_dead
 from rayspec.config.settings import TimeoutsConfig
 from rayspec.errors import EngineError
@@ -37,7 +37,7 @@ def await_restart(router: Any, timeouts: TimeoutsConfig, given_up: Callable[[], 
     """Wait until a router answers again. Raises if it is gone for good."""
     deadline = time.monotonic() + timeouts.recovery
     while not given_up():
-        with contextlib.suppress(WorkerLost):
+        with logging_failure("The router is not back yet.", logging.DEBUG):
             result(router.pid.remote(), timeouts.stall, "restarting")
             return
         if actor_is_dead(actor_id(router)):

@@ -106,6 +106,8 @@ class PoolWorker:
 
     def _serve(self, slots: Array) -> Array:
         """Decide which of these slots get drafts. One that has been getting them comes before a new one."""
+        if self._worker.drafter is None:  # A step that was sent before the engine fell asleep can arrive after that.
+            return np.zeros(len(slots), bool)
         self._batches += 1
         asked, served = np.unique(slots[slots >= 0]), self._served
         self._last_asked[asked] = self._batches

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import traceback
 
 import pytest
 
@@ -8,8 +9,26 @@ from rayspec.actors.calls import WorkerLost
 from rayspec.actors.channel import Channel, listen
 
 
+def look_up(key):
+    return {}[key]
+
+
 def leave(_):
     raise SystemExit
+
+
+def test_a_failed_call_brings_the_workers_traceback_which_is_no_part_of_its_message(caplog):
+    async def fail(path):
+        channel = await Channel.connect(path)
+        with pytest.raises(EngineError) as caught:
+            await channel.call(0, b"3")
+        channel.close()
+        return caught.value
+
+    error = asyncio.run(fail(listen([look_up])))
+    assert str(error) == "An actor failed while running the model: KeyError(b'3')"
+    assert "in look_up" in "".join(traceback.format_exception(error))
+    assert "in look_up" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")

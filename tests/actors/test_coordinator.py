@@ -1,9 +1,10 @@
 import asyncio
 from random import Random
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 from rayspec.actors.coordinator import Coordinator
 from rayspec.config.settings import build_config
+from rayspec.protocol import encode
 from rayspec.scheduler.limits import Limits
 from tests.scheduler.test_scheduler import request
 from tests.support.fake_models import executor_for, fake_workers
@@ -30,3 +31,31 @@ def test_a_colocated_draft_error_under_a_reward_names_the_requests_of_its_step(m
         return coordinator._failure
 
     assert asyncio.run(run()).running == ["a"]
+
+
+def test_a_kv_fetch_holds_up_no_abort_and_no_other_request(monkeypatch):
+    monkeypatch.setattr("rayspec.actors.coordinator.WorkerGroup", Mock())
+
+    async def run():
+        arrived = asyncio.Event()
+        coordinator = Coordinator(build_config(), Mock(), Mock(), None, 0, "", None)
+        coordinator._executor = executor_for(Limits(64, 100, 100), length=3)
+        coordinator._executor.deliver = Mock()
+
+        async def fetch(*_):
+            return await arrived.wait()
+
+        connector = coordinator._connector = Mock(fetch=AsyncMock(side_effect=fetch))
+        admitted = coordinator._executor.scheduler.requests
+        starts = encode([request(name) for name in ("aborted", "moved", "running")])
+        async with asyncio.timeout(30):
+            await coordinator.command("", [], [], starts, {"aborted": ["kv"], "moved": ["kv"]})
+            assert list(admitted) == ["running"]
+            await coordinator.command("", ["aborted", "running"], [], encode([]), {})
+            assert list(admitted) == []
+            arrived.set()
+            await asyncio.gather(*coordinator._tasks._running)
+        assert list(admitted) == ["moved"]
+        connector.discard.assert_called_once_with("aborted")
+
+    asyncio.run(run())

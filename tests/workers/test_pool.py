@@ -24,3 +24,21 @@ def test_a_full_pool_drafts_for_those_that_fit_and_evicts_none_of_them():
     assert accepted == [15, 15, 0] and rows < 2 * (70 + 21)
     pool.retain([])
     assert pool._worker.drafter.cache.group.usage == 0
+
+
+def test_a_step_that_arrives_after_the_model_was_freed_gets_no_drafts():
+    pool = fake_pool(Limits(64, 200, 200), DeviceClock(), Random(0), accuracy=1)
+    pool._worker.drafter = None
+    executor = executor_for(Limits(64, 200, 200, proposer=PLAIN), placement="pool", length=3)
+    workers = fake_workers(executor, Random(0))
+    executor.add(request("a", 20, 9))
+    drafts = []
+    while executor.scheduler.requests:
+        for pending in executor.next_steps():
+            if pending.role == "drafter":
+                (output,) = pool.draft([("a", pending.message)])
+                drafts += output.drafts.counts.tolist()
+            else:
+                output = workers.run(pending)
+            executor.complete(pending, output)
+    assert set(drafts) == {0}
