@@ -17,6 +17,7 @@ import ray
 from benchmarks.tiny_model import save_tiny_model
 from rayspec import Engine
 from rayspec.actors.coordinator import PollResult
+from rayspec.actors.messages import Submission
 from rayspec.actors.supervisor import Supervisor
 from rayspec.protocol import EngineOutput, EngineRequest, Sampling, decode, encode, encode_outputs
 from rayspec.scheduler.room import Room
@@ -91,9 +92,9 @@ async def measure(router, coordinators, replicas, seconds):
             EngineRequest(f"{name}-{number}", [1] * 8, Sampling(0, 8), 1 << 20)
             for number in range(replicas * RUNNING // CLIENTS)
         ]
-        await router.submit.remote(name, 0, encode(requests))
+        await router.submit.remote(name, 0, [Submission(encode(requests))])
         while True:
-            await router.poll.remote(name, 0)
+            await router.poll.remote(name, 0, None)
 
     process = psutil.Process(await router.pid.remote())
     clients = [asyncio.create_task(client(f"{number:032}")) for number in range(CLIENTS)]

@@ -1,11 +1,13 @@
 """The Python API."""
 
+import asyncio
 import contextlib
 import logging
-import numbers
 import os
+import threading
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self
 
 from rayspec.actors.connection import Connection
@@ -15,15 +17,18 @@ from rayspec.actors.status import ReplicaInfo
 from rayspec.config.parsing import read_settings
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, merge, model_settings
-from rayspec.errors import EngineError, RequestError
-from rayspec.frontend.conversation import Conversation, is_conversation, require_conversation
+from rayspec.errors import ConfigError, EngineError, RequestError
+from rayspec.frontend.cancellation import cancelled_by
+from rayspec.frontend.conversation import Conversation
 from rayspec.frontend.outputs import Output
-from rayspec.frontend.prompts import Prompt, samples_of
+from rayspec.frontend.prompts import Prompt, samples_of, split_conversations, split_prompts
 from rayspec.protocol import EngineRequest
 
 logger = logging.getLogger("rayspec")
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_PREPARING_THREADS = 64  # There are so many that a short prompt need not wait behind costly ones.
 
 
 class Engine:
@@ -45,6 +50,10 @@ class Engine:
         **settings: Any,
     ) -> None:
         config = build_config(settings, model_settings(target, draft))
+        if config.trace and name is not None:
+            raise ConfigError(
+                "A trace is written when its engine closes, and a named engine stays open. Remove one of them."
+            )
         with contextlib.ExitStack() as undo:
             self._open(launch(config, address, progress, undo, name=name), undo)
 
@@ -68,24 +77,27 @@ class Engine:
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
         """Complete one prompt or many, and return the answers in order. Text is used as it is."""
-        return self._connection.answers(self._requests(prompts, params))
+        return self._connection.answers(self._requests(split_prompts(prompts), params))
 
     def chat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         """Answer one conversation or many, through the model's chat template."""
-        return self.generate(_conversations(messages), params)
+        return self._connection.answers(self._requests(split_conversations(messages), params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
         """Yield the answer to a text, token ids or a conversation in pieces. Closing the iterator aborts it."""
-        return (piece for _, piece in self._connection.pieces(self._requests([prompt], params)))
+        return (piece for _, piece in self._connection.pieces(self._requests(split_prompts([prompt]), params)))
 
     async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
-        return await self._connection.aanswers(self._requests(prompts, params))
+        requests = await self._arequests(split_prompts, prompts, params)
+        return await self._connection.aanswers(requests)
 
     async def achat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
-        return await self.agenerate(_conversations(messages), params)
+        requests = await self._arequests(split_conversations, messages, params)
+        return await self._connection.aanswers(requests)
 
     async def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Output, None]:
-        async with contextlib.aclosing(self._connection.apieces(self._requests([prompt], params))) as pieces:
+        requests = await self._arequests(split_prompts, [prompt], params)
+        async with contextlib.aclosing(self._connection.apieces(requests)) as pieces:
             async for _, piece in pieces:
                 yield piece
 
@@ -162,36 +174,45 @@ class Engine:
     @property
     def _live(self) -> Connection:
         """The connection, unless the engine is closed."""
+        self._require_open()
+        return self._connection
+
+    def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise EngineError("This engine is closed. Create a new one.")
-        return self._connection
 
     def _open(self, launched: Launched, undo: contextlib.ExitStack) -> None:
         self._connection = Connection(launched)
         self._encoder = launched.encoder
         undo.callback(self._connection.close)
+        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "rayspec-prepare")
+        undo.callback(self._preparing.shutdown, wait=False)
         self._finalizer = weakref.finalize(self, undo.pop_all().close)
 
-    def _requests(self, prompts: Any, params: Params) -> list[EngineRequest]:
-        prompts = (
-            [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        )
-        if prompts and (isinstance(prompts[0], numbers.Integral) or is_conversation(prompts)):
-            prompts = [prompts]
+    async def _arequests(self, split: Callable[[Any], list[Any]], prompts: Any, params: Params) -> list[EngineRequest]:
+        """Make the requests on a thread, since tokenizing and checking a grammar would block the caller's loop."""
+        cancelled = threading.Event()
+
+        def prepare() -> list[EngineRequest]:
+            with cancelled_by(cancelled):
+                return self._requests(split(prompts), params)
+
+        self._require_open()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._preparing, prepare)
+        finally:
+            cancelled.set()
+
+    def _requests(self, prompts: list[Any], params: Params) -> list[EngineRequest]:
         each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise RequestError(f"Give one SamplingParams, or a list with one for each of the {len(prompts)} prompts.")
-        encoder, distinct = self._encoder, {id(one): one for one in each}
-        prepared = {key: encoder.prepare(one) for key, one in distinct.items()}
+        distinct = {id(one): one for one in each}
+        prepared = {key: self._encoder.prepare(one) for key, one in distinct.items()}
         for name in {one.lora for one in distinct.values()}:
             self._live.controls.require_adapter(name)
-        return [
-            sample
-            for prompt, one in zip(prompts, each, strict=True)
-            for sample in samples_of(encoder.make_request(encoder.encode(prompt), prepared[id(one)], prompt), one.n)
-        ]
-
-
-def _conversations(messages: Any) -> list[Conversation]:
-    many = isinstance(messages, Iterable) and not is_conversation(messages)
-    return [*map(require_conversation, messages if many else [messages])]
+        requests = []
+        for prompt, one in zip(prompts, each, strict=True):
+            request = self._encoder.request_for(prompt, prepared[id(one)])
+            requests += samples_of(request, one.n)
+        return requests

@@ -5,6 +5,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import ray
 import torch
@@ -13,6 +14,7 @@ from rayspec import Engine, EngineError, RequestError, ResourceError, SamplingPa
 from rayspec.frontend.outputs import join
 from tests.support import tiny
 from tests.support.rig import Rig, answer
+from tests.support.suspension import suspended_client
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -60,6 +62,32 @@ def test_the_async_forms_and_threads_share_one_engine(engine, plain):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: asyncio.run(everything()), range(3))) == [plain] * 3
+
+
+@pytest.mark.parametrize("form", ["agenerate", "achat", "astream"])
+def test_the_callers_event_loop_runs_while_a_request_is_prepared(engine, plain, monkeypatch, form):
+    preparing = threading.Event()
+    loop_ran = threading.Event()
+    encode_text = type(engine._encoder).encode_text
+
+    def encode_once_the_loop_has_run(*arguments, **options):
+        preparing.set()
+        assert loop_ran.wait(10)
+        return encode_text(*arguments, **options)
+
+    async def ask():
+        if form == "astream":
+            return join([piece async for piece in engine.astream(CHAT, PARAMS)])
+        return (await getattr(engine, form)(CHAT, PARAMS))[0]
+
+    async def run():
+        asked = asyncio.create_task(ask())
+        await asyncio.to_thread(preparing.wait, 10)
+        loop_ran.set()
+        return await asked
+
+    monkeypatch.setattr(type(engine._encoder), "encode_text", encode_once_the_loop_has_run)
+    assert answer(asyncio.run(run())) == plain[-1]
 
 
 def test_a_whole_answer_is_not_passed_on_round_by_round(engine, monkeypatch):
@@ -167,6 +195,51 @@ def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_step(
     assert [each.text for each in outputs] == ["aaa"] * 3
     threads = ray.get(rank.__ray_call__.remote(lambda worker: worker.threads))
     assert [name.partition("_")[0] for name in threads] == ["rayspec-rules"] * 2  # the target's and the drafter's
+
+
+@pytest.mark.parametrize("victim", ["worker", "router"])
+def test_a_stream_outlives_a_process_that_is_killed(engine, victim):
+    (expected,) = engine.generate("the", LONG)
+    (rank,), _ = engine._connection.ask("workers")
+    worker = psutil.Process(ray.get(rank.pid.remote()))
+    router = psutil.Process(engine._connection.ask("pid"))
+    stream = engine.stream("the", LONG)
+    first = next(stream)
+    if victim == "worker":
+        worker.kill()
+    else:
+        router.kill()
+    output = join([first, *stream])
+    assert answer(output) == answer(expected)
+    assert output.stats.replays == 1
+
+
+@pytest.mark.parametrize("seconds", [68, pytest.param(650, marks=pytest.mark.slow)])
+def test_a_client_that_was_suspended_goes_on_where_it_was(engine, seconds):
+    (expected,) = engine.generate("the", LONG)
+    engine.pause("keep")  # The answer cannot end before the router has given up on its client.
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(engine.generate, "the", LONG)
+        eventually(lambda: not idle(engine))
+        with suspended_client(engine, seconds):
+            assert idle(engine)
+            engine.resume()
+        (output,) = future.result(60)
+    assert answer(output) == answer(expected)
+
+
+@pytest.mark.slow
+def test_an_exception_in_a_step_is_logged_with_the_workers_traceback(engine, plain, caplog):
+    def plant_bug(actor):
+        def planted_bug(step):
+            raise KeyError(3)
+
+        actor._worker.step = planted_bug
+
+    (rank,), _ = engine._connection.ask("workers")
+    ray.get(rank.__ray_call__.remote(plant_bug))
+    assert answer(engine.generate(PROMPTS[0], PARAMS)[0]) == plain[0]
+    eventually(lambda: "in planted_bug" in caplog.text and "KeyError: 3" in caplog.text)
 
 
 @pytest.mark.slow

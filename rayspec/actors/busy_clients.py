@@ -1,15 +1,16 @@
 """Records which clients have requests, so that a restarted router knows whom to wait for."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Collection
+
+from rayspec.actors.tasks import wait_for_event
 
 
 class BusyClients:
     """The clients that have requests, each with its epoch.
 
     A restarted router has no request until its client sends it again, in a later epoch. An update that began before
-    then would find nothing to wait for, and the answer would go on under other weights.
+    then would find nothing to wait for, and the answer would have to be aborted.
     """
 
     def __init__(self, saved: dict[str, int], save: Callable[[dict[str, int]], None]) -> None:
@@ -38,7 +39,5 @@ class BusyClients:
     async def await_return(self, seconds: float) -> None:
         """Wait until the earlier run's clients have sent their requests again, or give up on them after this long."""
         if self._awaited:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._all_back.wait()
+            await wait_for_event(self._all_back, seconds)
         self._awaited.clear()

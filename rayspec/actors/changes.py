@@ -13,18 +13,27 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from rayspec.actors.base_supervisor import BaseSupervisor
+from rayspec.actors.calls import logging_failure
+from rayspec.actors.change_log import WeightVersion
 from rayspec.actors.model_state import ModelState, unknown_adapter
 from rayspec.actors.replica_set import ReplicaSet
 from rayspec.actors.shared import Shared
 from rayspec.errors import EngineError, RequestError
 from rayspec.models.digests import fingerprint_of
 from rayspec.protocol import EngineRequest, Stamp
-from rayspec.router.dispatcher import Versions
+from rayspec.router.dispatcher import Superseded, Versions
 
 logger = logging.getLogger("rayspec")
 
 _POLL_SECONDS = 0.01
 _ATTEMPTS = 2  # of each replica: in place, and then rebuilt
+
+
+def _stamp_of(version: WeightVersion, adapter_digest: str) -> Stamp:
+    fingerprint = version.fingerprint
+    if adapter_digest:
+        fingerprint = fingerprint_of(fingerprint, adapter_digest)
+    return Stamp(version.number, fingerprint, adapter_digest)
 
 
 class Changes(Versions):
@@ -46,23 +55,34 @@ class Changes(Versions):
         shared = self._shared
         return not shared.paused and (shared.committed.asleep or bool(self._reloading and self._reloading.asleep))
 
-    def bind(self, request: EngineRequest) -> None:
-        """Look up a request's adapter. One that has tokens keeps its adapter, even if the name has moved since."""
+    @property
+    def can_free_adapters(self) -> bool:
+        """Whether an adapter has lost its name and its last request, and no other change is under way."""
         state = self._shared.committed
+        if self._running or set(state.adapters) == set(state.names.values()):
+            return False
+        return self._without_unused_adapters(state).adapters != state.adapters
+
+    def bind(self, request: EngineRequest, began_on: Stamp | None) -> None:
+        """Look up a request's adapter. A call that has tokens keeps its adapter, even if the name has moved since."""
+        state = self._shared.committed
+        if began_on and not self._may_continue(began_on):
+            raise Superseded("The weights were updated while its client was out of reach.")
         if request.lora is None:
             return
-        number = state.number_of(request.adapter_digest) if request.output else state.names.get(request.lora)
-        if number is None:
-            gone = "This request's adapter was replaced or removed while the router restarted. Send it again."
-            raise RequestError(f"lora: {gone if request.output else unknown_adapter(request.lora, state.names)}")
-        request.adapter, request.adapter_digest = number, state.digest_of(number)
+        if request.adapter_digest:
+            number = state.number_of(request.adapter_digest)
+            if number is None or number not in self._shared.wanted.adapters:
+                raise Superseded("Its adapter was replaced or removed while its client was out of reach.")
+        else:
+            number = state.names.get(request.lora)
+            if number is None:
+                raise RequestError(f"lora: {unknown_adapter(request.lora, state.names)}")
+        request.adapter = number
+        request.adapter_digest = state.digest_of(number)
 
     def stamp(self, request: EngineRequest) -> Stamp:
-        state, adapter = self._shared.committed, request.adapter_digest
-        if self._fingerprint[0] != state.identity:
-            self._fingerprint = dict(state.identity), fingerprint_of(state.identity, *self._front_end)
-        base = self._fingerprint[1]
-        return Stamp(state.versions["target"], fingerprint_of(base, adapter) if adapter else base, adapter)
+        return _stamp_of(self._version, request.adapter_digest)
 
     async def pause(self, mode: str) -> None:
         if mode == "wait":  # in turn, since requests that a drafter's update has taken back would pass for finished
@@ -74,40 +94,46 @@ class Changes(Versions):
             for request_id in list(self._dispatcher.requests):
                 self._dispatcher.abort(request_id)
         self._shared.paused = True
+        self._shared.keeps_answers = mode == "keep"
         self.settle()
 
     async def resume(self) -> None:
         self._shared.paused = False
+        self._shared.keeps_answers = False
         self.settle()
 
     async def set_asleep(self, asleep: bool) -> None:
         await self._in_turn(self._change(lambda state: dataclasses.replace(state, asleep=asleep), drains=asleep))
 
-    async def update(self, model: str, files: list[str], whole: bool, version: int | None, update: str) -> int:
-        """Load new weights, and return their version. A call that is repeated with the same `update` id is safe."""
+    async def update(self, model: str, files: list[str], whole: bool, version: int | None, change_id: str) -> int:
+        """Load new weights, and return their version. A call that is repeated with the same id changes nothing."""
+        changes_answers = model == "target" or self._shared.config.reward.on
 
         def updated(state: ModelState) -> ModelState:
-            return state if state.update == update else state.updated(model, files, whole, version, update)
+            return state.updated(model, files, whole, version, change_id)
 
         async def change() -> int:
-            await self._change(updated, files, drains=model == "target" or self._shared.config.reward.on)
+            await self._change(updated, change_id, files, drains=changes_answers)
             return self._shared.committed.versions[model]
 
         return await self._in_turn(change())
 
-    async def set_adapter(self, name: str, file: str | None) -> None:
+    async def set_adapter(self, name: str, file: str | None, change_id: str) -> None:
         """Give the name to the adapter in this file, or with no file remove it. Then free the unused adapters."""
 
-        def named(state: ModelState) -> ModelState:
-            return state.with_adapter(name, file) if file else state.without_name(name)
-
         async def change() -> None:
-            await self._change(named, [file] if file else [])
-            in_use = {each.source.adapter_digest for each in self._dispatcher.requests.values()}
-            if self._shared.committed.without_unused(in_use).adapters != self._shared.committed.adapters:
-                await self._change(lambda state: state.without_unused(in_use))
+            if file:
+                await self._change(lambda state: state.with_adapter(name, file), change_id, [file])
+            else:
+                await self._change(lambda state: state.without_name(name), change_id)
+            await self._free_unused_adapters()
 
         await self._in_turn(change())
+
+    async def free_adapters(self) -> None:
+        """Free the adapters that have neither a name nor a request. After a failure they stay until the next try."""
+        with logging_failure("The adapters that are no longer used could not be freed.", logging.WARNING):
+            await self._in_turn(self._free_unused_adapters())
 
     def settle(self) -> None:
         """Hold new requests or release them, as the engine's state now asks, and save that state."""
@@ -154,16 +180,46 @@ class Changes(Versions):
         finally:
             self.settle()
 
+    @property
+    def _version(self) -> WeightVersion:
+        """The committed weights."""
+        state = self._shared.committed
+        if self._fingerprint[0] != state.identity:
+            self._fingerprint = dict(state.identity), fingerprint_of(state.identity, *self._front_end)
+        return WeightVersion(state.versions["target"], self._fingerprint[1])
+
+    def _may_continue(self, began_on: Stamp) -> bool:
+        """Whether an answer with this stamp may go on under the committed weights."""
+        versions = [self._version, *self._shared.change_log.kept_versions]
+        return any(_stamp_of(version, began_on.adapter_digest) == began_on for version in versions)
+
+    def _without_unused_adapters(self, state: ModelState) -> ModelState:
+        in_use = {each.source.adapter_digest for each in self._dispatcher.requests.values()}
+        return state.without_unused(in_use)
+
+    async def _free_unused_adapters(self) -> None:
+        state = self._shared.committed
+        if self._without_unused_adapters(state).adapters != state.adapters:
+            await self._change(self._without_unused_adapters)
+
     async def _change(
-        self, changed: Callable[[ModelState], ModelState], files: list[str] | None = None, drains: bool = False
+        self,
+        changed: Callable[[ModelState], ModelState],
+        change_id: str | None = None,
+        files: Sequence[str] = (),
+        drains: bool = False,
     ) -> None:
         """Commit the state that `changed` makes of the present one, and delete the files that are then unused.
 
         `files` are those that the caller has just stored. If models must be loaded or freed, new requests are held.
         Running ones finish first if the change `drains`, and are otherwise taken back until it is over.
         """
-        shared, before = self._shared, self._shared.committed
+        shared = self._shared
+        before = shared.committed
+        version_before = self._version
         try:
+            if change_id in shared.change_log.change_ids:
+                return
             wanted = changed(before)
             if (wanted.topology, wanted.asleep) != (before.topology, before.asleep):
                 self._reloading = wanted
@@ -172,11 +228,16 @@ class Changes(Versions):
                     self._dispatcher.hold_all()
                     shared.flush()
                 await self._drain()
+            keeps_answers = shared.keeps_answers  # A `resume` during the loading must not undo this.
             await self._switch(before, wanted)
+            if change_id:
+                shared.change_log.change_ids.append(change_id)
+            if self._version != version_before:
+                shared.change_log.note_update(version_before, keeps_answers)
         finally:
             self._reloading = None
             self.settle()
-            unused = {*before.files, *(files or ())} - shared.committed.files
+            unused = {*before.files, *files} - shared.committed.files
             asyncio.get_running_loop().run_in_executor(None, shared.store.delete, unused)  # about a second for 4 GB
 
     async def _drain(self) -> None:

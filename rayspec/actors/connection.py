@@ -57,14 +57,10 @@ class Connection:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(outputs.put_nowait, output)
 
-        window, sent = window or len(requests), 0
         with _Batch(self._client, requests) as batch:
+            self._client.submit(requests, listen, window)
             while batch.unfinished:
-                running = len(batch.unfinished) - (len(requests) - sent)
-                if sent < len(requests) and running <= window // 2:
-                    self._client.submit(more := requests[sent : sent + window - running], listen)
-                    sent += len(more)
-                output = await outputs.get()
+                output = await outputs.get()  # The client's time limits bound this wait.
                 if output.error and errors is not None:
                     errors[batch.unfinished.pop(output.request_id)[0]] = error_of(output)
                 else:

@@ -1,6 +1,7 @@
 """A client's side of pausing an engine, and of changing its weights and its adapters."""
 
 import functools
+import logging
 import os
 import time
 import uuid
@@ -13,6 +14,8 @@ from rayspec.actors.launched import Launched
 from rayspec.actors.model_state import unknown_adapter
 from rayspec.actors.watchdog import await_restart
 from rayspec.errors import ConfigError, EngineError, RequestError
+
+logger = logging.getLogger("rayspec")
 
 PAUSE_MODES = ("wait", "abort", "keep")
 
@@ -73,10 +76,12 @@ class Controls:
             save_file(factors, path := folder / "adapter.safetensors")
             yield path
 
-        self._call("change", "set_adapter", name, *self._store(uuid.uuid4().hex, written))
+        change = uuid.uuid4().hex
+        (file,) = self._store(change, written)
+        self._call("change", "set_adapter", name, file, change)
 
     def remove_adapter(self, name: str) -> None:
-        self._call("change", "set_adapter", name, None)
+        self._call("change", "set_adapter", name, None, uuid.uuid4().hex)
         self._adapters = {}
 
     def adapters(self) -> dict[str, str]:
@@ -106,5 +111,6 @@ class Controls:
             except WorkerLost:
                 if time.monotonic() > deadline:
                     raise
+                logger.info("The router did not answer, so this call will be repeated.", exc_info=True)
             await_restart(router, timeouts)
         raise EngineError(f"The engine's router failed {_ATTEMPTS} times during this call. See Ray's logs.")

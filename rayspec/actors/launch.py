@@ -15,7 +15,7 @@ import ray
 from rich.console import Console
 
 from rayspec.actors import named_engines
-from rayspec.actors.calls import result
+from rayspec.actors.calls import logging_failure, result
 from rayspec.actors.cluster import Cluster
 from rayspec.actors.controls import Controls
 from rayspec.actors.devices import await_topology
@@ -29,7 +29,7 @@ from rayspec.actors.topology import Topology
 from rayspec.actors.trace import TRACE_FORMAT, by_replica, write_trace
 from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
-from rayspec.errors import ConfigError, RayspecError
+from rayspec.errors import RayspecError
 from rayspec.files.access import require_replaceable
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.models.digests import fingerprint_of
@@ -102,10 +102,6 @@ class Launch:
         planned: tuple[Topology, str] | None = None,
     ) -> None:
         """`planned` is what `await_topology` has given, if the devices have been chosen already."""
-        if config.trace and name is not None:
-            raise ConfigError(
-                "A trace is written when its engine closes, and a named engine stays open. Remove one of them."
-            )
         if config.trace:
             require_replaceable(Path(config.trace), TRACE_FORMAT)
         self._config, self._progress, self._undo, self._name = config, progress, undo, name
@@ -229,12 +225,12 @@ def _save_trace(actor: Any, path: Path) -> None:
     try:
         write_trace(path, by_replica(result(actor.timelines.remote(), 60, "reading the trace")))
     except RayspecError as error:
-        logger.warning("No trace was written: %s", error)
+        logger.warning("No trace was written: %s", error, exc_info=True)
 
 
 def stop(actor: Any) -> None:
     if ray.is_initialized():
-        with contextlib.suppress(RayspecError):
+        with logging_failure("The engine did not close by itself, so it is killed."):
             result(actor.close.remote(), 10, "closing")
         ray.kill(actor)
         sweep()

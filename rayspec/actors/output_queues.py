@@ -1,13 +1,15 @@
 """Holds outputs until they are polled for, so that one call carries those of a whole round."""
 
 import asyncio
-import contextlib
+import uuid
 from collections import defaultdict
 
+from rayspec.actors.tasks import wait_for_event
 from rayspec.protocol import EngineOutput
 
 POLL_SECONDS = 2.0
-# In health checks, which are a second apart. A router that is paused makes none, and so blames no client for that.
+# These limits count health checks, which are a second apart. A router that is itself suspended makes no checks, and
+# so blames no client for that time.
 _ABANDONED_AFTER = 60
 _FORGOTTEN_AFTER = 600
 
@@ -15,7 +17,8 @@ _FORGOTTEN_AFTER = 600
 class OutputQueue:
     def __init__(self, epoch: int = 0) -> None:
         self.epoch = epoch
-        self.missed = 0  # health checks since its client was last heard of
+        self.id = uuid.uuid4().hex  # A new id tells the client that requests or outputs have been dropped.
+        self.missed = 0  # The number of health checks since the client was last heard of.
         self._outputs: list[EngineOutput] = []
         self._filled = asyncio.Event()
 
@@ -24,13 +27,14 @@ class OutputQueue:
             self._filled.set()
         self._outputs.append(output)
 
-    async def collect(self) -> list[EngineOutput]:
-        """Wait for outputs and return them. After `POLL_SECONDS` with none, return an empty list."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
-                await self._filled.wait()
+    async def wait(self) -> None:
+        """Wait until there are outputs, or for `POLL_SECONDS`."""
+        await wait_for_event(self._filled, POLL_SECONDS)
+
+    def take(self) -> list[EngineOutput]:
+        outputs = self._outputs
+        self._outputs = []
         self._filled.clear()
-        outputs, self._outputs = self._outputs, []
         return outputs
 
 
@@ -42,12 +46,15 @@ class OutputQueues:
 
     def __init__(self) -> None:
         self._queues: defaultdict[str, OutputQueue] = defaultdict(OutputQueue)
-        self._owners: dict[str, str] = {}  # request id to client id
+        self._owners: dict[str, str] = {}  # From a request's id to its client's id.
 
     @property
     def owners(self) -> set[str]:
         """The clients that have unfinished requests."""
         return set(self._owners.values())
+
+    def queue_of(self, client: str) -> OutputQueue:
+        return self._queues[client]
 
     def renew(self, client: str, epoch: int) -> list[str]:
         """Note a call from a client. If it begins a new epoch, return the requests of the earlier ones."""
@@ -55,13 +62,7 @@ class OutputQueues:
         if epoch <= self._queues[client].epoch:
             return []
         self._queues[client] = OutputQueue(epoch)
-        void = [each for each, owner in self._owners.items() if owner == client]
-        for request_id in void:
-            del self._owners[request_id]
-        return void
-
-    def is_current(self, client: str, epoch: int) -> bool:
-        return epoch == self._queues[client].epoch
+        return self._disown(client)
 
     def expect(self, client: str, request_id: str) -> None:
         self._owners[request_id] = client
@@ -71,14 +72,23 @@ class OutputQueues:
             owner = self._owners.pop(output.request_id) if output.finish_reason else self._owners[output.request_id]
             self._queues[owner].post(output)
 
-    async def collect(self, client: str) -> list[EngineOutput]:
-        return await self._queues[client].collect()
+    def take_abandoned(self) -> list[str]:
+        """Count a health check, and return the requests whose client has stopped polling.
 
-    def abandoned(self) -> list[str]:
-        """Count a health check, and return the requests whose client has stopped polling."""
+        A client that was only suspended later finds that its queue has a new id, and sends those requests again.
+        """
+        abandoned = []
         for client, queue in list(self._queues.items()):
             queue.missed += 1
-            if queue.missed > _FORGOTTEN_AFTER:
+            if queue.missed == _ABANDONED_AFTER and (request_ids := self._disown(client)):
+                abandoned += request_ids
+                queue.id = uuid.uuid4().hex
+            if queue.missed == _FORGOTTEN_AFTER:
                 del self._queues[client]
-        gone = {client for client, queue in self._queues.items() if queue.missed > _ABANDONED_AFTER}
-        return [each for each, client in self._owners.items() if client in gone] if gone else []
+        return abandoned
+
+    def _disown(self, client: str) -> list[str]:
+        request_ids = [request_id for request_id, owner in self._owners.items() if owner == client]
+        for request_id in request_ids:
+            del self._owners[request_id]
+        return request_ids

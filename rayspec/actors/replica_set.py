@@ -5,6 +5,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from rayspec.actors.base_supervisor import BaseSupervisor
+from rayspec.actors.change_log import ChangeLog
 from rayspec.actors.model_loader import Loaded
 from rayspec.actors.model_state import ModelState
 from rayspec.actors.pool_supervisor import PoolSupervisor
@@ -29,6 +30,8 @@ class Snapshot:
     blocks: int
     state: ModelState
     paused: bool
+    keeps_answers: bool
+    change_log: ChangeLog
     traced: bool
     retired: Totals
     replays: int
@@ -125,17 +128,29 @@ class ReplicaSet:
             if each in self._supervision
         }
         pool = [(each.actor.name if each.actor and each.loaded else None, each.replicas) for each in self.pool]
-        counts = shared.retired, shared.dispatcher.replays, self._next_id
-        traced = ENGINE_TRACE in shared.recordings
         # A pause that still waits for requests is not saved, or they would be held when they are sent again.
         paused = shared.paused and not shared.dispatcher.num_unheld
-        return Snapshot(shared.blocks, shared.committed, paused, traced, *counts, replicas, pool)
+        return Snapshot(
+            blocks=shared.blocks,
+            state=shared.committed,
+            paused=paused,
+            keeps_answers=shared.keeps_answers,
+            change_log=shared.change_log,
+            traced=ENGINE_TRACE in shared.recordings,
+            retired=shared.retired,
+            replays=shared.dispatcher.replays,
+            next_id=self._next_id,
+            replicas=replicas,
+            pool=pool,
+        )
 
     async def resume(self, saved: Snapshot) -> None:
         """Take over the replicas and the draft actors of an earlier run of the router, and rebuild the lost ones."""
         shared, self._next_id = self._shared, saved.next_id
         shared.blocks, shared.committed, shared.wanted = saved.blocks, saved.state, saved.state
         shared.paused = saved.paused
+        shared.keeps_answers = saved.keeps_answers
+        shared.change_log = saved.change_log
         shared.recordings |= {ENGINE_TRACE: new_recording()} if saved.traced else {}
         shared.retired, shared.dispatcher.replays = saved.retired, saved.replays
         names = [name for _, _, name in saved.replicas.values()] + [name for name, _ in saved.pool]

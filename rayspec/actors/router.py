@@ -1,7 +1,6 @@
 """The actor that clients talk to. It owns the replicas, and keeps each request's tokens so that any can go on."""
 
 import asyncio
-import contextlib
 import gc
 import json
 import logging
@@ -14,12 +13,13 @@ from typing import Any
 from ray import cloudpickle
 
 from rayspec.actors.busy_clients import BusyClients
-from rayspec.actors.calls import results
+from rayspec.actors.calls import logging_failure, results
 from rayspec.actors.changes import Changes
 from rayspec.actors.logs import LogBuffer, LogLine
+from rayspec.actors.messages import Session, Submission
 from rayspec.actors.model_loader import Loaded
 from rayspec.actors.model_state import ModelState
-from rayspec.actors.output_queues import OutputQueues
+from rayspec.actors.output_queues import OutputQueue, OutputQueues
 from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
 from rayspec.actors.replica_set import ENGINE_TRACE, ReplicaSet, Snapshot
 from rayspec.actors.shared import Shared, new_recording
@@ -28,7 +28,7 @@ from rayspec.actors.tasks import Tasks
 from rayspec.actors.topology import Topology
 from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
-from rayspec.errors import EngineError, RayspecError
+from rayspec.errors import EngineError
 from rayspec.models.roofline import first_estimate
 from rayspec.protocol import Vocabulary, decode, encode_outputs
 from rayspec.router.dispatcher import Dispatcher
@@ -87,7 +87,10 @@ class Router:
         self._resumed = asyncio.Event()
         self._takes_changes = asyncio.Event()
         if stored := store_get(NAMESPACE, self._keys[1]):
-            asyncio.get_event_loop().call_soon_threadsafe(self._tasks.spawn, self._resume(*pickle.loads(stored)))
+            snapshot, self._published = pickle.loads(stored)
+            if self._published:
+                self._is_published.set()
+            asyncio.get_event_loop().call_soon_threadsafe(self._tasks.spawn, self._resume(snapshot))
         else:
             self._resumed.set()
             self._takes_changes.set()
@@ -108,6 +111,9 @@ class Router:
         self._is_published.set()
         self._save()
 
+    async def is_published(self) -> bool:
+        return self._is_published.is_set()
+
     async def published(self) -> tuple[str, bytes] | None:
         await self._is_published.wait()
         return self._published
@@ -118,23 +124,21 @@ class Router:
         for key in self._keys:
             store_delete(NAMESPACE, key)
         self._replicas.stop()
-        with contextlib.suppress(RayspecError):
+        with logging_failure("The stored weights could not be deleted on every node."):
             await results(self._shared.store.delete([self._shared.store.folder]), _DELETE_SECONDS, "closing")
 
     # Requests
 
-    async def submit(self, client: str, epoch: int, requests: bytes) -> str:
-        """Queue requests. Returns an id of this run of the router, which a restart changes."""
+    async def submit(self, client: str, epoch: int, submissions: list[Submission]) -> Session:
+        """Queue the requests of a client's calls, and return the session that has them."""
         await self._resumed.wait()
-        if self._hear(client, epoch):
-            for request in decode(requests):
-                self._output_queues.expect(client, request.id)
-                self._dispatcher.add(request)
-                if self._changes.refuses_requests and not request.age:  # one with an age was here before a restart
-                    self._dispatcher.abort(request.id, "The engine is asleep. Wake it first.")
+        queue = self._hear(client, epoch)
+        if queue.epoch == epoch:
+            for submission in submissions:
+                self._add_call(client, submission)
             self._flush()
             self._busy_clients.add(client, epoch)
-        return self._shared.life
+        return self._session_of(queue)
 
     async def abort(self, request_ids: list[str], _after: object = None) -> None:
         """End requests. Pass the `submit` call as `_after`, and Ray will not let this one overtake it."""
@@ -148,9 +152,15 @@ class Router:
             self._dispatcher.end_at(request_id, length)
         self._flush()
 
-    async def poll(self, client: str, epoch: int) -> tuple[str, bytes]:
-        outputs = await self._output_queues.collect(client) if self._hear(client, epoch) else []
-        return self._shared.life, encode_outputs(outputs)
+    async def poll(self, client: str, epoch: int, expected: Session | None) -> tuple[Session, bytes]:
+        """Return a client's session and its next outputs. A client that expects another session is told at once."""
+        queue = self._hear(client, epoch)
+        outputs = []
+        if queue.epoch == epoch:
+            if expected in (None, self._session_of(queue)):
+                await queue.wait()
+            outputs = queue.take()
+        return self._session_of(queue), encode_outputs(outputs)
 
     # Weights and adapters
 
@@ -252,11 +262,8 @@ class Router:
     async def pid(self) -> int:
         return os.getpid()
 
-    async def _resume(self, snapshot: Snapshot, published: tuple[str, bytes] | None) -> None:
+    async def _resume(self, snapshot: Snapshot) -> None:
         logger.warning("The router failed, and was restarted.")
-        self._published = published
-        if published:
-            self._is_published.set()
         await self._replicas.resume(snapshot)
         self._begin()
         self._changes.settle()
@@ -284,11 +291,23 @@ class Router:
         if self._serving:
             store_put(NAMESPACE, self._keys[2], json.dumps(epochs).encode())
 
-    def _hear(self, client: str, epoch: int) -> bool:
-        """Note a client's call, and return whether it belongs to the client's latest epoch."""
+    def _hear(self, client: str, epoch: int) -> OutputQueue:
+        """Note a client's call, and return the queue of the client's latest epoch."""
         for request_id in self._output_queues.renew(client, epoch):
             self._dispatcher.forget(request_id)
-        return self._output_queues.is_current(client, epoch)
+        return self._output_queues.queue_of(client)
+
+    def _session_of(self, queue: OutputQueue) -> Session:
+        return Session(self._shared.life, queue.id)
+
+    def _add_call(self, client: str, submission: Submission) -> None:
+        requests = decode(submission.requests)
+        for request in requests:
+            self._output_queues.expect(client, request.id)
+        self._dispatcher.add_call(requests, submission.window, submission.began_on)
+        if self._changes.refuses_requests and not submission.is_repeat:
+            for request in requests:
+                self._dispatcher.abort(request.id, "The engine is asleep. Wake it first.")
 
     def _flush(self) -> None:
         for replica_id, commands in self._dispatcher.take_commands().items():
@@ -299,12 +318,15 @@ class Router:
         dispatcher, replicas = self._dispatcher, self._replicas
         while True:
             await asyncio.sleep(_HEALTH_CHECK_SECONDS)
-            for request_id in self._output_queues.abandoned():
-                dispatcher.abort(request_id, "The client stopped asking for this request's tokens.")
+            for request_id in self._output_queues.take_abandoned():
+                logger.info("Request %s is dropped until its client, which has gone silent, comes back.", request_id)
+                dispatcher.forget(request_id)
             dispatcher.expire(next((each.error for each in replicas.supervisors.values() if each.error), ""))
             self._changes.expire()
             self._flush()
             self._busy_clients.keep_only(self._output_queues.owners)
+            if self._takes_changes.is_set() and self._changes.can_free_adapters:
+                self._tasks.spawn(self._changes.free_adapters())
             if self._autoscaler and (not dispatcher.holds or dispatcher.num_unheld):
                 work = max(dispatcher.work, len(dispatcher.requests))
                 replicas.scale(self._autoscaler.step(time.monotonic(), work, len(replicas.decoding)))

@@ -1,14 +1,15 @@
 """What the parts of a router share."""
 
 import asyncio
-import contextlib
 import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from rayspec.actors.change_log import ChangeLog
 from rayspec.actors.logs import LogBuffer
 from rayspec.actors.model_state import ModelState
+from rayspec.actors.tasks import wait_for_event
 from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
 from rayspec.protocol import Vocabulary
@@ -37,6 +38,8 @@ class Shared:
     committed: ModelState  # what requests run on
     wanted: ModelState  # what the replicas are to hold; it differs only during a change
     paused: bool = False
+    keeps_answers: bool = False  # The pause lets unfinished answers go on under new weights.
+    change_log: ChangeLog = field(default_factory=ChangeLog)
     life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
     blocks: int = 0  # the same in every replica, so that any can take any request
     retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
@@ -49,9 +52,7 @@ class Shared:
 
     async def next_change(self, seconds: float | None = None) -> None:
         """Wait until something else is wanted, or for this long."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._changed.wait()
+        await wait_for_event(self._changed, seconds)
 
     async def awake(self) -> ModelState:
         """Wait while the engine sleeps, and return what is wanted then."""

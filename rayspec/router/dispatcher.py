@@ -11,10 +11,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rayspec.errors import RequestError
+from rayspec.errors import EngineError, RequestError
 from rayspec.protocol import EngineOutput, EngineRequest, Stamp, Stats, attempt_id, request_id_of
 from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
+from rayspec.router.windows import Window, Windows
 from rayspec.scheduler.room import Need, Room
 from rayspec.scheduler.table import ROUND_STATS
 
@@ -32,11 +33,18 @@ class Predictor(Protocol):
         """Learn from a finished request. If `cut`, its answer was truncated and would have been longer."""
 
 
+class Superseded(EngineError):
+    """The weights or the adapter that an answer began on have been replaced, so the answer cannot go on."""
+
+
 class Versions:
     """Says which weights a request gets. This base class is for an engine whose weights never change."""
 
-    def bind(self, request: EngineRequest) -> None:
-        """Look up the adapter of a request that is about to be queued. Raises RequestError if there is none."""
+    def bind(self, request: EngineRequest, began_on: Stamp | None) -> None:
+        """Look up the adapter of a request that is about to be queued. Raises RequestError if there is none.
+
+        `began_on` identifies the weights of the request's earlier tokens. Raises Superseded if it cannot go on.
+        """
 
     def stamp(self, request: EngineRequest) -> Stamp | None:
         """Identify the weights that the request would run on now."""
@@ -68,6 +76,7 @@ class Dispatcher:
         self.holds = False  # whether new requests go to `held`, and not to the queue
         self._homes: dict[str, int] = {}  # for requests that are expected back, the replicas that had them
         self._placement = Placement(self.replicas)
+        self._windows = Windows()
         self._suspects: dict[str, Routed] = {}  # those that wait to run in isolation
         self._clock = clock
         self._attempts = itertools.count()
@@ -91,14 +100,24 @@ class Dispatcher:
 
     @property
     def num_unheld(self) -> int:
-        """The requests that are queued or on a replica."""
+        """The requests that are deferred, queued or on a replica."""
         return len(self.requests) - len(self.held)
 
-    def add(self, source: EngineRequest) -> None:
+    def add_call(self, sources: list[EngineRequest], window_size: int | None, began_on: Stamp | None = None) -> None:
+        """Add one call's requests, of which at most `window_size` are to be queued or running at once."""
+        window = None
+        if window_size is not None and len(sources) > window_size:
+            window = Window(window_size)
+        for source in sources:
+            self.add(source, window, began_on)
+
+    def add(self, source: EngineRequest, window: Window | None = None, began_on: Stamp | None = None) -> None:
         """Queue a request, or hold it while `holds` is set."""
         predicted, head_start, now = self._predictor.predict(source), self._routing.head_start, self._clock()
         request = self.requests[source.id] = Routed(source, [], predicted, now - source.age, now, head_start, since=now)
         request.home = self._homes.pop(source.id, None)
+        request.window = window
+        request.began_on = began_on
         if self.holds:
             self.held[source.id] = request
         else:
@@ -195,6 +214,10 @@ class Dispatcher:
     def take_commands(self) -> dict[int, Commands]:
         """Place the requests that can start now, and return what each replica is to do."""
         now = self._clock()
+        for request in self._windows.take_ready():
+            if not request.source.output:  # The time that it was deferred must not put it ahead of other callers.
+                request.arrived = request.last_token = now
+            self._queue(request)
         if self._suspects:
             self._isolate(now)
         for request, replica, need in self._placement.place(now):
@@ -216,17 +239,25 @@ class Dispatcher:
         """Queue a request that is new or was held, once its adapter and its prefixes are known."""
         source, last = request.source, self._last_admitted
         try:
-            if not source.adapter:  # one that `hold_all` took back keeps its adapter, whatever became of the name
-                self.versions.bind(source)
+            if not request.is_bound:  # A request that `hold_all` took back keeps its adapter, whatever its name now is.
+                self.versions.bind(source, request.began_on)
         except RequestError as error:
             self.abort(source.id, str(error), bad_request=True)
             return
+        except Superseded as reason:
+            logger.warning("Request %s is aborted after %d tokens. %s", source.id, len(source.output), reason)
+            self.abort(source.id)
+            return
+        request.is_bound = True
         if last and source.group and (last.source.group, last.source.cache_key) == (source.group, source.cache_key):
             request.prefixes, last.next_sibling = last.prefixes, request  # a prompt's samples come in a row
         elif self._routing.prefix_cache:
             request.prefixes = prefixes_of(source)
         self._last_admitted = request
-        self._queue(request)
+        if request.window:
+            self._windows.defer(request, request.window)
+        else:
+            self._queue(request)
 
     def _isolate(self, now: float) -> None:
         """Run a request that was in two crashes in a row by itself, so that the next shows whether it is the cause."""
@@ -285,6 +316,7 @@ class Dispatcher:
             self._queue(request)
         elif reason:
             del self.requests[source.id]
+            self._windows.discard(request)
             if reason in ("stop", "length"):
                 self._predictor.observe(source, cut=reason == "length")
         if output.finish_reason or output.token_ids:
@@ -311,6 +343,7 @@ class Dispatcher:
         self._recall(request)
         self._placement.discard(request)
         self._suspects.pop(request.source.id, None)
+        self._windows.discard(request)
 
     def _recall(self, request: Routed, running: bool = True) -> None:
         """Take a request from its replica, if it has one. Unless it has ended there, the replica is told to stop it."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.protocol import EngineRequest, Stamp, Stats
+from rayspec.router.windows import Window
 from rayspec.scheduler.room import Need, Room
 from rayspec.scheduler.turns import OVERRUN
 
@@ -37,6 +38,9 @@ class Routed:
     earlier: Stats | None = None  # what the replicas that passed it on reported
     stamp: Stamp | None = None  # of its present attempt, until its client has been sent that
     next_sibling: "Routed | None" = None  # the next sample of its prompt, until this one has started
+    window: Window | None = None  # It is set if the request's call is too large to be queued at once.
+    began_on: Stamp | None = None  # The weights that made its call's latest tokens, if the client has sent it again.
+    is_bound: bool = False  # Its adapter has been looked up, and its weights have been checked.
 
     @property
     def suspect(self) -> bool:

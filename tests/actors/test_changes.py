@@ -1,5 +1,6 @@
 """Weight updates, pauses, sleep and adapters on real actors, against engines that start from those weights."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -16,7 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rayspec import ConfigError, Engine, EngineError, ModelError, RequestError, SamplingParams
-from rayspec.frontend.outputs import join
+from rayspec.frontend.outputs import gather, join
 from rayspec.models.description import describe
 from rayspec.tools.soak.faults import Fault, inject
 from tests.actors.test_recovery import whole
@@ -25,6 +26,7 @@ from tests.support import eagle, tiny
 from tests.support.adapters import peft_logits, save_adapter
 from tests.support.mtp import WithMtp
 from tests.support.rig import SMALL, Rig, answer
+from tests.support.suspension import in_router, suspended_client
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -79,8 +81,7 @@ def keeps_files(engine, count):
 
 def holds_requests(engine):
     """Whether a pause or a change has begun."""
-    router = engine._connection.launched.actor
-    return ray.get(router.__ray_call__.remote(lambda own: own._dispatcher.holds), timeout=60)
+    return in_router(engine, lambda router: router._dispatcher.holds)
 
 
 @contextlib.contextmanager
@@ -231,6 +232,85 @@ def test_adapters_come_and_go_while_a_request_runs_on_the_one_it_began_with(engi
     assert keeps_files(engine, 2)
 
 
+def test_a_removed_adapter_is_freed_when_its_last_request_ends(engine, folders, tmp_path):
+    engine.add_lora("a", save_adapter(folders[0], tmp_path))
+    with streaming(engine, LONG.model_copy(update={"lora": "a"})):
+        engine.remove_lora("a")
+        assert in_router(engine, lambda router: len(router._shared.committed.adapters)) == 1
+    assert keeps_files(engine, 2)
+    assert in_router(engine, lambda router: router._shared.committed.adapters) == {}
+
+
+def during_a_large_call(engine, control, **changes):
+    """Return the answers of a call of which two requests run at a time, with `control` called at its first token."""
+    params = PARAMS.model_copy(update={"max_tokens": 100, "n": 12} | changes)
+    requests = engine._requests([PROMPT], params)
+
+    async def run():
+        pieces = []
+        async for piece in engine._connection.apieces(requests, window=2):
+            if not pieces:
+                await asyncio.to_thread(control)
+            pieces.append(piece)
+        return gather(len(requests), pieces)
+
+    return asyncio.run(asyncio.wait_for(run(), 60))
+
+
+@pytest.mark.parametrize("control", ["pause", "sleep", "update", "replace", "remove"])
+def test_a_large_call_finishes_on_the_weights_and_the_adapter_that_it_began_with(engine, folders, tmp_path, control):
+    engine.add_lora("a", save_adapter(folders[0], tmp_path / "first", seed=1))
+    second = save_adapter(folders[0], tmp_path / "second", seed=2)
+    expected = ask(engine, lora="a").fingerprint
+    controls = {
+        "pause": engine.pause,
+        "sleep": engine.sleep,
+        "update": lambda: engine.update_weights(folders[1]),
+        "replace": lambda: engine.add_lora("a", second),
+        "remove": lambda: engine.remove_lora("a"),
+    }
+    outputs = during_a_large_call(engine, controls[control], lora="a")
+    assert {(each.finish_reason, each.fingerprint) for each in outputs} == {("length", expected)}
+    if control != "remove":
+        engine.remove_lora("a")
+
+
+def test_an_abort_ends_all_of_a_large_call(engine):
+    outputs = during_a_large_call(engine, lambda: engine.pause("abort"), max_tokens=30_000)
+    assert {each.finish_reason for each in outputs} == {"abort"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["update", "adapter"])
+def test_an_answer_whose_weights_were_replaced_while_its_client_was_suspended_is_aborted(
+    engine, folders, tmp_path, change
+):
+    engine.add_lora("a", save_adapter(folders[0], tmp_path / "first", seed=1))
+    with streaming(engine, LONG.model_copy(update={"lora": "a"})) as (pieces, future):
+        with suspended_client(engine, seconds=68):
+            if change == "update":
+                engine.update_weights(folders[1])
+            else:
+                engine.add_lora("a", save_adapter(folders[0], tmp_path / "second", seed=2))
+        output = future.result(60)
+    engine.remove_lora("a")
+    assert output.finish_reason == "abort"
+    assert output.weights_spans == [(0, len(output.token_ids))]
+    assert output.fingerprint == pieces[0].fingerprint
+
+
+@pytest.mark.slow
+def test_a_kept_answer_goes_on_although_its_client_was_suspended_during_the_updates(engine, folders):
+    with streaming(engine) as (pieces, future):
+        with suspended_client(engine, seconds=68):
+            for folder in folders[1:]:
+                engine.pause("keep")
+                engine.update_weights(folder)
+                engine.resume()
+        eventually(lambda: future.done() or pieces[-1].weights_version == 2)
+        assert not future.done()
+
+
 def in_the_next_load(actor, action):
     """Have a rank do this once it has freed the old weights."""
 
@@ -326,6 +406,36 @@ def test_an_update_after_a_restart_of_the_router_waits_for_the_answer_of_a_late_
                 changed = thread.submit(engine.update_weights, folders[1])
                 wait([changed], 3)
             assert (changed.result(120), future.result(60).weights_spans) == (1, [(0, 1500)])
+
+
+@pytest.mark.slow
+def test_the_answer_of_a_client_that_is_too_late_for_that_update_is_aborted(folders):
+    with Engine(folders[0], **SETTINGS) as engine, streaming(engine) as (_, future):
+        with engine._connection._client._changed:
+            os.kill(engine._connection.ask("pid"), signal.SIGKILL)
+            assert engine.update_weights(folders[1]) == 1
+        output = future.result(60)
+    assert output.finish_reason == "abort"
+    assert output.weights_spans == [(0, len(output.token_ids))]
+
+
+@pytest.mark.slow
+def test_a_change_whose_answer_a_crash_of_the_router_has_lost_succeeds_once(folders, tmp_path):
+    def crash_after_the_next_change(router):
+        in_turn = router._changes._in_turn
+
+        async def crash(change):
+            await in_turn(change)
+            os._exit(1)
+
+        router._changes._in_turn = crash
+
+    with Engine(folders[0], lora={"a": save_adapter(folders[0], tmp_path)}, **SETTINGS) as engine:
+        in_router(engine, crash_after_the_next_change)
+        engine.remove_lora("a")
+        assert engine._connection.controls.adapters() == {}
+        in_router(engine, crash_after_the_next_change)
+        assert engine.update_weights(folders[1]) == 1
 
 
 @pytest.mark.slow

@@ -43,7 +43,8 @@ def disturbed(engine, action, when):
                 pieces[index].append(piece)
 
         tasks = [asyncio.create_task(read(index)) for index in range(len(PROMPTS))]
-        await asyncio.sleep(0)
+        while len(engine._connection._client._open) < len(PROMPTS):
+            await asyncio.sleep(0)
         while when == "stream" and len(pieces[0]) < 2:
             await asyncio.sleep(0.001)
         await asyncio.to_thread(action)

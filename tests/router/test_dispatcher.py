@@ -241,7 +241,7 @@ class Named(Versions):
     def __init__(self, **numbers):
         self.numbers = numbers
 
-    def bind(self, request):
+    def bind(self, request, began_on):
         if request.lora not in self.numbers:
             raise RequestError("No such adapter.")
         request.adapter = self.numbers[request.lora]

@@ -100,6 +100,21 @@ def test_an_abort_returns_the_answer_so_far(server, path, limit, ending):
     assert status == 200 and ending(body)
 
 
+def test_a_call_with_more_prompts_than_run_at_once_is_one_unit(server, adapter, roomy, tmp_path):
+    body = {"model": "unit", "prompt": ["hello"] * 140, "max_tokens": 60, "temperature": 0, "ignore_eos": True}
+    load = {"lora_name": "unit", "lora_path": adapter, "load_inplace": True}
+    other = load | {"lora_path": save_adapter(roomy, tmp_path, seed=5, size=0.3)}
+    for path, fields in ("/v1/load_lora_adapter", other), ("/v1/unload_lora_adapter", {"lora_name": "unit"}):
+        assert post(server, "/v1/load_lora_adapter", load)[0] == 200
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(post, server, "/v1/completions", body)
+            eventually(lambda: server.metric("num_requests_running"))
+            assert post(server, path, fields)[0] == 200
+            status, answer = running.result(120)
+        assert status == 200
+        assert len({choice["text"] for choice in answer["choices"]}) == 1
+
+
 def test_a_sleeping_server_is_healthy_and_says_why_it_does_not_answer(server):
     before = chat(server)["choices"][0]["message"]
     assert post(server, "/sleep?level=2")[0] == 200 and json.loads(server.request("/health")[2])["status"] == "asleep"

@@ -1,0 +1,48 @@
+"""Lets a large call's requests into the queue a few at a time, so that other callers get their turn.
+
+The router has all of a call's requests from the start. So a pause, an update or a new adapter treats them alike.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rayspec.router.replica import Routed
+
+
+@dataclass(slots=True, eq=False)
+class Window:
+    """The requests of one call. At most `size` of them are queued or running at once."""
+
+    size: int
+    active: set[str] = field(default_factory=set)
+    deferred: dict[str, "Routed"] = field(default_factory=dict)
+
+
+class Windows:
+    """The windows that have deferred requests."""
+
+    def __init__(self) -> None:
+        self._backlogged: dict[Window, None] = {}
+
+    def defer(self, request: "Routed", window: Window) -> None:
+        window.deferred[request.source.id] = request
+        self._backlogged[window] = None
+
+    def discard(self, request: "Routed") -> None:
+        """Free the place of a request that has ended or has been taken back."""
+        if request.window:
+            request.window.active.discard(request.source.id)
+            request.window.deferred.pop(request.source.id, None)
+
+    def take_ready(self) -> list["Routed"]:
+        """Return the deferred requests for which their windows now have room."""
+        ready = []
+        for window in list(self._backlogged):
+            while window.deferred and len(window.active) < window.size:
+                request_id = next(iter(window.deferred))
+                ready.append(window.deferred.pop(request_id))
+                window.active.add(request_id)
+            if not window.deferred:
+                del self._backlogged[window]
+        return ready
