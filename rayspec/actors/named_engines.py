@@ -20,7 +20,7 @@ def claim(name: str, embedded: bool) -> dict[str, Any]:
             "A named engine outlives its program, and an embedded Ray does not. "
             "Start a cluster and give its address, or leave the name out."
         )
-    if name in _names():
+    if name in names():
         raise ConfigError(f"An engine named {name!r} is running. Use Engine.connect, or choose another name.")
     return {"name": name, "namespace": NAMESPACE, "lifetime": "detached"}
 
@@ -29,21 +29,30 @@ def publish(actor: Any, launched: object, seconds: float) -> None:
     result(actor.publish.remote(__version__, pickle.dumps(launched)), seconds, "taking its name")
 
 
-def look_up(name: str, seconds: float) -> tuple[Any, Any]:
-    """The named engine's actor and what it published. Waits for one that is still loading."""
+def actor_of(name: str) -> Any:
     try:
-        actor = ray.get_actor(name, NAMESPACE)
+        return ray.get_actor(name, NAMESPACE)
     except ValueError:
-        others = f"Running: {', '.join(_names())}." if _names() else "Check the address."
+        others = f"Running: {', '.join(names())}." if names() else "Check the address."
         raise EngineError(
             f"No engine is named {name!r} on this cluster. {others} Engine(name=...) starts one."
         ) from None
+
+
+def is_ready(name: str, seconds: float) -> bool:
+    """Whether the named engine has finished its start."""
+    return result(actor_of(name).is_published.remote(), seconds, "answering")
+
+
+def look_up(name: str, seconds: float) -> tuple[Any, Any]:
+    """The named engine's actor and what it published. Waits for one that is still loading."""
+    actor = actor_of(name)
     version, published = result(actor.published.remote(), seconds, "loading")
     if version != __version__:
         raise EngineError(f"The engine {name!r} runs rayspec {version}, and this is {__version__}. Install the same.")
     return actor, pickle.loads(published)
 
 
-def _names() -> list[str]:
+def names() -> list[str]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     return sorted(actor["name"] for actor in actors if actor["namespace"] == NAMESPACE)

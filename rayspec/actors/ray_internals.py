@@ -41,6 +41,14 @@ def actor_is_dead(actor_id: str) -> bool:
     return state.actors(actor_id).get("State", "DEAD") == "DEAD"
 
 
+def serve_controller_id() -> str | None:
+    """The actor id of Ray Serve's controller, or None if Serve is not running."""
+    name = "SERVE_CONTROLLER_ACTOR"
+    if {"name": name, "namespace": "serve"} not in ray.util.list_named_actors(all_namespaces=True):
+        return None
+    return actor_id(ray.get_actor(name, "serve"))
+
+
 def store_put(namespace: str, key: str, value: bytes) -> None:
     """Write to Ray's store. It is the head's, so a value outlives the program and the actor that wrote it."""
     internal_kv._internal_kv_put(key, value, namespace=namespace)

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import gc
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
 
 from rayspec.actors.connection import Connection
-from rayspec.actors.launch import Loading, attach, launch
+from rayspec.actors.launch import Loading, attach
 from rayspec.actors.logs import LogBuffer, forward
 from rayspec.config.parsing import parse_overrides, read_settings
-from rayspec.config.settings import Config, build_config, merge
+from rayspec.config.settings import build_config, merge
 from rayspec.errors import ConfigError
 from rayspec.files.log_output import log_to_stderr
 from rayspec.sampling.token_table import load_token_table
+from rayspec.serve.engine_keeper import OwnEngine, open_own_engine, release_own_engines
 from rayspec.serve.gate import Gate, digest
 from rayspec.serve.options import DRAIN_SECONDS, ServerOptions, read_options
 from rayspec.serve.routes import build_routes
@@ -26,17 +28,18 @@ _ATTACH_SECONDS = 3600
 
 
 class _Server:
-    """The deployment. `source` is the settings of an engine to start, a running engine's name, or one that loads."""
+    """The deployment. `source` is the application's own engine, a running engine's name, or an engine that loads."""
 
     async def __init__(  # type: ignore[misc]
-        self, source: Config | str | Loading, options: ServerOptions, keys: list[bytes]
+        self, source: OwnEngine | str | Loading, options: ServerOptions, keys: list[bytes]
     ) -> None:
         with contextlib.ExitStack() as undo:
             log_to_stderr(options.log_level)
             self._log = undo.enter_context(contextlib.ExitStack())
-            if isinstance(source, Config):
-                launched = await asyncio.to_thread(launch, source, None, True, undo)
+            if isinstance(source, OwnEngine):
+                launched = await asyncio.to_thread(open_own_engine, source, undo)
             elif isinstance(source, str):
+                await asyncio.to_thread(release_own_engines)
                 launched = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
             else:
                 self._log.callback(forward(LogBuffer.of_actor(options.log_level), source.actor).close)
@@ -78,10 +81,10 @@ def build_app(args: Mapping[str, Any]) -> Any:
     settings = merge(read_settings(options.config) if options.config else {}, nested, parse_overrides(dotted))
     config = build_config(settings, also=ServerOptions.model_fields)
     config.require_no_adapter_named(options.served_model_name)
-    return bind(config, options)
+    return bind(OwnEngine(config, build_id=uuid.uuid4().hex), options)
 
 
-def bind(source: Config | str | Loading, options: ServerOptions) -> Any:
+def bind(source: OwnEngine | str | Loading, options: ServerOptions) -> Any:
     deployment = serve.deployment(
         serve.ingress()(_Server),
         name="rayspec",
