@@ -9,7 +9,7 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -17,19 +17,59 @@ from rayspec.actors.connection import Connection
 from rayspec.api.errors import ApiError
 from rayspec.api.service import Service
 from rayspec.batch.ledger import Ledger
-from rayspec.batch.lines import Line, body_of, ignored_options
+from rayspec.batch.lines import Line, Provenance, body_of, ignored_options
 from rayspec.batch.resume import EarlierRun
 from rayspec.batch.storage import OutputFile, open_input, read_input
 from rayspec.batch.table import SUFFIXES, TableOutput
 from rayspec.config.settings import Config
-from rayspec.errors import ConfigError, EngineError, RayspecError
+from rayspec.errors import ConfigError, EngineError, RayspecError, RequestError
 from rayspec.files.progress import progress_bar
+from rayspec.frontend import template_dates
 from rayspec.frontend.parser_names import Parsers
 from rayspec.models.digests import fingerprint_of
 
 logger = logging.getLogger("rayspec")
 
 _BATCHES_AHEAD = 2  # lines in flight, in full batches: enough that the engine never waits
+
+
+@dataclass(slots=True)
+class _Counts:
+    """What one run has done with the input's lines."""
+
+    total: int
+    done_before: int
+    answered: int = 0
+    failed: int = 0
+    engine_faults: int = 0  # the failures for which the line is not to blame
+    first_failure: str = ""
+    first_engine_fault: str = ""
+
+    @property
+    def left(self) -> int:
+        return self.total - self.done_before - self.answered - self.failed
+
+    def add(self, line: Line, outcome: dict[str, Any] | ApiError) -> None:
+        if not isinstance(outcome, ApiError):
+            self.answered += 1
+            return
+        failure = f"line {line.record.line}: {outcome}"
+        self.failed += 1
+        self.first_failure = self.first_failure or failure
+        if outcome.status >= 500:
+            self.engine_faults += 1
+            self.first_engine_fault = self.first_engine_fault or failure
+
+    def require_success(self) -> None:
+        if self.left:
+            raise EngineError(f"Stopped by SIGTERM with {self.left} lines left. Run the command again to go on.")
+        if self.engine_faults:
+            raise EngineError(
+                f"The engine failed on {self.engine_faults} of the lines. Run the command again to answer them. "
+                f"The first was {self.first_engine_fault}"
+            )
+        if self.failed == self.total:
+            raise RequestError(f"No line was answered. The first to fail was {self.first_failure}")
 
 
 @dataclass(slots=True)
@@ -40,9 +80,6 @@ class BatchJob:
     defaults: dict[str, Any]  # sampling fields for the lines that lack them
     served_names: list[str]
     parsers: Parsers = field(default_factory=Parsers)
-    _fingerprint: str = ""  # of the engine with all its adapters
-    _failed: int = 0
-    _written: int = 0
     _stopping: bool = False
 
     def run(self, address: str | None) -> None:
@@ -54,25 +91,31 @@ class BatchJob:
             output = undo.enter_context(contextlib.closing(kind(self.destination, self.source)))
             earlier = EarlierRun(output, ledger, self._run_id)
             earlier.read()
-            if ledger.answered == ledger.total:
-                earlier.repair()
-            else:
-                connection = Connection.to_new_engine(self.config, address, undo)
-                service = Service(connection.launched, self.served_names, self.parsers, self.config.lora.__contains__)
-                adapters = connection.controls.adapters()
-                self._fingerprint = fingerprint_of(service.fingerprint, adapters) if adapters else service.fingerprint
-                earlier.require_fingerprint(self._fingerprint)
-                earlier.repair()
-                lines = ledger.unanswered(read_input(file, self.source))
-                with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
-                    asyncio.run(self._answer_all(lines, service, connection, output, bar))
-            if not (left := ledger.total - ledger.answered - self._written):
+
+            # The engine starts even if every line is answered, because only its fingerprint shows who answered them.
+            connection = Connection.to_new_engine(self.config, address, undo)
+            date = earlier.date or template_dates.today()
+            has_adapter = self.config.lora.__contains__
+            service = Service(connection.launched, self.served_names, self.parsers, has_adapter, today=date)
+            provenance = Provenance(self._run_id, _fingerprint(service, connection), date)
+            earlier.require_fingerprint(provenance.fingerprint)
+            earlier.repair()
+
+            counts = _Counts(total=ledger.total, done_before=ledger.answered)
+            lines = ledger.unanswered(read_input(file, self.source))
+            with progress_bar(None, ledger.total, ledger.answered, "line") as bar:
+
+                def save(line: Line, outcome: dict[str, Any] | ApiError) -> None:
+                    output.append(line.result(provenance, outcome))
+                    counts.add(line, outcome)
+                    bar.update()
+
+                asyncio.run(self._answer_all(lines, service, connection, save))
+            if not counts.left:
                 output.finish(file, ledger)
-        answered = self._written - self._failed
-        summary = f"{answered} answered, {self._failed} failed, {ledger.answered} done before"
+        summary = f"{counts.answered} answered, {counts.failed} failed, {counts.done_before} done before"
         print(f"{self.destination}: {summary}", file=sys.stderr)
-        if left:
-            raise EngineError(f"Stopped by SIGTERM with {left} lines left. Run the command again to go on.")
+        counts.require_success()
 
     @property
     def _run_id(self) -> str:
@@ -109,15 +152,15 @@ class BatchJob:
             logger.warning("%s, %s", self.source, warning)
 
     async def _answer_all(
-        self, lines: Iterator[Line], service: Service, connection: Connection, output: OutputFile, bar: Any
+        self,
+        lines: Iterator[Line],
+        service: Service,
+        connection: Connection,
+        save: Callable[[Line, dict[str, Any] | ApiError], None],
     ) -> None:
         async def work() -> None:
             for line in itertools.takewhile(lambda _: not self._stopping, lines):
-                outcome = await self._answer(line, service, connection)
-                output.append(line.result(self._run_id, self._fingerprint, outcome))
-                self._failed += isinstance(outcome, ApiError)
-                self._written += 1
-                bar.update()
+                save(line, await self._answer(line, service, connection))
 
         if threading.current_thread() is threading.main_thread():  # the lines in flight are finished first
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, setattr, self, "_stopping", True)
@@ -132,3 +175,10 @@ class BatchJob:
             if isinstance(error, EngineError) and (cause := (await connection.status()).error):
                 raise EngineError(f"{cause} The finished lines are saved: run the command again to go on.") from None
             return ApiError.of(error)
+
+
+def _fingerprint(service: Service, connection: Connection) -> str:
+    """Return the fingerprint of the engine with all its adapters."""
+    if adapters := connection.controls.adapters():
+        return fingerprint_of(service.fingerprint, adapters)
+    return service.fingerprint

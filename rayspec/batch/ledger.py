@@ -65,10 +65,6 @@ class Ledger:
         for _ in self.unanswered(records):
             pass
 
-    def repeats(self, key: str) -> bool:
-        """True if an earlier record has this one's id."""
-        return self._database.execute("SELECT repeats FROM lines WHERE key = ?", (key,)).fetchone()[0] is not None
-
     def keep_result(self, key: str, result: bytes) -> None:
         self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (key, result))
 

@@ -1,9 +1,9 @@
 """What an input line asks for, and the result line that answers it."""
 
+import datetime
 import difflib
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +11,16 @@ from typing import Any
 from rayspec.api.errors import ApiError
 from rayspec.api.openai.requests import ChatRequest, CompletionRequest, Generation
 from rayspec.errors import RequestError
-from rayspec.files.records import Record
+from rayspec.files.records import Record, is_missing
 from rayspec.frontend.conversation import is_conversation
+from rayspec.frontend.prompts import seed_from
 
 FORMAT_VERSION = 2
 RESULT_START = b'{"id": "batch_req_'
+REQUEST_FIELDS = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *Generation.passed_on}
 
 _CHAT, _COMPLETIONS, _RESPONSES = _URLS = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _PLAIN_MAX_TOKENS = 256
-_OPTIONS = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *Generation.passed_on}
 # Other programs' options. They could also be a data set's own columns, so they are copied, with a warning.
 _FOREIGN_OPTIONS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length", "num_predict", "n_predict"), "max_tokens"),
@@ -33,6 +34,15 @@ _FOREIGN_OPTIONS = {
 }
 
 
+@dataclass(slots=True, frozen=True)
+class Provenance:
+    """What all the answers in one output share. Each result records it, so that a later run can keep to it."""
+
+    run: str  # a digest of the target's name and the sampling flags
+    fingerprint: str  # of the engine with all its adapters
+    date: datetime.date  # of the first run, for a chat template that prints today's
+
+
 def content_digest(record: Record) -> str:
     """A digest of a record's parsed content, which is the same however the file was saved."""
     return hashlib.sha256(json.dumps([record.value, record.error], sort_keys=True).encode()).hexdigest()[:24]
@@ -40,7 +50,12 @@ def content_digest(record: Record) -> str:
 
 def body_of(record: Record) -> Mapping[str, Any]:
     body = record.value.get("body", record.value)
-    return body if isinstance(body, Mapping) else {}
+    return _given(body) if isinstance(body, Mapping) else {}
+
+
+def has_envelope(value: Mapping[str, Any]) -> bool:
+    """Whether a line is in OpenAI's batch format. Beside a prompt, `body` is a column of the data set's own."""
+    return "body" in value and not {"prompt", "messages"} & set(value)
 
 
 def given_id(record: Record) -> Any:
@@ -58,18 +73,15 @@ def ignored_options(record: Record) -> dict[str, str]:
     }
 
 
-def renumbered(result: dict[str, Any], line: int, custom_id: Any) -> dict[str, Any]:
-    """Update an earlier run's result with the line number and the id that its record has in the input now."""
-    error = result.get("error")
-    error = error and error | {"message": re.sub(r"^line \d+", f"line {line}", error["message"])}
-    return result | {"custom_id": custom_id, "error": error, "line": line}
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if not is_missing(value)}
 
 
 def _is_option(key: str, value: Any) -> bool:
     """Whether a plain line's key is a request field. A data set's own `prediction` often holds a score, and is none."""
     if key == "prediction" and value is not None:
         return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
-    return key in _OPTIONS
+    return key in REQUEST_FIELDS
 
 
 def _plain_json(value: Any) -> Any:
@@ -99,13 +111,13 @@ class Line:
         url, body = self._enveloped() if self._has_envelope else self._plain()
         if body.get("stream"):
             raise RequestError("stream: a batch cannot be streamed. Remove it.")
-        # A seed from the line itself makes a resumed run equal to an undisturbed one.
-        implied: dict[str, Any] = {"seed": int(hashlib.sha256(self.key.encode()).hexdigest()[:13], 16)}
+        # The key tells equal lines apart, so each copy of a line gets an answer of its own.
+        implied: dict[str, Any] = {"seed": seed_from(self.key)}
         if not self._has_envelope:
             implied["max_tokens"] = _PLAIN_MAX_TOKENS
-        return url, {**implied, **defaults, **{key: value for key, value in body.items() if value is not None}}
+        return url, {**implied, **defaults, **_given(body)}
 
-    def result(self, run: str, fingerprint: str, outcome: dict[str, Any] | ApiError) -> bytes:
+    def result(self, provenance: Provenance, outcome: dict[str, Any] | ApiError) -> bytes:
         status, body, error = 200, outcome, None
         if isinstance(outcome, ApiError):
             status, body = outcome.status, outcome.body()
@@ -117,17 +129,22 @@ class Line:
             "error": error,
             "line": self.record.line,
             **({"extra": _plain_json(extra)} if not self._has_envelope and (extra := self._extra()) else {}),
-            "rayspec": {"version": FORMAT_VERSION, "run": run, "fingerprint": fingerprint},
+            "rayspec": {
+                "version": FORMAT_VERSION,
+                "run": provenance.run,
+                "fingerprint": provenance.fingerprint,
+                "date": provenance.date.isoformat(),
+            },
         }
         return json.dumps(result).encode() + b"\n"
 
     @property
     def _has_envelope(self) -> bool:
-        return "body" in self.record.value and not {"prompt", "messages"} & set(self.record.value)
+        return has_envelope(self.record.value)
 
     def _enveloped(self) -> tuple[str, dict[str, Any]]:
         value = self.record.value
-        given = {key for key, each in body_of(self.record).items() if each is not None}
+        given = body_of(self.record)
         implied = _CHAT if "messages" in given else _RESPONSES if "input" in given else _COMPLETIONS
         url = "/v1/" + str(value.get("url") or implied).removeprefix("/").removeprefix("v1/")
         if url not in _URLS or str(value.get("method") or "POST").upper() != "POST":
@@ -139,9 +156,10 @@ class Line:
         return url, value["body"]
 
     def _plain(self) -> tuple[str, dict[str, Any]]:
-        body = {key: value for key, value in self.record.value.items() if _is_option(key, value) and value is not None}
+        body = {key: value for key, value in _given(self.record.value).items() if _is_option(key, value)}
         for key in self._extra():
-            if key not in _OPTIONS and (near := difflib.get_close_matches(key.strip().lower(), _OPTIONS, 1, 0.87)):
+            near = difflib.get_close_matches(key.strip().lower(), REQUEST_FIELDS, n=1, cutoff=0.87)
+            if near and key not in REQUEST_FIELDS:
                 raise RequestError(f"{key}: unknown key. Did you mean {near[0]}?")
         if not {"prompt", "messages"} & set(body):
             raise RequestError('nothing to answer. Give a "prompt", "messages", or OpenAI\'s "url" and "body".')
@@ -154,4 +172,6 @@ class Line:
         """A plain line's own columns, which are copied to its result. Beside messages, a prompt is one of them."""
         value = self.record.value
         extra = {key: each for key, each in value.items() if key != "custom_id" and not _is_option(key, each)}
-        return extra | ({"prompt": value["prompt"]} if None not in (value.get("prompt"), value.get("messages")) else {})
+        if {"prompt", "messages"} <= set(_given(value)):
+            extra["prompt"] = value["prompt"]
+        return extra

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import tempfile
@@ -13,11 +14,15 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from rayspec.batch.lease import Lease, in_use
 from rayspec.batch.ledger import Ledger
+from rayspec.batch.rows import read_request_rows
 from rayspec.errors import ConfigError, RayspecError
 from rayspec.files.access import require_lasting
-from rayspec.files.parquet import is_parquet, read_rows
+from rayspec.files.parquet import is_parquet
 from rayspec.files.records import Record, read_records
+
+logger = logging.getLogger("rayspec")
 
 _UPLOAD_SECONDS = 30
 _UPLOAD_SHARE = 0.05  # of the time, at most
@@ -60,7 +65,9 @@ def open_input(location: str) -> IO[bytes]:
 
 def read_input(file: IO[bytes], name: str) -> Iterator[Record]:
     """Yield the input's records from its start, whether it is JSON or Parquet."""
-    return (read_rows if is_parquet(file) else read_records)(file, name)
+    if is_parquet(file):
+        return read_request_rows(file, name)
+    return read_records(file, name)
 
 
 def exists(location: str) -> bool:
@@ -102,10 +109,18 @@ class OutputFile:
         self.location = location  # what messages call it
         self._own_location = location
         require_other(location, source)
-        with _explained("write", location):
+        self._lease: Lease | None = None  # A local file has a lock instead.
+        with _explained("write", location), contextlib.ExitStack() as undo:
             self._store, self._path = _locate(location)
-            self._file = self._download() if self._store else self._open_local()
-        self._next_upload, self._changed = time.monotonic() + _UPLOAD_SECONDS, False
+            if self._store:
+                self._lease = Lease(self._store, self._path, location)
+                undo.callback(self._lease.release)
+                self._file = self._download()
+            else:
+                self._file = self._open_local()
+            self._held = undo.pop_all()
+        self._next_upload = time.monotonic() + _UPLOAD_SECONDS
+        self._changed = False
 
     def lines(self) -> Iterator[bytes]:
         self._file.seek(0)
@@ -147,7 +162,8 @@ class OutputFile:
         """Complete the output, once every record of the input has a result. JSON Lines are complete already."""
 
     def delete(self) -> None:
-        with _explained("delete", self._own_location), self._file:
+        with _explained("delete", self._own_location), self._held, self._file:
+            self._require_lease()
             (self._store.rm if self._store else os.unlink)(self._path)
 
     def close(self) -> None:
@@ -156,6 +172,22 @@ class OutputFile:
         finally:
             with contextlib.suppress(OSError):  # a write that failed is tried again here
                 self._file.close()
+            self._held.close()
+
+    def _require_lease(self) -> None:
+        if self._lease:
+            with _explained("write", self.location):
+                self._lease.require_held()
+
+    def _write_whole(self, location: str, write: Callable[[IO[bytes]], None]) -> None:
+        """Replace a file of this output, unless another run has taken the output over."""
+
+        def write_and_check(file: IO[bytes]) -> None:
+            write(file)
+            self._require_lease()
+
+        self._require_lease()
+        write_whole(location, write_and_check)
 
     def _save(self) -> None:
         began = time.monotonic()
@@ -169,7 +201,7 @@ class OutputFile:
 
     def _upload(self, file: IO[bytes]) -> None:
         file.seek(0)
-        write_whole(self._own_location, lambda remote: shutil.copyfileobj(file, remote))
+        self._write_whole(self._own_location, lambda remote: shutil.copyfileobj(file, remote))
 
     def _download(self) -> IO[bytes]:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -187,12 +219,14 @@ class OutputFile:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         file = open(self._path, "a+b")  # noqa: SIM115
         self._lock(file)
+        if not os.fstat(file.fileno()).st_nlink:  # Its owner replaced or deleted it before we had the lock.
+            raise in_use(self.location)
         return file
 
     def _lock(self, file: IO[bytes]) -> None:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConfigError(f"Another run is writing {self.location}. Wait for it, or choose another name.") from None
-        except OSError:
-            pass  # some network file systems have no locks
+            raise in_use(self.location) from None
+        except OSError:  # Some network file systems have no locks.
+            logger.warning("Cannot lock %s. Make sure that no other run writes it.", self.location, exc_info=True)

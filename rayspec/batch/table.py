@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from rayspec.batch.ledger import Ledger
-from rayspec.batch.storage import OutputFile, exists, open_input, read_input, require_other, write_whole
+from rayspec.batch.storage import OutputFile, exists, open_input, read_input, require_other
 from rayspec.errors import ConfigError
 from rayspec.files.parquet import is_parquet, read_batches, schema_of
 from rayspec.files.records import read_records
@@ -53,7 +53,8 @@ class TableOutput(OutputFile):
         ledger.require_unchanged(read_input(source, self._source))  # or rows would get the results of others
         for line in self.lines():
             ledger.keep_result(json.loads(line)["response"]["request_id"], line)
-        write_whole(self._destination, lambda file: _write(file, _inputs(source, self._source), ledger.results()))
+        inputs = _inputs(source, self._source)
+        self._write_whole(self._destination, lambda file: _write(file, inputs, ledger.results()))
         self._has_new_results = False
 
     def close(self) -> None:
@@ -91,11 +92,34 @@ def _require_replaceable(schema: pa.Schema, location: str) -> None:
 def _inputs(source: IO[bytes], name: str) -> Iterator[pa.Array]:
     """The input's rows with their own types, or its records as JSON."""
     if is_parquet(source):
-        yield from (batch.to_struct_array() for batch in read_batches(source, name))
+        for batch in read_batches(source, name):
+            rows = batch.to_struct_array()
+            yield rows.cast(_with_wide_categories(rows.type))
         return
     records = (json.dumps(record.value) for record in read_records(source, name))
     while some := list(itertools.islice(records, _GROUP_ROWS)):
         yield pa.array(some)
+
+
+def _with_wide_categories(kind: pa.DataType) -> pa.DataType:
+    """Give each dictionary in a type 32-bit indices, since one row group of the output joins several of the input."""
+
+    def widened(field: pa.Field) -> pa.Field:
+        return field.with_type(_with_wide_categories(field.type))
+
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    if pa.types.is_struct(kind):
+        return pa.struct([widened(field) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(widened(kind.key_field), widened(kind.item_field), kind.keys_sorted)
+    if pa.types.is_list(kind):
+        return pa.list_(widened(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(widened(kind.value_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(widened(kind.value_field), kind.list_size)
+    return kind
 
 
 def _write(file: IO[bytes], inputs: Iterable[pa.Array], results: Iterator[bytes]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,6 +44,11 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
     finally:
         if not file.closed:
             text.detach()  # or it would close the caller's file
+
+
+def is_missing(value: object) -> bool:
+    """Whether a field has no value. pandas and numpy write a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _parse(line: int, source: str) -> Record:

@@ -56,7 +56,7 @@ def test_a_table_gets_the_answers_of_its_json_lines_in_order_and_is_resumed(batc
     parquet.write_table(table_of(RECORDS[:3]), source, row_group_size=2)
     assert batch(source, output) == "2 answered, 1 failed, 0 done before"
     parquet.write_table(table_of(RECORDS), source, compression="zstd")
-    assert batch(source, output) == "1 answered, 0 failed, 3 done before"
+    assert batch(source, output) == "1 answered, 1 failed, 2 done before"
     rows, choices = read(output), [each["response"]["body"].get("choices") for each in expected]
     assert [json.loads(row["result"])["response"]["body"].get("choices") for row in rows] == choices
     assert [row["text"] for row in rows] == [
@@ -71,7 +71,7 @@ def test_a_table_gets_the_answers_of_its_json_lines_in_order_and_is_resumed(batc
 
     with lines.open("ab") as file:  # as a kill leaves it
         file.write(b'{"id": "batch_req_')
-    assert batch(tmp_path / "in.jsonl", tmp_path / "lines.parquet") == "0 answered, 0 failed, 4 done before"
+    assert batch(tmp_path / "in.jsonl", tmp_path / "lines.parquet") == "0 answered, 1 failed, 3 done before"
     assert [(json.loads(e["input"]), e["text"]) for e in read(tmp_path / "lines.parquet")] == [
         (r, e["text"]) for r, e in zip(RECORDS, rows, strict=True)
     ]

@@ -17,7 +17,7 @@ def batch(monkeypatch, tmp_path):
     """Run a batch of prompts, each of which is answered in capitals. `meanwhile` is called before each answer."""
     connection = SimpleNamespace(controls=SimpleNamespace(adapters=dict), launched=SimpleNamespace(capacity=1))
     monkeypatch.setattr(job.Connection, "to_new_engine", lambda *_: connection)
-    monkeypatch.setattr(job, "Service", lambda *_: SimpleNamespace(fingerprint="fp_1"))
+    monkeypatch.setattr(job, "Service", lambda *_, **__: SimpleNamespace(fingerprint="fp_1"))
 
     def run(prompts, output="out.parquet", meanwhile=lambda prompt: None):
         async def answer(_, line, *__):
