@@ -36,7 +36,8 @@ def generate(
         raise ConfigError(f"Ray Data is missing ({error}). Install 'rayspec[data]'.") from error
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from rayspec.data.stage import Stage, require_columns
+    from rayspec.data.stage import Job, Stage, require_columns
+    from rayspec.frontend import template_dates
     from rayspec.frontend.pairing import read_pair
 
     config, params = build_config(settings, model_settings(target, draft)), params or SamplingParams()
@@ -51,9 +52,18 @@ def generate(
     # The devices are chosen now, since the dataset's own tasks will take CPUs before the engine starts.
     topology, reason = await_topology(config, read_pair(config).models, embedded=False)
     capacity = config.scheduler.max_running * config.most_decoders
+    job = Job(
+        config=config,
+        planned=(topology.leaving_a_cpu(), reason),
+        params=params,
+        column=column,
+        folder=os.getcwd(),
+        date=template_dates.today(),
+        rows=dataset.count() if isinstance(dataset, ray.data.dataset.MaterializedDataset) else None,
+    )
     return dataset.map_batches(
         Stage,
-        fn_constructor_args=(config, (topology.leaving_a_cpu(), reason), params, column, os.getcwd()),
+        fn_constructor_args=(job,),
         batch_size=-(-capacity // params.n),
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import hashlib
+import datetime
 import os
 import weakref
 from collections.abc import Collection
@@ -16,10 +16,10 @@ from rayspec.actors.launch import launch
 from rayspec.actors.topology import Topology
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
+from rayspec.data.rows import Failures, RowReader
 from rayspec.errors import ConfigError, EngineError, RayspecError
-from rayspec.files.parquet import without_nulls
 from rayspec.frontend.outputs import Output
-from rayspec.frontend.prompts import samples_of
+from rayspec.frontend.prompts import samples_of, seed_from
 from rayspec.protocol import EngineRequest, Logprob
 
 _SCORED = [("token_id", pa.int32()), ("logprob", pa.float64())]
@@ -37,43 +37,70 @@ def require_columns(names: Collection[str], column: str, params: SamplingParams)
         )
 
 
+@dataclasses.dataclass(slots=True, frozen=True)
+class Job:
+    """What one call of `generate` asks for. A stage that is restarted gets the same."""
+
+    config: Config
+    planned: tuple[Topology, str]
+    params: SamplingParams
+    column: str
+    folder: str  # the driver's working directory
+    date: datetime.date  # for a chat template that prints today's
+    rows: int | None  # in the dataset, if that is known without running it
+
+
 class Stage:
     """Ray Data calls it with each batch of rows, and it returns them with their answers."""
 
-    def __init__(
-        self, config: Config, planned: tuple[Topology, str], params: SamplingParams, column: str, folder: str
-    ) -> None:
-        """Start the engine. The actor is on the driver's node, and `folder` is the driver's working directory."""
-        os.chdir(folder)
+    def __init__(self, job: Job) -> None:
+        """Start the engine. The actor is on the driver's node."""
+        os.chdir(job.folder)
         with contextlib.ExitStack() as undo:
-            launched = launch(config, None, False, undo, planned=planned)
+            launched = launch(job.config, None, False, undo, planned=job.planned)
             self._connection = undo.enter_context(contextlib.closing(Connection(launched)))
-            self._prepared = launched.encoder.prepare(params)
-            weakref.finalize(self, undo.pop_all().close)
-        self._params, self._column = params, column
+            self._prepared = launched.encoder.prepare(job.params)
+            self._stop_engine = weakref.finalize(self, undo.pop_all().close)
+        self._job = job
+        self._params = job.params
+        self._reader = RowReader(job.column, launched.encoder)
+        self._failures = Failures(job.rows and job.rows * job.params.n)
+        self._fatal_error: RayspecError | None = None
 
     async def __call__(self, rows: pa.Table) -> pa.Table:
-        require_columns(rows.column_names, self._column, self._params)
-        seeds = rows["seed"].to_pylist() if "seed" in rows.column_names else [None] * len(rows)
+        """An error ends the job, so it also stops the engine. Ray Data can keep a failed job's actor for long."""
+        if self._fatal_error is None:
+            try:
+                return await self._answer(rows)
+            except RayspecError as error:
+                self._fatal_error = self._fatal_error or error
+                self._stop_engine()
+        raise self._fatal_error
+
+    async def _answer(self, rows: pa.Table) -> pa.Table:
+        require_columns(rows.column_names, self._job.column, self._params)
+        # Parameters that this engine refuses for any prompt are an error of the job, and not of each row.
+        self._connection.encoder.make_request([0], self._prepared)
         slots: list[EngineRequest | RayspecError] = []  # for each row of the result
-        for prompt, seed in zip(rows[self._column].to_pylist(), seeds, strict=True):
+        for prompt, seed in zip(self._reader.prompts(rows), self._reader.seeds(rows), strict=True):
             try:
                 slots += samples_of(self._request(prompt, seed), self._params.n)
             except RayspecError as error:
                 slots += [error] * self._params.n
         answers = iter(await self._connection.aoutcomes([each for each in slots if isinstance(each, EngineRequest)]))
         outcomes = [next(answers) if isinstance(each, EngineRequest) else each for each in slots]
-        if any(type(each) is EngineError for each in outcomes) and (cause := (await self._connection.status()).error):
+        errors = [each for each in outcomes if isinstance(each, RayspecError)]
+        if any(type(each) is EngineError for each in errors) and (cause := (await self._connection.status()).error):
             raise EngineError(cause)  # the engine is down, so fail the batch instead of blaming its rows
+        self._failures.add(errors, len(outcomes))
         return self._with_answers(rows.take(np.arange(len(rows)).repeat(self._params.n)), outcomes)
 
     def _request(self, prompt: Any, seed: Any) -> EngineRequest:
         """A row without a seed gets one from its prompt, so that its answer does not depend on its block."""
-        encoder, prompt = self._connection.encoder, without_nulls(prompt)
-        request = encoder.make_request(encoder.encode(prompt), self._prepared, prompt)
+        request = self._connection.encoder.request_for(prompt, self._prepared, today=self._job.date)
         seed = self._params.seed if seed is None else SamplingParams(seed=seed).seed
         if seed is None:
-            seed = int(hashlib.sha256(str(request.prompt).encode()).hexdigest()[:13], 16)
+            seed = seed_from(str(request.prompt))
         return dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, seed=seed))
 
     def _with_answers(self, rows: pa.Table, outcomes: list[Output | RayspecError]) -> pa.Table:

@@ -223,7 +223,7 @@ def split_prompts(given: Any) -> list[Prompt]:
         raise RequestError("A table is not a list of prompts. Give one of its columns, or use rayspec.data.generate.")
     given = without_arrays(given)
     if isinstance(given, str | bytes | bytearray | Mapping) or not isinstance(given, Iterable):
-        return [given]
+        return [given]  # type: ignore[list-item]  # If it is no prompt, encoding it will say so.
     items = [without_arrays(item) for item in given]
     if items and (isinstance(items[0], numbers.Integral) or is_conversation(items)):
         return [items]

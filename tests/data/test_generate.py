@@ -9,6 +9,7 @@ import ray
 
 import rayspec
 from rayspec import ConfigError, RequestError, SamplingParams
+from rayspec.frontend import template_dates
 from tests.support.adapters import save_adapter
 from tests.support.rig import Rig
 from tests.support.waiting import eventually
@@ -92,3 +93,34 @@ def test_mistakes_show_before_anything_runs(models):
         rayspec.data.generate(["a"], models.target)
     with pytest.raises(RequestError, match="no adapter is named 'a'"):
         rayspec.data.generate(dataset, models.target, params=SamplingParams(lora="a"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prompts", [[[5, 6, 7], [8, 9]], [[5, 6], [8, 9]], [CHAT, CHAT[1:]]])
+def test_prompts_and_missing_seeds_that_have_been_through_numpy(models, prompts):
+    table = pa.table({"id": [0, 1], "prompt": prompts, "seed": [3, None]})
+    dataset = ray.data.from_arrow(table).map_batches(lambda batch: batch)
+    answered = rayspec.data.generate(dataset, models.target, params=PARAMS.model_copy(update={"seed": 4}))
+    rows = rows_of(answered.drop_columns(["prompt"]))
+    expected = [Rig(models.target).one(p, **PARAMS.model_dump() | {"seed": 3 + n}) for n, p in enumerate(prompts)]
+    assert [row["token_ids"] for row in rows] == [each.token_ids for each in expected]
+
+
+@pytest.mark.slow
+def test_a_job_that_answers_no_row_fails(models):
+    dataset = ray.data.from_items([{"prompt": "long " * 999}] * 3)
+    with pytest.raises(Exception, match=r"No row of the dataset was answered.*maximum context length"):
+        rayspec.data.generate(dataset, models.target).take_all()
+    eventually(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 60)
+
+
+@pytest.mark.slow
+def test_a_job_keeps_the_date_on_which_it_was_made(models, monkeypatch, tmp_path):
+    template = tmp_path / "dated.jinja"
+    template.write_text("{{ strftime_now('%Y-%m-%d') }} {{ messages[0].content }}")
+    monkeypatch.setattr(template_dates, "today", lambda: datetime.date(2001, 2, 3))
+    dataset = ray.data.from_items([{"id": 0, "prompt": CHAT[:1]}])
+    target = {"model": models.target, "chat_template": str(template)}
+    (row,) = rows_of(rayspec.data.generate(dataset, target, params=SamplingParams(max_tokens=0, prompt_logprobs=0)))
+    prompt = Rig(models.target).encoder.tokenizer.decode([each["token_id"] for each in row["prompt_logprobs"]])
+    assert prompt.endswith("-02-03 be brief")
