@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import datetime
 import time
 import uuid
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.files.progress import progress_bar
+from rayspec.frontend import template_dates
 from rayspec.frontend.outputs import Output
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
@@ -86,30 +88,40 @@ def _start(config: Config, plan: Plan, journal: Journal, undo: contextlib.ExitSt
     return connection
 
 
+def _first_date(journal: Journal) -> datetime.date:
+    """Return the day of the journal's first answer. Chat templates print it, so that all variants get one prompt."""
+    if journal.get("date") is None:
+        journal.put("date", result=template_dates.today().isoformat())
+    return datetime.date.fromisoformat(journal.get("date"))
+
+
 def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: list[Problem], journal: Journal) -> None:
+    date = _first_date(journal)
     salt = uuid.uuid4().hex
     if plan.share_prompts:
         for threshold in (0, 2) if connection.encoder.guidance else (None,):  # the drafter, and the target
             params = SamplingParams(max_tokens=1, reward_threshold=threshold, cache_salt=salt)
-            asyncio.run(_answer_all(connection, plan, group, params))
+            asyncio.run(_answer_all(connection, plan, group, params, date))
     for variant in due:
         connection.ask("retune", variant.tuning(plan.share_prompts))
         params = variant.params(plan.params).model_copy(
             update={"cache_salt": salt if plan.share_prompts else uuid.uuid4().hex}
         )
         began = time.perf_counter()
-        outputs = asyncio.run(_answer_all(connection, plan, group, params))
+        outputs = asyncio.run(_answer_all(connection, plan, group, params, date))
         turn = Turn(time.perf_counter() - began, [*map(_answer, group, outputs)])
         journal.put(_key(plan, variant, group), result=dataclasses.asdict(turn))
 
 
-async def _answer_all(connection: Connection, plan: Plan, group: list[Problem], params: SamplingParams) -> list[Output]:
+async def _answer_all(
+    connection: Connection, plan: Plan, group: list[Problem], params: SamplingParams, date: datetime.date
+) -> list[Output]:
     encoder, slots = connection.encoder, asyncio.Semaphore(plan.concurrency)
 
     async def one(problem: Problem) -> Output:
         prompt = problem.prompt(chat=not plan.raw)
         async with slots:
-            request = encoder.make_request(encoder.encode(prompt), params, prompt)
+            request = encoder.request_for(prompt, params, today=date)
             return (await connection.aanswers([request]))[0]
 
     return await asyncio.gather(*map(one, group))

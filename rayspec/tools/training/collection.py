@@ -1,6 +1,7 @@
 """Answers the prompts with the engine, and stores the hidden states that training reads."""
 
 import contextlib
+import datetime
 import logging
 from typing import Any
 
@@ -37,11 +38,14 @@ def collect(
     with contextlib.ExitStack() as undo:
         connection = Connection.to_new_engine(config, address, undo)
         recipe.require_fingerprint(connection.launched.fingerprint)
+        date = recipe.first_date()
         done = len(prompts) - sum(map(len, missing.values()))
         bar = undo.enter_context(progress_bar("Answering", len(prompts), done, "prompt"))
         for first, indices in missing.items():
             requests = {
-                index: each for index in indices if (each := _request(connection, recipe, prompts, index, str(first)))
+                index: each
+                for index in indices
+                if (each := _request(connection, recipe, prompts, index, str(first), date))
             }
             outputs = connection.answers(list(requests.values()))
             examples = [
@@ -55,7 +59,7 @@ def collect(
 
 
 def _request(
-    connection: Connection, recipe: Recipe, prompts: list[Labelled], index: int, salt: str
+    connection: Connection, recipe: Recipe, prompts: list[Labelled], index: int, salt: str, date: datetime.date
 ) -> EngineRequest | None:
     """Make a prompt's request, or return None if the prompt is unusable.
 
@@ -65,10 +69,10 @@ def _request(
         max_tokens=recipe.max_tokens, temperature=recipe.temperature, seed=recipe.seed + index, cache_salt=salt
     )
     try:
-        tokens = connection.encoder.encode_chat(prompts[index].messages)
-        if len(tokens) > _CONTEXT:
+        request = connection.encoder.request_for(prompts[index].messages, params, today=date)
+        if len(request.prompt) > _CONTEXT:
             raise RequestError(f"It has more than {_CONTEXT} tokens.")
-        return connection.encoder.make_request(tokens, params)
+        return request
     except RequestError as error:
         logger.warning("Leaving out %s: %s", prompts[index].place, error)
         return None

@@ -1,6 +1,7 @@
 """What to train, and the folder that holds one training run."""
 
 import dataclasses
+import datetime
 import hashlib
 import json
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from rayspec.errors import ConfigError
 from rayspec.files.access import require_lasting
+from rayspec.frontend import template_dates
 from rayspec.models.folder import SINGLE_FILE
 from rayspec.models.length_file import FILES
 from rayspec.tools.workload import Labelled
@@ -45,6 +47,17 @@ class Recipe:
                 f"{self.output} holds the answers of a target with other weights or settings. Choose another folder."
             )
         path.write_text(fingerprint)
+
+    def first_date(self) -> datetime.date:
+        """Return the date that the chat template prints in this run's prompts, which is that of its first day."""
+        path = self.states / "date.txt"
+        if not path.is_file():
+            # A folder from an earlier release has no such file, and its oldest shard shows when it began.
+            shard_dates = [datetime.date.fromtimestamp(e.stat().st_mtime) for e in self.states.glob("*.safetensors")]
+            unfinished = path.with_suffix(".part")
+            unfinished.write_text(min(shard_dates, default=template_dates.today()).isoformat())
+            unfinished.replace(path)
+        return datetime.date.fromisoformat(path.read_text())
 
     def claim(self, prompts: list[Labelled], draft: str | None) -> None:
         """Start the folder, or check that it holds this same run."""
