@@ -17,7 +17,7 @@ def soak(
     draft: options.Draft = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Kill and pause an engine's actors under traffic, on an embedded Ray, and check that no answer changes."""
+    """Break an engine and change its weights under traffic, on an embedded Ray, and check every answer."""
     settings = options.settings_from(config, target, draft, overrides)
 
     from rayspec.tools.soak.run import soak

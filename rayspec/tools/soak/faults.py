@@ -15,14 +15,20 @@ _ASK_SECONDS = 60
 
 @dataclass(slots=True, frozen=True)
 class Fault:
-    victim: str  # drafter, rank, coordinator, router, prefill rank or replica
-    action: str  # killed, paused or drained
+    victim: str  # drafter, rank, coordinator, router, prefill rank, replica, client, weights or adapter
+    action: str  # killed, paused, drained, suspended, updated or swapped
 
     def __str__(self) -> str:
         return f"{self.victim} {self.action}"
 
 
+CLIENT_SUSPENDED = Fault("client", "suspended")
+WEIGHTS_UPDATED = Fault("weights", "updated")
+ADAPTER_SWAPPED = Fault("adapter", "swapped")
+
+
 def possible_faults(engine: Engine) -> list[Fault]:
+    """List the faults of this engine's own actors."""
     victims = ["rank", "coordinator", "router"] + ["drafter"] * bool(engine._connection.launched.topology.draft_bundle)
     victims += ["prefill rank"] * any(each.role == "prefill" for each in engine.replicas())
     drains = [Fault("replica", "drained")] * (sum(each.role == "decode" for each in engine.replicas()) > 1)

@@ -2,37 +2,49 @@
 
 import asyncio
 import contextlib
+import logging
 import statistics
 import sys
+import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 from typing import Any
 
 import psutil
 import ray
 
+from rayspec.actors.calls import result, results
 from rayspec.actors.cluster import Cluster
+from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import build_config
 from rayspec.engine import Engine
 from rayspec.errors import EngineError
 from rayspec.tools.figures import print_rows
-from rayspec.tools.soak.faults import Fault, inject, possible_faults
-from rayspec.tools.soak.traffic import Traffic, undisturbed
+from rayspec.tools.soak.faults import ADAPTER_SWAPPED, CLIENT_SUSPENDED, WEIGHTS_UPDATED, Fault, inject, possible_faults
+from rayspec.tools.soak.memory import MemoryLog
+from rayspec.tools.soak.remote_clients import RemoteClients
+from rayspec.tools.soak.swaps import ADAPTER, Swaps
+from rayspec.tools.soak.traffic import Traffic, make_cases, record_answers
+
+logger = logging.getLogger("rayspec")
 
 _CASES = 100
 _RECOVERY_SECONDS = 600
-_MEMORY_GROWTH = 1.1
+_SUSPENSION_SECONDS = 70  # The router drops the requests of a client that has been silent for 60 s.
 
 
 @dataclass(slots=True)
 class Findings:
     pauses: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     recoveries: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    memory: list[int] = field(default_factory=list)  # resident bytes of all processes, before each fault
-    paused: list[int] = field(default_factory=list)  # how many requests the scheduler had paused, before each fault
+    memory: MemoryLog = field(default_factory=MemoryLog)  # It is sampled before each fault.
+    paused: list[int] = field(default_factory=list)  # How many requests the scheduler had paused, before each fault.
+    outcomes: Counter[str] = field(default_factory=Counter)  # Of the requests.
+    stale_after: list[str] = field(default_factory=list)  # The faults after which the wrong version was served.
 
 
 def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, seed: int) -> None:
@@ -40,56 +52,113 @@ def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, se
 
     Raises if a request was lost or altered, if memory grew, or if anything stayed reserved.
     """
-    random, findings = Random(seed), Findings()
     with contextlib.ExitStack() as undo:
         undo.callback(Cluster.acquire("local").release)
+        folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="rayspec-")))
         resources = ray.available_resources()
         with Engine(**settings) as engine:
-            traffic = Traffic(engine, undisturbed(engine, _CASES, random, build_config(settings).lora), random)
-            asyncio.run(_run(traffic, findings, 60 * minutes, faults, clients))
+            run = Soak(engine, list(build_config(settings).lora), folder, seed)
+            findings = asyncio.run(run.run(60 * minutes, faults, clients))
             idle = _wait_until(lambda: _holds_nothing(engine), 30)
             totals = engine._connection.ask("status").totals
         freed = _wait_until(lambda: _devices(ray.available_resources()) == _devices(resources), 30)
-    third = max(1, len(findings.memory) // 3)
-    warm, last = (
-        statistics.median(part)
-        for part in (findings.memory[third : 2 * third] or findings.memory, findings.memory[-third:])
-    )
-    _print(findings, traffic, warm, last)
+    _print(findings)
     print(
         f"{totals.preemptions} preemptions, and up to {totals.peak_swap_bytes / 1e6:.0f} MB of a replica's swap space"
     )
     checks = {
-        "requests were lost or altered": set(traffic.counts) <= {"identical", "hung up"},
+        "requests were lost or altered": set(findings.outcomes) <= {"identical", "hung up"},
+        f"the wrong version was served after: {', '.join(findings.stale_after)}": not findings.stale_after,
         "KV blocks were left held": idle,
         "Ray's resources were not freed": freed,
-        "memory grew": last <= _MEMORY_GROWTH * warm,
     }
+    for growth in findings.memory.growths():
+        checks[f"the memory of {growth.name} grew"] = growth.is_flat
     if failed := [problem for problem, passed in checks.items() if not passed]:
         raise EngineError(f"The soak failed: {', and '.join(failed)}. Please report it, with the seed {seed}.")
     print("Passed: no block is held, and all of Ray's resources are free.")
 
 
-async def _run(traffic: Traffic, findings: Findings, seconds: float, count: int, clients: int) -> None:
-    engine, random, began = traffic.engine, traffic.random, time.monotonic()
-    tasks, kinds = [asyncio.create_task(traffic.client()) for _ in range(clients)], possible_faults(engine)
-    schedule = [kind for _ in range(count) for kind in random.sample(kinds, len(kinds))][:count]
-    for number, fault in enumerate(schedule, 1):
-        await asyncio.sleep(began + seconds * (number - random.uniform(0.5, 1)) / count - time.monotonic())
-        findings.memory.append(_resident_bytes())
-        findings.paused.append((await asyncio.to_thread(engine._connection.ask, "status")).paused)
-        traffic.longest_pause, hit = 0.0, time.monotonic()
-        await asyncio.to_thread(_inject_and_recover, engine, fault, random)
-        findings.recoveries[str(fault)].append(time.monotonic() - hit)
-        await asyncio.sleep(2)  # for the paused streams to go on
-        findings.pauses[str(fault)].append(traffic.longest_pause)
-        print(f"Fault {number} of {count}: {fault}; {traffic.counts.total()} requests so far", file=sys.stderr)
-    await asyncio.sleep(began + seconds - time.monotonic())
-    traffic.going = False
-    await asyncio.wait_for(asyncio.gather(*tasks), _RECOVERY_SECONDS)
+class Soak:
+    """Records an engine's undisturbed answers, and then runs clients against it while faults are injected."""
+
+    def __init__(self, engine: Engine, adapters: list[str], folder: Path, seed: int) -> None:
+        self._engine = engine
+        self._random = Random(seed)
+        self._findings = Findings()
+        self._kinds = [*possible_faults(engine), CLIENT_SUSPENDED]
+        self._swaps: Swaps | None = None
+        self._fingerprints: dict[tuple[int, int], str] = {}  # For each combination of the weights and the adapter.
+        launched = engine._connection.launched
+        if launched.topology.target.spec.fallback:  # Such a model takes neither updates nor adapters.
+            cases = make_cases(_CASES, self._random)
+            record_answers(engine, cases)
+        else:
+            self._kinds += [WEIGHTS_UPDATED, ADAPTER_SWAPPED]
+            self._swaps = Swaps(engine, folder)
+            cases = make_cases(_CASES, self._random, [*adapters, ADAPTER])
+            for combination in self._swaps.each_combination():
+                record_answers(engine, cases)
+                self._fingerprints[combination] = self._served_fingerprint()
+        self._traffic = Traffic(engine, cases, self._random)
+        self._remote = ray.remote(RemoteClients).options(num_cpus=0).remote(launched, cases, seed + 1)
+        self._remote_process = psutil.Process(result(self._remote.pid.remote(), _RECOVERY_SECONDS, "starting"))
+
+    async def run(self, seconds: float, faults: int, clients: int) -> Findings:
+        """A quarter of the clients, and at least one, run in the process that is suspended."""
+        began = time.monotonic()
+        remote_clients = max(1, clients // 4)
+        remote_run = self._remote.run.remote(remote_clients)
+        tasks = [asyncio.create_task(self._traffic.client()) for _ in range(clients - remote_clients)]
+        schedule: list[Fault] = []
+        while len(schedule) < faults:
+            schedule += self._random.sample(self._kinds, len(self._kinds))
+        for number, fault in enumerate(schedule[:faults], 1):
+            due = began + seconds * (number - self._random.uniform(0.5, 1)) / faults
+            await asyncio.sleep(due - time.monotonic())
+            await self._measure(fault)
+            requests = self._traffic.counts.total()
+            print(f"Fault {number} of {faults}: {fault}; {requests} local requests so far", file=sys.stderr)
+        await asyncio.sleep(began + seconds - time.monotonic())
+        self._traffic.going = False
+        self._remote.stop.remote()
+        await asyncio.wait_for(asyncio.gather(*tasks), _RECOVERY_SECONDS)
+        (remote_counts,) = await results([remote_run], _RECOVERY_SECONDS, "finishing its requests")
+        ray.kill(self._remote)
+        self._findings.outcomes = self._traffic.counts + remote_counts
+        return self._findings
+
+    async def _measure(self, fault: Fault) -> None:
+        findings = self._findings
+        findings.memory.sample()
+        findings.paused.append((await self._engine._connection.status()).paused)
+        self._traffic.longest_pause = 0.0
+        began = time.monotonic()
+        await asyncio.to_thread(self._inject_and_recover, fault)
+        findings.recoveries[str(fault)].append(time.monotonic() - began)
+        await asyncio.sleep(2)  # The paused streams go on meanwhile.
+        findings.pauses[str(fault)].append(self._traffic.longest_pause)
+        if self._swaps and await asyncio.to_thread(self._served_fingerprint) != self._fingerprints[self._swaps.loaded]:
+            findings.stale_after.append(str(fault))
+
+    def _inject_and_recover(self, fault: Fault) -> None:
+        if fault == CLIENT_SUSPENDED:
+            self._remote_process.suspend()
+            time.sleep(_SUSPENSION_SECONDS)
+            self._remote_process.resume()
+        elif self._swaps and fault == WEIGHTS_UPDATED:
+            self._swaps.swap_weights()
+        elif self._swaps and fault == ADAPTER_SWAPPED:
+            self._swaps.swap_adapter()
+        else:
+            _break_and_recover(self._engine, fault, self._random)
+
+    def _served_fingerprint(self) -> str:
+        """Ask for one token, to learn which weights and which adapter a new request gets."""
+        return self._engine.generate("The", SamplingParams(max_tokens=1, lora=ADAPTER))[0].fingerprint
 
 
-def _inject_and_recover(engine: Engine, fault: Fault, random: Random) -> None:
+def _break_and_recover(engine: Engine, fault: Fault, random: Random) -> None:
     process = inject(engine, fault, random)
     try:
         gone = _wait_until(lambda: process is None or not process.is_running(), _RECOVERY_SECONDS)
@@ -111,7 +180,8 @@ def _holds_nothing(engine: Engine) -> bool:
 def _is_healthy(engine: Engine) -> bool:
     try:
         status = engine._connection.ask("status")
-    except EngineError:  # the router is restarting
+    except EngineError:
+        logger.debug("The router is restarting.", exc_info=True)
         return False
     return all(each.state == "up" for each in status.replicas) and not status.drafters_down
 
@@ -130,15 +200,7 @@ def _devices(resources: dict[str, float]) -> list[float]:
     return [round(resources.get(name, 0), 4) for name in ("CPU", "GPU")]
 
 
-def _resident_bytes() -> int:
-    total = 0
-    for process in psutil.Process(), *psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
-
-
-def _print(findings: Findings, traffic: Traffic, warm: float, last: float) -> None:
+def _print(findings: Findings) -> None:
     columns = (
         ("fault", "fault", "{}"),
         ("times", "times", "{}"),
@@ -157,7 +219,9 @@ def _print(findings: Findings, traffic: Traffic, warm: float, last: float) -> No
         for name, pauses in sorted(findings.pauses.items())
     ]
     print_rows(columns, rows)
-    outcomes = ", ".join(f"{count} {name}" for name, count in traffic.counts.most_common())
-    print(f"{traffic.counts.total()} requests: {outcomes}")
+    outcomes = ", ".join(f"{count} {name}" for name, count in findings.outcomes.most_common())
+    print(f"{findings.outcomes.total()} requests: {outcomes}")
     print(f"Requests were paused before {sum(map(bool, findings.paused))} faults, up to {max(findings.paused)} at once")
-    print(f"Resident memory: {warm / 1e9:.2f} GB in the middle third, and {last / 1e9:.2f} GB in the last")
+    for growth in findings.memory.growths():
+        sizes = f"{growth.middle / 1e6:,.0f} MB in the middle third, and {growth.last / 1e6:,.0f} MB in the last"
+        print(f"Resident memory of {growth.name}: {sizes}")

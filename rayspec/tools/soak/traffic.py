@@ -1,6 +1,7 @@
 """Clients that send mixed requests, hang up on some, and compare the rest with an undisturbed run."""
 
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -11,6 +12,8 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.engine import Engine
 from rayspec.errors import RayspecError
 from rayspec.frontend.outputs import Output, join
+
+logger = logging.getLogger("rayspec")
 
 _TOPICS = ("rivers", "sorting a list", "the moon", "bread", "chess", "旅行", "rain", "prime numbers")
 _SETTINGS: tuple[dict[str, object], ...] = (
@@ -27,21 +30,26 @@ _HANG_UP_SHARE = 0.1
 class Case:
     prompt: str
     params: SamplingParams
-    expected: Output
+    expected: dict[str, Output] = field(default_factory=dict)  # The undisturbed answer under each fingerprint.
 
 
-def undisturbed(engine: Engine, count: int, random: Random, adapters: Collection[str] = ()) -> list[Case]:
-    """Make requests, and answer them before any fault. They are dealt out over the base model and the adapters."""
+def make_cases(count: int, random: Random, adapters: Collection[str] = ()) -> list[Case]:
+    """Make requests, and deal them out over the base model and the adapters."""
     loras = [None, *adapters]
-    prompts = [
-        " ".join(f"Here is a note on {random.choice(_TOPICS)}." for _ in range(random.randint(1, 5)))
-        for _ in range(count)
-    ]
-    params = [
-        SamplingParams(seed=n, max_tokens=random.randint(8, 64), lora=loras[n % len(loras)], **random.choice(_SETTINGS))
-        for n in range(count)
-    ]
-    return [Case(*each) for each in zip(prompts, params, engine.generate(prompts, params), strict=True)]
+    cases = []
+    for number in range(count):
+        sentences = [f"Here is a note on {random.choice(_TOPICS)}." for _ in range(random.randint(1, 5))]
+        lora = loras[number % len(loras)]
+        params = SamplingParams(seed=number, max_tokens=random.randint(8, 64), lora=lora, **random.choice(_SETTINGS))
+        cases.append(Case(" ".join(sentences), params))
+    return cases
+
+
+def record_answers(engine: Engine, cases: list[Case]) -> None:
+    """Answer the cases with the weights and the adapters that the engine has now, before any fault."""
+    outputs = engine.generate([case.prompt for case in cases], [case.params for case in cases])
+    for case, output in zip(cases, outputs, strict=True):
+        case.expected[output.fingerprint] = output
 
 
 @dataclass(slots=True)
@@ -58,6 +66,7 @@ class Traffic:
             try:
                 self.counts[await self._one(self.random.choice(self.cases))] += 1
             except RayspecError as error:
+                logger.exception("A request was lost.")
                 self.counts[f"lost: {error}"] += 1
 
     async def _one(self, case: Case) -> str:
@@ -70,7 +79,10 @@ class Traffic:
                 self.longest_pause, last = max(self.longest_pause, now - (last or now)), now
                 if len(pieces) == hang_up_after and not piece.finish_reason:
                     break
-        got, expected = join(pieces), case.expected
+        got = join(pieces)
+        expected = case.expected.get(got.fingerprint)
+        if expected is None:  # An answer from two versions has a fingerprint of its own.
+            return "altered"
         if not got.finish_reason:
             return "hung up" if got.token_ids == expected.token_ids[: len(got.token_ids)] else "altered"
         fields = "token_ids", "text", "finish_reason", "logprobs", "prompt_logprobs"
