@@ -22,6 +22,7 @@ from rayspec.api.openai.responses_call import ResponsesCall
 from rayspec.api.openai.responses_request import ResponsesRequest
 from rayspec.api.sequences import SequenceMaker, Shape
 from rayspec.errors import RequestError
+from rayspec.frontend.answer_structure import schema_structure
 from rayspec.frontend.answers import AnswerFormat
 from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.chats import ChatRenderer
@@ -30,6 +31,11 @@ from rayspec.frontend.parser_names import Parsers
 from rayspec.models.digests import fingerprint_of
 from rayspec.protocol import EngineRequest
 from rayspec.sampling.thinking import ThinkingTracker
+
+# These name the rules under which a request gets other tokens than an earlier release gave it. They are hashed into
+# that request's fingerprint, so they must never change.
+_STOPS_IN_CONTENT = "stop strings apply to the content"
+_TIGHTENED_GRAMMAR = "strict tightens the grammar"
 
 
 class Service:
@@ -68,24 +74,31 @@ class Service:
         fields["logprobs"] = request.top_logprobs if request.logprobs else None
         chat = request.chat(self.renderer.always_splits, request.response_format.required_schema())
         shape = Shape(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
-        job, answer = self._chat_job(model, chat, fields, shape)
+        job, answer = self._chat_job(model, chat, fields, shape, request.response_format.is_strict)
         return ChoicesCall(request, job, [ChatChoice(request, self._encoder.vocabulary, answer) for _ in job.requests])
 
     def responses(self, body: Json) -> Call:
         request = ResponsesRequest.read(body)
         model, fields = self.model_name(request.model), request.sampling_fields(body)
-        return ResponsesCall(request, *self._chat_job(model, request.chat(), fields, Shape()))
+        job, answer = self._chat_job(model, request.chat(), fields, Shape(), request.has_strict_schema)
+        return ResponsesCall(request, job, answer)
 
     def messages(self, body: Json) -> Call:
         request = MessagesRequest.read(body)
         model, fields = self.model_name(request.model), request.sampling_fields(body)
-        return MessagesCall(request, *self._chat_job(model, request.chat(), fields, Shape(may_cut_answer=True)))
+        shape = Shape(may_cut_answer=True)
+        job, answer = self._chat_job(model, request.chat(), fields, shape, request.has_strict_schema)
+        return MessagesCall(request, job, answer)
 
     def completion(self, body: Json) -> Call:
         request = requests.CompletionRequest.read(body)
         model, fields = self.model_name(request.model), request.sampling_fields(body)
+        revisions = []
         if (schema := request.response_format.required_schema()) is not None:
-            constrain(fields, {"json": schema})
+            structure = schema_structure(schema, request.response_format.is_strict)
+            constrain(fields, structure.outputs)
+            if structure.is_tightened:
+                revisions.append(_TIGHTENED_GRAMMAR)
         if request.echo and request.logprobs is not None:
             fields.setdefault("prompt_logprobs", request.logprobs)
         params = self._maker.params(
@@ -103,12 +116,13 @@ class Service:
             sequences += (own := self._maker.requests(prompt, ids, prepared, shape))
             echo = self._echo(request, prompt, ids) if request.echo else None
             choices += [CompletionChoice(request, self._encoder, each, echo) for each in own]
-        return ChoicesCall(request, Job(model, self._fingerprint, sequences, request.n), choices)
+        fingerprint = functools.partial(self._fingerprint, revisions=revisions)
+        return ChoicesCall(request, Job(model, fingerprint, sequences, request.n), choices)
 
     def count_tokens(self, body: Json) -> Json:
         request = CountRequest.read(body)
         self.model_name(request.model)
-        prompt = self.renderer.render(request.chat()).prompt.text
+        prompt = self.renderer.prompt(request.chat()).text
         return {"input_tokens": len(self._maker.tokenizer.encode(prompt, False, must_fit=False))}
 
     def tokenize(self, body: Json) -> Json:
@@ -117,7 +131,7 @@ class Service:
         if (request.prompt is None) == (not request.messages):
             raise RequestError("Give either a prompt or messages.")
         chat = request.chat(self.renderer.always_splits)
-        text = self.renderer.render(chat).prompt.text if request.prompt is None else request.prompt
+        text = self.renderer.prompt(chat).text if request.prompt is None else request.prompt
         special = request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens
         tokens = self._maker.tokenizer.encode(text, special, must_fit=False)
         names = self._encoder.tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
@@ -156,8 +170,7 @@ class Service:
     def _fingerprint(self, fingerprint: str, revisions: Sequence[str] = ()) -> str:
         """Extend the engine's fingerprint by the named parsers, since they change prompts and grammars.
 
-        `revisions` names the rules under which a request gets other tokens than an earlier release gave it. The names
-        are hashed, so they must never change.
+        `revisions` are the names of the changed rules that apply to the request.
         """
         if self.parsers != Parsers():
             fingerprint = fingerprint_of(fingerprint, self.parsers.reasoning, self.parsers.tool_call)
@@ -165,19 +178,23 @@ class Service:
             fingerprint = fingerprint_of(fingerprint, *revisions)
         return fingerprint
 
-    def _chat_job(self, model: str, chat: Chat, fields: Json, shape: Shape) -> tuple[Job, AnswerFormat]:
+    def _chat_job(
+        self, model: str, chat: Chat, fields: Json, shape: Shape, strict_schema: bool
+    ) -> tuple[Job, AnswerFormat]:
         """Make a chat's engine requests. Every protocol comes through here, and so gets the same tokens."""
-        rendered = self.renderer.render(chat)
+        rendered = self.renderer.render(chat, strict_schema)
+        revisions = []
         if rendered.structure:
-            constrain(fields, rendered.structure)
+            constrain(fields, rendered.structure.outputs)
+            if rendered.structure.is_tightened:
+                revisions.append(_TIGHTENED_GRAMMAR)
         if rendered.keeps_special_tokens:
             fields["skip_special_tokens"] = False
         params = self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields)
         (prompt,) = self._maker.prompt_tokens([rendered.prompt.text], params, shape)
         thinking = rendered.answer.thinking
-        revisions = []
         if thinking and params.stop:
-            revisions.append("stop strings apply to the content")
+            revisions.append(_STOPS_IN_CONTENT)
             if thinking.budget is None:
                 # Stop strings need the request's thinking rule, and a request carries that rule if it has a budget.
                 rendered.rules.thinking = dataclasses.replace(thinking, budget=self._encoder.max_model_len)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayspec.errors import RequestError
+from rayspec.frontend.answer_structure import CallGrammar, Structure, schema_structure
 from rayspec.frontend.answers import AnswerFormat
 from rayspec.frontend.chat_template import REASONING_KEYS, ChatPrompt
 from rayspec.frontend.conversation import Chat, Message, Tool, calls_of, content_of, require_conversation, with_calls
@@ -25,7 +26,7 @@ _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed
 class RenderedChat:
     prompt: ChatPrompt
     answer: AnswerFormat
-    structure: dict[str, Any] | None  # as `structured_outputs`
+    structure: Structure | None
     rules: ChatRules
     keeps_special_tokens: bool  # or the tags that the parser looks for would vanish with them
 
@@ -43,13 +44,18 @@ class ChatRenderer:
         self.tags = self._reasoning.tags if self._reasoning else None
         self.always_splits = bool(parsers.reasoning or (self._reasoning and self._reasoning.always_split))
 
-    def render(self, chat: Chat) -> RenderedChat:
-        require_conversation(chat.messages)
-        choice, tool_format = chat.tool_choice, self.tool_format
-        offered = [] if choice.mode == "none" else list(chat.tools)
-        allowed = [tool for tool in offered if choice.names is None or tool.name in choice.names]
-        if (choice.mode == "required" and not allowed) or (choice.names or set()) - {tool.name for tool in chat.tools}:
-            raise RequestError("tool_choice: it asks for a tool that `tools` does not list. Add the tool.")
+    def prompt(self, chat: Chat) -> ChatPrompt:
+        """Render only the prompt, which takes no grammar to be compiled."""
+        _require_valid(chat)
+        return self._prompt(chat, _offered(chat))
+
+    def render(self, chat: Chat, strict_schema: bool = False) -> RenderedChat:
+        """With `strict_schema`, each keyword of the chat's schema is enforced, or else the chat is refused."""
+        _require_valid(chat)
+        choice = chat.tool_choice
+        tool_format = self.tool_format
+        offered = _offered(chat)
+        allowed = _allowed(chat)
         if only_text := chat.continues and tool_format.frames_answer:  # the prompt ends inside the text's frame
             if choice.mode == "required":
                 raise RequestError(
@@ -70,9 +76,10 @@ class ChatRenderer:
         )
         tags = [*tool_format.tags] if allowed or tool_format.frames_answer else []
         tags += [thinking.start, thinking.end] if thinking else []
-        grammar, rules = self._grammar(chat, answer, restricted=len(allowed) < len(offered)), self._rules(chat, answer)
-        structure = {"grammar": grammar} if grammar else None if chat.schema is None else {"json": chat.schema}
-        if not (grammar or only_text) and (header := tool_format.before_text(lark := self._lark())):
+        rules = self._rules(chat, answer)
+        structure = self._structure(chat, answer, strict_schema)
+        needs_frame = not (only_text or _enforces_calls(chat, answer))
+        if needs_frame and (header := tool_format.before_text(lark := self._lark())):
             rules.frame = lark.grammar(f"{header} @answer")
         return RenderedChat(prompt, answer, structure, rules, any(map(self._is_skipped, tags)))
 
@@ -115,14 +122,12 @@ class ChatRenderer:
         calls = [(name, _decoded(arguments)) for name, arguments in calls_of(kept)]
         return self.tool_format.with_usable_ids(with_calls(kept, calls))
 
-    def _grammar(self, chat: Chat, answer: AnswerFormat, restricted: bool) -> str | None:
-        """The grammar of an answer whose calls are to be enforced."""
-        tools, required = list(answer.tools.values()), chat.tool_choice.mode == "required"
-        if not (tools and (required or restricted or chat.schema is not None or any(each.strict for each in tools))):
+    def _structure(self, chat: Chat, answer: AnswerFormat, strict_schema: bool) -> Structure | None:
+        if _enforces_calls(chat, answer):
+            return CallGrammar(self._encoder, chat, answer).structure(strict_schema)
+        if chat.schema is None:
             return None
-        lark = self._lark()
-        other = "" if required else None if chat.schema is None else lark.json(chat.schema)
-        return lark.grammar(self.tool_format.answer(lark, tools, answer.single_call, other))
+        return schema_structure(chat.schema, strict_schema)
 
     def _rules(self, chat: Chat, answer: AnswerFormat) -> ChatRules:
         rules, opening = ChatRules(answer.thinking), self.tool_format.opening
@@ -146,6 +151,33 @@ class ChatRenderer:
     def _is_skipped(self, tag: str) -> bool:
         tokenizer, tokens = self._encoder.tokenizer.backend_tokenizer, self._encoder.encode_text(tag, False)
         return tokenizer.decode(tokens, True) != tokenizer.decode(tokens, False)
+
+
+def _offered(chat: Chat) -> list[Tool]:
+    """Return the tools that the prompt shows."""
+    return [] if chat.tool_choice.mode == "none" else list(chat.tools)
+
+
+def _allowed(chat: Chat) -> list[Tool]:
+    names = chat.tool_choice.names
+    return [tool for tool in _offered(chat) if names is None or tool.name in names]
+
+
+def _require_valid(chat: Chat) -> None:
+    require_conversation(chat.messages)
+    names = chat.tool_choice.names or frozenset[str]()
+    if not names.issubset(tool.name for tool in chat.tools) or (
+        chat.tool_choice.mode == "required" and not _allowed(chat)
+    ):
+        raise RequestError("tool_choice: it asks for a tool that `tools` does not list. Add the tool.")
+
+
+def _enforces_calls(chat: Chat, answer: AnswerFormat) -> bool:
+    if not answer.tools:
+        return False
+    if chat.tool_choice.mode == "required" or chat.schema is not None:
+        return True
+    return len(_allowed(chat)) < len(_offered(chat)) or any(tool.strict for tool in answer.tools.values())
 
 
 def _decoded(arguments: Any) -> Any:

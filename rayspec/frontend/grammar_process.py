@@ -6,6 +6,7 @@ Usage: grammar_process.py DESCRIPTOR, of a socket whose other end is a `GrammarC
 """
 
 import contextlib
+import json
 import random
 import resource
 import signal
@@ -19,7 +20,11 @@ _TRIAL_TOKENS = 32
 
 
 def serve(connection: Connection) -> None:
-    """Compile each (kind, text) that is received, and reply with (grammar, None) or with (None, problem)."""
+    """Compile each (kind, text) that is received, and reply with (grammar, None) or with (None, problem).
+
+    For the kind `problems`, the text is a JSON list of Lark grammars. In place of a grammar, the reply then has a JSON
+    list of their problems, with an empty string for each that compiles.
+    """
     tokenizer, end_tokens, limits, seconds = connection.recv()
     table = None
     while True:
@@ -27,13 +32,19 @@ def serve(connection: Connection) -> None:
         try:
             table = table or LLTokenizer(tokenizer, eos_token=end_tokens or None)
             signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
-            grammar = grammar_from(kind, text)
-            _try_out(LLMatcher(table, grammar, log_level=0, limits=LLParserLimits(**limits)))
-            result: tuple[str | None, str | None] = grammar, None
+            result: tuple[str | None, str | None] = _compile(kind, text, table, LLParserLimits(**limits)), None
         except (ValueError, RecursionError) as error:
             result = None, str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         connection.send(result)
+
+
+def _compile(kind: str, text: str, table: LLTokenizer, limits: LLParserLimits) -> str:
+    if kind == "problems":
+        return json.dumps([LLMatcher.validate_grammar(each, table, limits=limits) for each in json.loads(text)])
+    grammar = grammar_from(kind, text)  # type: ignore[arg-type]
+    _try_out(LLMatcher(table, grammar, log_level=0, limits=limits))
+    return grammar
 
 
 def _try_out(matcher: LLMatcher) -> None:

@@ -1,19 +1,23 @@
 """Compiles a request's structured output into a llguidance grammar, or refuses it."""
 
+import contextlib
 import functools
 import json
 import multiprocessing
+import re
 import signal
 import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rayspec.errors import RequestError, ResourceError
 from rayspec.frontend.cancellation import wait_unless_cancelled
-from rayspec.frontend.schemas import enforceable
+from rayspec.frontend.schemas.faults import find_faults
+from rayspec.frontend.schemas.relaxing import enforceable
 from rayspec.protocol import Vocabulary
 from rayspec.sampling.token_table import PARSER_LIMITS
 
@@ -23,6 +27,10 @@ COMPILE_SECONDS = 1.0  # of CPU time, so that a busy machine refuses no more tha
 _PROCESSES = 2
 _WAIT_SECONDS = 120
 _REMEMBERED = 64  # grammars
+
+
+class InvalidGrammarError(RequestError):
+    """llguidance has refused a grammar for what it says, and not for its size."""
 
 
 class GrammarCompiler:
@@ -42,17 +50,12 @@ class GrammarCompiler:
 
         `kind` is a key of `StructuredOutputs`, or llguidance for a list of grammars in that library's own form.
         """
-        try:
+        with _refusing_bad_input():
             if kind == "json_object":
-                kind, source = "json", {"type": "object"}
+                return self._compile_schema({"type": "object"})
             if kind == "json":
-                _require_short(source if isinstance(source, str) else json.dumps(source, ensure_ascii=False))
-                source = enforceable(json.loads(source) if isinstance(source, str) else source)
-            text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
-            _require_short(text)
-            return self._compiled(kind, text)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise RequestError(f"Cannot use this schema or grammar: {error!s:.400}. Correct or simplify it.") from None
+                return self._compile_schema(source)
+            return self._compile_short(kind, source)
 
     def framed(self, frame: str, grammar: str) -> str:
         """Put a compiled grammar in the place of `@answer` in a Lark one."""
@@ -60,9 +63,33 @@ class GrammarCompiler:
         first, *others = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
         return self.compile("llguidance", {"grammars": [{"lark_grammar": frame}, first | {"name": "answer"}, *others]})
 
+    def problems_of(self, grammars: list[str]) -> dict[str, str]:
+        """Map those of these Lark grammars that do not compile to the reasons. They share one time limit."""
+        distinct = list(dict.fromkeys(grammars))
+        with _refusing_bad_input():
+            problems = json.loads(self._compiled("problems", json.dumps(distinct)))
+        return {grammar: _reason_in(problem) for grammar, problem in zip(distinct, problems, strict=True) if problem}
+
     def close(self) -> None:
         """End the processes. A later call starts another."""
         self._idle = []
+
+    def _compile_schema(self, source: Any) -> str:
+        text = _as_text(source)
+        _require_short(text)
+        schema = json.loads(text)
+        try:
+            return self._compile_short("json", enforceable(schema))
+        except InvalidGrammarError:
+            (faults,) = find_faults([schema], self.problems_of)
+            if faults:
+                raise InvalidGrammarError(_refusal(f"rayspec cannot enforce {faults[0].error}")) from None
+            raise
+
+    def _compile_short(self, kind: str, source: Any) -> str:
+        text = _as_text(source)
+        _require_short(text)
+        return self._compiled(kind, text)
 
     def _compile(self, kind: str, text: str) -> str:
         if not wait_unless_cancelled(lambda seconds: self._turns.acquire(timeout=seconds), _WAIT_SECONDS):
@@ -74,7 +101,7 @@ class GrammarCompiler:
         finally:
             self._turns.release()
         if grammar is None:
-            raise ValueError(problem.strip().partition("\n")[0])
+            raise InvalidGrammarError(_refusal(_reason_in(problem)))
         return grammar
 
     def _take_process(self) -> "_Process":
@@ -129,6 +156,32 @@ class _Process:
 def _stop(child: "subprocess.Popen[bytes]") -> None:
     child.kill()
     child.wait(_WAIT_SECONDS)
+
+
+@contextlib.contextmanager
+def _refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(_refusal(str(error))) from None
+
+
+def _refusal(reason: str) -> str:
+    return f"Cannot use this schema or grammar: {reason:.500}. Correct or simplify it."
+
+
+def _reason_in(problem: str) -> str:
+    """Shorten one of llguidance's errors to a line. That of a regular expression has its reason further down."""
+    first_line, _, rest = problem.strip().partition("\n")
+    if reason := re.search("^error: (.*)", rest, re.MULTILINE):
+        return f"in a regular expression, {reason[1]:.200}"
+    return first_line.rpartition("failed to compile JSON schema: ")[2][:400]
+
+
+def _as_text(source: Any) -> str:
+    return source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
 
 
 def _require_short(text: str) -> None:

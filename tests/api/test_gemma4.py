@@ -105,7 +105,10 @@ def test_the_grammar_allows_the_values_that_jsonschema_does(schema, special):
 
 @pytest.mark.parametrize(
     ("schema", "words"),
-    [({"not": {"const": 1}}, "not in"), ({"$ref": "#", "required": ["x"]}, r"required beside \$ref")],
+    [
+        ({"not": {"const": 1}}, "not at #/properties/x"),
+        ({"$ref": "#", "required": ["x"]}, r"required at #/properties/x .*\$ref"),
+    ],
 )
 def test_a_keyword_that_cannot_be_enforced_is_refused_in_a_strict_tool(scripted, schema, words):
     body = strict({"properties": {"x": schema}})

@@ -8,7 +8,8 @@ from llguidance import LLMatcher
 from rayspec import RequestError
 from rayspec.frontend.cancellation import Cancelled, cancelled_by
 from rayspec.frontend.grammars import GrammarCompiler
-from rayspec.frontend.schemas import ENFORCED_FORMATS, enforceable
+from rayspec.frontend.schemas.formats import ENFORCED_FORMATS
+from rayspec.frontend.schemas.relaxing import enforceable
 from tests.support.rig import Rig, encoder
 
 

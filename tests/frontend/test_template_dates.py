@@ -6,8 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from rayspec import SamplingParams
 from rayspec.api.service import Service
 from rayspec.frontend import template_dates
+from rayspec.frontend.outputs import piece_of
+from rayspec.protocol import EngineOutput, Stamp
 from tests.support import tiny
 from tests.support.chats import Scripted, encoder_with
 from tests.support.rig import service_of
@@ -51,6 +54,19 @@ def test_a_prompt_that_shows_no_date_has_the_engines_fingerprint():
     assert fingerprint(Scripted(DEFAULT_SYSTEM), CHAT, BODIES[CHAT]) != "fp"
     assert fingerprint(Scripted("hermes"), CHAT, BODIES[CHAT] | {"template_date": str(MONDAY)}) == "fp"
     assert fingerprint(Scripted("smollm3"), "/v1/completions", {"prompt": "Hello"}) == "fp"
+
+
+def test_the_python_api_has_the_fingerprint_that_the_service_has(set_today):
+    def fingerprint_in_python(prompt):
+        request = encoder_with("smollm3").request_for(prompt, SamplingParams())
+        return piece_of(request, EngineOutput(request.id, stamp=Stamp(0, "fp"))).fingerprint
+
+    set_today(MONDAY)
+    on_monday = fingerprint_in_python(HELLO)
+    assert on_monday == fingerprint(Scripted("smollm3"), CHAT, BODIES[CHAT])
+    set_today(TUESDAY)
+    assert fingerprint_in_python(HELLO) != on_monday
+    assert fingerprint_in_python("Hello") == "fp"
 
 
 def test_the_engines_own_date_is_not_added_to_its_fingerprint_again():

@@ -50,6 +50,7 @@ class ThinkingOptions(Strict):
 class OutputFormat(Strict):
     type: Literal["json_schema"]
     content: Json = Field(alias="schema")
+    strict: bool = True  # The protocol has no such field, and promises that every answer matches the schema.
 
 
 class OutputOptions(Strict):
@@ -99,6 +100,10 @@ class CountRequest(ChatOptions):
             template_options=self.chat_template_kwargs,
             date=self.template_date,
         )
+
+    @property
+    def has_strict_schema(self) -> bool:
+        return bool(self.output_config.format and self.output_config.format.strict)
 
     def _choice(self) -> ToolChoice:
         choice = self.tool_choice

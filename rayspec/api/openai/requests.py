@@ -30,12 +30,16 @@ class JsonSchema(Strict):
     name: str | None = None
     description: str | None = None
     content: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None  # A keyword that cannot be enforced is refused, and never left out.
 
 
 class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.json_schema and self.json_schema.strict)
 
     def required_schema(self) -> dict[str, Any] | None:
         if (self.type == "json_schema") != (self.json_schema is not None):

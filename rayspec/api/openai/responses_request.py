@@ -98,6 +98,10 @@ class ResponsesRequest(ChatOptions):
             date=self.template_date,
         )
 
+    @property
+    def has_strict_schema(self) -> bool:
+        return bool(self.text.format and self.text.format.strict)
+
     def _choice(self) -> ToolChoice:
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, FunctionTool):

@@ -7,9 +7,12 @@ from typing import Any, Self
 from rayspec.frontend.conversation import Conversation, Message, Tool, calls_of, with_calls
 from rayspec.frontend.exchanges import exchanges, is_calling
 from rayspec.frontend.reader import Reader, Reading, parse_json
+from rayspec.frontend.schemas.overlap import ProofBudget
+from rayspec.frontend.schemas.structure import Schema
 from rayspec.frontend.tool_parsers.gemma4_grammar import ArgumentsGrammar
 from rayspec.frontend.tool_parsers.gemma4_values import QUOTE, read_value, spell_value
 from rayspec.frontend.tool_parsers.lark import Lark, literal
+from rayspec.frontend.tool_parsers.strict_arguments import check_gemma4_arguments
 from rayspec.frontend.tool_parsers.tool_format import Calls, ToolFormat
 
 _OPEN, _CLOSE, _CALL = "<|tool_call>", "<tool_call|>", "call:"
@@ -17,6 +20,7 @@ _OPEN, _CLOSE, _CALL = "<|tool_call>", "<tool_call|>", "call:"
 
 class Gemma4(ToolFormat):
     name, opening, tags = "gemma4", _OPEN, (_OPEN, _CLOSE, QUOTE)
+    bare_strings = True
     stops = "<|tool_response>", "<turn|>"  # the model opens the result of its calls, and would go on to invent it
     separator = ""
 
@@ -36,6 +40,9 @@ class Gemma4(ToolFormat):
 
     def spell_call(self, name: str, arguments: Any) -> str:
         return _CALL + name + spell_value(_as_object(arguments)) + _CLOSE
+
+    def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:
+        check_gemma4_arguments(parameters, budget)
 
     def call(self, lark: Lark, tool: Tool) -> str:
         return f"{literal(_CALL + tool.name)} {ArgumentsGrammar(lark, tool).rule()} {lark.tag(_CLOSE)}"

@@ -3,26 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rayspec.errors import RequestError
 from rayspec.frontend.conversation import Tool
+from rayspec.frontend.schemas.strings import string_pattern
+from rayspec.frontend.schemas.structure import NUMBER_KEYWORDS, STRING_KEYWORDS, constants_of
 from rayspec.frontend.tool_parsers.gemma4_values import BARE_KEY, QUOTE, in_order, is_bare, spell_value
 from rayspec.frontend.tool_parsers.lark import Lark, literal
-from rayspec.frontend.tool_parsers.parameters import resolved, string_pattern
+from rayspec.frontend.tool_parsers.parameters import resolved
 
 Schema = Mapping[str, Any]
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _MEMBERS = ("properties", "additionalProperties", "items", "prefixItems")
-_LIMITS = (*_BOUNDS, *_MEMBERS, "required", "minItems", "maxItems", "minLength", "maxLength", "pattern")
-_UNENFORCED = (
-    *("allOf", "not", "if", "contains", "patternProperties", "minProperties", "maxProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
-)
+# These keywords of a union are copied into each of its branches.
+SHARED_BY_BRANCHES = ("type", *NUMBER_KEYWORDS, *STRING_KEYWORDS, "required", "minItems", "maxItems")
 
 
 class ArgumentsGrammar:
-    """Compiles a tool's schema. A keyword that cannot be enforced is refused in a strict tool, and else left out."""
+    """Compiles a tool's schema. It leaves out what it cannot enforce, which `check_gemma4_arguments` lists."""
 
     def __init__(self, lark: Lark, tool: Tool) -> None:
         self._lark, self._tool = lark, tool
@@ -32,7 +29,6 @@ class ArgumentsGrammar:
 
     def rule(self) -> str:
         schema = resolved(self._root, self._root)
-        self._refuse(schema, "anyOf", "oneOf", "enum", "const", *_UNENFORCED)
         start = self._object(schema)
         while self._undefined:  # a loop, since references can form a cycle or a long chain
             reference = self._undefined.pop()
@@ -44,20 +40,16 @@ class ArgumentsGrammar:
         if not isinstance(schema, Mapping) or not schema:
             return self._referred(None)
         if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
-            self._refuse(schema, "$ref", "anyOf", "oneOf", "enum", "const", *_LIMITS, beside="allOf")
             return self._value(parts[0])
-        self._refuse(schema, *_UNENFORCED)
         if isinstance(reference := schema.get("$ref"), str):
-            self._refuse(schema, "anyOf", "oneOf", "enum", "const", *_LIMITS, beside="$ref")
             return self._referred(reference)
-        if isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list) and choices:
+        if choices := constants_of(schema):
             return self._lark.rule(" | ".join(map(self._constant, choices)))
-        if isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
-            self._refuse(schema, *_MEMBERS, beside="anyOf or oneOf")
-            if schema.keys().isdisjoint(_MEMBERS):
-                shared = {key: schema[key] for key in ("type", *_LIMITS) if key in schema}
-                merged = (shared | dict(each) if isinstance(each, Mapping) else shared for each in options)
-                return self._lark.rule(" | ".join(map(self._value, merged)))
+        options = schema.get("anyOf") or schema.get("oneOf")
+        if isinstance(options, list) and schema.keys().isdisjoint(_MEMBERS):
+            shared = {key: schema[key] for key in SHARED_BY_BRANCHES if key in schema}
+            merged = (shared | dict(each) if isinstance(each, Mapping) else shared for each in options)
+            return self._lark.rule(" | ".join(map(self._value, merged)))
         return self._typed(schema)
 
     def _typed(self, schema: Schema) -> str:
@@ -65,7 +57,7 @@ class ArgumentsGrammar:
         kinds = [kind for kind in _TYPES if kind in (given if isinstance(given, list) else [given])]
         if not kinds:
             kinds = ["object"] if "properties" in schema else [kind for kind in _TYPES if kind != "integer"]
-        bounds = {key: schema[key] for key in _BOUNDS if key in schema}
+        bounds = {key: schema[key] for key in NUMBER_KEYWORDS if key in schema}
         own = {"object": self._object, "array": self._array, "string": self._string}
         rules = (own[kind](schema) if kind in own else lark.json({"type": kind} | bounds) for kind in kinds)
         return lark.rule(" | ".join(rules))
@@ -90,10 +82,9 @@ class ArgumentsGrammar:
     def _array(self, schema: Schema) -> str:
         least, most = schema.get("minItems"), schema.get("maxItems")
         least, most = least if isinstance(least, int) else 0, most if isinstance(most, int) else None
-        if isinstance(fixed := schema.get("prefixItems"), list):  # a tuple, which is written whole and no further
-            if least <= len(fixed):
-                return '"[" ' + ' "," '.join(map(self._value, fixed[:most])) + ' "]"'
-            self._refuse(schema, "minItems", beside="prefixItems")
+        fixed = schema.get("prefixItems")
+        if isinstance(fixed, list) and least <= len(fixed):  # A tuple is written whole, and no further.
+            return '"[" ' + ' "," '.join(map(self._value, fixed[:most])) + ' "]"'
         if most == 0:
             return '"[" "]"'
         item = self._value(schema.get("items"))
@@ -101,7 +92,8 @@ class ArgumentsGrammar:
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _string(self, schema: Schema) -> str:
-        return f"{self._lark.tag(QUOTE)} {self._lark.text_and(QUOTE, string_pattern(schema))}"
+        text = string_pattern(schema, bool(self._tool.strict))
+        return f"{self._lark.tag(QUOTE)} {self._lark.text_and(QUOTE, text)}"
 
     def _constant(self, value: Any) -> str:
         quote = f" {self._lark.tag(QUOTE)} "
@@ -112,11 +104,3 @@ class ArgumentsGrammar:
             self._rules[reference] = self._lark.declare()
             self._undefined.append(reference)
         return self._rules[reference]
-
-    def _refuse(self, schema: Schema, *keywords: str, beside: str = "") -> None:
-        if self._tool.strict and (keyword := next((key for key in keywords if key in schema), None)):
-            what = f"{keyword} beside {beside}" if beside else keyword
-            raise RequestError(
-                f"tools: this model's format cannot enforce {what} in the parameters of {self._tool.name!r:.80}. "
-                "Simplify the schema, or remove strict."
-            )

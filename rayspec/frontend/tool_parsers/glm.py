@@ -4,9 +4,12 @@ from typing import Any, Self
 
 from rayspec.frontend.conversation import Tool
 from rayspec.frontend.reader import Reader, Reading
+from rayspec.frontend.schemas.overlap import ProofBudget
+from rayspec.frontend.schemas.structure import Schema
 from rayspec.frontend.tool_parsers.hermes import CLOSE, OPEN
 from rayspec.frontend.tool_parsers.lark import Lark, literal
 from rayspec.frontend.tool_parsers.parameters import Arguments, parameters_rule, spell_values
+from rayspec.frontend.tool_parsers.strict_arguments import check_tagged_arguments
 from rayspec.frontend.tool_parsers.tool_format import Calls, ToolFormat
 
 _KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
@@ -14,6 +17,7 @@ _KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "
 
 class Glm(ToolFormat):
     name, opening, tags = "glm45", OPEN, (OPEN, CLOSE, _KEY, _END_KEY, _VALUE, _END_VALUE)
+    bare_strings = True
 
     def __init__(self, separator: str = "\n") -> None:
         """GLM-4.5 and 4.6 write each part on a line of its own, and later ones write no `separator`."""
@@ -41,6 +45,9 @@ class Glm(ToolFormat):
     def spell_call(self, name: str, arguments: Any) -> str:
         pairs = ((_KEY + key + _END_KEY, _VALUE + text + _END_VALUE) for key, text in spell_values(arguments))
         return self.separator.join([name, *(part for pair in pairs for part in pair), CLOSE])
+
+    def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:
+        check_tagged_arguments(parameters, budget)
 
     def call(self, lark: Lark, tool: Tool) -> str:
         gap = lark.tag(self.separator)

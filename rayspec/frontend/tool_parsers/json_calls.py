@@ -53,4 +53,4 @@ def object_rule(lark: Lark, tool: Tool, key: str = "arguments") -> str:
 
 
 def arguments_rule(lark: Lark, tool: Tool) -> str:
-    return lark.json({"type": "object"} | (tool.parameters or _NO_PARAMETERS))
+    return lark.json({"type": "object"} | (tool.parameters or _NO_PARAMETERS), exact_formats=bool(tool.strict))

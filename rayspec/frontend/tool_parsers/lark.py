@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from rayspec.frontend.schemas import enforceable
+from rayspec.frontend.schemas.formats import with_exact_formats
+from rayspec.frontend.schemas.relaxing import enforceable
+from rayspec.frontend.schemas.strings import ANY_TEXT
 from rayspec.protocol import Vocabulary
 from rayspec.sampling.token_table import token_table
-
-ANY_TEXT = "/(?s:.*)/"
 
 
 class Lark:
@@ -38,7 +37,9 @@ class Lark:
     def define(self, name: str, body: str) -> None:
         self._declared[name] = body
 
-    def json(self, schema: Mapping[str, Any]) -> str:
+    def json(self, schema: dict[str, Any], exact_formats: bool = False) -> str:
+        if exact_formats:
+            schema = with_exact_formats(schema)
         return self.rule(f"%json {json.dumps(enforceable(schema))}")
 
     def tag(self, text: str) -> str:

@@ -1,14 +1,14 @@
 """Arguments that are written one by one between tags, with strings unquoted. Only the schema tells their types."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rayspec.errors import RequestError
 from rayspec.frontend.conversation import Tool
 from rayspec.frontend.reader import Write, parse_json
-from rayspec.frontend.tool_parsers.lark import ANY_TEXT, Lark, literal
+from rayspec.frontend.schemas.strings import string_pattern
+from rayspec.frontend.schemas.structure import constants_of, properties_of
+from rayspec.frontend.tool_parsers.lark import Lark, literal
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 _KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
@@ -74,58 +74,42 @@ def parameters_rule(lark: Lark, tool: Tool, pair: Callable[[str, str], str], clo
     """
     root = tool.parameters or {"properties": {}}
     schema = resolved(root, root)
-    if tool.strict and not {"anyOf", "oneOf", "allOf"}.isdisjoint(schema):
-        raise RequestError(
-            f"tools: this model's format cannot enforce alternatives among all the parameters of {tool.name!r:.80}. "
-            "List them under properties, or remove strict."
-        )
     if "properties" not in schema and schema.get("additionalProperties") is not False:
         return f"({pair('/[A-Za-z0-9_.-]+/', lark.text_and(closing, gap=gap))})*"
     rules, required = [], schema.get("required")
     for key, value in _properties(root).items():
-        values = " | ".join(_value_rule(lark, each, root, closing, gap) for each in _alternatives(value, root))
+        values = " | ".join(_value_rule(lark, each, tool, closing, gap) for each in alternatives(value, root))
         optional = not isinstance(required, list) or key not in required
         rules.append(f"({pair(literal(key), lark.rule(values))})" + "?" * optional)
     return " ".join(rules)
 
 
-def _value_rule(lark: Lark, schema: Mapping[str, Any], root: Mapping[str, Any], closing: str, gap: str) -> str:
-    if isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+def _value_rule(lark: Lark, schema: Mapping[str, Any], tool: Tool, closing: str, gap: str) -> str:
+    if (choices := constants_of(schema)) is not None:
         texts = (text for _, text in spell_values(dict(enumerate(choices))))
         return lark.text_and(closing, " | ".join(map(literal, texts)), gap)
     if schema.get("type", "string") == "string":
-        return lark.text_and(closing, string_pattern(schema), gap)
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return f"{lark.json({**definitions, **schema})} {lark.tag(gap)} {lark.tag(closing)}"
-
-
-def string_pattern(schema: Mapping[str, Any]) -> str:
-    """The lexeme of an unquoted string with the schema's length and pattern."""
-    least, most, pattern = schema.get("minLength", 0), schema.get("maxLength", ""), schema.get("pattern")
-    parts = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANY_TEXT]
-    if isinstance(pattern, str):  # it may match anywhere, unless it is anchored
-        before, after = "(?s:.*)" * (not pattern.startswith("^")), "(?s:.*)" * (not pattern.endswith("$"))
-        inner = re.sub(r"\\.|/", lambda found: found[0].rjust(2, "\\"), pattern.removeprefix("^").removesuffix("$"))
-        parts.append(f"/{before}(?:{inner}){after}/")
-    return " & ".join(parts)
+        return lark.text_and(closing, string_pattern(schema, bool(tool.strict)), gap)
+    root = tool.parameters or {}
+    definitions: dict[str, Any] = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    value = lark.json({**definitions, **schema}, exact_formats=bool(tool.strict))
+    return f"{value} {lark.tag(gap)} {lark.tag(closing)}"
 
 
 def _properties(root: Mapping[str, Any]) -> Mapping[str, Any]:
-    properties = resolved(root, root).get("properties")
-    return properties if isinstance(properties, Mapping) else {}
+    return properties_of(resolved(root, root))
 
 
 def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
     """The JSON types that a schema allows. Empty if it does not say."""
     types = set()
-    for each in _alternatives(schema, root):
-        choices = [each["const"]] if "const" in each else each.get("enum")
-        types |= {_KINDS.get(type(value), "string") for value in choices} if isinstance(choices, list) else set()
+    for each in alternatives(schema, root):
+        types |= {_KINDS.get(type(value), "string") for value in constants_of(each) or ()}
         types |= {each["type"]} if isinstance(each.get("type"), str) else set()
     return types
 
 
-def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Split a schema into schemas of one type each."""
     found, left = [], [schema]
     for _ in range(_MAX_PARTS):

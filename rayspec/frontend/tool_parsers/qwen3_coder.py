@@ -4,9 +4,12 @@ from typing import Any, Self
 
 from rayspec.frontend.conversation import Tool
 from rayspec.frontend.reader import Reader, Reading
+from rayspec.frontend.schemas.overlap import ProofBudget
+from rayspec.frontend.schemas.structure import Schema
 from rayspec.frontend.tool_parsers.hermes import CLOSE, OPEN
 from rayspec.frontend.tool_parsers.lark import Lark, literal
 from rayspec.frontend.tool_parsers.parameters import Arguments, parameters_rule, spell_values
+from rayspec.frontend.tool_parsers.strict_arguments import check_tagged_arguments
 from rayspec.frontend.tool_parsers.tool_format import Calls, ToolFormat
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
@@ -15,6 +18,7 @@ _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 
 class Qwen3Coder(ToolFormat):
     name, opening, tags = "qwen3_coder", OPEN, (OPEN, CLOSE)
+    bare_strings = True
 
     @classmethod
     def of(cls, sample: str) -> Self | None:
@@ -41,6 +45,9 @@ class Qwen3Coder(ToolFormat):
     def spell_call(self, name: str, arguments: Any) -> str:
         pairs = "".join(f"{_PARAMETER}{key}>\n{text}\n{_END_PARAMETER}\n" for key, text in spell_values(arguments))
         return f"\n{_FUNCTION}{name}>\n{pairs}{_END_FUNCTION}\n{CLOSE}"
+
+    def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:
+        check_tagged_arguments(parameters, budget)
 
     def call(self, lark: Lark, tool: Tool) -> str:
         def pair(key: str, value: str) -> str:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, Protocol, Self
 
 from rayspec.frontend.conversation import Conversation, Message, Tool
 from rayspec.frontend.reader import Reader, Reading
+from rayspec.frontend.schemas.overlap import ProofBudget
+from rayspec.frontend.schemas.structure import Schema
 from rayspec.frontend.tool_parsers.lark import Lark
 
 
@@ -38,6 +40,7 @@ class ToolFormat(ABC):
     stops: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, even if the model's config leaves them out
     separator = "\n"  # between calls
     single_call = False
+    bare_strings = False  # Its arguments can hold strings that are not written as JSON.
     frames_answer = False  # it has tags around the text too, so `read` takes every answer, and all of it
 
     @classmethod
@@ -56,6 +59,9 @@ class ToolFormat(ABC):
     @abstractmethod
     def call(self, lark: Lark, tool: Tool) -> str:
         """Write the grammar of what follows an opening tag in a valid call of this tool."""
+
+    def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:  # noqa: B027
+        """Raise UnenforceableError for a keyword that a JSON grammar enforces, and that `call` does not."""
 
     def spell(self, calls: Sequence[tuple[str, Any]]) -> str:
         """Write calls as the model would, for a template that cannot."""

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-ENFORCED_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+from rayspec.frontend.schemas.formats import ENFORCED_FORMATS, UUID_PATTERNS
+from rayspec.frontend.schemas.structure import NAMED_SCHEMA_KEYWORDS, SCHEMA_KEYWORDS
 
 # One layout, that of json.dumps. Given free whitespace, a model can emit it for ever.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_PATTERNS = {f"uuid{version}": _UUID % version for version in range(1, 9)}  # pydantic's formats
 _NOT_ENFORCED = ("uniqueItems", "propertyNames")  # pydantic writes them for a set, and for a dict with typed keys
-_SCHEMA_KEYS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_NAMED_SCHEMA_KEYS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,12 +23,12 @@ def _relaxed(schema: Any) -> Any:
         return schema
     relaxed = {key: value for key, value in schema.items() if key not in _NOT_ENFORCED}
     for key, value in relaxed.items():
-        if key in _SCHEMA_KEYS:
+        if key in SCHEMA_KEYWORDS:
             relaxed[key] = _relaxed(value)
-        elif key in _NAMED_SCHEMA_KEYS and isinstance(value, Mapping):
+        elif key in NAMED_SCHEMA_KEYWORDS and isinstance(value, Mapping):
             relaxed[key] = {name: _relaxed(each) for name, each in value.items()}
     if isinstance(name := relaxed.get("format"), str) and name not in ENFORCED_FORMATS:
         del relaxed["format"]
-        if name in _PATTERNS:
-            relaxed.setdefault("pattern", _PATTERNS[name])
+        if name in UUID_PATTERNS:
+            relaxed.setdefault("pattern", UUID_PATTERNS[name])
     return relaxed

@@ -1,0 +1,1 @@
+"""JSON schemas: what a grammar can enforce of them, and what becomes of the rest."""
