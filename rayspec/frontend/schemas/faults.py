@@ -47,8 +47,8 @@ def find_faults(
 ) -> list[list[Fault]]:
     """Return each schema's faults, which are found by compiling every keyword alone.
 
-    `problems_of` maps the Lark grammars that do not compile to the reasons. With `bare_strings`, a pattern must also
-    compile for a string outside JSON.
+    `problems_of` maps the Lark grammars that do not compile to the reasons. With `bare_strings`, a pattern or a
+    length must also compile for a string outside JSON.
     """
     trials = [
         (index, place, schema, keyword, grammar)
@@ -71,9 +71,11 @@ def _trial_grammars(schema: Schema, keyword: str, bare_strings: bool) -> list[st
     keywords = [keyword]
     if keyword in ("minProperties", "maxProperties"):
         keywords += ["properties", "required", "additionalProperties"]
+    if keyword == "minLength":
+        keywords += ["maxLength"]
     trial = {each: _without_subschemas(each, schema[each]) for each in keywords if each in schema}
     grammars = [f"start: %json {json.dumps(enforceable(trial))}"]
-    if bare_strings and keyword == "pattern":
+    if bare_strings and keyword in ("pattern", "minLength"):
         grammars.append(f"start: TEXT\nTEXT: {string_pattern(trial, strict=False)}")
     return grammars
 
