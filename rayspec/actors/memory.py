@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from rayspec.scheduler.limits import Limits
 _WORKING_BYTES = {"cpu": 512 << 20, "cuda": 3 << 30}
 _CACHE_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of what the weights leave; host memory has other users
 _FULL = "has no room for a KV cache beside the weights and the largest step, which scheduler.prompt_chunk sets"
+_ADAPTER_MARGIN = 512 << 20  # Adapters leave this much free, or half of what the cache leaves if that is less.
 _SWAP_BYTES = 4 << 30  # for each rank
 _SWAP_SHARE = 0.25  # of the host's free memory
 
@@ -138,6 +139,31 @@ def require_room(blocks: int, fitting: int) -> None:
             f"This replica's GPUs have room for a KV cache of {fitting * BLOCK_SIZE} tokens, and the engine's others "
             f"have {blocks * BLOCK_SIZE}. End the other programs on them, or lower target.kv_cache_tokens."
         )
+
+
+def adapter_room(placements: list[tuple[Memory, ModelPlan, int]], blocks: int, sharing: int) -> dict[str, int]:
+    """Return the bytes that a replica's adapters may take in each memory, by its name.
+
+    The memories are as they were measured right after the caches were allocated. `sharing` replicas divide them.
+    """
+    spare = {memory.name: memory.free_bytes // sharing for memory, _, _ in placements}
+    for memory, plan, rank in placements:
+        if plan.device == "cpu":  # The host counts a cache as free memory until the cache fills.
+            spare[memory.name] -= plan.cache_bytes(blocks, rank)
+    return {name: max(0, size - min(_ADAPTER_MARGIN, size // 2)) for name, size in spare.items()}
+
+
+def require_adapter_room(ranks: list[Memory], room: dict[str, int], added: int, held: int, sharing: int) -> None:
+    """Refuse an adapter that would take `added` bytes on each rank, beside the `held` bytes of the other adapters."""
+    residents = Counter(memory.name for memory in ranks)
+    for memory in ranks:
+        count = residents[memory.name]
+        left = min(room[memory.name] - count * held, memory.free_bytes // sharing)
+        if count * added > left:
+            raise ResourceError(
+                f"The adapter needs up to {count * added / 1e6:.1f} MB, and {memory.name} has {max(0, left) / 1e6:.1f} "
+                "MB left beside the KV cache. Remove another adapter, or start with a lower target.kv_cache_tokens."
+            )
 
 
 def with_swap(limits: Limits, config: Config, cost: PassCost, token_bytes: int, free_bytes: float) -> Limits:

@@ -3,12 +3,13 @@
 The coordinator imports this module too, which is why torch is imported only inside the methods.
 """
 
+import contextlib
 import gc
 import os
 import socket
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import ray
@@ -17,11 +18,14 @@ from rayspec.actors.identity import Identity, identity_of
 from rayspec.actors.imports import import_quickly
 from rayspec.actors.memory import Memory, free_host_bytes, local_gpu_problem
 from rayspec.actors.numa import pin_rank
+from rayspec.actors.starting_folders import require_unchanged
 from rayspec.actors.weight_store import WeightStore
 from rayspec.errors import ResourceError
 from rayspec.files.log_output import log_to_stderr
+from rayspec.models.digests import model_digest
 from rayspec.models.outline import Outline
 from rayspec.models.plan import ModelPlan
+from rayspec.models.saved_embeddings import has_saved_embeddings, require_models_own
 from rayspec.protocol import BLOCK_SIZE, Vocabulary
 from rayspec.reward.function import FunctionReward, RewardFunction
 from rayspec.reward.interface import Reward
@@ -41,8 +45,8 @@ if TYPE_CHECKING:
 class ModelHost:
     """Holds a target rank, a drafter or both, or a reward.
 
-    To start it, call `load_...` for each of its models, then `measure`, and then `allocate`. To load other weights,
-    call `keep`, and then `load_...` and `allocate` again. They skip the models that it still holds.
+    To start it, call `fetch`, then `load_...` for each of its models, then `measure`, and then `allocate`. To load
+    other weights, call `keep`, and then `fetch`, `load_...` and `allocate` again. They skip the models that it holds.
     """
 
     _worker: Worker
@@ -55,6 +59,8 @@ class ModelHost:
         log_to_stderr("info")
         self._plans: dict[str, ModelPlan] = {}  # by role, of the models that it holds
         self._reports: dict[str, tuple[str, list[str]]] = {}  # their kernels' names, and warnings
+        self._digests: dict[str, str] = {}  # of their files, as those were when they had been loaded
+        self._store: WeightStore | None = None  # `ModelActors` has none, because it never loads twice
         self._samplers: dict[str, Sampler] = {}
         self._unallocated: set[str] = set()
         self._audited: set[tuple[str, bool]] = set()  # each role that is checked, and whether with adapters' kernels
@@ -117,7 +123,8 @@ class ModelHost:
             self._ranks = kernels, warnings, fastest_ranks(ranks, kernels, seconds)
         if "target" not in self._plans:
             kernels, warnings, ranks = self._ranks
-            self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
+            with self._reading("target", plan):
+                self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
             self._samplers["target"] = self._target.sampler
             self._loaded("target", plan, target_warm_up(self._target), warnings)
         if rank == 0:
@@ -131,8 +138,10 @@ class ModelHost:
         if "drafter" not in self._plans:
             kernels, warnings = self._kernels(plan)
             sampler = self._samplers["drafter"] = Sampler(kernels, vocabulary)
-            self._drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
-            self._loaded("drafter", plan, drafter_warm_up(self._drafter, plan.max_sequences), warnings)
+            with self._reading("drafter", plan):
+                drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
+            self._drafter = drafter
+            self._loaded("drafter", plan, drafter_warm_up(drafter, plan.max_sequences), warnings)
         load_token_table(vocabulary)
         return self._reports["drafter"]
 
@@ -146,7 +155,9 @@ class ModelHost:
 
         if "reward" not in self._plans:
             kernels, warnings = self._kernels(source)
-            self._reward = reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
+            with self._reading("reward", source):
+                reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
+            self._reward = reward
             self._loaded("reward", source, reward.warm_up, warnings)
         return self._reports["reward"]
 
@@ -157,7 +168,7 @@ class ModelHost:
         import torch
 
         for role in freed:
-            for by_role in self._plans, self._samplers, self._warm_ups:
+            for by_role in self._plans, self._digests, self._samplers, self._warm_ups:
                 by_role.pop(role, None)
         if "target" in freed:
             del self._target, self._worker.target
@@ -171,7 +182,20 @@ class ModelHost:
         torch.cuda.empty_cache()
 
     def fetch(self, store: WeightStore, paths: Collection[str]) -> None:
+        """Bring these files of the engine's store to this node, and use that store to check what is loaded next."""
+        self._store = store
         store.fetch(paths)
+
+    def check_model(self, store: WeightStore, role: str, plan: ModelPlan) -> None:
+        """Raise unless this node has the right files for a model. What it holds stays as it is."""
+        require_unchanged(store, role, plan)
+        store.fetch(plan.spec.updates)
+
+    def check_embeddings(self, store: WeightStore, target: ModelPlan, adapters: Collection[str]) -> None:
+        """Raise if one of these adapters was saved with other embeddings than the target's."""
+        for adapter in filter(has_saved_embeddings, adapters):
+            self.check_model(store, "target", target)
+            require_models_own(adapter, target.spec)
 
     def outline(self, role: str) -> Outline:
         from rayspec.models.loading import outline_of
@@ -212,11 +236,22 @@ class ModelHost:
 
     def identify(self, plan: ModelPlan, role: str, kernels: str | None) -> Identity:
         """Identify the model's files on this node, and given `kernels` its arithmetic too. May download the files."""
-        from rayspec.models.digests import model_digest
         from rayspec.models.loading import arithmetic_of
 
+        digest = self._digests.get(role) or model_digest(plan.spec)
+        if role in self._plans:  # The files of a model that stays loaded may change, since they are not read again.
+            self._digests[role] = digest
         canary = self._warm_ups[role].digest if kernels and role in self._warm_ups else ""
-        return identity_of(role, model_digest(plan.spec), arithmetic_of(plan, kernels) if kernels else "", canary)
+        return identity_of(role, digest, arithmetic_of(plan, kernels) if kernels else "", canary)
+
+    @contextlib.contextmanager
+    def _reading(self, role: str, plan: ModelPlan) -> Iterator[None]:
+        """Check a model's folders before it is loaded, and again afterwards, since a trainer may write at any time."""
+        if self._store:
+            require_unchanged(self._store, role, plan)
+        yield
+        if self._store:
+            require_unchanged(self._store, role, plan)
 
     def _kernels(self, plan: ModelPlan) -> tuple["Kernels", list[str]]:
         from rayspec.models.loading import kernels_for

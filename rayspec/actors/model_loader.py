@@ -6,7 +6,9 @@ from typing import Any
 from rayspec.actors.calls import results
 from rayspec.actors.group import WorkerGroup
 from rayspec.actors.identity import Identity, require_same
-from rayspec.actors.memory import Memory, replica_blocks, require_room
+from rayspec.actors.memory import Memory, adapter_room, replica_blocks, require_adapter_room, require_room
+from rayspec.actors.model_state import plans_by_role
+from rayspec.actors.pending_load import PendingLoad
 from rayspec.actors.topology import Topology
 from rayspec.actors.weight_store import WeightStore
 from rayspec.config.settings import Config
@@ -41,6 +43,7 @@ class ModelLoader:
         self._draft_blocks: int | None = None  # that fit on a dedicated drafter's GPU, if its cache may be the smaller
         self._fitting: int | None = None  # the blocks that fit, as measured
         self._loading: tuple[Identity, list[tuple[str, list[str]]]]  # the identity before loading, and each report
+        self._adapter_room: dict[str, int] = {}  # the bytes for adapters in each memory, by its name
         self._skips_drafter = False  # while a reload leaves out a dedicated drafter that is down
 
     @property
@@ -51,9 +54,7 @@ class ModelLoader:
     async def place(self) -> int:
         """Start the actors and estimate the cache's size. Fails before any weights are fetched if they cannot fit."""
         await self._group.start()
-        self.blocks = self._size(
-            await self._group.ask([actor.memory.remote(plan.device) for actor, plan, _ in self._placements()])
-        )
+        self.blocks = self._size(await self._memories())
         return self.blocks
 
     async def load(self, expected: Identity | None = None) -> int:
@@ -80,6 +81,8 @@ class ModelLoader:
         identity = await self._identify({role: kernels for role, (kernels, _) in zip(roles, reports, strict=True)})
         require_same(before, identity, "The model that was loaded", "the one that was there before loading")
         require_same(expected or {}, identity, "This replica", _OTHERS)
+        if not self._adapter_room:  # Only now are all the caches unused, which `adapter_room` counts on.
+            self._adapter_room = adapter_room(self._housed(await self._memories()), blocks, topology.sharing)
         cache_tokens = self.blocks * BLOCK_SIZE
         warnings = [*topology.warnings, *dict.fromkeys(warning for some in found for warning in some)]
         if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
@@ -98,15 +101,28 @@ class ModelLoader:
             same_target = topology and not self.asleep and topology.target == group.topology.target
             group.topology, self.asleep = topology or group.topology, topology is None
             self._adapters = self._adapters if same_target else {}
-            plans = topology and {"target": topology.target, "drafter": topology.draft, "reward": topology.reward}
+            plans = plans_by_role(topology) if topology else {}
             actors = dict.fromkeys(actor for actor, _, _ in self._placements())
-            await results([each.keep.remote(plans or {}) for each in actors], timeouts.load, "freeing the models")
+            await results([each.keep.remote(plans) for each in actors], timeouts.load, "freeing the models")
             if self.asleep:
                 return {}
             await self._load_models(expected)
             return (await self.warm_up(self.blocks, expected)).identity
         finally:
             self._skips_drafter = False
+
+    async def check(self, load: PendingLoad, skip_drafter: bool) -> None:
+        """Raise if the workers could not load this. Nothing is freed, so the replica can go on after a refusal."""
+        group = self._group
+        actors = {"target": group.ranks, "drafter": [], "reward": [group.reward]}
+        if self._own_draft and not skip_drafter:
+            actors["drafter"] = [group.drafter]
+        async with group.busy:
+            for role, plan in load.plans.items():
+                calls = [actor.check_model.remote(self._store, role, plan) for actor in actors[role]]
+                await results(calls, self._config.timeouts.load, "checking the weights")
+            if load.adapters:
+                await self._check_adapters(load)
 
     async def hold_adapters(self, files: dict[int, str]) -> None:
         """Have the ranks hold these adapters, between two steps."""
@@ -133,6 +149,14 @@ class ModelLoader:
             await self._allocate([self._group.drafter])
             await self._group.open_channels([self._group.drafter])
 
+    async def _check_adapters(self, load: PendingLoad) -> None:
+        group = self._group
+        memories = await group.ask([each.memory.remote(load.target.device) for each in group.ranks])
+        require_adapter_room(memories, self._adapter_room, load.added_bytes, load.held_bytes, group.topology.sharing)
+        await self._fetch(group.ranks, load.adapters)
+        call = group.ranks[0].check_embeddings.remote(self._store, load.target, load.adapters)
+        await results([call], self._config.timeouts.load, "checking an adapter")
+
     async def _load_models(self, expected: Identity) -> None:
         """Load the models that the workers do not hold yet."""
         group, topology, timeouts = self._group, self._group.topology, self._config.timeouts
@@ -156,11 +180,11 @@ class ModelLoader:
     async def _fetch_updates(self) -> None:
         """Bring updated weights to every node, since a head and its target read each other's."""
         plans = filter(None, (self._group.topology.target, self._own_draft))
-        actors = [*self._group.ranks, *[self._group.drafter] * bool(self._own_draft)]
+        actors = [actor for actor, _, _ in self._placements()]
         await self._fetch(actors, [path for plan in plans for path in plan.spec.updates])
 
     async def _fetch(self, actors: list[Any], paths: list[str]) -> None:
-        calls = [each.fetch.remote(self._store, paths) for each in dict.fromkeys(actors) if paths]
+        calls = [each.fetch.remote(self._store, paths) for each in dict.fromkeys(actors) if self._store]
         await results(calls, self._config.timeouts.load, "fetching weights from the head")
 
     def _placements(self) -> list[tuple[Any, ModelPlan, int]]:
@@ -172,9 +196,15 @@ class ModelLoader:
 
     def _size(self, memories: list[Memory]) -> int:
         """Count the target's blocks, given the memory of each of the `_placements`."""
-        housed = [(memory, *each[1:]) for memory, each in zip(memories, self._placements(), strict=True)]
-        blocks, self._draft_blocks = replica_blocks(self._config, self._group.topology, housed)
+        blocks, self._draft_blocks = replica_blocks(self._config, self._group.topology, self._housed(memories))
         return blocks
+
+    async def _memories(self) -> list[Memory]:
+        return await self._group.ask([actor.memory.remote(plan.device) for actor, plan, _ in self._placements()])
+
+    def _housed(self, memories: list[Memory]) -> list[tuple[Memory, ModelPlan, int]]:
+        """The `_placements`, with each one's memory in place of its actor."""
+        return [(memory, plan, rank) for memory, (_, plan, rank) in zip(memories, self._placements(), strict=True)]
 
     def _blocks_of(self, actor: Any) -> int:
         if actor is self._group.drafter and self._draft_blocks:

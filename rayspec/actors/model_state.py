@@ -86,6 +86,11 @@ class ModelState:
         return dataclasses.replace(self, adapters={n: file for n, file in self.adapters.items() if n in kept})
 
 
+def plans_by_role(topology: Topology) -> dict[str, ModelPlan]:
+    plans = {"target": topology.target, "drafter": topology.draft, "reward": topology.reward}
+    return {role: plan for role, plan in plans.items() if plan}
+
+
 def unknown_adapter(name: object, names: Collection[str]) -> str:
     known = f"It has {sorted(names)!r:.300}." if names else "Load it with add_lora, or name it under `lora`."
     return f"The engine has no adapter named {name!r:.200}. {known}"

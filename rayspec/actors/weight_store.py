@@ -2,6 +2,7 @@
 
 A trainer overwrites its folder, and its tensors end with it. So the engine has a copy on the head, the one node whose
 loss nothing survives in any case. Any other node fetches the files that its workers need to the same paths.
+Of the weights that an engine started with, it keeps only the digests.
 """
 
 import contextlib
@@ -21,12 +22,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from safetensors import SafetensorError
 
 from rayspec.actors.calls import result
-from rayspec.actors.ray_internals import ON_HEAD
+from rayspec.actors.ray_internals import ON_HEAD, store_delete, store_get, store_put
 from rayspec.errors import ResourceError
 
 _PART_BYTES = 32 << 20  # in one Ray call
 _FILES_AHEAD = 2  # that wait to be stored, while the next is written
 _NODES = "nodes"  # a folder that only the head has, with a file for each node that has fetched
+_NAMESPACE = "rayspec-weights"  # in Ray's store
+_ROLES = ("target", "drafter", "reward")
 
 
 @dataclass(slots=True, frozen=True)
@@ -72,10 +75,20 @@ class WeightStore:
                 if not path.is_file():
                     self._download(path, node)
 
+    def starting_digest(self, role: str, found: str) -> str:
+        """The digest of the weights that a model started with. The first call for a role records `found` as that."""
+        if known := store_get(_NAMESPACE, self._key(role)):
+            return known.decode()
+        store_put(_NAMESPACE, self._key(role), found.encode())
+        return found
+
     def delete(self, paths: Collection[str | Path]) -> list[Any]:
         """Delete files or folders. Call it on the head. Returns the calls that do the same on the other nodes."""
         nodes = {each.name for each in self.folder.glob(f"{_NODES}/*")} if paths else set()
         _delete(paths)
+        if self.folder in paths:
+            for role in _ROLES:
+                store_delete(_NAMESPACE, self._key(role))
         return [
             ray.remote(_delete)
             .options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False))
@@ -87,6 +100,9 @@ class WeightStore:
     @property
     def _is_here(self) -> bool:
         return os.access(self.folder / _NODES, os.W_OK)
+
+    def _key(self, role: str) -> str:
+        return f"{self.folder.name}/{role}"
 
     def _download(self, path: Path, node: str) -> None:
         unfinished = Path(f"{path}.part")

@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from rayspec.errors import ModelError
 from rayspec.files.cache_folder import cache_folder
+from rayspec.models.hub import weight_files
 from rayspec.models.preflight import files_of
 from rayspec.models.spec import ModelSpec
 
@@ -44,9 +45,17 @@ def model_digest(spec: ModelSpec) -> str:
     """A digest of the weights and of how they are run. It is the same for a hub model and for a copy of its folder."""
     files = files_of(spec)
     files += [files[0].with_name("config.json")] * spec.fallback  # transformers reads it again at each load
+    return digest_of(_file_digests(files), spec.config_digest, spec.family, spec.dtype, spec.max_positions)
+
+
+def folder_digest(spec: ModelSpec) -> str:
+    """A digest of the weights in a model's own folder, without its updates."""
+    return digest_of(_file_digests(weight_files(spec.source, spec.revision)))
+
+
+def _file_digests(files: list[Path]) -> list[str]:
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        weights = list(pool.map(file_digest, files))
-    return digest_of(weights, spec.config_digest, spec.family, spec.dtype, spec.max_positions)
+        return list(pool.map(file_digest, files))
 
 
 def file_digest(path: Path) -> str:

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from rayspec import ModelError
 from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.description import describe, load_tokenizer
 from rayspec.models.loading import load_decoder
-from tests.models.test_decoder import WHOLE_GROUPS, edit_tensors, expected, logits, plan_for
+from tests.models.test_decoder import TOKENS, WHOLE_GROUPS, edit_tensors, expected, logits, plan_for
 from tests.support import ranks, tiny
 from tests.support.families import SHAPES
 from tests.support.packing import save_scaled
@@ -133,3 +134,15 @@ def test_tensors_that_transformers_ignores_are_ignored(tmp_path, shape):
     _, report = AutoModelForCausalLM.from_pretrained(plain, output_loading_info=True)
     assert "model.layers.0.self_attn.kv_scale" in report["unexpected_keys"]
     torch.testing.assert_close(logits(model), expected(model), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", [lambda: NativeKernels(1), lambda: ReferenceKernels(torch.device("cpu"))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [{}], ids=["native"])
+def test_a_loaded_model_keeps_its_weights_when_their_file_is_written_over(tmp_path, shape, dtype, kernels):
+    old, new = (tiny.save(tiny.model(seed, **shape), tmp_path / str(seed), dtype) for seed in (0, 1))
+    decoder = load_decoder(plan_for(old), kernels(), 8)
+    before = ranks.logits_of(decoder, TOKENS, 16)
+    with open(f"{old}/model.safetensors", "r+b") as file:
+        file.write(Path(new, "model.safetensors").read_bytes())
+    assert torch.equal(ranks.logits_of(decoder, TOKENS, 16), before)
