@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -104,3 +104,46 @@ def forget_token() -> None:
     Ray caches its auth token for the life of the process, but each cluster has its own.
     """
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+class ProxyConnection:
+    """A client's connection to Serve's proxy, as seen from the replica that answers its request."""
+
+    def __init__(self, scope: Mapping[str, Any], receive: Any) -> None:
+        self._receive = receive
+        self._client = scope["client"]
+        self._headers = scope["headers"]
+
+    @staticmethod
+    def carries(receive: object) -> bool:
+        """Whether the request with this ASGI `receive` came through the proxy."""
+        return hasattr(receive, "_receive_asgi_messages")
+
+    async def is_blocked(self) -> bool:
+        """Whether the proxy waits for the client to read before it can write more."""
+        return any(await self._apply(lambda connection: connection.flow.write_paused))
+
+    async def abort(self) -> None:
+        await self._apply(lambda connection: connection.transport.abort())
+
+    async def _apply(self, action: Callable[[Any], Any]) -> list[Any]:
+        """Call a function in the proxy on uvicorn's object for the connection, unless that has closed.
+
+        Only local functions are sent, because the proxy may not be able to import rayspec.
+        """
+        client = self._client
+        headers = self._headers
+
+        def is_ours(connection: Any) -> bool:
+            if connection.client == client:
+                return True
+            # Behind a reverse proxy, the scope has the forwarded address. Its headers hold a request id.
+            scope = connection.scope or {}
+            return scope.get("client") == client and scope.get("headers") == headers
+
+        def in_proxy(proxy: Any) -> list[Any]:
+            _, server = proxy._start_http_server_task.result()
+            return [action(each) for each in list(server.server_state.connections) if is_ours(each)]
+
+        actor = self._receive._receive_asgi_messages.__self__._actor
+        return await actor.__ray_call__.remote(in_proxy)

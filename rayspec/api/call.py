@@ -58,6 +58,7 @@ class Usage:
 
 class Call(ABC):
     names_events = True  # a stream's events have their type as a name, and no `[DONE]` follows them
+    repeats_prompts = False  # If true, each choice returns its prompt, as text or as token ids.
 
     def __init__(self, prefix: str, stream: bool, job: Job) -> None:
         """The job's requests were made for this call alone, so it completes them in place."""

@@ -59,7 +59,8 @@ def control_routes(controls: Controls, served_names: Collection[str], gate: Gate
     def route(path: str, fields: type[Strict], act: Callable[[Any], Json | None]) -> Route:
         async def endpoint(request: Request) -> Response:
             gate.authenticate(request)
-            body = parse_json(data) if (data := await gate.read(request)).strip() else {}
+            async with gate.uploads.body_of(request) as data:
+                body = parse_json(data) if data.strip() else {}
             given = {key: value for key, value in (dict(request.query_params) | body).items() if value is not None}
             try:
                 answer = await asyncio.get_running_loop().run_in_executor(threads, act, fields.model_validate(given))

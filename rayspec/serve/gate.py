@@ -1,6 +1,5 @@
-"""Admission to the server: checks the API key and the size of a body, and bounds the queue."""
+"""Admission to the server: checks the API key, and bounds the queue and the memory of the requests in it."""
 
-import asyncio
 import contextlib
 import hashlib
 import hmac
@@ -9,11 +8,13 @@ from collections.abc import Iterator
 from starlette.requests import Request
 
 from rayspec.api.errors import ApiError
+from rayspec.serve.memory import MemoryPool, Share
 from rayspec.serve.options import keys_from_environment
+from rayspec.serve.uploads import Uploads
 
-MAX_BODY_BYTES = 16 << 20
-_DISCARDED_BYTES = 4 * MAX_BODY_BYTES
-_READ_SECONDS = 300
+_BASE_ANSWER_BYTES = 1 << 30  # This fits the most logprobs that one call may ask for.
+_ANSWER_BYTES_PER_PLACE = 2 << 20
+_SMALL_ANSWER_BYTES = 1 << 20
 
 
 def digest(key: str) -> bytes:
@@ -29,6 +30,9 @@ class Gate:
         self.max_sequences = max_sequences
         self._sequences = 0
         self.closed = False
+        self.uploads = Uploads(max_sequences)
+        answer_bytes = _BASE_ANSWER_BYTES + max_sequences * _ANSWER_BYTES_PER_PLACE
+        self.answers = MemoryPool(answer_bytes, _SMALL_ANSWER_BYTES, _largest)
 
     @property
     def busy(self) -> bool:
@@ -53,32 +57,6 @@ class Gate:
         advice = "Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, f"The API key is missing or wrong. {advice}", "invalid_api_key")
 
-    async def read(self, request: Request) -> bytes:
-        try:
-            async with asyncio.timeout(_READ_SECONDS):
-                return await self._read(request)
-        except TimeoutError:
-            raise ApiError(408, f"The body did not arrive in {_READ_SECONDS} s. Send it again.") from None
-
-    async def _read(self, request: Request) -> bytes:
-        """Read a body, and refuse one that is too large.
-
-        That one is still read on, up to a point, since a client that is still sending would miss the answer.
-        """
-        declared, body, size = request.headers.get("content-length", ""), bytearray(), 0
-        if declared.isdigit() and int(declared) > _DISCARDED_BYTES:
-            size = int(declared)
-        else:
-            async for part in request.stream():
-                size += len(part)
-                if size > _DISCARDED_BYTES:
-                    break
-                body += part if size <= MAX_BODY_BYTES else b""
-        if size > MAX_BODY_BYTES:
-            message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Split the request."
-            raise ApiError(413, message, "body_too_large")
-        return bytes(body)
-
     def require_open(self) -> None:
         if self.closed:
             raise ApiError(503, "The server is shutting down. Send the request to another.", "shutting_down")
@@ -89,14 +67,34 @@ class Gate:
             raise ApiError(429, "The server's queue is full. Try again shortly, or raise --max-queued.", "queue_full")
 
     @contextlib.contextmanager
-    def holding(self, sequences: int) -> Iterator[None]:
-        """Count a call's sequences in the queue for the duration of the context.
+    def holding_place(self) -> Iterator[None]:
+        """Take one place in the queue for the duration of the context, or refuse the request."""
+        self.require_room()
+        with self.holding_more(1):
+            yield
+
+    @contextlib.contextmanager
+    def holding_more(self, places: int) -> Iterator[None]:
+        """Take further places for a call that has one.
 
         A call gets in whole while there is any room, so that a large one is not refused for ever.
         """
-        self.require_room()
-        self._sequences += sequences
+        self._sequences += places
         try:
             yield
         finally:
-            self._sequences -= sequences
+            self._sequences -= places
+
+    @contextlib.contextmanager
+    def answering(self, expected_bytes: int) -> Iterator[Share]:
+        """Take a place in the queue and a share of the memory for answers, which last until the answer is sent."""
+        with self.holding_place():
+            if not self.answers.has_room(expected_bytes):
+                message = "Other large answers fill the server's memory. Try again shortly, or raise --max-queued."
+                raise ApiError(429, message, "queue_full")
+            with self.answers.share(expected_bytes) as share:
+                yield share
+
+
+def _largest(shares: list[Share]) -> Share:
+    return max(shares, key=lambda share: share.size)

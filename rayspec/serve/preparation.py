@@ -14,8 +14,8 @@ from rayspec.api.errors import ApiError
 from rayspec.frontend.cancellation import cancelled_by, wait_unless_cancelled
 from rayspec.serve.gate import Gate
 from rayspec.serve.responses import hang_up
+from rayspec.serve.uploads import SMALL_BODY_BYTES
 
-_LARGE_BYTES = 64 << 10
 _LARGE_AT_ONCE = 2
 _TURN_SECONDS = 120
 
@@ -35,8 +35,13 @@ class Preparer:
         self._turns = threading.Semaphore(_LARGE_AT_ONCE)
 
     async def run(self, request: Request, work: Callable[[Json], _Result]) -> _Result:
-        data, cancelled, place = await self._gate.read(request), threading.Event(), contextlib.ExitStack()
-        place.enter_context(self._gate.holding(1))
+        async with self._gate.uploads.body_of(request) as data:
+            return await self._run_on_thread(request, work, data)
+
+    async def _run_on_thread(self, request: Request, work: Callable[[Json], _Result], data: bytes) -> _Result:
+        cancelled = threading.Event()
+        place = contextlib.ExitStack()
+        place.enter_context(self._gate.holding_place())
         job = asyncio.get_running_loop().run_in_executor(self._threads, self._work, work, data, cancelled)
         job.add_done_callback(lambda _: place.close())
         job.add_done_callback(asyncio.Future.exception)  # after a hang-up, nobody else reads it
@@ -52,7 +57,7 @@ class Preparer:
 
     def _work(self, work: Callable[[Json], _Result], data: bytes, cancelled: threading.Event) -> _Result:
         with cancelled_by(cancelled), contextlib.ExitStack() as turn:
-            if len(data) > _LARGE_BYTES:
+            if len(data) > SMALL_BODY_BYTES:
                 if not wait_unless_cancelled(lambda seconds: self._turns.acquire(timeout=seconds), _TURN_SECONDS):
                     raise ApiError(429, "Too many large requests are waiting. Try again shortly.", "queue_full")
                 turn.callback(self._turns.release)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -24,17 +24,18 @@ from rayspec.api.errors import ApiError
 from rayspec.api.limits import MAX_CHOICES
 from rayspec.api.service import Service
 from rayspec.errors import RayspecError, RequestError
-from rayspec.frontend.outputs import Output
 from rayspec.protocol.version import __version__
 from rayspec.sampling.token_table import load_token_table
 from rayspec.serve.access import HUNG_UP, AccessLog, Exchange, quoted
+from rayspec.serve.back_pressure import BackPressure
+from rayspec.serve.backlog import Pieces
 from rayspec.serve.callers import Caller
 from rayspec.serve.controls import control_routes
 from rayspec.serve.gate import Gate
 from rayspec.serve.metrics import Metrics
 from rayspec.serve.options import ServerOptions
 from rayspec.serve.preparation import Preparer
-from rayspec.serve.responses import CallResponse, error_response, json_response
+from rayspec.serve.responses import CallResponse, CountedResponse, error_response, json_response
 from rayspec.serve.start_log import log_start
 
 logger = logging.getLogger("rayspec")
@@ -68,7 +69,7 @@ def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> 
         exposed = ["x-request-id", "request-id", "retry-after"]
         app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     log_start(connection.launched, service)
-    return AccessLog(app, {route.path for route in routes}, metrics.count_status)
+    return BackPressure(AccessLog(app, {route.path for route in routes}, metrics.count_status))
 
 
 class _Endpoints:
@@ -100,14 +101,15 @@ class _Endpoints:
             self._gate.require_room()  # before the work of tokenizing
             call = await self._preparer.run(request, functools.partial(prepare_and_log, key_hash))
             Exchange.of(request.scope).call = call
-            return CallResponse(call, self._run(call))
+            return CallResponse(call, self._run(call), self._gate)
 
         return endpoint
 
     def lookup(self, answer: Callable[[Json], Json]) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
             self._gate.authenticate(request)
-            return await self._preparer.run(request, lambda body: json_response(answer(body)))
+            response = await self._preparer.run(request, lambda body: json_response(answer(body)))
+            return CountedResponse(response, self._gate)
 
         return endpoint
 
@@ -126,9 +128,11 @@ class _Endpoints:
         return json_response(body | ApiError(503, status.error).body(), 503) if status.error else json_response(body)
 
     async def metrics(self, _: Request) -> Response:
-        status = None
-        with contextlib.suppress(RayspecError):
+        try:
             status = await self._connection.status()
+        except RayspecError:
+            logger.warning("The metrics lack the engine's figures, because it did not answer.", exc_info=True)
+            status = None
         return Response(self._metrics.render(status), media_type=CONTENT_TYPE_LATEST)
 
     async def trace(self, request: Request) -> Response:
@@ -138,13 +142,15 @@ class _Endpoints:
             seconds = float(request.query_params.get("seconds", _TRACE_SECONDS))
         if not 0 < seconds <= _LONGEST_TRACE or set(request.query_params) - {"seconds"}:
             raise RequestError(f"seconds: give only that, above 0 and up to {_LONGEST_TRACE}, like /trace?seconds=5.")
-        with self._gate.holding(1):
+        with self._gate.holding_place():
             timelines = by_replica(await self._connection.trace(seconds))
-            return await asyncio.to_thread(lambda: json_response(trace_of(timelines)))
+            response = await asyncio.to_thread(lambda: json_response(trace_of(timelines)))
+        return CountedResponse(response, self._gate)
 
-    async def _run(self, call: Call) -> AsyncGenerator[tuple[int, Output], None]:
+    async def _run(self, call: Call) -> Pieces:
         count = len(call.requests)
-        with self._gate.holding(min(count, self._window)), self._metrics.watching(count, call.stream) as observe:
+        further_places = min(count, self._window) - 1  # The response holds the first.
+        with self._gate.holding_more(further_places), self._metrics.watching(count, call.stream) as observe:
             async with contextlib.aclosing(self._connection.apieces(call.requests, self._window)) as pieces:
                 async for index, piece in pieces:
                     observe(index, piece)

@@ -16,11 +16,11 @@ class LocalServer:
     def __init__(self, encoder, apieces, places=16, **options):
         launched = SimpleNamespace(model="tiny", encoder=encoder, sampling_defaults={}, fingerprint="fp", capacity=8)
         controls = SimpleNamespace(has_adapter=lambda _: False)
-        connection = SimpleNamespace(launched=launched, encoder=encoder, controls=controls, apieces=apieces)
+        self.connection = SimpleNamespace(launched=launched, encoder=encoder, controls=controls, apieces=apieces)
         checked = read_options({"api_key": None} | options)
         self.gate = Gate([digest(key) for key in checked.api_key or ()], places)
         with mock.patch.object(routes, "log_start"):
-            self.app = routes.build_routes(connection, checked, self.gate)
+            self.app = routes.build_routes(self.connection, checked, self.gate)
 
     @classmethod
     def on(cls, rig, **options):

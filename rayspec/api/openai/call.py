@@ -7,7 +7,7 @@ from typing import Any
 from rayspec.api.call import Call, Job
 from rayspec.api.errors import ApiError
 from rayspec.api.openai.choices import Choice
-from rayspec.api.openai.requests import ChatRequest, Generation
+from rayspec.api.openai.requests import ChatRequest, CompletionRequest, Generation
 from rayspec.frontend.outputs import Output, gather, join
 
 
@@ -19,6 +19,7 @@ class ChoicesCall(Call):
         chat = isinstance(request, ChatRequest)
         super().__init__("chatcmpl-" if chat else "cmpl-", request.stream, job)
         self.request = request
+        self.repeats_prompts = request.return_token_ids or (isinstance(request, CompletionRequest) and request.echo)
         self._choices = choices
         self._head = {
             "id": self.id,
