@@ -51,10 +51,18 @@ def serve(
     from rayspec.serve.placeholder import Placeholder
 
     settings = build_config(options.settings_from(config, target, draft, overrides, trace, chat_template))
-    given = {"api_key": api_key, "served_model_name": served_model_name, "max_queued": max_queued}
-    given |= {"reasoning_parser": reasoning_parser, "tool_call_parser": tool_call_parser}
-    given |= {"allowed_origins": allowed_origins, "log_level": log_level, "metric_prefix": metric_prefix}
-    given |= {"enable_controls": enable_controls, "share_between_callers": share_between_callers}
+    given = {
+        "api_key": api_key,
+        "share_between_callers": share_between_callers,
+        "served_model_name": served_model_name,
+        "max_queued": max_queued,
+        "reasoning_parser": reasoning_parser,
+        "tool_call_parser": tool_call_parser,
+        "allowed_origins": allowed_origins,
+        "log_level": log_level,
+        "metric_prefix": metric_prefix,
+        "enable_controls": enable_controls,
+    }
     server_options = read_options({key: value for key, value in given.items() if value is not None})
     if enable_controls and not server_options.api_key:
         raise ConfigError(CONTROLS_NEED_KEY)
