@@ -78,18 +78,23 @@ def test_a_settings_file_is_read_whole(name):
 def test_a_batch_output_is_resumed_under_its_settings_file(folder, outputs, command):
     kept = first_lines(outputs / "batch.jsonl", 2)
     (folder / "batch.jsonl").write_text(kept)
-    assert "3 answered, 0 failed, 2 done before" in invoke(*COMMANDS[command]).stderr
+    assert "3 answered, 1 failed, 1 done before" in invoke(*COMMANDS[command]).stderr
 
     released = (outputs / "batch.jsonl").read_text().splitlines()
     resumed = (folder / "batch.jsonl").read_text()
-    assert resumed.startswith(kept)
+    _, kept_answer = kept.splitlines()  # The first line is an error, which every run tries again.
+    assert resumed.startswith(kept_answer)
     assert batch_answers(resumed.splitlines()) == batch_answers(released)
     assert key_paths([*map(json.loads, released)]) <= key_paths([*map(json.loads, resumed.splitlines())])
 
 
 def test_a_finished_parquet_output_keeps_its_rows(folder):
-    assert "0 answered, 0 failed, 4 done before" in invoke(*COMMANDS["parquet"]).stderr
-    assert parquet.read_table(folder / "table.parquet") == parquet.read_table(NEWER_OUTPUTS / "table.parquet")
+    assert "0 answered, 1 failed, 3 done before" in invoke(*COMMANDS["parquet"]).stderr
+    released = parquet.read_table(NEWER_OUTPUTS / "table.parquet")
+    resumed = parquet.read_table(folder / "table.parquet")
+    is_answered = released["error"].is_null()
+    assert resumed.filter(is_answered) == released.filter(is_answered)
+    assert resumed.drop_columns("result") == released.drop_columns("result")
 
 
 @SLOW
@@ -97,7 +102,7 @@ def test_an_unfinished_parquet_output_is_resumed(folder):
     name = "table.parquet.unfinished.jsonl"
     (folder / "table.parquet").unlink()
     (folder / name).write_text(first_lines(folder / "unfinished" / name, 2))
-    assert "2 answered, 0 failed, 2 done before" in invoke(*COMMANDS["parquet"]).stderr
+    assert "2 answered, 1 failed, 1 done before" in invoke(*COMMANDS["parquet"]).stderr
 
     released = parquet.read_table(NEWER_OUTPUTS / "table.parquet").to_pydict()
     resumed = parquet.read_table(folder / "table.parquet").to_pydict()
