@@ -22,6 +22,13 @@ from rayspec.actors.sockets import has_room_for_sockets, make_short_folder
 
 _OBJECT_STORE_BYTES = 256 << 20  # steps are small enough to travel inside the call itself
 _EXIT_SECONDS = 5
+# Only the dashboard would read Ray's metrics and its records of calls. The metrics would also leave a thread behind in
+# this program, and the records would fill Ray's store.
+_RAY_SETTINGS = {
+    "enable_metrics_collection": False,
+    "enable_open_telemetry": False,
+    "task_events_report_interval_ms": 0,
+}
 
 
 def embedded_environment(folder: Path) -> dict[str, str]:
@@ -62,6 +69,7 @@ class EmbeddedRay:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
+                    _system_config=_RAY_SETTINGS,
                     **options,
                 )
             orders = {"folders": [*map(str, self._temporary_folders)], "pids": [each.pid for each in self._roots]}

@@ -7,7 +7,11 @@ import logging
 import threading
 from collections.abc import Iterator
 
+from rayspec.errors import ResourceError
+
 logger = logging.getLogger("rayspec")
+
+_IMPORT_SECONDS = 600
 
 
 def import_quickly(module: str) -> None:
@@ -34,7 +38,11 @@ def import_in_background(module: str) -> Iterator[None]:
         except Exception:
             logger.debug("Cannot import %s", module, exc_info=True)
 
-    thread = threading.Thread(target=run, name="rayspec-import")
+    thread = threading.Thread(target=run, name="rayspec-import", daemon=True)
     thread.start()
     yield
-    thread.join()
+    thread.join(_IMPORT_SECONDS)
+    if thread.is_alive():
+        raise ResourceError(
+            f"Importing {module} has not finished in {_IMPORT_SECONDS} s. Check the disk that holds Python's packages."
+        )

@@ -41,7 +41,12 @@ async def reserve(
 def in_bundle(reservation: PlacementGroup, index: int, bundle: dict[str, float]) -> dict[str, Any]:
     """The options of an actor that takes these resources of one of a group's bundles."""
     strategy = PlacementGroupSchedulingStrategy(reservation, index)
-    return {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0), "scheduling_strategy": strategy}
+    return {
+        "num_cpus": bundle["CPU"],
+        "num_gpus": bundle.get("GPU", 0),
+        "scheduling_strategy": strategy,
+        "enable_task_events": False,  # Ray's store would keep a record of every step and every poll.
+    }
 
 
 @dataclass(slots=True, frozen=True, eq=False)

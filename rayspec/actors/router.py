@@ -37,8 +37,11 @@ from rayspec.scheduler.timeline import Interval
 
 logger = logging.getLogger("rayspec")
 
-# It lives on the head, the one node whose loss nothing survives in any case.
-ROUTER_OPTIONS = {"max_restarts": -1, "resources": ON_HEAD}
+ROUTER_OPTIONS = {
+    "max_restarts": -1,
+    "resources": ON_HEAD,  # The head is the one node whose loss nothing survives in any case.
+    "enable_task_events": False,  # Ray's store would keep a record of every poll.
+}
 _HEALTH_CHECK_SECONDS = 1.0
 _DELETE_SECONDS = 5
 _RESUBMIT_SECONDS = 10  # at most, that a change waits after a restart for clients to send their requests again

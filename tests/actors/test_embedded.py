@@ -1,9 +1,11 @@
 import os
 import sys
 
+import psutil
 import pytest
 import ray
 
+from rayspec import Engine, SamplingParams
 from rayspec.actors.embedded import embedded_environment
 from rayspec.files.cache_folder import cache_folder
 from tests.support.commands import run
@@ -69,3 +71,30 @@ with rayspec.Engine(sys.argv[1], progress=False) as engine:
     assert not os.path.lexists(short_path)
     assert list(temporary.glob("ray/session_*/logs/raylet.out"))
     assert not list(home.iterdir())
+
+
+@pytest.mark.slow
+def test_engines_that_run_in_turn_leave_no_thread_behind(models):
+    code = """
+import sys, psutil, rayspec
+for _ in range(3):
+    with rayspec.Engine(sys.argv[1], progress=False) as engine:
+        engine.generate("the")
+    print(sum(open(f"/proc/self/task/{each.id}/comm").read() == "python\\n" for each in psutil.Process().threads()))
+"""
+    result = run("-c", code, models.target, program=[sys.executable])
+    first, _, third = map(int, result.stdout.split())
+    assert third <= first, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
+def test_rays_store_does_not_grow_with_the_number_of_requests(models):
+    (store,) = [each for each in psutil.Process().children() if each.name() == "gcs_server"]
+    sizes = []
+    with Engine(models.target, progress=False) as engine:
+        for _ in range(3):
+            for _ in range(400):
+                engine.generate("the", SamplingParams(max_tokens=1))
+            sizes.append(store.memory_info().rss)
+    assert sizes[-1] - sizes[0] < 3 << 20
