@@ -1,6 +1,5 @@
 """Checks request bodies and turns them into calls. It runs no model."""
 
-import dataclasses
 import datetime
 import functools
 import time
@@ -195,12 +194,10 @@ class Service:
         thinking = rendered.answer.thinking
         if thinking and params.stop:
             revisions.append(_STOPS_IN_CONTENT)
-            if thinking.budget is None:
-                # Stop strings need the request's thinking rule, and a request carries that rule if it has a budget.
-                rendered.rules.thinking = dataclasses.replace(thinking, budget=self._encoder.max_model_len)
         sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
         for sequence in sequences:
             sequence.continues_prompt = chat.continues
+            sequence.reasoning_tags = thinking
             sequence.template_date = rendered.prompt.template_date
         tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
         fingerprint = functools.partial(self._fingerprint, revisions=revisions)

@@ -50,7 +50,7 @@ class TextStream:
     A stop string can spell a special token that the text leaves out. A mark (a placeholder character) then stands in
     for that token, in the unsent text and in a copy of the stop string.
 
-    If the request has a thinking rule, stop strings are looked for only in the content.
+    If the request has reasoning tags, stop strings are looked for only in the content.
     """
 
     def __init__(self, tokenizer: Tokenizer, request: EngineRequest) -> None:
@@ -61,7 +61,9 @@ class TextStream:
         self._include_stop = request.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
         self._marks: dict[int, str] = {}  # from a mark's code point to its special token's text
-        self._content_finder = _content_finder(request)
+        self._content_finder: ContentFinder | None = None
+        if request.stop and request.reasoning_tags:
+            self._content_finder = ContentFinder(request.reasoning_tags)
         self._passed = ""  # Unsent text that can be no part of a stop string. It comes before `_unsent`.
         self._unsent = ""
         self.stop_string: str | None = None  # the one that was found
@@ -131,13 +133,6 @@ class TextStream:
         self._marks[code] = special
         self._stops = self._stops + [stop.replace(special, chr(code)) for stop in spelling]
         return chr(code)
-
-
-def _content_finder(request: EngineRequest) -> ContentFinder | None:
-    if not (request.stop and request.sampling.rules):
-        return None
-    thinking = request.sampling.rules.unpack().thinking
-    return ContentFinder(thinking) if thinking else None
 
 
 class OutputProcessor:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rayspec.protocol.rules import PackedRules
+from rayspec.protocol.rules import PackedRules, Thinking
 
 
 @dataclass(slots=True, frozen=True)
@@ -85,6 +85,7 @@ class EngineRequest:
     lora: str | None = None  # the name of its adapter
     adapter_digest: str = ""  # that of the adapter's content, once the router has looked the name up
     adapter: int = 0  # its number in the workers; 0 is none
+    reasoning_tags: Thinking | None = None  # Stop strings pass over the reasoning between these tags.
     template_date: str = ""  # The date that the chat template printed in the prompt, if it printed one.
     caller: str = ""  # Different callers of a server share nothing. It is empty for the engine's owner.
     unnamed_call: str = ""  # If the request names no caller, its call's id. It drafts only from that call's answers.
