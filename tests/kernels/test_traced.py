@@ -30,6 +30,7 @@ def empty(*shape, dtype=torch.float32):
 def assert_all_fit(launched, architecture):
     binaries = {each: compiled(each, architecture) for each in launched}
     assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
+    assert {variant: each.performance_losses for variant, each in binaries.items() if each.performance_losses} == {}
     assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
     return binaries
 
@@ -78,7 +79,7 @@ def test_ranks_make_equal_collectives_in_and_out_of_graphs(name, rank):
 
 @each_model
 @pytest.mark.parametrize("architecture", [89, 90])
-def test_no_served_variant_spills(name, architecture):
+def test_no_served_variant_spills_or_is_serialised(name, architecture):
     binaries = assert_all_fit(served(name, architecture), architecture)
     assert not [
         variant.name
@@ -155,7 +156,7 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(architecture):
     kernels, layout = TracingKernels(architecture), Layout(*[empty(600, dtype=torch.int32)] * 5)
-    for coding, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 2048)):
+    for coding, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 128, 2048)):
         weight = kernels.weight(
             random_matrix(coding, (5760, 2880 if coding == "fp4" else 5120), torch.bfloat16, META), empty(5760)
         )

@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import triton
@@ -31,7 +32,23 @@ def compiled(variant, architecture):
         shared_bytes=binary.metadata.shared,
         spilled_bytes=int(re.search(r"STACK:(\d+)", listing)[1]),
         inner_loop=inner_loop(listing),
+        performance_losses=performance_losses(binary.asm["ptx"]),
     )
+
+
+def performance_losses(ptx):
+    """Return ptxas's warnings that it had to serialise Hopper's asynchronous tensor-core instructions.
+
+    Triton discards the log of ptxas, so the PTX is assembled again here, with the options that Triton uses.
+    """
+    if "wgmma" not in ptx:
+        return []
+    options = ["--verbose", "--fmad=false", "--regAllocOptLevel=2", "--gpu-name=sm_90a"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, *options, "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=60).stderr
+    return re.findall(r"\(C\d+\) Potential Performance Loss.*", log)
 
 
 def inner_loop(listing):

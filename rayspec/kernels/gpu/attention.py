@@ -153,7 +153,7 @@ def _attend_chain(queries, cache, earliest, position, end, low, high, stripe, sc
         p = start + tl.arange(0, SHAPE.block_kv)
         # Whole blocks of keys are loaded, which keeps the loads wide. The scores of stale ones are replaced.
         scores = _scores(queries, cache, p, p // SLOTS * SLOTS < end, scale, SHAPE)
-        if (start < seen_from) | (start + SHAPE.block_kv - 1 > seen_to):
+        if SHAPE.masks_every_tile or (start < seen_from) | (start + SHAPE.block_kv - 1 > seen_to):
             visible = (p[None, :] <= position[:, None]) & (p[None, :] >= earliest[:, None])
             scores = tl.where(visible, scores, -float("inf"))
         peak, mass, total = _add_tile(scores, cache, p, (p < end) & (p >= lowest), peak, mass, total, SHAPE)

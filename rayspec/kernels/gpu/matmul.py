@@ -81,11 +81,18 @@ def matmul(
     # Beyond the edges, the last row is read again. That keeps masks out of the loop.
     own_m, own_n, blocks = tl.minimum(m, rows - 1), tl.minimum(n, outputs - 1), tl.cdiv(width, BLOCK_K)
     part, total = tl.program_id(2), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    # If a loop might have no turn, ptxas sets the accumulator's registers while a product is in flight, and then
+    # waits for every `wgmma` instruction (its warning C7515). So each loop is told that it has at least one turn.
     if ONE_SPAN:
-        for block in range(part * span, tl.minimum((part + 1) * span, blocks)):
+        first = part * span
+        count = tl.minimum(span, blocks - first)
+        tl.assume(count > 0)
+        for index in range(count):
+            block = first + index
             total = _add_block(total, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN, CODING)
     else:  # one flat loop, so that the loads run ahead across the ends of spans
         current, end = tl.zeros_like(total), span
+        tl.assume(blocks > 0)
         for block in range(blocks):
             current = _add_block(current, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN, CODING)
             if block + 1 == end:

@@ -26,6 +26,7 @@ class AttentionShape(NamedTuple):
     block_kv: int
     stripes: int
     cap: float
+    masks_every_tile: bool  # If false, a tile that all the queries see whole skips its mask. The bits are the same.
 
 
 class DeltaShape(NamedTuple):
@@ -91,8 +92,7 @@ def attention_tiles(
         {"BLOCK_Q": max(block_q, next_power_of_2(group)), "num_warps": num_warps, "num_stages": 2}
         for block_q, num_warps in zip(queries, warps, strict=True)
     )
-    return (
-        AttentionShape(*shape, block_d, block_kv, min(64, max(8, _PROGRAMS_A_SEQUENCE // kv_heads)), cap),
-        split,
-        prefill,
-    )
+    stripes = min(64, max(8, _PROGRAMS_A_SEQUENCE // kv_heads))
+    # At this head size, a branch around the mask makes ptxas serialise the `wgmma` instructions (its warning C7513).
+    masks_every_tile = has_wgmma and block_d == 64
+    return AttentionShape(*shape, block_d, block_kv, stripes, cap, masks_every_tile), split, prefill
