@@ -1,11 +1,16 @@
 """Requests' KV blocks in host memory, on their way out of a worker's cache or into it."""
 
 import threading
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from rayspec.protocol import Array
+
+# Scattered blocks are gathered on the device on their way to or from the host. The KV cache leaves little room for
+# that, so a copy is made in pieces of at most this size.
+_PIECE_BYTES = 64 << 20
 
 
 class HostBlocks:
@@ -21,15 +26,18 @@ class HostBlocks:
         self._changed = threading.Condition()
 
     def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
-        parts = [tensor[blocks] for tensor in self.by_block] + [tensor[pages] for tensor in self.by_page]
-        self.put(request_id, [part.cpu().contiguous().view(torch.uint8).numpy() for part in parts])
+        arrays = [_to_host(tensor, blocks) for tensor in self.by_block]
+        arrays += [_to_host(tensor, pages) for tensor in self.by_page]
+        self.put(request_id, arrays)
 
     def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
         """Copy the request's saved blocks from number `first` on, and its pages, into these. Then forget them."""
-        places = [(each, first, blocks) for each in self.by_block] + [(each, 0, pages) for each in self.by_page]
-        for (tensor, start, ids), array in zip(places, self.take(request_id, 0), strict=True):
-            if ids:
-                tensor[ids] = torch.from_numpy(array[start : start + len(ids)]).view(tensor.dtype).to(tensor.device)
+        arrays = self.take(request_id, 0)
+        page_arrays_start = len(self.by_block)
+        for tensor, array in zip(self.by_block, arrays[:page_arrays_start], strict=True):
+            _to_device(array[first : first + len(blocks)], tensor, blocks)
+        for tensor, array in zip(self.by_page, arrays[page_arrays_start:], strict=True):
+            _to_device(array[: len(pages)], tensor, pages)
 
     def discard(self, request_id: str) -> None:
         with self._changed:
@@ -45,3 +53,30 @@ class HostBlocks:
         with self._changed:
             self._changed.wait_for(lambda: request_id in self._saved, seconds)
             return self._saved.pop(request_id)
+
+
+def _to_host(tensor: Tensor, ids: list[int]) -> Array:
+    """Return the bytes of the blocks with these ids."""
+    saved = torch.empty(len(ids), *tensor.shape[1:], dtype=tensor.dtype)
+    for blocks, layers in _pieces(tensor, len(ids)):
+        saved[blocks, layers] = tensor[ids[blocks], layers].cpu()
+    return saved.view(torch.uint8).numpy()
+
+
+def _to_device(array: Array, tensor: Tensor, ids: list[int]) -> None:
+    """Write saved bytes into the blocks with these ids."""
+    for blocks, layers in _pieces(tensor, len(ids)):
+        piece = torch.from_numpy(array).view(tensor.dtype)[blocks, layers]
+        tensor[ids[blocks], layers] = piece.to(tensor.device)
+
+
+def _pieces(tensor: Tensor, count: int) -> Iterator[tuple[slice, slice]]:
+    """Divide a copy of `count` blocks of a tensor [blocks, layers, ...] into ranges of blocks and of layers.
+
+    A piece holds whole blocks, unless one block is too large, as a recurrent state can be.
+    """
+    blocks_per_piece = max(1, _PIECE_BYTES // tensor[0].nbytes)
+    layers_per_piece = max(1, _PIECE_BYTES // tensor[0, 0].nbytes)
+    for block in range(0, count, blocks_per_piece):
+        for layer in range(0, tensor.shape[1], layers_per_piece):
+            yield slice(block, block + blocks_per_piece), slice(layer, layer + layers_per_piece)
