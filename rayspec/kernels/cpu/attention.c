@@ -191,3 +191,4 @@ void attention(const Attention *a) {
   starts[spans] = p->rows;
   parallel(attend_span, &(Spans){*a, starts, spans}, spans * p->cache.kv_heads, 4 * context * p->heads * p->cache.head_size);
 }
+EXPORT_KERNEL(attention, Attention);

@@ -50,6 +50,7 @@ void rope_and_store(const Rope *a) {
   const Paged *p = &a->paged;
   parallel(rope_head, a, p->cache.kv_heads, p->rows * p->cache.kv_heads * p->cache.head_size * 32);
 }
+EXPORT_KERNEL(rope_and_store, Rope);
 
 typedef struct {
   Cache cache;                        // with the blocks of all layers
@@ -77,3 +78,4 @@ static void move_in_layer(const void *context, i64 layer) {
 void move_slots(const Moves *a) {
   parallel(move_in_layer, a, a->layers, 32 * a->count * a->layers * a->cache.kv_heads * a->cache.head_size);
 }
+EXPORT_KERNEL(move_slots, Moves);

@@ -134,3 +134,4 @@ void delta_rule(const Delta *a) {
   parallel(run_head, &p, sequences * a->heads, a->rows * a->heads * a->key_size * a->value_size * 4);
   parallel(keep_row, &p, a->rows, a->rows * p.channels);
 }
+EXPORT_KERNEL(delta_rule, Delta);

@@ -69,6 +69,7 @@ void sum_ranks(const Exchange *a) {
     parallel(add_item, &part, divide_up(part.bytes, ITEM_BYTES), part.bytes);
   }
 }
+EXPORT_KERNEL(sum_ranks, Exchange);
 
 void gather_ranks(const Exchange *a) {
   for (i64 first = 0; first < a->bytes; first += BUFFER_BYTES) {
@@ -78,3 +79,4 @@ void gather_ranks(const Exchange *a) {
       memcpy(a->out + rank * a->bytes + first, a->members[rank].buffers[buffer], bytes);
   }
 }
+EXPORT_KERNEL(gather_ranks, Exchange);

@@ -29,6 +29,7 @@ static void route_row(const void *context, i64 row) {
 }
 
 void route(const Route *a) { parallel(route_row, a, a->rows, a->rows * a->experts * a->choices * 16); }
+EXPORT_KERNEL(route, Route);
 
 typedef struct {
   const float *parts;   // [rows, choices, width]
@@ -52,3 +53,4 @@ static void mix_row(const void *context, i64 row) {
 }
 
 void mix_experts(const Mix *a) { parallel(mix_row, a, a->rows, a->rows * a->choices * a->width); }
+EXPORT_KERNEL(mix_experts, Mix);

@@ -106,3 +106,4 @@ void add_low_rank(const LowRank *a) {
   }
   parallel(add_to_part, &tiled, count * a->parts, count * TILE * (a->inputs + a->outputs) * 2 * LANES);
 }
+EXPORT_KERNEL(add_low_rank, LowRank);

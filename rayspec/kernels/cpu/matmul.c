@@ -200,6 +200,7 @@ void linear(const Linear *a) {
   if (LANES < 16 && pair && a->rows == 1) parallel(pair, &product, divide_up(weight->outputs, 2 * PANEL), work);
   else parallel(by_storage[weight->storage], &product, divide_up(weight->outputs, PANEL), work);
 }
+EXPORT_KERNEL(linear, Linear);
 
 typedef struct {
   Weight weight;  // the experts' rows one after another, each padded to whole panels
@@ -233,3 +234,4 @@ void expert_linear(const ExpertLinear *a) {
         memcpy(a->out + pair * a->outputs, out + row++ * a->outputs, a->outputs * sizeof(float));
   }
 }
+EXPORT_KERNEL(expert_linear, ExpertLinear);

@@ -19,11 +19,16 @@ from rayspec.kernels.quantized import BITS, Quantized
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
 _GROUPED = {"int4": 4, "fp4": 5, "int8": 6, "fp8": 7}
 _UNPACKED, _PACKED = 8, 9
-_OPERATION_BYTES = 192  # sizeof(Operation)
 _CROWDED_STRIDE, _BLOCK_GAP = 16384, 320  # bytes
 _MOST_EXCEPTIONS = 0.01  # of a matrix's weights, for it to be packed in 12 bits; each takes 8 bytes
 
 _Argument = Tensor | int | float | None
+
+
+class _Kernel(ctypes.Structure):
+    """What the library exports for each kernel. See `Kernel` in pool.h."""
+
+    _fields_ = (("run", ctypes.c_void_p), ("fields", ctypes.c_int64))
 
 
 class NativeKernels(Kernels):
@@ -201,8 +206,10 @@ class NativeKernels(Kernels):
 
     def call(self, kernel: str, *arguments: _Argument) -> None:
         """Run or record a C function, whose one argument is a struct of these fields."""
-        address = ctypes.c_void_p.from_buffer(getattr(self._library, kernel)).value
-        operation = b"".join(map(_field, (address, *arguments))).ljust(_OPERATION_BYTES, b"\0")
+        exported = _Kernel.in_dll(self._library, f"{kernel}_kernel")
+        if len(arguments) != exported.fields:
+            raise TypeError(f"the C kernel {kernel} takes {exported.fields} arguments, and was given {len(arguments)}")
+        operation = b"".join(map(_field, (ctypes.addressof(exported), *arguments)))
         if self._recording is None:
             self._run(operation, 1)
         else:

@@ -41,6 +41,7 @@ static void pack_panel(const void *context, i64 panel) {
 }
 
 void pack(const Pack *a) { parallel(pack_panel, a, divide_up(a->outputs, PANEL), a->outputs * a->inputs); }
+EXPORT_KERNEL(pack, Pack);
 
 // Reads embeddings out of the packed panels, so that a tied output head is held once.
 typedef struct {
@@ -75,3 +76,4 @@ static void embed_row(const void *context, i64 row) {
 }
 
 void embed(const Embed *a) { parallel(embed_row, a, a->rows, a->rows * a->weight.inputs * PANEL); }
+EXPORT_KERNEL(embed, Embed);

@@ -134,15 +134,17 @@ static void use_threads(int threads) {
   wake();
 }
 
-// A kernel takes one struct whose fields are all 8 bytes wide; native.py packs them in order.
 typedef struct {
-  void (*kernel)(const void *arguments);
-  i64 arguments[23];
+  const Kernel *kernel;
+  i64 arguments[];  // The next operation begins after the kernel's last field.
 } Operation;
 
-void run(const Operation *operations, i64 count, i64 threads) {
+void run(const Operation *operation, i64 count, i64 threads) {
   pthread_mutex_lock(&caller);
   use_threads(smaller(threads, MAX_THREADS));
-  for (i64 i = 0; i < count; i++) operations[i].kernel(operations[i].arguments);
+  for (i64 i = 0; i < count; i++) {
+    operation->kernel->run(operation->arguments);
+    operation = (const Operation *)(operation->arguments + operation->kernel->fields);
+  }
   pthread_mutex_unlock(&caller);
 }

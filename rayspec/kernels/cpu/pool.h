@@ -1,6 +1,18 @@
-// The thread pool that every kernel shares.
+// How Python calls a kernel, and the thread pool that every kernel shares.
 #pragma once
 #include "vector.h"
+
+// A kernel takes one struct, whose fields are all 8 bytes wide. native.py packs a call's arguments in that order.
+typedef struct {
+  void (*run)(const void *arguments);
+  i64 fields;
+} Kernel;
+
+// Lets Python call a kernel. The struct alone decides how many arguments a call has, in both languages.
+#define EXPORT_KERNEL(name, Arguments)                                                   \
+  _Static_assert(_Generic(&name, void (*)(const Arguments *): 1, default: 0),            \
+                 #name " does not take " #Arguments);                                    \
+  const Kernel name##_kernel = {(void (*)(const void *))name, sizeof(Arguments) / sizeof(i64)}
 
 typedef void (*Task)(const void *context, i64 item);
 

@@ -34,6 +34,7 @@ static void norm_row(const void *context, i64 row) {
 }
 
 void add_and_norm(const Norm *a) { parallel(norm_row, a, a->rows, a->rows * a->width * 2); }
+EXPORT_KERNEL(add_and_norm, Norm);
 
 typedef struct {
   float *qkv;            // [rows, width]
@@ -51,6 +52,7 @@ static void norm_row_heads(const void *context, i64 row) {
 }
 
 void norm_heads(const HeadNorm *a) { parallel(norm_row_heads, a, a->rows, a->rows * a->width * 2); }
+EXPORT_KERNEL(norm_heads, HeadNorm);
 
 typedef struct {
   const float *source;  // [rows, width]
@@ -62,6 +64,7 @@ void copy_rows(const Copy *a) {
   for (i64 row = 0; row < a->rows; row++)
     memcpy(a->out + row * a->stride, a->source + row * a->width, a->width * sizeof(float));
 }
+EXPORT_KERNEL(copy_rows, Copy);
 
 typedef struct {
   const float *gate, *up;  // [rows, their strides]
@@ -85,6 +88,7 @@ static void gate_row(const void *context, i64 row) {
 }
 
 void activate(const Gate *a) { parallel(gate_row, a, a->rows, a->rows * a->width * 4); }
+EXPORT_KERNEL(activate, Gate);
 
 typedef struct {
   float *x;  // [rows, width]
@@ -102,3 +106,4 @@ static void rescale_row(const void *context, i64 row) {
 }
 
 void rescale(const Rescale *a) { parallel(rescale_row, a, a->rows, a->rows * a->width * (a->cap ? 4 : 1)); }
+EXPORT_KERNEL(rescale, Rescale);

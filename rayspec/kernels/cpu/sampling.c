@@ -100,6 +100,7 @@ static void sample_row(const void *context, i64 row) {
 }
 
 void sample(const Sample *a) { parallel(sample_row, a, a->rows, a->rows * a->width); }
+EXPORT_KERNEL(sample, Sample);
 
 typedef struct {
   const float *logits;  // [rows, width]
@@ -126,6 +127,7 @@ static void summarise_row(const void *context, i64 row) {
 }
 
 void summarise(const Summarise *a) { parallel(summarise_row, a, a->rows, a->rows * a->width * 4); }
+EXPORT_KERNEL(summarise, Summarise);
 
 typedef struct {
   const float *scores;  // [rows, width]
@@ -160,3 +162,4 @@ static void likeliest_of_row(const void *context, i64 row) {
 }
 
 void likeliest(const Likeliest *a) { parallel(likeliest_of_row, a, a->rows, a->rows * a->width * 2); }
+EXPORT_KERNEL(likeliest, Likeliest);

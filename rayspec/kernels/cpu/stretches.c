@@ -38,6 +38,7 @@ static void survey_panel(const void *context, i64 panel) {
 
 // Chooses each panel's window. In place of its first exception, it leaves the length of its list.
 void survey(const Survey *a) { parallel(survey_panel, a, divide_up(a->outputs, PANEL), a->outputs * a->inputs); }
+EXPORT_KERNEL(survey, Survey);
 
 typedef struct {
   Weight weight;
@@ -102,6 +103,7 @@ static void store_panel(const void *context, i64 panel) {
 void store_stretches(const Store *a) {
   parallel(store_panel, a, divide_up(a->weight.outputs, PANEL), a->weight.outputs * a->weight.inputs);
 }
+EXPORT_KERNEL(store_stretches, Store);
 
 void read_stretches(const Weight *weight, i64 row, float *out) {
   Reader reader = reader_at(weight, row / PANEL, 0);
