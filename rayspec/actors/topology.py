@@ -87,7 +87,7 @@ def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: b
         ranks_needed += reward_workers(config, models)
         _require("GPUs", ranks_needed + drafters, count_gpus(nodes), config, placement)
         _require_kinds(config, nodes, ranks_needed, drafters)
-    elif target.matmul == "cublas" or target.kernels != "auto":
+    elif target.matmul == "cublas" or target.kernels == "one_tile":
         setting = "matmul=cublas" if target.matmul == "cublas" else f"kernels={target.kernels}"
         raise ConfigError(f"target.{setting} needs a GPU. Remove it, or set target.device=cuda.")
     else:

@@ -1,4 +1,8 @@
-"""Chooses the back end for a device."""
+"""Builds the back end that `target.kernels` names.
+
+Nothing falls back by itself. Other kernels would give up batch invariance, and a rank that changed them alone would
+no longer make the other ranks' collectives.
+"""
 
 import os
 
@@ -12,28 +16,31 @@ from rayspec.kernels.interface import Kernels
 from rayspec.kernels.reference import ReferenceKernels
 
 _LOSS = "several times slower, and tokens can differ with the batch and the drafter where two are nearly tied"
+_TORCH_WARNING = f"target.kernels is torch, whose kernels are {_LOSS}."
+_TORCH_ADVICE = f"Or set target.kernels=torch, whose kernels need no compiler, but are {_LOSS}."
 
 
-def cpu_kernels(threads: int, activations: str = "float32") -> tuple[Kernels, list[str]]:
-    """Return the best CPU back end that works here, and warnings for the user."""
+def cpu_kernels(threads: int, activations: str = "float32", choice: str = "auto") -> tuple[Kernels, list[str]]:
+    """Return the chosen back end on the CPU, and warnings for the user."""
+    if choice == "torch":
+        torch.set_num_threads(threads)
+        return ReferenceKernels(torch.device("cpu"), activations), [_TORCH_WARNING]
     try:
         kernels = NativeKernels(threads, activations=activations)
     except BuildError as error:
-        torch.set_num_threads(threads)
-        warning = f"The native CPU kernels could not be built ({error}), so torch's run: they are {_LOSS}."
-        return ReferenceKernels(torch.device("cpu"), activations), [f"{warning} Install gcc or clang, or set CC."]
+        raise ResourceError(
+            f"The CPU kernels cannot be compiled: {error}. Install gcc or clang on every node, with `apt install "
+            f"build-essential` or `dnf install gcc`, or name a working compiler in CC. {_TORCH_ADVICE}"
+        ) from error
     torch.set_num_threads(1)  # torch's own threads would spin on the cores that the kernels need
     return kernels, []
 
 
 def gpu_kernels(choice: str, cublas: bool, max_rows: int) -> tuple[Kernels, list[str]]:
-    """Return the back end that `target.kernels` names, on the current GPU, and warnings for the user.
-
-    Nothing falls back by itself: a rank that did so alone would no longer make the others' collectives.
-    """
+    """Return the chosen back end on the current GPU, and warnings for the user."""
     device = torch.device("cuda", torch.cuda.current_device())
     if choice == "torch":
-        return ReferenceKernels(device), [f"target.kernels is torch, whose kernels are {_LOSS}."]
+        return ReferenceKernels(device), [_TORCH_WARNING]
     # A folder with one writer, as Triton's cache breaks if several share it on a network file system.
     own_folder = cache_folder() / "triton" / str(torch.cuda.get_device_properties(device).uuid)
     os.environ.setdefault("TRITON_CACHE_DIR", str(own_folder))
@@ -41,4 +48,18 @@ def gpu_kernels(choice: str, cublas: bool, max_rows: int) -> tuple[Kernels, list
         from rayspec.kernels.gpu.launcher import TritonKernels
     except ImportError as error:
         raise ResourceError(f"A GPU needs triton ({error}). Install it, or set target.kernels=torch.") from error
+    _start_triton()
     return TritonKernels(device, cublas, max_rows, one_tile=choice == "one_tile"), []
+
+
+def _start_triton() -> None:
+    """Have Triton compile the C module of its driver now. A failure in a launch would be blamed on that kernel."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_device()
+    except Exception as error:  # Triton raises errors of several built-in types.
+        raise ResourceError(
+            f"Triton cannot start ({error!s:.300}). It needs a C compiler and Python's headers on every node: install "
+            f"them with `apt install build-essential python3-dev` or `dnf install gcc python3-devel`. {_TORCH_ADVICE}"
+        ) from error

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
@@ -19,10 +20,12 @@ from rayspec.kernels.interface import Kernels, Reach
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.models.sharding import Shard
 from rayspec.models.spec import Attention, ModelSpec, Rope
-from rayspec.protocol import ForwardBatch, Segment
+from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Segment
 
 _UNSUPPORTED = {"softcap": "a soft cap on attention scores", "s_aux": "attention sinks"}
 _TOLERANCE = 0.05  # of a log-probability; the cache may be float16
+_ACTIVATIONS = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
+_VECTOR_STEP = 32  # The most floats that one turn of torch's vectorised loops takes.
 
 
 class _Linear(nn.Module):
@@ -41,6 +44,25 @@ class _Linear(nn.Module):
         return out.view(*x.shape[:-1], -1)
 
 
+class _PaddedActivation(nn.Module):
+    """Pads an activation's rows to whole vectors.
+
+    torch computes the elements after a tensor's last whole vector with other code, whose last bits differ. Without
+    the padding, the number of rows in the batch would decide which elements those are.
+    """
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self._activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        if width % _VECTOR_STEP == 0:
+            return self._activation(x)
+        padded = nn.functional.pad(x, (0, -width % _VECTOR_STEP))
+        return self._activation(padded)[..., :width].contiguous()
+
+
 class FallbackDecoder(PagedModel):
     recordable = False
 
@@ -57,11 +79,13 @@ class FallbackDecoder(PagedModel):
         super().__init__(spec, kernels, Shard(0, 1, range(vocab_size)), max(blocks, 2), max_positions)
         self._vocab_size = vocab_size
         self._model = _load(spec, folder)
-        _replace_products(self._model, kernels, int8)
+        _replace_modules(self._model, kernels, int8)
         self._model.to(kernels.device, torch.float32)
         self._head = self._model.get_output_embeddings()
         self._layer = 0
         self._compare_with_stock(min(12, max_positions))
+        if kernels.invariant and not kernels.graph_rows:  # With graphs, `WarmUp` tests each of their sizes.
+            self._require_batch_invariance(min(2 * BLOCK_SIZE, max_positions))
 
     def logits(self, hidden: Tensor) -> Tensor:
         config, logits = self._model.config, self._head(hidden)[:, : self._vocab_size]
@@ -133,6 +157,22 @@ class FallbackDecoder(PagedModel):
                 f"{self.spec.source} cannot run on rayspec's attention: {error}. Use another model."
             ) from error
 
+    def _require_batch_invariance(self, length: int) -> None:
+        """Refuse the model unless a prompt's last rows give the same bits alone as they do in the whole prompt."""
+        prompt = torch.randint(self._vocab_size, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+
+        def states_from(start: int) -> Tensor:
+            return self.forward(ForwardBatch.of([Segment(prompt[start:], start, [0, 1])])).clone()
+
+        whole = states_from(0)
+        for rows in 1, 2, 5:
+            if not torch.equal(states_from(length - rows), whole[-rows:]):
+                raise ModelError(
+                    f"{self.spec.source} runs through transformers, and gives other bits in a pass of {rows} row(s) "
+                    "than in a whole prompt, so its answers would depend on the batch. Use a model that runs "
+                    "natively, or accept that with target.kernels=torch, which is also several times slower."
+                )
+
 
 def _load(spec: ModelSpec, folder: Path) -> Any:
     logging.disable_progress_bar()
@@ -148,11 +188,14 @@ def _load(spec: ModelSpec, folder: Path) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _replace_products(module: nn.Module, kernels: Kernels, int8: bool) -> None:
+def _replace_modules(module: nn.Module, kernels: Kernels, int8: bool) -> None:
+    """Replace the linear layers and the activations with batch-invariant ones."""
     for name, child in list(module.named_children()):
         if type(child) in (nn.Linear, Conv1D):
             product: Any = child
             matrix = product.weight.T if isinstance(child, Conv1D) else product.weight
             setattr(module, name, _Linear(kernels, matrix, product.bias, int8))
+        elif type(child) in _ACTIVATIONS:
+            setattr(module, name, _PaddedActivation(child))
         else:
-            _replace_products(child, kernels, int8)
+            _replace_modules(child, kernels, int8)

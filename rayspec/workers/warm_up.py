@@ -26,6 +26,10 @@ _ADVICE = (
     "Please run `python -m rayspec.gpucheck` and send us its report. Until it is fixed, try target.kernels=one_tile, "
     "which is slower on prompts, or target.kernels=torch, which is slow and whose answers can vary with the batch."
 )
+_FALLBACK_ADVICE = (
+    "It runs through transformers. Use a model that runs natively, or accept that with target.matmul=cublas, or "
+    "with target.kernels=torch, which is slow."
+)
 
 
 class WarmUp:
@@ -52,7 +56,7 @@ class WarmUp:
         self._rehearse(self._canary(self._length(), self._kernels.graph_rows[-1]))
 
     def capture(self) -> list[str]:
-        """Run every graph, and see that each gives the same bits. Returns warnings."""
+        """Run every graph. If the kernels promise batch invariance and a graph breaks it, all ranks raise an error."""
         kernels, length = self._kernels, self._length()
         whole, differing = self._rehearse(self._canary(length, length)), []
         for rows in *reversed(kernels.graph_rows), _PADDED_ROWS:
@@ -65,17 +69,25 @@ class WarmUp:
             tree.token_ids[1], tree.token_ids[_TREE_PATH] = 0, self._tokens(path)
             if not _equal([each[_TREE_PATH] for each in self._rehearse(tree)[:1]], whole, path):
                 differing.append("a tree")
-        source, exact = self.model.spec.source, kernels.invariant and not self.model.spec.fallback
-        problem = (
-            f"On this GPU, {source} gives other bits in {differing[0]} than in a whole prompt" if differing else ""
-        )
+        self.model.ranks.require_none(self._problem(whole, differing))
+        if kernels.invariant and whole:
+            self.digest = hashlib.sha256(whole[0][:2].tobytes()).hexdigest()[:16]
+        return []
+
+    def _problem(self, whole: list[Array], differing: list[str]) -> str:
+        """Say why the model must not serve, given the canary's results and the passes that differed from them."""
+        spec = self.model.spec
         if whole and not np.isfinite(whole[0]).all():
-            fatal = f"The hidden states of {source} are not finite. Check the checkpoint, or try another target.dtype."
-        else:
-            fatal = f"{problem}, so its answers would depend on the batch. {_ADVICE}" if problem and exact else ""
-        self.model.ranks.require_none(fatal)
-        self.digest = hashlib.sha256(whole[0][:2].tobytes()).hexdigest()[:16] if exact and whole else ""
-        return [f"{problem}, so its answers can depend on the batch."] if problem and kernels.invariant else []
+            return (
+                f"The hidden states of {spec.source} are not finite. Check the checkpoint, or try another target.dtype."
+            )
+        if differing and self._kernels.invariant:
+            advice = _FALLBACK_ADVICE if spec.fallback else _ADVICE
+            return (
+                f"On this GPU, {spec.source} gives other bits in {differing[0]} than in a whole prompt, "
+                f"so its answers would depend on the batch. {advice}"
+            )
+        return ""
 
     def _resize_for(self, blocks: int) -> None:
         self.resize(blocks, *[LEAST_STATES] * self.model.spec.recurrent)

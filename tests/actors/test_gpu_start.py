@@ -73,8 +73,9 @@ def test_a_dedicated_drafters_gpu_does_not_limit_the_targets_cache():
         loader._size([Memory(str(n), 1000 if n == 0 else 60 << 30, measured=True) for n in range(5)])
 
 
-def test_the_choice_of_kernels_reaches_every_model_or_is_refused():
-    topology = topology_on(build_config(QWEN | {"target.kernels": "torch"}), [Node(9, 5)])
+@pytest.mark.parametrize("gpus", [0, 5])
+def test_the_choice_of_kernels_reaches_every_model_or_is_refused(gpus):
+    topology = topology_on(build_config(QWEN | {"target.kernels": "torch"}), [Node(9, gpus)])
     assert topology.target.kernels == topology.draft.kernels == "torch"
     with pytest.raises(ConfigError, match=r"target.kernels=one_tile needs a GPU"):
         topology_on(build_config(QWEN | {"target.kernels": "one_tile"}), [Node(9, 0)])

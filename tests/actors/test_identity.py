@@ -1,9 +1,11 @@
-"""A replica that would run on other kernels is refused, and the start line says how a model runs."""
+"""A replica that cannot run on the engine's kernels is refused, and the start line says how a model runs."""
+
+import dataclasses
 
 import pytest
 import ray
 
-from rayspec import Engine, ModelError
+from rayspec import Engine, ModelError, ResourceError
 from rayspec.actors.group import WorkerGroup
 from rayspec.actors.model_loader import ModelLoader
 from rayspec.config.settings import build_config
@@ -11,7 +13,7 @@ from tests.support import tiny
 
 
 @pytest.mark.slow
-def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
+def test_a_replica_without_a_compiler_or_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
     model = tiny.save(tiny.model(hidden_act="gelu"), tmp_path / "model")
     with Engine(model) as engine:
         assert f"{model} (run through transformers) with drafter ngram, on cpu because" in capsys.readouterr().err
@@ -20,8 +22,9 @@ def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
 
         @ray.remote(num_cpus=0, runtime_env={"env_vars": {"CC": "missing", "XDG_CACHE_HOME": str(tmp_path)}})
         class NodeWithoutCompiler:
-            async def load(self):
-                group = WorkerGroup(build_config(), launched.topology)
+            async def load(self, kernels):
+                target = dataclasses.replace(launched.topology.target, kernels=kernels)
+                group = WorkerGroup(build_config(), dataclasses.replace(launched.topology, target=target))
                 loader = ModelLoader(group, build_config(), launched.encoder.vocabulary)
                 try:
                     await loader.place()
@@ -29,5 +32,8 @@ def test_a_replica_on_torchs_kernels_is_refused(cluster, tmp_path, capsys):
                 finally:
                     group.stop()
 
+        node = NodeWithoutCompiler.remote()
+        with pytest.raises(ResourceError, match=r"'missing' cannot be run.*target.kernels=torch"):
+            ray.get(node.load.remote("auto"), timeout=240)
         with pytest.raises(ModelError, match=r"in the target's kernels and device \(torch kernels.*not native kernels"):
-            ray.get(NodeWithoutCompiler.remote().load.remote(), timeout=120)
+            ray.get(node.load.remote("torch"), timeout=240)

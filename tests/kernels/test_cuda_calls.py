@@ -58,6 +58,7 @@ def test_a_gather_that_misplaces_ranks_at_one_size_stops_the_start(large, monkey
 
 def test_each_gpu_compiles_into_a_folder_of_its_own_unless_the_user_names_one(cuda, monkeypatch):
     cuda(get_device_properties=lambda device: SimpleNamespace(uuid=f"GPU-{device.index}"))
+    monkeypatch.setattr("rayspec.kernels.selection._start_triton", lambda: None)
     monkeypatch.setattr(launcher, "TritonKernels", lambda *_, **__: os.environ["TRITON_CACHE_DIR"])
     assert gpu_kernels("auto", False, 2560)[0] == str(cache_folder() / "triton/GPU-2")
     os.environ["TRITON_CACHE_DIR"] = "/scratch"

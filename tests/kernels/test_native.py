@@ -15,7 +15,6 @@ from rayspec.kernels.interface import Draw, Layout, Reach
 from rayspec.kernels.noise import gumbel, noise_key
 from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.kernels.selection import cpu_kernels
 
 CPU = torch.device("cpu")
 WHOLE = Reach()
@@ -215,14 +214,6 @@ def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
 def test_noise_is_frozen():
     """A change here changes the answer to every seeded request."""
     assert gumbel(noise_key(7, 11), 49152, CPU).view(torch.int32).long().sum().item() == 13314014886389
-
-
-def test_without_a_compiler_the_reference_kernels_run_and_the_loss_is_named(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CC", "no-such-compiler")
-    kernels, (warning,) = cpu_kernels(1)
-    assert kernels.name == "torch"
-    assert "no-such-compiler" in warning and "slower" in warning
 
 
 @pytest.mark.parametrize("kept", [0, 20_000])

@@ -179,12 +179,12 @@ def test_weights_with_a_nan_stop_the_start(models, tmp_path):
         on_mock_gpu(tiny.save(model, tmp_path), models.good)
 
 
-def test_a_model_run_through_transformers_only_warns_that_it_depends_on_the_batch(tmp_path):
+def test_a_model_run_through_transformers_is_refused_if_it_depends_on_the_batch(tmp_path):
     actor, rig = MockGpuActor(), Rig(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
     actor.kernels_class, plan = RowsMatter, ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, 64)
     actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, "", False, 9)
-    (warning,) = actor.allocate(BLOCKS, BLOCKS)
-    assert warning.endswith("so its answers can depend on the batch.")
+    with pytest.raises(EngineError, match=r"would depend on the batch. It runs through transformers.*kernels=torch"):
+        actor.allocate(BLOCKS, BLOCKS)
 
 
 def test_block_tables_that_do_not_fit_are_cut_and_cost_no_graph(models, plain, monkeypatch):

@@ -7,22 +7,21 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rayspec.errors import RayspecError
-from rayspec.files.cache_folder import cache_folder
+from rayspec.errors import ResourceError
+from rayspec.files.cache_folder import cache_folder, scratch_folder
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
 _COMPILE_SECONDS = 300
 
 
-class BuildError(RayspecError):
-    """The native kernels could not be compiled."""
+class BuildError(Exception):
+    """The C compiler is missing, or it failed. The message is a clause that says which."""
 
 
 def load_library(machine_flags: str | None = None) -> ctypes.CDLL:
@@ -45,27 +44,52 @@ def _load(flags: list[str]) -> ctypes.CDLL:
                 _compile(flags, library)
                 checksum.write_bytes(_checksum(library))
         return ctypes.CDLL(str(library))
-    except (OSError, Timeout, subprocess.TimeoutExpired) as error:
-        raise BuildError(str(error)) from error
+    except Timeout as error:
+        raise ResourceError(
+            f"Another process has been compiling the CPU kernels in {library.parent} for {_COMPILE_SECONDS} s. "
+            "End it, or try again."
+        ) from error
+    except OSError as error:
+        raise ResourceError(
+            f"The CPU kernels cannot be stored in {library.parent} and loaded from there ({error}). "
+            "Set XDG_CACHE_HOME to a folder that you can write to and run programs from."
+        ) from error
 
 
 def _compile(flags: list[str], library: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc"))
-    if not shutil.which(compiler[0]):
-        raise BuildError(f"no C compiler named {compiler[0]!r} was found")
+    sources = sorted(_SOURCES.glob("*.c"), key=lambda source: -source.stat().st_size)
+    with scratch_folder(library.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
 
-    def run(arguments: list[Path | str]) -> None:
-        command = [*compiler, *flags, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=_COMPILE_SECONDS, check=False)
-        if result.returncode:
-            raise BuildError(f"{compiler[0]} failed: {result.stderr.strip()[-500:]}")
+        def compile_source(source: Path) -> Path:
+            compiled = folder / f"{source.stem}.o"
+            _run_compiler([*flags, "-c", source, "-o", compiled], folder)
+            return compiled
 
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
-        sources = sorted(_SOURCES.glob("*.c"), key=lambda source: -source.stat().st_size)
-        objects, unfinished = [Path(folder, f"{source.stem}.o") for source in sources], Path(folder, library.name)
-        list(threads.map(run, (["-c", source, "-o", out] for source, out in zip(sources, objects, strict=True))))
-        run(["-shared", *objects, "-lm", "-o", unfinished])
+        objects = list(threads.map(compile_source, sources))
+        unfinished = folder / library.name
+        _run_compiler([*flags, "-shared", *objects, "-lm", "-o", unfinished], folder)
         unfinished.replace(library)
+
+
+def _run_compiler(arguments: list[Path | str], scratch: Path) -> None:
+    """Run the C compiler, with its own temporary files in `scratch`."""
+    compiler = shlex.split(os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc"))
+    try:
+        subprocess.run(
+            [*compiler, *arguments],
+            env=os.environ | {"TMPDIR": str(scratch)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMPILE_SECONDS,
+            check=True,
+        )
+    except OSError as error:
+        raise BuildError(f"the C compiler {compiler[0]!r} cannot be run ({error.strerror})") from error
+    except subprocess.TimeoutExpired as error:
+        raise BuildError(f"{compiler[0]} did not finish in {_COMPILE_SECONDS} s") from error
+    except subprocess.CalledProcessError as error:
+        raise BuildError(f"{compiler[0]} failed ({error.stderr.strip()[-500:]})") from error
 
 
 def _checksum(library: Path) -> bytes:
