@@ -1,6 +1,7 @@
 """Compiles a request's structured output into a llguidance grammar, or refuses it."""
 
 import contextlib
+import contextvars
 import functools
 import json
 import multiprocessing
@@ -27,6 +28,18 @@ COMPILE_SECONDS = 1.0  # of CPU time, so that a busy machine refuses no more tha
 _PROCESSES = 2
 _WAIT_SECONDS = 120
 _REMEMBERED = 64  # grammars
+
+_caller = contextvars.ContextVar("caller", default="")
+
+
+@contextlib.contextmanager
+def compiling_for(caller: str) -> Iterator[None]:
+    """Use only this caller's remembered grammars. A grammar that is remembered comes sooner, which shows its use."""
+    token = _caller.set(caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
 
 
 class InvalidGrammarError(RequestError):
@@ -67,7 +80,7 @@ class GrammarCompiler:
         """Map those of these Lark grammars that do not compile to the reasons. They share one time limit."""
         distinct = list(dict.fromkeys(grammars))
         with _refusing_bad_input():
-            problems = json.loads(self._compiled("problems", json.dumps(distinct)))
+            problems = json.loads(self._compiled(_caller.get(), "problems", json.dumps(distinct)))
         return {grammar: _reason_in(problem) for grammar, problem in zip(distinct, problems, strict=True) if problem}
 
     def close(self) -> None:
@@ -89,9 +102,10 @@ class GrammarCompiler:
     def _compile_short(self, kind: str, source: Any) -> str:
         text = _as_text(source)
         _require_short(text)
-        return self._compiled(kind, text)
+        return self._compiled(_caller.get(), kind, text)
 
-    def _compile(self, kind: str, text: str) -> str:
+    def _compile(self, caller: str, kind: str, text: str) -> str:
+        """`caller` is only a part of the key under which the result is remembered."""
         if not wait_unless_cancelled(lambda seconds: self._turns.acquire(timeout=seconds), _WAIT_SECONDS):
             raise ResourceError("Too many other schemas are waiting to be compiled. Try again.")
         try:

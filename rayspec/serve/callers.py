@@ -10,6 +10,7 @@ from typing import Self
 from rayspec.api.bodies import Json
 from rayspec.api.call import Call
 from rayspec.errors import RequestError
+from rayspec.frontend.grammars import compiling_for
 from rayspec.protocol import PackedRules
 
 # The fields that can name a caller, in order of precedence, with the kind of name that each holds. The kinds are kept
@@ -36,7 +37,8 @@ class Caller:
 
     def prepare_call(self, prepare: Callable[[Json], Call], body: Json) -> Call:
         """Prepare a call, and mark its sequences as this caller's."""
-        call = prepare(body)
+        with compiling_for(self.id):
+            call = prepare(body)
         for request in call.requests:
             request.caller = self.id
             if not self.is_named:

@@ -24,6 +24,7 @@ from rayspec.api.errors import ApiError
 from rayspec.api.limits import MAX_CHOICES
 from rayspec.api.service import Service
 from rayspec.errors import RayspecError, RequestError
+from rayspec.frontend.grammars import compiling_for
 from rayspec.protocol.version import __version__
 from rayspec.sampling.token_table import load_token_table
 from rayspec.serve.access import HUNG_UP, AccessLog, Exchange, quoted
@@ -106,9 +107,13 @@ class _Endpoints:
         return endpoint
 
     def lookup(self, answer: Callable[[Json], Json]) -> _Endpoint:
+        def respond(key_hash: bytes, body: Json) -> Response:
+            with compiling_for(Caller.of(key_hash, body).id):  # Rendering a chat can try its tools' grammars.
+                return json_response(answer(body))
+
         async def endpoint(request: Request) -> Response:
-            self._gate.authenticate(request)
-            response = await self._preparer.run(request, lambda body: json_response(answer(body)))
+            key_hash = self._gate.authenticate(request)
+            response = await self._preparer.run(request, functools.partial(respond, key_hash))
             return CountedResponse(response, self._gate)
 
         return endpoint

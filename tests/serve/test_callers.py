@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from rayspec.frontend import grammars
 from rayspec.sampling import rules
 from tests.support import tiny
 from tests.support.asgi import LocalServer
@@ -148,6 +149,16 @@ def test_a_worker_compiles_each_callers_grammar_apart(models, monkeypatch):
     server = server_for(models)
     for user in "a", "b", "a":
         ask(server, user=user, guided_choice=["the door code"])
+    assert len(compiled) == 2
+
+
+def test_the_front_end_compiles_each_callers_grammar_apart(models, monkeypatch):
+    compiled = []
+    original = grammars._Process.ask
+    monkeypatch.setattr(grammars._Process, "ask", lambda *arguments: compiled.append(0) or original(*arguments))
+    server = server_for(models)
+    for user in "a", "b", "a":
+        ask(server, user=user, guided_choice=["another door code"])
     assert len(compiled) == 2
 
 
