@@ -200,7 +200,7 @@ class Router:
             replicas=[info for info, _ in reports],
             running=running,
             paused=paused,
-            waiting=max(0, len(self._dispatcher.requests) - running - paused),
+            waiting=max(0, self._dispatcher.num_undeferred - running - paused),
             target_cache_usage=sum(each.target_cache_usage for each in loads) / max(1, len(loads)),
             draft_cache_usage=sum(each.draft_cache_usage for each in loads) / max(1, len(loads)),
             swap_bytes=sum(each.swap_bytes for each in loads),
@@ -331,5 +331,5 @@ class Router:
             if self._takes_changes.is_set() and self._changes.can_free_adapters:
                 self._tasks.spawn(self._changes.free_adapters())
             if self._autoscaler and (not dispatcher.holds or dispatcher.num_unheld):
-                work = max(dispatcher.work, len(dispatcher.requests))
+                work = max(dispatcher.work, dispatcher.num_undeferred)
                 replicas.scale(self._autoscaler.step(time.monotonic(), work, len(replicas.decoding)))

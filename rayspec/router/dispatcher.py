@@ -103,6 +103,11 @@ class Dispatcher:
         """The requests that are deferred, queued or on a replica."""
         return len(self.requests) - len(self.held)
 
+    @property
+    def num_undeferred(self) -> int:
+        """The requests other than those that wait for a place in their call's window."""
+        return len(self.requests) - self._windows.num_deferred
+
     def add_call(self, sources: list[EngineRequest], window_size: int | None, began_on: Stamp | None = None) -> None:
         """Add one call's requests, of which at most `window_size` are to be queued or running at once."""
         window = None

@@ -25,6 +25,10 @@ class Windows:
     def __init__(self) -> None:
         self._backlogged: dict[Window, None] = {}
 
+    @property
+    def num_deferred(self) -> int:
+        return sum(len(window.deferred) for window in self._backlogged)
+
     def defer(self, request: "Routed", window: Window) -> None:
         window.deferred[request.source.id] = request
         self._backlogged[window] = None
