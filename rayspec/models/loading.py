@@ -23,7 +23,7 @@ from rayspec.models.weights import WeightLoader, embedding_names
 def kernels_for(plan: ModelPlan) -> tuple[Kernels, list[str]]:
     """Choose the kernels for a plan, and return them with warnings for the user."""
     if plan.device == "cpu":
-        return cpu_kernels(plan.threads, plan.activations)
+        return cpu_kernels(plan.threads, plan.activations, plan.kernels)
     return gpu_kernels(plan.kernels, plan.cublas, plan.max_rows)
 
 

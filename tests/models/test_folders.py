@@ -96,7 +96,9 @@ def test_the_fallbacks_memory_counts_every_expert(tmp_path):
     )
     tensors, plan = load_file(tmp_path / "model.safetensors"), plan_for(model)
     assert sum(plan.spec.fallback_parameters) == sum(each.numel() for each in tensors.values())
-    held = sum(each.nbytes for each in load_decoder(plan, NativeKernels(1), 2)._model.parameters())
+    kernels = NativeKernels(1)
+    kernels.invariant = False  # Otherwise the model is refused, because torch multiplies its experts.
+    held = sum(each.nbytes for each in load_decoder(plan, kernels, 2)._model.parameters())
     assert held < plan.weight_bytes() < 1.2 * held
 
 
