@@ -210,13 +210,14 @@ class ModelHost:
 
         return Memory(_gpu_name(), spare_bytes(list(self._warm_ups.values())), measured=True)
 
-    def allocate(self, blocks: int, slots: int) -> list[str]:
-        """Give its models caches of `blocks` if they have none yet, and capture their graphs. Returns warnings."""
-        warnings, fresh, self._unallocated = [], self._unallocated, set()
+    def allocate(self, blocks: int, slots: int) -> None:
+        """Give its models caches of `blocks` if they have none yet, and capture their graphs."""
+        fresh = self._unallocated
+        self._unallocated = set()
         for role, warm_up in self._warm_ups.items():
             if role in fresh:
                 warm_up.resize(blocks, *[self._plans[role].pages_for(blocks)] if role == "target" else [])
-                warnings += warm_up.capture()
+                warm_up.capture()
         if not hasattr(self, "_worker"):
             from rayspec.workers.host_blocks import HostBlocks
 
@@ -232,7 +233,6 @@ class ModelHost:
             self._worker.drafter = self._drafter
             host.by_block += self._drafter.paged_tensors()
         gc.freeze()  # see `Coordinator.serve`
-        return warnings
 
     def identify(self, plan: ModelPlan, role: str, kernels: str | None) -> Identity:
         """Identify the model's files on this node, and given `kernels` its arithmetic too. May download the files."""

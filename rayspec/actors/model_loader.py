@@ -77,14 +77,14 @@ class ModelLoader:
         require_room(blocks, self._fitting or blocks)
         roles = [(actor, "target") for actor in group.ranks] + [(group.reward, "reward")] * bool(group.reward)
         roles += [(group.drafter, "drafter")] * bool(self._own_draft)
-        found = await self._allocate(list(dict.fromkeys(actor for actor, _ in roles))) + [some for _, some in reports]
+        await self._allocate(list(dict.fromkeys(actor for actor, _ in roles)))
         identity = await self._identify({role: kernels for role, (kernels, _) in zip(roles, reports, strict=True)})
         require_same(before, identity, "The model that was loaded", "the one that was there before loading")
         require_same(expected or {}, identity, "This replica", _OTHERS)
         if not self._adapter_room:  # Only now are all the caches unused, which `adapter_room` counts on.
             self._adapter_room = adapter_room(self._housed(await self._memories()), blocks, topology.sharing)
         cache_tokens = self.blocks * BLOCK_SIZE
-        warnings = [*topology.warnings, *dict.fromkeys(warning for some in found for warning in some)]
+        warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
         if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
             warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
         return Loaded(
@@ -211,9 +211,9 @@ class ModelLoader:
             return min(self.blocks, self._draft_blocks)
         return self.blocks
 
-    async def _allocate(self, actors: list[Any]) -> list[list[str]]:
+    async def _allocate(self, actors: list[Any]) -> None:
         calls = [each.allocate.remote(self._blocks_of(each), self.blocks) for each in actors]
-        return await results(calls, self._config.timeouts.load, "warming up")
+        await results(calls, self._config.timeouts.load, "warming up")
 
     async def _identify(self, kernels: dict[tuple[Any, str], str]) -> Identity:
         """Identify the models that decide tokens. The drafter is one only under a reward. All ranks must agree."""

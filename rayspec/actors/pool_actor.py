@@ -38,12 +38,13 @@ class PoolActor(WorkerActor):
         self._model_lock = threading.Lock()
         self._blocks = 0  # until it is first allocated
 
-    def allocate(self, blocks: int, slots: int) -> list[str]:
-        warnings, was_allocated, self._blocks = super().allocate(blocks, slots), self._blocks, blocks
+    def allocate(self, blocks: int, slots: int) -> None:
+        super().allocate(blocks, slots)
+        was_allocated = self._blocks > 0
+        self._blocks = blocks
         if not was_allocated:
             pool = PoolWorker(self._worker, blocks)
             threading.Thread(target=self._run, args=(pool,), name="rayspec-drafts", daemon=True).start()
-        return warnings
 
     def hold(self, plan: ModelPlan | None, vocabulary: Vocabulary, store: WeightStore) -> None:
         """Hold this draft model in place of the present one, or none."""

@@ -57,7 +57,7 @@ class PoolSupervisor(BaseSupervisor):
         _, warnings = await self._call("load_draft", seconds, plan, self._shared.vocabulary, self._blocks)
         if memory := await self._call("measure", seconds):
             self._blocks = pool_blocks(self._config, memory, plan, state.topology.pool)
-        warnings += await self._call("allocate", seconds, self._blocks, self._blocks)
+        await self._call("allocate", seconds, self._blocks, self._blocks)
         self.loaded, self.error = True, None
         self._changed()
         return tuple(warnings)

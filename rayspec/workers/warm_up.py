@@ -55,7 +55,7 @@ class WarmUp:
         """Do the work that takes most memory."""
         self._rehearse(self._canary(self._length(), self._kernels.graph_rows[-1]))
 
-    def capture(self) -> list[str]:
+    def capture(self) -> None:
         """Run every graph. If the kernels promise batch invariance and a graph breaks it, all ranks raise an error."""
         kernels, length = self._kernels, self._length()
         whole, differing = self._rehearse(self._canary(length, length)), []
@@ -72,7 +72,6 @@ class WarmUp:
         self.model.ranks.require_none(self._problem(whole, differing))
         if kernels.invariant and whole:
             self.digest = hashlib.sha256(whole[0][:2].tobytes()).hexdigest()[:16]
-        return []
 
     def _problem(self, whole: list[Array], differing: list[str]) -> str:
         """Say why the model must not serve, given the canary's results and the passes that differed from them."""
