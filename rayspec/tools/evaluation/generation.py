@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from rayspec.frontend import template_dates
 from rayspec.frontend.outputs import Output
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
+from rayspec.tools.evaluation.provenance import record_models
 from rayspec.tools.variants import Variant
 
 _TURN_BATCHES = 5  # a turn has this many times as many problems as run at once
@@ -51,21 +53,33 @@ class Turn:
 
 
 def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str, list[Turn]]:
-    """Return each variant's turns. Those in the journal are reused, and an engine starts only if some are missing."""
+    """Return each variant's turns. A turn in the journal is reused if it has the fingerprint of the variant's engine.
+
+    An engine starts even if no turn is missing, because only a started engine has a fingerprint.
+    """
     size = _TURN_BATCHES * plan.concurrency
     groups = [problems[first : first + size] for first in range(0, len(problems), size)]
+    turns: dict[str, list[Turn]] = {variant.name: [] for variant in plan.variants}
     with progress_bar("Answering", len(groups) * len(plan.variants), 0, "turn") as bar:
         for host in dict.fromkeys(variant.host for variant in plan.variants):
             rivals = [variant for variant in plan.variants if variant.host == host]
             with contextlib.ExitStack() as undo:
-                connection = None
+                connection = _start(rivals[0].config, plan, undo)
+                fingerprint = connection.launched.fingerprint
+                record_models(journal, connection.launched, rivals)
+                for variant in rivals:
+                    _adopt_turns_without_fingerprint(connection, plan, variant, groups, journal)
                 for number, group in enumerate(groups):
-                    due = [each for each in rivals if journal.get(_key(plan, each, group)) is None]
-                    if due:
-                        connection = connection or _start(rivals[0].config, plan, journal, undo)
-                        _take_turns(connection, plan, due[:: -1 if number % 2 else 1], group, journal)
+                    due = [each for each in rivals if not journal.get_under(fingerprint, _key(plan, each, group))]
+                    if number % 2:
+                        due.reverse()
+                    for variant, turn in _take_turns(connection, plan, due, group, journal):
+                        journal.put(_key(plan, variant, group), result=dataclasses.asdict(turn))
+                    for variant in rivals:
+                        stored = journal.get_under(fingerprint, _key(plan, variant, group))
+                        turns[variant.name].append(_turn(stored))
                     bar.update(len(rivals))
-    return {each.name: [_turn(journal.get(_key(plan, each, group))) for group in groups] for each in plan.variants}
+    return turns
 
 
 def _key(plan: Plan, variant: Variant, group: list[Problem]) -> list[object]:
@@ -77,15 +91,29 @@ def _turn(stored: dict[str, Any]) -> Turn:
     return Turn(stored["seconds"], [Answer(**each) for each in stored["answers"]])
 
 
-def _start(config: Config, plan: Plan, journal: Journal, undo: contextlib.ExitStack) -> Connection:
+def _start(config: Config, plan: Plan, undo: contextlib.ExitStack) -> Connection:
     if plan.share_prompts and not config.scheduler.prefix_cache:
         raise ConfigError("--share-prompts works through the prefix cache. Remove scheduler.prefix_cache=false.")
-    connection = Connection.to_new_engine(config, plan.address, undo)
-    key, fingerprint = ("fingerprint", config.model_dump(exclude_defaults=True)), connection.launched.fingerprint
-    if journal.get(*key) not in (None, fingerprint):
-        raise ConfigError("The journal holds answers of these models with other weights. Choose another --output.")
-    journal.put(*key, result=fingerprint)
-    return connection
+    return Connection.to_new_engine(config, plan.address, undo)
+
+
+def _adopt_turns_without_fingerprint(
+    connection: Connection, plan: Plan, variant: Variant, groups: list[list[Problem]], journal: Journal
+) -> None:
+    """Store the turns of the oldest journals under this engine's fingerprint, if it repeats the first of them."""
+    unchecked = []
+    for group in groups:
+        key = _key(plan, variant, group)
+        stored = journal.get_under(None, key)
+        if stored and not journal.get_under(connection.launched.fingerprint, key):
+            unchecked.append((group, stored))
+    if not unchecked:
+        return
+    first_group, first_stored = unchecked[0]
+    [(_, repeated)] = _take_turns(connection, plan, [variant], first_group, journal)
+    if repeated.answers == _turn(first_stored).answers:
+        for group, stored in unchecked:
+            journal.put(_key(plan, variant, group), result=stored)
 
 
 def _first_date(journal: Journal) -> datetime.date:
@@ -95,7 +123,11 @@ def _first_date(journal: Journal) -> datetime.date:
     return datetime.date.fromisoformat(journal.get("date"))
 
 
-def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: list[Problem], journal: Journal) -> None:
+def _take_turns(
+    connection: Connection, plan: Plan, due: list[Variant], group: list[Problem], journal: Journal
+) -> Iterator[tuple[Variant, Turn]]:
+    if not due:
+        return
     date = _first_date(journal)
     salt = uuid.uuid4().hex
     if plan.share_prompts:
@@ -109,8 +141,7 @@ def _take_turns(connection: Connection, plan: Plan, due: list[Variant], group: l
         )
         began = time.perf_counter()
         outputs = asyncio.run(_answer_all(connection, plan, group, params, date))
-        turn = Turn(time.perf_counter() - began, [*map(_answer, group, outputs)])
-        journal.put(_key(plan, variant, group), result=dataclasses.asdict(turn))
+        yield variant, Turn(time.perf_counter() - began, [*map(_answer, group, outputs)])
 
 
 async def _answer_all(

@@ -18,11 +18,16 @@ class Journal:
     """An append-only store of results, from which an evaluation resumes.
 
     A run with other inputs measures again only what depends on them, and keeps the earlier results.
+
+    Each engine's fingerprint is stored when the engine starts, so the last fingerprint before an answer in the file
+    is that of the engine that gave the answer.
     """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "journal.jsonl"
         self._results: dict[str, Any] = {}
+        self._results_by_fingerprint: dict[tuple[str | None, str], Any] = {}
+        self._last_fingerprint: str | None = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(folder / "journal.lock", timeout=0)
@@ -36,8 +41,12 @@ class Journal:
     def get(self, *parts: object) -> Any:
         return self._results.get(_key(parts))
 
+    def get_under(self, fingerprint: str | None, *parts: object) -> Any:
+        """Return a result that was stored under this fingerprint. The oldest journals' results are under None."""
+        return self._results_by_fingerprint.get((fingerprint, _key(parts)))
+
     def put(self, *parts: object, result: object) -> None:
-        self._results[_key(parts)] = result
+        self._remember(_key(parts), result)
         self._append({"key": _key(parts), "result": result})
 
     def close(self) -> None:
@@ -53,12 +62,19 @@ class Journal:
             head, *lines = map(json.loads, whole.splitlines())
             if head["format"] != FORMAT or head["version"] > FORMAT_VERSION:
                 raise ValueError(head)
-            self._results = {line["key"]: line["result"] for line in lines}
+            for line in lines:
+                self._remember(line["key"], line["result"])
         except (ValueError, LookupError, TypeError):
             raise ConfigError(
                 f"{self._path} is damaged, or no journal that this rayspec reads. Upgrade, or choose another --output."
             ) from None
         os.truncate(self._path, len(whole))
+
+    def _remember(self, key: str, result: object) -> None:
+        if isinstance(result, str) and result.startswith("fp_"):
+            self._last_fingerprint = result
+        self._results[key] = result
+        self._results_by_fingerprint[self._last_fingerprint, key] = result
 
     def _append(self, line: dict[str, Any]) -> None:
         with self._path.open("a") as file:

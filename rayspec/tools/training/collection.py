@@ -14,6 +14,7 @@ from rayspec.files.progress import progress_bar
 from rayspec.frontend.outputs import Output
 from rayspec.protocol import EngineRequest
 from rayspec.tools.training.examples import Example, write_shard
+from rayspec.tools.training.provenance import record_fingerprint, require_fingerprint, require_same_states
 from rayspec.tools.training.recipe import Recipe
 from rayspec.tools.workload import Labelled
 
@@ -33,11 +34,15 @@ def collect(
     missing = {
         first: range(first, min(first + size, len(prompts))) for first, path in paths.items() if not path.exists()
     }
-    if not missing:
-        return
+    reads_head = recipe.fit == "length"
     with contextlib.ExitStack() as undo:
+        # The engine starts even if no shard is missing, because only it can show whose states the shards hold.
         connection = Connection.to_new_engine(config, address, undo)
-        recipe.require_fingerprint(connection.launched.fingerprint)
+        require_fingerprint(recipe, connection.launched.fingerprint)
+        require_same_states(recipe, lambda example: read_states(connection, example, (), draft=reads_head))
+        record_fingerprint(recipe, connection.launched.fingerprint)
+        if not missing:
+            return
         date = recipe.first_date()
         done = len(prompts) - sum(map(len, missing.values()))
         bar = undo.enter_context(progress_bar("Answering", len(prompts), done, "prompt"))
@@ -53,7 +58,7 @@ def collect(
             ]
             states = []
             for example in examples:
-                states.append(read_states(connection, example, taps, draft=recipe.fit == "length"))
+                states.append(read_states(connection, example, taps, draft=reads_head))
                 bar.update()
             write_shard(paths[first], examples, states)
 

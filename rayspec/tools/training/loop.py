@@ -35,7 +35,8 @@ def run_steps(
     """Train the modules, from the last checkpoint if there is one. The first module is the drafter."""
     optimizers, device = _optimizers(modules), next(modules.parameters()).device
     parts: list[Any] = [modules, *optimizers]
-    path, done = recipe.output / "checkpoint.pt", 0
+    path = recipe.checkpoint
+    done = 0
     if path.exists():
         done, states = torch.load(path, device, weights_only=True)
         for part, state in zip(parts, states, strict=True):

@@ -34,19 +34,14 @@ class Recipe:
         return self.output / "states"
 
     @property
+    def checkpoint(self) -> Path:
+        return self.output / "checkpoint.pt"
+
+    @property
     def last_file(self) -> Path | None:
         """The file that ends the training of a drafter, or None if no drafter is trained."""
         name = {"joint": FILES["draft"], "dspark": SINGLE_FILE}.get(self.fit)
         return self.output / name if name else None
-
-    def require_fingerprint(self, fingerprint: str) -> None:
-        """Keep the engine's fingerprint beside the states, so that no run goes on with another target's answers."""
-        path = self.states / "fingerprint.txt"
-        if path.is_file() and any(self.states.glob("*.safetensors")) and path.read_text() != fingerprint:
-            raise ConfigError(
-                f"{self.output} holds the answers of a target with other weights or settings. Choose another folder."
-            )
-        path.write_text(fingerprint)
 
     def first_date(self) -> datetime.date:
         """Return the date that the chat template prints in this run's prompts, which is that of its first day."""

@@ -22,6 +22,7 @@ from rayspec.tools.training.collection import collect, read_states
 from rayspec.tools.training.devices import train_on_devices
 from rayspec.tools.training.examples import Example, read_shards
 from rayspec.tools.training.lengths import fit_length_head
+from rayspec.tools.training.provenance import require_fingerprint
 from rayspec.tools.training.recipe import Recipe
 from rayspec.tools.workload import Labelled
 
@@ -93,6 +94,7 @@ def _try_head(
     )
     with contextlib.ExitStack() as undo:
         connection = Connection.to_new_engine(config, address, undo)
+        require_fingerprint(recipe, connection.launched.fingerprint)  # The weights may have changed during training.
         params = SamplingParams(
             max_tokens=min(128, recipe.max_tokens), temperature=recipe.temperature, seed=recipe.seed
         )

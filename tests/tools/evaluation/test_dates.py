@@ -23,7 +23,7 @@ def test_a_resumed_evaluation_has_the_date_of_its_first_run(tmp_path, monkeypatc
         prompts.append(encoder.tokenizer.decode(requests[0].prompt))
         return [Output("", [], "stop", 0, None, [])]
 
-    launched = SimpleNamespace(fingerprint="fp_1")
+    launched = SimpleNamespace(fingerprint="fp_1", topology=SimpleNamespace(draft=None))
     connection = SimpleNamespace(encoder=encoder, launched=launched, aanswers=aanswers, ask=lambda *_: None)
     monkeypatch.setattr(generation.Connection, "to_new_engine", lambda *_: connection)
     monkeypatch.setattr(template_dates, "today", lambda: datetime.date(2001, 2, 3 + len(prompts)))

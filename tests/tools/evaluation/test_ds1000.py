@@ -97,4 +97,4 @@ def test_the_command_needs_leave_then_reports_and_resumes(models, data, tmp_path
     assert {name: rate["passed"] for name, rate in rows["plain"]["pass_at_1"].items()} == {"all": 1, "A": 1, "B": 0}
     assert (tmp_path / "out/plot.png").stat().st_size > 5000
     again = invoke(*command, "--run-code")
-    assert again.stdout == first.stdout and "Loading" not in again.stderr
+    assert again.stdout == first.stdout  # The times are the same too, so no turn was taken again.
