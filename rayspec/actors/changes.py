@@ -15,6 +15,7 @@ from typing import Any
 from rayspec.actors.base_supervisor import BaseSupervisor
 from rayspec.actors.calls import logging_failure
 from rayspec.actors.change_log import WeightVersion
+from rayspec.actors.load_checks import require_loadable
 from rayspec.actors.model_state import ModelState, unknown_adapter
 from rayspec.actors.replica_set import ReplicaSet
 from rayspec.actors.shared import Shared
@@ -110,7 +111,7 @@ class Changes(Versions):
         changes_answers = model == "target" or self._shared.config.reward.on
 
         def updated(state: ModelState) -> ModelState:
-            return state.updated(model, files, whole, version, change_id)
+            return state.updated(model, files, whole, version)
 
         async def change() -> int:
             await self._change(updated, change_id, files, drains=changes_answers)
@@ -228,6 +229,7 @@ class Changes(Versions):
                     self._dispatcher.hold_all()
                     shared.flush()
                 await self._drain()
+            await require_loadable(shared, self._replicas, wanted)
             keeps_answers = shared.keeps_answers  # A `resume` during the loading must not undo this.
             await self._switch(before, wanted)
             if change_id:

@@ -22,6 +22,7 @@ from rayspec.actors.memory import with_swap
 from rayspec.actors.model_loader import Loaded, ModelLoader
 from rayspec.actors.output_queues import POLL_SECONDS
 from rayspec.actors.paging import with_pages
+from rayspec.actors.pending_load import PendingLoad
 from rayspec.actors.ray_internals import actor_is_dead
 from rayspec.actors.rule_loader import RuleLoader
 from rayspec.actors.status import Load
@@ -148,6 +149,10 @@ class Coordinator:
         self._tasks.spawn(self._check_drafter())
         gc.freeze()  # or each full collection would walk all that was imported, in the middle of a round
         return loaded
+
+    async def check_load(self, load: PendingLoad) -> None:
+        """Raise if the replica could not load this. It goes on with what it holds."""
+        await self._loader.check(load, skip_drafter=self._drafter.awaits_replacement)
 
     async def hold(self, topology: Topology | None, identity: Identity, adapters: dict[int, str]) -> Identity | None:
         """Hold these models and adapters in place of the present ones, or with no topology, nothing.

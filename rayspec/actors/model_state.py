@@ -26,7 +26,6 @@ class ModelState:
     adapters: dict[int, str] = field(default_factory=dict)  # each one's file, by its number in the workers
     names: dict[str, int] = field(default_factory=dict)  # an adapter that loses its name stays while it is in use
     asleep: bool = False
-    update: str = ""  # the id of the latest update, so that a repeated call is not applied twice
 
     @property
     def files(self) -> set[str]:
@@ -39,7 +38,7 @@ class ModelState:
     def number_of(self, digest: str) -> int | None:
         return next((each for each in self.adapters if self.digest_of(each) == digest), None)
 
-    def updated(self, model: str, files: list[str], whole: bool, version: int | None, update: str) -> "ModelState":
+    def updated(self, model: str, files: list[str], whole: bool, version: int | None) -> "ModelState":
         """Return it with new weights for the target or the draft model. If `whole`, they replace all earlier ones."""
         target, draft = self.topology.target, self.topology.draft
         if model == "target":
@@ -58,7 +57,6 @@ class ModelState:
             topology=dataclasses.replace(self.topology, target=target, draft=draft),
             identity=without_weights(self.identity, "target" if model == "target" else "drafter"),
             versions=self.versions | {model: self.versions[model] + 1 if version is None else version},
-            update=update,
         )
 
     def with_adapter(self, name: str, file: str) -> "ModelState":

@@ -11,6 +11,7 @@ from rayspec.models.checkpoint import Checkpoint, is_finite
 from rayspec.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from rayspec.models.hub import locate_adapter
 from rayspec.models.preflight import text_name
+from rayspec.models.saved_embeddings import EMBEDDINGS, digest_entry
 from rayspec.protocol import MAX_ADAPTER_RANK
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -43,9 +44,16 @@ class PeftAdapter:
         self._file = files[0]
 
     def factors(self, matrices: dict[str, tuple[int, int]], model: str) -> dict[str, Tensor]:
-        """Return each matrix's `down` [inputs, rank] and its scaled `up` [rank, outputs]. See `Adapters.shapes`."""
+        """Return each matrix's `down` [inputs, rank] and its scaled `up` [rank, outputs]. See `Adapters.shapes`.
+
+        An embedding that was saved with the adapter is returned as its digest, for a worker to check.
+        """
         pairs: dict[str, dict[str, Tensor]] = {}
+        digests: dict[str, Tensor] = {}
         for key, tensor in Checkpoint(self._source, [self._file]).items():
+            if (stored := text_name(key.removeprefix("base_model.model."))) in EMBEDDINGS:
+                digests |= digest_entry(stored, tensor)
+                continue
             if not (found := _FACTOR.fullmatch(key)) or text_name(found[1]) not in matrices:
                 raise ModelError(
                     f"{self._source} holds {key!r:.200}, which is no LoRA factor of a matrix in the layers of {model}. "
@@ -71,7 +79,7 @@ class PeftAdapter:
             alpha = self._setting(module, "lora_alpha", "alpha_pattern")
             scale = alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
             factors |= {f"{name}.down": pair["A"].T.contiguous(), f"{name}.up": (scale * pair["B"]).T.contiguous()}
-        return factors
+        return factors | digests
 
     def _setting(self, module: str, key: str, overrides: str) -> Any:
         """A module's rank or alpha: from the first pattern under `overrides` that ends its name, or else from `key`."""
