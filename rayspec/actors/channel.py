@@ -6,13 +6,13 @@ import os
 import shutil
 import socket
 import struct
-import tempfile
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from rayspec.actors.calls import actor_died, actor_failed
+from rayspec.actors.sockets import make_socket_folder
 from rayspec.errors import EngineError
 from rayspec.protocol import decode, encode
 
@@ -28,7 +28,7 @@ def listen(methods: Sequence[Method], prepare_thread: Callable[[], None] = lambd
 
     Returns the socket's path, or None if the socket cannot be made.
     """
-    path = os.path.join(tempfile.mkdtemp(prefix="rayspec-"), "steps")  # only this user can enter the folder
+    path = str(make_socket_folder() / "steps")
     try:
         server = socket.create_server(path, family=socket.AF_UNIX)
     except OSError:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import tempfile
 import traceback
 
 import pytest
@@ -46,3 +47,17 @@ def test_answers_keep_their_order_through_failures_until_the_worker_goes():
         assert await Channel.connect(path) is None
 
     asyncio.run(use(listen([bytes.upper, int, leave])))
+
+
+def test_the_socket_is_made_under_a_long_temporary_folder(tmp_path, monkeypatch):
+    async def shout(path):
+        channel = await Channel.connect(path)
+        try:
+            return await asyncio.wait_for(channel.call(0, b"a"), 30)
+        finally:
+            channel.close()
+
+    temporary = tmp_path / ("slurm-job-" * 12)
+    temporary.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    assert asyncio.run(shout(listen([bytes.upper]))) == b"A"
