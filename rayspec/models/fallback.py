@@ -17,6 +17,7 @@ from transformers.utils import logging
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels, Reach
+from rayspec.models.leftovers import is_leftover
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.models.sharding import Shard
 from rayspec.models.spec import Attention, ModelSpec, Rope
@@ -181,10 +182,15 @@ def _load(spec: ModelSpec, folder: Path) -> Any:
         model, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, **options)
     except Exception as error:
         raise ModelError(f"transformers cannot load {spec.source}: {error!s:.300}") from error
-    unused = [name for name in report["unexpected_keys"] if not name.endswith(("attn.bias", "masked_bias", "inv_freq"))]
+    # A checkpoint may leave out the base model's prefix. A module beside the model, such as a value head, is ignored.
+    parts = tuple(f"{name}." for module in (model, model.base_model) for name, _ in module.named_children())
+    unused = [name for name in report["unexpected_keys"] if name.startswith(parts) and not is_leftover(name)]
     for names, problem in (report["missing_keys"], "lacks the tensor"), (unused, "has the unused tensor"):
         if names:
             raise ModelError(f"{spec.source} {problem} {min(names)}. Check that config.json belongs to these weights.")
+    for tensor in model.state_dict(keep_vars=True).values():
+        if tensor.dtype == torch.float32 or not tensor.is_floating_point():
+            tensor.data = tensor.data.clone()  # No conversion copies it, and its file may be written over.
     return model.eval().requires_grad_(False)
 
 

@@ -125,10 +125,12 @@ def add_leftovers(folder):
     edit_tensors(Path(folder), lambda tensors: tensors.update(leftovers))
 
 
-@pytest.mark.parametrize("shape", ["plain", "qwen3_moe", "fp8"])
+@pytest.mark.parametrize("shape", ["plain", "qwen3_moe", "fp8", "through transformers"])
 def test_tensors_that_transformers_ignores_are_ignored(tmp_path, shape):
     if shape == "fp8":
         model, plain = save_scaled(tiny.model(**WHOLE_GROUPS), tmp_path, "fp8_block")
+    elif shape == "through transformers":
+        model = plain = tiny.save(tiny.model(hidden_act="gelu"), tmp_path, torch.float32)
     else:
         model = plain = tiny.save(tiny.model(**SHAPES[shape]), tmp_path, torch.float32)
     for folder in {model, plain}:
@@ -140,7 +142,7 @@ def test_tensors_that_transformers_ignores_are_ignored(tmp_path, shape):
 
 @pytest.mark.parametrize("kernels", [lambda: NativeKernels(1), lambda: ReferenceKernels(torch.device("cpu"))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [{}], ids=["native"])
+@pytest.mark.parametrize("shape", [{}, {"hidden_act": "gelu"}], ids=["native", "through transformers"])
 def test_a_loaded_model_keeps_its_weights_when_their_file_is_written_over(tmp_path, shape, dtype, kernels):
     old, new = (tiny.save(tiny.model(seed, **shape), tmp_path / str(seed), dtype) for seed in (0, 1))
     decoder = load_decoder(plan_for(old), kernels(), 8)
@@ -148,3 +150,10 @@ def test_a_loaded_model_keeps_its_weights_when_their_file_is_written_over(tmp_pa
     with open(f"{old}/model.safetensors", "r+b") as file:
         file.write(Path(new, "model.safetensors").read_bytes())
     assert torch.equal(ranks.logits_of(decoder, TOKENS, 16), before)
+
+
+def test_a_model_that_runs_through_transformers_refuses_a_layer_that_its_config_lacks(tmp_path):
+    model = tiny.save(tiny.model(hidden_act="gelu"), tmp_path)
+    tiny.edit_json(tmp_path / "config.json", num_hidden_layers=1)
+    with pytest.raises(ModelError, match=r"has the unused tensor model\.layers\.1"):
+        logits(model)
