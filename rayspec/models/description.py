@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.pytorch_utils import Conv1D
 
 from rayspec.errors import ModelError
 from rayspec.models.digests import digest_of
+from rayspec.models.fallback_shape import shape_of
 from rayspec.models.families import FAMILIES, MULTIMODAL, family_class
 from rayspec.models.families.llama import Family
 from rayspec.models.folder import TOKENIZER_FILES, has_any, read_json
 from rayspec.models.formats.schemes import quantization_of, require_one_order
 from rayspec.models.hub import locate
 from rayspec.models.rope import context_length
-from rayspec.models.spec import Attention, LayerSpec, ModelSpec
+from rayspec.models.spec import Attention, FallbackShape, LayerSpec, ModelSpec
 from rayspec.protocol import Vocabulary
 
 # Keys of a config that say where it came from, or that only generation reads.
@@ -96,7 +96,7 @@ def spec_of(model: str, whole: Any, dtype: str, context: int | None = None) -> M
             require_one_order(model, stated)
         return spec
     _require_fallback_works(spec, whole)
-    return dataclasses.replace(spec, fallback_parameters=_count_parameters(model, config))
+    return dataclasses.replace(spec, fallback_shape=_fallback_shape(model, config))
 
 
 def _text_config(config: Any) -> Any:
@@ -143,17 +143,13 @@ def _require_fallback_works(spec: ModelSpec, config: Any) -> None:
             raise ModelError(f"{spec.source} has {obstacle}, which the transformers fallback lacks. Use another model.")
 
 
-def _count_parameters(model: str, config: Any) -> tuple[int, int]:
-    """The checkpoint's parameters in linear layers, and all its others. No weights are needed to count them."""
+def _fallback_shape(model: str, config: Any) -> FallbackShape:
     try:
         with torch.device("meta"):
             built = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
     except Exception as error:  # any model's code can raise anything
         raise ModelError(f"transformers cannot build {model} from its config: {error!s:.300}") from error
-    counts = {True: 0, False: 0}
-    for module in built.modules():
-        counts[type(module) in (torch.nn.Linear, Conv1D)] += sum(each.numel() for each in module.parameters(False))
-    return counts[True], counts[False]
+    return shape_of(built)
 
 
 def vocabulary_of(tokenizer: Any, end_tokens: Iterable[int]) -> Vocabulary:

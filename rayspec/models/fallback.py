@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
-from transformers.activations import ACT2CLS
-from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels, Reach
+from rayspec.models.fallback_layers import replace_modules
 from rayspec.models.leftovers import is_leftover
 from rayspec.models.paged import PagedModel, Pass
 from rayspec.models.sharding import Shard
@@ -25,43 +24,6 @@ from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Segment
 
 _UNSUPPORTED = {"softcap": "a soft cap on attention scores", "s_aux": "attention sinks"}
 _TOLERANCE = 0.05  # of a log-probability; the cache may be float16
-_ACTIVATIONS = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
-_VECTOR_STEP = 32  # The most floats that one turn of torch's vectorised loops takes.
-
-
-class _Linear(nn.Module):
-    def __init__(self, kernels: Kernels, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
-        super().__init__()
-        self._kernels = kernels
-        self._weight = kernels.weight(matrix, bias, int8=int8)
-        self.weight = torch.empty(0, device=kernels.device)  # some models look up their type and device here
-        self.divert: Tensor | None = None  # for the head: where to put its input, in place of multiplying
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        if self.divert is not None:
-            return self.divert.copy_(rows)[None, :, :1].clone()
-        self._kernels.linear(self._weight, rows, out := rows.new_empty(len(rows), self._weight.outputs))
-        return out.view(*x.shape[:-1], -1)
-
-
-class _PaddedActivation(nn.Module):
-    """Pads an activation's rows to whole vectors.
-
-    torch computes the elements after a tensor's last whole vector with other code, whose last bits differ. Without
-    the padding, the number of rows in the batch would decide which elements those are.
-    """
-
-    def __init__(self, activation: nn.Module) -> None:
-        super().__init__()
-        self._activation = activation
-
-    def forward(self, x: Tensor) -> Tensor:
-        width = x.shape[-1]
-        if width % _VECTOR_STEP == 0:
-            return self._activation(x)
-        padded = nn.functional.pad(x, (0, -width % _VECTOR_STEP))
-        return self._activation(padded)[..., :width].contiguous()
 
 
 class FallbackDecoder(PagedModel):
@@ -80,7 +42,7 @@ class FallbackDecoder(PagedModel):
         super().__init__(spec, kernels, Shard(0, 1, range(vocab_size)), max(blocks, 2), max_positions)
         self._vocab_size = vocab_size
         self._model = _load(spec, folder)
-        _replace_modules(self._model, kernels, int8)
+        replace_modules(self._model, kernels, int8)
         self._model.to(kernels.device, torch.float32)
         self._head = self._model.get_output_embeddings()
         self._layer = 0
@@ -192,16 +154,3 @@ def _load(spec: ModelSpec, folder: Path) -> Any:
         if tensor.dtype == torch.float32 or not tensor.is_floating_point():
             tensor.data = tensor.data.clone()  # No conversion copies it, and its file may be written over.
     return model.eval().requires_grad_(False)
-
-
-def _replace_modules(module: nn.Module, kernels: Kernels, int8: bool) -> None:
-    """Replace the linear layers and the activations with batch-invariant ones."""
-    for name, child in list(module.named_children()):
-        if type(child) in (nn.Linear, Conv1D):
-            product: Any = child
-            matrix = product.weight.T if isinstance(child, Conv1D) else product.weight
-            setattr(module, name, _Linear(kernels, matrix, product.bias, int8))
-        elif type(child) in _ACTIVATIONS:
-            setattr(module, name, _PaddedActivation(child))
-        else:
-            _replace_modules(child, kernels, int8)

@@ -34,6 +34,10 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
     """
     parts = [f"{kernels} kernels", f"{plan.ranks} rank(s)", f"{plan.activations} activations"]
     parts += ["int8 weights"] * plan.int8 + ["cuBLAS"] * plan.cublas + ["one tile"] * (plan.kernels == "one_tile")
+    if plan.spec.fallback_shape.expert_parameters:
+        parts.append("invariant experts")
+    if plan.spec.fallback_shape.has_odd_widths:
+        parts.append("padded activations")
     libraries = ["transformers"] * plan.spec.fallback + ["triton"] * kernels.startswith("triton")
     if libraries or kernels != "native":
         device = torch.cuda.get_device_name() if plan.device == "cuda" else torch.backends.cpu.get_cpu_capability()

@@ -67,9 +67,11 @@ class ModelPlan:
     def weight_bytes(self) -> int:
         """An estimate of the memory that one rank's weights take."""
         spec, element = self.spec, 1 if self.int8 else self.spec.element_bytes
-        if spec.fallback:  # all but its linear layers are held in float32
-            linear, other = spec.fallback_parameters
-            return linear * element + other * 4
+        if spec.fallback:  # The weights that our matmul does not take are held in float32.
+            shape = spec.fallback_shape
+            expert_element = element if self.device == "cpu" else 4
+            linear_bytes = shape.linear_parameters * element + shape.expert_parameters * expert_element
+            return linear_bytes + shape.other_parameters * 4
         layers, scheme = spec.layer_parameters(), spec.quantization
         packed = 0 if not scheme else spec.expert_parameters() if scheme.layout == "mxfp4" else layers
         plain = (layers - packed + spec.embedding_parameters) * element

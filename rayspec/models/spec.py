@@ -9,6 +9,16 @@ PLAIN_THETA = 10000.0
 
 
 @dataclass(slots=True, frozen=True)
+class FallbackShape:
+    """The sizes of a model that runs through transformers."""
+
+    linear_parameters: int = 0
+    expert_parameters: int = 0
+    other_parameters: int = 0
+    has_odd_widths: bool = False  # Some of its activations do not fill whole vectors, and so are padded.
+
+
+@dataclass(slots=True, frozen=True)
 class Rope:
     """Each frequency rotates two of a head's leading dimensions. With none, nothing rotates."""
 
@@ -133,7 +143,7 @@ class ModelSpec:
     quantization: Quantization | None = None
     mtp_layers: int = 0  # of a draft head that its own checkpoint holds
     multimodal: bool = False  # its checkpoint also has other parts, which are not loaded
-    fallback_parameters: tuple[int, int] = (0, 0)  # its own count: in linear layers, and elsewhere, as in experts
+    fallback_shape: FallbackShape = FallbackShape()
     config_digest: str = ""
     updates: tuple[str, ...] = ()  # files of later weights, oldest first; a tensor comes from the last that has it
     superseded: bool = False  # they have all its tensors, so its own files are not read

@@ -95,11 +95,13 @@ def test_the_fallbacks_memory_counts_every_expert(tmp_path):
         tiny.model(family="mixtral", intermediate_size=96, num_local_experts=16, num_experts_per_tok=2), tmp_path
     )
     tensors, plan = load_file(tmp_path / "model.safetensors"), plan_for(model)
-    assert sum(plan.spec.fallback_parameters) == sum(each.numel() for each in tensors.values())
-    kernels = NativeKernels(1)
-    kernels.invariant = False  # Otherwise the model is refused, because torch multiplies its experts.
-    held = sum(each.nbytes for each in load_decoder(plan, kernels, 2)._model.parameters())
-    assert held < plan.weight_bytes() < 1.2 * held
+    shape = plan.spec.fallback_shape
+    counted = shape.linear_parameters + shape.expert_parameters + shape.other_parameters
+    assert counted == sum(each.numel() for each in tensors.values())
+    stored = sum(each.nbytes for each in tensors.values())
+    assert stored < plan.weight_bytes() < 1.2 * stored
+    unpacked = sum(each.numel() for each in load_decoder(plan, NativeKernels(1), 2)._model.parameters())
+    assert unpacked == shape.other_parameters
 
 
 # What published checkpoints hold besides their weights.
