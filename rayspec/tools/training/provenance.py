@@ -19,13 +19,8 @@ def require_fingerprint(recipe: Recipe, fingerprint: str) -> None:
     has_drafter = any(path.exists() for path in (recipe.checkpoint, recipe.last_file) if path)
     if not (has_shards or has_drafter):
         return
-    recorded = _recorded_fingerprint(recipe)
-    if recorded is None and not has_shards:
-        raise ConfigError(
-            f"{recipe.output} holds a drafter without its states, so nothing shows which weights it was trained for. "
-            "Use the drafter as it is, or choose another folder."
-        )
-    if recorded not in (None, fingerprint):
+    # An earlier release kept the fingerprint among the states, so a folder whose states were deleted may have none.
+    if _recorded_fingerprint(recipe) not in (None, fingerprint):
         raise _made_by_another("target", recipe)
 
 

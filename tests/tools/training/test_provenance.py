@@ -29,9 +29,11 @@ def test_the_fingerprint_outlasts_the_states(recipe, name):
 
 
 @TRAINED_FILES
-def test_a_drafter_with_neither_states_nor_a_fingerprint_is_refused(recipe, name):
+def test_a_drafter_with_neither_states_nor_a_fingerprint_is_bound_by_its_next_run(recipe, name):
     (recipe.output / name).touch()
-    with pytest.raises(ConfigError, match="nothing shows which weights"):
+    require_fingerprint(recipe, "fp_old")
+    record_fingerprint(recipe, "fp_old")
+    with pytest.raises(ConfigError, match="other weights"):
         require_fingerprint(recipe, "fp_new")
 
 
