@@ -267,7 +267,7 @@ class Changes(Versions):
         shared.want(before)
         while not all(each.is_settled for each in self._replicas.up):  # their calls' time limits bound this
             await asyncio.sleep(_POLL_SECONDS)
-        outcome = "sleeps on" if before.asleep else f"goes on with version {before.versions['target']}"
+        outcome = "sleeps on" if before.asleep else f"goes back to version {before.versions['target']}"
         raise EngineError(f"The change failed, and the engine {outcome}. {cause}")
 
     async def _await_loading(self, new_drafter: bool) -> str | None:

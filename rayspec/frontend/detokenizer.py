@@ -1,10 +1,14 @@
 """Turns output tokens into text as they arrive, and finds stop strings in it."""
 
+import logging
+
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rayspec.frontend.content_finder import ContentFinder
 from rayspec.protocol import EngineOutput, EngineRequest, Stats
+
+logger = logging.getLogger("rayspec")
 
 _CONTEXT_TOKENS = 4  # of the prompt: a token's leading space can depend on what precedes it
 _UNFINISHED = "\ufffd"
@@ -32,6 +36,7 @@ class Detokenizer:
         try:
             piece = self._stream.step(self._tokenizer, token)
         except Exception:  # tokenizers raises nothing narrower when a token rewrites text already given out
+            logger.debug("Token %d rewrites earlier text, so it is decoded by itself.", token, exc_info=True)
             self._stream = DecodeStream([], self._skip_special)
             piece = self._tokenizer.decode(self._undecoded, self._skip_special)
         if piece:

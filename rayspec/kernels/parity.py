@@ -1,5 +1,6 @@
 """Compares each operation of a back end with its reference kernel, on small random inputs."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from rayspec.kernels.noise import noise_key
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.protocol import BLOCK_SIZE, blocks_for
+
+logger = logging.getLogger("rayspec")
 
 _TREE = (0, 0, 0b1, 0b1, 0b101, 0b1010)  # as skips: the parents of the rows after the first are 0, 0, 1, 2 and 4
 _PATH = [35, 37, 39, 40]  # the rows from that tree's root to its last node
@@ -321,6 +324,7 @@ def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: T
             slack = tolerance if ours.is_floating_point() else 0
             torch.testing.assert_close(ours, theirs, atol=slack, rtol=slack, equal_nan=True)
     except Exception as error:  # a compiler or a driver can raise anything
+        logger.info("A kernel has failed its check.", exc_info=True)
         return one_line(error)
     return None
 

@@ -102,7 +102,7 @@ def _start(work: Callable[[], _Result]) -> Future[_Result]:
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (The caller's thread raises it.)
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()

@@ -40,7 +40,7 @@ class Backlog:
         except EvictedError as eviction:
             self._pieces.clear()
             self._error = self._refusal(eviction.size)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (`read` raises it.)
             self._error = error
         self._ended = True
         self._changed.set()

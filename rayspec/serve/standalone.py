@@ -88,7 +88,7 @@ def _drain(handle: Any) -> None:
     try:
         handle.drain.remote().result(timeout_s=DRAIN_SECONDS)
     except (TimeoutError, RayError) as error:
-        logger.warning("Stopping before every request has finished: %r", error)
+        logger.warning("Stopping before every request has finished: %r", error, exc_info=True)
 
 
 def _require_no_serve() -> None:

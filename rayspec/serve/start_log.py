@@ -1,6 +1,7 @@
 """What a server says of itself when it starts."""
 
 import logging
+from pathlib import Path
 
 import ray
 
@@ -19,7 +20,7 @@ def log_start(launched: Launched, service: Service) -> None:
         tools if template.source else "none",
         renderer.tags.start if renderer.tags else "none",
         service.fingerprint,
-        f"{context.get_temp_dir()}/{context.get_session_name()}/logs",
+        Path(context.get_temp_dir(), context.get_session_name(), "logs").resolve(),
     )
     if renderer.tags and not renderer.always_splits:
         logger.info("This model thinks. Add --reasoning-parser auto to return every chat's reasoning apart.")

@@ -458,7 +458,7 @@ def test_weights_that_no_replica_can_load_are_taken_back(folders, answers, tmp_p
         engine.update_weights(folders[1])
         tiny.model(intermediate_size=50).save_pretrained(tmp_path)
         files = engine._connection.launched.store.put("x", lambda _: [tmp_path / "model.safetensors"])
-        with pytest.raises(EngineError, match=r"goes on with version 1\. .*has shape"):
+        with pytest.raises(EngineError, match=r"goes back to version 1\. .*has shape"):
             engine._connection.controls._call("change", "update", "target", files, True, None, "past the checks")
         assert (answer(output := ask(engine)), output.weights_version) == (answers[1], 1) and keeps_files(engine, 1)
 
