@@ -10,9 +10,9 @@ import torch
 from rayspec import Engine, EngineError, SamplingParams
 from rayspec.actors.ray_internals import internal_kv
 from rayspec.tools.soak.faults import Fault, inject
-from tests.actors.test_changes import in_the_next_load
 from tests.actors.test_recovery import whole
 from tests.support import eagle, tiny
+from tests.support.changes import in_the_next_load
 from tests.support.rig import Rig, answer
 from tests.support.waiting import eventually
 
