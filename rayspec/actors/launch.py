@@ -185,6 +185,10 @@ class Launch:
             self._ownership.pop_all()
         return self._launched
 
+    def stop(self) -> None:
+        """Stop the engine now, so that `undo` does not have to."""
+        self._ownership.close()
+
 
 def launch(config: Config, address: str | None, progress: bool, undo: contextlib.ExitStack, **options: Any) -> Launched:
     """Start an engine and wait until it is ready. The arguments are those of `Launch`."""

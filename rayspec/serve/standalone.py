@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from rayspec.actors.imports import import_quickly
-from rayspec.actors.launch import Launch, stop
+from rayspec.actors.launch import Launch
 from rayspec.actors.ray_internals import silence_task_errors
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
@@ -44,7 +44,7 @@ def run_server(
             logger.info("Stopping, once the running requests have finished.")
             _drain(handle)
         except BaseException:
-            stop(launch.actor)  # first, or Serve's shutdown would wait for the requests or the loading
+            launch.stop()  # This comes first, or Serve's shutdown would wait for the requests or the loading.
             raise
 
 

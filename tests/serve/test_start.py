@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -51,3 +52,14 @@ def test_weights_that_cannot_be_loaded_end_the_server_with_their_cause(roomy, tm
         _, errors = command.process.communicate(timeout=120)
         assert command.process.returncode == 1 and "model.safetensors" in errors and "Traceback" not in errors
         eventually(lambda: not command.family(), 10)
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_the_server_without_a_traceback(roomy, tmp_path):
+    log = tmp_path / "log"
+    with log.open("w") as stderr, Started("serve", "--port", free_port(), "--target", roomy, stderr=stderr) as command:
+        eventually(lambda: command.family() and "Serving on" in log.read_text(), 120)
+        command.process.send_signal(signal.SIGINT)
+        assert command.process.wait(60) == 130
+        eventually(lambda: not command.family(), 10)
+    assert "Traceback" not in log.read_text()
