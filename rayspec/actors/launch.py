@@ -186,7 +186,7 @@ class Launch:
         return self._launched
 
     def stop(self) -> None:
-        """Stop the engine now, so that `undo` does not have to."""
+        """Stop the engine now. Closing `undo` later does not stop it a second time."""
         self._ownership.close()
 
 

@@ -13,7 +13,7 @@ from rayspec.errors import ResourceError
 from rayspec.serve.placeholder import Placeholder
 from tests.support.commands import Started
 from tests.support.head import free_port
-from tests.support.server import Server
+from tests.support.server import Server, serving
 from tests.support.waiting import eventually
 
 
@@ -55,11 +55,11 @@ def test_weights_that_cannot_be_loaded_end_the_server_with_their_cause(roomy, tm
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_the_server_without_a_traceback(roomy, tmp_path):
-    log = tmp_path / "log"
-    with log.open("w") as stderr, Started("serve", "--port", free_port(), "--target", roomy, stderr=stderr) as command:
-        eventually(lambda: command.family() and "Serving on" in log.read_text(), 120)
+def test_ctrl_c_ends_the_server_without_a_traceback(roomy):
+    with serving("--target", roomy) as server:
+        command = server.command
+        eventually(lambda: command.family() and "Serving on" in server.log(), 120)
         command.process.send_signal(signal.SIGINT)
         assert command.process.wait(60) == 130
         eventually(lambda: not command.family(), 10)
-    assert "Traceback" not in log.read_text()
+        assert "Traceback" not in server.log()
