@@ -91,7 +91,7 @@ class Server:
 
     def __init__(self, engine, settings):
         self._connection, self._settings = engine._connection, settings
-        self._service = Service(self._connection.launched)
+        self._service = Service(self._connection.handle)
 
     def tune(self, speculation):
         self._connection.ask("retune", build_config(self._settings, {"speculation": speculation}))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.models.workspace import Workspace
+from rayspec.models.forward.workspace import Workspace
 from rayspec.protocol import EngineRequest, Sampling, decode, encode
 from rayspec.scheduler.executors import build_executor
 from rayspec.scheduler.limits import Limits

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayspec
 from rayspec import Engine, SamplingParams
-from rayspec.actors.cluster import Cluster
+from rayspec.cluster.session import Cluster
 from rayspec.config.settings import DEFAULT_DRAFT
 from rayspec.tools.figures import cpu_name
 from rayspec.tools.workload import read_prompts

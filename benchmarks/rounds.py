@@ -62,7 +62,7 @@ def main():
     parts, streams, tokens, sent = {"plain": Counter(), "default": Counter()}, [], [], []
     with Engine(target={"model": next(iter(sys.argv[2:]), None), "kv_cache_tokens": 4096}) as engine:
         connection = engine._connection
-        stream = Stream(connection.launched.topology.target)
+        stream = Stream(connection.handle.topology.target)
         for prompt in read_prompts(Path(sys.argv[1]), 8):
             streams.append(stream.seconds())
             for name, length, most in ("plain", 0, 24), ("default", None, 64):

@@ -16,11 +16,11 @@ import ray
 
 from benchmarks.tiny_model import save_tiny_model
 from rayspec import Engine
-from rayspec.actors.coordinator import PollResult
-from rayspec.actors.messages import Submission
-from rayspec.actors.supervisor import Supervisor
+from rayspec.actors.replica.coordinator import PollResult
+from rayspec.actors.router.messages import Submission
+from rayspec.actors.router.replica_supervisor import Supervisor
 from rayspec.protocol import EngineOutput, EngineRequest, Sampling, decode, encode, encode_outputs
-from rayspec.scheduler.room import Room
+from rayspec.scheduler.capacity import CapacityReport
 from rayspec.scheduler.totals import Totals
 from rayspec.tools.figures import cpu_name
 
@@ -60,7 +60,7 @@ class Coordinators:
         return int(time.monotonic() / ROUND_SECONDS)
 
     def _room(self, replica):
-        return Room(RUNNING - len(self.ids[replica]), 1 << 30, 1 << 30, commands=self.commands[replica])
+        return CapacityReport(RUNNING - len(self.ids[replica]), 1 << 30, 1 << 30, commands=self.commands[replica])
 
 
 def stand_in(router, coordinators, replicas):
@@ -117,7 +117,7 @@ def main(sizes=(4, 16, 64), seconds=10):
         model = save_tiny_model(folder)
         for replicas in sizes:
             with Engine(model, "none", scheduler={"max_running": RUNNING}, progress=False) as engine:
-                router, coordinators = engine._connection.launched.actor, Coordinators.remote()
+                router, coordinators = engine._connection.handle.actor, Coordinators.remote()
                 ray.get(router.__ray_call__.remote(on_its_loop, stand_in, coordinators, replicas), timeout=60)
                 asyncio.run(measure(router, coordinators, replicas, seconds))
 

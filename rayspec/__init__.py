@@ -7,7 +7,7 @@ from rayspec.errors import ConfigError, EngineError, ModelError, RayspecError, R
 from rayspec.protocol.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from rayspec.actors.status import ReplicaInfo
+    from rayspec.actors.replica.status import ReplicaInfo
     from rayspec.config.sampling_params import SamplingParams
     from rayspec.engine import Engine
     from rayspec.frontend.outputs import Output
@@ -35,7 +35,7 @@ _MODULES = {
     "Engine": "engine",
     "ModelActors": "model_actors",
     "Output": "frontend.outputs",
-    "ReplicaInfo": "actors.status",
+    "ReplicaInfo": "actors.replica.status",
     "SamplingParams": "config.sampling_params",
     "Logprob": "protocol",
     "Stats": "protocol",

@@ -10,16 +10,16 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self
 
-from rayspec.actors.connection import Connection
-from rayspec.actors.launch import attach, launch, stop
-from rayspec.actors.launched import Launched
-from rayspec.actors.status import ReplicaInfo
+from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.engine_handle import EngineHandle
+from rayspec.actors.client.launch import attach, launch, stop
+from rayspec.actors.replica.status import ReplicaInfo
 from rayspec.config.parsing import read_settings
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, merge, model_settings
 from rayspec.errors import ConfigError, EngineError, RequestError
 from rayspec.frontend.cancellation import cancelled_by
-from rayspec.frontend.conversation import Conversation
+from rayspec.frontend.messages.conversation import Conversation
 from rayspec.frontend.outputs import Output
 from rayspec.frontend.prompts import Prompt, samples_of, split_conversations, split_prompts
 from rayspec.protocol import EngineRequest
@@ -142,7 +142,7 @@ class Engine:
 
     def add_replica(self) -> int:
         """Start one more replica while serving. Returns its id once it is up."""
-        timeouts = self._connection.launched.timeouts
+        timeouts = self._connection.handle.timeouts
         seconds = 2 * (timeouts.placement + timeouts.job) + timeouts.load
         replica, warnings = self._live.ask("add_replica", seconds=seconds)
         for warning in warnings:
@@ -162,7 +162,7 @@ class Engine:
         if not self._finalizer.alive:
             raise EngineError("This engine is closed. To stop a named one, call Engine.connect(name).shutdown().")
         self._connection.close()
-        stop(self._connection.launched.actor)
+        stop(self._connection.handle.actor)
         self.close()
 
     def __enter__(self) -> Self:
@@ -181,9 +181,9 @@ class Engine:
         if not self._finalizer.alive:
             raise EngineError("This engine is closed. Create a new one.")
 
-    def _open(self, launched: Launched, undo: contextlib.ExitStack) -> None:
-        self._connection = Connection(launched)
-        self._encoder = launched.encoder
+    def _open(self, handle: EngineHandle, undo: contextlib.ExitStack) -> None:
+        self._connection = Connection(handle)
+        self._encoder = handle.encoder
         undo.callback(self._connection.close)
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "rayspec-prepare")
         undo.callback(self._preparing.shutdown, wait=False)

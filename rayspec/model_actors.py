@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import ray
 
-from rayspec.actors.launch import launch
-from rayspec.actors.sequences import DraftActor, TargetActor
+from rayspec.actors.client.launch import launch
+from rayspec.actors.replica.sequences import DraftActor, TargetActor
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, model_settings
 from rayspec.errors import ConfigError, RequestError
@@ -51,10 +51,10 @@ class ModelActors:
         if lookup and PROPOSERS[lookup].learns:
             raise ConfigError(f"{lookup} drafts from finished answers, which ModelActors does not see. Use Engine.")
         with contextlib.ExitStack() as undo:
-            launched = launch(config, address, progress, undo, owner=TargetActor)
-            self._encoder = launched.encoder
+            handle = launch(config, address, progress, undo, owner=TargetActor)
+            self._encoder = handle.encoder
             undo.callback(self._encoder.grammars.close)
-            self.target: Any = launched.actor
+            self.target: Any = handle.actor
             group, blocks = self.target.group.remote(), self.target.blocks.remote()
             self.draft: Any = ray.remote(DraftActor).options(num_cpus=0).remote(group, blocks, lookup)
             undo.callback(lambda actor: ray.is_initialized() and ray.kill(actor), self.draft)

@@ -46,7 +46,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster():
     """One embedded Ray for all the engines of a test module."""
-    from rayspec.actors.cluster import Cluster
+    from rayspec.cluster.session import Cluster
 
     held = Cluster.acquire()
     yield held

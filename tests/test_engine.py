@@ -185,10 +185,12 @@ def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_step(
     (rank,), _ = engine._connection.ask("workers")
 
     def watch(worker):
-        from rayspec.sampling import rules
+        from rayspec.sampling import logits_processors
 
-        original, worker.threads = rules.CompiledRules, []
-        rules.CompiledRules = lambda *each: worker.threads.append(threading.current_thread().name) or original(*each)
+        original, worker.threads = logits_processors.LogitsProcessors, []
+        logits_processors.LogitsProcessors = lambda *each: (
+            worker.threads.append(threading.current_thread().name) or original(*each)
+        )
 
     ray.get(rank.__ray_call__.remote(watch))
     outputs = engine.generate(PROMPTS, SamplingParams(structured_outputs={"regex": "a{3}"}))

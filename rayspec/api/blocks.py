@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from rayspec.api.bodies import Json
 from rayspec.api.call import Call, Job, new_id
-from rayspec.frontend.answers import AnswerFormat, AnswerParser, Kind
 from rayspec.frontend.outputs import Output, join
+from rayspec.frontend.parsers.answers import AnswerFormat, AnswerParser, Kind
 
 
 @dataclass(slots=True)

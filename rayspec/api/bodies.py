@@ -11,7 +11,7 @@ from rayspec.api.limits import MAX_KEYS, MAX_LISTS, MAX_NESTING, MAX_VALUES
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.validation import Strict, explain
 from rayspec.errors import RequestError
-from rayspec.frontend.conversation import text_of
+from rayspec.frontend.messages.conversation import text_of
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rayspec.actors.launched import Launched
+from rayspec.actors.client.engine_handle import EngineHandle
 from rayspec.api.anthropic.call import MessagesCall
 from rayspec.api.anthropic.requests import CountRequest, MessagesRequest
 from rayspec.api.bodies import Json, constrain
@@ -22,12 +22,12 @@ from rayspec.api.openai.responses_request import ResponsesRequest
 from rayspec.api.sequences import SequenceMaker, Shape
 from rayspec.errors import RequestError
 from rayspec.frontend.answer_structure import schema_structure
-from rayspec.frontend.answers import AnswerFormat
 from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.chats import ChatRenderer
-from rayspec.frontend.conversation import Chat
+from rayspec.frontend.messages.conversation import Chat
 from rayspec.frontend.parser_names import Parsers
-from rayspec.models.digests import fingerprint_of
+from rayspec.frontend.parsers.answers import AnswerFormat
+from rayspec.models.hub.digests import fingerprint_of
 from rayspec.protocol import EngineRequest
 from rayspec.sampling.thinking import ThinkingTracker
 
@@ -40,14 +40,14 @@ _TIGHTENED_GRAMMAR = "strict tightens the grammar"
 class Service:
     def __init__(
         self,
-        launched: Launched,
+        handle: EngineHandle,
         served_names: Sequence[str] = (),
         parsers: Parsers | None = None,
         has_adapter: Callable[[str], bool] = lambda _: False,
         today: datetime.date | None = None,
     ) -> None:
         """If `today` is given, chat templates print it in place of the clock's date."""
-        self.names = list(served_names) or [launched.model]
+        self.names = list(served_names) or [handle.model]
         self.routes: dict[str, Callable[[Json], Call]] = {
             "/v1/chat/completions": self.chat,
             "/v1/completions": self.completion,
@@ -55,12 +55,12 @@ class Service:
             "/v1/messages": self.messages,
         }
         self.parsers = parsers or Parsers()
-        self.renderer = ChatRenderer(launched.encoder, self.parsers, today)
-        self.fingerprint = self._fingerprint(launched.fingerprint)  # at the start
+        self.renderer = ChatRenderer(handle.encoder, self.parsers, today)
+        self.fingerprint = self._fingerprint(handle.fingerprint)  # at the start
         self._has_adapter = has_adapter
-        self._target = launched.model
-        self._encoder = launched.encoder
-        self._maker = SequenceMaker(launched.encoder, launched.sampling_defaults)
+        self._target = handle.model
+        self._encoder = handle.encoder
+        self._maker = SequenceMaker(handle.encoder, handle.sampling_defaults)
         self._started = int(time.time())
 
     def chat(self, body: Json) -> Call:
@@ -194,7 +194,9 @@ class Service:
         thinking = rendered.answer.thinking
         if thinking and params.stop:
             revisions.append(_STOPS_IN_CONTENT)
-        sequences = self._maker.requests(chat.messages, prompt, self._encoder.prepare(params, rendered.rules), shape)
+        sequences = self._maker.requests(
+            chat.messages, prompt, self._encoder.prepare(params, rendered.logits_processors), shape
+        )
         for sequence in sequences:
             sequence.continues_prompt = chat.continues
             sequence.reasoning_tags = thinking

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from rayspec.actors.connection import Connection
+from rayspec.actors.client.connection import Connection
 from rayspec.api.errors import ApiError
 from rayspec.api.service import Service
 from rayspec.batch.ledger import Ledger
@@ -24,9 +24,9 @@ from rayspec.batch.table import SUFFIXES, TableOutput
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, EngineError, RayspecError, RequestError
 from rayspec.files.progress import progress_bar
-from rayspec.frontend import template_dates
 from rayspec.frontend.parser_names import Parsers
-from rayspec.models.digests import fingerprint_of
+from rayspec.frontend.templates import template_dates
+from rayspec.models.hub.digests import fingerprint_of
 
 logger = logging.getLogger("rayspec")
 
@@ -96,7 +96,7 @@ class BatchJob:
             connection = Connection.to_new_engine(self.config, address, undo)
             date = earlier.date or template_dates.today()
             has_adapter = self.config.lora.__contains__
-            service = Service(connection.launched, self.served_names, self.parsers, has_adapter, today=date)
+            service = Service(connection.handle, self.served_names, self.parsers, has_adapter, today=date)
             provenance = Provenance(self._run_id, _fingerprint(service, connection), date)
             earlier.require_fingerprint(provenance.fingerprint)
             earlier.repair()
@@ -164,7 +164,7 @@ class BatchJob:
 
         if threading.current_thread() is threading.main_thread():  # the lines in flight are finished first
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, setattr, self, "_stopping", True)
-        await asyncio.gather(*(work() for _ in range(_BATCHES_AHEAD * connection.launched.capacity)))
+        await asyncio.gather(*(work() for _ in range(_BATCHES_AHEAD * connection.handle.capacity)))
 
     async def _answer(self, line: Line, service: Service, connection: Connection) -> dict[str, Any] | ApiError:
         try:

@@ -12,7 +12,7 @@ from rayspec.api.errors import ApiError
 from rayspec.api.openai.requests import ChatRequest, CompletionRequest, Generation
 from rayspec.errors import RequestError
 from rayspec.files.records import Record, is_missing
-from rayspec.frontend.conversation import is_conversation
+from rayspec.frontend.messages.conversation import is_conversation
 from rayspec.frontend.prompts import seed_from
 
 FORMAT_VERSION = 2

@@ -40,7 +40,7 @@ def bench(
     trace: options.Trace = None,
 ) -> None:
     """Compare the speed of several configurations, or of OpenAI-compatible servers."""
-    from rayspec.actors.trace import TRACE_FORMAT, write_trace
+    from rayspec.actors.client.trace import TRACE_FORMAT, write_trace
     from rayspec.config.sampling_params import SamplingParams
     from rayspec.files.access import require_replaceable
     from rayspec.tools.bench import report, runner

@@ -45,7 +45,7 @@ def simulate(
     trace: options.Trace = None,
 ) -> None:
     """Find how many draft and target devices some traffic needs, without running a model."""
-    from rayspec.actors.trace import TRACE_FORMAT, write_trace
+    from rayspec.actors.client.trace import TRACE_FORMAT, write_trace
     from rayspec.config.settings import build_config
     from rayspec.files.access import require_replaceable
     from rayspec.tools.figures import require_plot_path

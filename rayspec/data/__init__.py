@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from rayspec.actors.devices import await_topology
+from rayspec.cluster.devices import await_topology
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, model_settings
 from rayspec.errors import ConfigError, RequestError
@@ -37,8 +37,8 @@ def generate(
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from rayspec.data.stage import Job, Stage, require_columns
-    from rayspec.frontend import template_dates
     from rayspec.frontend.pairing import read_pair
+    from rayspec.frontend.templates import template_dates
 
     config, params = build_config(settings, model_settings(target, draft)), params or SamplingParams()
     if not isinstance(dataset, ray.data.Dataset):

@@ -10,7 +10,7 @@ from rayspec.config.sampling_params import SamplingParams
 from rayspec.errors import ConfigError, RayspecError, RequestError
 from rayspec.files.parquet import without_nulls
 from rayspec.files.records import is_missing
-from rayspec.frontend.conversation import is_conversation, require_conversation
+from rayspec.frontend.messages.conversation import is_conversation, require_conversation
 from rayspec.frontend.prompts import PromptEncoder, require_token_ids, without_arrays
 
 logger = logging.getLogger("rayspec")

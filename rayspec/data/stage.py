@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayspec.actors.connection import Connection
-from rayspec.actors.launch import launch
-from rayspec.actors.topology import Topology
+from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.launch import launch
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.data.rows import Failures, RowReader
 from rayspec.errors import ConfigError, EngineError, RayspecError
 from rayspec.frontend.outputs import Output
 from rayspec.frontend.prompts import samples_of, seed_from
+from rayspec.planning.topology import Topology
 from rayspec.protocol import EngineRequest, Logprob
 
 _SCORED = [("token_id", pa.int32()), ("logprob", pa.float64())]
@@ -57,13 +57,13 @@ class Stage:
         """Start the engine. The actor is on the driver's node."""
         os.chdir(job.folder)
         with contextlib.ExitStack() as undo:
-            launched = launch(job.config, None, False, undo, planned=job.planned)
-            self._connection = undo.enter_context(contextlib.closing(Connection(launched)))
-            self._prepared = launched.encoder.prepare(job.params)
+            handle = launch(job.config, None, False, undo, planned=job.planned)
+            self._connection = undo.enter_context(contextlib.closing(Connection(handle)))
+            self._prepared = handle.encoder.prepare(job.params)
             self._stop_engine = weakref.finalize(self, undo.pop_all().close)
         self._job = job
         self._params = job.params
-        self._reader = RowReader(job.column, launched.encoder)
+        self._reader = RowReader(job.column, handle.encoder)
         self._failures = Failures(job.rows and job.rows * job.params.n)
         self._fatal_error: RayspecError | None = None
 

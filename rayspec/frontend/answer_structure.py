@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayspec.errors import RequestError
-from rayspec.frontend.answers import AnswerFormat
-from rayspec.frontend.conversation import Chat, Tool
-from rayspec.frontend.grammars import InvalidGrammarError
+from rayspec.frontend.messages.conversation import Chat, Tool
+from rayspec.frontend.parsers.answers import AnswerFormat
 from rayspec.frontend.prompts import PromptEncoder
-from rayspec.frontend.schemas.faults import find_faults
-from rayspec.frontend.schemas.formats import with_exact_formats
-from rayspec.frontend.schemas.overlap import ProofBudget
-from rayspec.frontend.schemas.strict import strict_schema
-from rayspec.frontend.schemas.structure import Schema, UnenforceableError
-from rayspec.frontend.tool_parsers.lark import Lark
+from rayspec.frontend.structured_output.grammars import InvalidGrammarError
+from rayspec.frontend.structured_output.lark import Lark
+from rayspec.frontend.structured_output.schemas.faults import find_faults
+from rayspec.frontend.structured_output.schemas.formats import with_exact_formats
+from rayspec.frontend.structured_output.schemas.overlap import ProofBudget
+from rayspec.frontend.structured_output.schemas.strict import strict_schema
+from rayspec.frontend.structured_output.schemas.structure import Schema, UnenforceableError
 
 logger = logging.getLogger("rayspec")
 

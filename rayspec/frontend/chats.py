@@ -9,14 +9,22 @@ from typing import Any
 
 from rayspec.errors import RequestError
 from rayspec.frontend.answer_structure import CallGrammar, Structure, schema_structure
-from rayspec.frontend.answers import AnswerFormat
-from rayspec.frontend.chat_template import REASONING_KEYS, ChatPrompt
-from rayspec.frontend.conversation import Chat, Message, Tool, calls_of, content_of, require_conversation, with_calls
-from rayspec.frontend.history import with_instructions
+from rayspec.frontend.messages.conversation import (
+    Chat,
+    Message,
+    Tool,
+    calls_of,
+    content_of,
+    require_conversation,
+    with_calls,
+)
 from rayspec.frontend.parser_names import Parsers
+from rayspec.frontend.parsers.answers import AnswerFormat
+from rayspec.frontend.parsers.tools import TOOL_FORMATS
 from rayspec.frontend.prompts import ChatRules, PromptEncoder
-from rayspec.frontend.tool_parsers import TOOL_FORMATS
-from rayspec.frontend.tool_parsers.lark import Lark
+from rayspec.frontend.structured_output.lark import Lark
+from rayspec.frontend.templates.chat_template import REASONING_KEYS, ChatPrompt
+from rayspec.frontend.templates.history import with_instructions
 
 _SCHEMA = "Once you need no more function calls, give your final answer as JSON that matches this schema:\n{}"
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
@@ -27,7 +35,7 @@ class RenderedChat:
     prompt: ChatPrompt
     answer: AnswerFormat
     structure: Structure | None
-    rules: ChatRules
+    logits_processors: ChatRules
     keeps_special_tokens: bool  # or the tags that the parser looks for would vanish with them
 
 
@@ -76,12 +84,12 @@ class ChatRenderer:
         )
         tags = [*tool_format.tags] if allowed or tool_format.frames_answer else []
         tags += [thinking.start, thinking.end] if thinking else []
-        rules = self._rules(chat, answer)
+        logits_processors = self._rules(chat, answer)
         structure = self._structure(chat, answer, strict_schema)
         needs_frame = not (only_text or _enforces_calls(chat, answer))
         if needs_frame and (header := tool_format.before_text(lark := self._lark())):
-            rules.frame = lark.grammar(f"{header} @answer")
-        return RenderedChat(prompt, answer, structure, rules, any(map(self._is_skipped, tags)))
+            logits_processors.frame = lark.grammar(f"{header} @answer")
+        return RenderedChat(prompt, answer, structure, logits_processors, any(map(self._is_skipped, tags)))
 
     def _prompt(self, chat: Chat, offered: list[Tool]) -> ChatPrompt:
         if "chat_template" in chat.template_options:
@@ -130,15 +138,15 @@ class ChatRenderer:
         return schema_structure(chat.schema, strict_schema)
 
     def _rules(self, chat: Chat, answer: AnswerFormat) -> ChatRules:
-        rules, opening = ChatRules(answer.thinking), self.tool_format.opening
-        rules.end_tokens = self._tokens(self.tool_format.stops)
+        logits_processors, opening = ChatRules(answer.thinking), self.tool_format.opening
+        logits_processors.end_tokens = self._tokens(self.tool_format.stops)
         if answer.tools and chat.schema is not None:
-            rules.call_openings = self._tokens(opening[:size] for size in range(1, len(opening) + 1))
+            logits_processors.call_openings = self._tokens(opening[:size] for size in range(1, len(opening) + 1))
         reopening = self._reasoning.reopening if self._reasoning else None
         if reopening and answer.thinking and answer.thinking.budget is not None:  # or it would think on past the cut
             header, word = (self._encoder.encode_text(text, False) for text in reopening)
-            rules.bad_words = [header + word[:1]]
-        return rules
+            logits_processors.bad_words = [header + word[:1]]
+        return logits_processors
 
     def _lark(self) -> Lark:
         return Lark(self._encoder.tokenizer.backend_tokenizer, self._encoder.vocabulary)

@@ -5,7 +5,7 @@ import logging
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from rayspec.frontend.content_finder import ContentFinder
+from rayspec.frontend.parsers.content_finder import ContentFinder
 from rayspec.protocol import EngineOutput, EngineRequest, Stats
 
 logger = logging.getLogger("rayspec")

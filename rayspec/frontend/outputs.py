@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.errors import DeadEndError, EngineError
-from rayspec.models.digests import fingerprint_of
-from rayspec.protocol import EngineOutput, EngineRequest, Logprob, Stamp, Stats
+from rayspec.models.hub.digests import fingerprint_of
+from rayspec.protocol import EngineOutput, EngineRequest, Logprob, Stats, WeightVersion
 
 
 @dataclass(slots=True)
@@ -37,8 +37,8 @@ def error_of(output: EngineOutput) -> EngineError:
 def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
     if output.error:
         raise error_of(output)
-    stamp = output.stamp or Stamp(0, "")
-    fingerprint = stamp.fingerprint
+    weight_version = output.weight_version or WeightVersion(0, "")
+    fingerprint = weight_version.fingerprint
     if fingerprint and request.template_date:
         fingerprint = fingerprint_of(fingerprint, request.template_date)
     return Output(
@@ -54,8 +54,8 @@ def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
         fingerprint,
         output.stop_string,
         request.index,
-        stamp.version,
-        [(stamp.version, len(output.token_ids))] if output.token_ids else [],
+        weight_version.version,
+        [(weight_version.version, len(output.token_ids))] if output.token_ids else [],
     )
 
 

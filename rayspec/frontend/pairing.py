@@ -6,15 +6,15 @@ from typing import Any
 
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ModelError
-from rayspec.frontend.template_file import use_template
-from rayspec.models.description import describe, load_tokenizer, vocabulary_of
-from rayspec.models.length_file import find_length_head
-from rayspec.models.partners import partner_of
-from rayspec.models.peft import PeftAdapter
-from rayspec.models.plan import Models
-from rayspec.models.sharding import shards
-from rayspec.models.spec import ModelSpec
-from rayspec.models.updates import require_native
+from rayspec.frontend.templates.template_file import use_template
+from rayspec.models.loading.description import describe, load_tokenizer, vocabulary_of
+from rayspec.models.loading.partners import partner_of
+from rayspec.models.loading.updates import require_native
+from rayspec.models.lora.peft import PeftAdapter
+from rayspec.models.specs.length_file import find_length_head
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.specs.plan import Models
+from rayspec.models.specs.sharding import shards
 from rayspec.protocol import Vocabulary
 from rayspec.speculation.proposers.matching import match_drafter
 

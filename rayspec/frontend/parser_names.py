@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from rayspec.errors import ConfigError
-from rayspec.frontend.chat_template import ChatTemplate
-from rayspec.frontend.reasoning import REASONING_PARSERS, ReasoningFormat, format_in
-from rayspec.frontend.tool_parsers import TOOL_FORMATS
-from rayspec.frontend.tool_parsers.hermes import Hermes
-from rayspec.frontend.tool_parsers.tool_format import ToolFormat
+from rayspec.frontend.parsers.reasoning import REASONING_PARSERS, ReasoningFormat, format_in
+from rayspec.frontend.parsers.tools import TOOL_FORMATS
+from rayspec.frontend.parsers.tools.hermes import Hermes
+from rayspec.frontend.parsers.tools.tool_format import ToolFormat
+from rayspec.frontend.templates.chat_template import ChatTemplate
 
 
 @dataclass(slots=True, frozen=True)

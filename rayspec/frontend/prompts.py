@@ -13,10 +13,18 @@ from typing import Any
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.errors import RequestError
 from rayspec.frontend.cancellation import stop_if_cancelled
-from rayspec.frontend.chat_template import ChatTemplate
-from rayspec.frontend.conversation import Conversation, content_of, is_conversation, require_conversation
-from rayspec.frontend.grammars import GrammarCompiler
-from rayspec.protocol import EngineRequest, Guidance, PackedRules, Sampling, Thinking, TokenRules, Vocabulary
+from rayspec.frontend.messages.conversation import Conversation, content_of, is_conversation, require_conversation
+from rayspec.frontend.structured_output.grammars import GrammarCompiler
+from rayspec.frontend.templates.chat_template import ChatTemplate
+from rayspec.protocol import (
+    EngineRequest,
+    Guidance,
+    LogitsProcessorSpec,
+    PackedLogitsProcessors,
+    Sampling,
+    Thinking,
+    Vocabulary,
+)
 
 Prompt = str | Sequence[int] | Conversation
 
@@ -115,7 +123,7 @@ class PromptEncoder:
             stop_token_ids=stop_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
-            rules=self._rules(params, stop_token_ids, chat_rules),
+            logits_processors=self._rules(params, stop_token_ids, chat_rules),
             prediction=self._prediction(params.prediction),
             processed_logprobs=params.logprobs_mode == "processed",
         )
@@ -169,8 +177,10 @@ class PromptEncoder:
         tokens = self.encode_text(text[: CHARACTERS_A_TOKEN * self.max_model_len], False) if text else []
         return [token for token in tokens[: self.max_model_len] if token < self.vocab_size]
 
-    def _rules(self, params: SamplingParams, stop_token_ids: list[int], chat: ChatRules) -> PackedRules | None:
-        rules = TokenRules(
+    def _rules(
+        self, params: SamplingParams, stop_token_ids: list[int], chat: ChatRules
+    ) -> PackedLogitsProcessors | None:
+        rules = LogitsProcessorSpec(
             params.logit_bias,
             sorted(set(params.allowed_token_ids or ())),
             self._spellings(params.bad_words) + chat.bad_words,
@@ -187,7 +197,7 @@ class PromptEncoder:
             rules.thinking = chat.thinking
         if params.max_tokens != 0:
             _require_a_choice(rules)
-        return None if rules == TokenRules() else rules.pack()
+        return None if rules == LogitsProcessorSpec() else rules.pack()
 
     def _guidance(self, params: SamplingParams, source: Any) -> Guidance | None:
         """Return the request's reward guidance, if it has any.
@@ -276,7 +286,7 @@ def samples_of(request: EngineRequest, count: int) -> list[EngineRequest]:
     return samples
 
 
-def _require_a_choice(rules: TokenRules) -> None:
+def _require_a_choice(rules: LogitsProcessorSpec) -> None:
     """Refuse the settings under which not even a first token could be sampled."""
     if not rules.allowed_token_ids:
         return

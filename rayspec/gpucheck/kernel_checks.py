@@ -11,7 +11,7 @@ from torch import Tensor
 from rayspec.gpucheck.models import kernels_on, random_matrix
 from rayspec.gpucheck.report import Check
 from rayspec.kernels.gpu.launcher import TritonKernels
-from rayspec.kernels.interface import Draw, Layout, Reach
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, SamplingMetadata
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.quantized import BITS
@@ -31,11 +31,11 @@ def checks(device: torch.device) -> Iterator[Check]:
         yield f"each kernel matches its reference in {trial.dtype}", partial(_parity, device, trial)
     counts = range(1, 2049) if on_gpu else (1, 17, 40, 100, 130)
     size = (2560, 4096) if on_gpu else (72, 1024)
-    for dtype, coding in itertools.product((torch.bfloat16, torch.float16), ("", *BITS)):
-        name = f"{coding or 'dense'} matmul in {dtype}: the same bits for 1 to {counts[-1]} rows"
-        yield name, partial(matmul_bits, TritonKernels(device), dtype, coding, size, [*counts])
+    for dtype, quant_type in itertools.product((torch.bfloat16, torch.float16), ("", *BITS)):
+        name = f"{quant_type or 'dense'} matmul in {dtype}: the same bits for 1 to {counts[-1]} rows"
+        yield name, partial(matmul_bits, TritonKernels(device), dtype, quant_type, size, [*counts])
     shape, context, rows = ((32, 8, 128), 5000, 2048) if on_gpu else ((3, 1, 16), 600, 60)
-    for reach in Reach(), Reach(window=context // 5):
+    for reach in AttentionParameters(), AttentionParameters(window=context // 5):
         name = f"attention to {min(context, reach.window)} of {context} positions: the same bits in any chunks"
         yield name, partial(attention_bits, kernels, shape, context, rows, reach)
     yield "ranks that sample their own logits agree with one", partial(_shards, kernels, 151_669 if on_gpu else 3001)
@@ -48,10 +48,10 @@ def _parity(device: torch.device, trial: Trial) -> str | None:
 
 
 def matmul_bits(
-    kernels: TritonKernels, dtype: torch.dtype, coding: str, shape: tuple[int, int], counts: list[int]
+    kernels: TritonKernels, dtype: torch.dtype, quant_type: str, shape: tuple[int, int], counts: list[int]
 ) -> str | None:
     (outputs, inputs), random = shape, partial(torch.randn, device=kernels.device)
-    weight = kernels.weight(random_matrix(coding, shape, dtype, kernels.device))
+    weight = kernels.weight(random_matrix(quant_type, shape, dtype, kernels.device))
     x = random(counts[-1], inputs).to(dtype)
     kernels.linear(weight, x, whole := random(len(x), outputs))
     ReferenceKernels(kernels.device).linear(kernels.as_reference(weight), x.float(), expected := whole.clone())
@@ -65,7 +65,7 @@ def matmul_bits(
 
 
 def attention_bits(
-    kernels: TritonKernels, shape: tuple[int, int, int], context: int, rows: int, reach: Reach
+    kernels: TritonKernels, shape: tuple[int, int, int], context: int, rows: int, reach: AttentionParameters
 ) -> str | None:
     """Attend for a context's last rows as one prefill, and again in smaller chunks, down to single rows."""
     (heads, kv_heads, size), device = shape, kernels.device
@@ -76,7 +76,7 @@ def attention_bits(
     def attend(first: int, end: int, reference: bool = False) -> Tensor:
         offsets, out = torch.arange(end - first), qkv.new_empty(end - first, heads * size).half()
         fields = offsets + context - rows + first, 0 * offsets, 0 * offsets, offsets, table
-        layout = Layout(*(each.to(device, torch.int32) for each in fields))
+        layout = AttentionMetadata(*(each.to(device, torch.int32) for each in fields))
         (ReferenceKernels(device) if reference else kernels).attention(qkv[first:end], cache, layout, reach, out)
         return out
 
@@ -120,7 +120,7 @@ def _shards(kernels: TritonKernels, width: int) -> str | None:
     settings = [(0.0, 0, 1.0, -math.inf), (1.0, 0, 1.0, -2.0), (0.7, 20, 0.8, -math.inf), (3.0, 128, 0.95, -math.inf)]
     logits = 3 * torch.randn(2 * len(settings), width, device=kernels.device)
     logits[len(settings) :].round_().clamp_(max=4)  # ties, far more of them than a rank can list
-    draws = [Draw(*settings[row % len(settings)], noise_key(3, row)) for row in range(len(logits))]
+    draws = [SamplingMetadata(*settings[row % len(settings)], noise_key(3, row)) for row in range(len(logits))]
     expected = ReferenceKernels(kernels.device).sample(logits.clone(), draws)
     found = [kernels.sample(logits.clone(), draws), *sample_in_shards(kernels, logits, kernels.draws(draws), 3)]
     return None if found == [expected] * 4 else f"the tokens are {found}, and the reference's {expected}"
@@ -131,9 +131,12 @@ def _nan(kernels: TritonKernels) -> str | None:
     device, zero = kernels.device, torch.zeros(1, dtype=torch.int32, device=kernels.device)
     (x := torch.ones(1, 64, device=device))[0, 3] = math.nan
     kernels.linear(kernels.weight(torch.ones(3 * 16, 64).half()), x, qkv := x.new_empty(1, 3 * 16))
-    cache, layout = kernels.kv_cache(1, 1, 1, 16, torch.float16).layer(0), Layout(zero, zero, zero, zero, zero)
+    cache, layout = (
+        kernels.kv_cache(1, 1, 1, 16, torch.float16).layer(0),
+        AttentionMetadata(zero, zero, zero, zero, zero),
+    )
     kernels.rope_and_store(qkv, x.new_ones(1, 16), cache, layout)
-    kernels.attention(torch.ones_like(qkv), cache, layout, Reach(), out := x.new_empty(1, 16).half())
+    kernels.attention(torch.ones_like(qkv), cache, layout, AttentionParameters(), out := x.new_empty(1, 16).half())
     (logits := x.new_zeros(2, 99))[:, 7] = out[0, 0]
-    tokens = kernels.sample(logits, [Draw(temperature, 5, 0.9, -math.inf, 1) for temperature in (0, 1)])
+    tokens = kernels.sample(logits, [SamplingMetadata(temperature, 5, 0.9, -math.inf, 1) for temperature in (0, 1)])
     return None if tokens == [-1, -1] else f"it gave the tokens {tokens}"

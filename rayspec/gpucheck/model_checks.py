@@ -16,7 +16,7 @@ import torch
 from rayspec.gpucheck.models import kernels_on, random_decoder, small_models
 from rayspec.gpucheck.report import Check
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.models.spec import Attention, ModelSpec
+from rayspec.models.specs.model_spec import Attention, ModelSpec
 from rayspec.protocol import BLOCK_SIZE, EngineRequest, ForwardBatch, PassCost, Sampling, Segment, Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.scheduler.executors import build_executor
@@ -107,7 +107,7 @@ class _Replica:
         self._drafter.start_cache(_BLOCKS, _BLOCKS)
         worker.target, worker.drafter = self._target, self._drafter
         limits, costs = Limits(_BLOCKS, positions, positions, at_once, chunk), (PassCost(1, 1, 1, 0),) * 2
-        limits = dataclasses.replace(limits, pages=self._pages, window=self._spec.window)
+        limits = dataclasses.replace(limits, hybrid_blocks=self._pages, window=self._spec.window)
         executor = build_executor(limits, speculation, costs, time.monotonic)
         usual = Sampling(1, prompt_length, 0.8, 20, 0.9)
         samplings = usual, Sampling(2, 3), dataclasses.replace(usual, prompt_length=4, presence_penalty=1, logprobs=2)

@@ -11,11 +11,11 @@ from rayspec.kernels.activation import GELU, Activation
 from rayspec.kernels.gpu.launcher import TritonKernels
 from rayspec.kernels.interface import Kernels
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
-from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder
-from rayspec.models.loading import decoder_from
-from rayspec.models.plan import ModelPlan
-from rayspec.models.spec import Attention, DeltaNet, Experts, LayerSpec, ModelSpec, Quantization, Rope
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.loading.build import decoder_from
+from rayspec.models.specs.model_spec import Attention, DeltaNet, Experts, LayerSpec, ModelSpec, Quantization, Rope
+from rayspec.models.specs.plan import ModelPlan
 
 
 class RandomTensors:
@@ -47,17 +47,21 @@ class RandomTensors:
         """Do nothing, since this checkpoint has only the tensors that are asked for."""
 
 
-def random_matrix(coding: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor | Quantized:
+def random_matrix(
+    quant_type: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Tensor | Quantized:
     """A dense matrix, or one in this coding."""
-    if not coding:
+    if not quant_type:
         return (torch.randn(shape, device=device) / shape[1] ** 0.5).to(dtype)
-    size = FP4_GROUP if coding == "fp4" else 128
-    values = torch.randint(min(255, 2 ** BITS[coding]), shape, dtype=torch.uint8, device=device)
+    size = FP4_GROUP if quant_type == "fp4" else 128
+    values = torch.randint(min(255, 2 ** BITS[quant_type]), shape, dtype=torch.uint8, device=device)
     values[values == 127] = 1  # FP8's other NaN
     scales, groups = torch.randn(shape[0], shape[1] // size, device=device) / 999, torch.arange(shape[1]) // size
-    if coding == "int4":
+    if quant_type == "int4":
         return Quantized(values, scales.to(dtype), values[:, ::size], groups)
-    return Quantized(values, 115 + values[:, ::size] // 4 if coding == "fp4" else scales, None, groups, coding, dtype)
+    return Quantized(
+        values, 115 + values[:, ::size] // 4 if quant_type == "fp4" else scales, None, groups, quant_type, dtype
+    )
 
 
 def shaped(

@@ -17,7 +17,7 @@ def main(rendezvous: str, rank: int) -> None:
     else:
         use_interpreter()
     from rayspec.gpucheck.models import kernels_on, random_decoder, small_models
-    from rayspec.models.collectives import DeviceRanks
+    from rayspec.models.distributed.collectives import DeviceRanks
     from rayspec.protocol import Vocabulary
     from rayspec.sampling.sampler import Sampler
     from rayspec.workers.loading import target_warm_up

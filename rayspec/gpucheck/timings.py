@@ -14,14 +14,14 @@ from torch.nn import functional
 from rayspec.gpucheck.models import random_decoder, random_matrix, shaped
 from rayspec.kernels.activation import SILU
 from rayspec.kernels.gpu.launcher import TritonKernels
-from rayspec.kernels.interface import Draw, Reach
+from rayspec.kernels.interface import AttentionParameters, SamplingMetadata
 from rayspec.kernels.quantized import BITS
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.decoder import Decoder
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.feed_forward import Mlp
 from rayspec.models.layers.layer import PreNormLayer
-from rayspec.models.spec import ModelSpec
+from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.protocol import ForwardBatch, Segment, blocks_for
 
 _WHOLE_MODEL_BYTES = 22e9
@@ -109,9 +109,9 @@ def _products(kernels: TritonKernels, spec: ModelSpec, rows: int) -> Iterator[_C
         x = torch.randn(rows, hidden, device=device).to(dtype)
         out, cublas = x.new_empty(rows, outputs), partial(functional.linear, x, matrix)
         yield name, matrix.nbytes, partial(kernels.linear, kernels.weight(matrix), x, out), cublas
-    for coding, bits in BITS.items():
-        packed = kernels.weight(random_matrix(coding, (inner, hidden), dtype, device))
-        yield f"{coding} matmul", matrix.numel() * bits // 8, partial(kernels.linear, packed, x, out), cublas
+    for quant_type, bits in BITS.items():
+        packed = kernels.weight(random_matrix(quant_type, (inner, hidden), dtype, device))
+        yield f"{quant_type} matmul", matrix.numel() * bits // 8, partial(kernels.linear, packed, x, out), cublas
     chosen, parts = torch.tensor([[0, 1]] * rows, dtype=torch.int32, device=device), out.view(2 * rows, -1)
     yield (
         "grouped matmul",
@@ -133,7 +133,12 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
         for heads, length in [(attention.heads, rows), *[(attention.kv_heads, context + rows)] * 2]
     )
     sdpa = partial(functional.scaled_dot_product_attention, queries, keys, values, enable_gqa=True)
-    yield "attention", 2 * keys.nbytes, partial(kernels.attention, qkv, cache, layout, Reach(), attended), sdpa
+    yield (
+        "attention",
+        2 * keys.nbytes,
+        partial(kernels.attention, qkv, cache, layout, AttentionParameters(), attended),
+        sdpa,
+    )
     x = random(rows, spec.hidden_size)
     gate_up = random(rows, 2 * mlp_size)
     logits = random(min(rows, 128), spec.vocab_size)
@@ -146,7 +151,7 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
             dataclasses.replace(
                 layout,
                 positions=layout.positions[:rows],
-                skips=layout.skips[:rows],
+                tree_masks=layout.tree_masks[:rows],
                 table_starts=layout.table_starts[:rows],
             ),
         ),
@@ -164,7 +169,7 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
         return
     tokens, scores = logits.new_empty(rows, dtype=torch.int64), logits.clone()
     for name, top_k, top_p in ("sampling", 0, 1.0), ("top-k with top-p", 20, 0.9), ("top-p", 0, 0.9):
-        draws = kernels.draws([Draw(0.7, top_k, top_p, -math.inf, 1)] * rows)
+        draws = kernels.draws([SamplingMetadata(0.7, top_k, top_p, -math.inf, 1)] * rows)
 
         def sample(draws: Tensor = draws) -> None:
             kernels.sample_into(torch.mul(logits, 3, out=scores), draws, tokens)  # it overwrites its input

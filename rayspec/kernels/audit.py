@@ -16,7 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import DeltaWeights, Draw, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.interface import (
+    AttentionMetadata,
+    AttentionParameters,
+    DeltaWeights,
+    Kernels,
+    KVCache,
+    RecurrentState,
+    SamplingMetadata,
+    Weight,
+)
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import one_line, random_terms
@@ -102,7 +111,7 @@ class Audit:
         elif name in ("sample_into", "sample_shards"):
             kinds = _TRUNCATIONS if name == "sample_into" else _TRUNCATIONS[:-1]
             draws = self._kernels.draws(
-                [Draw(*kinds[n % len(kinds)], key=noise_key(0, n)) for n in range(len(given[0]))]
+                [SamplingMetadata(*kinds[n % len(kinds)], key=noise_key(0, n)) for n in range(len(given[0]))]
             )
             given[1:-1] = [draws] if name == "sample_into" else [0, draws, lambda own: own[None]]
         return given
@@ -125,9 +134,9 @@ def _kind(value: Any) -> object:
         return value.dtype, value.dim(), value.shape[-1] if value.dim() > 1 else 0, value.is_contiguous()
     if isinstance(value, LowRank):
         return value.widths, value.dtype
-    if isinstance(value, Weight | KVCache | Reach | RecurrentState | DeltaWeights):
+    if isinstance(value, Weight | KVCache | AttentionParameters | RecurrentState | DeltaWeights):
         return tuple(_kind(getattr(value, each.name)) for each in dataclasses.fields(value))
-    return None if isinstance(value, Layout) or callable(value) else value
+    return None if isinstance(value, AttentionMetadata) or callable(value) else value
 
 
 def _randomised(value: Any) -> Any:

@@ -26,14 +26,14 @@ class Weight:
     """A matrix [outputs, inputs], arranged as its back end likes it."""
 
     data: Tensor
-    scales: Tensor | None  # [outputs] for a drafter's int8; if it has a `coding`, one for each group of each output
+    scales: Tensor | None  # [outputs] for a drafter's int8; if it has a `quant_type`, one for each group of each output
     bias: Tensor | None  # [outputs]
     outputs: int
     inputs: int
     zeros: Tensor | None = None  # from here to `dtype`, see `Quantized`
     group_size: int = 0
     order: Tensor | None = None  # the input that each stored column multiplies, or -1; see `Quantized.regrouped`
-    coding: str = ""
+    quant_type: str = ""
     dtype: torch.dtype | None = None
     rounds: bool = False  # the activations are rounded to bfloat16 before they multiply it
     packing: tuple[Tensor, Tensor] | None = None  # if it is held in 12 bits: its panels' headers, and its exceptions
@@ -96,7 +96,7 @@ class DeltaWeights:
 
 
 @dataclass(slots=True, frozen=True)
-class Layout:
+class AttentionMetadata:
     """Where each row sits. A sequence's rows are adjacent, and have consecutive slots in its blocks. All are int32.
 
     In a chain, a row's slot is its position. A node of a tree also has the nodes of other branches before it, which it
@@ -104,14 +104,14 @@ class Layout:
     """
 
     positions: Tensor  # [rows]; -1 is padding, which only a back end that pads is given
-    skips: Tensor  # [rows]; bit i is set if the row does not see the slot that is i + 1 before its own
+    tree_masks: Tensor  # [rows]; bit i is set if the row does not see the slot that is i + 1 before its own
     table_starts: Tensor  # [rows], where the row's block table starts in `tables`
     offsets: Tensor  # [rows], the row's place among those of its sequence
     tables: Tensor  # the block tables, end to end
 
 
 @dataclass(slots=True, frozen=True)
-class Reach:
+class AttentionParameters:
     """What a row attends to, and how: the last `window` positions up to its own, and none below `lowest`."""
 
     window: int = 1 << 30
@@ -122,7 +122,7 @@ class Reach:
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingMetadata:
     """How to sample one row's token. Top-k, top-p and min-p apply in that order and keep ties."""
 
     temperature: float
@@ -164,7 +164,7 @@ class Kernels(ABC):
             data, group_scales, zeros = self.arrange_quantized(regrouped)
             order = None if order is None else order.to(self.device)
             (outputs, inputs), dtype = matrix.shape, matrix.dtype or matrix.scales.dtype
-            return Weight(data, group_scales, bias, outputs, inputs, zeros, group_size, order, matrix.coding, dtype)
+            return Weight(data, group_scales, bias, outputs, inputs, zeros, group_size, order, matrix.quant_type, dtype)
         if matrix.dtype == torch.bfloat16 and not int8:
             return self.arrange_bfloat16(matrix, bias, self.activations == "bfloat16")
         scales = None
@@ -180,7 +180,7 @@ class Kernels(ABC):
 
     def arrange_quantized(self, matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
         """Copy a matrix with equal groups to the device: its codes, and its scales and zeros as [groups, outputs]."""
-        parts = words_of(matrix.values) if BITS[matrix.coding] == 4 else matrix.values, matrix.scales.T
+        parts = words_of(matrix.values) if BITS[matrix.quant_type] == 4 else matrix.values, matrix.scales.T
         data, scales = (part.to(self.device, copy=True, memory_format=torch.contiguous_format) for part in parts)
         return data, scales, None if matrix.zeros is None else matrix.zeros.T.contiguous().to(self.device)
 
@@ -237,12 +237,12 @@ class Kernels(ABC):
             moved = by_slot[sources // BLOCK_SIZE, sources % BLOCK_SIZE]
             by_slot[destinations // BLOCK_SIZE, destinations % BLOCK_SIZE] = moved
 
-    def draws(self, draws: Sequence[Draw]) -> Tensor:
+    def draws(self, draws: Sequence[SamplingMetadata]) -> Tensor:
         """Pack draws into an int64 tensor [rows, 5], as `sample_into` takes them."""
         packed = b"".join(DRAW.pack(d.temperature, d.top_k, d.top_p, d.log_min_p, d.key) for d in draws)
         return self.stream.upload(torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 5))
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[int]:
         tokens = torch.empty(len(draws), dtype=torch.int64, device=self.device)
         self.sample_into(logits, self.draws(draws), tokens)
         return tokens.tolist()
@@ -329,7 +329,7 @@ class Kernels(ABC):
         """Multiply by `factor` in place. If `cap` is not zero, each product becomes cap * tanh(product / cap)."""
 
     @abstractmethod
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: AttentionMetadata) -> None:
         """Rotate the queries and keys in place, and write keys and values to the cache.
 
         qkv is [rows, (heads + 2 * kv_heads) * head_size]. `rotations` has for each position the cosines and then the
@@ -338,7 +338,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        state: RecurrentState,
+        layout: AttentionMetadata,
+        out: Tensor,
     ) -> None:
         """Run the gated delta rule (arXiv 2412.06464), a position at a time, after a causal convolution of qkv.
 
@@ -349,7 +355,9 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters, out: Tensor
+    ) -> None:
         """Each row's queries attend to the cache up to and including the row's slot, but for those it skips."""
 
     @abstractmethod

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import GELU, SIGMOID, SILU, Activation
-from rayspec.kernels.interface import DeltaWeights, Draw, Kernels, KVCache, Layout, Reach
+from rayspec.kernels.interface import (
+    AttentionMetadata,
+    AttentionParameters,
+    DeltaWeights,
+    Kernels,
+    KVCache,
+    SamplingMetadata,
+)
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
@@ -71,7 +78,7 @@ class _Inputs:
             self.below(16, outputs, len(groups)).byte(), scales, self.below(16, *scales.shape).byte(), groups
         )
 
-    def paged(self) -> tuple[Tensor, KVCache, Layout]:
+    def paged(self) -> tuple[Tensor, KVCache, AttentionMetadata]:
         """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""
         trial, device = self.trial, self.kernels.device
         runs = [(0, 35), (trial.context - len(_TREE), len(_TREE)), (trial.context // 2, 1)]
@@ -88,9 +95,9 @@ class _Inputs:
             cache.values[blocks, :, slots] = self.normal(start, trial.kv_heads, cache.values.shape[-1]).to(dtype)
         rows = [(start + n, number * each, n) for number, (start, count) in enumerate(runs) for n in range(count)]
         positions, starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
-        skips = torch.tensor([0] * 35 + [*_TREE, 0], dtype=torch.int32, device=device)
+        tree_masks = torch.tensor([0] * 35 + [*_TREE, 0], dtype=torch.int32, device=device)
         positions[35:-1] -= torch.tensor([mask.bit_count() for mask in _TREE], device=device)
-        layout = Layout(positions, skips, starts, offsets, tables.int().to(device))
+        layout = AttentionMetadata(positions, tree_masks, starts, offsets, tables.int().to(device))
         return self.normal(len(rows), (trial.heads + 2 * trial.kv_heads) * trial.head_size), cache, layout
 
 
@@ -220,7 +227,7 @@ def _delta_rule(given: _Inputs) -> Results:
         tables = torch.tensor([[page, settled, end] for page in pages]).flatten()
         fields = offsets + start, 0 * offsets, torch.tensor([0, 3]).repeat_interleave(end - start), offsets, tables
         own = torch.cat([qkv[:, start:right], -qkv[:, right:end]], dim=1).flatten(0, 1)
-        layout = Layout(*(each.to(given.kernels.device, torch.int32) for each in fields))
+        layout = AttentionMetadata(*(each.to(given.kernels.device, torch.int32) for each in fields))
         given.kernels.delta_rule(own, gates[:, start:end].flatten(0, 1).contiguous(), weights, state, layout, out)
         return out.view(2, -1, width)[:, : right - start]
 
@@ -236,20 +243,22 @@ def _attention(given: _Inputs) -> Results:
     (qkv, cache, layout), trial, results = given.paged(), given.trial, []
     rotations = given.normal(trial.context + 35, trial.head_size).clamp(-1, 1)
     ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, layout)
-    scored = Reach(window=20, scale=0.3, cap=2.5, sinks=given.normal(trial.heads))
-    for reach in Reach(), scored, Reach(window=2), Reach(lowest=1):
+    scored = AttentionParameters(window=20, scale=0.3, cap=2.5, sinks=given.normal(trial.heads))
+    for reach in AttentionParameters(), scored, AttentionParameters(window=2), AttentionParameters(lowest=1):
         given.kernels.attention(qkv, cache, layout, reach, out := given.blank(len(qkv), trial.heads * trial.head_size))
         results.append(out[layout.positions >= reach.lowest])
         if given.kernels.invariant and not torch.equal(out[_PATH], _attend_as_chain(given, qkv, cache, layout, reach)):
             raise ArithmeticError("a path through a tree gives other results than a chain of its tokens")
     queries = qkv[:, : out.shape[1]].contiguous()
     given.kernels.attention(
-        queries, KVCache(cache.keys, cache.values, True), layout, Reach(), out := given.blank(*out.shape)
+        queries, KVCache(cache.keys, cache.values, True), layout, AttentionParameters(), out := given.blank(*out.shape)
     )
     return [*results, out]
 
 
-def _attend_as_chain(given: _Inputs, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach) -> Tensor:
+def _attend_as_chain(
+    given: _Inputs, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters
+) -> Tensor:
     """Run the rows of `_PATH` alone, on a copy of the cache in which they have the slots of their positions."""
     positions, starts, offsets = layout.positions[_PATH], layout.table_starts[_PATH], layout.offsets[: len(_PATH)]
     own = positions[0] + layout.offsets[_PATH]
@@ -258,7 +267,7 @@ def _attend_as_chain(given: _Inputs, qkv: Tensor, cache: KVCache, layout: Layout
     )
     given.kernels.move_slots(copy := KVCache(cache.keys[None].clone(), cache.values[None].clone()), *slots)
     out = given.blank(len(_PATH), given.trial.heads * given.trial.head_size)
-    chain = Layout(positions, 0 * offsets, starts, offsets, layout.tables)
+    chain = AttentionMetadata(positions, 0 * offsets, starts, offsets, layout.tables)
     given.kernels.attention(qkv[_PATH], copy.layer(0), chain, reach, out)
     return out
 
@@ -273,7 +282,9 @@ def _sample_into(given: _Inputs) -> Results:
     ]
     logits = 3 * given.normal(len(settings), 5000)
     logits[:, ::7], logits[-1] = -math.inf, -math.inf
-    tokens = given.kernels.sample(logits, [Draw(*each, noise_key(5, row)) for row, each in enumerate(settings)])
+    tokens = given.kernels.sample(
+        logits, [SamplingMetadata(*each, noise_key(5, row)) for row, each in enumerate(settings)]
+    )
     return [torch.tensor(tokens), logits[:-1].view(torch.int32)]  # the noisy scores, bit for bit
 
 

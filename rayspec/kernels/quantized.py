@@ -27,7 +27,7 @@ class Quantized:
     scales: Tensor  # [outputs, groups]: for int4 in the model's dtype, for fp4 uint8, and otherwise float32
     zeros: Tensor | None  # uint8 [outputs, groups]
     groups: Tensor  # int64 [inputs], on the CPU
-    coding: str = "int4"
+    quant_type: str = "int4"
     dtype: torch.dtype | None = None  # the model's, if its scales have another
 
     @property
@@ -55,7 +55,7 @@ class Quantized:
         by group, and each group is cut into pieces of one size, the last padded. In the order, -1 is padding.
         """
         counts = torch.bincount(self.groups)
-        sizes = (FP4_GROUP,) if self.coding == "fp4" else _GROUP_SIZES
+        sizes = (FP4_GROUP,) if self.quant_type == "fp4" else _GROUP_SIZES
         size = min(sizes, key=lambda size: int((-(-counts // size)).sum()) * (size + _GROUP_COST))
         pieces = -(-counts // size)
         by_group = self.groups.argsort(stable=True)
@@ -66,16 +66,16 @@ class Quantized:
         sources = torch.repeat_interleave(pieces).to(self.values.device)
         values = self.values if same else self.values[:, order.clamp_min(0).to(self.values.device)]
         scales, zeros = self.scales[:, sources], None if self.zeros is None else self.zeros[:, sources]
-        matrix = Quantized(values, scales, zeros, torch.arange(len(order)) // size, self.coding, self.dtype)
+        matrix = Quantized(values, scales, zeros, torch.arange(len(order)) // size, self.quant_type, self.dtype)
         return matrix, size, None if same else order.int()
 
 
-def decoded(coding: str, values: Tensor) -> Tensor:
+def decoded(quant_type: str, values: Tensor) -> Tensor:
     """The numbers that uint8 codes stand for, before their zeros and scales."""
-    if coding == "fp4":
+    if quant_type == "fp4":
         magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
         return torch.cat([magnitudes, -magnitudes])[values.long()]
-    return values.view({"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}[coding]).float()
+    return values.view({"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}[quant_type]).float()
 
 
 def nibbles(words: Tensor) -> Tensor:

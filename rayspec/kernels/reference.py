@@ -7,7 +7,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayspec.kernels.activation import Activation
-from rayspec.kernels.interface import DRAW, DeltaWeights, Draw, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.interface import (
+    DRAW,
+    AttentionMetadata,
+    AttentionParameters,
+    DeltaWeights,
+    Kernels,
+    KVCache,
+    RecurrentState,
+    SamplingMetadata,
+    Weight,
+)
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import gumbel
 from rayspec.kernels.quantized import BITS, decoded, nibbles
@@ -83,7 +93,7 @@ class ReferenceKernels(Kernels):
     def rescale(self, factor: float, cap: float, x: Tensor) -> None:
         x.copy_(torch.tanh(x * factor / cap) * cap if cap else x * factor)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: AttentionMetadata) -> None:
         queries, kv_heads, head_size, *_ = cache.shape_for(qkv)
         heads = qkv.view(len(qkv), -1, head_size)
         positions, turning = layout.positions.long(), heads[:, : queries + kv_heads, : rotations.shape[1]]
@@ -94,20 +104,22 @@ class ReferenceKernels(Kernels):
 
         limit = torch.finfo(cache.keys.dtype).max
         keys, values = heads[:, -2 * kv_heads :].clamp(-limit, limit).to(cache.keys.dtype).chunk(2, dim=1)
-        own = positions + _bits(layout.skips).sum(1)
+        own = positions + _bits(layout.tree_masks).sum(1)
         blocks, slots = layout.tables[layout.table_starts + own // BLOCK_SIZE].long(), own % BLOCK_SIZE
         real = positions >= 0
         cache.keys[blocks[real], :, :, slots[real]] = keys[real]
         cache.values[blocks[real], :, slots[real], :head_size] = values[real]
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters, out: Tensor
+    ) -> None:
         heads, kv_heads, head_size, *_ = cache.shape_for(qkv)
         queries = qkv.view(len(qkv), -1, head_size)[:, :heads] * (reach.scale or head_size**-0.5)
         firsts = (layout.offsets % _QUERY_ROWS == 0).nonzero().flatten().tolist()
         out.zero_()
         for first, end in zip(firsts, [*firsts[1:], len(qkv)], strict=True):
             positions, start = layout.positions[first:end, None], int(layout.table_starts[first])
-            skipped = _bits(layout.skips[first:end])
+            skipped = _bits(layout.tree_masks[first:end])
             own = positions + skipped.sum(1, keepdim=True)
             lowest = max(reach.lowest, int(positions.min()) + 1 - max(reach.window, 32 * bool(skipped.any())))
             seen = torch.arange(lowest, max(lowest, int(own[-1]) + 1), device=self.device)
@@ -129,7 +141,13 @@ class ReferenceKernels(Kernels):
             )
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        state: RecurrentState,
+        layout: AttentionMetadata,
+        out: Tensor,
     ) -> None:
         (key_heads, heads, key_size, _), channels = state.shape, weights.taps.shape[1]
         widths = [key_heads * key_size] * 2 + [out.shape[1], heads, heads]
@@ -166,7 +184,7 @@ class ReferenceKernels(Kernels):
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         for row, fields in zip(logits, DRAW.iter_unpack(draws.cpu().numpy().tobytes()), strict=True):
-            draw = Draw(*fields)
+            draw = SamplingMetadata(*fields)
             if draw.temperature > 0:
                 scores = (row - row.max()) / torch.full_like(row, draw.temperature)
                 noisy = scores + gumbel(draw.key, len(row), self.device)
@@ -187,7 +205,7 @@ def _bits(masks: Tensor) -> Tensor:
 
 
 def _product(weight: Weight, rows: slice, x: Tensor) -> Tensor:
-    if weight.coding:
+    if weight.quant_type:
         x = x if weight.order is None else x[:, weight.order] * (weight.order >= 0)
         product = functional.linear(x, _dequantised(weight, rows))
     else:
@@ -198,14 +216,17 @@ def _product(weight: Weight, rows: slice, x: Tensor) -> Tensor:
 
 def _dequantised(weight: Weight, rows: slice) -> Tensor:
     assert weight.scales is not None
-    codes = nibbles(weight.data[rows]) if BITS[weight.coding] == 4 else weight.data[rows]
-    values, scales = decoded(weight.coding, codes).unflatten(1, (-1, weight.group_size)), weight.scales.T[rows, :, None]
+    codes = nibbles(weight.data[rows]) if BITS[weight.quant_type] == 4 else weight.data[rows]
+    values, scales = (
+        decoded(weight.quant_type, codes).unflatten(1, (-1, weight.group_size)),
+        weight.scales.T[rows, :, None],
+    )
     if weight.zeros is not None:
         values -= weight.zeros.T[rows, :, None]
-    return (values * ((scales.int() << 23).view(torch.float32) if weight.coding == "fp4" else scales)).flatten(1)
+    return (values * ((scales.int() << 23).view(torch.float32) if weight.quant_type == "fp4" else scales)).flatten(1)
 
 
-def _floor(scores: Tensor, draw: Draw) -> float:
+def _floor(scores: Tensor, draw: SamplingMetadata) -> float:
     """The lowest score that truncation keeps."""
     floor = -math.inf
     if 0 < draw.top_k < len(scores):

@@ -9,10 +9,10 @@ class KVConnector(Protocol):
     Each call must reach the workers after the steps sent before it, and before those sent after it.
     """
 
-    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
+    def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
         """Copy these blocks and pages to host memory. The scheduler frees them at once."""
 
-    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
+    def load(self, request_id: str, first: int, blocks: list[int], hybrid_blocks: list[int]) -> None:
         """Write the request's saved blocks from number `first` on, and its pages, into these. Then forget them."""
 
     def send(self, request_id: str) -> None:
@@ -25,10 +25,10 @@ class KVConnector(Protocol):
 class NullConnector:
     """Moves nothing. It is for a scheduler that has no host memory and no other replica."""
 
-    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
+    def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
         pass
 
-    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
+    def load(self, request_id: str, first: int, blocks: list[int], hybrid_blocks: list[int]) -> None:
         pass
 
     def send(self, request_id: str) -> None:

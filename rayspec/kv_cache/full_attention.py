@@ -12,7 +12,7 @@ class FullAttentionCache(CacheGroup):
         self.size = size
         self.block_tables = RowTable()
         self.num_blocks = np.zeros(num_rows, np.int64)
-        self.page_tables, self.num_pages = RowTable(), np.zeros(num_rows, np.int64)
+        self.hybrid_tables, self.num_hybrid_blocks = RowTable(), np.zeros(num_rows, np.int64)
         self._pool = BlockPool(size)
         self._num_shared = np.zeros(num_rows, np.int64)  # leading blocks that other rows may read
 

@@ -17,8 +17,8 @@ class CacheGroup(ABC):
     size: int  # in blocks
     block_tables: RowTable
     num_blocks: Array  # by row
-    page_tables: RowTable
-    num_pages: Array  # by row: the length of its table of pages
+    hybrid_tables: RowTable
+    num_hybrid_blocks: Array  # by row: the length of its table of pages
     max_lookahead = MAX_DRAFT_LENGTH  # the draft tokens that can be rolled back
 
     @property
@@ -101,10 +101,10 @@ class CacheGroup(ABC):
         """Note that the step is complete, and how far its prefills will get. Returns the copies that it must make."""
         return None
 
-    def pages_to_save(self, row: int, length: int) -> list[int]:
+    def hybrid_blocks_to_save(self, row: int, length: int) -> list[int]:
         """The pages without which a row cannot go on after `length` tokens."""
         return []
 
-    def pages_to_load(self, row: int, length: int) -> list[int]:
-        """Give a row that has just started pages of its own, for those that `pages_to_save` named."""
+    def hybrid_blocks_to_load(self, row: int, length: int) -> list[int]:
+        """Give a row that has just started pages of its own, for those that `hybrid_blocks_to_save` named."""
         return []

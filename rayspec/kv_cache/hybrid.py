@@ -15,10 +15,10 @@ class HybridCache(FullAttentionCache):
     beyond its draft, so only the scheduler uses it.
     """
 
-    def __init__(self, size: int, num_rows: int, pages: int, quota: int, spare: int = 0) -> None:
+    def __init__(self, size: int, num_rows: int, hybrid_blocks: int, quota: int, spare: int = 0) -> None:
         """`spare` pages are promised to no row."""
         super().__init__(size, num_rows)
-        self._pages, self._quota, self._promisable = BlockPool(pages), quota, pages - spare
+        self._pages, self._quota, self._promisable = BlockPool(hybrid_blocks), quota, hybrid_blocks - spare
 
     @property
     def usage(self) -> float:
@@ -28,8 +28,8 @@ class HybridCache(FullAttentionCache):
         return super().fits(rows, lengths) and self._pages_needed(rows, lengths).sum() <= self._unpromised()
 
     def shortage(self, hashes: list[bytes], length: int) -> Array:
-        pages = min(blocks_for(length), self._quota) - self._unpromised()
-        return np.array([super().shortage(hashes, length)[0], pages])
+        hybrid_blocks = min(blocks_for(length), self._quota) - self._unpromised()
+        return np.array([super().shortage(hashes, length)[0], hybrid_blocks])
 
     def freed_by(self, row: int, length: int) -> Array:
         return np.array([super().freed_by(row, length)[0], min(self.num_blocks[row], self._quota)])

@@ -18,8 +18,8 @@ class RecurrentCache(HybridCache):
 
     max_lookahead = MAX_UNSETTLED - 1
 
-    def __init__(self, size: int, num_rows: int, pages: int) -> None:
-        super().__init__(size, num_rows, pages, quota=1)
+    def __init__(self, size: int, num_rows: int, hybrid_blocks: int) -> None:
+        super().__init__(size, num_rows, hybrid_blocks, quota=1)
         self._starts_from: dict[int, int] = {}  # by row: the snapshot that it holds until it has a page of its own
         self._wanted: dict[int, dict[int, bytes]] = {}  # by row: the hashes of the snapshots to save, by position
         self._restored: list[list[int]] = []
@@ -37,7 +37,7 @@ class RecurrentCache(HybridCache):
         return reached[0] if len(reached) > 1 or (reached and end - reached[0] > MAX_UNSETTLED) else end
 
     def prepare(self, rows: Array, starts: Array, ends: Array) -> None:
-        for row in rows[self.num_pages[rows] == 0].tolist():
+        for row in rows[self.num_hybrid_blocks[rows] == 0].tolist():
             snapshot = self._starts_from.get(row)
             page = self._take_page(row)
             self._restored += [] if snapshot is None else [[snapshot, page]]
@@ -51,14 +51,14 @@ class RecurrentCache(HybridCache):
                     page = self._pages.take(1)
                     self._pages.publish(page.tolist(), [digest])
                     self._pages.release(page)
-                    snapshots.saved.append([int(self.page_tables.data[row, 0]), int(page[0])])
+                    snapshots.saved.append([int(self.hybrid_tables.data[row, 0]), int(page[0])])
                     snapshots.positions[row] = position
         return snapshots if snapshots.restored or snapshots.saved else None
 
-    def pages_to_save(self, row: int, length: int) -> list[int]:
+    def hybrid_blocks_to_save(self, row: int, length: int) -> list[int]:
         return self._held(row) if length else []
 
-    def pages_to_load(self, row: int, length: int) -> list[int]:
+    def hybrid_blocks_to_load(self, row: int, length: int) -> list[int]:
         self._wanted.pop(row, None)
         return [self._take_page(row)] if length else []
 
@@ -83,17 +83,17 @@ class RecurrentCache(HybridCache):
         carried out in order.
         """
         self._release_page(row)
-        self.page_tables.write_row(row, 0, page := self._pages.take(1))
-        self.num_pages[row] = 1
+        self.hybrid_tables.write_row(row, 0, page := self._pages.take(1))
+        self.num_hybrid_blocks[row] = 1
         return int(page[0])
 
     def _release_page(self, row: int) -> None:
         if held := self._held(row):
             self._pages.release(np.array(held))
         self._starts_from.pop(row, None)
-        self.num_pages[row] = 0
+        self.num_hybrid_blocks[row] = 0
 
     def _held(self, row: int) -> list[int]:
-        if self.num_pages[row]:
-            return [int(self.page_tables.data[row, 0])]
+        if self.num_hybrid_blocks[row]:
+            return [int(self.hybrid_tables.data[row, 0])]
         return [self._starts_from[row]] if row in self._starts_from else []

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Weight
-from rayspec.models.collectives import Ranks
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.models.layers.activations import Activations
 from rayspec.models.layers.layer import Layer
-from rayspec.models.paged import PagedModel, Pass
-from rayspec.models.sharding import shards
-from rayspec.models.spec import ModelSpec
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.specs.sharding import shards
 
 
 @dataclass(slots=True, frozen=True)
@@ -43,14 +43,14 @@ class Decoder(PagedModel):
         self._taps: tuple[int, ...] = ()
         self._vocabulary_widths = [len(shard.vocabulary) for shard in parts]
 
-    def tap(self, layers: tuple[int, ...]) -> None:
+    def capture_aux_layers(self, layers: tuple[int, ...]) -> None:
         """From now on, keep the residual stream as it enters these layers. One past the last is the final norm."""
         if layers != self._taps:
             self._taps = layers
             self._passes.clear()
 
-    def tapped(self, rows: int) -> Tensor:
-        """The residual streams that `tap` asked for, from the last pass: [rows, taps * hidden]."""
+    def aux_hidden_states(self, rows: int) -> Tensor:
+        """The residual streams that `capture_aux_layers` asked for, from the last pass: [rows, taps * hidden]."""
         return self.workspace.buffer("taps", rows, len(self._taps) * self.spec.hidden_size)
 
     def final_states(self, rows: int) -> Tensor:
@@ -82,9 +82,11 @@ class Decoder(PagedModel):
             self.kernels.rescale(self.spec.embedding_scale, 0, out)
 
     def _run_layers(self, flow: Activations) -> None:
-        copies = self.tapped(flow.rows).split(flow.width, dim=1) if self._taps else ()
+        copies = self.aux_hidden_states(flow.rows).split(flow.width, dim=1) if self._taps else ()
         for index, layer in enumerate([*self.weights.layers, None]):
-            flow.copies = [copy for tap, copy in zip(self._taps, copies, strict=True) if tap == index]
+            flow.copies = [
+                copy for capture_aux_layers, copy in zip(self._taps, copies, strict=True) if capture_aux_layers == index
+            ]
             if layer:
                 layer.run(flow)
         flow.normed(self.weights.final_norm, flow.prepared.hidden)

@@ -16,6 +16,7 @@ from rayspec.protocol.drafts import (
     confidence_bins,
 )
 from rayspec.protocol.forward import ForwardBatch, SampleRows, Segment, Snapshots
+from rayspec.protocol.logits_processors import LogitsProcessorSpec, PackedLogitsProcessors, Thinking
 from rayspec.protocol.persistent_batch import PersistentBatch
 from rayspec.protocol.requests import (
     EngineOutput,
@@ -23,14 +24,13 @@ from rayspec.protocol.requests import (
     Guidance,
     Logprob,
     Sampling,
-    Stamp,
     Stats,
     TokenSequence,
     Vocabulary,
+    WeightVersion,
     attempt_id,
     request_id_of,
 )
-from rayspec.protocol.rules import PackedRules, Thinking, TokenRules
 from rayspec.protocol.sizes import (
     BLOCK_SIZE,
     CONVOLUTION_WIDTH,
@@ -44,11 +44,12 @@ from rayspec.protocol.sizes import (
     shared_length,
 )
 from rayspec.protocol.steps import (
+    AcceptanceStats,
     DraftOutput,
     DraftReport,
     DraftStep,
     HiddenStates,
-    NewRow,
+    NewRequest,
     RewardItem,
     RowError,
     Score,
@@ -56,7 +57,6 @@ from rayspec.protocol.steps import (
     StepOutput,
     StepToJudge,
     TableUpdate,
-    Tally,
     Timing,
 )
-from rayspec.protocol.trees import child_skips, path_tokens, reached_rows, skips_of
+from rayspec.protocol.trees import child_tree_masks, path_tokens, reached_rows, tree_masks_of

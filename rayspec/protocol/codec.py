@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 
 from rayspec.protocol import arrays, costs, drafts, forward, requests, steps
-from rayspec.protocol.rules import PackedRules
+from rayspec.protocol.logits_processors import PackedLogitsProcessors
 
 _MESSAGES: list[type] = [
     kind
@@ -28,7 +28,7 @@ _ARRAY_HEAD = struct.Struct("<7sBq")  # its type, its number of dimensions, and 
 _FIRST_USE, _LATER_USE = 126, 127  # the extension codes of a shared value
 _SHARED_FIELDS = {
     requests.EngineRequest: ("prompt", "stop"),
-    requests.Sampling: ("stop_token_ids", "rules", "prediction"),
+    requests.Sampling: ("stop_token_ids", "logits_processors", "prediction"),
 }
 _SHORT = 8  # a list of at most this length is cheaper to repeat
 
@@ -67,12 +67,12 @@ class _Encoder:
         code, read, shared = _schema(kind)
         values = read(message)
         for index in shared:
-            if (value := values[index]) and (isinstance(value, PackedRules) or len(value) > _SHORT):
+            if (value := values[index]) and (isinstance(value, PackedLogitsProcessors) or len(value) > _SHORT):
                 values = (*values[:index], self._share(value), *values[index + 1 :])
         return msgpack.ExtType(code, self.pack(values))
 
     def _share(self, value: object) -> msgpack.ExtType:
-        identity = value.key if isinstance(value, PackedRules) else id(value)
+        identity = value.key if isinstance(value, PackedLogitsProcessors) else id(value)
         if identity in self._numbers:
             return msgpack.ExtType(_LATER_USE, self.pack(self._numbers[identity]))
         number = self._numbers[identity] = len(self._numbers)

@@ -36,9 +36,9 @@ class ForwardBatch:
     starts: Array  # [sequences], the slot of each one's first token
     counts: Array  # [sequences]
     block_tables: Array  # [sequences, blocks]
-    skips: Array | None = None  # [rows], if any is a node of a tree: see `Layout`
+    tree_masks: Array | None = None  # [rows], if any is a node of a tree: see `AttentionMetadata`
     # Sliding-window and recurrent layers have pages. Without tables of them, the pages are numbered as the blocks.
-    page_tables: Array | None = None  # [sequences, a page for each block, or one for a recurrent state]
+    hybrid_tables: Array | None = None  # [sequences, a page for each block, or one for a recurrent state]
     settled: Array | None = None  # [sequences]: no later pass will start before this position; by default, the end
     snapshots: Snapshots | None = None
     adapters: Array | None = None  # [sequences], if any has a LoRA adapter; 0 is none
@@ -55,12 +55,14 @@ class ForwardBatch:
         """The batch of rows `first` to `end`."""
         ends = self.counts.cumsum()
         skipped, taken = (np.clip(row - (ends - self.counts), 0, self.counts) for row in (first, end))
-        tokens, skips = self.token_ids[first:end], None if self.skips is None else self.skips[first:end]
+        tokens, tree_masks = self.token_ids[first:end], None if self.tree_masks is None else self.tree_masks[first:end]
         present = taken > skipped
-        optional = self.page_tables, self.settled, self.adapters
-        pages, settled, adapters = (None if each is None else each[present] for each in optional)
+        optional = self.hybrid_tables, self.settled, self.adapters
+        hybrid_blocks, settled, adapters = (None if each is None else each[present] for each in optional)
         starts, counts = (self.starts + skipped)[present], (taken - skipped)[present]
-        return ForwardBatch(tokens, starts, counts, self.block_tables[present], skips, pages, settled, None, adapters)
+        return ForwardBatch(
+            tokens, starts, counts, self.block_tables[present], tree_masks, hybrid_blocks, settled, None, adapters
+        )
 
     def cache_slots(self, shift: int = 0, tables: Array | None = None) -> Array:
         """Where each row's slot, plus `shift`, is in the blocks, or in `tables`. Slot 0 stands for those before it."""

@@ -7,17 +7,17 @@ import numpy as np
 from rayspec.protocol.arrays import Array, RowTable
 from rayspec.protocol.forward import ForwardBatch
 from rayspec.protocol.sizes import blocks_for
-from rayspec.protocol.steps import NewRow, TableUpdate
+from rayspec.protocol.steps import NewRequest, TableUpdate
 
 
 class PersistentBatch:
     """The requests that a worker holds from step to step, as arrays indexed by slot."""
 
     def __init__(self, num_slots: int) -> None:
-        self.rows: dict[int, NewRow] = {}
+        self.rows: dict[int, NewRequest] = {}
         self.tokens = RowTable()
         self.block_tables = RowTable()
-        self.page_tables: RowTable | None = None  # if the target has pages
+        self.hybrid_tables: RowTable | None = None  # if the target has pages
         self.num_tokens = np.zeros(num_slots, np.int64)
         self.num_computed = np.zeros(num_slots, np.int64)
         self.prompt_length = np.zeros(num_slots, np.int64)
@@ -44,9 +44,9 @@ class PersistentBatch:
             self.finished[spans.rows] = False
         if update.blocks:
             self.block_tables.write(update.blocks)
-        if update.pages:
-            self.page_tables = self.page_tables or RowTable()
-            self.page_tables.write(update.pages)
+        if update.hybrid_blocks:
+            self.hybrid_tables = self.hybrid_tables or RowTable()
+            self.hybrid_tables.write(update.hybrid_blocks)
         for row in update.added:
             self._add(row)
 
@@ -62,15 +62,15 @@ class PersistentBatch:
         """Build the inputs of a forward pass over these spans of the requests' tokens, in the target's blocks."""
         width, tokens = blocks_for((starts + counts).max()), self.tokens.read(slots, starts, counts).values
         inputs = ForwardBatch(tokens, starts, counts, self.block_tables.data[slots, :width])
-        if self.page_tables:
-            self.page_tables.reserve(slots.max() + 1, 0)
+        if self.hybrid_tables:
+            self.hybrid_tables.reserve(slots.max() + 1, 0)
             # The last token runs again if it gives none, and all after it are drafts.
-            inputs.page_tables, inputs.settled = self.page_tables.data[slots, :width], self.num_tokens[slots] - 1
+            inputs.hybrid_tables, inputs.settled = self.hybrid_tables.data[slots, :width], self.num_tokens[slots] - 1
         if (adapters := self.adapters[slots]).any():
             inputs.adapters = adapters
         return inputs
 
-    def _add(self, row: NewRow) -> None:
+    def _add(self, row: NewRequest) -> None:
         slot, sampling = row.slot, row.sampling
         self.rows[slot], self.adapters[slot] = row, row.adapter
         self.num_computed[slot], self.max_length[slot] = row.num_computed, row.max_length

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rayspec.protocol.rules import PackedRules, Thinking
+from rayspec.protocol.logits_processors import PackedLogitsProcessors, Thinking
 
 
 @dataclass(slots=True, frozen=True)
@@ -28,7 +28,7 @@ class Sampling:
     stop_token_ids: list[int] = field(default_factory=list)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    rules: PackedRules | None = None
+    logits_processors: PackedLogitsProcessors | None = None
     prediction: list[int] = field(default_factory=list)  # the answer that the caller expects, to draft from
     processed_logprobs: bool = False  # logprobs are taken after penalties, masks, temperature and truncation
 
@@ -39,12 +39,12 @@ class Sampling:
     @property
     def needs_host(self) -> bool:
         """Whether sampling needs work on the host besides the kernels: a penalty, a bias or a mask."""
-        return self.penalised or self.rules is not None
+        return self.penalised or self.logits_processors is not None
 
     @property
     def needs_history(self) -> bool:
         """Whether the host must know every token before a position to sample there."""
-        return self.rules is not None and self.rules.reads_output
+        return self.logits_processors is not None and self.logits_processors.reads_output
 
 
 @dataclass(slots=True, frozen=True)
@@ -196,7 +196,7 @@ class Stats:
 
 
 @dataclass(slots=True, frozen=True)
-class Stamp:
+class WeightVersion:
     """Identifies the weights that made a request's tokens."""
 
     version: int
@@ -223,10 +223,12 @@ class EngineOutput:
     drafter_tokens: int | None = None  # if the tokens are a step of a guided answer: all of them, or none
     remaining: float | None = None  # the tokens to come, by the running predictor
     stop_string: str | None = None  # the one that ended it; filled in by the front end
-    stamp: Stamp | None = None  # from the router, for this and all later outputs up to the next that has one
+    weight_version: WeightVersion | None = (
+        None  # from the router, for this and all later outputs up to the next that has one
+    )
 
     @property
     def is_plain(self) -> bool:
         """Whether it holds nothing but tokens and a prediction."""
-        extras = self.finish_reason or self.text or self.stats or self.stamp
+        extras = self.finish_reason or self.text or self.stats or self.weight_version
         return not extras and self.logprobs is None and self.prompt_logprobs is None and self.drafter_tokens is None

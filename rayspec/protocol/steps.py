@@ -11,7 +11,7 @@ from rayspec.protocol.requests import Logprob, Sampling
 
 
 @dataclass(slots=True)
-class NewRow:
+class NewRequest:
     """A request that the worker does not hold yet. Its tokens and blocks come in the same update."""
 
     slot: int
@@ -33,10 +33,10 @@ class TableUpdate:
     """How the scheduler's request table differs from a worker's copy of it."""
 
     freed: list[int] = field(default_factory=list)
-    added: list[NewRow] = field(default_factory=list)
+    added: list[NewRequest] = field(default_factory=list)
     tokens: Spans | None = None  # each span ends its row
     blocks: Spans | None = None  # of the target's block tables
-    pages: Spans | None = None  # of its tables of pages
+    hybrid_blocks: Spans | None = None  # of its tables of pages
 
 
 @dataclass(slots=True)
@@ -105,7 +105,7 @@ class DraftOutput:
 
 
 @dataclass(slots=True)
-class Tally:
+class AcceptanceStats:
     """Counts of a step's draft tokens, and of the right ones. A token counts only if its ancestors were accepted."""
 
     trials: Array  # [source, confidence bin]
@@ -137,7 +137,7 @@ class StepOutput:
     num_drafted: Array  # draft tokens verified
     num_accepted: Array
     timing: Timing
-    tally: Tally | None = None
+    acceptance_stats: AcceptanceStats | None = None
     lookup: str | None = None  # what the lookup proposers gave: no_match, refused, probed or used
     draft: DraftReport | None = None
     draft_error: str | None = None

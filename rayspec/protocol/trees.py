@@ -8,18 +8,18 @@ import numpy as np
 from rayspec.protocol.arrays import Array
 
 
-def child_skips(parent_skips: Array, distances: Array) -> Array:
-    """The `Layout.skips` of nodes that lie this many slots after their parents."""
+def child_tree_masks(parent_skips: Array, distances: Array) -> Array:
+    """The `AttentionMetadata.tree_masks` of nodes that lie this many slots after their parents."""
     return (parent_skips << distances) | ((1 << (distances - 1)) - 1)
 
 
-def skips_of(parents: Array) -> Array:
-    """Each node's `Layout.skips`."""
+def tree_masks_of(parents: Array) -> Array:
+    """Each node's `AttentionMetadata.tree_masks`."""
     nodes = np.arange(len(parents))
-    skips = child_skips(0 * nodes, np.maximum(nodes - parents, 1))
+    tree_masks = child_tree_masks(0 * nodes, np.maximum(nodes - parents, 1))
     while (parents != (further := parents[parents])).any():  # each turn doubles the ancestors that are covered
-        skips, parents = skips | (skips[parents] << (nodes - parents)), further
-    return skips
+        tree_masks, parents = tree_masks | (tree_masks[parents] << (nodes - parents)), further
+    return tree_masks
 
 
 def hold_along_paths(holds: Array, parents: Array) -> Array:
@@ -37,8 +37,8 @@ def reached_rows(sampled: Array, tokens: Array, parents: Array) -> Array:
     return hold_along_paths((tokens == sampled[parents]) | (parents == np.arange(len(parents))), parents)
 
 
-def path_tokens(tokens: list[int], skips: int) -> list[int]:
+def path_tokens(tokens: list[int], tree_masks: int) -> list[int]:
     """Of the tokens in a sequence's slots up to a node's own, return those that the node sees."""
-    reach = skips.bit_length()
-    seen = [tokens[-2 - back] for back in reversed(range(reach)) if not skips >> back & 1]
+    reach = tree_masks.bit_length()
+    seen = [tokens[-2 - back] for back in reversed(range(reach)) if not tree_masks >> back & 1]
     return tokens[: -1 - reach] + seen + tokens[-1:]

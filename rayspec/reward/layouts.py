@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels, Weight
-from rayspec.models.checkpoint import Checkpoint
+from rayspec.models.weights.checkpoint import Checkpoint
 
 
 class RewardLayout(ABC):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from rayspec.kernels.interface import Kernels
 from rayspec.kv_cache.sequence_cache import RowNames, SequenceCache
-from rayspec.models.checkpoint import Checkpoint
-from rayspec.models.description import describe, load_tokenizer
-from rayspec.models.loading import decoder_from
-from rayspec.models.plan import ModelPlan
+from rayspec.models.loading.build import decoder_from
+from rayspec.models.loading.description import describe, load_tokenizer
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import Array, ForwardBatch, RewardItem, Score, blocks_for
 from rayspec.reward.layouts import layout_of
 from rayspec.workers.warm_up import WarmUp

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rayspec.errors import EngineError, RequestError
-from rayspec.protocol import EngineOutput, EngineRequest, Stamp, Stats, attempt_id, request_id_of
+from rayspec.protocol import EngineOutput, EngineRequest, Stats, WeightVersion, attempt_id, request_id_of
 from rayspec.router.placement import Placement, Routing
 from rayspec.router.replica import Replica, Routed, prefixes_of
 from rayspec.router.windows import Window, Windows
-from rayspec.scheduler.room import Need, Room
+from rayspec.scheduler.capacity import CapacityReport, Demand
 from rayspec.scheduler.table import ROUND_STATS
 
 logger = logging.getLogger("rayspec")
@@ -40,13 +40,13 @@ class Superseded(EngineError):
 class Versions:
     """Says which weights a request gets. This base class is for an engine whose weights never change."""
 
-    def bind(self, request: EngineRequest, began_on: Stamp | None) -> None:
+    def bind(self, request: EngineRequest, began_on: WeightVersion | None) -> None:
         """Look up the adapter of a request that is about to be queued. Raises RequestError if there is none.
 
         `began_on` identifies the weights of the request's earlier tokens. Raises Superseded if it cannot go on.
         """
 
-    def stamp(self, request: EngineRequest) -> Stamp | None:
+    def weight_version(self, request: EngineRequest) -> WeightVersion | None:
         """Identify the weights that the request would run on now."""
         return None
 
@@ -108,7 +108,9 @@ class Dispatcher:
         """The requests other than those that wait for a place in their call's window."""
         return len(self.requests) - self._windows.num_deferred
 
-    def add_call(self, sources: list[EngineRequest], window_size: int | None, began_on: Stamp | None = None) -> None:
+    def add_call(
+        self, sources: list[EngineRequest], window_size: int | None, began_on: WeightVersion | None = None
+    ) -> None:
         """Add one call's requests, of which at most `window_size` are to be queued or running at once."""
         window = None
         if window_size is not None and len(sources) > window_size:
@@ -116,7 +118,7 @@ class Dispatcher:
         for source in sources:
             self.add(source, window, began_on)
 
-    def add(self, source: EngineRequest, window: Window | None = None, began_on: Stamp | None = None) -> None:
+    def add(self, source: EngineRequest, window: Window | None = None, began_on: WeightVersion | None = None) -> None:
         """Queue a request, or hold it while `holds` is set."""
         predicted, head_start, now = self._predictor.predict(source), self._routing.head_start, self._clock()
         request = self.requests[source.id] = Routed(source, [], predicted, now - source.age, now, head_start, since=now)
@@ -151,7 +153,7 @@ class Dispatcher:
             reason = "error" if error else "abort"
             output = EngineOutput(request_id, finish_reason=reason, error=error, bad_request=bad_request, stats=stats)
             if not request.source.output:  # or its client has the stamp of its last tokens
-                output.stamp = self.versions.stamp(request.source)
+                output.weight_version = self.versions.weight_version(request.source)
             self._outputs.append(output)
 
     def forget(self, request_id: str) -> None:
@@ -167,7 +169,11 @@ class Dispatcher:
             self.abort(request_id)
 
     def receive(
-        self, replica_id: int, outputs: list[EngineOutput], room: Room | None, saved_kv: Mapping[str, Any] | None = None
+        self,
+        replica_id: int,
+        outputs: list[EngineOutput],
+        room: CapacityReport | None,
+        saved_kv: Mapping[str, Any] | None = None,
     ) -> None:
         """Take a replica's report. `saved_kv` says where the KV of the requests that it passes on is."""
         if replica := self.replicas.get(replica_id):
@@ -180,7 +186,7 @@ class Dispatcher:
                 self._placement.note_change(replica)
                 self._reported.append(replica)
 
-    def replica_up(self, replica: Replica, room: Room, dropped: Collection[str] = ()) -> None:
+    def replica_up(self, replica: Replica, room: CapacityReport, dropped: Collection[str] = ()) -> None:
         """Add a replica. `dropped` are the attempts that it ran for an earlier router, whose KV it may still have."""
         self.replicas[replica.id] = replica
         self._homes.update((request_id_of(attempt), replica.id) for attempt in dropped)
@@ -274,12 +280,12 @@ class Dispatcher:
             suspect = self._suspects.pop(next(iter(self._suspects)))
             self._start(suspect, chosen, suspect.need(suspect.length), now)
 
-    def _start(self, request: Routed, replica: Replica, need: Need, now: float) -> None:
+    def _start(self, request: Routed, replica: Replica, need: Demand, now: float) -> None:
         """Send a request to a replica, as a new attempt that goes on from its tokens so far."""
         source, commands = request.source, self._commands_for(replica)
         self._placement.discard(request)
         request.replica, request.attempt = replica, attempt_id(source.id, next(self._attempts))
-        request.since, request.home, request.stamp = now, None, self.versions.stamp(source)
+        request.since, request.home, request.weight_version = now, None, self.versions.weight_version(source)
         if sibling := request.next_sibling:  # so that they share their prefill and their suffix history
             sibling.home, request.next_sibling = replica.id, None
         request.prompt_work = self._routing.prompt_weight * need.prefill_tokens
@@ -325,7 +331,7 @@ class Dispatcher:
             if reason in ("stop", "length"):
                 self._predictor.observe(source, cut=reason == "length")
         if output.finish_reason or output.token_ids:
-            output.stamp, request.stamp = request.stamp, None
+            output.weight_version, request.weight_version = request.weight_version, None
             self._outputs.append(output)
 
     def _queue(self, request: Routed) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rayspec.router.policies import ROUTING_POLICIES
 from rayspec.router.queue import Queue
 from rayspec.router.replica import Replica, Routed
-from rayspec.scheduler.room import Need
-from rayspec.scheduler.turns import length_delay
+from rayspec.scheduler.capacity import Demand
+from rayspec.scheduler.policy import length_delay
 
 _WINDOW = 16  # the first requests of the queue, among which a replica may choose one whose prefix it has
 _WORTH_WAITING = 256  # the further cached tokens for which a request waits for a full replica
@@ -16,7 +16,7 @@ _PASSES = 4  # times for each replica that it lets another request go first; aft
 _PREFILL_AHEAD = 8  # one in so many of the decode replicas' rows has its next request prefilled before it is free
 _SETTLE_SECONDS = 0.25  # a request is not moved again sooner than this
 
-Start = tuple[Routed, Replica, Need]
+Start = tuple[Routed, Replica, Demand]
 
 
 @dataclass(slots=True, frozen=True)
@@ -120,7 +120,7 @@ class Placement:
     def _best_replica(self, request: Routed, replicas: list[Replica], now: float) -> Start | None:
         """Choose the request's home if that can take it, and otherwise by the policy among those that fit it best."""
         overdue = bool(request.source.output) and now - request.last_token > self._routing.max_pause / 2
-        best, needs = math.inf, dict[Replica, Need]()
+        best, needs = math.inf, dict[Replica, Demand]()
         for replica in replicas:
             fit = replica.room.fit(need := request.need(replica.uncached(request), overdue))
             if fit is not None and replica.id == request.home:

@@ -4,10 +4,10 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayspec.protocol import EngineRequest, Stamp, Stats
+from rayspec.protocol import EngineRequest, Stats, WeightVersion
 from rayspec.router.windows import Window
-from rayspec.scheduler.room import Need, Room
-from rayspec.scheduler.turns import OVERRUN
+from rayspec.scheduler.capacity import CapacityReport, Demand
+from rayspec.scheduler.policy import OVERRUN
 
 _PREFIX_STEP = 64  # tokens
 
@@ -36,10 +36,12 @@ class Routed:
     steps: int = 0  # of a guided answer, over all its attempts
     drafter_tokens: int = 0
     earlier: Stats | None = None  # what the replicas that passed it on reported
-    stamp: Stamp | None = None  # of its present attempt, until its client has been sent that
+    weight_version: WeightVersion | None = None  # of its present attempt, until its client has been sent that
     next_sibling: "Routed | None" = None  # the next sample of its prompt, until this one has started
     window: Window | None = None  # It is set if the request's call is too large to be queued at once.
-    began_on: Stamp | None = None  # The weights that made its call's latest tokens, if the client has sent it again.
+    began_on: WeightVersion | None = (
+        None  # The weights that made its call's latest tokens, if the client has sent it again.
+    )
     is_bound: bool = False  # Its adapter has been looked up, and its weights have been checked.
 
     @property
@@ -57,11 +59,11 @@ class Routed:
         done = len(self.source.output)
         return min(self.source.max_tokens - done, max(self.predicted - done, OVERRUN * done, 1))
 
-    def need(self, uncached: int, overdue: bool = False) -> Need:
+    def need(self, uncached: int, overdue: bool = False) -> Demand:
         """What it needs of a replica that lacks the KV of this many of its tokens."""
         past = len(self.source.output) >= self.head_start
-        standing = (self.source.priority, past) if self.head_start else None
-        return Need(uncached + 1, 0 if self.source.kv_source else uncached, standing, overdue)
+        priority_class = (self.source.priority, past) if self.head_start else None
+        return Demand(uncached + 1, 0 if self.source.kv_source else uncached, priority_class, overdue)
 
 
 @dataclass(slots=True, eq=False)
@@ -72,13 +74,13 @@ class Replica:
     cache_tokens: int
     max_running: int
     prefill_only: bool = False
-    room: Room = field(default_factory=Room)  # as last reported, less what has been sent since
+    room: CapacityReport = field(default_factory=CapacityReport)  # as last reported, less what has been sent since
     work: float = 0.0  # predicted, in output tokens
     requests: dict[str, Routed] = field(default_factory=dict)  # by attempt
     waiting: dict[str, Routed] = field(default_factory=dict)  # those that are paused or have not started
     leaving: dict[str, Routed] = field(default_factory=dict)  # those that it has been asked to give back
     commands: int = 0  # that it has been sent
-    _unreported: deque[tuple[int, Need]] = field(default_factory=deque)  # each with the number of its command
+    _unreported: deque[tuple[int, Demand]] = field(default_factory=deque)  # each with the number of its command
     _prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # what its cache probably holds
 
     @property
@@ -90,7 +92,7 @@ class Replica:
         """Whether its last report covers all that it has been sent."""
         return self.room.commands == self.commands and not self._unreported
 
-    def note_report(self, room: Room) -> None:
+    def note_report(self, room: CapacityReport) -> None:
         """Take a report of its room, less the requests that were still on their way when it made that."""
         while self._unreported and self._unreported[0][0] <= room.commands:
             self._unreported.popleft()
@@ -103,7 +105,7 @@ class Replica:
             self.waiting.pop(attempt, None)
         self.waiting.update((each, self.requests[each]) for each in room.halted if each in self.requests)
 
-    def add(self, request: Routed, need: Need) -> None:
+    def add(self, request: Routed, need: Demand) -> None:
         """Note a request that goes out with the next command."""
         self.requests[request.attempt] = request
         self._unreported.append((self.commands + 1, need))

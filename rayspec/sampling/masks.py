@@ -10,7 +10,7 @@ from torch import Tensor
 from rayspec.errors import RequestError
 from rayspec.protocol import Array, Sampling
 from rayspec.sampling.grammar import Grammar
-from rayspec.sampling.rules import CompiledRules
+from rayspec.sampling.logits_processors import LogitsProcessors
 from rayspec.sampling.thinking import Phase
 
 
@@ -21,27 +21,29 @@ class HostRow:
     sampling: Sampling
     position: int
     history: Array  # every earlier token, draft tokens included, if the sampling needs them
-    rules: CompiledRules | None
+    logits_processors: LogitsProcessors | None
     problem: str | None = None  # why its grammar allowed no token
     deferred: bool = False  # there was no time for its grammar's mask, so it must be sampled in a later step
 
 
-def masks_at(rules: CompiledRules, place: HostRow) -> Iterator[tuple[str, Callable[[Tensor], object]]]:
+def masks_at(logits_processors: LogitsProcessors, place: HostRow) -> Iterator[tuple[str, Callable[[Tensor], object]]]:
     """Yield each setting that forbids tokens here, by name, with a function that applies it to a row of logits."""
     sampling, output = place.sampling, place.history[place.sampling.prompt_length :]
-    phase = rules.thinking.phase(output) if rules.thinking else Phase(answer_start=0)
-    if len(rules.allowed):
-        yield "allowed_token_ids", lambda row: _keep_only(row, rules.allowed)
+    phase = logits_processors.thinking.phase(output) if logits_processors.thinking else Phase(answer_start=0)
+    if len(logits_processors.allowed):
+        yield "allowed_token_ids", lambda row: _keep_only(row, logits_processors.allowed)
     if phase.forced is not None:
         yield "thinking_token_budget", lambda row: _keep_only(row, torch.tensor([phase.forced]))
-    elif rules.grammar and phase.answer_start is None:  # the answer that the grammar promises is still to come
-        yield "structured_outputs", lambda row: _forbid(row, rules.end_tokens)
-    elif grammar := rules.grammar:
+    elif (
+        logits_processors.grammar and phase.answer_start is None
+    ):  # the answer that the grammar promises is still to come
+        yield "structured_outputs", lambda row: _forbid(row, logits_processors.end_tokens)
+    elif grammar := logits_processors.grammar:
         yield "structured_outputs", lambda row: _apply_grammar(row, grammar, place, phase)
-    if endings := rules.bad_endings(output):
+    if endings := logits_processors.bad_endings(output):
         yield "bad_words", lambda row: _forbid(row, torch.tensor(endings))
     if place.position - sampling.prompt_length < sampling.min_tokens:
-        yield "min_tokens", lambda row: _forbid_stops(row, rules)
+        yield "min_tokens", lambda row: _forbid_stops(row, logits_processors)
 
 
 def _apply_grammar(row: Tensor, grammar: Grammar, place: HostRow, phase: Phase) -> None:
@@ -49,7 +51,7 @@ def _apply_grammar(row: Tensor, grammar: Grammar, place: HostRow, phase: Phase) 
         forbidden = grammar.forbidden(place.sampling, place.history, len(row), phase.answer_start or 0)
         if phase.also_allowed:
             forbidden[[token for token in phase.also_allowed if token < len(row)]] = False
-        openings = place.rules.call_openings if place.rules else []
+        openings = place.logits_processors.call_openings if place.logits_processors else []
         if openings and place.position - place.sampling.prompt_length == phase.answer_start:
             _weigh_call(row, _on_device_of(row, forbidden), openings + phase.also_allowed)
         row.masked_fill_(_on_device_of(row, forbidden), -math.inf)
@@ -69,18 +71,18 @@ def _weigh_call(row: Tensor, forbidden: Tensor, openings: list[int]) -> None:
     row.copy_(torch.where(allowed > -math.inf, row + (answers.max() - allowed.max()), row))
 
 
-def _forbid_stops(row: Tensor, rules: CompiledRules) -> None:
+def _forbid_stops(row: Tensor, logits_processors: LogitsProcessors) -> None:
     """Forbid the stop tokens, unless a grammar has left nothing else: a complete structure outranks `min_tokens`."""
-    rest = _forbid(row.clone(), rules.held_back)
-    row.copy_(torch.where(rest.max() > -math.inf, rest, row) if rules.grammar else rest)
+    rest = _forbid(row.clone(), logits_processors.held_back)
+    row.copy_(torch.where(rest.max() > -math.inf, rest, row) if logits_processors.grammar else rest)
 
 
 # A draft model's vocabulary can be the smaller one, so these pass over ids beyond the row.
 
 
-def add_bias(row: Tensor, rules: CompiledRules) -> None:
-    known = rules.biased < len(row)
-    row[_on_device_of(row, rules.biased[known])] += _on_device_of(row, rules.biases[known])
+def add_bias(row: Tensor, logits_processors: LogitsProcessors) -> None:
+    known = logits_processors.biased < len(row)
+    row[_on_device_of(row, logits_processors.biased[known])] += _on_device_of(row, logits_processors.biases[known])
 
 
 def _forbid(row: Tensor, tokens: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from rayspec.protocol import BLOCK_SIZE, Array, blocks_for
+from rayspec.scheduler.capacity import CapacityReport
 from rayspec.scheduler.kv_cache_manager import KVCacheManager
 from rayspec.scheduler.limits import Limits
+from rayspec.scheduler.policy import SchedulingPolicy
 from rayspec.scheduler.request import Request
-from rayspec.scheduler.room import Room
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
-from rayspec.scheduler.turns import Turns
 
 _PREFILL_CHUNKS = 4  # a replica takes no more prompts while it has this many chunks still to prefill
 _LEAST_PREFILL = 1024  # or this many tokens, if that is more
@@ -28,12 +28,12 @@ class Admission:
         limits: Limits,
         table: RequestTable,
         kv: KVCacheManager,
-        turns: Turns,
+        policy: SchedulingPolicy,
         totals: Totals,
         clock: Callable[[], float],
     ) -> None:
         self.waiting: list[Request] = []  # in order
-        self._limits, self._table, self._kv, self._turns = limits, table, kv, turns
+        self._limits, self._table, self._kv, self._turns = limits, table, kv, policy
         self._totals, self._clock = totals, clock
         self._admitted = 0  # requests, since the last report
         self._turnover = 0.0  # the running mean of those admitted between two reports
@@ -54,30 +54,30 @@ class Admission:
 
         Returns False if that must wait until the steps in flight are back.
         """
-        table, limits, turns = self._table, self._limits, self._turns
+        table, limits, policy = self._table, self._limits, self._turns
         while self.waiting and len(table.requests) < limits.num_slots:
             request = self.waiting[0]
-            if not (request.source.head_start or turns.is_due(request)):
+            if not (request.source.head_start or policy.is_due(request)):
                 break
             if self._has_place() and self._kv.fits(request):
                 break
-            order = turns.order()
-            outranked = turns.outranked(request, order)
+            order = policy.order()
+            outranked = policy.outranked(request, order)
             ahead = np.setdiff1d(order, outranked)
             if len(ahead) >= limits.max_running or table.swapped[ahead].any() or not len(outranked):
                 break
-            if not turns.is_due(request) and (
+            if not policy.is_due(request) and (
                 self._to_prefill(ahead) >= limits.prompt_chunk or self._kv.blocks_to_start(request) > self._spare(order)
             ):
                 break
-            if (fits := self._kv.make_way(request, outranked, turns.is_due(request), may_preempt)) is None:
+            if (fits := self._kv.make_way(request, outranked, policy.is_due(request), may_preempt)) is None:
                 return False
             if not fits:
                 break
             self._start()
         return True
 
-    def room(self) -> Room:
+    def room(self) -> CapacityReport:
         """Report what the replica can take now. Call it once for each report to the router."""
         table, limits, order = self._table, self._limits, self._turns.order()
         self._turnover += (self._admitted - self._turnover) / 8
@@ -87,7 +87,7 @@ class Admission:
         unfilled = sum(len(each.tokens) for each in self.waiting if not each.source.kv_source)
         prefill = max(_PREFILL_CHUNKS * limits.prompt_chunk, _LEAST_PREFILL) - unfilled
         queue = min(limits.max_running, max(int(_REPORTS_AHEAD * self._turnover + 0.8), rows + len(self.waiting) > 0))
-        room = Room(
+        room = CapacityReport(
             rows=rows,
             tokens=BLOCK_SIZE * (self._kv.cache.num_free - self._kv.num_swapped - needed),
             prefill_tokens=prefill - self._to_prefill(order[: limits.max_running]),
@@ -96,8 +96,8 @@ class Admission:
             pauses=self._turns.further_pauses() - len(self.waiting),
         )
         if room.pauses > 0 and len(order):
-            standings = self._turns.standings(order) + [each.standing for each in self.waiting]
-            room.pausable = sorted(standings)[: limits.max_running][-_MOST_PAUSABLE:]
+            priority_classes = self._turns.priority_classes(order) + [each.priority_class for each in self.waiting]
+            room.pausable = sorted(priority_classes)[: limits.max_running][-_MOST_PAUSABLE:]
             past = order[self._turns.past_head_start(order)]
             held = self._kv.cache.num_blocks[past].sum() + self._kv.num_swapped
             swap = min(int(held), self._spare(order) - self._kv.cache.num_free + self._kv.num_swapped)

@@ -183,7 +183,7 @@ class KVCacheManager:
         self.publish(slot, computed)
         self.cache.free(slot)
         for mirror in self.mirrors:
-            mirror.num_blocks[slot] = mirror.num_pages[slot] = 0
+            mirror.num_blocks[slot] = mirror.num_hybrid_blocks[slot] = 0
         table.swapped[slot], self._host_blocks[slot] = True, self._size_on_host(slot)
         self.num_swapped += int(self._host_blocks[slot])
         self._totals.peak_swap_bytes = max(self._totals.peak_swap_bytes, self.num_swapped * self._limits.block_bytes)
@@ -216,12 +216,12 @@ class KVCacheManager:
         return int(blocks_for(self._table.num_computed[slot])) + self._limits.state_blocks
 
     def _save(self, slot: int, length: int) -> None:
-        pages = self.cache.pages_to_save(slot, length)
-        self._connector.save(self._table.requests[slot].id, self._blocks(slot, length), pages)
+        hybrid_blocks = self.cache.hybrid_blocks_to_save(slot, length)
+        self._connector.save(self._table.requests[slot].id, self._blocks(slot, length), hybrid_blocks)
 
     def _load(self, slot: int, start: int, end: int) -> None:
-        first, pages = start // BLOCK_SIZE, self.cache.pages_to_load(slot, end)
-        self._connector.load(self._table.requests[slot].id, first, self._blocks(slot, end)[first:], pages)
+        first, hybrid_blocks = start // BLOCK_SIZE, self.cache.hybrid_blocks_to_load(slot, end)
+        self._connector.load(self._table.requests[slot].id, first, self._blocks(slot, end)[first:], hybrid_blocks)
 
     def _leave_host(self, slot: int) -> None:
         self.num_swapped -= int(self._host_blocks[slot])
@@ -236,7 +236,7 @@ class KVCacheManager:
         self.cache.shrink(running := self._table.running, self._table.needed_length(running))
         for mirror in self.mirrors:
             np.minimum(mirror.num_blocks, self.cache.num_blocks, out=mirror.num_blocks)
-            np.minimum(mirror.num_pages, self.cache.num_pages, out=mirror.num_pages)
+            np.minimum(mirror.num_hybrid_blocks, self.cache.num_hybrid_blocks, out=mirror.num_hybrid_blocks)
 
     def _reusable(self, request: Request) -> list[bytes]:
         """The hashes of the blocks that may come from the prefix cache.

@@ -27,7 +27,7 @@ class Limits:
     swap_blocks: int = 0  # that fit in host memory
     least_swap: float = 0  # a preempted request with fewer tokens is quicker to compute again than to swap
     block_bytes: int = 0  # over all the ranks
-    pages: int = 0  # for the target's sliding windows or its recurrent state, if those are kept apart
+    hybrid_blocks: int = 0  # for the target's sliding windows or its recurrent state, if those are kept apart
     window: int = 0  # zero if the pages are for recurrent state
     state_blocks: int = 0  # that take as much memory as one request's recurrent state
 
@@ -37,8 +37,8 @@ class Limits:
         return min(self.blocks, self.max_running + _MOST_PAUSED)
 
     def cache_group(self) -> CacheGroup:
-        if not self.pages:
+        if not self.hybrid_blocks:
             return FullAttentionCache(self.blocks, self.num_slots)
         if self.window:
-            return SlidingWindowCache(self.blocks, self.num_slots, self.pages, self.window, self.prompt_chunk)
-        return RecurrentCache(self.blocks, self.num_slots, self.pages)
+            return SlidingWindowCache(self.blocks, self.num_slots, self.hybrid_blocks, self.window, self.prompt_chunk)
+        return RecurrentCache(self.blocks, self.num_slots, self.hybrid_blocks)

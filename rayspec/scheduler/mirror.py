@@ -3,7 +3,7 @@
 import numpy as np
 
 from rayspec.kv_cache.group import CacheGroup
-from rayspec.protocol import Array, NewRow, RowTable, Spans, TableUpdate
+from rayspec.protocol import Array, NewRequest, RowTable, Spans, TableUpdate
 from rayspec.scheduler.table import RequestTable
 
 
@@ -15,7 +15,7 @@ class Mirror:
         self.serial = np.zeros_like(table.serial)
         self.num_tokens = np.zeros_like(table.serial)
         self.num_blocks = np.zeros_like(table.serial)
-        self.num_pages = np.zeros_like(table.serial)
+        self.num_hybrid_blocks = np.zeros_like(table.serial)
 
     def reset(self) -> None:
         """Start again for a worker that holds nothing. It will get every row as new."""
@@ -28,11 +28,13 @@ class Mirror:
         self.serial[freed], update.freed = 0, freed.tolist()
         for slot in dict.fromkeys(slots[self.serial[slots] == 0].tolist()):
             self.serial[slot] = table.serial[slot]
-            self.num_tokens[slot] = self.num_blocks[slot] = self.num_pages[slot] = 0
+            self.num_tokens[slot] = self.num_blocks[slot] = self.num_hybrid_blocks[slot] = 0
             update.added.append(self._new_row(slot))
         update.tokens = self._missing(table.tokens, self.num_tokens, table.num_tokens)
         update.blocks = self._missing(self._cache.block_tables, self.num_blocks, self._cache.num_blocks)
-        update.pages = self._missing(self._cache.page_tables, self.num_pages, self._cache.num_pages)
+        update.hybrid_blocks = self._missing(
+            self._cache.hybrid_tables, self.num_hybrid_blocks, self._cache.num_hybrid_blocks
+        )
         return update
 
     def _missing(self, values: RowTable, sent: Array, lengths: Array) -> Spans | None:
@@ -42,10 +44,10 @@ class Mirror:
         starts, sent[rows] = sent[rows], lengths[rows]
         return values.read(rows, starts, lengths[rows] - starts)
 
-    def _new_row(self, slot: int) -> NewRow:
+    def _new_row(self, slot: int) -> NewRequest:
         request = self._table.requests[slot]
         source = request.source
-        return NewRow(
+        return NewRequest(
             slot=slot,
             sampling=source.sampling,
             max_length=request.max_length,

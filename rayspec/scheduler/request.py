@@ -6,7 +6,7 @@ import numpy as np
 
 from rayspec.protocol import Array, EngineRequest, Logprob, Stats
 
-Standing = tuple[int, bool]  # a request's priority, and whether it is past its head start; the lowest goes first
+PriorityClass = tuple[int, bool]  # a request's priority, and whether it is past its head start; the lowest goes first
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -17,7 +17,7 @@ class Request:
     last_token: float  # when it last got one; infinite before its first
     max_length: int  # the tokens at which it ends here
     num_reported: int  # the leading tokens that its caller has
-    key: tuple[int, bool, float] = (0, False, 0.0)  # see `Turns.key`
+    key: tuple[int, bool, float] = (0, False, 0.0)  # see `SchedulingPolicy.key`
     passed_over: bool = False  # a step has been made while it waited for a slot
     slot: int | None = None  # while it runs or is paused
     finished: bool = False
@@ -37,7 +37,7 @@ class Request:
         return self.source.id
 
     @property
-    def standing(self) -> Standing:
+    def priority_class(self) -> PriorityClass:
         """The standing of a request without a slot."""
         return self.source.priority, len(self.tokens) - len(self.source.prompt) >= self.source.head_start
 

@@ -15,10 +15,10 @@ from rayspec.scheduler.kv_cache_manager import KVCacheManager
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
 from rayspec.scheduler.outputs import Outputs
+from rayspec.scheduler.policy import SchedulingPolicy
 from rayspec.scheduler.request import Request
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
-from rayspec.scheduler.turns import Turns
 
 
 @dataclass(slots=True)
@@ -46,11 +46,11 @@ class Scheduler:
         self.requests: dict[str, Request] = {}  # the unfinished ones
         self.table = RequestTable(limits.num_slots)
         self.outputs = Outputs(self.table)
-        self.turns = Turns(limits, self.table, clock)
+        self.policy = SchedulingPolicy(limits, self.table, clock)
         self.kv = KVCacheManager(
             limits, self.table, self.outputs, self.totals, connector or NullConnector(), self._requeue
         )
-        self.admission = Admission(limits, self.table, self.kv, self.turns, self.totals, clock)
+        self.admission = Admission(limits, self.table, self.kv, self.policy, self.totals, clock)
         self.target_mirror = self.add_mirror()
         self.num_in_flight = 0  # batches
 
@@ -88,7 +88,7 @@ class Scheduler:
         if source.sampling.prompt_logprobs is not None and not source.output:
             request.prompt_logprobs = []
         if not self.requests:
-            self.turns.note_start()
+            self.policy.note_start()
         self.requests[source.id] = request
         self.admission.enqueue(request)
         return request
@@ -102,7 +102,7 @@ class Scheduler:
         """End those of these requests that do not run, so that the router can start them on another replica."""
         if not request_ids:
             return
-        table, paused = self.table, self.admission.paused(self.turns.order())
+        table, paused = self.table, self.admission.paused(self.policy.order())
         for request in filter(None, map(self.requests.get, request_ids)):
             slot = request.slot
             if request.by_drafter is not None and (slot is not None or len(request.tokens) > request.num_reported):
@@ -126,7 +126,7 @@ class Scheduler:
         table, may_preempt = self.table, not self.num_in_flight
         if not self.admission.admit_by_pausing(may_preempt):
             return None
-        runnable = self.kv.make_room(self.turns.order(), may_preempt)
+        runnable = self.kv.make_room(self.policy.order(), may_preempt)
         if runnable is None:
             return None
         ending = (table.num_pending[runnable] > 0) & (table.num_tokens[runnable] + 1 >= table.max_length[runnable])
@@ -147,7 +147,7 @@ class Scheduler:
             return None
         table.num_pending[slots] += max_new
         cache, prefilled = self.kv.cache, slots[len(decoding) :]
-        if self.limits.pages:
+        if self.limits.hybrid_blocks:
             ends = np.minimum(table.needed_length(decoding), cache.capacity(decoding))
             cache.prepare(decoding, table.num_computed[decoding], ends)
         snapshots = cache.end_step(prefilled, table.num_computed[prefilled])
@@ -168,14 +168,14 @@ class Scheduler:
         table.remaining[slots] = np.maximum(table.remaining[slots] - counts, 0)
         table.last_token[slots[counts > 0]] = self.clock()
         self.num_in_flight -= 1
-        self.turns.note_step()
+        self.policy.note_step()
 
         self.totals.generated_tokens += len(tokens)
         wrote = output.counts > 0
         wrote[output.kept] = False  # the target only scored those tokens
         table.stats["rounds"][slots] += wrote[alive] & (lengths > table.prompt_length[slots])
         table.stats["target_seconds"][slots] += output.timing.seconds
-        if output.tally:
+        if output.acceptance_stats:
             table.stats["drafted_tokens"][slots] += (drafted := output.num_drafted[alive])
             table.stats["accepted_tokens"][slots] += (accepted := output.num_accepted[alive])
             self.totals.count_drafts(drafted, accepted)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rayspec.protocol import MODEL, Shape, Tally, Timing, request_id_of
+from rayspec.protocol import MODEL, AcceptanceStats, Shape, Timing, request_id_of
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,10 +27,14 @@ class Interval:
         timing: Timing,
         overhead: float | None,
         attempts: list[str],
-        tally: Tally | None = None,
+        acceptance_stats: AcceptanceStats | None = None,
     ) -> "Interval":
         """Record a step. `attempts` are the ids that its requests have in the replica: see `attempt_id`."""
         ids = [request_id_of(each) for each in attempts]
-        trials, accepted = (tally.trials[MODEL].tolist(), tally.accepted[MODEL].tolist()) if tally else ([], [])
+        trials, accepted = (
+            (acceptance_stats.trials[MODEL].tolist(), acceptance_stats.accepted[MODEL].tolist())
+            if acceptance_stats
+            else ([], [])
+        )
         times = timing.began, timing.seconds, timing.kernel_seconds, overhead
         return cls(actor, name, *times, len(ids), timing.shapes, trials, accepted, ids)

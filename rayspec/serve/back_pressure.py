@@ -9,7 +9,7 @@ import logging
 from ray.exceptions import RayError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rayspec.actors.ray_internals import ProxyConnection
+from rayspec.cluster.ray_internals import ProxyConnection
 from rayspec.serve.access import Exchange
 
 logger = logging.getLogger("rayspec")

@@ -10,8 +10,8 @@ from typing import Self
 from rayspec.api.bodies import Json
 from rayspec.api.call import Call
 from rayspec.errors import RequestError
-from rayspec.frontend.grammars import compiling_for
-from rayspec.protocol import PackedRules
+from rayspec.frontend.structured_output.grammars import compiling_for
+from rayspec.protocol import PackedLogitsProcessors
 
 # The fields that can name a caller, in order of precedence, with the kind of name that each holds. The kinds are kept
 # apart, so a client that may choose its own salt cannot pass for a user whom a gateway has named.
@@ -44,13 +44,13 @@ class Caller:
             if not self.is_named:
                 request.unnamed_call = call.id
                 request.uses_history = len(call.requests) > 1
-            if request.sampling.rules:
-                request.sampling.rules = self._own(request.sampling.rules)
+            if request.sampling.logits_processors:
+                request.sampling.logits_processors = self._own(request.sampling.logits_processors)
         return call
 
-    def _own(self, rules: PackedRules) -> PackedRules:
+    def _own(self, logits_processors: PackedLogitsProcessors) -> PackedLogitsProcessors:
         """Give rules a key of this caller's. Rules that a worker has compiled start sooner, which shows their use."""
-        return dataclasses.replace(rules, key=f"{self.id}:{rules.key}")
+        return dataclasses.replace(logits_processors, key=f"{self.id}:{logits_processors.key}")
 
 
 def _name_in(body: Json) -> tuple[str, str] | None:

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rayspec.actors.controls import Controls
+from rayspec.actors.client.controls import Controls
 from rayspec.api.bodies import Json, parse_json
 from rayspec.api.errors import ApiError
 from rayspec.config.settings import Name

@@ -9,9 +9,9 @@ from typing import Any
 
 from ray import serve
 
-from rayspec.actors.connection import Connection
-from rayspec.actors.launch import Loading, attach
-from rayspec.actors.logs import LogBuffer, forward
+from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.launch import Loading, attach
+from rayspec.cluster.logs import LogBuffer, forward
 from rayspec.config.parsing import parse_overrides, read_settings
 from rayspec.config.settings import build_config, merge
 from rayspec.errors import ConfigError
@@ -37,17 +37,17 @@ class _Server:
             log_to_stderr(options.log_level)
             self._log = undo.enter_context(contextlib.ExitStack())
             if isinstance(source, OwnEngine):
-                launched = await asyncio.to_thread(open_own_engine, source, undo)
+                handle = await asyncio.to_thread(open_own_engine, source, undo)
             elif isinstance(source, str):
                 await asyncio.to_thread(release_own_engines)
-                launched = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
+                handle = await asyncio.to_thread(attach, source, None, _ATTACH_SECONDS, undo)
             else:
                 self._log.callback(forward(LogBuffer.of_actor(options.log_level), source.actor).close)
                 load_token_table(source.vocabulary)  # while the weights load
-                launched = await asyncio.to_thread(source.launched)
-            connection = Connection(launched)
+                handle = await asyncio.to_thread(source.handle)
+            connection = Connection(handle)
             undo.callback(connection.close)
-            self._gate = Gate(keys, launched.capacity + options.max_queued)
+            self._gate = Gate(keys, handle.capacity + options.max_queued)
             self._routes = build_routes(connection, options, self._gate)
             self._undo = undo.pop_all()
         gc.freeze()  # or a large body would make each full collection walk all that was imported

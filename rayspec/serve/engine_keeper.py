@@ -17,11 +17,11 @@ from typing import Any
 import ray
 from ray import serve
 
-from rayspec.actors import named_engines
-from rayspec.actors.calls import logging_failure, result
-from rayspec.actors.launch import attach, launch, stop
-from rayspec.actors.launched import Launched
-from rayspec.actors.ray_internals import ON_HEAD, actor_is_dead, serve_controller_id
+from rayspec.actors.client import named_engines
+from rayspec.actors.client.engine_handle import EngineHandle
+from rayspec.actors.client.launch import attach, launch, stop
+from rayspec.cluster.calls import logging_failure, result
+from rayspec.cluster.ray_internals import ON_HEAD, actor_is_dead, serve_controller_id
 from rayspec.config.settings import Config
 from rayspec.errors import EngineError
 from rayspec.files.log_output import log_to_stderr
@@ -50,7 +50,7 @@ class Turn(enum.Enum):
     WAIT = enum.auto()
 
 
-def open_own_engine(engine: OwnEngine, undo: contextlib.ExitStack) -> Launched:
+def open_own_engine(engine: OwnEngine, undo: contextlib.ExitStack) -> EngineHandle:
     """Find the engine of this replica's application, or start it."""
     context = serve.get_replica_context()
     name = _prefix_of(context.app_name) + engine.build_id

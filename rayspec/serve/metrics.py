@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rayspec.actors.status import Status
+from rayspec.actors.replica.status import Status
 from rayspec.errors import RayspecError
 from rayspec.frontend.outputs import Output
 from rayspec.protocol import Stats

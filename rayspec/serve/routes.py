@@ -16,15 +16,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from rayspec.actors.connection import Connection
-from rayspec.actors.trace import by_replica, trace_of
+from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.trace import by_replica, trace_of
 from rayspec.api.bodies import Json
 from rayspec.api.call import Call
 from rayspec.api.errors import ApiError
 from rayspec.api.limits import MAX_CHOICES
 from rayspec.api.service import Service
 from rayspec.errors import RayspecError, RequestError
-from rayspec.frontend.grammars import compiling_for
+from rayspec.frontend.structured_output.grammars import compiling_for
 from rayspec.protocol.version import __version__
 from rayspec.sampling.token_table import load_token_table
 from rayspec.serve.access import HUNG_UP, AccessLog, Exchange, quoted
@@ -46,9 +46,7 @@ _TRACE_SECONDS, _LONGEST_TRACE = 5, 120
 
 
 def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> ASGIApp:
-    service = Service(
-        connection.launched, options.served_model_name, options.parsers(), connection.controls.has_adapter
-    )
+    service = Service(connection.handle, options.served_model_name, options.parsers(), connection.controls.has_adapter)
     load_token_table(connection.encoder.vocabulary)
     metrics = Metrics(service.names[0], options.metric_prefix)
     server = _Endpoints(connection, service, gate, metrics, options.share_between_callers)
@@ -69,7 +67,7 @@ def build_routes(connection: Connection, options: ServerOptions, gate: Gate) -> 
     if options.allowed_origins:
         exposed = ["x-request-id", "request-id", "retry-after"]
         app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=exposed)
-    log_start(connection.launched, service)
+    log_start(connection.handle, service)
     return BackPressure(AccessLog(app, {route.path for route in routes}, metrics.count_status))
 
 
@@ -84,7 +82,7 @@ class _Endpoints:
         self._preparer = Preparer(gate)
         self._metrics = metrics
         # Of one call's sequences, this many are in the engine at a time: enough to keep it full.
-        self._window = max(MAX_CHOICES, 2 * connection.launched.capacity)
+        self._window = max(MAX_CHOICES, 2 * connection.handle.capacity)
 
     def generation(self, prepare: Callable[[Json], Call]) -> _Endpoint:
         def prepare_and_log(key_hash: bytes, body: Json) -> Call:

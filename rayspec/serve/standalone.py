@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from rayspec.actors.imports import import_quickly
-from rayspec.actors.launch import Launch
-from rayspec.actors.ray_internals import silence_task_errors
+from rayspec.actors.client.launch import Launch
+from rayspec.cluster.imports import import_quickly
+from rayspec.cluster.ray_internals import silence_task_errors
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
 from rayspec.serve.options import DRAIN_SECONDS, ServerOptions

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import ray
 
-from rayspec.actors.launched import Launched
+from rayspec.actors.client.engine_handle import EngineHandle
 from rayspec.api.service import Service
 
 logger = logging.getLogger("rayspec")
 
 
-def log_start(launched: Launched, service: Service) -> None:
-    renderer, template, context = service.renderer, launched.encoder.template, ray.get_runtime_context()
+def log_start(handle: EngineHandle, service: Service) -> None:
+    renderer, template, context = service.renderer, handle.encoder.template, ray.get_runtime_context()
     tools = renderer.tool_format.name if renderer.knows_tools else f"{renderer.tool_format.name}(taught)"
     logger.info(
         "Started %s tool_format=%s reasoning=%s fingerprint=%s ray_logs=%s",
-        launched.summary,
+        handle.summary,
         tools if template.source else "none",
         renderer.tags.start if renderer.tags else "none",
         service.fingerprint,

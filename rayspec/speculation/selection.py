@@ -6,7 +6,7 @@ biases sampled drafts, but under shared noise any choice is exact.
 
 import numpy as np
 
-from rayspec.protocol import MODEL, SIBLING, Array, DraftBudget, Drafts, Tally, confidence_bins
+from rayspec.protocol import MODEL, SIBLING, AcceptanceStats, Array, DraftBudget, Drafts, confidence_bins
 
 
 def kinds_of(sources: Array, scores: Array, is_sibling: Array | None = None) -> tuple[Array, Array]:
@@ -43,7 +43,7 @@ def select(drafts: Drafts, budget: DraftBudget, other_rows: int, priced: bool) -
     return np.bincount(rows[ranked], minlength=len(drafts.counts))
 
 
-def tally(drafts: Drafts, budget: DraftBudget, following: Array) -> Tally:
+def acceptance_stats(drafts: Drafts, budget: DraftBudget, following: Array) -> AcceptanceStats:
     """Count the draft tokens whose parents were accepted, whether or not they were verified themselves.
 
     `following` [requests, width + 1] is the target's token after each accepted draft token, and elsewhere -1.
@@ -58,6 +58,6 @@ def tally(drafts: Drafts, budget: DraftBudget, following: Array) -> Tally:
     )
     if is_sibling is None:
         others = tried & ~right & (drafts.runners_up >= 0)
-        return Tally(trials, hits, int(others.sum()), int((others & (drafts.runners_up == wanted)).sum()))
+        return AcceptanceStats(trials, hits, int(others.sum()), int((others & (drafts.runners_up == wanted)).sum()))
     first_choices = (drafts.sources == MODEL)[:, None] & ~is_sibling
-    return Tally(trials, hits, int((first_choices & tried & ~right).sum()), int((right & is_sibling).sum()))
+    return AcceptanceStats(trials, hits, int((first_choices & tried & ~right).sum()), int((right & is_sibling).sum()))

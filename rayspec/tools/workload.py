@@ -10,7 +10,7 @@ from typing import IO, TypeVar, cast
 
 from rayspec.errors import ConfigError
 from rayspec.files.records import Record, read_records
-from rayspec.frontend.conversation import Conversation, is_conversation
+from rayspec.frontend.messages.conversation import Conversation, is_conversation
 
 T = TypeVar("T")
 

@@ -79,7 +79,7 @@ class AdjustedRows:
     def _unread(self, first: int, count: int) -> Tensor | None:
         """The draft tokens before each of these rows that the host has not seen, or -1. They are chains."""
         work, part = self._work, slice(first, first + count)
-        if work.unread is None or self._token_ids is None:
+        if work.device_tokens is None or self._token_ids is None:
             return None
         depths = work.rows.positions[part] - self._batch.num_tokens[work.rows.slots[part]]
         back = np.arange(depths.max())

@@ -21,23 +21,23 @@ class HostBlocks:
 
     def __init__(self) -> None:
         self.by_block: list[Tensor] = []  # every tensor of the worker that the target's blocks index, blocks first
-        self.by_page: list[Tensor] = []
+        self.by_hybrid_block: list[Tensor] = []
         self._saved: dict[str, list[Array]] = {}  # by request, the bytes of each tensor's blocks
         self._changed = threading.Condition()
 
-    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
+    def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
         arrays = [_to_host(tensor, blocks) for tensor in self.by_block]
-        arrays += [_to_host(tensor, pages) for tensor in self.by_page]
+        arrays += [_to_host(tensor, hybrid_blocks) for tensor in self.by_hybrid_block]
         self.put(request_id, arrays)
 
-    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
+    def load(self, request_id: str, first: int, blocks: list[int], hybrid_blocks: list[int]) -> None:
         """Copy the request's saved blocks from number `first` on, and its pages, into these. Then forget them."""
         arrays = self.take(request_id, 0)
         page_arrays_start = len(self.by_block)
         for tensor, array in zip(self.by_block, arrays[:page_arrays_start], strict=True):
             _to_device(array[first : first + len(blocks)], tensor, blocks)
-        for tensor, array in zip(self.by_page, arrays[page_arrays_start:], strict=True):
-            _to_device(array[: len(pages)], tensor, pages)
+        for tensor, array in zip(self.by_hybrid_block, arrays[page_arrays_start:], strict=True):
+            _to_device(array[: len(hybrid_blocks)], tensor, hybrid_blocks)
 
     def discard(self, request_id: str) -> None:
         with self._changed:

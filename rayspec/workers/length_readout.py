@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.stream import Stream
-from rayspec.models.length_head import LengthHead
+from rayspec.models.heads.length import LengthHead
 from rayspec.protocol import Array, PersistentBatch
 from rayspec.workers.online_probe import CallerProbes, OnlineProbe
 from rayspec.workers.target import Advance, TargetPass

@@ -3,9 +3,9 @@
 import functools
 
 from rayspec.kernels.interface import Kernels
-from rayspec.models.collectives import Ranks
-from rayspec.models.loading import load_decoder, load_length_head
-from rayspec.models.plan import ModelPlan
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.loading.build import load_decoder, load_length_head
+from rayspec.models.specs.plan import ModelPlan
 from rayspec.protocol import Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers import proposer_class
@@ -24,9 +24,9 @@ def load_target(
     if decoder.ranks.rank:
         return ModelRunner(decoder, sampler)
     drafter = plan.drafter
-    tapped = proposer_class(drafter.proposer).tap(decoder, drafter.spec) if drafter else None
+    aux_hidden_states = proposer_class(drafter.proposer).capture_aux_layers(decoder, drafter.spec) if drafter else None
     probe = OnlineProbe(plan.spec.hidden_size) if plan.learns_lengths else None
-    return ModelRunner(decoder, sampler, tapped, probe or load_length_head(plan, kernels))
+    return ModelRunner(decoder, sampler, aux_hidden_states, probe or load_length_head(plan, kernels))
 
 
 def load_drafter(plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> DraftModelProposer:

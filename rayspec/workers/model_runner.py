@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayspec.models.length_head import LengthHead
-from rayspec.models.paged import PagedModel, Pass
+from rayspec.models.forward.paged_model import PagedModel, Pass
+from rayspec.models.heads.length import LengthHead
 from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch, decode, encode
 from rayspec.sampling.sampler import Sampler, draws_at
 from rayspec.workers.adjusted_rows import AdjustedRows
@@ -40,14 +40,14 @@ class ModelRunner:
         self,
         model: PagedModel,
         sampler: Sampler,
-        tapped: Callable[[int], Tensor] | None = None,
+        aux_hidden_states: Callable[[int], Tensor] | None = None,
         length_predictor: LengthHead | OnlineProbe | None = None,
     ) -> None:
         """If the proposer reads the target, `tapped(n)` gives the features of the last pass's first n rows."""
         kernels = model.kernels
         self.model = model
         self.sampler = sampler
-        self.tapped = tapped
+        self.aux_hidden_states = aux_hidden_states
         fitting = max(1, _LOGIT_ELEMENTS * (1 + kernels.asynchronous) // model.spec.vocab_size)
         self.logit_rows = max((size for size in kernels.graph_rows if size <= fitting), default=fitting)
         self._heads = {Head.GATHERED: kernels.replayed(self._sample_gathered)}
@@ -65,7 +65,7 @@ class ModelRunner:
         draws = draws_at(batch, work.rows.slots, work.rows.positions)
         if self._ranks.size > 1:
             self._ranks.broadcast(encode((work.inputs, wanted, draws, int(head))))
-        token_ids, features = self._forward(work.inputs, work.unread)
+        token_ids, features = self._forward(work.inputs, work.device_tokens)
         adjusted = AdjustedRows(self.sampler, batch, work, token_ids)
         tokens = self._sample(head, wanted, draws, adjusted)
         sampled = Sampled(stream.fetch(tokens), explain=adjusted.explain)
@@ -85,7 +85,7 @@ class ModelRunner:
 
     def move(self, sources: Array, destinations: Array) -> None:
         inputs, rows = self._inputs, np.stack([sources, destinations])
-        moves = inputs.cache_slots()[rows], inputs.cache_slots(tables=inputs.page_tables)[rows]
+        moves = inputs.cache_slots()[rows], inputs.cache_slots(tables=inputs.hybrid_tables)[rows]
         if self._ranks.size > 1:
             self._ranks.broadcast(encode(moves))
         self.model.move_slots(*moves)
@@ -100,7 +100,7 @@ class ModelRunner:
             inputs, wanted, draws, head = work
             self._forward(inputs, None)
             self._sample(Head(head), wanted, draws, None)
-            if inputs.skips is not None:
+            if inputs.tree_masks is not None:
                 self.model.move_slots(*decode(self._ranks.broadcast(b"")))
             self._stream.wait()
 
@@ -117,20 +117,24 @@ class ModelRunner:
         can_shard = (temperature == 0) | np.where(top_k > 0, top_k <= self.model.kernels.max_shard_top_k, top_p >= 1)
         return Head.SHARDED if can_shard.all() else Head.GATHERED
 
-    def _forward(self, inputs: ForwardBatch, unread: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    def _forward(self, inputs: ForwardBatch, device_tokens: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """Run the pass. Returns its tokens if the device is to accept them, and the proposer's features if any."""
         upload, places = self._stream.upload, (inputs.token_ids < 0).nonzero()[0]
         tokens = upload(inputs.token_ids.astype(np.int64)) if self.model.kernels.asynchronous else None
         if tokens is not None and len(places):
-            if unread is not None:
-                tokens[upload(places)] = unread[upload(-1 - inputs.token_ids[places])]
+            if device_tokens is not None:
+                tokens[upload(places)] = device_tokens[upload(-1 - inputs.token_ids[places])]
             self._ranks.share(tokens)
 
         def run(prepared: Pass, rows: slice) -> list[Tensor]:
             if tokens is not None and len(places):
                 prepared.tokens[: rows.stop - rows.start] = tokens[rows]
             hidden = self.model.run(prepared)
-            return [hidden, self.tapped(rows.stop - rows.start).bfloat16()] if self.tapped else [hidden]
+            return (
+                [hidden, self.aux_hidden_states(rows.stop - rows.start).bfloat16()]
+                if self.aux_hidden_states
+                else [hidden]
+            )
 
         self._inputs, (self.hidden, *features) = inputs, self.model.join(inputs, run)
         return tokens, features[0] if features else None

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from rayspec.protocol import Array, NewRow, PersistentBatch
+from rayspec.protocol import Array, NewRequest, PersistentBatch
 from rayspec.workers.target import Advance
 
 STRIDE = 16  # tokens between two predictions for one request
@@ -34,7 +34,9 @@ class OnlineProbe:
         self._gram, self._moments = np.zeros((size, size), np.float32), np.zeros(size, np.float32)
         self._weights = np.zeros(size, np.float32)
         self._answers = self._whole_answers = 0
-        self._followed: dict[int, tuple[NewRow, list[tuple[Array, int]]]] = {}  # by slot: features and tokens so far
+        self._followed: dict[
+            int, tuple[NewRequest, list[tuple[Array, int]]]
+        ] = {}  # by slot: features and tokens so far
 
     def step(self, batch: PersistentBatch, advance: Advance, states: Callable[[Array], Array]) -> Array | None:
         """Learn from the answers that have ended, and predict for those that are due. The others get NaN.

@@ -6,7 +6,7 @@ from rayspec.protocol import (
     Array,
     DraftBudget,
     ForwardBatch,
-    NewRow,
+    NewRequest,
     PersistentBatch,
     SampleRows,
     Sampling,
@@ -15,7 +15,7 @@ from rayspec.protocol import (
     flat_index,
 )
 from rayspec.speculation.proposers.draft_runner import DraftRunner
-from rayspec.speculation.proposers.passes import Burst
+from rayspec.speculation.proposers.passes import MultiStepDraft
 from rayspec.workers.model_runner import ModelRunner
 from rayspec.workers.target import TargetPass
 
@@ -38,7 +38,7 @@ def rehearse_target(runner: ModelRunner, inputs: ForwardBatch) -> list[Array]:
             continue
         parents = rows - (flat_index(inputs.counts)[1] > 0)
         results.append(runner.run(batch, TargetPass(inputs, rows, _sample_rows(inputs, sampling), [], parents)).tokens)
-        if inputs.skips is not None:
+        if inputs.tree_masks is not None:
             runner.move(rows[:1], rows[:1])
     hidden = stream.fetch(runner.hidden)
     stream.wait()
@@ -48,10 +48,11 @@ def rehearse_target(runner: ModelRunner, inputs: ForwardBatch) -> list[Array]:
 
 
 def rehearse_drafter(runner: DraftRunner, max_sequences: int, inputs: ForwardBatch) -> list[Array]:
-    def bursts(last: ForwardBatch) -> list[Burst]:
+    def bursts(last: ForwardBatch) -> list[MultiStepDraft]:
         left = np.ones(len(last.token_ids))
         return [
-            Burst(_batch(), _sample_rows(last, each), last, True, 1, left, DraftBudget()) for each in _SAMPLINGS[1::2]
+            MultiStepDraft(_batch(), _sample_rows(last, each), last, True, 1, left, DraftBudget())
+            for each in _SAMPLINGS[1::2]
         ]
 
     return runner.rehearse(inputs, max_sequences, bursts)
@@ -59,7 +60,7 @@ def rehearse_drafter(runner: DraftRunner, max_sequences: int, inputs: ForwardBat
 
 def _batch() -> PersistentBatch:
     batch, slots = PersistentBatch(len(_SAMPLINGS)), np.arange(len(_SAMPLINGS))
-    added = [NewRow(slot, sampling, 1 << 30) for slot, sampling in enumerate(_SAMPLINGS)]
+    added = [NewRequest(slot, sampling, 1 << 30) for slot, sampling in enumerate(_SAMPLINGS)]
     batch.apply(TableUpdate(added=added, tokens=Spans.of_lists(slots, 0 * slots, [[1]] * len(slots))))
     return batch
 

@@ -23,7 +23,7 @@ class TargetPass:
     rows: SampleRows
     targets: list[LogprobTarget]
     parents: Array  # of each of `rows`, as `reached_rows` takes them
-    unread: Any = None  # the draft tokens that are still on the device: see `Proposal`
+    device_tokens: Any = None  # the draft tokens that are still on the device: see `Proposal`
     keeps_states: bool = False  # the proposer that reads the hidden states is on the same device
 
 

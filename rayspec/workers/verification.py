@@ -19,7 +19,7 @@ from rayspec.protocol import (
     flat_index,
     path_tokens,
     reached_rows,
-    skips_of,
+    tree_masks_of,
 )
 from rayspec.speculation.acceptance import accept, is_likely_enough
 from rayspec.workers.target import Advance, LogprobTarget, Sampled, Target, TargetPass
@@ -32,7 +32,7 @@ class _Rows:
     requests: Array  # as indices in the step
     offsets: Array  # among the request's rows
     parents: Array  # as indices here; a last token is its own
-    skips: Array  # see `Layout`
+    tree_masks: Array  # see `AttentionMetadata`
     depths: Array  # 0 for a last token
     in_pass: Array  # as rows of the forward pass, which has prompt tokens too
 
@@ -44,8 +44,10 @@ class _Rows:
             return cls(requests, offsets, parents, 0 * offsets, offsets, firsts[requests] + offsets)
         drafted = ((offsets > 0) & (offsets <= drafts.counts[requests])).nonzero()[0]  # a step to judge is a chain
         parents[drafted] += drafts.parents[requests[drafted], offsets[drafted] - 1] + 2 - offsets[drafted]
-        skips = skips_of(parents)
-        return cls(requests, offsets, parents, skips, offsets - np.bitwise_count(skips), firsts[requests] + offsets)
+        tree_masks = tree_masks_of(parents)
+        return cls(
+            requests, offsets, parents, tree_masks, offsets - np.bitwise_count(tree_masks), firsts[requests] + offsets
+        )
 
 
 def verify(
@@ -56,13 +58,13 @@ def verify(
     sampling: Array,
     drafts: Drafts,
     counts: Array,
-    unread: Any = None,
+    device_tokens: Any = None,
     keeps_states: bool = False,
 ) -> tuple[StepOutput, Array]:
     """Run each request's `chunks` uncomputed tokens and, if it is `sampling`, the first `counts` of its draft.
 
-    Returns the output, and the target's own token after each accepted one, as `tally` takes them.
-    `unread` and `keeps_states` are passed on in the `TargetPass`.
+    Returns the output, and the target's own token after each accepted one, as `acceptance_stats` takes them.
+    `device_tokens` and `keeps_states` are passed on in the `TargetPass`.
     """
     slots, none, following = step.slots, np.zeros_like(counts), np.full((len(counts), drafts.width + 1), -1)
     output = StepOutput(none, np.zeros(0, np.int32), none > 0, none, none, Timing(0.0, 0.0, 0.0, []))
@@ -79,14 +81,14 @@ def verify(
     firsts = inputs.counts.cumsum() - inputs.counts  # each request's first row in the pass
     num_sampled = (num_drafted + 1) * (sampling & (lengths < batch.max_length[slots]))
     rows = _Rows.of(num_sampled, firsts + chunks - 1, drafts)
-    if rows.skips.any():
-        inputs.skips = np.zeros_like(inputs.token_ids)
-        inputs.skips[rows.in_pass] = rows.skips
+    if rows.tree_masks.any():
+        inputs.tree_masks = np.zeros_like(inputs.token_ids)
+        inputs.tree_masks[rows.in_pass] = rows.tree_masks
 
     targets = _logprob_targets(batch, step, sampling, firsts, chunks)
     wanted = [each for some in targets.values() for each in some]
     sample_rows = _sample_rows(batch, step, rows)
-    work = TargetPass(inputs, rows.in_pass, sample_rows, wanted, rows.parents, unread, keeps_states)
+    work = TargetPass(inputs, rows.in_pass, sample_rows, wanted, rows.parents, device_tokens, keeps_states)
     sampled = target.run(batch, work)
     output.timing.shapes.append(inputs.shape(len(rows.in_pass) + len(wanted)))
     first_samples = num_sampled.cumsum() - num_sampled
@@ -96,7 +98,7 @@ def verify(
         sampled.reached = reached_rows(sampled.tokens, inputs.token_ids[rows.in_pass], rows.parents)
     path = accept(sampled.reached, first_samples[rows.requests] + rows.depths)
     output.hidden_states = sampled.hidden_states
-    if inputs.skips is not None:
+    if inputs.tree_masks is not None:
         _compact(target, rows, path, output.hidden_states)
     kept = _commit(target, batch, step, rows, path, sampled, output)
     batch.num_computed[slots] = np.where(sampling, lengths + output.counts - 1, starts + chunks)
@@ -116,14 +118,14 @@ def _sample_rows(batch: PersistentBatch, step: Step, rows: _Rows) -> SampleRows:
 
     def drafted(row: int) -> list[int]:
         written = batch.tokens.data[slots[row], lengths[row] : lengths[row] + rows.offsets[row]]
-        return path_tokens(written.tolist(), int(rows.skips[row]))
+        return path_tokens(written.tolist(), int(rows.tree_masks[row]))
 
     return SampleRows(slots, lengths + rows.depths, drafted, step.budget.may_defer)
 
 
 def _compact(target: Target, rows: _Rows, path: Array, states: HiddenStates | None) -> None:
     """Move what the accepted nodes of trees have computed to the slots of their positions."""
-    moved = path[rows.skips[path] != 0]
+    moved = path[rows.tree_masks[path] != 0]
     sources = rows.in_pass[moved]
     destinations = sources - (rows.offsets - rows.depths)[moved]
     target.move(sources, destinations)

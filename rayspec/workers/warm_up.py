@@ -12,8 +12,8 @@ import numpy as np
 
 from rayspec.kernels.audit import Audit
 from rayspec.kernels.interface import Kernels
-from rayspec.models.paged import PagedModel
-from rayspec.models.plan import LEAST_STATES
+from rayspec.models.forward.paged_model import PagedModel
+from rayspec.models.specs.plan import LEAST_STATES
 from rayspec.protocol import BLOCK_SIZE, Array, ForwardBatch, Snapshots, blocks_for
 
 # Runs all the work that can follow these inputs. Its results have a row for each input, hidden states first.
@@ -65,7 +65,7 @@ class WarmUp:
                 differing.append(f"a pass of {rows} rows")
         if length > len(_TREE_SKIPS) and not self.model.spec.recurrent:
             path = np.arange(length - 4, length - 1)
-            tree = dataclasses.replace(self._canary(length, 4), skips=np.array(_TREE_SKIPS, np.int32))
+            tree = dataclasses.replace(self._canary(length, 4), tree_masks=np.array(_TREE_SKIPS, np.int32))
             tree.token_ids[1], tree.token_ids[_TREE_PATH] = 0, self._tokens(path)
             if not _equal([each[_TREE_PATH] for each in self._rehearse(tree)[:1]], whole, path):
                 differing.append("a tree")
@@ -93,7 +93,7 @@ class WarmUp:
 
     def _length(self) -> int:
         caches = self.model.caches
-        room = min(caches.blocks, caches.pages if caches.windowed else caches.blocks) * BLOCK_SIZE
+        room = min(caches.blocks, caches.hybrid_blocks if caches.windowed else caches.blocks) * BLOCK_SIZE
         return min(room, _canary_length(self._kernels, self.model.max_positions))
 
     def _canary(self, length: int, rows: int, apart: bool = False) -> ForwardBatch:
@@ -104,11 +104,11 @@ class WarmUp:
         inputs = ForwardBatch(self._tokens(positions), length - counts, counts, tables.astype(np.int32))
         if self.model.spec.recurrent:
             # The last sequence goes on from a snapshot, so that it can run again. The others never read their page.
-            inputs.page_tables = (counts < length).astype(np.int32)[:, None]
+            inputs.hybrid_tables = (counts < length).astype(np.int32)[:, None]
             inputs.snapshots = Snapshots([[2, 1]], [], {})
             if start := int(inputs.starts[-1]):
                 before = self._tokens(np.arange(start)), np.zeros(1, int), np.array([start]), inputs.block_tables[-1:]
-                self.model.forward(ForwardBatch(*before, page_tables=np.array([[2]])))
+                self.model.forward(ForwardBatch(*before, hybrid_tables=np.array([[2]])))
         return inputs
 
     def _tokens(self, positions: Array) -> Array:

@@ -25,7 +25,7 @@ from rayspec.protocol import (
 )
 from rayspec.speculation.proposers.best_of import BestOf, worthwhile
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
-from rayspec.speculation.selection import select, tally
+from rayspec.speculation.selection import acceptance_stats, select
 from rayspec.workers.target import Target
 from rayspec.workers.verification import verify
 
@@ -42,7 +42,7 @@ class _Proposed:
     lookup: str | None = None
     report: DraftReport | None = None
     error: str | None = None
-    unread: Any = None  # see `Proposal`
+    device_tokens: Any = None  # see `Proposal`
     finish: Callable[[], DraftOutput] | None = None
 
 
@@ -69,7 +69,7 @@ class Worker:
         num_verified = select(drafts, step.budget, int(chunks.sum()), priced=not probing)
 
         output, following = verify(
-            self.target, batch, step, chunks, sampling, drafts, num_verified, proposed.unread, bool(self.drafter)
+            self.target, batch, step, chunks, sampling, drafts, num_verified, proposed.device_tokens, bool(self.drafter)
         )
         if proposed.finish:
             done = proposed.finish()
@@ -77,7 +77,7 @@ class Worker:
             proposed.report, output.num_drafted = done.report, np.minimum(output.num_drafted, drafts.counts)
             output.num_accepted = np.minimum(output.num_accepted, output.num_drafted)
         if drafts.counts.any():
-            output.tally = tally(drafts, step.budget, following)
+            output.acceptance_stats = acceptance_stats(drafts, step.budget, following)
         if output.hidden_states and self.drafter:
             self.store(output.hidden_states)
             output.hidden_states = None
@@ -120,7 +120,7 @@ class Worker:
         num_draft[looked_up] = 0
         if len(rows := num_draft.nonzero()[0]):
             request = DraftRequest(self.batch, step.slots[rows], num_draft[rows], step.budget)
-            request.blind = self._can_verify_unread(step)
+            request.is_async = self._can_verify_unread(step)
             try:
                 proposal, finish = self._run_drafter(request, rows)
             except Exception as error:  # the round goes on without its drafts
@@ -129,7 +129,7 @@ class Worker:
             else:
                 parts.append((rows, proposal.drafts))
                 if proposal.finish:
-                    proposed.unread, proposed.finish = proposal.unread, finish
+                    proposed.device_tokens, proposed.finish = proposal.device_tokens, finish
                 else:
                     proposed.report = finish().report
         proposed.drafts = Drafts.empty(len(room), max((drafts.width for _, drafts in parts), default=0))

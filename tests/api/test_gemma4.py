@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from rayspec import RequestError
-from rayspec.frontend.tool_parsers.gemma4 import Gemma4
+from rayspec.frontend.parsers.tools.gemma4 import Gemma4
 from tests.support.chats import Scripted, save_model
 from tests.support.rig import Rig
 
@@ -43,9 +43,9 @@ def test_an_empty_thought_after_a_result_is_dropped_without_being_asked(scripted
 @pytest.mark.parametrize(("effort", "budget"), [(None, None), ("none", None), ("low", 1024), ("high", None)])
 def test_an_effort_turns_thinking_on(scripted, effort, budget):
     body = {"messages": HELLO, "reasoning_effort": effort}
-    rules = scripted.service.chat(body).requests[0].sampling.rules
+    logits_processors = scripted.service.chat(body).requests[0].sampling.logits_processors
     assert ("<|think|>" in scripted.prompt(CHAT, body)) == (effort in ("low", "high"))
-    assert (rules and rules.unpack().thinking.budget) == budget
+    assert (logits_processors and logits_processors.unpack().thinking.budget) == budget
 
 
 def test_it_can_be_named_for_another_template():

@@ -94,9 +94,9 @@ def test_a_template_that_only_shares_the_end_tag_does_not_think():
 )
 def test_an_effort_becomes_the_nearest_that_the_model_knows(scripted, effort, shown, budget):
     body = {"messages": HELLO, "reasoning_effort": effort}
-    rules = scripted.service.chat(body).requests[0].sampling.rules
+    logits_processors = scripted.service.chat(body).requests[0].sampling.logits_processors
     assert f"Reasoning: {shown}<" in scripted.prompt(CHAT, body)
-    assert (rules and rules.unpack().thinking.budget) == budget
+    assert (logits_processors and logits_processors.unpack().thinking.budget) == budget
 
 
 def test_each_result_follows_its_own_call_and_the_reasoning_comes_first(scripted):
@@ -192,8 +192,12 @@ def test_a_constraint_holds_in_the_message_after_the_reasoning_or_without_any(ri
 
 
 def test_under_a_budget_the_model_cannot_open_a_second_analysis(scripted):
-    rules = scripted.service.chat({"messages": HELLO, "thinking_token_budget": 5}).requests[0].sampling.rules.unpack()
-    assert [*map(scripted.encoder.tokenizer.decode, rules.bad_words)] == ["<|start|>assistant<|channel|>an"]
+    logits_processors = (
+        scripted.service.chat({"messages": HELLO, "thinking_token_budget": 5})
+        .requests[0]
+        .sampling.logits_processors.unpack()
+    )
+    assert [*map(scripted.encoder.tokenizer.decode, logits_processors.bad_words)] == ["<|start|>assistant<|channel|>an"]
 
 
 def test_an_answer_that_owes_its_json_cannot_end_while_it_thinks(rigs):

@@ -91,8 +91,11 @@ def test_a_chat_is_split_only_if_the_server_or_the_request_asks(special):
 )
 def test_an_effort_steers_the_template_or_else_sets_a_budget(template, fields, ending, budget):
     scripted, body = Scripted(template), {"messages": HELLO} | fields
-    rules = scripted.service.chat(body).requests[0].sampling.rules
-    assert scripted.prompt(CHAT, body).endswith(ending) and (rules and rules.unpack().thinking.budget) == budget
+    logits_processors = scripted.service.chat(body).requests[0].sampling.logits_processors
+    assert (
+        scripted.prompt(CHAT, body).endswith(ending)
+        and (logits_processors and logits_processors.unpack().thinking.budget) == budget
+    )
 
 
 @pytest.mark.parametrize(("begun", "content"), [("<think>\nSo", "b"), ("So", "a</think>b")])

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 from pydantic import UUID4, AnyUrl, BaseModel, Field
 
 from rayspec import RequestError
-from rayspec.frontend.schemas.overlap import ProofBudget, Prover
+from rayspec.frontend.structured_output.schemas.overlap import ProofBudget, Prover
 from rayspec.sampling.token_table import token_table
 from tests.support.chats import Scripted
 
@@ -78,7 +78,7 @@ def test_what_a_grammar_would_ignore_is_refused_on_every_route_but_only_with_str
         with pytest.raises(RequestError, match=f"cannot enforce {keyword} at #/properties/x "):
             routes[route](body)
     for route, body in every_way_to_send(holding(schema), strict=False):
-        assert routes[route](body).requests[0].sampling.rules.unpack().grammar
+        assert routes[route](body).requests[0].sampling.logits_processors.unpack().grammar
 
 
 def test_a_format_of_the_messages_route_is_strict_by_default():
@@ -305,7 +305,9 @@ def test_every_call_that_a_strict_grammar_allows_is_valid(template, count):
     for _ in range(count):
         parameters = holding(random_schema(draw, 2), **{"$defs": {"shared": random_schema(draw, 0)}})
         try:
-            grammar = scripted.service.chat(tool_body(parameters)).requests[0].sampling.rules.unpack().grammar
+            grammar = (
+                scripted.service.chat(tool_body(parameters)).requests[0].sampling.logits_processors.unpack().grammar
+            )
         except RequestError as error:
             assert re.search("'f'.*( at #|nsatisfiable)", str(error)), parameters
             continue

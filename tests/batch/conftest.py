@@ -14,17 +14,17 @@ class LocalEngine:
 
     def __init__(self, model):
         self._rig = Rig(model)
-        self.launched = SimpleNamespace(
+        self.handle = SimpleNamespace(
             model=model, encoder=self._rig.encoder, sampling_defaults={}, fingerprint="fp_1", capacity=1
         )
         self.controls = SimpleNamespace(adapters=dict)
         self.before_each = lambda prompt: None
 
     def set_encoder(self, **changes):
-        self.launched.encoder = dataclasses.replace(self.launched.encoder, **changes)
+        self.handle.encoder = dataclasses.replace(self.handle.encoder, **changes)
 
     async def apieces(self, requests):
-        self.before_each(self.launched.encoder.tokenizer.decode(requests[0].prompt))
+        self.before_each(self.handle.encoder.tokenizer.decode(requests[0].prompt))
         for index, pieces in enumerate(self._rig.run(requests)):
             for piece in pieces:
                 yield index, piece

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from rayspec import ConfigError, EngineError, RequestError
-from rayspec.frontend import template_dates
+from rayspec.frontend.templates import template_dates
 
 FOX = {"prompt": "the fox"}
 DOG = {"prompt": "a dog"}
@@ -39,7 +39,7 @@ def test_a_finished_batch_is_not_passed_off_as_the_work_of_other_weights(run_bat
     output = tmp_path / name
     run_batch([FOX], output)
     before = output.read_bytes()
-    engine.launched.fingerprint = "fp_2"
+    engine.handle.fingerprint = "fp_2"
     with pytest.raises(ConfigError, match="holds answers with the fingerprint fp_1"):
         run_batch([FOX], output)
     assert output.read_bytes() == before
@@ -79,7 +79,7 @@ def test_a_field_that_is_nan_is_missing(run_batch, results):
 @pytest.fixture
 def prompts(engine, monkeypatch):
     """Give the engine a template that prints the date, and return its prompts. A day passes with each answer."""
-    tokenizer = copy.deepcopy(engine.launched.encoder.tokenizer)
+    tokenizer = copy.deepcopy(engine.handle.encoder.tokenizer)
     tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d') }} {{ messages[0].content }}"
     engine.set_encoder(tokenizer=tokenizer)
     seen = []

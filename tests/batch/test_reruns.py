@@ -15,7 +15,7 @@ from rayspec.config.settings import build_config
 @pytest.fixture
 def batch(monkeypatch, tmp_path):
     """Run a batch of prompts, each of which is answered in capitals. `meanwhile` is called before each answer."""
-    connection = SimpleNamespace(controls=SimpleNamespace(adapters=dict), launched=SimpleNamespace(capacity=1))
+    connection = SimpleNamespace(controls=SimpleNamespace(adapters=dict), handle=SimpleNamespace(capacity=1))
     monkeypatch.setattr(job.Connection, "to_new_engine", lambda *_: connection)
     monkeypatch.setattr(job, "Service", lambda *_, **__: SimpleNamespace(fingerprint="fp_1"))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rayspec import RayspecError, SamplingParams
-from rayspec.models.hub import locate, weight_files
+from rayspec.models.hub.locate import locate, weight_files
 from tests.support.commands import Started, invoke, run
 from tests.support.rig import SMALL, Rig
 from tests.support.waiting import eventually

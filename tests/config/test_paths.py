@@ -5,8 +5,8 @@ import pytest
 from rayspec import ModelError
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
-from rayspec.models.hub import locate, locate_adapter
-from rayspec.models.length_file import find_length_head
+from rayspec.models.hub.locate import locate, locate_adapter
+from rayspec.models.specs.length_file import find_length_head
 
 
 @pytest.fixture(autouse=True)

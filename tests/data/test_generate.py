@@ -9,7 +9,7 @@ import ray
 
 import rayspec
 from rayspec import ConfigError, RequestError, SamplingParams
-from rayspec.frontend import template_dates
+from rayspec.frontend.templates import template_dates
 from tests.support.adapters import save_adapter
 from tests.support.rig import Rig
 from tests.support.waiting import eventually

@@ -3,12 +3,12 @@
 import dataclasses
 from pathlib import Path
 
-from rayspec.actors.memory import Memory, cache_blocks, pool_blocks, replica_blocks
-from rayspec.actors.topology import plan_topology
-from rayspec.models.description import describe
-from rayspec.models.heads.eagle_config import default_taps
-from rayspec.models.plan import Drafter, Models
-from rayspec.models.spec import Eagle
+from rayspec.models.loading.description import describe
+from rayspec.models.loading.eagle_config import default_aux_layers
+from rayspec.models.specs.model_spec import Eagle
+from rayspec.models.specs.plan import Drafter, Models
+from rayspec.planning.kv_sizing import Memory, cache_blocks, pool_blocks, replica_blocks
+from rayspec.planning.topology import plan_topology
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.tools.training.network import head_spec
 from tests.support.fake_models import PLAIN
@@ -29,7 +29,7 @@ def topology_on(config, nodes):
     target = spec(config.target_model)
     if config.draft_model.endswith("-head"):  # the shape that `rayspec train` gives it
         draft = dataclasses.replace(
-            head_spec(target), target=target, taps=default_taps(target.layers), eagle=Eagle("midlayer")
+            head_spec(target), target=target, aux_layers=default_aux_layers(target.layers), eagle=Eagle("midlayer")
         )
     else:
         draft = spec(config.draft_model)

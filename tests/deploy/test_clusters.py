@@ -12,9 +12,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 from ray.serve.schema import ServeDeploySchema
 
-from rayspec.actors.cluster import Node
 from rayspec.config.parsing import parse_overrides, read_settings
 from rayspec.config.settings import build_config
+from rayspec.planning.nodes import Node
 from rayspec.serve import build_app
 from tests.deploy.kuberay import RayJob, RayService
 from tests.deploy.pins import PINS, PYPI_TORCH, ROOT, versions

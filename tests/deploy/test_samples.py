@@ -5,10 +5,10 @@ import re
 import pytest
 
 from rayspec import ConfigError
-from rayspec.actors.cluster import Node
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
 from rayspec.errors import ResourceError
+from rayspec.planning.nodes import Node
 from rayspec.serve import build_app
 from tests.deploy.sizing import GPU_FREE_BYTES, ROOT, cache_tokens, topology_on
 

@@ -12,9 +12,9 @@ import pytest
 from rayspec import ConfigError, RayspecError, RequestError
 from rayspec.api.errors import ApiError
 from rayspec.config.settings import build_config
-from rayspec.frontend.grammars import GrammarCompiler
 from rayspec.frontend.pairing import read_pair
 from rayspec.frontend.prompts import PromptEncoder
+from rayspec.frontend.structured_output.grammars import GrammarCompiler
 from tests.support import tiny
 from tests.support.bodies import body_for
 from tests.support.chats import TEMPLATES, Scripted, encoder_with

@@ -9,7 +9,7 @@ import torch
 from rayspec.kernels.cpu import native
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.parity import Trial, disagreements
-from rayspec.models.shared_memory import SharedMemoryRanks
+from rayspec.models.distributed.shared_memory import SharedMemoryRanks
 
 SOURCES = sorted(Path(native.__file__).parent.glob("*.[ch]"))
 EXPORT = re.compile(r"^EXPORT_KERNEL\((\w+), (\w+)\);", re.MULTILINE)

@@ -12,8 +12,8 @@ from rayspec.files.cache_folder import cache_folder
 from rayspec.kernels.gpu import launcher
 from rayspec.kernels.selection import gpu_kernels
 from rayspec.kernels.stream import CudaStream
-from rayspec.models import collectives
-from rayspec.models.collectives import Ranks
+from rayspec.models.distributed import collectives
+from rayspec.models.distributed.collectives import Ranks
 
 
 @pytest.fixture

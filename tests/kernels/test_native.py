@@ -11,13 +11,13 @@ from scipy import stats
 
 from rayspec.kernels.activation import SILU
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.kernels.interface import Draw, Layout, Reach
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, SamplingMetadata
 from rayspec.kernels.noise import gumbel, noise_key
 from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
-WHOLE = Reach()
+WHOLE = AttentionParameters()
 REFERENCE = ReferenceKernels(CPU)
 FEATURES = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 BUILDS = {"native": None}
@@ -112,7 +112,7 @@ def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHO
     for step in range(math.ceil(max(lengths) / chunk)):
         rows = positions // chunk == step
         layout, some, out = (
-            Layout(
+            AttentionMetadata(
                 positions[rows].int(),
                 0 * positions[rows].int(),
                 8 * sequence[rows].int(),
@@ -131,7 +131,9 @@ def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHO
 @pytest.mark.parametrize("window", [1, 19])
 def test_a_sliding_window_ignores_chunking_too(native, window):
     qkv = torch.randn(120, 15 * 64)
-    whole, *others = (attend(native, qkv, [87, 33], 9, 3, 64, torch.float16, n, Reach(window)) for n in (99, 1, 7))
+    whole, *others = (
+        attend(native, qkv, [87, 33], 9, 3, 64, torch.float16, n, AttentionParameters(window)) for n in (99, 1, 7)
+    )
     assert all(torch.equal(whole, other) for other in others)
 
 
@@ -153,7 +155,7 @@ def test_half_precision_cache_rounds_and_saturates_like_torch(native):
     zero, rotations = torch.zeros(1, dtype=torch.int32), torch.ones(1, 64)
     caches = [kernels.kv_cache(1, 1, 1, 64, torch.float16).layer(0) for kernels in (native, REFERENCE)]
     for kernels, cache in zip((native, REFERENCE), caches, strict=True):
-        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, Layout(*[zero] * 5))
+        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, AttentionMetadata(*[zero] * 5))
     assert torch.equal(caches[0].values, caches[1].values)
 
 
@@ -185,7 +187,10 @@ def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
 def test_sample_gives_the_reference_tokens_and_noise_bits(native, draw):
     logits = (torch.randn(20, 1003) * 3).round(decimals=1)  # with ties
     logits[:, 7] = -math.inf
-    draws = [Draw(*draw[:3], math.log(draw[3]) if draw[3] else -math.inf, noise_key(-5, row)) for row in range(20)]
+    draws = [
+        SamplingMetadata(*draw[:3], math.log(draw[3]) if draw[3] else -math.inf, noise_key(-5, row))
+        for row in range(20)
+    ]
     ours, theirs = logits.clone(), logits.clone()
     assert native.sample(ours, draws) == REFERENCE.sample(theirs, draws)
     assert torch.equal(ours, theirs)
@@ -195,7 +200,7 @@ def test_sample_gives_the_reference_tokens_and_noise_bits(native, draw):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_sample_reports_a_row_with_no_finite_score(native, fill, temperature):
     for kernels in native, REFERENCE:
-        assert kernels.sample(torch.full((1, 50), fill), [Draw(temperature, 5, 0.9, -math.inf, 1)]) == [-1]
+        assert kernels.sample(torch.full((1, 50), fill), [SamplingMetadata(temperature, 5, 0.9, -math.inf, 1)]) == [-1]
 
 
 def test_summaries_match_their_reference(native):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rayspec import Engine
-from rayspec.models.loading import load_decoder
+from rayspec.models.loading.build import load_decoder
 from tests.models.test_decoder import QUANTIZED, TOKENS, WHOLE_GROUPS, expected, plan_for
 from tests.support import tiny
 from tests.support.families import SHAPES
@@ -50,7 +50,7 @@ def test_the_fallback_matches_transformers(tmp_path):
 
 def test_an_engine_takes_the_gpu_and_speculation_changes_no_answer(cluster, models):
     with Engine(models.target, "none", progress=False) as engine:
-        assert engine._connection.launched.topology.target.device == "cuda"
+        assert engine._connection.handle.topology.target.device == "cuda"
         plain = engine.generate(PROMPTS, PARAMS)
     with Engine(models.target, models.good, speculation={"policy": "constant"}, progress=False) as engine:
         outputs = engine.generate(PROMPTS, PARAMS)

@@ -8,7 +8,7 @@ import torch
 
 from rayspec.gpucheck.models import random_matrix
 from rayspec.kernels.activation import GELU
-from rayspec.kernels.interface import DeltaWeights, Layout, Reach
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, DeltaWeights
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
 from tests.support.sass import compiled
@@ -27,8 +27,8 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def assert_all_fit(launched, architecture):
-    binaries = {each: compiled(each, architecture) for each in launched}
+def assert_all_fit(handle, architecture):
+    binaries = {each: compiled(each, architecture) for each in handle}
     assert {variant: each.spilled_bytes for variant, each in binaries.items() if each.spilled_bytes} == {}
     assert {variant: each.performance_losses for variant, each in binaries.items() if each.performance_losses} == {}
     assert max(each.shared_bytes for each in binaries.values()) <= SHARED_BYTES[architecture]
@@ -146,7 +146,13 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
         (4, 2, 128, torch.float32),
     ):
         qkv, cache = empty(600, (heads + 2 * kv_heads) * size), kernels.kv_cache(1, 8, kv_heads, size, dtype).layer(0)
-        kernels.attention(qkv, cache, Layout(*[empty(600, dtype=torch.int32)] * 5), Reach(), empty(600, heads * size))
+        kernels.attention(
+            qkv,
+            cache,
+            AttentionMetadata(*[empty(600, dtype=torch.int32)] * 5),
+            AttentionParameters(),
+            empty(600, heads * size),
+        )
     kernels.route(empty(5, 128), True, None, empty(5, 8, dtype=torch.int32), empty(5, 8))
     kernels.mix(empty(40, 5120), empty(5, 8), None, None, empty(5, 5120))
     assert_all_fit(variants(kernels.stream.take()), architecture)
@@ -155,17 +161,17 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(architecture):
-    kernels, layout = TracingKernels(architecture), Layout(*[empty(600, dtype=torch.int32)] * 5)
-    for coding, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 128, 2048)):
+    kernels, layout = TracingKernels(architecture), AttentionMetadata(*[empty(600, dtype=torch.int32)] * 5)
+    for quant_type, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 128, 2048)):
         weight = kernels.weight(
-            random_matrix(coding, (5760, 2880 if coding == "fp4" else 5120), torch.bfloat16, META), empty(5760)
+            random_matrix(quant_type, (5760, 2880 if quant_type == "fp4" else 5120), torch.bfloat16, META), empty(5760)
         )
         x = empty(rows, weight.inputs, dtype=torch.bfloat16)
         kernels.linear(weight, x, empty(rows, 5760))
         kernels.expert_linear(weight, 4, x, empty(rows, 2, dtype=torch.int32), empty(2 * rows, 1440))
     for heads, kv_heads, size, rotated, reach in (
-        (64, 8, 64, 64, Reach(128, sinks=empty(64))),
-        (32, 16, 128, 96, Reach(cap=50.0)),
+        (64, 8, 64, 64, AttentionParameters(128, sinks=empty(64))),
+        (32, 16, 128, 96, AttentionParameters(cap=50.0)),
     ):
         qkv, cache = (
             empty(600, (heads + 2 * kv_heads) * size),
@@ -195,12 +201,15 @@ def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 2, 256), (8, 1, 512)])
 def test_attention_with_the_widest_heads_fits_the_shared_memory(architecture, heads, kv_heads, size):
-    kernels, layout = TracingKernels(architecture), Layout(*[torch.empty(600, dtype=torch.int32, device=META)] * 5)
+    kernels, layout = (
+        TracingKernels(architecture),
+        AttentionMetadata(*[torch.empty(600, dtype=torch.int32, device=META)] * 5),
+    )
     cache, qkv = (
         kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0),
         torch.empty(600, (heads + 2 * kv_heads) * size, device=META),
     )
-    kernels.attention(qkv, cache, layout, Reach(), qkv.new_empty(600, heads * size, dtype=torch.bfloat16))
+    kernels.attention(qkv, cache, layout, AttentionParameters(), qkv.new_empty(600, heads * size, dtype=torch.bfloat16))
     assert (
         max(compiled(each, architecture).shared_bytes for each in variants(kernels.stream.take()))
         <= SHARED_BYTES[architecture]

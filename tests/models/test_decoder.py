@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM
 from rayspec.errors import ConfigError, ModelError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.models.description import describe
-from rayspec.models.loading import load_decoder
-from rayspec.models.plan import ModelPlan
-from rayspec.models.sharding import shards
+from rayspec.models.loading.build import load_decoder
+from rayspec.models.loading.description import describe
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.specs.sharding import shards
 from tests.support import ranks, tiny
 from tests.support.families import EXPERTS, SHAPES
 from tests.support.packing import SCALED, save_mxfp4, save_quantized, save_scaled

@@ -8,13 +8,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rayspec.gpucheck.models import RandomTensors
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.models.description import describe
 from rayspec.models.families import family_class
-from rayspec.models.formats.awq_gptq import read_awq_or_gptq
-from rayspec.models.formats.stored import Stored
-from rayspec.models.plan import ModelPlan
-from rayspec.models.spec import Quantization
-from rayspec.models.weights import WeightLoader
+from rayspec.models.loading.description import describe
+from rayspec.models.specs.model_spec import Quantization
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.weights.formats.awq_gptq import read_awq_or_gptq
+from rayspec.models.weights.formats.stored import Stored
+from rayspec.models.weights.loader import WeightLoader
 
 MODELS = Path(__file__).parents[2] / "examples/models"
 META = torch.device("meta")

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import rayspec
-from rayspec.actors.cluster import Cluster
+from rayspec.cluster.session import Cluster
 from rayspec.tools.training import loop
 from tests.release.checkpoints import TINY_MODELS, save_random_checkpoint
 from tests.release.pins import ENGINE_PINS, RIG_PINS, run_engine, run_rig

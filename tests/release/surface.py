@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 import rayspec
 import rayspec.data
-from rayspec.actors.sequences import DraftActor, TargetActor
+from rayspec.actors.replica.sequences import DraftActor, TargetActor
 from rayspec.api.anthropic.requests import CountRequest, MessagesRequest
 from rayspec.api.bodies import HARMLESS
 from rayspec.api.openai import requests

@@ -6,7 +6,7 @@ from rayspec import ModelError
 from rayspec.config.settings import build_config
 from rayspec.frontend.pairing import read_pair
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.models.plan import ModelPlan
+from rayspec.models.specs.plan import ModelPlan
 from rayspec.protocol import RewardItem
 from rayspec.reward.model import ModelReward
 from tests.support.mock_gpu import MockGpuKernels

@@ -33,7 +33,7 @@ def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
         (calm,) = engine.chat(CHAT, params)
         assert answer(calm) == answer(expected) and calm.lossy and 0 < calm.stats.drafter_tokens < 400
         (rank,), _ = engine._connection.ask("workers")
-        for actor in rank, engine._connection.launched.actor:
+        for actor in rank, engine._connection.handle.actor:
             stream = engine.stream(CHAT, params)
             first = next(stream)
             ray.kill(actor, no_restart=False)
@@ -41,7 +41,7 @@ def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
             assert answer(disturbed) == answer(calm) and stats.replays == 1
             assert (stats.steps, stats.drafter_tokens) == (calm.stats.steps, calm.stats.drafter_tokens)
 
-        service = Service(engine._connection.launched)
+        service = Service(engine._connection.handle)
         call = service.chat(
             {"messages": CHAT, "stream": True, "max_tokens": 30, "ignore_eos": True, "reward_threshold": 0}
         )

@@ -37,7 +37,7 @@ def run_schedule(seed):
     limits = Limits(random.choice([7, 12, 60]), 110, 110, 8, random.choice([5, 16, 20, 64]), proposer=PLAIN)
     limits, connector = dataclasses.replace(limits, swap_blocks=random.choice([0, 20])), FakeConnector()
     rule = RewardGuided(decode, target_scores=(judges := random.random() < 0.7))
-    limits = dataclasses.replace(limits, pages=0 if judges else random.choice([0, 3, 9]))  # of recurrent state
+    limits = dataclasses.replace(limits, hybrid_blocks=0 if judges else random.choice([0, 3, 9]))  # of recurrent state
     placement = random.choice(["colocated", "dedicated"])
     executor = executor_for(limits, float, placement, rule, connector, length=random.choice([0, 3]))
     workers, stems = fake_workers(executor, random), [random.choices(range(VOCABULARY), k=40) for _ in range(3)]

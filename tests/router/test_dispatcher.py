@@ -7,7 +7,7 @@ from rayspec.router.dispatcher import Dispatcher, Versions
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.router.placement import Routing
 from rayspec.router.replica import Replica
-from rayspec.scheduler.room import Room
+from rayspec.scheduler.capacity import CapacityReport
 
 
 class BySeed:
@@ -19,7 +19,7 @@ class BySeed:
 
 
 def room(rows=8, **others):
-    return Room(**{"rows": rows, "tokens": 99_999, "prefill_tokens": 99_999, "slots": 99} | others)
+    return CapacityReport(**{"rows": rows, "tokens": 99_999, "prefill_tokens": 99_999, "slots": 99} | others)
 
 
 def dispatcher(policy="predicted", rows=(8, 8), clock=float, **routing):

@@ -57,10 +57,10 @@ def random_executor(random, clock, connector, state):
         limits = replace(
             limits, blocks=random.choice([14, 20, 40]), max_positions=224, window=random.choice([1, 9, 17, 40])
         )
-        pages = window_quota(limits.window) + blocks_for(limits.prompt_chunk) + random.choice([0, 5, 12, 40])
-        limits = replace(limits, pages=pages)
+        hybrid_blocks = window_quota(limits.window) + blocks_for(limits.prompt_chunk) + random.choice([0, 5, 12, 40])
+        limits = replace(limits, hybrid_blocks=hybrid_blocks)
     elif state == "recurrent":
-        limits = replace(limits, pages=random.choice([1, 3, 5, 20]), state_blocks=1, tries_trees=False)
+        limits = replace(limits, hybrid_blocks=random.choice([1, 3, 5, 20]), state_blocks=1, tries_trees=False)
     overlap = random.choice(["none", "none", "batches", "ahead", "auto"])
     return executor_for(
         limits,
@@ -128,7 +128,7 @@ def run_schedule(seed, state=None):
         for pending in executor.next_steps():
             queues[pending.role].append(pending)
         seen["paused"] += len(scheduler.table.requests) > scheduler.limits.max_running
-        seen["turn"] += bool(scheduler.turns.due.any())
+        seen["turn"] += bool(scheduler.policy.due.any())
         seen["late"] += executor.controller.drafter_late
         drafting = any(executor.is_running(each).any() for each in queues["drafter"])  # nothing waits for ended ones
         drafting &= not executor.controller.drafter_late
@@ -146,7 +146,7 @@ def run_schedule(seed, state=None):
     assert not connector.saved, "host memory leaked"
     totals, seen["swapped in"] = scheduler.totals, connector.loads
     seen.update({"foreseen": totals.ahead_hits, "unforeseen": totals.ahead_rounds - totals.ahead_hits})
-    seen["restored"] += workers.target.target.pages.restored
+    seen["restored"] += workers.target.target.hybrid_blocks.restored
     seen["moved"] += workers.target.target.moves
     seen[executor.controller.settings.policy] += totals.drafts
     return seen
@@ -214,8 +214,8 @@ PLANTED = {
     "the target keeps a rejected token": (verification.verify, "output.counts - 1,", "output.counts,"),
     "a stop inside a draft is overlooked": (verification._commit, "depths[is_stop] + 1", "99"),
     "an accepted path stays in its tree's slots": (verification._compact, "!= 0]", "< 0]"),
-    "a node's history holds other branches": (verification._sample_rows, "int(rows.skips[row])", "0"),
-    "a leaf sees its parent's siblings": (Trees.choose_leaves, "self.skips[rows, parents]", "0"),
+    "a node's history holds other branches": (verification._sample_rows, "int(rows.tree_masks[row])", "0"),
+    "a leaf sees its parent's siblings": (Trees.choose_leaves, "self.tree_masks[rows, parents]", "0"),
     "a queued step has no room for the one before": (RequestTable.needed_length, "+ self.num_pending[slots]", ""),
     "an output goes to its slot's next request": (Scheduler.update, "== batch.serials\n", "> 0\n"),
     "a worker keeps its slot's last request": (Mirror.update, "self.serial != table.serial", "table.serial == 0"),

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from rayspec.frontend import grammars
-from rayspec.sampling import rules
+from rayspec.frontend.structured_output import grammars
+from rayspec.sampling import logits_processors
 from tests.support import tiny
 from tests.support.asgi import LocalServer
 from tests.support.rig import Rig
@@ -144,8 +144,10 @@ def test_a_server_with_one_owner_shares_all_but_what_a_salt_separates(models):
 
 def test_a_worker_compiles_each_callers_grammar_apart(models, monkeypatch):
     compiled = []
-    original = rules.CompiledRules
-    monkeypatch.setattr(rules, "CompiledRules", lambda *arguments: compiled.append(0) or original(*arguments))
+    original = logits_processors.LogitsProcessors
+    monkeypatch.setattr(
+        logits_processors, "LogitsProcessors", lambda *arguments: compiled.append(0) or original(*arguments)
+    )
     server = server_for(models)
     for user in "a", "b", "a":
         ask(server, user=user, guided_choice=["the door code"])

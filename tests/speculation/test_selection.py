@@ -10,7 +10,7 @@ from rayspec.protocol import CONFIDENCE_BINS, DraftBudget, Drafts, EngineRequest
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.proposers.best_of import worthwhile
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
-from rayspec.speculation.selection import path_chances, select, tally
+from rayspec.speculation.selection import acceptance_stats, path_chances, select
 from tests.support.fake_models import PLAIN, VOCABULARY, executor_for, fake_workers, plain_decoding
 
 BUDGET = {"chances": np.array([CONFIDENCE_BINS])}  # a token is as likely as its score says
@@ -45,7 +45,7 @@ def test_a_sibling_has_a_rate_of_its_own_and_counts_only_if_its_parent_was_accep
     tree.tokens[0], tree.parents[0], tree.counts[0] = [10, 20, 21, 11, 22], [-1, -1, 1, 0, 1], 5
     tree.scores[0] = [0.55, 0.65**2, 0.99, 0.15, 0.05**2]
     assert np.allclose(path_chances(tree, budget), [[0.55, 0.65**2, 0.65**2 * 0.99, 0.55 * 0.15, (0.65 * 0.05) ** 2]])
-    counted = tally(tree, budget, np.array([[-1, 21, 7, -1, -1, 20]]))
+    counted = acceptance_stats(tree, budget, np.array([[-1, 21, 7, -1, -1, 20]]))
     assert [*zip(*counted.trials.nonzero(), strict=True)] == [(0, 5), (0, 10), (1, 0), (1, 6)]
     assert [*zip(*counted.accepted.nonzero(), strict=True)] == [(0, 10), (1, 6)]
     assert (counted.runner_up_trials, counted.runner_up_hits) == (1, 1)

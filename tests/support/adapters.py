@@ -5,7 +5,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from rayspec.models.peft import PeftAdapter
+from rayspec.models.lora.peft import PeftAdapter
 
 
 def save_adapter(base, folder, seed=0, size=0.05, **config):

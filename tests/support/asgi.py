@@ -14,9 +14,9 @@ class LocalServer:
     """`apieces` stands in for the engine, and has the signature of `Connection.apieces`."""
 
     def __init__(self, encoder, apieces, places=16, **options):
-        launched = SimpleNamespace(model="tiny", encoder=encoder, sampling_defaults={}, fingerprint="fp", capacity=8)
+        handle = SimpleNamespace(model="tiny", encoder=encoder, sampling_defaults={}, fingerprint="fp", capacity=8)
         controls = SimpleNamespace(has_adapter=lambda _: False)
-        self.connection = SimpleNamespace(launched=launched, encoder=encoder, controls=controls, apieces=apieces)
+        self.connection = SimpleNamespace(handle=handle, encoder=encoder, controls=controls, apieces=apieces)
         checked = read_options({"api_key": None} | options)
         self.gate = Gate([digest(key) for key in checked.api_key or ()], places)
         with mock.patch.object(routes, "log_start"):

@@ -47,8 +47,8 @@ class BlockDrafter:
 
     def __init__(self, folder, layout):
         config, self.meaning = LAYOUTS[layout]
-        self.folder, self.taps = str(folder), self.meaning.get("taps", _OPTIONS["target_layer_ids"])
-        layers = _LAYERS | {"layer_types": config["layer_types"], "target_layer_ids": self.taps}
+        self.folder, self.aux_layers = str(folder), self.meaning.get("taps", _OPTIONS["target_layer_ids"])
+        layers = _LAYERS | {"layer_types": config["layer_types"], "target_layer_ids": self.aux_layers}
         self.body = MuseGlimmerAssistantModel(MuseGlimmerAssistantConfig(**layers)).eval().requires_grad_(False)
         for each in self.body.parameters():
             each.copy_(torch.randn_like(each) * (0.3 if each.dim() == 1 else each.shape[1] ** -0.5) + (each.dim() == 1))
@@ -79,7 +79,7 @@ class BlockDrafter:
         back = (count + torch.arange(5))[:, None] - torch.arange(count + 5)
         causal = torch.where((back >= 0) & (back < self.meaning.get("window", 0)), 0, -torch.inf)
         masks = {"full_attention": torch.zeros(1, 1, *back.shape), "sliding_attention": causal[None, None]}
-        features = torch.cat([hidden[layer + 1] for layer in self.taps], -1)
+        features = torch.cat([hidden[layer + 1] for layer in self.aux_layers], -1)
         states = self.body(
             embedding[[tokens[-1]] + [MASK] * 4][None], features, masks, use_cache=False
         ).last_hidden_state

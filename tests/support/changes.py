@@ -29,7 +29,7 @@ def ask(engine, **changes):
 
 def keeps_files(engine, count):
     """The old ones are deleted in the background."""
-    folder = engine._connection.launched.store.folder
+    folder = engine._connection.handle.store.folder
     eventually(lambda: sum(len(names) for _, _, names in os.walk(folder)) == count)
     return True
 

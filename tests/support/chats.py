@@ -7,8 +7,8 @@ from llguidance import LLMatcher
 from rayspec.frontend.detokenizer import OutputProcessor
 from rayspec.frontend.outputs import piece_of
 from rayspec.frontend.prompts import PromptEncoder
-from rayspec.models.description import vocabulary_of
-from rayspec.protocol import EngineOutput, Stamp, Stats
+from rayspec.models.loading.description import vocabulary_of
+from rayspec.protocol import EngineOutput, Stats, WeightVersion
 from rayspec.sampling.token_table import token_table
 from tests.support import tiny
 from tests.support.rig import service_of
@@ -153,7 +153,7 @@ class Scripted:
 
     def allows(self, route, body, text):
         """Whether the request's grammar takes this as all that follows the reasoning."""
-        grammar = self.service.routes[route](body).requests[0].sampling.rules.unpack().grammar
+        grammar = self.service.routes[route](body).requests[0].sampling.logits_processors.unpack().grammar
         matcher = LLMatcher(token_table(self.encoder.vocabulary), grammar, log_level=0)
         return matcher.consume_tokens(self.encoder.encode_text(text, False)) and matcher.is_accepting()
 
@@ -171,7 +171,9 @@ class Scripted:
         tokens = self.encoder.encode_text(text, False) + [tiny.END] * (finish == "stop")
         for number, token in enumerate(tokens, 1):
             reason = "stop" if token in request.sampling.stop_token_ids else finish if number == len(tokens) else None
-            output = EngineOutput(request.id, [token], finish_reason=reason, stats=Stats(), stamp=Stamp(0, "fp"))
+            output = EngineOutput(
+                request.id, [token], finish_reason=reason, stats=Stats(), weight_version=WeightVersion(0, "fp")
+            )
             processor.process(output)
             yield piece_of(request, output)
             if output.finish_reason:

@@ -13,7 +13,7 @@ def watch(rig):
 
     def proposing(request):
         seen.clear()
-        request.blind = False
+        request.is_async = False
         proposal = propose(request)
         if count := proposal.drafts.counts[0]:
             history, found = request.batch.history(request.slots[0]).tolist(), proposal.drafts

@@ -63,8 +63,8 @@ class FakeCache:
     def run(self, inputs):
         """Write all, and then read every slot that a row sees, as attention would. Returns those slots, row by row."""
         cache, views, (sequences, offsets) = self.blocks.reshape(-1, 2), [], flat_index(inputs.counts)
-        skips = 0 * offsets if inputs.skips is None else inputs.skips
-        for sequence, offset, skipped in zip(sequences, offsets, skips.tolist(), strict=True):
+        tree_masks = 0 * offsets if inputs.tree_masks is None else inputs.tree_masks
+        for sequence, offset, skipped in zip(sequences, offsets, tree_masks.tolist(), strict=True):
             own = inputs.starts[sequence] + offset
             slots = (inputs.block_tables[sequence, :, None] * BLOCK_SIZE + _SLOTS).ravel()[: own + 1]
             assert len(slots) == own + 1 <= self.positions
@@ -85,15 +85,18 @@ class FakeConnector:
         self.target, self.executor, self.saved, self.sent, self.loads = None, None, {}, {}, 0
         self._pending = []
 
-    def save(self, request_id, blocks, pages):
+    def save(self, request_id, blocks, hybrid_blocks):
         def save():
-            self.saved[request_id] = self.target.cache.blocks[blocks], self.target.pages.pages[pages]
+            self.saved[request_id] = (
+                self.target.cache.blocks[blocks],
+                self.target.hybrid_blocks.hybrid_blocks[hybrid_blocks],
+            )
 
         self._later(save)
 
-    def load(self, request_id, first, blocks, pages):
+    def load(self, request_id, first, blocks, hybrid_blocks):
         def load():
-            saved, self.target.pages.pages[pages] = self.saved.pop(request_id)
+            saved, self.target.hybrid_blocks.hybrid_blocks[hybrid_blocks] = self.saved.pop(request_id)
             self.target.cache.blocks[blocks] = saved[first : first + len(blocks)]
             self.loads += bool(blocks)
 
@@ -118,16 +121,16 @@ class FakeConnector:
 class FakeTarget:
     def __init__(self, limits, clock):
         self.cache, self.clock, self.predict = FakeCache(limits.blocks, limits.max_positions), clock, None
-        self.pages, self.moves = fake_pages(limits), 0
+        self.hybrid_blocks, self.moves = fake_pages(limits), 0
 
     def run(self, batch, work):
         self.clock.now += 0.03
-        if work.unread is not None:
+        if work.device_tokens is not None:
             for tokens in work.inputs.token_ids, batch.tokens.data:
-                ours = (tokens < 0) & (tokens >= -len(work.unread))
-                tokens[ours] = work.unread[-1 - tokens[ours]]
+                ours = (tokens < 0) & (tokens >= -len(work.device_tokens))
+                tokens[ours] = work.device_tokens[-1 - tokens[ours]]
         self.inputs, held = work.inputs, self.cache.run(work.inputs)
-        self.pages.run(work.inputs, [each[:, 1] for each in held])
+        self.hybrid_blocks.run(work.inputs, [each[:, 1] for each in held])
         for row, at in enumerate(work.sample_at):
             assert held[at][:, 0].tolist() == history(batch, work.rows, row), "a row's history is not its context"
             assert len(held[at]) == work.rows.positions[row]
@@ -138,7 +141,7 @@ class FakeTarget:
     def move(self, sources, destinations):
         cache, slots = self.cache.blocks.reshape(-1, 2), self.inputs.cache_slots()
         cache[slots[destinations]] = cache[slots[sources]]
-        self.pages.move(self.inputs, sources, destinations)
+        self.hybrid_blocks.move(self.inputs, sources, destinations)
         self.moves += len(sources)
 
     def skip(self):
@@ -192,7 +195,7 @@ class FakeDrafter:
                 output.tokens[number, row], output.scores[number, row] = first, self.random.random() ** 0.3
                 output.entropies[number, row] = self.random.random()
                 output.runners_up[number, row] = second if second != first and burst.budget.runners_up else -1
-        output.unread = output.tokens.ravel() if burst.blind else None
+        output.device_tokens = output.tokens.ravel() if burst.is_async else None
         return output
 
     def branch(self, leaves):
@@ -254,8 +257,8 @@ def assert_all_free(executor, workers):
     """No block is held, once the draft model's worker has heard of the last requests' end."""
     cache = executor.scheduler.kv.cache
     assert cache.num_free == cache.size, "the target's blocks leaked"
-    pages = executor.scheduler.limits.pages
-    assert not pages or cache._pages.num_free == pages, "the target's pages leaked"
+    hybrid_blocks = executor.scheduler.limits.hybrid_blocks
+    assert not hybrid_blocks or cache._pages.num_free == hybrid_blocks, "the target's pages leaked"
     assert not executor.scheduler.kv.num_swapped, "swap space leaked"
     workers.drafter.apply(executor.draft_mirror.update(np.zeros(0, int)))
     assert workers.drafter.drafter.cache.group.usage == 0, "the draft model's blocks leaked"

@@ -7,7 +7,11 @@ from rayspec.protocol import BLOCK_SIZE, CONVOLUTION_WIDTH, RECENT_ROWS, flat_in
 
 class NoPages:
     def __init__(self, limits):
-        self.pages, self.window, self.restored = np.full((limits.pages, RECENT_ROWS + 2), -1), limits.window, 0
+        self.hybrid_blocks, self.window, self.restored = (
+            np.full((limits.hybrid_blocks, RECENT_ROWS + 2), -1),
+            limits.window,
+            0,
+        )
 
     def run(self, inputs, seen):
         """`seen` has, for each row, the hashes of its prefix and of all the shorter ones."""
@@ -18,28 +22,35 @@ class NoPages:
 
 class FakeWindows(NoPages):
     def run(self, inputs, seen):
-        slots, cache = inputs.cache_slots(tables=inputs.page_tables), self.pages[:, :BLOCK_SIZE]
+        slots, cache = inputs.cache_slots(tables=inputs.hybrid_tables), self.hybrid_blocks[:, :BLOCK_SIZE]
         cache[np.divmod(slots, BLOCK_SIZE)] = [each[-1] for each in seen]
         for row, (sequence, offset) in enumerate(zip(*flat_index(inputs.counts), strict=True)):
-            own, skips = inputs.starts[sequence] + offset, 0 if inputs.skips is None else int(inputs.skips[row])
-            visible = np.delete(np.arange(own + 1), [own - 1 - i for i in range(31) if skips >> i & 1])[-self.window :]
-            held = cache[inputs.page_tables[sequence, visible // BLOCK_SIZE], visible % BLOCK_SIZE]
+            own, tree_masks = (
+                inputs.starts[sequence] + offset,
+                0 if inputs.tree_masks is None else int(inputs.tree_masks[row]),
+            )
+            visible = np.delete(np.arange(own + 1), [own - 1 - i for i in range(31) if tree_masks >> i & 1])[
+                -self.window :
+            ]
+            held = cache[inputs.hybrid_tables[sequence, visible // BLOCK_SIZE], visible % BLOCK_SIZE]
             assert (held == seen[row][-self.window :]).all(), "a window holds another prefix's KV"
 
     def move(self, inputs, sources, destinations):
-        slots = inputs.cache_slots(tables=inputs.page_tables)
-        self.pages[np.divmod(slots[destinations], BLOCK_SIZE)] = self.pages[np.divmod(slots[sources], BLOCK_SIZE)]
+        slots = inputs.cache_slots(tables=inputs.hybrid_tables)
+        self.hybrid_blocks[np.divmod(slots[destinations], BLOCK_SIZE)] = self.hybrid_blocks[
+            np.divmod(slots[sources], BLOCK_SIZE)
+        ]
 
 
 class FakeStates(NoPages):
     """A page is its recent rows, the position at which it is settled, and the hash of the prefix up to there."""
 
     def run(self, inputs, seen):
-        assert inputs.skips is None
+        assert inputs.tree_masks is None
         for source, destination in inputs.snapshots.restored if inputs.snapshots else ():
-            self.pages[destination], self.restored = self.pages[source], self.restored + 1
+            self.hybrid_blocks[destination], self.restored = self.hybrid_blocks[source], self.restored + 1
         for sequence in inputs.counts.nonzero()[0]:
-            page, start = self.pages[inputs.page_tables[sequence, 0]], inputs.starts[sequence]
+            page, start = self.hybrid_blocks[inputs.hybrid_tables[sequence, 0]], inputs.starts[sequence]
             hashes = seen[inputs.counts[: sequence + 1].sum() - 1]
             base, settled = page[-2] if start else 0, min(inputs.settled[sequence], len(hashes))
             assert 0 <= base <= min(start, settled), "a state would have to go back"
@@ -50,8 +61,8 @@ class FakeStates(NoPages):
             assert len(kept) <= RECENT_ROWS
             page[kept % RECENT_ROWS], page[-2:] = hashes[kept], (settled, hashes[settled - 1])
         for source, destination in inputs.snapshots.saved if inputs.snapshots else ():
-            self.pages[destination] = self.pages[source]
+            self.hybrid_blocks[destination] = self.hybrid_blocks[source]
 
 
 def fake_pages(limits):
-    return (NoPages if not limits.pages else FakeWindows if limits.window else FakeStates)(limits)
+    return (NoPages if not limits.hybrid_blocks else FakeWindows if limits.window else FakeStates)(limits)

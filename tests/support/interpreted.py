@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
 from rayspec.gpucheck import kernel_checks  # noqa: E402
 from rayspec.gpucheck.models import kernels_on  # noqa: E402
 from rayspec.kernels.gpu.launcher import TritonKernels  # noqa: E402
-from rayspec.kernels.interface import Draw, Reach  # noqa: E402
+from rayspec.kernels.interface import AttentionParameters, SamplingMetadata  # noqa: E402
 from rayspec.kernels.noise import noise_key  # noqa: E402
 from rayspec.kernels.parity import Trial, disagreements  # noqa: E402
 from rayspec.kernels.reference import ReferenceKernels  # noqa: E402
@@ -25,7 +25,7 @@ kernels, reference = kernels_on(CPU), ReferenceKernels(CPU)
 
 
 def assert_samples_as_the_reference(logits, settings):
-    draws, expected = [Draw(*each, noise_key(1, row)) for row, each in enumerate(settings)], logits.clone()
+    draws, expected = [SamplingMetadata(*each, noise_key(1, row)) for row, each in enumerate(settings)], logits.clone()
     assert kernels.sample(logits, draws) == reference.sample(expected, draws)
     assert torch.equal(logits, expected)
 
@@ -64,33 +64,33 @@ def each_kernel_matches_its_reference():
     kernels.max_tree_rows = 512
     trial = Trial(torch.bfloat16, ("plain", "int4 reordered", "fp4", "fp8", "int8"), 3, 1, 16, 50)
     assert not any(disagreements(kernels, trial).values()), disagreements(kernels, trial)
-    assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, Reach()) is None
+    assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, AttentionParameters()) is None
 
 
 def stripes_take_turns_at_a_long_context():
     """Sixteen KV heads have eight stripes, so they come round again at 2,048 positions."""
-    for reach in Reach(), Reach(window=300):
+    for reach in AttentionParameters(), AttentionParameters(window=300):
         assert kernel_checks.attention_bits(kernels, (16, 16, 16), 2330, 17, reach) is None
 
 
 def every_tile_gives_the_same_bits():
     kernels.graph_rows, kernels.has_wgmma = (), True
-    for coding in "", "int4":  # the most rows have one program for all spans
-        assert kernel_checks.matmul_bits(kernels, torch.bfloat16, coding, (1400, 1152), [1, 33, 192, 1536]) is None
+    for quant_type in "", "int4":  # the most rows have one program for all spans
+        assert kernel_checks.matmul_bits(kernels, torch.bfloat16, quant_type, (1400, 1152), [1, 33, 192, 1536]) is None
 
 
 def one_tile_serves_every_number_of_rows():
-    single, launched = TritonKernels(CPU, one_tile=True), defaultdict(set)
+    single, handle = TritonKernels(CPU, one_tile=True), defaultdict(set)
     single.max_tree_rows, launch = 8, single._launch
 
     def recorded(kernel, grid, *arguments, **options):
-        launched[kernel.__name__].add(tuple(size for name, size in options.items() if name.startswith("BLOCK_")))
+        handle[kernel.__name__].add(tuple(size for name, size in options.items() if name.startswith("BLOCK_")))
         launch(kernel, grid, *arguments, **options)
 
     single._launch = recorded
     assert kernel_checks.matmul_bits(single, torch.bfloat16, "", (72, 1024), [1, 17, 40, 130]) is None
-    assert kernel_checks.attention_bits(single, (3, 1, 16), 300, 60, Reach()) is None
-    assert len(launched["matmul"]) == len(launched["attend_split"] | launched["attend_prefill"]) == 1, launched
+    assert kernel_checks.attention_bits(single, (3, 1, 16), 300, 60, AttentionParameters()) is None
+    assert len(handle["matmul"]) == len(handle["attend_split"] | handle["attend_prefill"]) == 1, handle
     problems = disagreements(TritonKernels(CPU, one_tile=True), Trial(torch.bfloat16, ("plain", "int4"), 3, 1, 16, 50))
     assert not any(problems.values()), problems
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rayspec.protocol import DraftBudget, NewRow, PersistentBatch, Sampling, Spans, TableUpdate
+from rayspec.protocol import DraftBudget, NewRequest, PersistentBatch, Sampling, Spans, TableUpdate
 from rayspec.speculation.proposers.proposer import DraftRequest
 
 
@@ -15,7 +15,7 @@ class Lookups:
         spans = Spans.of_lists([slot], [0], [[*prompt, *answer]])
         self.proposer.rewind(spans.rows, spans.starts)
         sampling = Sampling(0, len(prompt), prediction=list(prediction))
-        row = NewRow(slot, sampling, 10_000, history_key=salt, history_is_temporary=temporary)
+        row = NewRequest(slot, sampling, 10_000, history_key=salt, history_is_temporary=temporary)
         self.batch.apply(TableUpdate(added=[row], tokens=spans))
 
     def append(self, slot, tokens):

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from rayspec.actors.worker import WorkerActor
+from rayspec.actors.worker.actor import WorkerActor
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.gpu.graphs import Replayed
 from rayspec.kernels.interface import Kernels
@@ -130,7 +130,7 @@ class MockGpuKernels(NativeKernels):
 
     @opaque
     def attention(self, qkv, cache, layout, reach, out):
-        assert len(qkv) <= self.max_tree_rows or not layout.skips.any()
+        assert len(qkv) <= self.max_tree_rows or not layout.tree_masks.any()
         real, layout = without_padding(layout)
         self._plain.attention(qkv[real], cache, layout, reach, rows := out[real])
         out.fill_(torch.nan if self.captures else 0)[real] = rows  # an audit compares the padding too
@@ -144,7 +144,7 @@ class MockGpuKernels(NativeKernels):
 
 def without_padding(layout):
     real = layout.positions >= 0
-    fields = {name: getattr(layout, name)[real] for name in ("positions", "skips", "table_starts", "offsets")}
+    fields = {name: getattr(layout, name)[real] for name in ("positions", "tree_masks", "table_starts", "offsets")}
     return real, dataclasses.replace(layout, **fields)
 
 

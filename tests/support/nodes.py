@@ -9,8 +9,8 @@ import psutil
 import ray
 from ray.cluster_utils import Cluster
 
-from rayspec.actors import embedded, reaper
-from rayspec.actors.ray_internals import forget_token, set_cluster_mode
+from rayspec.cluster import embedded, reaper
+from rayspec.cluster.ray_internals import forget_token, set_cluster_mode
 from tests.support.ray_environment import loopback_environment
 
 

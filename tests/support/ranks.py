@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.models import collectives
-from rayspec.models.collectives import Ranks
-from rayspec.models.loading import load_decoder
-from rayspec.models.shared_memory import fastest_ranks
+from rayspec.models.distributed import collectives
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.distributed.shared_memory import fastest_ranks
+from rayspec.models.loading.build import load_decoder
 from rayspec.protocol import ForwardBatch, Segment, blocks_for
 
 

@@ -4,7 +4,7 @@ import os
 import site
 from pathlib import Path
 
-from rayspec.actors.embedded import embedded_environment
+from rayspec.cluster.embedded import embedded_environment
 
 
 def loopback_environment(home):

@@ -17,9 +17,9 @@ from rayspec.frontend.outputs import join, piece_of
 from rayspec.frontend.parser_names import Parsers
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.models.description import describe, vocabulary_of
-from rayspec.models.loading import kernels_for, load_decoder
-from rayspec.models.plan import ModelPlan
+from rayspec.models.loading.build import kernels_for, load_decoder
+from rayspec.models.loading.description import describe, vocabulary_of
+from rayspec.models.specs.plan import ModelPlan
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.reward.function import FunctionReward
 from rayspec.reward.guided import RewardGuided
@@ -49,8 +49,8 @@ def encoder(model):
 
 
 def service_of(encoder, **parsers):
-    launched = SimpleNamespace(model="tiny", encoder=encoder, sampling_defaults={}, fingerprint="fp")
-    return Service(launched, parsers=Parsers(**parsers))
+    handle = SimpleNamespace(model="tiny", encoder=encoder, sampling_defaults={}, fingerprint="fp")
+    return Service(handle, parsers=Parsers(**parsers))
 
 
 def best_kernels(plan, activations="float32"):
@@ -100,8 +100,8 @@ class Rig:
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
         limits = Limits(**defaults | {"proposer": drafter.proposer if drafter else draft and PLAIN} | limits)
         if model.spec.recurrent or (model.spec.window and not (model.spec.fallback or reward)):
-            pages = 12 if model.spec.recurrent else 60
-            limits = dataclasses.replace(limits, pages=pages, window=model.spec.window)
+            hybrid_blocks = 12 if model.spec.recurrent else 60
+            limits = dataclasses.replace(limits, hybrid_blocks=hybrid_blocks, window=model.spec.window)
 
         self.target, self.proposer = ModelRunner(model, Sampler(model.kernels, vocabulary)), None
         sampler = Sampler(model.kernels, vocabulary)

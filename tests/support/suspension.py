@@ -8,7 +8,7 @@ from tests.support.waiting import eventually
 
 
 def in_router(engine, function):
-    return ray.get(engine._connection.launched.actor.__ray_call__.remote(function), timeout=60)
+    return ray.get(engine._connection.handle.actor.__ray_call__.remote(function), timeout=60)
 
 
 @contextlib.contextmanager

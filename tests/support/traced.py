@@ -24,10 +24,10 @@ from rayspec.gpucheck.models import random_decoder
 from rayspec.kernels.audit import Audit
 from rayspec.kernels.gpu.launcher import TritonKernels
 from rayspec.kernels.stream import Stream
-from rayspec.models import collectives
-from rayspec.models.collectives import DeviceRanks
-from rayspec.models.description import describe
-from rayspec.protocol import BLOCK_SIZE, EngineRequest, Sampling, TokenRules, Vocabulary
+from rayspec.models.distributed import collectives
+from rayspec.models.distributed.collectives import DeviceRanks
+from rayspec.models.loading.description import describe
+from rayspec.protocol import BLOCK_SIZE, EngineRequest, LogitsProcessorSpec, Sampling, Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
@@ -158,7 +158,7 @@ def requests(vocab_size):
         {"temperature": 0.6, "top_p": 0.9},
         {"temperature": 1.0, "repetition_penalty": 1.05, "presence_penalty": 1.5},
         {"logprobs": 3, "prompt_logprobs": 1},
-        {"min_tokens": 5, "rules": TokenRules({5: 1.0}, [1, 2, 5], held_back=[2]).pack()},
+        {"min_tokens": 5, "logits_processors": LogitsProcessorSpec({5: 1.0}, [1, 2, 5], held_back=[2]).pack()},
     ]
     sizes = [[3], [700, 41], [4000, *range(1, 40)], [77] * 3, [1001], [6] * 7]
     for kind, lengths in zip(kinds, sizes, strict=True):

@@ -107,9 +107,13 @@ def test_a_tree_has_more_accepted_than_a_chain_of_its_size(models):
 
 
 def test_a_trees_nodes_follow_grammars_and_bad_words_by_their_own_paths(models):
-    rules = [{"structured_outputs": {"regex": "([a-m]{2}[n-z]{1,3} ){9}"}}, {"bad_words": ["ab", "e t", "an"]}]
+    logits_processors = [
+        {"structured_outputs": {"regex": "([a-m]{2}[n-z]{1,3} ){9}"}},
+        {"bad_words": ["ab", "e t", "an"]},
+    ]
     params = [
-        SamplingParams(max_tokens=40, seed=n, logprobs=2, frequency_penalty=0.5, **rules[n % 2]) for n in range(8)
+        SamplingParams(max_tokens=40, seed=n, logprobs=2, frequency_penalty=0.5, **logits_processors[n % 2])
+        for n in range(8)
     ]
     outputs = Rig(models.target, models.good, 20, speculation={"tree": True}).generate(PROMPTS[:8], params)
     assert [*map(answer, outputs)] == [*map(answer, Rig(models.target).generate(PROMPTS[:8], params))]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from rayspec import EngineError, SamplingParams
-from rayspec.models.description import describe
-from rayspec.models.length_head import LengthHead
-from rayspec.models.plan import ModelPlan, Paging
+from rayspec.models.heads.length import LengthHead
+from rayspec.models.loading.description import describe
+from rayspec.models.specs.plan import HybridCachePlan, ModelPlan
 from rayspec.workers.in_process import LocalWorkers
 from rayspec.workers.warm_up import WarmUp
 from tests.speculation.proposers.test_blocks import FEW
@@ -105,11 +105,14 @@ def test_a_colocated_heads_states_stay_on_the_device(tmp_path, tree):
 @pytest.mark.parametrize("options", [{"temperature": 9}, FEW])
 def test_the_newer_heads_draft_what_the_cpu_would_in_one_wait(tmp_path, name, options):
     if name == "mtp":
-        target, head, paging = WithMtp(tmp_path).folder, name, Paging(12, 12, 1)
+        target, head, hybrid_cache = WithMtp(tmp_path).folder, name, HybridCachePlan(12, 12, 1)
     else:
         target = tiny.save(tiny.model(**eagle.TARGET, **SHAPES["mistral"]), tmp_path / "target", torch.float32)
-        head, paging = blocks.BlockDrafter(tmp_path / "head", name).folder, Paging(60, 60, 1)
-    rig, cpu = on_mock_gpu(target, head, plan={"paging": paging}, prompt_chunk=100), Rig(target, head, prompt_chunk=100)
+        head, hybrid_cache = blocks.BlockDrafter(tmp_path / "head", name).folder, HybridCachePlan(60, 60, 1)
+    rig, cpu = (
+        on_mock_gpu(target, head, plan={"hybrid_cache": hybrid_cache}, prompt_chunk=100),
+        Rig(target, head, prompt_chunk=100),
+    )
     prompts, params = [list(range(3, 300)), [5], list(range(3, 70))] * 2, SamplingParams(seed=1, **options)
     found, expected = (
         [(answer(e), e.stats.accepted_tokens) for e in each.generate(prompts, params)] for each in (rig, cpu)
@@ -143,7 +146,7 @@ class RowsMatter(MockGpuKernels):
 class TreesMatter(MockGpuKernels):
     def attention(self, qkv, cache, layout, reach, out):
         super().attention(qkv, cache, layout, reach, out)
-        out *= 1 + 1e-6 * layout.skips[:, None]
+        out *= 1 + 1e-6 * layout.tree_masks[:, None]
 
 
 class OneTileIsWrong(MockGpuKernels):
@@ -188,7 +191,7 @@ def test_a_model_run_through_transformers_is_refused_if_it_depends_on_the_batch(
 
 
 def test_block_tables_that_do_not_fit_are_cut_and_cost_no_graph(models, plain, monkeypatch):
-    monkeypatch.setattr("rayspec.models.workspace._TABLE_ENTRIES", 20)
+    monkeypatch.setattr("rayspec.models.forward.workspace._TABLE_ENTRIES", 20)
     rig = on_mock_gpu(models.target, models.good, 0)
     assert [answer(each) for each in rig.generate(PROMPTS[:9], PARAMS[:9])] == plain[:9]
     assert rig.actor._target.model.workspace.table_entries == 20

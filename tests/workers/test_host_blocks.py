@@ -31,24 +31,24 @@ class DeviceMemory(TorchDispatchMode):
         return result
 
 
-def host_blocks(by_block, by_page):
+def host_blocks(by_block, by_hybrid_block):
     """The tensors are given as a cache stores them, with the layers first."""
     host = HostBlocks()
     host.by_block = [each.transpose(0, 1) for each in by_block]
-    host.by_page = [each.transpose(0, 1) for each in by_page]
+    host.by_hybrid_block = [each.transpose(0, 1) for each in by_hybrid_block]
     return host
 
 
-@pytest.mark.parametrize(("blocks", "pages"), [(128, 0), (0, 1)])
-def test_a_copy_takes_at_most_64_megabytes_of_the_device(blocks, pages):
+@pytest.mark.parametrize(("blocks", "hybrid_blocks"), [(128, 0), (0, 1)])
+def test_a_copy_takes_at_most_64_megabytes_of_the_device(blocks, hybrid_blocks):
     keys = torch.empty(36, 128, 8, 128, 16, dtype=torch.float16, device="meta")  # 2,048 tokens of Qwen3-8B take 144 MB.
     states = torch.empty(48, 1, 48, 128, 128, device="meta")  # So does one recurrent state of Qwen3.5-27B.
     host = host_blocks([keys], [states])
 
     with DeviceMemory() as saving:
-        host.save("request", list(range(blocks)), list(range(pages)))
+        host.save("request", list(range(blocks)), list(range(hybrid_blocks)))
     with DeviceMemory() as loading:
-        host.load("request", 0, list(range(blocks)), list(range(pages)))
+        host.load("request", 0, list(range(blocks)), list(range(hybrid_blocks)))
 
     assert 32 * MEGABYTE < saving.peak_bytes <= 64 * MEGABYTE
     assert 32 * MEGABYTE < loading.peak_bytes <= 64 * MEGABYTE

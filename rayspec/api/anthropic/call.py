@@ -5,7 +5,7 @@ from rayspec.api.blocks import Block, BlocksCall
 from rayspec.api.bodies import Json
 from rayspec.api.call import Job
 from rayspec.api.errors import ApiError
-from rayspec.frontend.answers import AnswerFormat, arguments_of
+from rayspec.frontend.parsers.answers import AnswerFormat, arguments_of
 
 _DELTAS = {  # the type, and the key of the text
     "reasoning": ("thinking_delta", "thinking"),

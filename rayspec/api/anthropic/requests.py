@@ -9,7 +9,7 @@ from rayspec.api.bodies import SAMPLING_KEYS, ChatOptions, Json, sampling_fields
 from rayspec.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rayspec.config.validation import Strict
 from rayspec.errors import RequestError
-from rayspec.frontend.conversation import Chat, Message, Reasoning, Tool, ToolChoice, content_of
+from rayspec.frontend.messages.conversation import Chat, Message, Reasoning, Tool, ToolChoice, content_of
 
 _HARMLESS = {"cache_control", "inference_geo", "speed"}
 # Claude Code sends a system block that starts so. It differs in each request, and would defeat the prefix cache.

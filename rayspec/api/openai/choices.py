@@ -8,11 +8,11 @@ from rayspec.api.call import new_id
 from rayspec.api.openai.logprobs import LogprobWriter
 from rayspec.api.openai.offsets import Echo, TextOffsets
 from rayspec.api.openai.requests import Generation
-from rayspec.frontend.answers import AnswerFormat, AnswerParser, Delta
-from rayspec.frontend.chat_template import REASONING_KEYS
 from rayspec.frontend.detokenizer import Detokenizer
 from rayspec.frontend.outputs import Output
+from rayspec.frontend.parsers.answers import AnswerFormat, AnswerParser, Delta
 from rayspec.frontend.prompts import PromptEncoder
+from rayspec.frontend.templates.chat_template import REASONING_KEYS
 from rayspec.protocol import EngineRequest, Logprob, Vocabulary
 
 

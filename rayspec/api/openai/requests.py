@@ -10,7 +10,7 @@ from rayspec.api.limits import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 from rayspec.config.sampling_params import MAX_LOGPROBS
 from rayspec.config.validation import Strict
 from rayspec.errors import RequestError
-from rayspec.frontend import conversation
+from rayspec.frontend.messages import conversation
 
 _NEUTRAL = {"use_beam_search": False, "length_penalty": 1, "suffix": "", "modalities": ["text"]}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}

@@ -8,7 +8,7 @@ from rayspec.api.bodies import Json
 from rayspec.api.call import Job
 from rayspec.api.errors import ApiError
 from rayspec.api.openai.responses_request import ResponsesRequest
-from rayspec.frontend.answers import AnswerFormat, arguments_of
+from rayspec.frontend.parsers.answers import AnswerFormat, arguments_of
 
 _PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}

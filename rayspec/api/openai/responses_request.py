@@ -10,7 +10,7 @@ from rayspec.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rayspec.api.openai.requests import Effort, Function, JsonSchema, StreamOptions, Verbosity
 from rayspec.config.validation import Strict
 from rayspec.errors import RequestError
-from rayspec.frontend.conversation import Chat, Message, Reasoning, Tool, ToolChoice, content_of
+from rayspec.frontend.messages.conversation import Chat, Message, Reasoning, Tool, ToolChoice, content_of
 
 _STORED = dict.fromkeys(("previous_response_id", "conversation", "prompt")) | {"background": False}
 _NEUTRAL = {"truncation": "disabled", "top_logprobs": 0, "context_management": []}

@@ -12,7 +12,15 @@ from torch import Tensor
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.kernels.cpu.build import load_library
-from rayspec.kernels.interface import DeltaWeights, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.interface import (
+    AttentionMetadata,
+    AttentionParameters,
+    DeltaWeights,
+    Kernels,
+    KVCache,
+    RecurrentState,
+    Weight,
+)
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import BITS, Quantized
 
@@ -110,10 +118,10 @@ class NativeKernels(Kernels):
             return self.zeros(part.shape, part.dtype).copy_(part)
 
         values = in_panels(matrix.values)
-        if BITS[matrix.coding] == 4:
+        if BITS[matrix.quant_type] == 4:
             low, high = values.chunk(2, dim=2)
             values = low | high << 4
-        scales = in_panels(matrix.scales if matrix.coding == "fp4" else matrix.scales.float())
+        scales = in_panels(matrix.scales if matrix.quant_type == "fp4" else matrix.scales.float())
         return held(values), held(scales), None if matrix.zeros is None else held(-scales * in_panels(matrix.zeros))
 
     def copy(self, source: Tensor, out: Tensor) -> None:
@@ -153,15 +161,23 @@ class NativeKernels(Kernels):
     def rescale(self, factor: float, cap: float, x: Tensor) -> None:
         self.call("rescale", x, *x.shape, float(factor), float(cap))
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: AttentionMetadata) -> None:
         self.call("rope_and_store", *_paged(qkv, cache, layout), rotations, rotations.shape[1])
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters, out: Tensor
+    ) -> None:
         numbers = reach.window, reach.lowest, float(reach.scale), float(reach.cap)
         self.call("attention", *_paged(qkv, cache, layout), out, reach.sinks, *numbers)
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        state: RecurrentState,
+        layout: AttentionMetadata,
+        out: Tensor,
     ) -> None:
         given = qkv, gates, weights.taps, weights.rates, weights.biases, *state.tensors()
         places = layout.positions, layout.offsets, layout.table_starts, layout.tables
@@ -194,7 +210,7 @@ class NativeKernels(Kernels):
     def _weight(self, weight: Weight) -> tuple[_Argument, ...]:
         tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order, *(weight.packing or (None, None))
         in_stretches = _PACKED if weight.packing else _UNPACKED
-        storage = _GROUPED[weight.coding] if weight.coding else _STORAGE.get(weight.data.dtype, in_stretches)
+        storage = _GROUPED[weight.quant_type] if weight.quant_type else _STORAGE.get(weight.data.dtype, in_stretches)
         width = -(-weight.inputs // self._int8_group) if weight.data.dtype == torch.int8 else weight.width
         plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
         return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes, weight.rounds
@@ -231,7 +247,7 @@ def _cache(cache: KVCache) -> tuple[_Argument, ...]:
     return keys[0], values[0], *strides, _STORAGE[keys.dtype], *keys.shape[1:3], values.shape[-1]
 
 
-def _paged(qkv: Tensor, cache: KVCache, layout: Layout) -> tuple[_Argument, ...]:
-    places = layout.positions, layout.skips, layout.table_starts, layout.tables
+def _paged(qkv: Tensor, cache: KVCache, layout: AttentionMetadata) -> tuple[_Argument, ...]:
+    places = layout.positions, layout.tree_masks, layout.table_starts, layout.tables
     heads, *_, in_row = cache.shape_for(qkv)
     return *_cache(cache), qkv, *places, len(qkv), heads, in_row

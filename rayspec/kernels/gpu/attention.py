@@ -172,7 +172,7 @@ def attend_split(
     keys,
     values,
     positions,
-    skips,
+    tree_masks,
     table_starts,
     offsets,
     tables,
@@ -194,7 +194,7 @@ def attend_split(
     kv_head, end_row, every = tl.program_id(1), _split_end(offsets, rows, SPLIT_ROWS), tl.arange(0, SPLIT_ROWS)
     firsts = tl.load(positions + every, every < end_row, other=-1)
     leads = (firsts >= 0) & (tl.load(offsets + every, every < end_row, other=0) % TILE_ROWS == 0)
-    reach = firsts + count_bits(tl.load(skips + every, every < end_row, other=0)) + TILE_ROWS
+    reach = firsts + count_bits(tl.load(tree_masks + every, every < end_row, other=0)) + TILE_ROWS
     pieces = tl.where(leads, tl.minimum(SHAPE.stripes, tl.cdiv(reach, SPAN)), 0)
     ends = tl.cumsum(pieces, 0)
     for piece in range(tl.program_id(0), tl.max(ends, 0), tl.num_programs(0)):
@@ -204,8 +204,8 @@ def attend_split(
         position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
         earliest, end, low, high = _context_of(position, live, window, lowest, SHAPE)
         forked = high  # the tiles from here on may hold a tree's branches
-        if tl.max(tl.load(skips + row, live, other=0), 0) > 0:
-            first_slot = tl.load(positions + first_row) + count_bits(tl.load(skips + first_row))
+        if tl.max(tl.load(tree_masks + row, live, other=0), 0) > 0:
+            first_slot = tl.load(positions + first_row) + count_bits(tl.load(tree_masks + first_row))
             forked = tl.maximum(low, tl.minimum(high, (first_slot - SKIP_BITS) // SHAPE.block_kv))
         cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
         peak, mass, total = _attend_chain(queries, cache, earliest, position, end, low, forked, stripe, scale, SHAPE)
@@ -213,7 +213,7 @@ def attend_split(
             # Each row has the tile to itself, with its ancestors at their positions.
             for own_row in tl.range(first_row, tl.max(tl.where(live, row, 0), 0) + 1, num_stages=1):
                 p, own = _start_of(turn, stripe, SHAPE) + tl.arange(0, SHAPE.block_kv), tl.load(positions + own_row)
-                slots = _slots_of(p, own, tl.load(skips + own_row))
+                slots = _slots_of(p, own, tl.load(tree_masks + own_row))
                 present = (p <= own) & (p >= lowest) & (p > own - window)
                 visible = (row == own_row)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])
                 scores = tl.where(visible, _scores(queries, cache, slots, present, scale, SHAPE), -float("inf"))

@@ -12,7 +12,15 @@ from triton import cdiv, next_power_of_2
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.gpu import attention, delta, low_rank, matmul, packing, rope, rowwise, sampling, tiles
 from rayspec.kernels.gpu.graphs import Replayed
-from rayspec.kernels.interface import DeltaWeights, Kernels, KVCache, Layout, Reach, RecurrentState, Weight
+from rayspec.kernels.interface import (
+    AttentionMetadata,
+    AttentionParameters,
+    DeltaWeights,
+    Kernels,
+    KVCache,
+    RecurrentState,
+    Weight,
+)
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
 from rayspec.protocol import MAX_ADAPTER_RANK
@@ -53,7 +61,7 @@ class TritonKernels(Kernels):
         return words, scales, None
 
     def as_reference(self, weight: Weight) -> Weight:
-        if not weight.coding:
+        if not weight.quant_type:
             return weight
         data, scales, zeros = super().arrange_quantized(packing.unpack(weight))
         return dataclasses.replace(weight, data=data, scales=scales, zeros=zeros)
@@ -146,14 +154,20 @@ class TritonKernels(Kernels):
     def rescale(self, factor: float, cap: float, x: Tensor) -> None:
         self._launch(rowwise.rescale, _by_columns(x), x, x.shape[1], float(factor), float(cap), _COLUMNS)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: Layout) -> None:
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: AttentionMetadata) -> None:
         _, _, size, _, in_row = shape = cache.shape_for(qkv)
-        tensors = qkv, rotations, cache.keys, cache.values, layout.positions, layout.skips, layout.table_starts
+        tensors = qkv, rotations, cache.keys, cache.values, layout.positions, layout.tree_masks, layout.table_starts
         sizes = *shape, rotations.shape[1], 16, next_power_of_2(size // 2)
         self._launch(rope.rope_and_store, (len(qkv), cdiv(in_row, 16)), *tensors, layout.tables, *sizes)
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, state: RecurrentState, layout: Layout, out: Tensor
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        state: RecurrentState,
+        layout: AttentionMetadata,
+        out: Tensor,
     ) -> None:
         shape = tiles.DeltaShape(*state.shape, state.inputs.shape[-1], state.rows.shape[-1])
         (count, stride), rows = qkv.shape, qkv.new_empty(len(qkv), shape.width)
@@ -168,7 +182,9 @@ class TritonKernels(Kernels):
         arguments = qkv, rows, state.inputs, state.rows, state.settled, layout.positions, *places[2:]
         self._launch(delta.keep_rows, _by_columns(rows), *arguments, stride, shape, _COLUMNS)
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, reach: Reach, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters, out: Tensor
+    ) -> None:
         shape, split_tile, tile = tiles.attention_tiles(
             cache.shape_for(qkv), cache.keys.dtype, out.dtype, float(reach.cap), self.has_wgmma
         )
@@ -177,7 +193,15 @@ class TritonKernels(Kernels):
         paged, places = (qkv, cache.keys, cache.values), (layout.table_starts, layout.offsets, layout.tables)
         numbers = rows, reach.window, reach.lowest, (reach.scale or shape.size**-0.5) * math.log2(math.e), *constants
         grid = min(split * shape.stripes, cdiv(self._programs, shape.kv_heads)), shape.kv_heads
-        arguments: tuple[Any, ...] = *paged, layout.positions, layout.skips, *places, partials, statistics, *numbers
+        arguments: tuple[Any, ...] = (
+            *paged,
+            layout.positions,
+            layout.tree_masks,
+            *places,
+            partials,
+            statistics,
+            *numbers,
+        )
         self._launch(attention.attend_split, grid, *arguments, **split_tile)
         arguments = partials, statistics, layout.positions, layout.offsets, reach.sinks, out, rows, *constants
         self._launch(attention.join_stripes, (split, cdiv(shape.heads, 4)), *arguments, 4)

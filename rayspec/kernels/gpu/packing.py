@@ -24,15 +24,15 @@ _FP4_GROUPS = 4  # in a block
 
 
 def block_size(weight: Weight) -> int:
-    return weight.group_size * (_FP4_GROUPS if weight.coding == "fp4" else 1)
+    return weight.group_size * (_FP4_GROUPS if weight.quant_type == "fp4" else 1)
 
 
-def unpacking_code(coding: str, dtype: torch.dtype = torch.bfloat16) -> str:
+def unpacking_code(quant_type: str, dtype: torch.dtype = torch.bfloat16) -> str:
     """The PTX that turns two words, in the last register, into a pair of floats for each of their codes."""
-    if coding == "int4":  # 0xEA is the truth table of (a & b) | c
+    if quant_type == "int4":  # 0xEA is the truth table of (a & b) | c
         base = int(torch.tensor(_BASES[dtype], dtype=dtype).view(torch.int16)) * 0x10001
         steps = [f"shr.u32 $n, $4, {4 * n}; lop3.b32 $n, $n, 0x000F000F, {base:#x}, 0xEA;" for n in range(4)]
-    elif coding == "fp4":  # the product has one copy of the code at the sign, and another at the exponent's end
+    elif quant_type == "fp4":  # the product has one copy of the code at the sign, and another at the exponent's end
         spread = "and.b32 $n, $n, 0x000F000F; mul.lo.u32 $n, $n, 0x1040; and.b32 $n, $n, 0x81C081C0;"
         steps = [f"shr.u32 $n, $4, {4 * n}; {spread}" for n in range(4)]
     else:  # prmt widens a byte of each word with its sign
@@ -44,15 +44,15 @@ def unpacking_code(coding: str, dtype: torch.dtype = torch.bfloat16) -> str:
 def pack(matrix: Quantized) -> tuple[Tensor, Tensor]:
     """Return the words, and the scales with any zero points, of a matrix with equal groups."""
     values, scales, outputs = matrix.values, matrix.scales[..., None], len(matrix.values)
-    if matrix.coding == "fp4":
+    if matrix.quant_type == "fp4":
         missing = -scales.shape[1] % _FP4_GROUPS
         values = functional.pad(values, (0, missing * FP4_GROUP))
         scales = functional.pad(matrix.scales, (0, missing)).view(outputs, -1, _FP4_GROUPS)
     if matrix.zeros is not None:
         scales = torch.stack([matrix.scales, matrix.zeros.to(scales.dtype) + _BASES[scales.dtype]], dim=2)
     blocks = scales.shape[1]
-    halves = values.reshape(outputs, blocks, 2, 8 // BITS[matrix.coding], -1)
-    pairs = halves[:, :, :, 0] | halves[:, :, :, 1] << 4 if BITS[matrix.coding] == 4 else halves[:, :, :, 0]
+    halves = values.reshape(outputs, blocks, 2, 8 // BITS[matrix.quant_type], -1)
+    pairs = halves[:, :, :, 0] | halves[:, :, :, 1] << 4 if BITS[matrix.quant_type] == 4 else halves[:, :, :, 0]
     words = pairs.permute(1, 0, 3, 2).flatten().view(torch.int16).view(blocks, outputs, -1)
     return words, scales.transpose(0, 1).contiguous()
 
@@ -61,10 +61,10 @@ def unpack(weight: Weight) -> Quantized:
     """The inverse of `pack`."""
     assert weight.scales is not None
     pairs = weight.data.flatten().view(torch.uint8).view(*weight.data.shape, 2).permute(1, 0, 3, 2)
-    values = torch.stack([pairs & 15, pairs >> 4], dim=3) if BITS[weight.coding] == 4 else pairs
+    values = torch.stack([pairs & 15, pairs >> 4], dim=3) if BITS[weight.quant_type] == 4 else pairs
     scales, zeros = weight.scales.transpose(0, 1), None
-    if weight.coding == "int4":
+    if weight.quant_type == "int4":
         scales, zeros = scales[..., :1], (scales[..., 1] - _BASES[scales.dtype]).byte()
     groups = torch.arange(weight.width) // weight.group_size
     scales = scales.flatten(1)[:, : weight.width // weight.group_size]
-    return Quantized(values.flatten(1)[:, : weight.width], scales, zeros, groups, weight.coding, weight.dtype)
+    return Quantized(values.flatten(1)[:, : weight.width], scales, zeros, groups, weight.quant_type, weight.dtype)

@@ -23,7 +23,7 @@ def rope_and_store(
     keys,
     values,
     positions,
-    skips,
+    tree_masks,
     table_starts,
     tables,
     HEADS: tl.constexpr,
@@ -54,7 +54,7 @@ def rope_and_store(
             tl.store(source, new_low, rotated)
             tl.store(source + apart, new_high, rotated)
 
-        own = position + count_bits(tl.load(skips + row))
+        own = position + count_bits(tl.load(tree_masks + row))
         block, slot = tl.load(tables + tl.load(table_starts + row) + own // SLOTS).to(tl.int64), own % SLOTS
         key, is_key = keys + ((block * KV_HEADS + head - HEADS) * SIZE + d) * SLOTS + slot, rotated & (head >= HEADS)
         tl.store(key, rounded(new_low, keys), is_key)

@@ -51,7 +51,7 @@ def matmul_tiles(weight: Weight, dtype: torch.dtype, rows: int, has_wgmma: bool)
         "BLOCK_N": 128 if large else 64,
         "BLOCK_K": block_k,
         "EVEN": weight.width % block_k == 0,
-        "CODING": weight.coding,
+        "CODING": weight.quant_type,
         "num_warps": 8 if large else 4,
         "num_stages": 4 if block_m < 64 or (has_wgmma and large) else 3,
     }

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from rayspec.kernels.gpu.packing import unpacking_code
 
-INT4_BF16, FP4, FP8 = (tl.constexpr(unpacking_code(coding)) for coding in ("int4", "fp4", "fp8"))
+INT4_BF16, FP4, FP8 = (tl.constexpr(unpacking_code(quant_type)) for quant_type in ("int4", "fp4", "fp8"))
 INT4_F16 = tl.constexpr(unpacking_code("int4", torch.float16))
 
 

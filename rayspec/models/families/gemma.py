@@ -11,8 +11,8 @@ from rayspec.kernels.activation import GELU
 from rayspec.models.families.llama import Family, with_mixer
 from rayspec.models.layers.activations import Activations
 from rayspec.models.layers.layer import Layer, Part
-from rayspec.models.rope import rope_of
-from rayspec.models.spec import LayerSpec, ModelSpec
+from rayspec.models.specs.model_spec import LayerSpec, ModelSpec
+from rayspec.models.specs.rope import rope_of
 
 
 @dataclass(slots=True, frozen=True)

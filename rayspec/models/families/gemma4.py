@@ -12,11 +12,11 @@ from rayspec.kernels.interface import Weight
 from rayspec.models.families.gemma import Gemma2, SandwichLayer
 from rayspec.models.families.llama import with_mixer
 from rayspec.models.layers.activations import Activations
-from rayspec.models.layers.feed_forward import Mixture
+from rayspec.models.layers.feed_forward import MoE
 from rayspec.models.layers.layer import Layer
-from rayspec.models.rope import rope_of
-from rayspec.models.spec import Attention, Experts, LayerSpec, ModelSpec
-from rayspec.models.weights import Projection
+from rayspec.models.specs.model_spec import Attention, Experts, LayerSpec, ModelSpec
+from rayspec.models.specs.rope import rope_of
+from rayspec.models.weights.loader import Projection
 
 
 @dataclass(slots=True, frozen=True)
@@ -63,7 +63,7 @@ class LayerWithExperts:
     """A Gemma layer with experts beside its MLP. The two have norms of their own, so the ranks sum them apart."""
 
     dense: SandwichLayer
-    experts: Mixture
+    experts: MoE
     norms: list[Tensor]  # after the MLP, before the router, and before and after the experts
 
     def run(self, flow: Activations) -> None:
@@ -143,7 +143,7 @@ class Gemma4(Gemma2):
         names = "post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"
         norms = [self.norm(f"{prefix}.{name}") for name in names]
         norms.insert(1, vector(f"{prefix}.router.scale", hidden) * hidden**-0.5)
-        return LayerWithExperts(dense, Mixture(experts, router, *self.experts(f"{prefix}.experts"), scales), norms)
+        return LayerWithExperts(dense, MoE(experts, router, *self.experts(f"{prefix}.experts"), scales), norms)
 
     def _layer_inputs(self) -> LayerInputs:
         spec, width = self.spec, self.spec.layers * self.spec.layer_input_size

@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 from rayspec.kernels.activation import Activation
-from rayspec.models.checkpoint import OneExpert
 from rayspec.models.families.llama import Family
-from rayspec.models.layers.feed_forward import Mixture
+from rayspec.models.layers.feed_forward import MoE
 from rayspec.models.layers.layer import Part
-from rayspec.models.spec import Experts, LayerSpec, ModelSpec
-from rayspec.models.weights import Projection
+from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
+from rayspec.models.weights.checkpoint import OneExpert
+from rayspec.models.weights.loader import Projection
 
 
 class GptOss(Family):
@@ -45,4 +45,4 @@ class GptOss(Family):
             ]
             each.append([*widening, Projection(f"{prefix}.mlp.experts.down_proj", hidden, size, None, part, own)])
         router = self.loader.weight(Projection(f"{prefix}.mlp.router", experts.count, hidden))
-        return Mixture(experts, router, *self.stack(each))
+        return MoE(experts, router, *self.stack(each))

@@ -5,7 +5,7 @@ from typing import Any
 
 from rayspec.models.families.llama import Family, with_mixer
 from rayspec.models.layers.layer import Part
-from rayspec.models.spec import LayerSpec, ModelSpec, Rope
+from rayspec.models.specs.model_spec import LayerSpec, ModelSpec, Rope
 
 
 class Granite(Family):

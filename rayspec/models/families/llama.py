@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Reach, Weight
-from rayspec.models.checkpoint import OneExpert
+from rayspec.kernels.interface import AttentionParameters, Weight
 from rayspec.models.decoder import Weights
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.feed_forward import Mlp
 from rayspec.models.layers.layer import Layer, Part, PreNormLayer
-from rayspec.models.leftovers import DECODER_PARTS
-from rayspec.models.rope import rope_of
-from rayspec.models.sharding import scaled
-from rayspec.models.spec import Attention, LayerSpec, ModelSpec
-from rayspec.models.weights import Projection, WeightLoader
+from rayspec.models.specs.leftovers import DECODER_PARTS
+from rayspec.models.specs.model_spec import Attention, LayerSpec, ModelSpec
+from rayspec.models.specs.rope import rope_of
+from rayspec.models.specs.sharding import scaled
+from rayspec.models.weights.checkpoint import OneExpert
+from rayspec.models.weights.loader import Projection, WeightLoader
 
 
 class Family:
@@ -74,7 +74,7 @@ class Family:
         return SelfAttention(
             index,
             spec,
-            Reach(spec.window or Reach().window, 0, spec.scale, spec.cap),
+            AttentionParameters(spec.window or AttentionParameters().window, 0, spec.scale, spec.cap),
             self.loader.weight(*self.qkv(prefix, spec, inputs or hidden)[: None if spec.source is None else 1]),
             torch.cat(norms) if norms else None,
             None,

@@ -4,10 +4,10 @@ from typing import Any
 
 from rayspec.models.families.llama import Family, with_mixer
 from rayspec.models.layers.layer import Part
-from rayspec.models.rope import rope_of
-from rayspec.models.sharding import scaled
-from rayspec.models.spec import Attention, LayerSpec, ModelSpec
-from rayspec.models.weights import Projection
+from rayspec.models.specs.model_spec import Attention, LayerSpec, ModelSpec
+from rayspec.models.specs.rope import rope_of
+from rayspec.models.specs.sharding import scaled
+from rayspec.models.weights.loader import Projection
 
 
 class Phi3(Family):

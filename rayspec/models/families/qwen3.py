@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from rayspec.models.families.llama import Family
-from rayspec.models.layers.feed_forward import Mixture
+from rayspec.models.layers.feed_forward import MoE
 from rayspec.models.layers.layer import Part
-from rayspec.models.spec import Experts, LayerSpec, ModelSpec
-from rayspec.models.weights import Projection
+from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
+from rayspec.models.weights.loader import Projection
 
 
 class Qwen3(Family):
@@ -32,4 +32,4 @@ class Qwen3Moe(Qwen3):
         if not (self.spec.stack[index].sparse and (experts := self.spec.experts)):
             return super().feed_forward(prefix, index)
         router = self.loader.weight(Projection(f"{prefix}.mlp.gate", experts.count, self.spec.hidden_size))
-        return Mixture(experts, router, *self.experts(f"{prefix}.mlp.experts"))
+        return MoE(experts, router, *self.experts(f"{prefix}.mlp.experts"))

@@ -9,12 +9,12 @@ from rayspec.errors import ModelError
 from rayspec.kernels.interface import DeltaWeights
 from rayspec.models.families.llama import Family, with_mixer
 from rayspec.models.layers.delta_net import GatedDeltaNet
-from rayspec.models.layers.feed_forward import Mixture
+from rayspec.models.layers.feed_forward import MoE
 from rayspec.models.layers.layer import Part
-from rayspec.models.rope import rope_of
-from rayspec.models.sharding import scaled
-from rayspec.models.spec import Attention, DeltaNet, Experts, LayerSpec, ModelSpec
-from rayspec.models.weights import Projection
+from rayspec.models.specs.model_spec import Attention, DeltaNet, Experts, LayerSpec, ModelSpec
+from rayspec.models.specs.rope import rope_of
+from rayspec.models.specs.sharding import scaled
+from rayspec.models.weights.loader import Projection
 from rayspec.protocol import CONVOLUTION_WIDTH
 
 
@@ -60,14 +60,16 @@ class Qwen35(Family):
         channels = [*(scaled(key_heads, spec.key_size, first) for first in (0, keys)), scaled(own, 1, 2 * keys)]
         qkv = [Projection(f"{prefix}.in_proj_qkv", 2 * keys + values, hidden, rows) for rows in channels]
         shape = 2 * keys + values, 1, CONVOLUTION_WIDTH
-        taps = torch.cat([loader.checkpoint.read(f"{prefix}.conv1d.weight", shape, rows) for rows in channels])[:, 0]
+        aux_layers = torch.cat([loader.checkpoint.read(f"{prefix}.conv1d.weight", shape, rows) for rows in channels])[
+            :, 0
+        ]
         logs, biases = (loader.vector(f"{prefix}.{name}", spec.heads, heads) for name in ("A_log", "dt_bias"))
         rates = -logs.double().exp().float()  # in float64, so that no maths library changes a bit
         return GatedDeltaNet(
             index,
             loader.weight(*qkv, Projection(f"{prefix}.in_proj_z", values, hidden, own)),
             loader.weight(*(Projection(f"{prefix}.in_proj_{name}", spec.heads, hidden, heads) for name in "ba")),
-            DeltaWeights(taps.T.to(loader.kernels.device, torch.float32).contiguous(), rates, biases),
+            DeltaWeights(aux_layers.T.to(loader.kernels.device, torch.float32).contiguous(), rates, biases),
             loader.vector(f"{prefix}.norm.weight", spec.value_size).repeat(len(heads), 1),
             loader.weight(Projection(f"{prefix}.out_proj", hidden, values, columns=own)),
         )
@@ -90,4 +92,4 @@ class Qwen35Moe(Qwen35):
         mlp = self.mlp(self.separate(f"{prefix}.shared_expert", self.spec.stack[index].mlp_size))
         gate = self.loader.weight(Projection(f"{prefix}.shared_expert_gate", 1, hidden))
         router = self.loader.weight(Projection(f"{prefix}.gate", experts.count, hidden))
-        return Mixture(experts, router, *self.experts(f"{prefix}.experts"), shared=(mlp, gate))
+        return MoE(experts, router, *self.experts(f"{prefix}.experts"), shared=(mlp, gate))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rayspec.models.families.llama import Family
-from rayspec.models.spec import LayerSpec, ModelSpec
+from rayspec.models.specs.model_spec import LayerSpec, ModelSpec
 
 
 class SmolLM3(Family):

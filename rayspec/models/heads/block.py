@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels
-from rayspec.models.checkpoint import Tensors
-from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder, Weights
+from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.families.qwen3 import Qwen3
+from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.models.heads.head import carried, from_position_one, own_or_targets
 from rayspec.models.layers.activations import Activations
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.layer import Layer, Part
-from rayspec.models.paged import PagedModel, Pass
-from rayspec.models.plan import ModelPlan
-from rayspec.models.weights import WeightLoader
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.weights.checkpoint import Tensors
+from rayspec.models.weights.loader import WeightLoader
 from rayspec.protocol import ForwardBatch
 
 
@@ -91,9 +91,9 @@ class BlockDecoder(Decoder):
         super().__init__(spec, weights, kernels, plan.vocab_size, Ranks(), blocks, positions)
         tensors.require_all_read(("fc.",))
 
-    def resize(self, blocks: int, pages: int = 0) -> None:
+    def resize(self, blocks: int, hybrid_blocks: int = 0) -> None:
         self.context.resize(1)
-        super().resize(blocks, pages)
+        super().resize(blocks, hybrid_blocks)
         self.context.caches = self.caches
 
     def prepare(self, inputs: ForwardBatch) -> Pass:

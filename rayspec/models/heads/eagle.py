@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels
-from rayspec.models.checkpoint import Tensors
-from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder, Weights
+from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.families import family_class
+from rayspec.models.forward.paged_model import Pass
 from rayspec.models.heads.head import carried, from_position_one, own_or_targets
 from rayspec.models.layers.activations import Activations
-from rayspec.models.paged import Pass
-from rayspec.models.spec import Eagle, ModelSpec
-from rayspec.models.weights import Projection, WeightLoader
+from rayspec.models.specs.model_spec import Eagle, ModelSpec
+from rayspec.models.weights.checkpoint import Tensors
+from rayspec.models.weights.loader import Projection, WeightLoader
 
 
 class EagleDecoder(Decoder):
@@ -46,7 +46,7 @@ class EagleDecoder(Decoder):
             self.target_ids += tensors.read("d2t", (eagle.draft_vocab_size,))  # it holds offsets
         self.target_ids = self.target_ids.to(kernels.device)
         norms = ["input_norm.weight"] * eagle.norms_all_features
-        norms += [f"fc_norm.{index}.weight" for index in range(len(spec.taps))] * eagle.norms_each_feature
+        norms += [f"fc_norm.{index}.weight" for index in range(len(spec.aux_layers))] * eagle.norms_each_feature
         tensors.require_all_read(harmless=("d2t", "t2d", "fc.weight", "fc.bias", *norms))
 
     def logits(self, hidden: Tensor) -> Tensor | None:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Weight
-from rayspec.models.checkpoint import Checkpoint, Tensors
+from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.models.layers.attention import SelfAttention
-from rayspec.models.paged import PagedModel, Pass
-from rayspec.models.spec import ModelSpec
-from rayspec.models.weights import Projection, WeightLoader, embedding_names
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.weights.checkpoint import Checkpoint, Tensors
+from rayspec.models.weights.loader import Projection, WeightLoader, embedding_names
 
 
 def carried(model: PagedModel, prepared: Pass) -> Tensor:
@@ -45,7 +45,7 @@ class Projector:
 
     def __init__(self, tensors: Tensors, spec: ModelSpec, kernels: Kernels) -> None:
         assert spec.target is not None
-        loader, width, count = WeightLoader.whole(tensors, spec, kernels), spec.target.hidden_size, len(spec.taps)
+        loader, width, count = WeightLoader.whole(tensors, spec, kernels), spec.target.hidden_size, len(spec.aux_layers)
         self._kernels, self._epsilon = kernels, spec.norm_epsilon
         self._weight = loader.weight(Projection("fc", spec.hidden_size, count * width))
         self._norms = None
@@ -54,11 +54,13 @@ class Projector:
         elif spec.eagle and spec.eagle.norms_all_features:
             self._norms = loader.vector("input_norm.weight", count * width)[None]
 
-    def project(self, taps: Tensor) -> Tensor:
+    def project(self, aux_layers: Tensor) -> Tensor:
         if self._norms is not None:
-            taps = torch.nn.functional.rms_norm(
-                taps.view(len(taps), *self._norms.shape), self._norms.shape[1:], eps=self._epsilon
+            aux_layers = torch.nn.functional.rms_norm(
+                aux_layers.view(len(aux_layers), *self._norms.shape), self._norms.shape[1:], eps=self._epsilon
             )
-            taps = (taps * self._norms).flatten(1)
-        self._kernels.linear(self._weight, taps, out := taps.new_empty(len(taps), self._weight.outputs))
+            aux_layers = (aux_layers * self._norms).flatten(1)
+        self._kernels.linear(
+            self._weight, aux_layers, out := aux_layers.new_empty(len(aux_layers), self._weight.outputs)
+        )
         return out

@@ -8,20 +8,20 @@ from pathlib import Path
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels
-from rayspec.models.checkpoint import Checkpoint
-from rayspec.models.collectives import Ranks
 from rayspec.models.decoder import Decoder, Weights
+from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.families import family_class
-from rayspec.models.folder import listed_tensors
+from rayspec.models.forward.paged_model import Pass
 from rayspec.models.heads.head import carried, from_position_one
+from rayspec.models.hub.folder import listed_tensors
 from rayspec.models.layers.activations import Activations
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.layer import PreNormLayer
-from rayspec.models.paged import Pass
-from rayspec.models.plan import ModelPlan
-from rayspec.models.sharding import shards
-from rayspec.models.spec import Attention, ModelSpec
-from rayspec.models.weights import Projection, WeightLoader
+from rayspec.models.specs.model_spec import Attention, ModelSpec
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.specs.sharding import shards
+from rayspec.models.weights.checkpoint import Checkpoint
+from rayspec.models.weights.loader import Projection, WeightLoader
 
 
 def has_mtp(target: ModelSpec, folder: Path) -> bool:

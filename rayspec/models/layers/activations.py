@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Weight
-from rayspec.models.paged import PagedModel, Pass
+from rayspec.models.forward.paged_model import PagedModel, Pass
 
 
 class Activations:

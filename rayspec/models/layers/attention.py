@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayspec.kernels.activation import SIGMOID
-from rayspec.kernels.interface import Layout, Reach, Weight
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, Weight
 from rayspec.models.layers.activations import Activations
-from rayspec.models.spec import Attention
+from rayspec.models.specs.model_spec import Attention
 
 
 @dataclass(slots=True, frozen=True)
 class SelfAttention:
     index: int  # of its layer
     spec: Attention
-    reach: Reach
+    reach: AttentionParameters
     qkv: Weight
     head_norms: Tensor | None  # [the leading heads of qkv, head_size]
     gate: Weight | None
@@ -23,7 +23,7 @@ class SelfAttention:
     def run(self, flow: Activations, x: Tensor) -> Tensor:
         return self.attend(flow, x, self.store(flow, x), self._layout(flow))
 
-    def attend(self, flow: Activations, x: Tensor, qkv: Tensor, layout: Layout) -> Tensor:
+    def attend(self, flow: Activations, x: Tensor, qkv: Tensor, layout: AttentionMetadata) -> Tensor:
         kernels, attended = flow.kernels, flow.buffer("attended", self.out.inputs, flow.operand)
         kernels.attention(qkv, flow.model.caches.kv[self.index], layout, self.reach, attended)
         if self.gate:
@@ -38,5 +38,5 @@ class SelfAttention:
         flow.kernels.rope_and_store(qkv, flow.model.rotations[self.spec.rope], cache, self._layout(flow))
         return qkv
 
-    def _layout(self, flow: Activations) -> Layout:
+    def _layout(self, flow: Activations) -> AttentionMetadata:
         return flow.prepared.state_layout if self.spec.window else flow.prepared.layout

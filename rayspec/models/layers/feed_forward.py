@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rayspec.kernels.interface import Weight
 from rayspec.models.layers.activations import Activations
-from rayspec.models.spec import Experts
+from rayspec.models.specs.model_spec import Experts
 
 
 @dataclass(slots=True, frozen=True)
@@ -23,7 +23,7 @@ class Mlp:
 
 
 @dataclass(slots=True, frozen=True)
-class Mixture:
+class MoE:
     spec: Experts
     router: Weight
     gate_up: Weight  # this and `down` hold every expert's rows

@@ -173,7 +173,7 @@ class Executor(ABC):
         if limits.predictor == "draft":  # the length head needs the model's state, even while drafting does not pay
             lengths = np.maximum(lengths, np.isnan(table.remaining[slots]) | (progress.draft_lag > _PREDICTION_LAG))
         possible = (progress.num_tokens <= limits.draft_positions) & (table.reserved[slots] == 0)
-        possible &= ~self.scheduler.turns.due[slots]  # one round is not worth the model's catching up
+        possible &= ~self.scheduler.policy.due[slots]  # one round is not worth the model's catching up
         return np.minimum(lengths, progress.tokens_left - 1) * possible
 
     def _target_step(
@@ -221,8 +221,8 @@ class Executor(ABC):
             self.scheduler.totals.verify_seconds += timing.seconds
             if self.timeline is not None:
                 name, ids = "verify" if decoding else "prompt", self.request_ids(pending)
-                self.timeline.append(Interval.of("target", name, timing, overhead, ids, output.tally))
-        if output.tally:
+                self.timeline.append(Interval.of("target", name, timing, overhead, ids, output.acceptance_stats))
+        if output.acceptance_stats:
             running = self.is_running(pending)
             slots, drafted, accepted = batch.slots[running], output.num_drafted[running], output.num_accepted[running]
             table.draft_length[slots] = self.controller.policy.next_lengths(

@@ -159,8 +159,8 @@ class SpeculationController:
         self._feedback.observe(plan.forecast, len(output.token_ids) if only_decoding else None, now)
         if output.lookup or (plan.budget.lookups and only_decoding):
             self._observe_lookup(plan, output)
-        if output.tally:
-            self.rates.observe(output.tally)
+        if output.acceptance_stats:
+            self.rates.observe(output.acceptance_stats)
             if only_decoding and not plan.forecast.length and output.lookup != "used":
                 self._observe_probe(output)
         self._target.observe(output.timing.shapes, output.timing.seconds)
@@ -230,8 +230,11 @@ class SpeculationController:
     def _observe_lookup(self, plan: Plan, output: StepOutput) -> None:
         self._lookup = output.lookup
         self._probes.note_round(drafted=output.lookup == "used" or plan.forecast.length > 0)
-        if output.lookup == "probed" and output.tally:
-            trials, accepted = output.tally.trials[FIRST_LOOKUP:], output.tally.accepted[FIRST_LOOKUP:]
+        if output.lookup == "probed" and output.acceptance_stats:
+            trials, accepted = (
+                output.acceptance_stats.trials[FIRST_LOOKUP:],
+                output.acceptance_stats.accepted[FIRST_LOOKUP:],
+            )
             self._probes.note_probe()
             if (trials == accepted).all() and (self.rates.chances[FIRST_LOOKUP:][trials > 0] < _FAIR_ACCEPTANCE).any():
                 self._probes.note_surprise()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rayspec.protocol import CONFIDENCE_BINS, FIRST_LOOKUP, MODEL, SIBLING, Array, Tally
+from rayspec.protocol import CONFIDENCE_BINS, FIRST_LOOKUP, MODEL, SIBLING, AcceptanceStats, Array
 
 _MAX_LOOKUPS = 3  # proposers without a model in one engine
 _MODEL_PRIORS = 0.15 + 0.83 * np.array(CONFIDENCE_BINS)
@@ -59,12 +59,12 @@ class AcceptanceRates:
         """The chance that the target, having rejected a token, samples one of the draft model's other choices."""
         return float(self._runner_up.value)
 
-    def observe(self, tally: Tally) -> None:
-        self._bins.add(tally.trials, tally.accepted)
-        if drafted := tally.trials[MODEL].sum():
-            self._mean.add(drafted, tally.accepted[MODEL].sum())
-        if tally.runner_up_trials:
-            self._runner_up.add(tally.runner_up_trials, tally.runner_up_hits)
+    def observe(self, acceptance_stats: AcceptanceStats) -> None:
+        self._bins.add(acceptance_stats.trials, acceptance_stats.accepted)
+        if drafted := acceptance_stats.trials[MODEL].sum():
+            self._mean.add(drafted, acceptance_stats.accepted[MODEL].sum())
+        if acceptance_stats.runner_up_trials:
+            self._runner_up.add(acceptance_stats.runner_up_trials, acceptance_stats.runner_up_hits)
 
     def doubt_model(self) -> None:
         """Let the next evidence on the draft model count for more. Before a probe, what is known is old."""

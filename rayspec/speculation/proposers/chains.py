@@ -29,18 +29,18 @@ class Chains:
 
         return SampleRows(request.slots[index], request.starts[index] + self.length, drafted, request.budget.may_defer)
 
-    def burst_length(self, blind: bool) -> int:
-        """The passes to run on a GPU before the host looks at any. If it is `blind`, they are the whole draft."""
+    def burst_length(self, is_async: bool) -> int:
+        """The passes to run on a GPU before the host looks at any. If it is `is_async`, they are the whole draft."""
         request, longest = self._request, int(self.left.max())
         typical = request.budget.typical_length
-        if blind:
+        if is_async:
             return max(1, min(longest, typical)) if request.budget.token_price else longest
         if request.batch.needs_history[request.slots[self._chosen[self.going]]].any():
             return 1
         return max(1, min(longest, typical // 2 if self.length else typical + (request.exempt is not None)))
 
     def stand_in(self, passes: int) -> None:
-        """Write stand-ins for a first burst's tokens, which are still on the device. See `Proposal.unread`."""
+        """Write stand-ins for a first burst's tokens, which are still on the device. See `Proposal.device_tokens`."""
         drafts, index = self._drafts, self._chosen
         drafts.tokens[index, :passes] = -1 - np.arange(passes * len(index)).reshape(passes, -1).T
         drafts.scores[index, :passes], drafts.counts[index] = 1, np.minimum(self.left, passes)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayspec.models.loading import load_decoder
-from rayspec.models.paged import PagedModel
-from rayspec.models.plan import ModelPlan
+from rayspec.models.forward.paged_model import PagedModel
+from rayspec.models.loading.build import load_decoder
+from rayspec.models.specs.plan import ModelPlan
 from rayspec.protocol import Array, PersistentBatch, Spans, Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.sampling.token_table import token_table

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.heads.block import BlockDecoder
-from rayspec.models.plan import ModelPlan
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import Array, ForwardBatch, Shape, Vocabulary
 from rayspec.sampling.sampler import Sampler, draws_at
 from rayspec.speculation.proposers.chains import Chains
 from rayspec.speculation.proposers.head import HeadProposer, HeadRunner
-from rayspec.speculation.proposers.passes import Burst, BurstOutput
+from rayspec.speculation.proposers.passes import BurstOutput, MultiStepDraft
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal
 
 _CONTEXT_SHARE = 0.1  # of a block row's cost, for a row that only has its keys and values made
@@ -31,7 +31,7 @@ class DFlashRunner(HeadRunner):
         self.block, self._reader = model.block, model.context
         self._chain_graph = model.kernels.replayed(self._chain)
 
-    def draft(self, burst: Burst) -> BurstOutput:
+    def draft(self, burst: MultiStepDraft) -> BurstOutput:
         """Run the blocks that follow the burst's inputs, and sample a token from each of their rows in turn."""
         block, stream, last, rows = self.block, self._stream, burst.inputs, burst.rows
         tokens = np.full((len(last.starts), block.rows), block.mask_token, np.int32)
@@ -44,13 +44,15 @@ class DFlashRunner(HeadRunner):
         found = self._chain(*given, partial(self._adjust, burst)) if adjusts else self._chain_graph(*given)
         drafted, *rest = (each[:, : burst.passes].T.contiguous() for each in found)
         output = BurstOutput(*map(stream.fetch, (drafted, *rest)))
-        if burst.blind:
-            output.unread = drafted.flatten().clamp_min(0)
+        if burst.is_async:
+            output.device_tokens = drafted.flatten().clamp_min(0)
         else:
             stream.wait()
         return output
 
-    def rehearse(self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[Burst]]) -> list[Array]:
+    def rehearse(
+        self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[MultiStepDraft]]
+    ) -> list[Array]:
         """Run every graph. There are no results to compare with a shorter pass's, as a block's rows see each other."""
         for model in self._reader, self.model:
             model.forward(inputs)
@@ -80,14 +82,14 @@ class DFlashRunner(HeadRunner):
         """Change one position's logits for the tokens before it. It may return the chance of acceptance there."""
         return None
 
-    def _adjust(self, burst: Burst, earlier: list[Tensor], logits: Tensor) -> None:
+    def _adjust(self, burst: MultiStepDraft, earlier: list[Tensor], logits: Tensor) -> None:
         rows = dataclasses.replace(burst.rows, positions=burst.rows.positions + len(earlier))
-        unread = torch.stack(earlier, 1) if earlier else None
-        if unread is not None and burst.batch.needs_history[rows.slots].any():
-            known = self._stream.fetch(unread.clamp_min(0))
+        device_tokens = torch.stack(earlier, 1) if earlier else None
+        if device_tokens is not None and burst.batch.needs_history[rows.slots].any():
+            known = self._stream.fetch(device_tokens.clamp_min(0))
             self._stream.wait()
-            rows.drafted, unread = lambda row: known[row].tolist(), None
-        self.sampler.adjust(logits, burst.batch, rows, unread=unread)
+            rows.drafted, device_tokens = lambda row: known[row].tolist(), None
+        self.sampler.adjust(logits, burst.batch, rows, device_tokens=device_tokens)
 
 
 class DFlashProposer(HeadProposer):
@@ -113,5 +115,5 @@ class DFlashProposer(HeadProposer):
         group.allocate(rows, ends + block.rows * (limits > 0))
         return np.minimum(limits, block.tokens) * (group.capacity(rows) >= ends + block.rows)
 
-    def _burst_length(self, chains: Chains, blind: bool) -> int:
-        return chains.burst_length(blind) if blind else int(chains.left.max())
+    def _burst_length(self, chains: Chains, is_async: bool) -> int:
+        return chains.burst_length(is_async) if is_async else int(chains.left.max())

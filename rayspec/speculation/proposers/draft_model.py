@@ -21,12 +21,12 @@ from rayspec.protocol import (
     shared_length,
 )
 from rayspec.speculation.proposers.chains import Chains
-from rayspec.speculation.proposers.passes import Burst, Leaves, Runner
+from rayspec.speculation.proposers.passes import Leaves, MultiStepDraft, Runner
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
 from rayspec.speculation.proposers.tree import Trees
 
 if TYPE_CHECKING:
-    from rayspec.models.plan import ModelPlan
+    from rayspec.models.specs.plan import ModelPlan
     from rayspec.sampling.sampler import Sampler
 
 MAX_BRANCHES = 64  # the cache's first rows are for second and later drafts of one request; slots follow
@@ -56,7 +56,7 @@ class DraftModelProposer(Proposer):
     @classmethod
     def load(cls, plan: "ModelPlan", sampler: "Sampler", blocks: int, vocabulary: Vocabulary) -> Self:
         """Load the model and build the proposer. `vocabulary` is the target's."""
-        from rayspec.models.loading import load_decoder
+        from rayspec.models.loading.build import load_decoder
         from rayspec.speculation.proposers.draft_runner import DraftRunner
 
         return cls(DraftRunner(load_decoder(plan, sampler.kernels, blocks), sampler), blocks, plan.max_positions)
@@ -71,7 +71,7 @@ class DraftModelProposer(Proposer):
             self._grow_trees(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
         elif len(drafting):
             read_chains = self._draft(request, drafting, rows[drafting], lengths[drafting], limits, proposal)
-        since_end = self.runner.mark(wait=not request.blind) if self.runner.asynchronous else lambda: 0.0
+        since_end = self.runner.mark(wait=not request.is_async) if self.runner.asynchronous else lambda: 0.0
 
         def finish() -> float:
             if read_chains:
@@ -83,7 +83,7 @@ class DraftModelProposer(Proposer):
             return since_end()
 
         starts, proposal.cache_usage = request.starts, self.cache.group.usage
-        if request.blind and self.runner.asynchronous:
+        if request.is_async and self.runner.asynchronous:
             proposal.finish = finish
         else:
             finish()
@@ -115,8 +115,8 @@ class DraftModelProposer(Proposer):
         self.cache.group.allocate(rows, ends + limits - 1)
         return np.minimum(limits, self.cache.group.capacity(rows) + 1 - ends)
 
-    def _burst_length(self, chains: Chains, blind: bool) -> int:
-        return chains.burst_length(blind) if self.runner.asynchronous else 1
+    def _burst_length(self, chains: Chains, is_async: bool) -> int:
+        return chains.burst_length(is_async) if self.runner.asynchronous else 1
 
     def _read_requests(self, request: DraftRequest) -> tuple[Array, Array]:
         """Give the cache the tokens that each draft is to follow. Returns its rows, or -1, and their lengths."""
@@ -211,16 +211,18 @@ class DraftModelProposer(Proposer):
     ) -> Callable[[], None]:
         """Draft a chain for each of the requests at `chosen`. Returns what is left to do once the device has ended."""
         chains, tables = Chains(request, chosen, limits, proposal.drafts), self.cache.block_tables(rows)
-        last, blind = self.cache.tokens.data[rows, lengths - 1], request.blind and self.runner.asynchronous
+        last, is_async = self.cache.tokens.data[rows, lengths - 1], request.is_async and self.runner.asynchronous
         while len(going := chains.going):
-            first, passes = not chains.length, self._burst_length(chains, blind)
+            first, passes = not chains.length, self._burst_length(chains, is_async)
             inputs = ForwardBatch(last, lengths[going] + (chains.length - 1), np.ones_like(going), tables[going])
-            burst = Burst(request.batch, chains.next_rows(), inputs, first, passes, chains.left, request.budget, blind)
+            burst = MultiStepDraft(
+                request.batch, chains.next_rows(), inputs, first, passes, chains.left, request.budget, is_async
+            )
             output = self.runner.draft(burst)
             proposal.shapes += [Shape(len(going), len(going), int(inputs.starts.sum()))] * (passes - first)
-            if output.unread is not None:
+            if output.device_tokens is not None:
                 chains.stand_in(passes)
-                proposal.unread = output.unread
+                proposal.device_tokens = output.device_tokens
                 break
             if 0 < len(kept := chains.add(output)) < len(going):
                 self.runner.keep(kept)
@@ -228,7 +230,7 @@ class DraftModelProposer(Proposer):
 
         def read() -> None:
             drafts = proposal.drafts
-            if output.unread is not None:
+            if output.device_tokens is not None:
                 chains.add(output)
             if self.keeps_draft_kv:
                 ran = np.maximum(drafts.counts[chosen] - 1, 0)
@@ -258,5 +260,5 @@ class DraftModelProposer(Proposer):
             starts = lengths - 1 + trees.num_run
             leaves, slots = trees.choose_leaves()
             counts, tokens = lengths - 1 + trees.num_run - starts, self._own_ids(trees.tokens_at(leaves, slots))
-            inputs = ForwardBatch(tokens, starts, counts, tables, trees.skips[leaves, slots])
+            inputs = ForwardBatch(tokens, starts, counts, tables, trees.tree_masks[leaves, slots])
         proposal.drafts.put(chosen, trees.drafts())

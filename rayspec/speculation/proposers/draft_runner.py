@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayspec.models.paged import PagedModel, Pass
+from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, PersistentBatch
 from rayspec.sampling.sampler import Sampler, draws_at
-from rayspec.speculation.proposers.passes import Burst, BurstOutput, Children, Leaves
+from rayspec.speculation.proposers.passes import BurstOutput, Children, Leaves, MultiStepDraft
 from rayspec.speculation.proposers.tree import CHILDREN
 
 
@@ -44,7 +44,9 @@ class DraftRunner:
         self._hidden = self.model.states_at(inputs, inputs.counts.cumsum()[drafting] - 1)
         return None
 
-    def rehearse(self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[Burst]]) -> list[Array]:
+    def rehearse(
+        self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[MultiStepDraft]]
+    ) -> list[Array]:
         """Run a pass, and draft after as many of its rows as there can be requests. See `Rehearsal`."""
         hidden = self.model.forward(inputs)
         count, result = min(len(hidden), self.model.kernels.padded(most)), self._stream.fetch(hidden)
@@ -62,7 +64,7 @@ class DraftRunner:
             self._stream.wait()
         return since
 
-    def draft(self, burst: Burst) -> BurstOutput:
+    def draft(self, burst: MultiStepDraft) -> BurstOutput:
         stream, rows, count, later = self._stream, burst.rows, len(burst.left), np.arange(burst.passes)[:, None]
         draws = draws_at(burst.batch, np.tile(rows.slots, burst.passes), (rows.positions + later).ravel())
         prepared = self.model.prepare(burst.inputs) if burst.passes > 1 or not burst.first else None
@@ -78,8 +80,8 @@ class DraftRunner:
             passes.append(self._pass(burst, own_draws, [each[0] for each in passes]))
         tokens, *rest = (torch.stack(each) for each in zip(*passes, strict=True))
         output = BurstOutput(*map(stream.fetch, (tokens, *rest)))
-        if burst.blind:
-            output.unread = tokens.flatten().clamp_min(0)  # any token will do for none, as the target decides
+        if burst.is_async:
+            output.device_tokens = tokens.flatten().clamp_min(0)  # any token will do for none, as the target decides
         else:
             stream.wait()
         return output
@@ -99,7 +101,7 @@ class DraftRunner:
         stream.wait()
         return children
 
-    def _pass(self, burst: Burst, draws: Tensor, earlier: list[Tensor]) -> list[Tensor]:
+    def _pass(self, burst: MultiStepDraft, draws: Tensor, earlier: list[Tensor]) -> list[Tensor]:
         """Sample after the latest states. Returns one pass's part of a `BurstOutput`."""
         budget, adjusts = burst.budget, burst.batch.needs_host[burst.rows.slots].any()
         if self.asynchronous and not adjusts:
@@ -108,7 +110,7 @@ class DraftRunner:
 
         def adjust(logits: Tensor) -> None:
             rows = dataclasses.replace(burst.rows, positions=burst.rows.positions + len(earlier))
-            self.sampler.adjust(logits, burst.batch, rows, unread=torch.stack(earlier, 1) if earlier else None)
+            self.sampler.adjust(logits, burst.batch, rows, device_tokens=torch.stack(earlier, 1) if earlier else None)
 
         wanted = budget.max_entropy < math.inf, budget.runners_up
         return self._choose(self._logits(self._hidden), draws, *wanted, adjust if adjusts else None)

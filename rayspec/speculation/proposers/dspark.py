@@ -7,9 +7,9 @@ being accepted. That is the score by which the target chooses what to verify, af
 import torch
 from torch import Tensor
 
-from rayspec.models.checkpoint import Checkpoint
-from rayspec.models.plan import ModelPlan
-from rayspec.models.weights import Projection, WeightLoader
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.weights.checkpoint import Checkpoint
+from rayspec.models.weights.loader import Projection, WeightLoader
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers.dflash import DFlashProposer, DFlashRunner
 

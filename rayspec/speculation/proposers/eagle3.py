@@ -4,11 +4,11 @@ from typing import Self
 
 from torch import Tensor
 
-from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.heads.eagle import EagleDecoder
-from rayspec.models.length_head import LengthHead
-from rayspec.models.loading import load_length_head
-from rayspec.models.plan import ModelPlan
+from rayspec.models.heads.length import LengthHead
+from rayspec.models.loading.build import load_length_head
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers.draft_runner import spread

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.decoder import Decoder
+from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.models.heads.head import Projector, carried
-from rayspec.models.length_head import LengthHead
-from rayspec.models.paged import PagedModel, Pass
-from rayspec.models.spec import ModelSpec
+from rayspec.models.heads.length import LengthHead
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import BLOCK_SIZE, Array, ForwardBatch, HiddenStates, PersistentBatch
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
@@ -61,11 +61,11 @@ class HeadProposer(DraftModelProposer):
     keeps_draft_kv = False  # accepted tokens run again, on the target's real states
 
     @staticmethod
-    def tap(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
+    def capture_aux_layers(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
         """Prepare the target. The result gives what `store` needs of the first rows of its last forward pass."""
-        target.tap(head.taps)
+        target.capture_aux_layers(head.aux_layers)
         projector = Projector(Checkpoint.of(head), head, target.kernels)
-        return lambda rows: projector.project(target.tapped(rows))
+        return lambda rows: projector.project(target.aux_hidden_states(rows))
 
     def store(self, states: HiddenStates) -> None:
         upload, values = self.runner.model.kernels.stream.upload, states.values

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from rayspec.errors import ModelError
-from rayspec.models.description import Description, describe, load_tokenizer, vocabulary_of
-from rayspec.models.heads.block_config import describe_block_drafter
-from rayspec.models.heads.eagle_config import describe_head
 from rayspec.models.heads.mtp import describe_mtp
-from rayspec.models.plan import Drafter
+from rayspec.models.loading.block_config import describe_block_drafter
+from rayspec.models.loading.description import Description, describe, load_tokenizer, vocabulary_of
+from rayspec.models.loading.eagle_config import describe_head
+from rayspec.models.specs.plan import Drafter
 from rayspec.speculation.proposers import PROPOSERS
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from rayspec.models.decoder import Decoder
 from rayspec.models.heads.mtp import MtpDecoder
-from rayspec.models.plan import ModelPlan
-from rayspec.models.spec import ModelSpec
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.specs.plan import ModelPlan
 from rayspec.protocol import Vocabulary
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers.head import HeadProposer, HeadRunner
@@ -20,5 +20,5 @@ class MtpProposer(HeadProposer):
         return cls(HeadRunner(MtpDecoder(plan, sampler.kernels, blocks), sampler), blocks, plan.max_positions)
 
     @staticmethod
-    def tap(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
+    def capture_aux_layers(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
         return target.final_states

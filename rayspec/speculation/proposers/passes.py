@@ -8,7 +8,7 @@ from rayspec.protocol import Array, DraftBudget, ForwardBatch, PersistentBatch, 
 
 
 @dataclass(slots=True)
-class Burst:
+class MultiStepDraft:
     """Forward passes that run one after another, with no word from the host between them."""
 
     batch: PersistentBatch
@@ -18,7 +18,7 @@ class Burst:
     passes: int
     left: Array  # the tokens that each request may still draft
     budget: DraftBudget
-    blind: bool = False  # do not wait for the output
+    is_async: bool = False  # do not wait for the output
 
 
 @dataclass(slots=True)
@@ -29,7 +29,9 @@ class BurstOutput:
     scores: Array  # each token's share of the softmax of the noisy scores
     entropies: Array
     runners_up: Array
-    unread: Any = None  # the tokens as a flat tensor, if the arrays are not to be read until the device is waited for
+    device_tokens: Any = (
+        None  # the tokens as a flat tensor, if the arrays are not to be read until the device is waited for
+    )
 
 
 @dataclass(slots=True)
@@ -65,7 +67,7 @@ class Runner(Protocol):
         It may return their predicted lengths, which are not to be read until the device is waited for.
         """
 
-    def draft(self, burst: Burst) -> BurstOutput: ...
+    def draft(self, burst: MultiStepDraft) -> BurstOutput: ...
 
     def branch(self, leaves: Leaves) -> Children: ...
 

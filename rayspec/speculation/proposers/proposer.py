@@ -18,7 +18,7 @@ class DraftRequest:
     budget: DraftBudget
     assumed: list[list[int]] | None = None
     exempt: Array | None = None
-    blind: bool = False  # the target is on the same device, and can verify tokens that the host has not seen
+    is_async: bool = False  # the target is on the same device, and can verify tokens that the host has not seen
 
     @property
     def starts(self) -> Array:
@@ -31,7 +31,7 @@ class DraftRequest:
 class Proposal:
     """The drafts. A proposer with a model fills in the rest: see `DraftReport`.
 
-    For a `blind` request it may leave its work on the device. Then a draft token -1 - i stands for `unread[i]`.
+    For a `is_async` request it may leave its work on the device. Then a draft token -1 - i stands for `unread[i]`.
     Once the device has been waited for, `finish` completes the proposal, and returns how long ago that work ended.
     """
 
@@ -40,7 +40,7 @@ class Proposal:
     remaining: Array | None = None
     cache_usage: float = 0.0
     shapes: list[Shape] = field(default_factory=list)
-    unread: Any = None  # a tensor
+    device_tokens: Any = None  # a tensor
     finish: Callable[[], float] | None = None
 
 

@@ -6,7 +6,7 @@ likeliest. Each forward pass runs the likeliest leaves, at any depth, to find th
 
 import numpy as np
 
-from rayspec.protocol import MAX_TREE_SIZE, MODEL, Array, DraftBudget, Drafts, child_skips, path_tokens
+from rayspec.protocol import MAX_TREE_SIZE, MODEL, Array, DraftBudget, Drafts, child_tree_masks, path_tokens
 from rayspec.speculation.selection import kinds_of
 
 CHILDREN = 4  # of one token
@@ -26,7 +26,9 @@ class Trees:
         slots = len(limits), int(self.limits.max())
         columns = len(limits), slots[1] * CHILDREN
         self.num_run = np.ones(len(limits), np.int64)
-        self.columns, self.skips, self.depths, self.states = np.zeros((4, *slots), np.int64)  # of each slot's token
+        self.columns, self.tree_masks, self.depths, self.states = np.zeros(
+            (4, *slots), np.int64
+        )  # of each slot's token
         self.columns[:, 0], self.states[:, 0] = -1, np.arange(len(limits))
         self.tokens, self._scores = np.zeros(columns, np.int32), np.zeros(columns, np.float32)
         self._chances, self._is_open = np.full((len(limits), columns[1] + 1), -1.0), np.zeros(columns, bool)
@@ -54,7 +56,7 @@ class Trees:
         columns, slots = best[rows, ranks], self.num_run[rows] + ranks
         parents = columns // CHILDREN
         self.columns[rows, slots], self._is_open[rows, columns] = columns, False
-        self.skips[rows, slots] = child_skips(self.skips[rows, parents], slots - parents)
+        self.tree_masks[rows, slots] = child_tree_masks(self.tree_masks[rows, parents], slots - parents)
         self.depths[rows, slots] = self.depths[rows, parents] + 1
         self.states[rows, slots] = self.num_run.sum() + np.arange(len(rows))
         self.num_run += np.bincount(rows, minlength=len(every))
@@ -70,7 +72,7 @@ class Trees:
     def path(self, rows: Array, slots: Array, leaf: int) -> list[int]:
         """The draft tokens up to one of the leaves at these rows and slots."""
         row, slot = rows[leaf], slots[leaf]
-        return path_tokens(self.tokens[row, self.columns[row, 1 : slot + 1]].tolist(), int(self.skips[row, slot]))
+        return path_tokens(self.tokens[row, self.columns[row, 1 : slot + 1]].tolist(), int(self.tree_masks[row, slot]))
 
     def drafts(self) -> Drafts:
         """Each request's likeliest tokens, likeliest first."""

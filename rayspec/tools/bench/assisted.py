@@ -10,7 +10,7 @@ from transformers.generation.streamers import BaseStreamer
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ModelError
-from rayspec.frontend.conversation import Conversation
+from rayspec.frontend.messages.conversation import Conversation
 from rayspec.protocol import Stats
 from rayspec.speculation.proposers import LOOKUPS
 from rayspec.tools.bench.subjects import Answer, Subject

@@ -9,10 +9,10 @@ import uuid
 from dataclasses import dataclass, field
 from random import Random
 
-from rayspec.actors.topology import Topology
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.engine import Engine
-from rayspec.frontend.conversation import Conversation
+from rayspec.frontend.messages.conversation import Conversation
+from rayspec.planning.topology import Topology
 from rayspec.scheduler.timeline import Interval
 from rayspec.tools.bench.subjects import Answer, EngineSubject, ServerSubject, Subject
 from rayspec.tools.variants import Contender, Server, Transformers, Variant

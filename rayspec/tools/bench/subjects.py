@@ -10,13 +10,13 @@ from typing import Any
 
 import aiohttp
 
-from rayspec.actors.topology import Topology
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.engine import Engine
 from rayspec.errors import EngineError
-from rayspec.frontend.conversation import Conversation
+from rayspec.frontend.messages.conversation import Conversation
 from rayspec.frontend.outputs import join
+from rayspec.planning.topology import Topology
 from rayspec.protocol import Stats
 from rayspec.scheduler.timeline import Interval
 
@@ -46,7 +46,7 @@ class Subject(ABC):
 class EngineSubject(Subject):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.topology = engine._connection.launched.topology
+        self.topology = engine._connection.handle.topology
 
     def retune(self, config: Config) -> None:
         self._engine._connection.ask("retune", config)

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayspec.actors.connection import Connection
+from rayspec.actors.client.connection import Connection
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.files.progress import progress_bar
-from rayspec.frontend import template_dates
 from rayspec.frontend.outputs import Output
+from rayspec.frontend.templates import template_dates
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
 from rayspec.tools.evaluation.provenance import record_models
@@ -65,8 +65,8 @@ def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str,
             rivals = [variant for variant in plan.variants if variant.host == host]
             with contextlib.ExitStack() as undo:
                 connection = _start(rivals[0].config, plan, undo)
-                fingerprint = connection.launched.fingerprint
-                record_models(journal, connection.launched, rivals)
+                fingerprint = connection.handle.fingerprint
+                record_models(journal, connection.handle, rivals)
                 for variant in rivals:
                     _adopt_turns_without_fingerprint(connection, plan, variant, groups, journal)
                 for number, group in enumerate(groups):
@@ -105,7 +105,7 @@ def _adopt_turns_without_fingerprint(
     for group in groups:
         key = _key(plan, variant, group)
         stored = journal.get_under(None, key)
-        if stored and not journal.get_under(connection.launched.fingerprint, key):
+        if stored and not journal.get_under(connection.handle.fingerprint, key):
             unchecked.append((group, stored))
     if not unchecked:
         return

@@ -9,9 +9,9 @@ from random import Random
 
 from numpy.random import default_rng
 
-from rayspec.actors.memory import with_swap
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
+from rayspec.planning.kv_sizing import with_swap
 from rayspec.protocol import BLOCK_SIZE, EngineOutput, EngineRequest, Sampling
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.router.replica import Replica

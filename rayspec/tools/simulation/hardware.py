@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rayspec.actors.cluster import Node
-from rayspec.actors.memory import Memory, pool_blocks, replica_blocks
-from rayspec.actors.topology import plan_topology
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
-from rayspec.models.plan import Drafter, Models
-from rayspec.models.roofline import DATA_SHEETS, Device, estimate
+from rayspec.models.specs.plan import Drafter, Models
+from rayspec.planning.kv_sizing import Memory, pool_blocks, replica_blocks
+from rayspec.planning.nodes import Node
+from rayspec.planning.roofline import DATA_SHEETS, Device, estimate
+from rayspec.planning.topology import plan_topology
 from rayspec.protocol import BLOCK_SIZE, blocks_for
 from rayspec.speculation.proposers import LOOKUPS, PROPOSERS
 from rayspec.tools.simulation.profile import Costs, DraftRates, Profile
@@ -55,7 +55,7 @@ def measured(profile: Profile, config: Config) -> Hardware:
 
 def estimated(gpu: str, acceptance: float, config: Config) -> Hardware:
     """Describe the hardware from a GPU's data sheet and the models' configs, with an assumed acceptance rate."""
-    from rayspec.models.description import describe
+    from rayspec.models.loading.description import describe
 
     if config.draft_model in LOOKUPS:
         raise ConfigError("Lookup depends on the text, so it cannot be simulated. Name a --draft model, or none.")

@@ -12,8 +12,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError
 from rayspec.config.validation import Strict, explain
 from rayspec.errors import ConfigError
 from rayspec.files.access import open_text
-from rayspec.models.plan import ModelPlan
-from rayspec.models.roofline import first_estimate
+from rayspec.models.specs.plan import ModelPlan
+from rayspec.planning.roofline import first_estimate
 from rayspec.protocol import CONFIDENCE_BINS, Array, PassCost, confidence_bins
 from rayspec.scheduler.timeline import Interval
 from rayspec.speculation.control.costs import CostLearner

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayspec.models.roofline import copy_seconds, network_seconds
+from rayspec.planning.roofline import copy_seconds, network_seconds
 
 
 @dataclass(slots=True)
@@ -16,11 +16,11 @@ class TimedConnector:
     _seconds: float = 0.0
     _network_seconds: float = 0.0
 
-    def save(self, request_id: str, blocks: list[int], pages: list[int]) -> None:
+    def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
         self._saved[request_id] = len(blocks)
         self._seconds += copy_seconds(len(blocks) * self.block_bytes)
 
-    def load(self, request_id: str, first: int, blocks: list[int], pages: list[int]) -> None:
+    def load(self, request_id: str, first: int, blocks: list[int], hybrid_blocks: list[int]) -> None:
         del self._saved[request_id]
         self._seconds += copy_seconds(len(blocks) * self.block_bytes)
 

@@ -13,7 +13,7 @@ import numpy as np
 from rayspec.protocol import BLOCK_SIZE, CONFIDENCE_BINS, Array, ForwardBatch, PassCost, PersistentBatch, SampleRows
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
-from rayspec.speculation.proposers.passes import Burst, BurstOutput, Children, Leaves
+from rayspec.speculation.proposers.passes import BurstOutput, Children, Leaves, MultiStepDraft
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.profile import DraftRates, Profile
 from rayspec.workers.in_process import LocalWorkers
@@ -44,9 +44,9 @@ class SimulatedTarget:
 
     def run(self, batch: PersistentBatch, work: TargetPass) -> Sampled:
         self.clock.now += self.cost.total_seconds([work.inputs.shape(len(work.sample_at))])
-        if work.unread is not None:
+        if work.device_tokens is not None:
             places = work.inputs.token_ids < 0
-            work.inputs.token_ids[places] = work.unread[-1 - work.inputs.token_ids[places]]
+            work.inputs.token_ids[places] = work.device_tokens[-1 - work.inputs.token_ids[places]]
         return Sampled(_tokens(batch, work.rows))
 
     def move(self, sources: Array, destinations: Array) -> None:
@@ -69,7 +69,7 @@ class SimulatedDrafter:
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> None:
         self._clock.now += self._cost.total_seconds([inputs.shape(len(drafting))])
 
-    def draft(self, burst: Burst) -> BurstOutput:
+    def draft(self, burst: MultiStepDraft) -> BurstOutput:
         seconds = self._cost.seconds(len(burst.left), int(burst.inputs.starts.sum()))
         self._clock.now += (burst.passes - burst.first) * seconds
         later = (dataclasses.replace(burst.rows, positions=burst.rows.positions + n) for n in range(burst.passes))
@@ -77,7 +77,7 @@ class SimulatedDrafter:
         firsts, runners_up, scores = (each.reshape(burst.passes, -1) for each in choices)
         runners_up = runners_up if burst.budget.runners_up else np.full(firsts.shape, -1)
         return BurstOutput(
-            firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up, firsts.ravel() if burst.blind else None
+            firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up, firsts.ravel() if burst.is_async else None
         )
 
     def branch(self, leaves: Leaves) -> Children:

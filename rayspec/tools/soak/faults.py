@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from rayspec.actors.calls import result
+from rayspec.cluster.calls import result
 from rayspec.engine import Engine
 
 _ASK_SECONDS = 60
@@ -29,7 +29,7 @@ ADAPTER_SWAPPED = Fault("adapter", "swapped")
 
 def possible_faults(engine: Engine) -> list[Fault]:
     """List the faults of this engine's own actors."""
-    victims = ["rank", "coordinator", "router"] + ["drafter"] * bool(engine._connection.launched.topology.draft_bundle)
+    victims = ["rank", "coordinator", "router"] + ["drafter"] * bool(engine._connection.handle.topology.draft_bundle)
     victims += ["prefill rank"] * any(each.role == "prefill" for each in engine.replicas())
     drains = [Fault("replica", "drained")] * (sum(each.role == "decode" for each in engine.replicas()) > 1)
     return [Fault(victim, action) for victim in victims for action in ("killed", "paused")] + drains
@@ -45,7 +45,7 @@ def inject(engine: Engine, fault: Fault, random: Random) -> psutil.Process | Non
         return None
     coordinator = engine._connection.ask("coordinators")[replica]
     ranks, drafter = _ask(coordinator.workers.remote())
-    others = {"drafter": drafter, "coordinator": coordinator, "router": engine._connection.launched.actor}
+    others = {"drafter": drafter, "coordinator": coordinator, "router": engine._connection.handle.actor}
     actor = others.get(fault.victim) or random.choice(ranks)
     process = psutil.Process(_ask(actor.pid.remote()))
     process.send_signal(signal.SIGKILL if fault.action == "killed" else signal.SIGSTOP)

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from random import Random
 
-from rayspec.actors.launched import Launched
+from rayspec.actors.client.engine_handle import EngineHandle
 from rayspec.engine import Engine
 from rayspec.tools.soak.traffic import Case, Traffic
 
@@ -14,9 +14,9 @@ from rayspec.tools.soak.traffic import Case, Traffic
 class RemoteClients:
     """An actor that uses the engine as another program would."""
 
-    def __init__(self, launched: Launched, cases: list[Case], seed: int) -> None:
+    def __init__(self, handle: EngineHandle, cases: list[Case], seed: int) -> None:
         engine = Engine.__new__(Engine)
-        engine._open(launched, contextlib.ExitStack())
+        engine._open(handle, contextlib.ExitStack())
         self._traffic = Traffic(engine, cases, Random(seed))
 
     async def run(self, clients: int) -> Counter[str]:

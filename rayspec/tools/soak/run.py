@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 import ray
 
-from rayspec.actors.calls import result, results
-from rayspec.actors.cluster import Cluster
+from rayspec.cluster.calls import result, results
+from rayspec.cluster.session import Cluster
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import build_config
 from rayspec.engine import Engine
@@ -89,8 +89,8 @@ class Soak:
         self._kinds = [*possible_faults(engine), CLIENT_SUSPENDED]
         self._swaps: Swaps | None = None
         self._fingerprints: dict[tuple[int, int], str] = {}  # For each combination of the weights and the adapter.
-        launched = engine._connection.launched
-        if launched.topology.target.spec.fallback:  # Such a model takes neither updates nor adapters.
+        handle = engine._connection.handle
+        if handle.topology.target.spec.fallback:  # Such a model takes neither updates nor adapters.
             cases = make_cases(_CASES, self._random)
             record_answers(engine, cases)
         else:
@@ -101,7 +101,7 @@ class Soak:
                 record_answers(engine, cases)
                 self._fingerprints[combination] = self._served_fingerprint()
         self._traffic = Traffic(engine, cases, self._random)
-        self._remote = ray.remote(RemoteClients).options(num_cpus=0).remote(launched, cases, seed + 1)
+        self._remote = ray.remote(RemoteClients).options(num_cpus=0).remote(handle, cases, seed + 1)
         self._remote_process = psutil.Process(result(self._remote.pid.remote(), _RECOVERY_SECONDS, "starting"))
 
     async def run(self, seconds: float, faults: int, clients: int) -> Findings:

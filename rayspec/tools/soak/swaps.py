@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from rayspec.engine import Engine
-from rayspec.models.checkpoint import Checkpoint
-from rayspec.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rayspec.models.hub.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rayspec.models.weights.checkpoint import Checkpoint
 
 ADAPTER = "rayspec-soak"
 
@@ -23,13 +23,13 @@ class Swaps:
 
     def __init__(self, engine: Engine, folder: Path) -> None:
         """The adapters are written in `folder`."""
-        launched = engine._connection.launched
-        outline = launched.outlines["target"]
-        shape, _ = outline.tensors[_FINAL_NORM]
-        norm = Checkpoint.of(launched.topology.target.spec).read(_FINAL_NORM, shape).clone()
+        handle = engine._connection.handle
+        manifest = handle.manifests["target"]
+        shape, _ = manifest.tensors[_FINAL_NORM]
+        norm = Checkpoint.of(handle.topology.target.spec).read(_FINAL_NORM, shape).clone()
         self._engine = engine
         self._norms = [norm, norm * torch.linspace(0.8, 1.2, len(norm), dtype=norm.dtype)]
-        self._adapters = [_save_adapter(folder / str(seed), outline.matrices, seed) for seed in range(2)]
+        self._adapters = [_save_adapter(folder / str(seed), manifest.matrices, seed) for seed in range(2)]
         self.weights = 1  # The index of the version that is loaded.
         self.adapter = 1
         self.swap_weights()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayspec.models.heads.block_config import DSPARK
-from rayspec.models.paged import rotations
-from rayspec.models.spec import ModelSpec
+from rayspec.models.forward.paged_model import rotations
+from rayspec.models.loading.block_config import DSPARK
+from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.tools.training.copying import PAST, THETA, CopyCircuit
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.export import save_drafter
@@ -89,7 +89,9 @@ class DSparkNetwork(nn.Module):
         counts = tokens.bincount(minlength=target.vocab_size)[frozen.target_ids]
         self.prior = nn.Parameter(counts.log() - counts.log().mean())
         sample = [(each, each.state("taps")) for each in examples[:_SAMPLED]]
-        answer_taps = torch.cat([taps[each.prompt_length - 1 :] for each, taps in sample]).float() / frozen.tap_scales
+        answer_taps = (
+            torch.cat([aux_layers[each.prompt_length - 1 :] for each, aux_layers in sample]).float() / frozen.tap_scales
+        )
         tap_whitening = torch.stack([_whitening(each, _FULL_WHITENING) for each in answer_taps.split(hidden, 1)])
         embedding, head = frozen.embedding.float(), frozen.head.float()
         embedding = embedding - embedding[frozen.target_ids].mean(0)
@@ -132,7 +134,7 @@ class DSparkNetwork(nn.Module):
         return functional.linear(self.from_state(state) + self.from_previous(previous), self.head, self.prior), odds
 
     @torch.no_grad()
-    def save(self, folder: Path, taps: tuple[int, ...]) -> None:
+    def save(self, folder: Path, aux_layers: tuple[int, ...]) -> None:
         """Write the checkpoint, with every table expanded to the target's whole vocabulary.
 
         The Markov head gets one more dimension, for each token's prior, which rules out the untrained tokens.
@@ -175,7 +177,7 @@ class DSparkNetwork(nn.Module):
             "block_size": BLOCK,
             "mask_token_id": mask_token,
             "num_target_layers": target.layers,
-            "target_layer_ids": [tap - 1 for tap in taps],
+            "target_layer_ids": [tap - 1 for tap in aux_layers],
             "markov_rank": first.shape[1] + 1,
             "markov_head_type": "vanilla",
             "enable_confidence_head": True,
@@ -183,14 +185,18 @@ class DSparkNetwork(nn.Module):
         }
         save_drafter(folder, config, tensors)
 
-    def _whitened(self, taps: Tensor) -> Tensor:
-        by_tap = taps.to(self.head.device, torch.float32).unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
+    def _whitened(self, aux_layers: Tensor) -> Tensor:
+        by_tap = (
+            aux_layers.to(self.head.device, torch.float32).unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
+        )
         return (by_tap @ self.tap_whitening).transpose(0, 1).flatten(1)
 
     def _features_and_tokens(self, sample: list[tuple[Example, Tensor]]) -> tuple[Tensor, Tensor]:
         """Build the arguments of `read_tokens` from the last positions of some examples, each with its features."""
-        places = [(each.tokens, taps, range(PAST, len(each.tokens) - 1)[-_SAMPLED_ROWS:]) for each, taps in sample]
-        features = torch.cat([self._whitened(taps[rows.start :]) for _, taps, rows in places])
+        places = [
+            (each.tokens, aux_layers, range(PAST, len(each.tokens) - 1)[-_SAMPLED_ROWS:]) for each, aux_layers in sample
+        ]
+        features = torch.cat([self._whitened(aux_layers[rows.start :]) for _, aux_layers, rows in places])
         runs = [tokens[row - PAST : row + 2] for tokens, _, rows in places for row in rows]
         return features, self.embedding[:, : self.circuit.head_size][torch.tensor(runs).flip(1)]
 

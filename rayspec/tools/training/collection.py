@@ -5,8 +5,8 @@ import datetime
 import logging
 from typing import Any
 
-from rayspec.actors.calls import result
-from rayspec.actors.connection import Connection
+from rayspec.actors.client.connection import Connection
+from rayspec.cluster.calls import result
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import RequestError
@@ -26,7 +26,12 @@ _CONTEXT = 2048  # longer examples cost far more to train on, and teach no more
 
 
 def collect(
-    recipe: Recipe, prompts: list[Labelled], config: Config, address: str | None, taps: tuple[int, ...], width: int
+    recipe: Recipe,
+    prompts: list[Labelled],
+    config: Config,
+    address: str | None,
+    aux_layers: tuple[int, ...],
+    width: int,
 ) -> None:
     """Answer the prompts and store their states, a shard at a time. Shards that an earlier run finished are kept."""
     size = max(8, min(_SHARD, _SHARD_BYTES // (8 * width * 2 * recipe.max_tokens)))
@@ -38,9 +43,9 @@ def collect(
     with contextlib.ExitStack() as undo:
         # The engine starts even if no shard is missing, because only it can show whose states the shards hold.
         connection = Connection.to_new_engine(config, address, undo)
-        require_fingerprint(recipe, connection.launched.fingerprint)
+        require_fingerprint(recipe, connection.handle.fingerprint)
         require_same_states(recipe, lambda example: read_states(connection, example, (), draft=reads_head))
-        record_fingerprint(recipe, connection.launched.fingerprint)
+        record_fingerprint(recipe, connection.handle.fingerprint)
         if not missing:
             return
         date = recipe.first_date()
@@ -58,7 +63,7 @@ def collect(
             ]
             states = []
             for example in examples:
-                states.append(read_states(connection, example, taps, draft=reads_head))
+                states.append(read_states(connection, example, aux_layers, draft=reads_head))
                 bar.update()
             write_shard(paths[first], examples, states)
 
@@ -88,7 +93,7 @@ def _example(index: int, source: str, output: Output) -> Example:
     return Example(index, source, prompt + output.token_ids, len(prompt), output.finish_reason == "length")
 
 
-def read_states(connection: Connection, example: Example, taps: tuple[int, ...], draft: bool) -> dict[str, Any]:
+def read_states(connection: Connection, example: Example, aux_layers: tuple[int, ...], draft: bool) -> dict[str, Any]:
     ranks, _ = connection.ask("workers")
-    calls = [rank.states.remote(example.tokens, example.prompt_length, taps, draft) for rank in ranks]
-    return result(calls, connection.launched.timeouts.job, "reading hidden states")[0]
+    calls = [rank.states.remote(example.tokens, example.prompt_length, aux_layers, draft) for rank in ranks]
+    return result(calls, connection.handle.timeouts.job, "reading hidden states")[0]

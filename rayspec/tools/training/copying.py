@@ -13,7 +13,7 @@ A token's code is the start of its whitened embedding.
 import torch
 from torch import Tensor, nn
 
-from rayspec.models.spec import Rope
+from rayspec.models.specs.model_spec import Rope
 
 THETA = 1e20  # RoPE then turns only a few dimensions, and the others can match content at any distance
 PAST = 3  # how many of the tokens before a position have their codes in its hidden state

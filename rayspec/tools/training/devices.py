@@ -7,11 +7,12 @@ import uuid
 import ray
 import torch
 
-from rayspec.actors.cluster import Cluster, device_for
-from rayspec.actors.devices import usable_nodes
+from rayspec.cluster.devices import usable_nodes
+from rayspec.cluster.session import Cluster
 from rayspec.errors import ConfigError, EngineError, ResourceError
-from rayspec.models.collectives import Ranks
-from rayspec.models.spec import ModelSpec
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.planning.nodes import device_for
 from rayspec.tools.training.dspark import train_dspark
 from rayspec.tools.training.joint import train_jointly
 from rayspec.tools.training.recipe import Recipe

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayspec.models.collectives import Ranks
-from rayspec.models.heads.eagle_config import default_taps
-from rayspec.models.spec import ModelSpec
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.loading.eagle_config import default_aux_layers
+from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.tools.training.block_network import BLOCK, DSparkNetwork
 from rayspec.tools.training.examples import Example, read_shards
 from rayspec.tools.training.frozen import Frozen, teacher_logits
@@ -35,7 +35,7 @@ def train_dspark(recipe: Recipe, target: ModelSpec, device: torch.device, ranks:
         loss_of,
         _RATE,
         ranks,
-        lambda: network.save(recipe.output, default_taps(target.layers)),
+        lambda: network.save(recipe.output, default_aux_layers(target.layers)),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from rayspec.models.length_head import LengthHead
+from rayspec.models.heads.length import LengthHead
 from rayspec.protocol import EngineRequest, Sampling
 from rayspec.router.online import OnlinePredictor
 from rayspec.tools.training.examples import Example

@@ -39,7 +39,7 @@ class Example:
         return zlib.crc32(json.dumps(self.tokens[: self.prompt_length]).encode()) % _HELD_OUT_ONE_IN == 0
 
     def state(self, kind: str) -> Tensor:
-        """Load the `taps`, `target` or `draft` states.
+        """Load the `aux_layers`, `target` or `draft` states.
 
         The last two begin at the row that gives the answer's first token.
         """

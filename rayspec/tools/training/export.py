@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rayspec.models.folder import SINGLE_FILE
+from rayspec.models.hub.folder import SINGLE_FILE
 
 
 def save_drafter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:

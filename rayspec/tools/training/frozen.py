@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rayspec.models.checkpoint import Checkpoint
 from rayspec.models.families import family_class
-from rayspec.models.spec import ModelSpec
-from rayspec.models.weights import embedding_names
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.weights.checkpoint import Checkpoint
+from rayspec.models.weights.loader import embedding_names
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.loop import precision
 from rayspec.tools.training.recipe import Recipe
@@ -33,14 +33,14 @@ class Frozen:
         )
         counts = Counter(token for each in examples for token in each.tokens[each.prompt_length :])
         ids = torch.tensor(sorted(token for token, _ in counts.most_common(recipe.draft_vocab)))
-        taps = torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:64]]).float()
+        aux_layers = torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:64]]).float()
         norm = checkpoint.read("model.norm.weight", shape[1:]).float() + family_class(target.family).norm_offset
         longest = max(len(each.tokens) for each in examples)
         return cls(
             embedding,
             head * target.logit_scale,
             ids,
-            taps.square().mean(0).sqrt() + 1e-4,
+            aux_layers.square().mean(0).sqrt() + 1e-4,
             float(norm.abs().mean()),
             longest,
         )

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayspec.models.collectives import Ranks
-from rayspec.models.heads.eagle_config import default_taps
-from rayspec.models.length_file import FILES
-from rayspec.models.length_head import LengthHead, length_loss
-from rayspec.models.spec import ModelSpec
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.heads.length import LengthHead, length_loss
+from rayspec.models.loading.eagle_config import default_aux_layers
+from rayspec.models.specs.length_file import FILES
+from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.tools.training.examples import Example, read_shards
 from rayspec.tools.training.frozen import Frozen, teacher_logits
 from rayspec.tools.training.loop import run_steps
@@ -31,7 +31,7 @@ def train_jointly(recipe: Recipe, target: ModelSpec, device: torch.device, ranks
         return divergence / sum(each.length for each in batch) + _LENGTH_WEIGHT * length_error / len(batch)
 
     def save() -> None:
-        network.save(recipe.output, default_taps(target.layers))
+        network.save(recipe.output, default_aux_layers(target.layers))
         length_head.save(recipe.output / FILES["draft"], "draft", recipe.target)
 
     run_steps(recipe, examples, nn.ModuleList([network, length_head]), loss_of, _RATE, ranks, save)

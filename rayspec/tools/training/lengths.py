@@ -8,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from rayspec.models.length_head import LengthHead, length_loss
+from rayspec.models.heads.length import LengthHead, length_loss
 from rayspec.tools.training.examples import Example
 
 States = Callable[[Example], Tensor]  # of the answer's rows

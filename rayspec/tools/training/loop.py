@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rayspec.files.progress import progress_bar
-from rayspec.models.collectives import Ranks
+from rayspec.models.distributed.collectives import Ranks
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.recipe import Recipe
 

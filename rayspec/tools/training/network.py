@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayspec.models.paged import rotations
-from rayspec.models.spec import PLAIN_THETA, Attention, LayerSpec, ModelSpec, Rope
+from rayspec.models.forward.paged_model import rotations
+from rayspec.models.specs.model_spec import PLAIN_THETA, Attention, LayerSpec, ModelSpec, Rope
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.export import save_drafter
 from rayspec.tools.training.layers import apply_rope, gated_mlp
@@ -79,8 +79,8 @@ class EagleNetwork(nn.Module):
         """
         device, first, projections = self.head.device, example.prompt_length - 1, self.midlayer.self_attn
         tokens = torch.tensor(example.tokens[1:], device=device)
-        taps = example.state("taps").to(device) / self.tap_scales
-        state = self.fc(functional.dropout(taps, _FEATURE_DROPOUT, self.training)).float()
+        aux_layers = example.state("taps").to(device) / self.tap_scales
+        state = self.fc(functional.dropout(aux_layers, _FEATURE_DROPOUT, self.training)).float()
         positions = torch.arange(len(tokens), device=device)
         both = self._joined(tokens, state)
         keys, values = self._heads(projections["k_proj"](both), positions), self._heads(projections["v_proj"](both))
@@ -102,7 +102,7 @@ class EagleNetwork(nn.Module):
     def logits(self, state: Tensor) -> Tensor:
         return functional.linear(self.norm(state), self.head)
 
-    def save(self, folder: Path, taps: tuple[int, ...]) -> None:
+    def save(self, folder: Path, aux_layers: tuple[int, ...]) -> None:
         spec, ids = self.spec, self.target_ids.cpu()
         tensors = self.state_dict() | {
             "fc.weight": self.fc.weight / self.tap_scales,
@@ -125,7 +125,7 @@ class EagleNetwork(nn.Module):
             "max_position_embeddings": spec.max_positions,
             "vocab_size": spec.vocab_size,
             "draft_vocab_size": len(ids),
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]},
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in aux_layers]},
         }
         save_drafter(folder, config, tensors)
 

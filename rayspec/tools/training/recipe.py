@@ -9,9 +9,9 @@ from pathlib import Path
 
 from rayspec.errors import ConfigError
 from rayspec.files.access import require_lasting
-from rayspec.frontend import template_dates
-from rayspec.models.folder import SINGLE_FILE
-from rayspec.models.length_file import FILES
+from rayspec.frontend.templates import template_dates
+from rayspec.models.hub.folder import SINGLE_FILE
+from rayspec.models.specs.length_file import FILES
 from rayspec.tools.workload import Labelled
 
 FORMAT_VERSION = 1

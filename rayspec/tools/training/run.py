@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from rayspec.actors.cluster import Cluster
-from rayspec.actors.connection import Connection
+from rayspec.actors.client.connection import Connection
+from rayspec.cluster.session import Cluster
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import build_config
 from rayspec.errors import ConfigError, ModelError
-from rayspec.models.description import describe
-from rayspec.models.heads.eagle_config import default_taps, describe_head
-from rayspec.models.length_file import FILES
-from rayspec.models.length_head import LengthHead
+from rayspec.models.heads.length import LengthHead
+from rayspec.models.loading.description import describe
+from rayspec.models.loading.eagle_config import default_aux_layers, describe_head
+from rayspec.models.specs.length_file import FILES
 from rayspec.tools.figures import print_rows
 from rayspec.tools.training import evaluation
 from rayspec.tools.training.collection import collect, read_states
@@ -52,8 +52,8 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
     with contextlib.ExitStack() as undo:
         cluster = Cluster.acquire(address)
         undo.callback(cluster.release)
-        taps = default_taps(target.layers) if recipe.last_file else ()
-        collect(recipe, prompts, config, address, taps, target.hidden_size)
+        aux_layers = default_aux_layers(target.layers) if recipe.last_file else ()
+        collect(recipe, prompts, config, address, aux_layers, target.hidden_size)
         examples = read_shards(recipe.states)
         training, held_out = ([each for each in examples if each.held_out == side] for side in (False, True))
         if not (training and held_out):
@@ -94,7 +94,7 @@ def _try_head(
     )
     with contextlib.ExitStack() as undo:
         connection = Connection.to_new_engine(config, address, undo)
-        require_fingerprint(recipe, connection.launched.fingerprint)  # The weights may have changed during training.
+        require_fingerprint(recipe, connection.handle.fingerprint)  # The weights may have changed during training.
         params = SamplingParams(
             max_tokens=min(128, recipe.max_tokens), temperature=recipe.temperature, seed=recipe.seed
         )

@@ -13,7 +13,7 @@ from rayspec.api.service import Service
 from rayspec.config import validation
 from rayspec.frontend.cancellation import Cancelled, cancelled_by
 from rayspec.protocol import decode, encode
-from rayspec.sampling import rules
+from rayspec.sampling import logits_processors
 from tests.support.rig import Rig, encoder
 
 WORDS = [f"{n} {'word ' * 20}" for n in range(256)]
@@ -21,8 +21,8 @@ WORDS = [f"{n} {'word ' * 20}" for n in range(256)]
 
 @pytest.fixture
 def service(models):
-    launched = SimpleNamespace(model="tiny", encoder=encoder(models.target), sampling_defaults={}, fingerprint="")
-    return Service(launched)
+    handle = SimpleNamespace(model="tiny", encoder=encoder(models.target), sampling_defaults={}, fingerprint="")
+    return Service(handle)
 
 
 @pytest.fixture
@@ -41,12 +41,17 @@ def test_settings_are_tokenized_and_sent_once(service, tokenized):
     assert len(encode(requests)) < 1.5 * len(encode(requests[:1]))
     first, second, *_, last = received = decode(encode(requests))
     assert received == requests and first.prompt is second.prompt and first.stop is last.stop
-    assert first.sampling.rules is last.sampling.rules and last.sampling.rules.unpack().bad_words
+    assert (
+        first.sampling.logits_processors is last.sampling.logits_processors
+        and last.sampling.logits_processors.unpack().bad_words
+    )
 
 
 def test_a_worker_compiles_a_requests_rules_once(models, monkeypatch):
-    made, original = [], rules.CompiledRules
-    monkeypatch.setattr(rules, "CompiledRules", lambda *arguments: made.append(0) or original(*arguments))
+    made, original = [], logits_processors.LogitsProcessors
+    monkeypatch.setattr(
+        logits_processors, "LogitsProcessors", lambda *arguments: made.append(0) or original(*arguments)
+    )
     Rig(models.target).respond("/v1/completions", {"prompt": ["a", "b"], "n": 8, "guided_regex": "[a-z]+"})
     assert len(made) == 1
 

@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from rayspec.protocol import EngineRequest, PassCost, Sampling, Tally
+from rayspec.protocol import AcceptanceStats, EngineRequest, PassCost, Sampling
 from rayspec.scheduler.executors import build_executor
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.control.lookup_probes import LookupProbes
@@ -64,7 +64,7 @@ def test_it_recovers_from_a_start_on_an_overloaded_machine(monkeypatch):
 def test_it_recovers_from_a_spell_of_wrong_matches():
     decoding = Decoding(costs := (0.02, 0.02, 0, 0))
     rates = decoding.executor.controller.rates
-    rates.observe(Tally(np.full(rates.chances.shape, 300), 0 * rates.chances, 0, 0))
+    rates.observe(AcceptanceStats(np.full(rates.chances.shape, 300), 0 * rates.chances, 0, 0))
     assert decoding.rows_a_round(5, (0.02, 0.012, 0, 0)) == 1 and decoding.reason in ("acceptance", "cost")
     decoding.rows_a_round(150, costs)
     assert decoding.rows_a_round(20, costs) > 1.9

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayspec import ModelError, SamplingParams
-from rayspec.models.description import describe
-from rayspec.models.heads.eagle_config import describe_head
+from rayspec.models.loading.description import describe
+from rayspec.models.loading.eagle_config import describe_head
 from tests.support import eagle, tiny
 from tests.support.rig import Rig, answer
 from tests.workers.test_exactness import PARAMS, PROMPTS
@@ -23,7 +23,7 @@ def test_every_steps_logits_match_a_plain_implementation_cold_and_cached(target,
 
     def checking(request):
         seen.clear()
-        request.blind = False
+        request.is_async = False
         proposal, history = propose(request), request.batch.history(request.slots[0]).tolist()
         drafted = proposal.drafts.tokens[0, : proposal.drafts.counts[0] - 1].tolist()
         expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS[layout][1], history, drafted)

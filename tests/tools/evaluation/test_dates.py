@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from rayspec import SamplingParams
 from rayspec.config.settings import build_config
-from rayspec.frontend import template_dates
 from rayspec.frontend.outputs import Output
+from rayspec.frontend.templates import template_dates
 from rayspec.tools.evaluation import generation
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
@@ -23,8 +23,8 @@ def test_a_resumed_evaluation_has_the_date_of_its_first_run(tmp_path, monkeypatc
         prompts.append(encoder.tokenizer.decode(requests[0].prompt))
         return [Output("", [], "stop", 0, None, [])]
 
-    launched = SimpleNamespace(fingerprint="fp_1", topology=SimpleNamespace(draft=None))
-    connection = SimpleNamespace(encoder=encoder, launched=launched, aanswers=aanswers, ask=lambda *_: None)
+    handle = SimpleNamespace(fingerprint="fp_1", topology=SimpleNamespace(draft=None))
+    connection = SimpleNamespace(encoder=encoder, handle=handle, aanswers=aanswers, ask=lambda *_: None)
     monkeypatch.setattr(generation.Connection, "to_new_engine", lambda *_: connection)
     monkeypatch.setattr(template_dates, "today", lambda: datetime.date(2001, 2, 3 + len(prompts)))
     plan = generation.Plan([Variant("plain", build_config({}))], SamplingParams(), False, 1, False, None)

@@ -29,7 +29,7 @@ def evaluate(tmp_path, monkeypatch):
 
         connection = SimpleNamespace(
             encoder=SimpleNamespace(request_for=lambda prompt, *_, **__: prompt),
-            launched=SimpleNamespace(fingerprint=f"fp_{weights}", topology=SimpleNamespace(draft=None)),
+            handle=SimpleNamespace(fingerprint=f"fp_{weights}", topology=SimpleNamespace(draft=None)),
             aanswers=aanswers,
             ask=lambda *_: None,
         )

@@ -69,8 +69,10 @@ class FaultyWorld(World):
             max_pause=max_pause,
             swap_blocks=random.choice([0, 30]),
         )
-        pages = random.choice([{}, {}, {"pages": 16, "window": 9}, {"pages": 4, "state_blocks": 1}])
-        self.limits = dataclasses.replace(self.limits, **pages)
+        hybrid_blocks = random.choice(
+            [{}, {}, {"hybrid_blocks": 16, "window": 9}, {"hybrid_blocks": 4, "state_blocks": 1}]
+        )
+        self.limits = dataclasses.replace(self.limits, **hybrid_blocks)
         self.speculation = {
             "policy": random.choice(list(POLICIES)),
             "overlap": random.choice(["none", "none", "batches", "ahead"]),

@@ -20,8 +20,8 @@ def test_an_untrained_drafter_goes_on_with_a_repeated_run(has_bfloat16, monkeypa
     embedding = torch.randn(VOCABULARY, HIDDEN)
 
     def example(tokens):
-        taps = torch.cat([embedding[tokens.roll(back)] for back in range(-1, PAST + 1)], 1)[:-1]
-        return Example(0, "", tokens.tolist(), 1, False, SimpleNamespace(get_tensor=lambda _: taps))
+        aux_layers = torch.cat([embedding[tokens.roll(back)] for back in range(-1, PAST + 1)], 1)[:-1]
+        return Example(0, "", tokens.tolist(), 1, False, SimpleNamespace(get_tensor=lambda _: aux_layers))
 
     frozen = Frozen(embedding, embedding, torch.arange(VOCABULARY), torch.ones((PAST + 2) * HIDDEN), 1.0, VOCABULARY)
     target = SimpleNamespace(hidden_size=HIDDEN, norm_epsilon=1e-6, vocab_size=VOCABULARY)

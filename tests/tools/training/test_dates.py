@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from rayspec.frontend import template_dates
+from rayspec.frontend.templates import template_dates
 from rayspec.tools.training.recipe import Recipe
 
 FIRST_DAY = datetime.date(2001, 2, 3)

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from rayspec import ConfigError, Engine, ModelError, SamplingParams
-from rayspec.models.collectives import Ranks
-from rayspec.models.description import describe
-from rayspec.models.heads.eagle_config import default_taps
-from rayspec.models.length_file import find_length_head
-from rayspec.models.length_head import length_loss
-from rayspec.protocol import DraftBudget, DraftStep, EngineRequest, NewRow, Sampling, Spans, TableUpdate
+from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.heads.length import length_loss
+from rayspec.models.loading.description import describe
+from rayspec.models.loading.eagle_config import default_aux_layers
+from rayspec.models.specs.length_file import find_length_head
+from rayspec.protocol import DraftBudget, DraftStep, EngineRequest, NewRequest, Sampling, Spans, TableUpdate
 from rayspec.router.online import OnlinePredictor
 from rayspec.tools.training import joint, loop
 from rayspec.tools.training.block_network import BLOCK, DSparkNetwork
@@ -76,7 +76,7 @@ def test_the_unrolled_network_computes_what_the_engine_does(trained, tmp_path):
 
     rig.proposer.runner._logits = forcing
     tokens, blocks = (Spans.of_lists([0], [0], [each]) for each in (example.tokens[:known], list(range(16))))
-    update = TableUpdate([], [NewRow(0, Sampling(0, 1), 256)], tokens, blocks)
+    update = TableUpdate([], [NewRequest(0, Sampling(0, 1), 256)], tokens, blocks)
     rig.workers.drafter.draft(DraftStep(update, np.array([0]), np.array([3]), DraftBudget()))
     torch.testing.assert_close(torch.stack(seen), torch.stack(unrolled), atol=0.15, rtol=0.02)
 
@@ -195,7 +195,7 @@ def test_a_dspark_drafter_is_trained_and_the_engine_computes_what_its_network_do
     network = DSparkNetwork(spec, frozen := Frozen.of(recipe_for(target, head), spec, examples), examples)
     for each in network.parameters():
         each.data += 0.03 * torch.randn_like(each)
-    network.bfloat16().float().eval().save(tmp_path, default_taps(spec.layers))
+    network.bfloat16().float().eval().save(tmp_path, default_aux_layers(spec.layers))
     drafts = watch(rig := Rig(target, str(tmp_path), BLOCK))
     assert (
         rig.one(example.tokens[: example.prompt_length], max_tokens=9).token_ids

@@ -1,0 +1,1 @@
+"""The process that coordinates one replica's workers."""

@@ -1,0 +1,1 @@
+"""The process that takes requests from clients, and keeps the replicas alive."""

@@ -1,0 +1,1 @@
+"""The Ray session, the embedded cluster, and what all the actors use of Ray."""

@@ -1,0 +1,1 @@
+"""A conversation's messages, in the one form that all protocols share."""

@@ -1,0 +1,1 @@
+"""Splits a model's answer into reasoning, text and tool calls."""

@@ -1,0 +1,1 @@
+"""Compiles schemas, patterns and grammars for llguidance."""

@@ -1,0 +1,1 @@
+"""The exchanges between tensor-parallel ranks."""

@@ -1,0 +1,1 @@
+"""Runs the architectures that have no native family, through transformers' own models."""

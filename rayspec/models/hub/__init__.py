@@ -1,0 +1,1 @@
+"""Finds, downloads and identifies a model's files."""

@@ -1,0 +1,1 @@
+"""Reads configs, builds models from them, and checks new weights against them."""

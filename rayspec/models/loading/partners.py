@@ -1,0 +1,33 @@
+"""The drafter to suggest for a target. docs/drafters.md lists the same."""
+
+import re
+from pathlib import Path
+
+from rayspec.models.heads.mtp import has_mtp
+from rayspec.models.specs.model_spec import ModelSpec
+
+# By a model's name in lower case, without its owner or its quantisation.
+PARTNERS = {
+    **{f"qwen3-{size}b": f"deepseek-ai/dspark_qwen3_{size}b_block7" for size in (4, 8, 14)},
+    "qwen3-32b": "Qwen/Qwen3-1.7B",
+    "qwen3-coder-30b-a3b-instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
+    "gpt-oss-20b": "z-lab/gpt-oss-20b-DFlash",
+    "gpt-oss-120b": "z-lab/gpt-oss-120b-DFlash",
+    "gemma-4-26b-a4b-it": "z-lab/gemma-4-26B-A4B-it-DFlash",
+    "gemma-4-31b-it": "z-lab/gemma-4-31B-it-DFlash",
+    "gemma-3-12b-it": "google/gemma-3-1b-it",
+    "gemma-3-27b-it": "google/gemma-3-1b-it",
+    "llama-3.1-8b-instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "llama-3.1-70b-instruct": "meta-llama/Llama-3.2-1B-Instruct",
+    "llama-3.3-70b-instruct": "meta-llama/Llama-3.2-1B-Instruct",
+    "granite-4.0-micro": "ibm-granite/granite-4.0-350m",
+    "smollm2-1.7b-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+_DECORATIONS = re.compile(r"^meta-|[-.](fp8|awq|gptq|int[48]|w[48]a\d+|quantized)\b.*")
+
+
+def partner_of(target: ModelSpec, folder: Path) -> str | None:
+    """Suggest a `draft.model` for a target, without calling the hub."""
+    if has_mtp(target, folder):
+        return "mtp"
+    return PARTNERS.get(_DECORATIONS.sub("", Path(target.source).name.lower()))

@@ -1,0 +1,279 @@
+"""What is fetched from the hub, and when, against a stand-in for it."""
+
+import errno
+import hashlib
+import http.server
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants, hf_api
+
+from rayspec import ModelError
+from rayspec.kernels.reference import ReferenceKernels
+from rayspec.models.families import family_class
+from rayspec.models.hub import calls as hub_calls
+from rayspec.models.hub.locate import locate_adapter, weight_files
+from rayspec.models.hub.preflight import _FUSED, files_of
+from rayspec.models.loading.description import describe, load_tokenizer
+from rayspec.models.weights.checkpoint import Checkpoint
+from rayspec.models.weights.loader import WeightLoader
+from tests.models.test_decoder import logits
+from tests.support import tiny
+from tests.support.families import SHAPES
+from tests.support.packing import save_mixed
+
+NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """It has two commits, which differ in their end token."""
+    folders = {
+        commit: Path(tiny.save(tiny.model(eos_token_id=end), tmp_path / commit)) for commit, end in ((OLD, 5), (NEW, 6))
+    }
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            if headers := server.rate_limit(self):
+                return self.reply(429, b"", headers)
+            kind, revision, *name = self.path.partition("?")[0].partition(f"{NAME}/")[2].split("/")
+            commit = server.refs.get(revision, revision)
+            if commit not in folders:
+                return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            files = {each.name: each.read_bytes() for each in folders[commit].iterdir()}
+            ids = {each: hashlib.sha1(data).hexdigest() for each, data in files.items()}
+            if kind == "tree":
+                listing = [{"type": "file", "path": each, "size": len(files[each]), "oid": ids[each]} for each in files]
+                return self.reply(200, json.dumps(listing).encode(), {})
+            if name[0] not in files:
+                return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            if self.command == "GET" and (part := self.headers.get("range")):
+                first, last = map(int, part.removeprefix("bytes=").split("-"))
+                return self.reply(206 if server.ranges else 416, files[name[0]][first : last + 1], {})
+            return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": ids[name[0]]})
+
+        do_HEAD = do_GET
+
+        def reply(self, status, body, headers):
+            self.send_response(status)
+            for header in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.refs = [], {"main": OLD, "v1": OLD}
+        server.folders, server.ranges = folders, True
+        server.rate_limit = lambda request: None
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fill_cache_partly():
+    for name in "config.json", "tokenizer.json", "model.safetensors":
+        huggingface_hub.hf_hub_download(NAME, name)
+
+
+def test_what_a_cached_commit_lacks_is_fetched_once_from_that_commit(hub):
+    fill_cache_partly()
+    hub.refs["main"] = NEW
+    found = describe(NAME)
+    assert (found.spec.revision, found.end_tokens, load_tokenizer(found).chat_template) == (
+        OLD,
+        (5,),
+        tiny.CHAT_TEMPLATE,
+    )
+    hub.asked.clear()
+    assert describe(NAME) == found and hub.asked == []
+
+
+def test_offline_it_runs_with_a_warning_that_names_what_is_missing(hub, monkeypatch, caplog):
+    fill_cache_partly()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert describe(NAME).spec.revision == OLD and "generation_config.json and chat_template.jinja" in caplog.text
+
+
+def test_a_revision_pins_the_model(hub):
+    hub.refs["main"] = NEW
+    specs = [describe(NAME, revision=revision).spec for revision in (None, "v1", OLD)]
+    assert [each.revision for each in specs] == [NEW, OLD, OLD]
+    assert weight_files(NAME, specs[1].revision)[0].parent.name == OLD
+    with pytest.raises(ModelError, match="no such revision"):
+        describe(NAME, revision="v9")
+
+
+_FP8, _INT8, _INT4 = ("fp8", (1, 0)), ("int8", (1, 0)), ("int4", (1, 8))
+
+
+def publish(hub, folder, shape, formats):
+    hub.folders[OLD] = Path(save_mixed(tiny.model(**SHAPES[shape]), folder, formats))
+    return describe(NAME)
+
+
+@pytest.mark.parametrize(
+    ("shape", "formats", "message"),
+    [
+        ("mistral", {"1.self_attn.k_proj": _FP8}, "different ways"),
+        ("mistral", {"gate_proj": _FP8, "up_proj": _INT8}, "different ways"),
+        ("mistral", {"gate_proj": _INT4, "up_proj": ("packed int8", (1, 8))}, "different ways"),
+        ("mistral", {"gate_proj": _INT4, "up_proj": ("int4", (1, 24))}, "different ways"),
+        ("qwen3_moe", {"experts.1.down_proj": _INT8}, "different ways"),
+        ("qwen3_5", {"in_proj_z": _FP8}, "different ways"),
+        ("mistral", {"embed_tokens": _INT8}, "quantised embedding"),
+        ("gemma4_edge", {"embed_tokens_per_layer": _INT8}, "quantised embedding"),
+    ],
+)
+def test_formats_that_cannot_be_loaded_are_refused_before_the_download(hub, tmp_path, shape, formats, message):
+    found = publish(hub, tmp_path / "mixed", shape, formats)
+    with pytest.raises(ModelError, match=message):
+        files_of(found.spec)
+    assert not (found.folder / "model.safetensors").exists()
+    hub.ranges = False
+    with pytest.raises(ModelError, match=message):
+        logits(NAME)
+    assert (found.folder / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "formats"),
+    [
+        ("mistral", {"0.mlp.gate_proj": _INT8, "0.mlp.up_proj": ("packed int8", (1, 0)), "o_proj": _INT4}),
+        ("qwen3_5_moe", {r"experts.\d+.\w+_proj": _FP8, "in_proj_(qkv|z)": _INT8}),
+        ("gemma4_edge", {"self_attn.[qkv]_proj": _FP8, "o_proj": _INT8}),
+    ],
+)
+def test_formats_can_differ_between_matrices_that_are_not_fused(hub, tmp_path, shape, formats):
+    found = publish(hub, tmp_path / "mixed", shape, formats)
+    assert logits(NAME).equal(logits(str(hub.folders[OLD])))
+    hub.asked.clear()
+    assert files_of(found.spec) and hub.asked == []
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_check_before_the_download_knows_every_matrix_that_a_family_fuses(tmp_path, shape):
+    spec = describe(tiny.save(tiny.model(**SHAPES[shape]), tmp_path)).spec
+    loader = WeightLoader.whole(Checkpoint.of(spec), spec, ReferenceKernels(torch.device("cpu")))
+    family_class(spec.family)(loader).load()
+    for _, projections in loader.matrices:
+        names = {each.name.rpartition(".")[2] for each in projections}
+        assert len(names) == 1 or any(names <= set(fused) for fused in _FUSED)
+
+
+def test_an_adapter_is_fetched_by_name_once(hub):
+    with pytest.raises(ModelError, match=r"owner/model has no adapter_config.json"):
+        locate_adapter(NAME)
+    hub.refs["main"] = NEW
+    for name in "adapter_config.json", "adapter_model.bin":
+        (hub.folders[NEW] / name).write_text(name)
+    assert (locate_adapter(NAME) / "adapter_model.bin").read_text() == "adapter_model.bin"
+    hub.asked.clear()
+    assert locate_adapter(NAME).name == NEW and not hub.asked
+
+
+class Clock:
+    """Stands in for `time` in the hub's client and in ours. A sleep moves it forward at once."""
+
+    def __init__(self):
+        self.now = 0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        if seconds > 3600:  # The thread that was given up must not come back in another test.
+            threading.Event().wait()
+        self.now += seconds
+        time.sleep(0.3)  # This lets a thread that waits for the sleeper see the new time.
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(huggingface_hub.utils._http, "time", clock)
+    monkeypatch.setattr(hub_calls, "time", clock)
+    return clock
+
+
+def limit_rate(hub, clock, until, applies=lambda request: True, header="RateLimit"):
+    def refusal(request):
+        seconds = round(until - clock.now)
+        if seconds > 0 and applies(request):
+            return {header: f'"resolvers";r=0;t={seconds}' if header == "RateLimit" else seconds}
+        return None
+
+    hub.rate_limit = refusal
+
+
+@pytest.mark.parametrize(
+    ("path", "header"),
+    [
+        ("config.json", "RateLimit"),
+        ("config.json", "Retry-After"),
+        ("/tree/", "RateLimit"),
+        ("model.safetensors", "RateLimit"),  # The hub's client does not repeat the first call for this file.
+    ],
+)
+def test_a_rate_limit_is_waited_out_with_its_reason(hub, clock, caplog, path, header):
+    limit_rate(hub, clock, 50, lambda request: path in request.path, header)
+    (weights,) = files_of(describe(NAME).spec)
+    assert weights.read_bytes() == (hub.folders[OLD] / "model.safetensors").read_bytes()
+    (said,) = (each.message for each in caplog.records if each.name == "rayspec")
+    assert "rate limit" in said
+    assert "50 s" in said
+
+
+def test_a_cached_model_waits_for_its_chat_template(hub, clock):
+    fill_cache_partly()
+    limit_rate(hub, clock, 50)
+    assert load_tokenizer(describe(NAME)).chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_a_rate_limit_of_hours_is_an_error_that_says_so(hub, clock):
+    limit_rate(hub, clock, 7200)
+    with pytest.raises(ModelError, match=r"rate limit.*resets in 7200 s.*HF_TOKEN"):
+        describe(NAME)
+
+
+def test_a_rate_limit_that_keeps_coming_back_is_given_up(hub, clock):
+    hub.rate_limit = lambda request: {"RateLimit": '"resolvers";r=0;t=300'}
+    with pytest.raises(ModelError, match="rate limit"):
+        hub_calls.call_hub(NAME, 40, lambda: huggingface_hub.file_exists(NAME, "config.json"))
+    assert clock.now <= 900
+
+
+def test_a_hub_that_does_not_answer_is_given_up(clock):
+    released = threading.Event()
+
+    def hang():
+        clock.now += 41
+        released.wait(60)
+
+    with pytest.raises(TimeoutError):
+        hub_calls.call_hub(NAME, 40, hang)
+    released.set()
+
+
+def test_a_download_to_a_full_disk_does_not_blame_the_network(hub, monkeypatch):
+    def no_space(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    spec = describe(NAME).spec
+    monkeypatch.setattr(huggingface_hub.file_download, "http_get", no_space)
+    with pytest.raises(ModelError, match=r"No space left on device.*HF_HOME"):
+        files_of(spec)
