@@ -1,5 +1,10 @@
 """The errors that rayspec raises on purpose. Each message names the cause and the fix."""
 
+import re
+from typing import ClassVar
+
+_FIELD_PREFIX = re.compile(r"([\w.]+): ")
+
 
 class RayspecError(Exception):
     """The base class of all of rayspec's errors."""
@@ -18,7 +23,27 @@ class ResourceError(RayspecError):
 
 
 class RequestError(RayspecError, ValueError):
-    """A prompt or its sampling parameters are wrong."""
+    """A prompt or its sampling parameters are wrong.
+
+    A message about one field starts with that field's path and a colon, as in "top_p: should be at most 1".
+    """
+
+    # HTTP clients get this as `error.code`. A code belongs to a class, so it survives pickling between Ray's processes.
+    code: ClassVar[str | None] = None
+
+    @property
+    def param(self) -> str | None:
+        """The path of the field that is wrong, if the error is about one field."""
+        prefix = _FIELD_PREFIX.match(str(self))
+        if prefix is None:
+            return None
+        return prefix[1]
+
+
+class ContextLengthError(RequestError):
+    """A prompt, or a prompt together with its answer, is longer than the model's context."""
+
+    code = "context_length_exceeded"
 
 
 class EngineError(RayspecError):

@@ -1,36 +1,63 @@
 """Errors with their HTTP status, in OpenAI's form and in Anthropic's."""
 
-import re
 from typing import Any
 
-from rayspec.errors import RayspecError, RequestError
+from rayspec.errors import ContextLengthError, RayspecError, RequestError
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-_TOO_LONG = "context_length_exceeded"
+_TYPE_BY_STATUS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(RayspecError):
+    """An error as a client gets it: a status, a message, and for programs a code and the field that is wrong."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle every field. By default, an exception is rebuilt from its message alone."""
+        return type(self), (self.status, str(self), self.code, self.param)
 
     @classmethod
     def of(cls, error: RayspecError) -> "ApiError":
+        """Give an error its status: 400 if the request is at fault, and 503 if the engine is."""
         if isinstance(error, ApiError):
             return error
-        message = str(error)
-        if not isinstance(error, RequestError):
-            return cls(503, message, "engine_error")
-        key = re.match(r"([\w.]+): ", message)
-        return cls(400, message, _TOO_LONG if "maximum context length" in message else None, key and key[1])
+        if isinstance(error, RequestError):
+            return cls(400, str(error), code=error.code, param=error.param)
+        return cls(503, str(error), code="engine_error")
 
     def body(self, path: str = "") -> dict[str, Any]:
-        """The body that the clients of this route expect."""
+        """Return the body that the clients of this route expect."""
         if path.startswith("/v1/messages"):
-            message = "prompt is too long: " * (self.code == _TOO_LONG) + str(self)  # they look for these words
-            return {"type": "error", "error": {"type": self._type("api_error"), "message": message}}
-        kind = self._type("server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+            return self.anthropic_body()
+        return self.openai_body()
 
-    def _type(self, of_server: str) -> str:
-        return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else of_server)
+    def openai_body(self) -> dict[str, Any]:
+        error = {
+            "message": str(self),
+            "type": self._type(server_error_type="server_error"),
+            "param": self.param,
+            "code": self.code,
+        }
+        return {"error": error}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        message = str(self)
+        if self.code == ContextLengthError.code:
+            # This protocol has no codes, so its clients look for these words.
+            message = f"prompt is too long: {message}"
+        error = {"type": self._type(server_error_type="api_error"), "message": message}
+        return {"type": "error", "error": error}
+
+    def _type(self, server_error_type: str) -> str:
+        """Return the error's type. The two protocols differ only in the type of a server's own error."""
+        if self.status >= 500:
+            return server_error_type
+        return _TYPE_BY_STATUS.get(self.status, "invalid_request_error")

@@ -1,6 +1,6 @@
 """How much one request may ask for, checked before the work that would grow with it."""
 
-from rayspec.errors import RequestError
+from rayspec.errors import ContextLengthError, RequestError
 from rayspec.frontend.prompts import CHARACTERS_A_TOKEN, PromptEncoder
 
 MAX_VALUES = 1 << 21  # in a body's JSON
@@ -30,7 +30,7 @@ class BoundedTokenizer:
     def encode(self, text: str, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """Tokenize a text. With `must_fit`, a long one is refused as soon as it is known to exceed the context."""
         if must_fit and len(text) > _PART_CHARACTERS and self._overflows(text):
-            raise RequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {self._context} tokens, and the prompt has more, in "
                 f"{len(text)} characters. Shorten the prompt."
             )

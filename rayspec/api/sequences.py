@@ -6,7 +6,7 @@ from typing import Any
 
 from rayspec.api.limits import MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS, BoundedTokenizer
 from rayspec.config.sampling_params import SamplingParams
-from rayspec.errors import RequestError
+from rayspec.errors import ContextLengthError, RequestError
 from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.prompts import PreparedParams, Prompt, PromptEncoder, samples_of
 from rayspec.protocol import EngineRequest
@@ -63,7 +63,7 @@ class SequenceMaker:
         if kept is not None:
             prompt = prompt[max(0, len(prompt) - (kept if kept >= 0 else context - (asked or 1))) :]
         if asked and len(prompt) + asked > context and not shape.may_cut_answer:
-            raise RequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {context} tokens, and you asked for {len(prompt)} in the "
                 f"prompt and {asked!s:.40} in the answer. Shorten the prompt or lower max_tokens."
             )

@@ -9,18 +9,18 @@ import yaml
 
 from rayspec.config.settings import merge
 from rayspec.errors import ConfigError
-from rayspec.files.access import open_text
+from rayspec.files.access import not_text_error, open_text
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            text = open_text(file, path).read()
+            text = open_text(file).read()
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
-        raise ConfigError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+        raise not_text_error(path) from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply. Write sections with plain values in them.") from None
     except yaml.YAMLError as error:

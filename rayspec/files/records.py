@@ -1,49 +1,60 @@
-"""Reads JSON Lines, or one JSON array, a record at a time."""
+"""Reads the records of a file that holds JSON Lines, or one JSON array."""
 
-import contextlib
 import itertools
 import json
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from json.decoder import JSONArray  # type: ignore[attr-defined]  # The type stubs leave out json's array parser.
 from typing import IO, Any
 
-import ijson
-from ijson.backends.python import Lexer
-
 from rayspec.errors import ConfigError
-from rayspec.files.access import open_text
+from rayspec.files.access import not_text_error, open_text
 
 MAX_RECORD_CHARACTERS = 32 << 20
 
-_PADDING = " \t\r\n\ufeff\x1a\xa0"  # joined files keep their BOMs, and DOS tools end with Ctrl-Z
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DEPTHS = {"[": 1, "{": 1, "]": -1, "}": -1}
+_CHUNK_CHARACTERS = 1 << 16
+
+# These characters can surround a record. Joined files keep their byte order marks, and DOS tools end with Ctrl-Z.
+_PADDING = " \t\r\n\ufeff\x1a\xa0"
+
+# An array of records starts with an object, or is empty.
+_ARRAY_START = re.compile(r"\[\s*(\{|\]\s*$)")
+
+# The error handler `surrogateescape` turns each byte that is not UTF-8 into one of these characters.
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(slots=True, frozen=True)
 class Record:
-    line: int  # where it starts, from 1
+    """One JSON object of a file, or the reason why it could not be read."""
+
+    line: int  # The record starts on this line. The first line is 1.
     value: dict[str, Any]
-    error: str | None = None  # if set, the value is empty
+    error: str | None = None  # A record with an error has an empty value.
 
 
 def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
-    """Yield each record of a file. A bad record is yielded with its error, and the rest follow."""
+    """Yield each record of a file. A bad record is yielded with its error, and the other records follow.
+
+    JSON Lines are read one line at a time. An array is read whole, and a syntax error anywhere in it refuses the file.
+    """
     file.seek(0)
-    text = open_text(file, name, errors="surrogateescape")
+    text = open_text(file, errors="surrogateescape")
     try:
-        start = text.read(1 << 16).lstrip(_PADDING)
+        start = text.read(_CHUNK_CHARACTERS).lstrip(_PADDING)
         text.seek(0)
-        is_array = re.match(r"\[\s*(\{|\]\s*$)", start)
-        for line, source in _elements(text, name) if is_array else _lines(text):
-            yield _parse(line, source)
+        if _ARRAY_START.match(start):
+            yield from _read_array(text.read(), name)
+        else:
+            yield from _read_lines(text)
     except UnicodeError:
-        raise ConfigError(f"{name} is damaged, or in no encoding that rayspec reads. Save it as UTF-8.") from None
+        raise not_text_error(name) from None
     finally:
+        # A wrapper that is still attached would close the caller's file when it is collected.
         if not file.closed:
-            text.detach()  # or it would close the caller's file
+            text.detach()
 
 
 def is_missing(value: object) -> bool:
@@ -51,66 +62,69 @@ def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _parse(line: int, source: str) -> Record:
-    if len(source) > MAX_RECORD_CHARACTERS:
-        return Record(line, {}, f"the record is longer than {MAX_RECORD_CHARACTERS} characters. Shorten it")
-    if _UNDECODED.search(source):
-        return Record(line, {}, "the text is not valid UTF-8. Save the file as UTF-8")
-    try:
-        value = json.loads(source)
-    except (ValueError, RecursionError) as error:
-        return Record(line, {}, f"not valid JSON ({getattr(error, 'msg', 'too deep')}). Write one object a line")
-    return Record(line, value) if isinstance(value, dict) else Record(line, {}, "not a JSON object. Write one a line")
-
-
-def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    for number in itertools.count(1):
-        line = rest = text.readline(MAX_RECORD_CHARACTERS + 2)
+def _read_lines(text: IO[str]) -> Iterator[Record]:
+    for line_number in itertools.count(1):
+        line = text.readline(MAX_RECORD_CHARACTERS + 2)
         if not line:
             return
+
+        # Skip the rest of a line that is too long, so that it never has to fit in memory.
+        rest = line
         while rest and not rest.endswith("\n"):
-            rest = text.readline(1 << 20)
-        if line := line.strip(_PADDING):
-            yield number, line
+            rest = text.readline(_CHUNK_CHARACTERS)
+
+        source = line.strip(_PADDING)
+        if source:
+            yield _parse_record(line_number, source)
 
 
-def _elements(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """Yield the line number and the text of each element of a JSON array.
-
-    ijson's parser would end the whole file at one element with a NaN, a stray comma or a wrong byte. So only its
-    lexer is used, and each element is parsed as a line is.
-    """
-    element: list[str] = []
-    depth, first_line, closed = 0, 1, False
-    for line, lexeme in _lexemes(text):
-        if closed:
-            raise ConfigError(f"{name}: more follows the JSON array, on line {line}. Join them into one.")
-        depth += (step := _DEPTHS.get(mark := lexeme.lstrip(), 0))
-        closed = depth == 0
-        if closed or (depth == 1 and (mark == "," or step > 0)):
-            if element:
-                yield first_line, "".join(element)
-            element = []
-        else:
-            first_line = first_line if element else line
-            element.append(lexeme)
-    if not closed:
-        raise ConfigError(f"{name}: the JSON array breaks off after line {first_line}. Check its brackets and quotes.")
+def _read_array(text: str, name: str) -> Iterator[Record]:
+    line_number = 1
+    previous_start = 0
+    for element in _locate_elements(text, name):
+        line_number += text.count("\n", previous_start, element.start)
+        previous_start = element.start
+        yield _parse_record(line_number, text[element])
 
 
-def _lexemes(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """Yield each JSON lexeme with its line number, and a space before it if it had any. Stops at an unclosed string."""
-    found, line, end, unlexed = ijson.sendable_list(), 1, 0, 0
-    lexer = Lexer(found)
+def _locate_elements(text: str, name: str) -> list[slice]:
+    """Return the place of each element of a JSON array. `json.loads` would lose the places, and so the line numbers."""
+    decoder = json.JSONDecoder()
+
+    def locate_element(text: str, start: int) -> tuple[slice, int]:
+        _, end = decoder.raw_decode(text, start)
+        return slice(start, end), end
+
     try:
-        while unlexed <= MAX_RECORD_CHARACTERS and (part := text.readline(1 << 16)):
-            lexer.send(part)
-            for start, lexeme in found:
-                if lexeme not in _PADDING:
-                    yield line, " " * (start > end) + lexeme
-                end = start + len(lexeme)
-            line, unlexed = line + part.endswith("\n"), 0 if found else unlexed + len(part)
-            found.clear()
-    finally:
-        with contextlib.suppress(ijson.IncompleteJSONError):
-            lexer.close()
+        elements, array_end = JSONArray((text, text.index("[") + 1), locate_element)
+    except (ValueError, RecursionError) as error:  # The text of a syntax error names its line and its column.
+        raise ConfigError(
+            f"{name} is not a valid JSON array ({error!s:.200}). Correct it, or write one object a line."
+        ) from None
+
+    surplus = text[array_end:].lstrip(_PADDING)
+    if surplus:
+        line_number = 1 + text.count("\n", 0, len(text) - len(surplus))
+        raise ConfigError(f"{name}: more follows the JSON array, on line {line_number}. Join them into one.")
+    return elements
+
+
+def _parse_record(line_number: int, source: str) -> Record:
+    def bad_record(error: str) -> Record:
+        return Record(line_number, value={}, error=error)
+
+    if len(source) > MAX_RECORD_CHARACTERS:
+        return bad_record(f"the record is longer than {MAX_RECORD_CHARACTERS} characters. Shorten it")
+    if _UNDECODED_BYTE.search(source):
+        return bad_record("the text is not valid UTF-8. Save the file as UTF-8, or export a binary file as JSON Lines")
+
+    try:
+        value = json.loads(source)
+    except json.JSONDecodeError as error:
+        return bad_record(f"not valid JSON ({error.msg}). Write one object a line")
+    except (ValueError, RecursionError):
+        return bad_record("not valid JSON (too deep). Write one object a line")
+
+    if not isinstance(value, dict):
+        return bad_record("not a JSON object. Write one a line")
+    return Record(line_number, value)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.config.sampling_params import SamplingParams
-from rayspec.errors import RequestError
+from rayspec.errors import ContextLengthError, RequestError
 from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.messages.conversation import Conversation, content_of, is_conversation, require_conversation
 from rayspec.frontend.structured_output.grammars import GrammarCompiler
@@ -141,7 +141,7 @@ class PromptEncoder:
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if room < (params.max_tokens != 0):
-            raise RequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has "
                 f"{len(prompt)}, which leaves no room for an answer. Shorten the prompt."
             )

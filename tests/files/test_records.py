@@ -40,19 +40,25 @@ def test_array_elements_have_their_line_numbers():
     assert [record.line for record in read(b'[\n {"a":\n 1},\n\n {"a": 2}\n]')] == [2, 5]
 
 
-@pytest.mark.parametrize("content", [b'[{"a": 1}, {"a": "unfinished', b'[{"a": 1}]\n[{"a": 2}]'])
-def test_a_cut_or_repeated_array_is_an_error(content):
-    with pytest.raises(ConfigError, match="JSON array"):
+@pytest.mark.parametrize(
+    "content",
+    [b'[{"a": 1},\n{"a": "unfinished', b'[{"a": 1}]\n[{"a": 2}]', b'[{"a": 1},\n{"a": 1 2}]', b'[{"a": 1}\n{"a": 2}]'],
+)
+def test_an_array_with_a_syntax_error_is_refused_with_its_line(content):
+    with pytest.raises(ConfigError, match=r"JSON array.*line 2"):
         read(content)
 
 
 def test_an_array_reads_as_its_elements_would_on_lines():
-    elements = [b'{"a": NaN, "b": -Infinity}', b'{"seed": 18446744073709551615, "p": 0.1}', b'{"a": "\\ud800"}']
-    elements += [b'{"a": 1 2}', b'{"a": "caf\xe9"}', b"3", b'{"a": [{"b": "]"}]}']
-    array, lines = read(b"[" + b",\n".join(elements) + b",\n]\x1a"), read(b"\n".join(elements))
-    assert repr(array) == repr(lines) and [each.error is None for each in array] == [True] * 3 + [False] * 3 + [True]
+    good = [b'{"a": NaN, "b": -Infinity}', b'{"seed": 18446744073709551615, "p": 0.1}', b'{"a": "\\ud800"}']
+    elements = [*good, b'{"a": "caf\xe9"}', b"3", b'{"a": [{"b": "]"}]}']
+    array = read(b"[" + b",\n".join(elements) + b"\n]\x1a")
+    assert repr(array) == repr(read(b"\n".join(elements)))
+    assert [each.error is None for each in array] == [True, True, True, False, False, True]
 
 
-def test_a_parquet_file_is_named_as_one():
-    with pytest.raises(ConfigError, match="f is a Parquet file, and must be text here"):
-        read(b"PAR1\x15\x04\x15\xe0")
+def test_a_binary_file_is_said_not_to_be_text():
+    (record,) = read(b"PAR1\x15\x04\x15\xe0")
+    assert "export a binary file as JSON Lines" in record.error
+    with pytest.raises(ConfigError, match="f is not text in UTF-8, UTF-16 or UTF-32"):
+        read('{"a": 1}'.encode("utf-16")[:-1])

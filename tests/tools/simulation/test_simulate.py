@@ -6,7 +6,7 @@ from rayspec import ConfigError
 from rayspec.config.settings import build_config
 from rayspec.tools.simulation.hardware import estimated
 from rayspec.tools.simulation.profile import read_profile
-from rayspec.tools.simulation.traffic import Arrival, read_traffic
+from rayspec.tools.simulation.traffic import Arrival
 from tests.support.commands import invoke, run
 from tests.support.simulated import profile, simulate
 
@@ -24,40 +24,6 @@ def test_a_decode_replica_does_not_prefill_again():
     settings = "draft.model=none", "prefill_replicas=1"
     (timing,) = simulate(profile(target=(0.1, 1e-9)), *settings, arrivals=[Arrival(0, 1000, 50)]).timings
     assert timing.finished - timing.first_token == pytest.approx(49 * 0.1 + 0.5e-3)  # steps and the copy of its KV
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        TRACE.encode("utf-16"),
-        TRACE.replace(",", ";").replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-        b'My trace\n"Output tokens", model ,Prompt_Tokens,arrival\n109.0,a,39,4.5\n44,a,374,1\n,,,\n',
-        b'time,input_tokens,output_tokens,note\n0,374,44,"two\nlines"\n3.5,39,109\n',
-    ],
-)
-def test_a_trace_reads_alike_however_it_was_saved(tmp_path, saved):
-    (tmp_path / "trace.csv").write_bytes(saved)
-    assert read_traffic(tmp_path / "trace.csv", None) == [Arrival(0, 374, 44), Arrival(3.5, 39, 109)]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a,b,c\n1,2,3", "lacks the headings"),
-        (TRACE + "11/12/2023,1,1", "line 4: .* is no time"),
-        (TRACE + "5,1.000,1", "line 4"),
-        ('time,input_tokens,output_tokens,note\n0.5,396,44,"5 inch\n1,2,3,x\n', "line 2: a quote takes in"),
-        ('time,input_tokens,output_tokens,note\n0,1,2,"5 inch\n1,2,3,7 inch"\n', "line 2: a quote takes in"),
-        (TRACE + "0.5,1,396,44", "line 4: it has 4 cells"),
-        (TRACE + "0,5,374,44", "line 4: it has 4 cells"),
-        ("time,input_tokens,output_tokens,note\n1,2,3\n0,5,374,44\n", "line 3: it has 4 cells, and line 2 has 3"),
-        ("time,input_tokens,output_tokens,note\n1,2,3,x\n0.5,1,396,44,y\n", "line 3: it has 5 cells"),
-    ],
-)
-def test_an_ambiguous_trace_is_refused(tmp_path, text, message):
-    (tmp_path / "trace.csv").write_text(text)
-    with pytest.raises(ConfigError, match=message):
-        read_traffic(tmp_path / "trace.csv", None)
 
 
 def test_adapters_are_refused(tmp_path):
