@@ -14,47 +14,64 @@ from rayspec.cluster.session import free_nodes
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
 from rayspec.models.specs.plan import Models
+from rayspec.planning.demand import count_workers
+from rayspec.planning.draft_placement import minimal_placement
 from rayspec.planning.kv_sizing import local_gpu_problem
-from rayspec.planning.nodes import Node, device_for, gpu_resources
-from rayspec.planning.topology import Topology, asked_placement, count_workers, plan_topology, reward_workers
+from rayspec.planning.nodes import Bundle, Node, device_for, gpu_resources
+from rayspec.planning.topology import Topology, plan_topology
 
 logger = logging.getLogger("rayspec")
 
-_RELEASE_SECONDS = 10  # devices that were just given up take a moment to show as free
+# Devices that were just released can take this long to show as free. Ray sends no notice, so the waits below poll.
+_RELEASE_SECONDS = 10
+_PLAN_POLL_SECONDS = 0.25
+_RELEASE_POLL_SECONDS = 0.1
 
 
 def await_topology(config: Config, models: Models, embedded: bool) -> tuple[Topology, str]:
-    """The plan for each replica, and why it uses the kind of device that it does."""
-    asked, nodes = config.device, usable_nodes(embedded)
-    may_grow = not embedded and (asked == "cuda" or _is_managed())
-    expects_gpus = asked == "auto" and may_grow and not any(node.gpus >= 1 or node.unusable_gpus for node in nodes)
-    if may_grow and (expects_gpus or not _fits(config, models, nodes)):
-        on_gpus = expects_gpus or device_for(asked, nodes) == "cuda"
-        _request_devices(config, models, on_gpus, optional=expects_gpus)
-    deadline = time.monotonic() + (0 if embedded else min(_RELEASE_SECONDS, config.timeouts.placement))
+    """Wait until the cluster has the devices for all replicas.
+
+    Returns the plan of each replica, and the reason for the plan's kind of device.
+    """
+    nodes = usable_nodes(embedded)
+    may_autoscale = not embedded and (config.device == "cuda" or _has_autoscaler())
+    has_gpus = any(node.gpus >= 1 or node.unusable_gpus for node in nodes)
+    hopes_for_gpus = config.device == "auto" and may_autoscale and not has_gpus
+
+    if hopes_for_gpus:
+        _request_devices(config, models, "cuda", is_optional=True)
+    elif may_autoscale and not _fits(config, models, nodes):
+        _request_devices(config, models, device_for(config.device, nodes), is_optional=False)
+
+    deadline = time.monotonic()
+    if not embedded:
+        deadline += min(_RELEASE_SECONDS, config.timeouts.placement)
+
     while True:
         nodes = usable_nodes(embedded)
         try:
             topology = plan_topology(config, models, nodes, embedded)
-            return topology, _reason(config, topology, nodes, expects_gpus)
         except ResourceError as error:
             if time.monotonic() >= deadline:
-                unusable = next((f" {node.unusable_gpus}." for node in nodes if node.unusable_gpus), "")
-                raise ResourceError(f"{error}{unusable if asked == 'cuda' else ''}") from None
-        time.sleep(0.25)
+                raise _with_gpu_problem(error, config, nodes) from None
+            time.sleep(_PLAN_POLL_SECONDS)
+        else:
+            return topology, _reason_for_device(config, topology, nodes, waited_for_gpus=hopes_for_gpus)
 
 
 def usable_nodes(embedded: bool) -> list[Node]:
-    """The free devices of each node, without the GPUs that rayspec cannot use."""
+    """Return the free devices of each node, without the GPUs that rayspec cannot use."""
     sweep()
     nodes = free_nodes()
-    if embedded and any(node.gpus for node in nodes) and (problem := local_gpu_problem()):
-        return [Node(node.cpus, 0, problem) for node in nodes]
+    if embedded and any(node.gpus for node in nodes):
+        problem = local_gpu_problem()
+        if problem:
+            return [Node(cpus=node.cpus, gpus=0, unusable_gpus=problem) for node in nodes]
     return nodes
 
 
-def _is_managed() -> bool:
-    """True if KubeRay or Ray's launcher made the nodes, and so may add more."""
+def _has_autoscaler() -> bool:
+    """Return whether KubeRay or Ray's cluster launcher made the nodes, and so may add more."""
     return any(node["Labels"].get("ray.io/node-group") for node in ray.nodes() if node["Alive"])
 
 
@@ -66,36 +83,84 @@ def _fits(config: Config, models: Models, nodes: list[Node]) -> bool:
     return True
 
 
-def _request_devices(config: Config, models: Models, on_gpus: bool, optional: bool) -> None:
-    """Ask the autoscaler, by a placement group that is pending until the devices are there. Then free them again."""
-    ranks, drafters = count_workers(config, models, *asked_placement(config, models))
-    sections = [config.target] * (ranks + on_gpus * reward_workers(config, models)) + [config.draft] * drafters
-    bundles = [
-        {"CPU": 1.0 if each.threads == "auto" else each.threads}
-        | (gpu_resources(each.accelerator_type) if on_gpus else {})
-        for each in sections
-    ]
-    kind, seconds = "GPU" if on_gpus else "CPU", config.timeouts.placement
-    wanted = sum(each[kind] for each in bundles)
-    advice = " Set target.device=cpu to start without them." * optional
-    logger.warning("Waiting up to %g s for the cluster to have %d %s(s) free.%s", seconds, wanted, kind, advice)
+def _request_devices(config: Config, models: Models, device: str, is_optional: bool) -> None:
+    """Ask the autoscaler for devices, with a placement group that is pending until they exist. Then release them.
+
+    If the devices do not come in time, this raises ResourceError unless they are optional.
+    """
+    workers = count_workers(config, models, minimal_placement(config, models), device)
+    target_bundle = _smallest_bundle(device, config.target.threads, config.target.accelerator_type)
+    draft_bundle = _smallest_bundle(device, config.draft.threads, config.draft.accelerator_type)
+    bundles = [target_bundle] * workers.target + [draft_bundle] * workers.draft
+
+    resource = "GPU" if device == "cuda" else "CPU"
+    num_wanted = sum(bundle[resource] for bundle in bundles)
+    timeout = config.timeouts.placement
+    advice = ""
+    if is_optional:
+        advice = " Set target.device=cpu to start without them."
+    logger.warning("Waiting up to %g s for the cluster to have %d %s(s) free.%s", timeout, num_wanted, resource, advice)
+
     try:
-        with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop running
-            remove_placement_group(thread.submit(asyncio.run, reserve(bundles, "PACK", seconds)).result())
+        # The caller's thread may be running an event loop, so the coroutine gets a thread of its own.
+        with ThreadPoolExecutor(1) as executor:
+            placement_group = executor.submit(asyncio.run, reserve(bundles, "PACK", timeout)).result()
     except ResourceError:
-        if not optional:
-            raise
-        return
+        if is_optional:
+            return
+        raise
+
+    remove_placement_group(placement_group)
+    _wait_until_free(resource, num_wanted)
+
+
+def _smallest_bundle(device: str, threads: int | str, gpu_type: str | None) -> Bundle:
+    """Return the least that a worker can run on. With `auto` threads, one CPU is enough."""
+    bundle: Bundle = {"CPU": 1.0}
+    if isinstance(threads, int):
+        bundle["CPU"] = threads
+    if device == "cuda":
+        bundle.update(gpu_resources(gpu_type))
+    return bundle
+
+
+def _wait_until_free(resource: str, num_wanted: float) -> None:
     deadline = time.monotonic() + _RELEASE_SECONDS
-    while math.ceil(ray.available_resources().get(kind, 0)) < wanted and time.monotonic() < deadline:
-        time.sleep(0.1)
+    while time.monotonic() < deadline:
+        num_free = math.ceil(ray.available_resources().get(resource, 0))
+        if num_free >= num_wanted:
+            return
+        time.sleep(_RELEASE_POLL_SECONDS)
 
 
-def _reason(config: Config, topology: Topology, nodes: list[Node], waited: bool) -> str:
+def _gpu_problem(nodes: list[Node]) -> str | None:
+    """Return why some node's GPUs cannot be used, or None if no GPU was left out."""
+    for node in nodes:
+        if node.unusable_gpus:
+            return node.unusable_gpus
+    return None
+
+
+def _with_gpu_problem(error: ResourceError, config: Config, nodes: list[Node]) -> ResourceError:
+    """Add to a shortfall's message why the GPUs that the user asked for were not counted."""
+    problem = _gpu_problem(nodes)
+    if problem and config.device == "cuda":
+        return ResourceError(f"{error} {problem}.")
+    return ResourceError(str(error))
+
+
+def _reason_for_device(config: Config, topology: Topology, nodes: list[Node], waited_for_gpus: bool) -> str:
+    """Return the words that follow "on cpu because" or "on cuda because" in the engine's start line."""
+    if config.target.device != "auto":
+        return "target.device asks for it"
     if config.device != "auto":
-        return "accelerator_type asks for it" if config.target.device == "auto" else "target.device asks for it"
+        return "accelerator_type asks for it"
     if topology.target.device == "cuda":
         return "a GPU is free"
-    if problem := next((node.unusable_gpus for node in nodes if node.unusable_gpus), None):
+
+    problem = _gpu_problem(nodes)
+    if problem:
         return problem
-    return f"no GPU came in {config.timeouts.placement:g} s" if waited else "no GPU is free"
+    if waited_for_gpus:
+        return f"no GPU came in {config.timeouts.placement:g} s"
+    return "no GPU is free"

@@ -1,4 +1,4 @@
-"""What an engine's replicas are to hold: which weights, which adapters, or nothing while it sleeps."""
+"""What an engine's replicas must have loaded: which weights and which adapters, or nothing while the engine sleeps."""
 
 import dataclasses
 from collections.abc import Collection
@@ -18,98 +18,153 @@ from rayspec.protocol import MAX_ADAPTERS
 
 @dataclass(slots=True, frozen=True, eq=False)
 class ModelState:
-    """The models and adapters of an engine. Each change makes a new one. Its files are in the `WeightStore`."""
+    """The models and adapters of an engine. Each change makes a new state. The files are in the `WeightStore`."""
 
     topology: Topology
-    fingerprint_parts: FingerprintParts = field(
-        default_factory=dict
-    )  # the first replica to load completes it, and all must have it
+    # The first replica that loads the state completes these parts, and all other replicas must match them.
+    fingerprint_parts: FingerprintParts = field(default_factory=dict)
+    # Each model has its own weight version.
     versions: dict[str, int] = field(default_factory=lambda: {"target": 0, "draft": 0})
-    adapters: dict[int, str] = field(default_factory=dict)  # each one's file, by its number in the workers
-    names: dict[str, int] = field(default_factory=dict)  # an adapter that loses its name stays while it is in use
+    # This maps an adapter's id in the workers to the adapter's file.
+    adapters: dict[int, str] = field(default_factory=dict)
+    # This maps an adapter's name to its id. An adapter that loses its name stays loaded while requests use it.
+    names: dict[str, int] = field(default_factory=dict)
     asleep: bool = False
 
     @property
     def files(self) -> set[str]:
-        specs = (plan.spec for plan in (self.topology.target, self.topology.draft) if plan)
-        return {*self.adapters.values(), *(path for spec in specs for path in spec.updates)}
+        """The files in the weight store that this state needs."""
+        files = set(self.adapters.values())
+        files.update(self.topology.target.spec.updates)
+        if self.topology.draft:
+            files.update(self.topology.draft.spec.updates)
+        return files
 
-    def digest_of(self, adapter: int) -> str:
-        return Path(self.adapters[adapter]).name
+    def digest_of(self, adapter_id: int) -> str:
+        """Return an adapter's digest, which is the name of its file in the weight store."""
+        return Path(self.adapters[adapter_id]).name
 
     def number_of(self, digest: str) -> int | None:
-        return next((each for each in self.adapters if self.digest_of(each) == digest), None)
+        """Return the id of the adapter with this digest, or None if no such adapter is loaded."""
+        for adapter_id in self.adapters:
+            if self.digest_of(adapter_id) == digest:
+                return adapter_id
+        return None
 
     def updated(self, model: str, files: list[str], whole: bool, version: int | None) -> "ModelState":
-        """Return it with new weights for the target or the draft model. If `whole`, they replace all earlier ones."""
-        target, draft = self.topology.target, self.topology.draft
+        """Return the state with new weights for `model`, which is `target` or `draft`.
+
+        If `whole` is true, the files replace all earlier weights. Without a `version`, the version goes up by one.
+        """
+        target = self.topology.target
+        draft = self.topology.draft
+
         if model == "target":
-            target = dataclasses.replace(target, spec=_with_files(target.spec, files, whole))
+            target = dataclasses.replace(target, spec=_with_update_files(target.spec, files, whole))
+
         if draft and model == "draft":
-            draft = _with_draft_spec(draft, _with_files(draft.spec, files, whole))
-        elif draft and draft.spec.target:  # a head can take tensors from its target, and an MTP head takes all
-            spec = dataclasses.replace(draft.spec, target=target.spec)
-            if spec.source == target.spec.source:
-                spec = dataclasses.replace(spec, updates=target.spec.updates, superseded=target.spec.superseded)
-            draft = _with_draft_spec(draft, spec)
+            draft = _with_draft_spec(draft, _with_update_files(draft.spec, files, whole))
+        elif draft and draft.spec.target:
+            draft = _with_draft_spec(draft, _head_spec_for(draft.spec, target.spec))
+
         if draft and target.drafter:
             target = dataclasses.replace(target, drafter=draft.drafter)
+
+        if version is None:
+            version = self.versions[model] + 1
+        role = "target" if model == "target" else "drafter"
         return dataclasses.replace(
             self,
             topology=dataclasses.replace(self.topology, target=target, draft=draft),
-            fingerprint_parts=without_weights(self.fingerprint_parts, "target" if model == "target" else "drafter"),
-            versions=self.versions | {model: self.versions[model] + 1 if version is None else version},
+            fingerprint_parts=without_weights(self.fingerprint_parts, role),
+            versions=self.versions | {model: version},
         )
 
     def with_adapter(self, name: str, file: str) -> "ModelState":
-        free = (each for each in range(1, 1 + MAX_ADAPTERS) if each not in self.adapters)
-        if (number := self.number_of(Path(file).name) or next(free, None)) is None:
-            raise ResourceError(f"The engine holds {MAX_ADAPTERS} adapters, which is the most. Remove one first.")
-        target = self.topology.target
+        """Return the state with an adapter under this name. An adapter that is already loaded keeps its id."""
+        adapter_id = self.number_of(Path(file).name)
+        if adapter_id is None:
+            adapter_id = self._free_adapter_id()
+
+        is_on_gpu = self.topology.target.device == "cuda"
+        target = dataclasses.replace(self.topology.target, adapters_in_graphs=is_on_gpu)
         return dataclasses.replace(
             self,
-            topology=dataclasses.replace(
-                self.topology, target=dataclasses.replace(target, adapters_in_graphs=target.device == "cuda")
-            ),
-            adapters={number: file} | self.adapters,
-            names=self.names | {name: number},
+            topology=dataclasses.replace(self.topology, target=target),
+            adapters={adapter_id: file} | self.adapters,
+            names=self.names | {name: adapter_id},
         )
 
     def without_name(self, name: str) -> "ModelState":
+        """Return the state without an adapter's name. The adapter stays until `without_unused` drops it."""
         if name not in self.names:
             raise ConfigError(unknown_adapter(name, self.names))
-        return dataclasses.replace(self, names={each: number for each, number in self.names.items() if each != name})
+        names = dict(self.names)
+        del names[name]
+        return dataclasses.replace(self, names=names)
 
     def without_unused(self, in_use: Collection[str]) -> "ModelState":
-        """Return it with only the adapters that have a name, or one of these digests."""
-        kept = {*map(self.number_of, in_use), *self.names.values()}
-        return dataclasses.replace(self, adapters={n: file for n, file in self.adapters.items() if n in kept})
+        """Return the state with only the adapters that have a name, or whose digests are in `in_use`."""
+        kept_ids = {self.number_of(digest) for digest in in_use}
+        kept_ids.update(self.names.values())
+        adapters = {adapter_id: file for adapter_id, file in self.adapters.items() if adapter_id in kept_ids}
+        return dataclasses.replace(self, adapters=adapters)
+
+    def _free_adapter_id(self) -> int:
+        # Id 0 stands for no adapter.
+        for adapter_id in range(1, 1 + MAX_ADAPTERS):
+            if adapter_id not in self.adapters:
+                return adapter_id
+        raise ResourceError(f"The engine holds {MAX_ADAPTERS} adapters, which is the most. Remove one first.")
 
 
 def plans_by_role(topology: Topology) -> dict[str, ModelPlan]:
+    """Return the plan of each model that the topology has, under the role that the fingerprint gives the model."""
     plans = {"target": topology.target, "drafter": topology.draft, "reward": topology.reward}
     return {role: plan for role, plan in plans.items() if plan}
 
 
 def unknown_adapter(name: object, names: Collection[str]) -> str:
-    known = f"It has {sorted(names)!r:.300}." if names else "Load it with add_lora, or name it under `lora`."
-    return f"The engine has no adapter named {name!r:.200}. {known}"
+    """Return the error message for a request that names an adapter which is not among `names`."""
+    problem = f"The engine has no adapter named {name!r:.200}."
+    if names:
+        return f"{problem} It has {sorted(names)!r:.300}."
+    return f"{problem} Load it with add_lora, or name it under `lora`."
 
 
-def _with_files(spec: ModelSpec, files: list[str], whole: bool) -> ModelSpec:
-    """Put files over a model's earlier ones, and leave out those of which nothing would be read."""
-    kept, hidden = list(files), {name for path in files for name in _names_in(path)}
-    for path in () if whole else reversed(spec.updates):
-        if not (names := _names_in(path)) <= hidden:
-            kept, hidden = [path, *kept], hidden | names
-    return dataclasses.replace(spec, updates=tuple(kept), superseded=spec.superseded or whole)
+def _with_update_files(spec: ModelSpec, new_files: list[str], replaces_all: bool) -> ModelSpec:
+    """Lay new files over a model's earlier updates, and drop each earlier file whose tensors are all overwritten."""
+    files = list(new_files)
+    overwritten: set[str] = set()
+    for path in new_files:
+        overwritten |= _tensor_names(path)
+
+    if not replaces_all:
+        for path in reversed(spec.updates):
+            tensor_names = _tensor_names(path)
+            if not tensor_names <= overwritten:
+                files.insert(0, path)
+                overwritten |= tensor_names
+
+    return dataclasses.replace(spec, updates=tuple(files), superseded=spec.superseded or replaces_all)
 
 
-def _names_in(path: str) -> set[str]:
+def _tensor_names(path: str) -> set[str]:
     with safe_open(path, framework="numpy") as file:
-        return {*map(text_name, file.keys())}
+        stored_names = file.keys()
+    return {text_name(name) for name in stored_names}
+
+
+def _head_spec_for(head: ModelSpec, target: ModelSpec) -> ModelSpec:
+    """Return the spec of a draft head whose target was updated. A head can take tensors from its target."""
+    head = dataclasses.replace(head, target=target)
+    if head.source == target.source:
+        # An MTP head lies in the target's checkpoint, so the target's updates are also the head's.
+        head = dataclasses.replace(head, updates=target.updates, superseded=target.superseded)
+    return head
 
 
 def _with_draft_spec(plan: ModelPlan, spec: ModelSpec) -> ModelPlan:
     assert plan.drafter is not None
-    return dataclasses.replace(plan, spec=spec, drafter=dataclasses.replace(plan.drafter, spec=spec))
+    drafter = dataclasses.replace(plan.drafter, spec=spec)
+    return dataclasses.replace(plan, spec=spec, drafter=drafter)

@@ -17,13 +17,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 @dataclasses.dataclass(frozen=True)
 class Elsewhere(WeightStore):
-    def _call(self, function, *arguments):
+    def _call_head(self, function, *arguments):
         def on_head(each):
             if isinstance(each, list):
                 return [*map(on_head, each)]
             return Path(str(each).replace("/elsewhere/", "/head/")) if isinstance(each, Path) else each
 
-        return super()._call(function, *map(on_head, arguments))
+        return super()._call_head(function, *map(on_head, arguments))
 
 
 def files_in(folder):
@@ -33,7 +33,7 @@ def files_in(folder):
 def test_files_of_several_parts_go_to_the_head_and_on_to_a_node_and_are_deleted_on_both(tmp_path):
     head, node = WeightStore(tmp_path / "head/store", 60), Elsewhere(tmp_path / "elsewhere/store", 60)
     head.create()
-    contents = [Random(n).randbytes(size) for n, size in enumerate((weight_store._PART_BYTES + 5, 9, 9, 9))]
+    contents = [Random(n).randbytes(size) for n, size in enumerate((weight_store._CHUNK_BYTES + 5, 9, 9, 9))]
 
     def written(folder):
         for number, content in enumerate(contents):

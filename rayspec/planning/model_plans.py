@@ -1,0 +1,113 @@
+"""Makes the `ModelPlan` of the target and of the draft model, which say what each worker loads."""
+
+import dataclasses
+
+from rayspec.config.settings import Config
+from rayspec.errors import ConfigError
+from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.specs.plan import ModelPlan, Models
+from rayspec.planning.hybrid_sizing import plan_hybrid_cache
+from rayspec.planning.length_prediction import with_length_prediction
+from rayspec.planning.reward import drafter_decides_tokens
+from rayspec.speculation.proposers.draft_model import MAX_BRANCHES
+from rayspec.speculation.proposers.tree import LEAVES
+
+# A GPU's largest forward pass has room for a prompt chunk, and for this many rows of each running request.
+_ROWS_PER_REQUEST = 8
+
+
+def plan_target_model(config: Config, models: Models, device: str, num_threads: int) -> ModelPlan:
+    """Return the target's plan. `num_threads` is the number of threads of each rank."""
+    _require_weights_for_activations(config.target.activations, models.target)
+    plan = _base_plan(config, models, device, num_threads)
+
+    # The target must know about a draft head, because the target saves hidden states for the head.
+    draft_head = None
+    if models.drafter and models.drafter.proposer.reads_target:
+        draft_head = models.drafter
+
+    plan = dataclasses.replace(
+        plan,
+        hybrid_cache=plan_hybrid_cache(config, plan),
+        drafter=draft_head,
+        adapters_in_graphs=device == "cuda" and bool(config.lora),
+    )
+    return with_length_prediction(plan, "target", models)
+
+
+def plan_draft_model(
+    config: Config, models: Models, device: str, num_threads: int, max_replicas_served: int = 1
+) -> ModelPlan | None:
+    """Return the draft model's plan, if there is a draft model. The drafter inherits most settings from the target."""
+    drafter = models.drafter
+    if drafter is None:
+        return None
+    spec = drafter.spec
+    base = _base_plan(config, models, device, num_threads)
+
+    # A drafter that shares the target's tokenizer proposes only the token ids that the target knows.
+    vocab_size = spec.vocab_size
+    if not drafter.vocabulary:
+        vocab_size = min(models.vocab_size, vocab_size)
+
+    sequences_per_replica = config.scheduler.max_running
+    if config.speculation.tree is True:
+        sequences_per_replica *= LEAVES
+    max_sequences = sequences_per_replica * max_replicas_served + MAX_BRANCHES
+
+    max_draft_rows = max_sequences
+    if spec.block:
+        max_draft_rows *= spec.block.rows
+
+    plan = dataclasses.replace(
+        base,
+        spec=spec,
+        vocab_size=vocab_size,
+        max_positions=min(base.max_positions, spec.max_positions),
+        ranks=1,
+        max_rows=max(base.max_rows, max_draft_rows),
+        max_sequences=max_sequences,
+        int8=_quantizes_drafter(config, device),
+        drafter=drafter,
+    )
+    return with_length_prediction(plan, "draft", models)
+
+
+def _base_plan(config: Config, models: Models, device: str, num_threads: int) -> ModelPlan:
+    """Return the plan that follows from the `target` settings alone."""
+    target = config.target
+    return ModelPlan(
+        models.target,
+        device=device,
+        threads=num_threads,
+        vocab_size=models.vocab_size,
+        max_positions=target.max_model_len or models.target.max_positions,
+        ranks=target.tensor_parallel,
+        cublas=target.matmul == "cublas",
+        kernels=target.kernels,
+        max_rows=config.scheduler.chunk_on(device) + _ROWS_PER_REQUEST * config.scheduler.max_running,
+        activations=target.activations,
+    )
+
+
+def _quantizes_drafter(config: Config, device: str) -> bool:
+    if config.draft.quantize == "auto":
+        return device == "cpu" and not drafter_decides_tokens(config)
+    return config.draft.quantize == "int8"
+
+
+def _require_weights_for_activations(activations: str, spec: ModelSpec) -> None:
+    if activations != "bfloat16":
+        return
+
+    if spec.quantization:
+        stored_type = f"{spec.quantization.bits}-bit"
+        fix = "Remove it."
+    elif spec.dtype != "bfloat16":
+        stored_type = spec.dtype
+        fix = "Remove it, or set target.dtype=bfloat16."
+    else:
+        return
+    raise ConfigError(
+        f"target.activations=bfloat16 needs bfloat16 weights, and {spec.source} would have {stored_type} ones. {fix}"
+    )
