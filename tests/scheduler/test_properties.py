@@ -1,31 +1,18 @@
 """Seeded random schedules over tiny pools, checked against plain decoding and a fake KV cache."""
 
-import inspect
-import textwrap
 from collections import Counter, defaultdict
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 
-from rayspec.kv_cache import block_pool
-from rayspec.kv_cache.block_pool import BlockPool
-from rayspec.kv_cache.hybrid import HybridCache
-from rayspec.kv_cache.recurrent import RecurrentCache
-from rayspec.kv_cache.sequence_cache import SequenceCache
-from rayspec.kv_cache.sliding_window import SlidingWindowCache, window_quota
+from rayspec.kv_cache.sliding_window import window_quota
 from rayspec.protocol import BLOCK_SIZE, EngineRequest, Sampling, blocks_for
-from rayspec.scheduler.executors.executor import Executor
-from rayspec.scheduler.kv_cache_manager import KVCacheManager
 from rayspec.scheduler.limits import Limits
-from rayspec.scheduler.mirror import Mirror
-from rayspec.scheduler.scheduler import Scheduler
-from rayspec.scheduler.table import RequestTable
 from rayspec.speculation.control.policies import POLICIES
-from rayspec.speculation.proposers.draft_model import DraftModelProposer
-from rayspec.speculation.proposers.tree import Trees
 from rayspec.tools.simulation.workers import DeviceClock
-from rayspec.workers import verification
+from tests.scheduler.planted_bugs import PLANTED_BUGS
 from tests.support.fake_models import (
     END,
     PLAIN,
@@ -95,6 +82,32 @@ def random_requests(random, capacity):
     return requests
 
 
+def record_errors(proposer):
+    """Return a list that gets the proposer's exceptions, of which a worker reports only the text."""
+    propose = proposer.propose
+    errors = []
+
+    def recording_propose(request):
+        try:
+            return propose(request)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    proposer.propose = recording_propose
+    return errors
+
+
+def check_window_blocks(scheduler):
+    """Between steps, the requests use only the window blocks that were promised, and the promises can be kept."""
+    limits = scheduler.limits
+    cache = scheduler.kv.cache
+    num_promised = np.minimum(cache.num_blocks, window_quota(limits.window)).sum()
+    num_used = limits.hybrid_blocks - cache._pages.num_free
+    assert num_used <= num_promised, "requests keep window blocks behind their windows"
+    assert num_promised + blocks_for(limits.prompt_chunk) <= limits.hybrid_blocks, "too many window blocks are promised"
+
+
 def run_schedule(seed, state=None):
     random = Random(seed)
     clock, connector = DeviceClock(), FakeConnector()
@@ -103,6 +116,7 @@ def run_schedule(seed, state=None):
     requests, connector.target = random_requests(random, scheduler.limits.max_positions), workers.target.target
     arrivals, outputs, seen = list(requests), defaultdict(list), Counter()
     queues = {"drafter": [], "target": []}  # each worker runs its steps in order, at any time before it answers
+    draft_errors = record_errors(workers.drafter.drafter)
 
     for _ in range(20_000 if state else 5000):
         roll, busy = random.random(), [queue for queue in queues.values() if queue]
@@ -121,12 +135,15 @@ def run_schedule(seed, state=None):
                 assert sum(len(blocks) for blocks, _ in connector.saved.values()) <= scheduler.limits.swap_blocks
                 assert len(pending.slots) <= scheduler.limits.max_running
             output, clock.now = workers.run(pending), clock.now + random.choice([0.01, 0.03])
-            assert pending.role == "drafter" or not output.draft_error, output.draft_error
+            if draft_errors:
+                raise draft_errors[0]
             executor.complete(pending, None if pending.role == "drafter" and roll > 0.96 else output)
         for output in scheduler.outputs.take() if random.random() < 0.5 else ():
             outputs[output.request_id].append(output)
         for pending in executor.next_steps():
             queues[pending.role].append(pending)
+        if state == "windows":
+            check_window_blocks(scheduler)
         seen["paused"] += len(scheduler.table.requests) > scheduler.limits.max_running
         seen["turn"] += bool(scheduler.policy.due.any())
         seen["late"] += executor.controller.drafter_late
@@ -208,71 +225,13 @@ def test_so_does_every_schedule_of_a_model_with_pages(schedules, state, own):
         assert seen[situation] > schedules / 10, f"the schedules seldom reach {situation}"
 
 
-PLANTED = {
-    "the draft model keeps the KV of its last token": (DraftModelProposer._draft, "[chosen] - 1, 0)", "[chosen], 0)"),
-    "the draft model keeps rejected tokens": (SequenceCache.write, "!= spans.values", "< 0"),
-    "the target keeps a rejected token": (verification.verify, "output.counts - 1,", "output.counts,"),
-    "a stop inside a draft is overlooked": (verification._commit, "depths[is_stop] + 1", "99"),
-    "an accepted path stays in its tree's slots": (verification._compact, "!= 0]", "< 0]"),
-    "a node's history holds other branches": (verification._sample_rows, "int(rows.tree_masks[row])", "0"),
-    "a leaf sees its parent's siblings": (Trees.choose_leaves, "self.tree_masks[rows, parents]", "0"),
-    "a queued step has no room for the one before": (RequestTable.needed_length, "+ self.num_pending[slots]", ""),
-    "an output goes to its slot's next request": (Scheduler.update, "== batch.serials\n", "> 0\n"),
-    "a worker keeps its slot's last request": (Mirror.update, "self.serial != table.serial", "table.serial == 0"),
-    "a worker misses that blocks were taken back": (KVCacheManager._free_lookahead, "in self.mirrors", "in ()"),
-    "a worker misses that a request was swapped": (KVCacheManager._swap_out, "in self.mirrors", "in ()"),
-    "a request's last block is not swapped": (
-        KVCacheManager._swap_out,
-        "_save(slot, computed)",
-        "_save(slot, computed & -16)",
-    ),
-    "an aborted request stays in host memory": (KVCacheManager.release, "self._connector.discard(request.id)", "pass"),
-    "a finished request leaks": (KVCacheManager.release, "self.cache.free(slot)", "self.cache.num_blocks[slot] = 0"),
-    "a partly computed block is published": (Scheduler._schedule_prefills, "else end)", "else length)"),
-    "an evicted block stays in the index": (BlockPool.take, "del self._by_hash[self._hashes.pop(block)]", "pass"),
-    "a shared block is not counted": (BlockPool.hold, "+= 1", "= 1"),
-    "a block's hash forgets its prefix": (block_pool.extend_hashes, "parent + data[first : first + size]", "parent"),
-    "a draft passes its model's context": (DraftModelProposer._catch_up, "self._max_positions + 1", "999"),
-    "a draft passes the target's blocks": (
-        Executor._target_step,
-        "(num_draft, num_lookup), room",
-        "(num_draft,) * 2, 99",
-    ),
-    "a branch's own blocks are not copied": (DraftModelProposer._fork, "self.runner.copy_blocks(copies)", "pass"),
-    "a missed branch leaks": (DraftModelProposer._adopt_branches, "cache.free(row)", "pass"),
-    "the draft model's blocks are never released": (DraftModelProposer.release, "self.cache.free(row)", "pass"),
-}
-
-PLANTED_IN_PAGES = {
-    "windows": {
-        "a page is freed inside the window": (SlidingWindowCache._release_behind, "positions)", "positions + 8)"),
-        "no page is ever freed": (SlidingWindowCache._release_behind, "counts.any()", "False"),
-        "a prefix is shared without its window": (BlockPool.__contains__, "digest in self._by_hash", "True"),
-        "more pages are promised than there are": (HybridCache._unpromised, "self._promisable", "999"),
-    },
-    "recurrent": {
-        "a snapshot is not at its block's end": (verification.verify, "== slot] = position", "== slot] += 0"),
-        "a snapshot is not restored": (RecurrentCache.prepare, "snapshot is None", "True"),
-        "a chunk runs past a snapshot": (RecurrentCache.chunk_end, "reached[0] if", "end if"),
-        "a draft is longer than the recent rows": (KVCacheManager.reserve_lookahead, "self.cache.max_lookahead", "99"),
-    },
-}
-BUGS = {
-    bug: (state, *each) for state, some in ({None: PLANTED} | PLANTED_IN_PAGES).items() for bug, each in some.items()
-}
-
-
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught(monkeypatch, bug):
-    state, method, right, wrong = BUGS[bug]
-    source = textwrap.dedent(inspect.getsource(method))
-    assert right in source
-    scope = dict(method.__globals__)
-    exec(source.replace(right, wrong), scope)
-    if "." in method.__qualname__:
-        monkeypatch.setattr(scope[method.__qualname__.split(".")[0]], method.__name__, scope[method.__name__])
-    else:  # other modules have imported it by name
-        monkeypatch.setattr(method, "__code__", scope[method.__name__].__code__)
-    with pytest.raises((AssertionError, LookupError, ValueError)):
+@pytest.mark.parametrize("name", PLANTED_BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, name):
+    """Only a check of the tests' own counts. Any other exception, or an assertion in the source, is a mere crash."""
+    bug = PLANTED_BUGS[name]
+    bug.plant(monkeypatch)
+    with pytest.raises(AssertionError) as caught:
         for seed in range(600):
-            run_schedule(seed, state)
+            run_schedule(seed, bug.state)
+    raising_module = caught.traceback[-1].frame.f_globals["__name__"]
+    assert not raising_module.startswith("rayspec."), f"the bug only crashed {raising_module}"
