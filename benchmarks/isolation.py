@@ -97,7 +97,8 @@ class Server:
 
     def memory(self):
         total = 0
-        for process in psutil.Process(self.process.pid).children(recursive=True):
+        server = psutil.Process(self.process.pid)
+        for process in [server, *server.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 info = process.memory_info()
                 total += info.rss - info.shared

@@ -1,4 +1,4 @@
-"""`rayspec serve`."""
+"""`rayspec serve`, which checks its flags, opens its port, and then starts the engine."""
 
 import contextlib
 from typing import Annotated
@@ -45,13 +45,16 @@ def serve(
     trace: options.Trace = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs."""
+    # These imports wait until here, so that the other commands and `--help` start quickly.
     from rayspec.config.settings import build_config
     from rayspec.files.log_output import log_to_stderr
     from rayspec.serve.options import CONTROLS_NEED_KEY, read_options
-    from rayspec.serve.placeholder import Placeholder
+    from rayspec.serve.standalone.http_server import HttpServer
 
-    settings = build_config(options.settings_from(config, target, draft, overrides, trace, chat_template))
-    given = {
+    settings = options.settings_from(config, target, draft, overrides, trace, chat_template)
+    engine_config = build_config(settings)
+
+    flags = {
         "api_key": api_key,
         "share_between_callers": share_between_callers,
         "served_model_name": served_model_name,
@@ -63,12 +66,15 @@ def serve(
         "metric_prefix": metric_prefix,
         "enable_controls": enable_controls,
     }
-    server_options = read_options({key: value for key, value in given.items() if value is not None})
+    given_flags = {name: value for name, value in flags.items() if value is not None}
+    server_options = read_options(given_flags)
     if enable_controls and not server_options.api_key:
         raise ConfigError(CONTROLS_NEED_KEY)
-    settings.require_no_adapter_named(server_options.served_model_name)
-    log_to_stderr(server_options.log_level)
-    with contextlib.closing(Placeholder(host, port)) as placeholder:
-        from rayspec.serve.standalone import run_server
+    engine_config.require_no_adapter_named(server_options.served_model_name)
 
-        run_server(settings, address, host, port, server_options, placeholder)
+    log_to_stderr(server_options.log_level)
+    with contextlib.closing(HttpServer(host, port)) as http_server:
+        # This module imports Ray, so the port is opened first.
+        from rayspec.serve.standalone.lifecycle import run_server
+
+        run_server(engine_config, address, server_options, http_server)

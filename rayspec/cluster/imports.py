@@ -1,4 +1,4 @@
-"""Imports torch and transformers quickly. They take most of the time of a start."""
+"""Imports torch and transformers quickly, since those imports take most of the time of a start."""
 
 import contextlib
 import gc
@@ -15,32 +15,34 @@ _IMPORT_SECONDS = 600
 
 
 def import_quickly(module: str) -> None:
-    """Import with the garbage collector paused, since it would walk the new objects many times and free none."""
-    enabled = gc.isenabled()
+    """Import with the garbage collector paused. The collector would walk the new objects many times, and free none."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         importlib.import_module(module)
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()
 
 
 @contextlib.contextmanager
 def import_in_background(module: str) -> Iterator[None]:
-    """Import on a thread while the block runs. If that fails, an `import` after the block raises the error.
+    """Import a module on a thread while the block runs. If that fails, an `import` after the block raises the error.
 
-    The block's end waits for the thread. An `import` that did the waiting would get a half-built module and no error.
+    The end of the block waits for the thread. If a later `import` did the waiting instead, then a failure would give
+    that `import` a half-built module and no error.
     """
 
-    def run() -> None:
+    def try_import() -> None:
         try:
             import_quickly(module)
         except Exception:
             logger.debug("Cannot import %s", module, exc_info=True)
 
-    thread = threading.Thread(target=run, name="rayspec-import", daemon=True)
+    thread = threading.Thread(target=try_import, name="rayspec-import", daemon=True)
     thread.start()
     yield
+
     thread.join(_IMPORT_SECONDS)
     if thread.is_alive():
         raise ResourceError(

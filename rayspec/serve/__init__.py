@@ -1,6 +1,6 @@
-"""The OpenAI-compatible server, as a Ray Serve application."""
+"""The HTTP server. `rayspec serve` runs its ASGI app under uvicorn, and `build_app` deploys that app on Ray Serve."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rayspec.serve.deployment import build_app
@@ -8,9 +8,9 @@ if TYPE_CHECKING:
 __all__ = ["build_app"]
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `rayspec serve` can answer before Ray Serve is imported."""
-    if name not in __all__:
+def __getattr__(name: str) -> object:
+    """Import `build_app` on first use, so that `rayspec serve` never imports Ray Serve."""
+    if name != "build_app":
         raise AttributeError(f"module 'rayspec.serve' has no attribute {name!r}")
     from rayspec.serve.deployment import build_app
 

@@ -5,8 +5,8 @@ from rayspec.errors import RequestError
 from rayspec.frontend.outputs import Output
 from rayspec.protocol import EngineRequest
 
-MAX_TOP_LOGPROBS = 1 << 21  # over all the choices of a call
-TYPICAL_TOKENS = 512  # An answer that may end by itself is expected to have at most this many.
+_MAX_TOP_LOGPROBS = 1 << 21  # This limit is for all the choices of a call together.
+_TYPICAL_NUM_TOKENS = 512  # An answer that may end by itself is expected to have at most this many tokens.
 
 # Each size covers the objects that arrive and their JSON. While a choice is being written, it takes up to twice that.
 _PIECE_BYTES = 768
@@ -16,57 +16,64 @@ _TOP_LOGPROB_BYTES = 512
 _REPEATED_TOKEN_BYTES = 32
 
 
-def size_of(piece: Output) -> int:
-    size = _PIECE_BYTES + len(piece.token_ids) * _TOKEN_BYTES
-    for logprobs in piece.logprobs, piece.prompt_logprobs:
-        for logprob in logprobs or ():
-            size += _logprob_size(len(logprob.top))
-    return size
+def piece_bytes(piece: Output) -> int:
+    """Estimate the memory of one piece of an answer."""
+    num_bytes = _PIECE_BYTES + len(piece.token_ids) * _TOKEN_BYTES
+    for logprob in piece.logprobs or ():
+        num_bytes += _logprob_bytes(len(logprob.top))
+    for logprob in piece.prompt_logprobs or ():
+        num_bytes += _logprob_bytes(len(logprob.top))
+    return num_bytes
 
 
-def repeated_size(call: Call) -> int:
-    """The size of the prompts that a whole response repeats for each of its choices."""
+def repeated_prompt_bytes(call: Call) -> int:
+    """Estimate the memory of the prompts that a whole response repeats for each of its choices."""
     if call.stream or not call.repeats_prompts:
         return 0
-    return sum(len(request.prompt) for request in call.requests) * _REPEATED_TOKEN_BYTES
+    num_tokens = sum(len(request.prompt) for request in call.requests)
+    return num_tokens * _REPEATED_TOKEN_BYTES
 
 
-def expected_size(call: Call, limit: int) -> int:
-    """Estimate the most that a call's logprobs and repeated prompts will take at one time, up to `limit`.
+def expected_answer_bytes(call: Call, limit: int) -> int:
+    """Estimate the most memory that a call's logprobs and repeated prompts will take at one time, up to `limit`.
 
-    Raises RequestError if the call has too many top logprobs, or if it cannot fit in `limit` bytes.
+    Raises RequestError if the call has too many top logprobs, or if the call cannot fit in `limit` bytes.
     """
-    certain = repeated_size(call)
-    likely = 0
-    num_top = 0
+    prompt_bytes = repeated_prompt_bytes(call)  # This much is certain.
+    output_bytes = 0  # This much is only likely, since an answer may end early.
+    num_top_logprobs = 0
     for request in call.requests:
         sampling = request.sampling
         if sampling.prompt_logprobs is not None:
-            certain += len(request.prompt) * _logprob_size(sampling.prompt_logprobs)
+            prompt_bytes += len(request.prompt) * _logprob_bytes(sampling.prompt_logprobs)
         if sampling.logprobs is not None:
-            tokens = _expected_tokens(request)
-            num_top += tokens * sampling.logprobs
-            likely += tokens * _logprob_size(sampling.logprobs)
-    if num_top > MAX_TOP_LOGPROBS:
+            num_tokens = _expected_num_tokens(request)
+            num_top_logprobs += num_tokens * sampling.logprobs
+            output_bytes += num_tokens * _logprob_bytes(sampling.logprobs)
+
+    if num_top_logprobs > _MAX_TOP_LOGPROBS:
         raise RequestError(
-            f"The answers would have about {num_top} top logprobs, and the limit is {MAX_TOP_LOGPROBS}. "
+            f"The answers would have about {num_top_logprobs} top logprobs, and the limit is {_MAX_TOP_LOGPROBS}. "
             "Ask for fewer of the likeliest tokens, set a lower max_tokens or n, or split the request."
         )
-    if certain > limit:
+    if prompt_bytes > limit:
         raise RequestError(
-            f"The prompts that the choices return would take {certain >> 20} MiB, and the server has {limit >> 20} MiB "
-            "for answers. Lower n, or split the request."
+            f"The prompts that the choices return would take {prompt_bytes >> 20} MiB, "
+            f"and the server has {limit >> 20} MiB for answers. Lower n, or split the request."
         )
+
     if call.stream:  # A stream's tokens leave as they come.
-        return certain
-    return min(certain + likely, limit)
+        return prompt_bytes
+    return min(prompt_bytes + output_bytes, limit)
 
 
-def _expected_tokens(request: EngineRequest) -> int:
-    if not request.sampling.stop_token_ids:  # as with `ignore_eos`
+def _expected_num_tokens(request: EngineRequest) -> int:
+    can_end_early = bool(request.sampling.stop_token_ids)  # A request with `ignore_eos` has no stop tokens.
+    if not can_end_early:
         return request.max_tokens
-    return min(request.max_tokens, max(TYPICAL_TOKENS, request.sampling.min_tokens))
+    likely_num_tokens = max(_TYPICAL_NUM_TOKENS, request.sampling.min_tokens)
+    return min(request.max_tokens, likely_num_tokens)
 
 
-def _logprob_size(num_top: int) -> int:
-    return _LOGPROB_BYTES + num_top * _TOP_LOGPROB_BYTES
+def _logprob_bytes(num_top_logprobs: int) -> int:
+    return _LOGPROB_BYTES + num_top_logprobs * _TOP_LOGPROB_BYTES

@@ -1,178 +1,187 @@
 """Prometheus metrics, under vLLM's names with a prefix of their own.
 
-Counts of tokens and of cache use are the engine's. Latencies are those of this server's own requests.
+This module measures the server's own requests. The engine's counts of tokens and of cache use are in `engine_metrics`.
 """
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rayspec.actors.replica.status import Status
 from rayspec.errors import RayspecError
 from rayspec.frontend.outputs import Output
 from rayspec.protocol import Stats
-from rayspec.speculation.control.controller import OFF_REASONS
+from rayspec.serve.engine_metrics import EngineCollector
 
-_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
-_TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
-_INTER_TOKEN = "inter_token_latency_seconds"
+_FINISH_REASONS = ("stop", "length", "abort", "error")
+
+
+def _buckets(mantissas: tuple[float, ...], powers_of_ten: range) -> list[float]:
+    buckets = []
+    for power in powers_of_ten:
+        buckets += [mantissa * 10.0**power for mantissa in mantissas]
+    return buckets
+
+
+_SECONDS_BUCKETS = _buckets((1, 2.5, 5), range(-3, 4))
+_TOKENS_BUCKETS = _buckets((1, 2, 5), range(6))
+
+
+@dataclass(slots=True, frozen=True)
+class _RequestHistogram:
+    """A histogram that gets one value from each finished request."""
+
+    name: str
+    help: str
+    buckets: list[float]
+    value_of: Callable[[Stats], float]
+
+
+def _prefill_seconds(stats: Stats) -> float:
+    return stats.first_token_seconds - stats.queue_seconds
 
 
 def _decode_seconds(stats: Stats) -> float:
     return stats.total_seconds - stats.first_token_seconds
 
 
-_PER_REQUEST: dict[str, tuple[str, Callable[[Stats], float]]] = {
-    "time_to_first_token_seconds": ("From arrival to the first token.", lambda s: s.first_token_seconds),
-    "e2e_request_latency_seconds": ("From arrival to the last token.", lambda s: s.total_seconds),
-    "request_queue_time_seconds": ("From arrival to admission.", lambda s: s.queue_seconds),
-    "request_prefill_time_seconds": (
-        "From admission to the first token.",
-        lambda s: s.first_token_seconds - s.queue_seconds,
+def _seconds_per_output_token(stats: Stats) -> float:
+    num_decoded_tokens = max(1, stats.generated_tokens - 1)
+    return _decode_seconds(stats) / num_decoded_tokens
+
+
+_REQUEST_HISTOGRAMS = [
+    _RequestHistogram(
+        "time_to_first_token_seconds",
+        "The time from a request's arrival to its first token.",
+        _SECONDS_BUCKETS,
+        lambda stats: stats.first_token_seconds,
     ),
-    "request_decode_time_seconds": ("From the first token to the last.", _decode_seconds),
-    "request_time_per_output_token_seconds": (
-        "Decoding time over the tokens after the first.",
-        lambda s: _decode_seconds(s) / max(1, s.generated_tokens - 1),
+    _RequestHistogram(
+        "e2e_request_latency_seconds",
+        "The time from a request's arrival to its last token.",
+        _SECONDS_BUCKETS,
+        lambda stats: stats.total_seconds,
     ),
-    "request_prompt_tokens": ("A request's prompt tokens.", lambda s: s.prompt_tokens),
-    "request_generation_tokens": ("A request's generated tokens.", lambda s: s.generated_tokens),
-}
+    _RequestHistogram(
+        "request_queue_time_seconds",
+        "The time from a request's arrival to its admission.",
+        _SECONDS_BUCKETS,
+        lambda stats: stats.queue_seconds,
+    ),
+    _RequestHistogram(
+        "request_prefill_time_seconds",
+        "The time from a request's admission to its first token.",
+        _SECONDS_BUCKETS,
+        _prefill_seconds,
+    ),
+    _RequestHistogram(
+        "request_decode_time_seconds",
+        "The time from a request's first token to its last token.",
+        _SECONDS_BUCKETS,
+        _decode_seconds,
+    ),
+    _RequestHistogram(
+        "request_time_per_output_token_seconds",
+        "A request's decode time, divided by the number of its tokens after the first.",
+        _SECONDS_BUCKETS,
+        _seconds_per_output_token,
+    ),
+    _RequestHistogram(
+        "request_prompt_tokens",
+        "The number of tokens in a request's prompt.",
+        _TOKENS_BUCKETS,
+        lambda stats: stats.prompt_tokens,
+    ),
+    _RequestHistogram(
+        "request_generation_tokens",
+        "The number of tokens that a request generated.",
+        _TOKENS_BUCKETS,
+        lambda stats: stats.generated_tokens,
+    ),
+]
 
 
 class Metrics:
-    def __init__(self, model: str, prefix: str) -> None:
-        self._model, self._prefix = model, prefix
-        self._status: Status | None = None
-        registry = self._registry = CollectorRegistry()
-        registry.register(self)
-        meanings = {name: meaning for name, (meaning, _) in _PER_REQUEST.items()}
-        self._histograms = {
-            name: Histogram(
-                prefix + name,
-                meaning,
-                ["model_name"],
-                registry=registry,
-                buckets=_TOKENS if name.endswith("tokens") else _SECONDS,
-            ).labels(model)
-            for name, meaning in (
-                meanings | {_INTER_TOKEN: "Between a stream's pieces, or a whole answer's tokens."}
-            ).items()
-        }
-        ends = Counter(
-            f"{prefix}request_success", "Ended requests.", ["model_name", "finished_reason"], registry=registry
-        )
-        self._ends = {reason: ends.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
-        self._statuses = Counter(
-            f"{prefix}http_requests", "Ended HTTP requests.", ["model_name", "route", "status"], registry=registry
+    """All the metrics of one server. Each has the label `model_name`."""
+
+    def __init__(self, model_name: str, prefix: str) -> None:
+        self._model_name = model_name
+        self._prefix = prefix
+        self._registry = CollectorRegistry()
+        self._engine_collector = EngineCollector(model_name, prefix)
+        self._registry.register(self._engine_collector)
+
+        self._request_histograms = {}
+        for spec in _REQUEST_HISTOGRAMS:
+            self._request_histograms[spec.name] = self._histogram(spec.name, spec.help, spec.buckets)
+        self._inter_token_latency = self._histogram(
+            "inter_token_latency_seconds",
+            "The time between the pieces of a stream, or between the tokens of an answer that is not streamed.",
+            _SECONDS_BUCKETS,
         )
 
-    def count_status(self, route: str, status: int) -> None:
-        self._statuses.labels(self._model, route, status).inc()
+        finished = self._counter("request_success", "The number of requests that have ended.", ["finished_reason"])
+        self._finished_by_reason = {reason: finished.labels(model_name, reason) for reason in _FINISH_REASONS}
+        self._http_requests = self._counter(
+            "http_requests", "The number of HTTP requests that have ended.", ["route", "status"]
+        )
+
+    def count_http_request(self, route: str, status: int) -> None:
+        self._http_requests.labels(self._model_name, route, status).inc()
 
     @contextlib.contextmanager
-    def watching(self, requests: int, streamed: bool) -> Iterator[Callable[[int, Output], None]]:
-        """Record the metrics of one call's requests. Yields the function to call with each piece."""
-        latest: dict[int, float | None] = dict.fromkeys(range(requests))
+    def observing_call(self, num_sequences: int, is_streamed: bool) -> Iterator[Callable[[int, Output], None]]:
+        """Record the metrics of one call. Yields the function to call with each sequence's index and piece."""
+        # Each unfinished sequence has an entry, which is None until its first piece.
+        last_piece_times: dict[int, float | None] = dict.fromkeys(range(num_sequences))
 
-        def observe(index: int, piece: Output) -> None:
-            before, now = latest[index], time.perf_counter()
-            latest[index] = now
-            if before is not None:
-                gaps = 1 if streamed else len(piece.token_ids)  # whole answers come in pieces of many rounds
-                for _ in range(gaps):
-                    self._histograms[_INTER_TOKEN].observe((now - before) / gaps)
+        def observe(sequence_index: int, piece: Output) -> None:
+            now = time.perf_counter()
+            last_piece_time = last_piece_times[sequence_index]
+            last_piece_times[sequence_index] = now
+            if last_piece_time is not None:
+                self._observe_gap(now - last_piece_time, piece, is_streamed)
+
             if piece.stats and piece.finish_reason:
-                del latest[index]
-                self._ends[piece.finish_reason].inc()
-                if piece.finish_reason != "abort":  # it may have had no first token, and its length is arbitrary
-                    for name, (_, read) in _PER_REQUEST.items():
-                        self._histograms[name].observe(read(piece.stats))
+                del last_piece_times[sequence_index]
+                self._observe_finish(piece.finish_reason, piece.stats)
 
-        reason = "abort"
+        reason_of_unfinished = "abort"
         try:
             yield observe
         except RayspecError:
-            reason = "error"
+            reason_of_unfinished = "error"
             raise
         finally:
-            self._ends[reason].inc(len(latest))
+            self._finished_by_reason[reason_of_unfinished].inc(len(last_piece_times))
 
     def render(self, status: Status | None) -> bytes:
         """Return the metrics in Prometheus's text format. `status` is None if the engine did not answer."""
-        self._status = status
+        self._engine_collector.status = status
         return generate_latest(self._registry)
 
-    def collect(self) -> Iterator[Metric]:
-        status = self._status
-        yield self._family(
-            GaugeMetricFamily, "healthy", "1 if the engine can serve.", bool(status and not status.error)
-        )
-        if status is None:
+    def _observe_gap(self, seconds: float, piece: Output, is_streamed: bool) -> None:
+        if is_streamed:
+            self._inter_token_latency.observe(seconds)
             return
-        for gauge in _gauges(status):
-            yield self._family(GaugeMetricFamily, *gauge)
-        for counter in _counters(status):
-            yield self._family(CounterMetricFamily, *counter)
-        states = GaugeMetricFamily(f"{self._prefix}replicas", "Replicas in each state.", labels=["model_name", "state"])
-        for state in "starting", "up", "degraded", "recovering":
-            states.add_metric([self._model, state], sum(each.state == state for each in status.replicas))
-        yield states
-        off = GaugeMetricFamily(
-            f"{self._prefix}drafting_off", "Replicas that draft nothing, by reason.", labels=["model_name", "reason"]
-        )
-        for reason in OFF_REASONS:
-            off.add_metric([self._model, reason], status.drafting_off.count(reason))
-        yield off
-        name = f"{self._prefix}spec_decode_num_accepted_tokens_per_pos"
-        by_position = CounterMetricFamily(
-            name, "Accepted draft tokens by place in a draft.", labels=["model_name", "position"]
-        )
-        for position, accepted in enumerate(status.totals.accepted_by_position):
-            by_position.add_metric([self._model, str(position)], accepted)
-        yield by_position
+        # A piece of an answer that is not streamed holds many rounds, so its tokens share the time equally.
+        for _ in piece.token_ids:
+            self._inter_token_latency.observe(seconds / len(piece.token_ids))
 
-    def _family(
-        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: float
-    ) -> Metric:
-        family = kind(self._prefix + name, meaning, labels=["model_name"])
-        family.add_metric([self._model], value)
-        return family
+    def _observe_finish(self, finish_reason: str, stats: Stats) -> None:
+        self._finished_by_reason[finish_reason].inc()
+        if finish_reason == "abort":
+            return  # An aborted request may have had no first token, and its length is arbitrary.
+        for spec in _REQUEST_HISTOGRAMS:
+            self._request_histograms[spec.name].observe(spec.value_of(stats))
 
+    def _histogram(self, name: str, help_text: str, buckets: list[float]) -> Histogram:
+        histogram = Histogram(self._prefix + name, help_text, ["model_name"], registry=self._registry, buckets=buckets)
+        return histogram.labels(self._model_name)
 
-def _gauges(status: Status) -> list[tuple[str, str, float]]:
-    return [
-        ("num_requests_running", "Requests in a batch.", status.running),
-        ("num_requests_paused", "Requests that have begun, and make way for others.", status.paused),
-        ("swap_used_bytes", "Their KV in host memory.", status.swap_bytes),
-        ("num_requests_waiting", "Requests that are queued or paused.", status.waiting + status.paused),
-        (
-            "kv_cache_usage_perc",
-            "The share of the target's cache that requests hold, up to 1.",
-            status.target_cache_usage,
-        ),
-        ("predicted_work_tokens", "Predicted tokens outstanding.", status.predicted_work),
-        ("draft_kv_cache_usage_perc", "The same for the drafter's cache.", status.draft_cache_usage),
-    ]
-
-
-def _counters(status: Status) -> list[tuple[str, str, float]]:
-    totals = status.totals
-    return [
-        ("prompt_tokens", "Prompt tokens.", totals.prompt_tokens),
-        ("generation_tokens", "Generated tokens.", totals.generated_tokens),
-        ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", totals.prompt_tokens),
-        ("prefix_cache_hits", "Prompt tokens found there.", totals.cached_tokens),
-        ("num_preemptions", "Times that a request lost its KV blocks.", totals.preemptions),
-        ("spec_decode_num_drafts", "Drafts that were verified.", totals.drafts),
-        ("spec_decode_num_draft_tokens", "Draft tokens that were verified.", totals.drafted_tokens),
-        ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", sum(totals.accepted_by_position)),
-        ("ahead_rounds", "Rounds during which the next draft was prepared.", totals.ahead_rounds),
-        ("ahead_hits", "Those whose outcome had been foreseen.", totals.ahead_hits),
-        ("replays", "Times that a request went on in another place.", status.replays),
-        ("draft_busy_seconds", "Time in draft steps.", totals.draft_seconds),
-        ("verify_busy_seconds", "Time in the target's steps.", totals.verify_seconds),
-    ]
+    def _counter(self, name: str, help_text: str, labels: list[str]) -> Counter:
+        return Counter(self._prefix + name, help_text, ["model_name", *labels], registry=self._registry)

@@ -2,48 +2,59 @@
 
 import asyncio
 import contextlib
-import json
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from ray.exceptions import TaskCancelledError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from rayspec.api.bodies import Json
 from rayspec.api.call import Call
 from rayspec.api.errors import ApiError
 from rayspec.errors import RayspecError
 from rayspec.frontend.outputs import Output
-from rayspec.serve.access import Exchange
-from rayspec.serve.answer_sizes import expected_size, repeated_size
+from rayspec.serve.answer_sizes import expected_answer_bytes, repeated_prompt_bytes
 from rayspec.serve.backlog import Backlog, Pieces
+from rayspec.serve.exchange import Exchange
 from rayspec.serve.gate import Gate
+from rayspec.serve.json_encoding import encode_choice, encode_json, encode_json_in_parts
 
 _KEEP_ALIVE_SECONDS = 15
-_PART_ITEMS = 512
-_STREAM_HEADERS = [
+_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
-]
+)
 
 
-class _Encoded(bytes):
-    """A value that is already JSON. Millions of logprobs kept as objects would make each garbage collection a pause."""
-
-
-def json_response(body: Any, status: int = 200) -> Response:
-    headers = {"retry-after": "1"} if status in (429, 503) else {"www-authenticate": "Bearer"} if status == 401 else {}
-    return Response(_encode_in_parts(body), status, headers, "application/json")
+def json_response(body: object, status: int = 200) -> Response:
+    headers = {}
+    if status in (429, 503):
+        headers["retry-after"] = "1"
+    elif status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return Response(encode_json_in_parts(body), status, headers, media_type="application/json")
 
 
 def error_response(error: RayspecError, scope: Scope) -> Response:
-    refusal = Exchange.of(scope).error = ApiError.of(error)
-    return json_response(refusal.body(scope["path"]), refusal.status)
+    """Make the response to an error, in the protocol of the request's route, and note the error for the log."""
+    api_error = ApiError.of(error)
+    Exchange.of(scope).error = api_error
+    return json_response(api_error.body(scope["path"]), api_error.status)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Return when the client disconnects."""
+    # When a client leaves, Ray may cancel Ray Serve's fetch of the next message before that message says so.
+    with contextlib.suppress(TaskCancelledError):
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
 
 
 class CountedResponse(Response):
-    """A finished response that may be large. It counts in the queue and in its memory until the client has read it."""
+    """A finished response that may be large. Its place and its memory are counted until the client has read it."""
 
     def __init__(self, response: Response, gate: Gate) -> None:
         super().__init__()
@@ -51,147 +62,138 @@ class CountedResponse(Response):
         self._gate = gate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = len(self._response.body)
-        with self._gate.answering(size) as share:
-            share.add(size)
+        num_bytes = len(self._response.body)
+        with self._gate.answering(num_bytes) as share:
+            share.add(num_bytes)
             await self._response(scope, receive, send)
 
 
 class CallResponse(Response):
-    """The HTTP response to one API call, whole or streamed. It counts in the queue until the client has read it.
-
-    Headers wait for the first token, or the first keep-alive, so that an early failure gets its own status.
-    """
+    """The response to one API call, whole or streamed. It counts in the queue until the client has read it."""
 
     def __init__(self, call: Call, pieces: Pieces, gate: Gate) -> None:
         super().__init__()
         self._call = call
         self._pieces = pieces
         self._gate = gate
-        self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limit = self._gate.answers.limit
-        with self._gate.answering(expected_size(self._call, limit)) as share:
-            share.add(repeated_size(self._call))
-            backlog = Backlog(share, limit)
-            filling = asyncio.create_task(backlog.fill(self._pieces))
-            # Serve cancels a handler whose client has gone, but has lost that signal in races. So listen as well.
-            tasks = [
-                asyncio.create_task(self._answer(backlog, scope, receive, send)),
-                asyncio.create_task(hang_up(receive)),
-            ]
-            if self._call.stream:
-                tasks.append(asyncio.create_task(self._keep_alive(send)))
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
-            finally:
-                for task in filling, *tasks:
-                    task.cancel()
+        memory_limit = self._gate.answers.limit
+        expected_bytes = expected_answer_bytes(self._call, memory_limit)
+        with self._gate.answering(expected_bytes) as share:
+            share.add(repeated_prompt_bytes(self._call))
+            backlog = Backlog(share, memory_limit)
+            with self._gate.on_abort(backlog.abort):
+                await self._answer_until_disconnect(backlog, scope, receive, send)
 
-    async def _answer(self, backlog: Backlog, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange.of(scope)
+    async def _answer_until_disconnect(self, backlog: Backlog, scope: Scope, receive: Receive, send: Send) -> None:
+        filling = asyncio.create_task(backlog.fill(self._pieces))
+
+        # The response is over when the first of these tasks ends.
+        tasks = []
+        if self._call.stream:
+            stream = _EventStream(self._call, send)
+            tasks.append(asyncio.create_task(self._send_stream(backlog, stream, scope, receive, send)))
+            tasks.append(asyncio.create_task(stream.keep_alive()))
+        else:
+            tasks.append(asyncio.create_task(self._send_whole(backlog, scope, receive, send)))
+        # uvicorn does not cancel a handler whose client has gone. Ray Serve does, but can lose that signal in a race.
+        tasks.append(asyncio.create_task(wait_for_disconnect(receive)))
+
         try:
-            if self._call.stream:
-                await self._stream(backlog, send)
-            else:
-                response = await self._gather(backlog, exchange)
-                backlog.mark_encoded(len(response.body))
-                await response(scope, receive, send)
-                return
+            finished_tasks, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in finished_tasks:
+                task.result()
+        finally:
+            filling.cancel()  # This aborts the call's unfinished sequences in the engine.
+            for task in tasks:
+                task.cancel()
+
+    async def _send_stream(
+        self, backlog: Backlog, stream: "_EventStream", scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        try:
+            async for sequence_index, piece in backlog.read():
+                was_sent = await stream.send_piece(sequence_index, piece)
+                if was_sent:
+                    backlog.mark_sent(sequence_index)
         except RayspecError as error:
-            if not self._started:
+            if not stream.has_started:
                 await error_response(error, scope)(scope, receive, send)
                 return
-            refusal = exchange.error = ApiError.of(error)
-            await self._send(send, self._event(self._call.failure(refusal), _encode))
-        await self._send(send, b"" if self._call.names_events else b"data: [DONE]\n\n", last=True)
+            api_error = ApiError.of(error)
+            Exchange.of(scope).error = api_error
+            await stream.send_error(api_error)
+        await stream.end()
 
-    async def _stream(self, backlog: Backlog, send: Send) -> None:
-        async for index, piece in backlog.read():
-            if piece.prompt_logprobs:  # as large as the prompt, so it is written off the event loop
-                events = await asyncio.to_thread(self._events, index, piece, _encode_in_parts)
-            else:
-                events = self._events(index, piece, _encode)
-            await self._send(send, events)
-            if events:  # Otherwise the call still holds the piece, as it does for `stream_interval`.
-                backlog.mark_sent(index)
+    async def _send_whole(self, backlog: Backlog, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._gather(backlog, Exchange.of(scope))
+            backlog.mark_encoded(len(response.body))
+        except RayspecError as error:
+            response = error_response(error, scope)
+        await response(scope, receive, send)
 
     async def _gather(self, backlog: Backlog, exchange: Exchange) -> Response:
+        """Wait for all the call's pieces, and encode its response on a thread."""
         pieces = []
         try:
-            async for index, piece in backlog.read():
-                pieces.append((index, piece))
-                exchange.gathered_tokens += len(piece.token_ids)
-            body = await asyncio.to_thread(self._call.response, pieces.copy(), _encode_choice)
+            async for sequence_index, piece in backlog.read():
+                pieces.append((sequence_index, piece))
+                exchange.num_gathered_tokens += len(piece.token_ids)
+            body = await asyncio.to_thread(self._call.response, pieces.copy(), encode_choice)
         finally:
-            pieces.clear()  # An error's traceback would keep them until the next garbage collection.
+            pieces.clear()  # An error's traceback would keep the pieces until the next garbage collection.
         return await asyncio.to_thread(json_response, body)
 
-    def _events(self, index: int, piece: Output, encode: Callable[[Any], bytes]) -> bytes:
-        return b"".join(self._event(chunk, encode) for chunk in self._call.chunks(index, piece))
 
-    def _event(self, chunk: dict[str, Any], encode: Callable[[Any], bytes]) -> bytes:
-        name = f"event: {chunk['type']}\n" if self._call.names_events else ""
-        return b"%sdata: %s\n\n" % (name.encode(), encode(chunk))
+class _EventStream:
+    """Writes a call's answer as server-sent events.
 
-    async def _keep_alive(self, send: Send) -> None:
+    The headers wait for the first piece or the first keep-alive, so that an early failure can get its own HTTP status.
+    """
+
+    def __init__(self, call: Call, send: Send) -> None:
+        self.has_started = False
+        self._call = call
+        self._send = send
+
+    async def send_piece(self, sequence_index: int, piece: Output) -> bool:
+        """Send a piece's events. Returns False if the call keeps the piece for later, as for `stream_interval`."""
+        if piece.prompt_logprobs:  # Such a piece is as large as the prompt, so it is encoded off the event loop.
+            events = await asyncio.to_thread(self._encode_piece, sequence_index, piece, encode_json_in_parts)
+        else:
+            events = self._encode_piece(sequence_index, piece, encode_json)
+        await self._write(events)
+        return bool(events)
+
+    async def send_error(self, error: ApiError) -> None:
+        await self._write(self._encode_event(self._call.failure(error), encode_json))
+
+    async def end(self) -> None:
+        ending = b"data: [DONE]\n\n"
+        if self._call.names_events:
+            ending = b""
+        await self._write(ending, is_last=True)
+
+    async def keep_alive(self) -> None:
+        """Send a comment at intervals, so that proxies and clients do not give up on a silent stream."""
         while True:
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            await self._send(send, b": keep-alive\n\n")
+            await self._write(b": keep-alive\n\n")
 
-    async def _send(self, send: Send, data: bytes, last: bool = False) -> None:
-        if not self._started:
-            self._started = True
-            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        if data or last:
-            await send({"type": "http.response.body", "body": data, "more_body": not last})
+    def _encode_piece(self, sequence_index: int, piece: Output, encode: Callable[[Json], bytes]) -> bytes:
+        chunks = self._call.chunks(sequence_index, piece)
+        return b"".join([self._encode_event(chunk, encode) for chunk in chunks])
 
+    def _encode_event(self, chunk: Json, encode: Callable[[Json], bytes]) -> bytes:
+        if self._call.names_events:
+            return b"event: %s\ndata: %s\n\n" % (chunk["type"].encode(), encode(chunk))
+        return b"data: %s\n\n" % encode(chunk)
 
-async def hang_up(receive: Receive) -> None:
-    """Return when the client hangs up."""
-    # When a client leaves, Ray may cancel Serve's fetch of the next message before that message says so.
-    with contextlib.suppress(TaskCancelledError):
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-
-def _encode(body: Any) -> bytes:
-    """Encode as compact JSON, in ASCII only, since some clients take U+2028 for the end of a line."""
-    return json.dumps(body, separators=(",", ":")).encode()
-
-
-def _encode_in_parts(value: Any) -> bytes:
-    """Encode as `_encode` does, in many short calls. A long one would hold Python's global lock and pause streams."""
-    return b"".join(_parts(value))
-
-
-def _encode_choice(choice: Any) -> _Encoded:
-    return _Encoded(_encode_in_parts(choice))
-
-
-def _parts(value: Any, key: str = "") -> Iterator[bytes]:
-    if isinstance(value, _Encoded):
-        yield value
-    elif isinstance(value, dict):
-        yield b"{"
-        for number, (name, member) in enumerate(value.items()):
-            if number:
-                yield b","
-            yield _encode(name) + b":"
-            yield from _parts(member, name)
-        yield b"}"
-    elif isinstance(value, list):
-        yield b"["
-        step = 1 if key == "choices" else _PART_ITEMS
-        for start in range(0, len(value), step):
-            if start:
-                yield b","
-            if key == "choices":
-                yield from _parts(value[start])
-            else:
-                yield _encode(value[start : start + step])[1:-1]
-        yield b"]"
-    else:
-        yield _encode(value)
+    async def _write(self, data: bytes, is_last: bool = False) -> None:
+        if not self.has_started:
+            self.has_started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        if data or is_last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

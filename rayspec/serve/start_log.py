@@ -1,27 +1,39 @@
-"""What a server says of itself when it starts."""
+"""What a server logs about itself when it starts."""
 
 import logging
-from pathlib import Path
-
-import ray
 
 from rayspec.actors.client.engine_handle import EngineHandle
 from rayspec.api.service import Service
+from rayspec.cluster.embedded import ray_log_folder
 
 logger = logging.getLogger("rayspec")
 
 
 def log_start(handle: EngineHandle, service: Service) -> None:
-    renderer, template, context = service.renderer, handle.encoder.template, ray.get_runtime_context()
-    tools = renderer.tool_format.name if renderer.knows_tools else f"{renderer.tool_format.name}(taught)"
+    """Log one line that describes the server, and then any advice on its flags and settings."""
+    renderer = service.renderer
+    template = handle.encoder.template
+
+    if not template.source:
+        tool_format = "none"
+    elif renderer.knows_tools:
+        tool_format = renderer.tool_format.name
+    else:
+        tool_format = f"{renderer.tool_format.name}(taught)"
+
+    reasoning_tag = "none"
+    if renderer.tags:
+        reasoning_tag = renderer.tags.start
+
     logger.info(
         "Started %s tool_format=%s reasoning=%s fingerprint=%s ray_logs=%s",
         handle.summary,
-        tools if template.source else "none",
-        renderer.tags.start if renderer.tags else "none",
+        tool_format,
+        reasoning_tag,
         service.fingerprint,
-        Path(context.get_temp_dir(), context.get_session_name(), "logs").resolve(),
+        ray_log_folder(),
     )
+
     if renderer.tags and not renderer.always_splits:
         logger.info("This model thinks. Add --reasoning-parser auto to return every chat's reasoning apart.")
     if service.parsers.reasoning and not renderer.tags:

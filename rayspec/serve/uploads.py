@@ -1,4 +1,4 @@
-"""Reads request bodies, within limits on their size, their time, their number and their memory together."""
+"""Reads request bodies, within limits on their size, their time, their number and their total memory."""
 
 import asyncio
 import contextlib
@@ -7,37 +7,40 @@ from collections.abc import AsyncIterator
 from starlette.requests import Request
 
 from rayspec.api.errors import ApiError
-from rayspec.serve.memory import EvictedError, MemoryPool, Share
+from rayspec.serve.memory import EvictedError, MemoryPool, Share, oldest_share
+from rayspec.serve.options import MAX_BODY_BYTES, MAX_DISCARDED_BYTES
 
-MAX_BODY_BYTES = 16 << 20
 SMALL_BODY_BYTES = 64 << 10
 
-_DISCARDED_BYTES = 4 * MAX_BODY_BYTES
 _READ_SECONDS = 300
 _BASE_BYTES = 4 * MAX_BODY_BYTES
 _BYTES_PER_PLACE = 512 << 10
-_BASE_UPLOADS = 256
+_BASE_NUM_UPLOADS = 256
 
 
 class Uploads:
-    """Holds the bodies that are arriving or waiting to be parsed.
+    """Holds the bodies that are arriving, or are waiting to be parsed.
 
     A body takes no place in the queue while it arrives. At a limit, the upload that began first is refused, so slow
     uploads make way for new requests and cannot lock them out.
     """
 
-    def __init__(self, places: int) -> None:
-        self.memory = MemoryPool(_BASE_BYTES + places * _BYTES_PER_PLACE, SMALL_BODY_BYTES, lambda shares: shares[0])
-        self._max_arriving = _BASE_UPLOADS + places
+    def __init__(self, num_places: int) -> None:
+        self.memory = MemoryPool(
+            limit=_BASE_BYTES + num_places * _BYTES_PER_PLACE,
+            small_share_bytes=SMALL_BODY_BYTES,
+            choose_victim=oldest_share,
+        )
+        self._max_num_uploads = _BASE_NUM_UPLOADS + num_places
 
     @contextlib.asynccontextmanager
     async def body_of(self, request: Request) -> AsyncIterator[bytes]:
-        """Read a body, and count its memory until the block ends."""
-        self._limit_arriving()
+        """Read a request's body, and count its memory until the block ends."""
+        self._make_way_for_upload()
         with self.memory.share() as share:
             try:
                 async with asyncio.timeout(_READ_SECONDS), share.evictable():
-                    body = await _read(request, share)
+                    body = await _read_body(request, share)
             except TimeoutError:
                 raise ApiError(408, f"The body did not arrive in {_READ_SECONDS} s. Send it again.") from None
             except EvictedError:
@@ -45,31 +48,33 @@ class Uploads:
                 raise ApiError(429, message, "queue_full") from None
             yield body
 
-    def _limit_arriving(self) -> None:
+    def _make_way_for_upload(self) -> None:
         arriving = [share for share in self.memory.shares if share.is_evictable]
-        if len(arriving) >= self._max_arriving:
-            arriving[0].evict()
+        if len(arriving) >= self._max_num_uploads:
+            oldest_share(arriving).evict()
 
 
-async def _read(request: Request, share: Share) -> bytes:
-    """Read a body, and refuse one that is too large.
+async def _read_body(request: Request, share: Share) -> bytes:
+    """Read a body, and refuse it if it is too large.
 
-    That one is still read on, up to a point, since a client that is still sending would miss the answer.
+    A body that is too large is still read and discarded, up to a limit. A client that is still sending would otherwise
+    miss the refusal.
     """
-    declared = request.headers.get("content-length", "")
-    if declared.isdigit() and int(declared) > _DISCARDED_BYTES:
+    declared_length = request.headers.get("content-length", "")
+    if declared_length.isdigit() and int(declared_length) > MAX_DISCARDED_BYTES:
         raise _too_large()
+
     body = bytearray()
-    size = 0
+    num_bytes = 0
     try:
-        async for part in request.stream():
-            size += len(part)
-            if size > _DISCARDED_BYTES:
+        async for chunk in request.stream():
+            num_bytes += len(chunk)
+            if num_bytes > MAX_DISCARDED_BYTES:
                 break
-            if size <= MAX_BODY_BYTES:
-                share.add(len(part))
-                body += part
-        if size > MAX_BODY_BYTES:
+            if num_bytes <= MAX_BODY_BYTES:
+                share.add(len(chunk))
+                body += chunk
+        if num_bytes > MAX_BODY_BYTES:
             raise _too_large()
         return bytes(body)
     finally:

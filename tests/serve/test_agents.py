@@ -30,12 +30,14 @@ ORIGIN = "https://chat.example.com"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, backend):
     folder = tmp_path_factory.mktemp("agents")
     model = save_model(folder / "model", "plain", True, max_position_embeddings=65536)
     (folder / "template.jinja").write_text(TEMPLATES["always thinks"])
     flags = "--chat-template", folder / "template.jinja", "--allowed-origins", f"{ORIGIN}/", "--metric-prefix", "vllm"
-    with serving("--target", model, "--draft", model, "--served-model-name", "tiny", *flags) as started:
+    with serving(
+        "--target", model, "--draft", model, "--served-model-name", "tiny", *flags, backend=backend
+    ) as started:
         started.prefix = "vllm:"
         yield started
 
@@ -174,6 +176,7 @@ def test_a_crash_its_replay_and_the_recovery_are_logged(server, victim, lines):
         assert eventually(lambda line=line: server.log().count(line)) == 1
 
 
+@pytest.mark.usefixtures("only_uvicorn")
 def test_a_sigterm_ends_it_quietly_with_every_line_written(server):
     """It ends the server, so it comes last."""
     request_id = server.client.responses.create(**RESPONSES, extra_body=EXTRA).id

@@ -90,7 +90,7 @@ def test_an_answer_that_would_be_too_large_is_refused_before_it_starts(models, r
 def test_ordinary_uses_of_logprobs_are_answered(models, route, body):
     server = server_for(models, Engine(length=1))
     assert server.post(route, body)[0] == 200
-    assert (server.gate.answers.used, server.gate.busy) == (0, False)
+    assert (server.gate.answers.used, server.gate.is_busy) == (0, False)
 
 
 @pytest.mark.slow
@@ -144,7 +144,7 @@ def test_an_answer_counts_in_the_queue_until_it_has_been_read(models):
         for client in unread:
             client.reading.set()
         await asyncio.gather(*(client.task for client in unread))
-        assert not server.gate.busy
+        assert not server.gate.is_busy
 
     asyncio.run(scenario())
 

@@ -23,9 +23,11 @@ def adapter(roomy, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(roomy, adapter):
+def server(roomy, adapter, backend):
     limits = "--max-queued", 0, "--set", "scheduler.max_running=2"
-    with serving("--target", roomy, "--enable-controls", "--set", f"lora.sql.v1={adapter}", *limits) as started:
+    with serving(
+        "--target", roomy, "--enable-controls", "--set", f"lora.sql.v1={adapter}", *limits, backend=backend
+    ) as started:
         yield started
 
 

@@ -9,8 +9,8 @@ from tests.support.server import KEY, serving
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--share-between-callers"]], ids=["apart", "shared"])
-def test_each_key_is_a_caller(models, flags):
-    with serving("--target", models.target, "--api-key", "one", "--api-key", "two", *flags) as server:
+def test_each_key_is_a_caller(models, flags, backend):
+    with serving("--target", models.target, "--api-key", "one", "--api-key", "two", *flags, backend=backend) as server:
 
         def cached_tokens(key):
             _, _, text = server.request("/v1/completions", {"prompt": [5] * 40}, key)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.server import KEY
+from tests.support.server import KEY, RAY_SERVE
 from tests.support.waiting import eventually
 
 ENDLESS = {"prompt": "the", "max_tokens": 65000, "ignore_eos": True}
@@ -23,6 +23,7 @@ def asking(server, **body):
         yield
 
 
+@pytest.mark.usefixtures("only_uvicorn")
 def test_until_the_engine_is_ready_health_says_starting(server):
     *before, last = server.start_statuses
     assert (set(before), last) == ({(503, "starting")}, (200, "ok"))
@@ -68,8 +69,13 @@ def test_two_hundred_clients_are_each_answered_or_refused(server):
     assert server.idle()
 
 
-def test_only_serves_own_port_is_off_loopback(server):
-    assert all("ServeReplica" in name and status == "LISTEN" for name, status, *_ in server.command.outside_sockets())
+@pytest.mark.usefixtures("only_uvicorn")
+def test_no_process_listens_or_connects_beyond_loopback(server):
+    assert server.request("/v1/completions", {"prompt": "a", "guided_regex": "a+"})[0] == 200  # It starts a process.
+    listening = server.command.listening_addresses()
+    assert ("127.0.0.1", server.port) in listening and len(listening) > 5
+    assert {address for address, _ in listening} <= {"127.0.0.1", "::1"}
+    assert server.command.outside_sockets() == []
 
 
 def test_streams_and_health_through_failures_and_sigterm(server):
@@ -94,13 +100,15 @@ def test_streams_and_health_through_failures_and_sigterm(server):
     assert rest(*started) == expected
     eventually(server.healthy, 90)
 
-    started = stream(65000)
-    os.kill(*server.pids("ServeReplica"), signal.SIGKILL)
-    with pytest.raises(Exception):  # noqa: B017 (the connection breaks)
-        rest(*started)
-    eventually(server.healthy, 90)
+    if server.backend == RAY_SERVE:
+        started = stream(65000)
+        os.kill(*server.pids("ServeReplica"), signal.SIGKILL)
+        with pytest.raises(Exception):  # noqa: B017 (the connection breaks)
+            rest(*started)
+        eventually(server.healthy, 90)
+        return
 
     started = stream(800)
-    server.command.process.terminate()
+    os.killpg(server.command.process.pid, signal.SIGTERM)
     assert rest(*started) == expected and server.command.process.wait(90) == 0
     eventually(lambda: not server.command.family(), 5)

@@ -23,8 +23,8 @@ MANY_LOGPROBS = LOGPROBS | {"n": 64, "max_tokens": 200, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def server(roomy):
-    with serving("--target", roomy, "--draft", "none") as started:
+def server(roomy, backend):
+    with serving("--target", roomy, "--draft", "none", backend=backend) as started:
         assert started.request(CHAT, LOGPROBS | {"max_tokens": 5})[0] == 200
         yield started
 
@@ -33,7 +33,7 @@ def server(roomy):
 def memory_cap(server, total, proxy):
     """Fail if the server's processes together, or Serve's proxy alone, ever grow by more than so many MiB."""
     processes = server.command.family()
-    (proxy_pid,) = server.pids("ProxyActor")
+    proxy_pid = next(iter(server.pids("ProxyActor")), None)  # Under uvicorn there is no proxy.
 
     def sizes():
         found = Counter()

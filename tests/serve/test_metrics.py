@@ -11,7 +11,7 @@ from rayspec.serve.metrics import Metrics
 def test_the_pieces_of_a_whole_answer_do_not_count_as_pauses(monkeypatch, streamed, gaps):
     metrics = Metrics("m", "p:")
     monkeypatch.setattr("rayspec.serve.metrics.time.perf_counter", itertools.count().__next__)
-    with metrics.watching(1, streamed) as observe:
+    with metrics.observing_call(1, streamed) as observe:
         for tokens in [1], [2, 3, 4, 5]:
             observe(0, Output("", tokens, None, 0, None, []))
     lines = metrics.render(None).decode().splitlines()
@@ -21,7 +21,7 @@ def test_the_pieces_of_a_whole_answer_do_not_count_as_pauses(monkeypatch, stream
 
 def test_an_answer_that_a_pause_aborts_is_counted_but_has_no_latency():
     metrics = Metrics("m", "p:")
-    with metrics.watching(1, False) as observe:
+    with metrics.observing_call(1, False) as observe:
         observe(0, Output("", [], "abort", 0, Stats(), []))
     lines = metrics.render(None).decode().splitlines()
     assert 'p:request_success_total{finished_reason="abort",model_name="m"} 1.0' in lines

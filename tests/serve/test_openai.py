@@ -1,4 +1,4 @@
-"""A real Serve deployment, driven by the real openai SDK."""
+"""A real server, driven by the real openai SDK."""
 
 import json
 import sys
@@ -239,7 +239,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     posts = ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"]
     assert [server.request(path, {}, key="")[0] for path in posts] == [401] * 4
     assert [server.request(path, key="")[0] for path in ("/health", "/metrics", "/v1/other")] == [200, 200, 404]
-    for path in "/-/routes", "/-/healthz":  # Serve's proxy answers these itself
+    for path in "/-/routes", "/-/healthz":  # These are for probes.
         assert server.request(path, key="")[0] == 200 and path in Path("docs/serving.md").read_text()
 
 

@@ -21,7 +21,7 @@ def request_of(body, hung_up):
 
 def test_preparing_counts_in_the_queue_lets_small_requests_pass_and_ends_at_a_hang_up():
     async def scenario():
-        gate, hung_up, started = Gate([], 4), asyncio.Event(), []
+        gate, hung_up, started = Gate(4), asyncio.Event(), []
         preparer, large = Preparer(gate), b'{"a": "%s"}' % (b"x" * 100_000)
 
         def endless(_):
@@ -45,6 +45,6 @@ def test_preparing_counts_in_the_queue_lets_small_requests_pass_and_ends_at_a_ha
             await start(b"{}")
         hung_up.set()
         assert [*map(type, await asyncio.gather(*tasks, return_exceptions=True))] == [ClientDisconnect] * 4
-        await until(lambda: not gate.busy)
+        await until(lambda: not gate.is_busy)
 
     asyncio.run(scenario())

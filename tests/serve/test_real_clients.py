@@ -25,10 +25,10 @@ def get_temperature(city: str) -> str:
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(backend):
     names = "--served-model-name", "granite", "--served-model-name", default_model()
     sizes = "--set", "target.max_model_len=4096", "--set", "target.kv_cache_tokens=8192"
-    with serving("--target", "ibm-granite/granite-4.0-350m", *names, *sizes) as started:
+    with serving("--target", "ibm-granite/granite-4.0-350m", *names, *sizes, backend=backend) as started:
         yield started
 
 

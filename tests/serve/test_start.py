@@ -1,46 +1,16 @@
 """What a client sees while `rayspec serve` starts."""
 
-import contextlib
-import json
 import signal
-import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from rayspec.errors import ResourceError
-from rayspec.serve.placeholder import Placeholder
-from tests.support.commands import Started
-from tests.support.head import free_port
-from tests.support.server import Server, serving
+from tests.support.commands import Started, run
+from tests.support.head import free_port, started_head
+from tests.support.server import serving
 from tests.support.waiting import eventually
-
-
-def test_a_request_that_comes_too_early_is_told_to_try_again():
-    with contextlib.closing(Placeholder("127.0.0.1", port := free_port())):
-        status, headers, text = Server(port).request("/v1/completions", {"prompt": "a" * (1 << 20)})
-    assert (status, headers["retry-after"], json.loads(text)["error"]["code"]) == (503, "2", "starting")
-
-
-def test_no_connection_is_lost_when_the_port_passes_to_the_next_listener():
-    placeholder = Placeholder("127.0.0.1", port := free_port())
-    assert placeholder.keep_connections()
-    with socket.create_server(("127.0.0.1", port), reuse_port=True) as successor, contextlib.ExitStack() as stack:
-        placeholder.shutdown()  # so that connections queue up
-        early = [stack.enter_context(socket.create_connection(("127.0.0.1", port), 10)) for _ in range(20)]
-        placeholder.close()
-        for connection in early:
-            connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
-            assert connection.recv(12) == b"HTTP/1.0 503"
-        successor.settimeout(10)
-        with socket.create_connection(("127.0.0.1", port), 10) as late, successor.accept()[0] as accepted:
-            assert accepted.getpeername() == late.getsockname()
-
-
-def test_a_port_is_not_shared_with_another_server_that_allows_it():
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other, pytest.raises(ResourceError, match="--port"):
-        Placeholder("127.0.0.1", other.getsockname()[1])
 
 
 @pytest.mark.slow
@@ -63,3 +33,30 @@ def test_ctrl_c_ends_the_server_without_a_traceback(roomy):
         assert command.process.wait(60) == 130
         eventually(lambda: not command.family(), 10)
         assert "Traceback" not in server.log()
+
+
+def test_the_command_does_not_import_ray_serve():
+    modules = "rayspec.cli.main, rayspec.serve.standalone.lifecycle, rayspec.serve.app"
+    result = run("-c", f"import sys, {modules}; print('ray.serve' in sys.modules)", program=[sys.executable])
+    assert result.stdout == "False\n", result.stderr
+
+
+@pytest.mark.slow
+def test_with_an_address_it_serves_on_that_cluster_and_frees_it_at_the_end(roomy):
+    with started_head() as head, serving("--target", roomy, "--address", head.address, env=head.env) as server:
+        assert set(server.start_statuses) == {(503, "starting"), (200, "ok")}
+        assert server.request("/v1/completions", {"prompt": "a"})[0] == 200
+        assert head.free_cpus() == 0
+        server.command.process.terminate()
+        assert server.command.process.wait(60) == 0
+        eventually(lambda: head.free_cpus() == 2, 60)
+
+
+@pytest.mark.slow
+def test_sigterm_during_the_start_leaves_nothing_behind(roomy):
+    with Started("serve", "--port", free_port(), "--target", roomy, stderr=subprocess.PIPE, text=True) as command:
+        eventually(lambda: any(process.name().startswith("ray::Worker") for process in command.family()), 120)
+        command.process.terminate()
+        _, errors = command.process.communicate(timeout=60)
+        assert "Traceback" not in errors
+        eventually(lambda: not command.family(), 10)

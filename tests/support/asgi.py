@@ -5,8 +5,9 @@ import json
 from types import SimpleNamespace
 from unittest import mock
 
-from rayspec.serve import routes
-from rayspec.serve.gate import Gate, digest
+from rayspec.serve.api_keys import ApiKeys, hash_api_key
+from rayspec.serve.app import build_asgi_app
+from rayspec.serve.gate import Gate
 from rayspec.serve.options import read_options
 
 
@@ -18,9 +19,10 @@ class LocalServer:
         controls = SimpleNamespace(has_adapter=lambda _: False)
         self.connection = SimpleNamespace(handle=handle, encoder=encoder, controls=controls, apieces=apieces)
         checked = read_options({"api_key": None} | options)
-        self.gate = Gate([digest(key) for key in checked.api_key or ()], places)
-        with mock.patch.object(routes, "log_start"):
-            self.app = routes.build_routes(self.connection, checked, self.gate)
+        api_keys = ApiKeys([hash_api_key(key) for key in checked.api_key or ()])
+        self.gate = Gate(places)
+        with mock.patch("rayspec.serve.app.log_start"):
+            self.app = build_asgi_app(self.connection, checked, api_keys, self.gate)
 
     @classmethod
     def on(cls, rig, **options):

@@ -64,6 +64,16 @@ class Started:
                         found.append((process.cmdline()[0], each.status, each.laddr, each.raddr))
         return found
 
+    def listening_addresses(self):
+        """The address and the port of each socket on which any of its processes can be reached."""
+        found = set()
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for each in process.net_connections():
+                    if each.laddr and not each.raddr:
+                        found.add((each.laddr.ip.removeprefix("::ffff:"), each.laddr.port))
+        return found
+
     def __enter__(self):
         return self
 

@@ -1,7 +1,9 @@
-"""`rayspec serve` in the background."""
+"""A server in the background: `rayspec serve`, or the same app deployed on Ray Serve."""
 
 import contextlib
 import json
+import re
+import sys
 import tempfile
 import urllib.error
 import urllib.request
@@ -10,16 +12,24 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.commands import Started
+from tests.support.commands import RAYSPEC, Started
 from tests.support.head import free_port
 from tests.support.waiting import eventually
 
 KEY = "secret"
+UVICORN = "uvicorn"
+RAY_SERVE = "ray-serve"
+
+_PROGRAMS = {UVICORN: RAYSPEC, RAY_SERVE: [sys.executable, str(Path(__file__).with_name("on_ray_serve.py"))]}
 
 
 class Server:
-    def __init__(self, port, command=None, log=None):
-        self.port, self.command, self._log, self.prefix = port, command, log, "rayspec:"
+    def __init__(self, port, command=None, log=None, backend=UVICORN):
+        self.port = port
+        self.command = command
+        self.backend = backend
+        self.prefix = "rayspec:"
+        self._log = log
         self.start_statuses = []
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
@@ -37,8 +47,13 @@ class Server:
             return response.status, response.headers, response.read().decode()
 
     def log(self):
-        """All that it has printed."""
-        return Path(self._log).read_text()
+        """All that the process which handles HTTP has printed."""
+        printed = Path(self._log).read_text()
+        if self.backend == UVICORN:
+            return printed
+        ray_logs = Path(re.search("Ray's logs are in (.*)", printed)[1])
+        (replica_pid,) = self.pids("ServeReplica")
+        return "".join(file.read_text() for file in ray_logs.glob(f"worker-*-{replica_pid}.err"))
 
     def healthy(self):
         with contextlib.suppress(OSError):
@@ -52,7 +67,8 @@ class Server:
             if self.start_statuses:
                 self.start_statuses.append((None, "no answer"))
             return False
-        self.start_statuses.append((status, json.loads(text)["status"] if status != 404 else text))
+        if self.backend == UVICORN:
+            self.start_statuses.append((status, json.loads(text)["status"]))
         return status == 200
 
     def metric(self, name, **labels):
@@ -69,12 +85,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
+def serving(*arguments, backend=UVICORN, env=None, program=None, **options):
+    """Start a server with the flags of `rayspec serve`, and wait until it is ready. `options` are for `Popen`."""
     port = free_port()
+    program = program or _PROGRAMS[backend]
+    env = {"RAYSPEC_API_KEY": KEY} | (env or {})
     with tempfile.NamedTemporaryFile("w+") as log:
-        options = {"env": {"RAYSPEC_API_KEY": KEY}, "stderr": log, "stdout": log}
+        options |= {"program": program, "env": env, "stderr": log, "stdout": log}
         with Started("serve", "--port", port, *arguments, **options) as command:
-            server = Server(port, command, log.name)
+            server = Server(port, command, log.name, backend)
             eventually(lambda: command.process.poll() is not None or server.started(), 200)
-            assert command.process.poll() is None, server.log()
+            assert command.process.poll() is None, Path(log.name).read_text()
             yield server

@@ -1,4 +1,4 @@
-"""Starts an engine: reads the models, reserves devices, downloads and loads."""
+"""Starts an engine: reads the models, reserves devices, downloads and loads. Also finds and stops an engine."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,214 +42,261 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("rayspec")
 
-_PAIRING = "rayspec.frontend.pairing"
+_PAIRING_MODULE = "rayspec.frontend.pairing"
+_CLOSE_SECONDS = 10
+_READ_TRACE_SECONDS = 60
 
 
 @dataclass(slots=True, frozen=True)
-class Loading:
-    """An engine whose weights are being loaded. It can be pickled, so that another process can wait for it too."""
+class _EnginePlan:
+    """All that is decided about an engine before its first actor starts."""
 
-    actor: Any
-    call: Any  # of the actor's `load`
     config: Config
+    pair: "Pair"
     topology: Topology
-    tokenizer: Any
-    vocabulary: Vocabulary
-    vocab_size: int
-    sampling_defaults: dict[str, float]
-    front_end: tuple[object, ...]  # what decides tokens besides the replicas, for the fingerprint
+    device_reason: str
     store: WeightStore
-
-    def loaded(self) -> Loaded:
-        return result(self.call, self.config.timeouts.load + self.config.timeouts.job, "loading")
-
-    def handle(self) -> EngineHandle:
-        """Wait for the weights, and return the engine."""
-        config, loaded, target = self.config, self.loaded(), self.topology.target
-        guidance, date = config.reward.guidance(), config.target.template_date
-        return EngineHandle(
-            self.actor,
-            PromptEncoder(self.tokenizer, self.vocab_size, self.vocabulary, loaded.max_model_len, guidance, date),
-            config.target_model,
-            self.sampling_defaults,
-            config.scheduler.max_running * (config.most_replicas - config.prefill_replicas),
-            self.topology,
-            config.timeouts,
-            fingerprint_of(loaded.fingerprint_parts, *self.front_end),
-            f"model={config.target_model} dtype={target.spec.dtype} device={target.device} "
-            f"context={loaded.max_model_len} kv_cache_tokens={loaded.kv_cache_tokens} drafter={config.draft_model}",
-            self.store,
-            loaded.manifests,
-        )
-
-
-class Launch:
-    """The start of an `owner` actor and its workers, in three stages between which the caller can do other work.
-
-    The constructor starts the workers, `begin_loading` starts them loading, and `finish` waits for them. The last two
-    can be called again. What is to end with this program is put on `undo`.
-    """
-
-    def __init__(
-        self,
-        config: Config,
-        address: str | None,
-        progress: bool,
-        undo: contextlib.ExitStack,
-        *,
-        name: str | None = None,
-        owner: type = Router,
-        planned: tuple[Topology, str] | None = None,
-    ) -> None:
-        """`planned` is what `await_topology` has given, if the devices have been chosen already."""
-        if config.trace:
-            require_replaceable(Path(config.trace), TRACE_FORMAT)
-        self._config, self._progress, self._undo, self._name = config, progress, undo, name
-        self._has_router = owner is Router
-        self._loading: Loading | None = None
-        self._handle: EngineHandle | None = None
-        with _stage(f"Reading {config.target_model}", progress):
-            if _PAIRING not in sys.modules:  # importing transformers takes as long as starting Ray
-                with import_in_background(_PAIRING):
-                    undo.callback(Cluster.acquire(address).release)
-            from rayspec.frontend.pairing import read_pair
-
-            self._pair = read_pair(config)
-        with _stage("Starting the workers", progress):
-            cluster = Cluster.acquire(address)
-            undo.callback(cluster.release)
-            self.embedded = cluster.embedded
-            options = {} if name is None else named_engines.claim(name, cluster.embedded)
-            self._topology, self._device_reason = planned or await_topology(config, self._pair.models, cluster.embedded)
-            arguments: tuple[Any, ...] = config, self._topology, self._pair.vocabulary
-            self._store = WeightStore(cluster.folder / f"weights-{uuid.uuid4().hex}", config.timeouts.job)
-            self._front_end = _front_end_identity(config, self._pair)
-            if self._has_router:
-                key = deposit(config, self._topology, self._pair.vocabulary, self._store, self._front_end)
-                options, arguments = options | ROUTER_OPTIONS, (key,)
-            self.actor: Any = ray.remote(owner).options(num_cpus=0, **options).remote(*arguments)
-            self._ownership = undo.enter_context(contextlib.ExitStack())
-            self._ownership.callback(stop, self.actor)
-            self._placing = self.actor.place.remote()
-
-    def begin_loading(self) -> Loading:
-        """Wait for the workers and for any download, and tell the workers to load the weights."""
-        config, topology, pair = self._config, self._topology, self._pair
-        if not self._loading:
-            with _stage("Starting the workers", self._progress, again=True):
-                result(self._placing, 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")
-            if self.embedded:  # on a real cluster each node fetches for itself, and the driver needs no weights
-                for plan in filter(None, (topology.target, topology.draft, topology.reward)):
-                    files_of(plan.spec, progress=self._progress)
-            self._loading = Loading(
-                self.actor,
-                self.actor.load.remote(),
-                config,
-                topology,
-                pair.tokenizer,
-                pair.vocabulary,
-                pair.models.vocab_size,
-                pair.sampling_defaults,
-                self._front_end,
-                self._store,
-            )
-        return self._loading
-
-    def finish(self) -> EngineHandle:
-        """Wait for the weights, and return the engine."""
-        config, loading = self._config, self.begin_loading()
-        if self._handle:
-            return self._handle
-        with _stage("Loading the weights", self._progress):
-            loaded, handle = loading.loaded(), loading.handle()
-            for name, source in config.lora.items():
-                Controls(handle).add_adapter(name, source)
-        for warning in loaded.warnings:
-            logger.warning(warning)
-        ready = _ready_line(config, self._topology, loaded, self._device_reason)
-        if partner := self._pair.suggestion:
-            kind = "has a draft head of its own" if partner == "mtp" else "has a known drafter"
-            ready += f"\nThis model {kind}. To use it, add --draft {partner}, or set draft.model."
-        if self._progress:
-            print(ready, file=sys.stderr)
-        else:
-            logger.info(ready)
-        self._handle = handle
-        if self._has_router:
-            self._undo.callback(follow(self.actor, from_start=True).close)
-        if config.trace:
-            result(self.actor.timelines.remote(), config.timeouts.job, "starting the trace")
-            self._undo.callback(_save_trace, self.actor, Path(config.trace))
-        if self._name is not None:
-            named_engines.publish(self.actor, dataclasses.replace(self._handle, actor=None), config.timeouts.job)
-            self._ownership.pop_all()
-        return self._handle
-
-    def stop(self) -> None:
-        """Stop the engine now. Closing `undo` later does not stop it a second time."""
-        self._ownership.close()
+    front_end_parts: tuple[object, ...]  # The parts of the fingerprint that do not come from the replicas.
 
 
 def launch(
-    config: Config, address: str | None, progress: bool, undo: contextlib.ExitStack, **options: Any
+    config: Config,
+    address: str | None,
+    progress: bool,
+    undo: contextlib.ExitStack,
+    *,
+    name: str | None = None,
+    owner: type = Router,
+    planned: tuple[Topology, str] | None = None,
+    while_workers_start: Callable[[Vocabulary], None] | None = None,
 ) -> EngineHandle:
-    """Start an engine and wait until it is ready. The arguments are those of `Launch`."""
-    return Launch(config, address, progress, undo, **options).finish()
+    """Start an engine, and wait until it is ready. Closing `undo` stops the engine, unless it has a `name`.
+
+    `owner` is the class of the actor that owns the workers. `planned` is the result of `await_topology`, if the devices
+    have been chosen already. `while_workers_start` is work of the caller's, to be done while this process is idle.
+    """
+    if config.trace:
+        require_replaceable(Path(config.trace), TRACE_FORMAT)
+
+    with _showing_progress(f"Reading {config.target_model}", progress):
+        pair = _read_models(config, address, undo)
+
+    with _showing_progress("Starting the workers", progress):
+        cluster = Cluster.acquire(address)
+        undo.callback(cluster.release)
+
+        actor_options = {}
+        if name is not None:
+            actor_options = named_engines.claim(name, cluster.embedded)
+        plan = _plan_engine(config, pair, cluster, planned)
+        actor = _create_owner(owner, actor_options, plan)
+        ownership = undo.enter_context(contextlib.ExitStack())
+        ownership.callback(stop, actor)
+
+        placing = actor.place.remote()
+        if while_workers_start:
+            while_workers_start(pair.vocabulary)
+        result(placing, 2 * config.timeouts.placement + config.timeouts.job, "starting the workers")
+
+    if cluster.embedded:  # On any other cluster, each node downloads for itself.
+        _download_weights(plan.topology, progress)
+
+    with _showing_progress("Loading the weights", progress):
+        loaded: Loaded = result(actor.load.remote(), config.timeouts.load + config.timeouts.job, "loading")
+        handle = _handle_of(actor, plan, loaded)
+        for adapter_name, source in config.lora.items():
+            Controls(handle).add_adapter(adapter_name, source)
+    _report_ready(plan, loaded, progress)
+
+    if owner is Router:
+        log_relay = follow(actor, from_start=True)
+        undo.callback(log_relay.close)
+    if config.trace:
+        result(actor.timelines.remote(), config.timeouts.job, "starting the trace")
+        undo.callback(_save_trace, actor, Path(config.trace))
+    if name is not None:
+        named_engines.publish(actor, dataclasses.replace(handle, actor=None), config.timeouts.job)
+        ownership.pop_all()
+    return handle
 
 
 def attach(name: str, address: str | None, seconds: float, undo: contextlib.ExitStack) -> EngineHandle:
-    """Find a named engine."""
-    cluster = Cluster.acquire(address or (None if ray.is_initialized() or os.environ.get("RAY_ADDRESS") else "auto"))
+    """Find a named engine, and wait up to `seconds` while it loads. Closing `undo` leaves the engine running."""
+    knows_cluster = address or ray.is_initialized() or os.environ.get("RAY_ADDRESS")
+    if not knows_cluster:
+        address = "auto"  # A new embedded Ray would have no engine.
+    cluster = Cluster.acquire(address)
     undo.callback(cluster.release)
+
     actor, handle = named_engines.look_up(name, seconds)
-    undo.callback(follow(actor, from_start=False).close)
+    log_relay = follow(actor, from_start=False)
+    undo.callback(log_relay.close)
     return dataclasses.replace(handle, actor=actor)
 
 
-def _ready_line(config: Config, topology: Topology, loaded: Loaded, device_reason: str) -> str:
-    def named(model: str, plan: ModelPlan | None) -> str:
-        return f"{model} (run through transformers)" if plan and plan.spec.fallback else model
+def stop(actor: Any) -> None:
+    """Stop the engine that this actor owns, and free its devices."""
+    if not ray.is_initialized():
+        return
+    with logging_failure("The engine did not close by itself, so it is killed."):
+        result(actor.close.remote(), _CLOSE_SECONDS, "closing")
+    ray.kill(actor)
+    sweep()
 
-    drafter = f"drafter {named(config.draft_model, topology.draft)}" if config.draft_model != "none" else "no drafter"
-    return (
-        f"Ready: {named(config.target_model, topology.target)} with {drafter}, on {topology.target.device} because "
-        f"{device_reason} ({loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens)"
+
+def _read_models(config: Config, address: str | None, undo: contextlib.ExitStack) -> "Pair":
+    """Read the models' configs and the tokenizer. If transformers has yet to be imported, Ray starts meanwhile."""
+    if _PAIRING_MODULE not in sys.modules:
+        with import_in_background(_PAIRING_MODULE):
+            cluster = Cluster.acquire(address)
+            undo.callback(cluster.release)
+
+    from rayspec.frontend.pairing import read_pair
+
+    return read_pair(config)
+
+
+def _plan_engine(config: Config, pair: "Pair", cluster: Cluster, planned: tuple[Topology, str] | None) -> _EnginePlan:
+    if planned is None:
+        planned = await_topology(config, pair.models, cluster.embedded)
+    topology, device_reason = planned
+
+    store_folder = cluster.folder / f"weights-{uuid.uuid4().hex}"
+    return _EnginePlan(
+        config=config,
+        pair=pair,
+        topology=topology,
+        device_reason=device_reason,
+        store=WeightStore(store_folder, config.timeouts.job),
+        front_end_parts=_front_end_parts(config, pair),
     )
 
 
-def _front_end_identity(config: Config, pair: "Pair") -> tuple[object, ...]:
-    reward = config.reward.model_dump(exclude={"model", "function"}) if config.reward.on else None
-    function = config.reward.function
-    if callable(function):
-        function = f"{function.__module__}:{getattr(function, '__qualname__', type(function).__qualname__)}"
-    text = pair.vocabulary.tokenizer, pair.tokenizer.chat_template, pair.tokenizer.special_tokens_map
-    date = [str(config.target.template_date)] if config.target.template_date else []
-    return text, pair.vocabulary.end_tokens, pair.sampling_defaults, reward, function, *date
+def _front_end_parts(config: Config, pair: "Pair") -> tuple[object, ...]:
+    """List what decides the tokens outside the replicas. The values and their order go into the fingerprint."""
+    tokenizer = (pair.vocabulary.tokenizer, pair.tokenizer.chat_template, pair.tokenizer.special_tokens_map)
+
+    reward_settings = None
+    if config.reward.on:
+        reward_settings = config.reward.model_dump(exclude={"model", "function"})
+
+    reward_function = config.reward.function
+    if callable(reward_function):
+        function_name = getattr(reward_function, "__qualname__", type(reward_function).__qualname__)
+        reward_function = f"{reward_function.__module__}:{function_name}"
+
+    parts: list[object] = [
+        tokenizer,
+        pair.vocabulary.end_tokens,
+        pair.sampling_defaults,
+        reward_settings,
+        reward_function,
+    ]
+    if config.target.template_date:
+        parts.append(str(config.target.template_date))
+    return tuple(parts)
+
+
+def _create_owner(owner: type, actor_options: dict[str, Any], plan: _EnginePlan) -> Any:
+    """Create the actor that starts and owns the workers."""
+    actor_class = ray.remote(owner)
+    vocabulary = plan.pair.vocabulary
+    if owner is not Router:
+        return actor_class.options(num_cpus=0, **actor_options).remote(plan.config, plan.topology, vocabulary)
+
+    arguments_key = deposit(plan.config, plan.topology, vocabulary, plan.store, plan.front_end_parts)
+    return actor_class.options(num_cpus=0, **actor_options, **ROUTER_OPTIONS).remote(arguments_key)
+
+
+def _download_weights(topology: Topology, progress: bool) -> None:
+    for model in topology.target, topology.draft, topology.reward:
+        if model:
+            files_of(model.spec, progress=progress)
+
+
+def _handle_of(actor: Any, plan: _EnginePlan, loaded: Loaded) -> EngineHandle:
+    config = plan.config
+    pair = plan.pair
+    target = plan.topology.target
+
+    encoder = PromptEncoder(
+        tokenizer=pair.tokenizer,
+        vocab_size=pair.models.vocab_size,
+        vocabulary=pair.vocabulary,
+        max_model_len=loaded.max_model_len,
+        guidance=config.reward.guidance(),
+        date=config.target.template_date,
+    )
+    most_decode_replicas = config.most_replicas - config.prefill_replicas
+    summary = (
+        f"model={config.target_model} dtype={target.spec.dtype} device={target.device} "
+        f"context={loaded.max_model_len} kv_cache_tokens={loaded.kv_cache_tokens} drafter={config.draft_model}"
+    )
+    return EngineHandle(
+        actor=actor,
+        encoder=encoder,
+        model=config.target_model,
+        sampling_defaults=pair.sampling_defaults,
+        capacity=config.scheduler.max_running * most_decode_replicas,
+        topology=plan.topology,
+        timeouts=config.timeouts,
+        fingerprint=fingerprint_of(loaded.fingerprint_parts, *plan.front_end_parts),
+        summary=summary,
+        store=plan.store,
+        manifests=loaded.manifests,
+    )
+
+
+def _report_ready(plan: _EnginePlan, loaded: Loaded, progress: bool) -> None:
+    """Give the warnings of the loading, and say what is running."""
+    for warning in loaded.warnings:
+        logger.warning(warning)
+
+    config = plan.config
+    topology = plan.topology
+    target = _model_label(config.target_model, topology.target)
+    drafter = "no drafter"
+    if config.draft_model != "none":
+        drafter = f"drafter {_model_label(config.draft_model, topology.draft)}"
+    text = (
+        f"Ready: {target} with {drafter}, on {topology.target.device} because {plan.device_reason} "
+        f"({loaded.kernels} kernels, a cache of {loaded.kv_cache_tokens} tokens)"
+    )
+
+    suggestion = plan.pair.suggestion
+    if suggestion:
+        finding = "has a known drafter"
+        if suggestion == "mtp":
+            finding = "has a draft head of its own"
+        text += f"\nThis model {finding}. To use it, add --draft {suggestion}, or set draft.model."
+
+    if progress:
+        print(text, file=sys.stderr)
+    else:
+        logger.info(text)
+
+
+def _model_label(model: str, plan: ModelPlan | None) -> str:
+    if plan and plan.spec.fallback:
+        return f"{model} (run through transformers)"
+    return model
 
 
 def _save_trace(actor: Any, path: Path) -> None:
     try:
-        write_trace(path, by_replica(result(actor.timelines.remote(), 60, "reading the trace")))
+        timelines = result(actor.timelines.remote(), _READ_TRACE_SECONDS, "reading the trace")
+        write_trace(path, by_replica(timelines))
     except RayspecError as error:
         logger.warning("No trace was written: %s", error, exc_info=True)
 
 
-def stop(actor: Any) -> None:
-    if ray.is_initialized():
-        with logging_failure("The engine did not close by itself, so it is killed."):
-            result(actor.close.remote(), 10, "closing")
-        ray.kill(actor)
-        sweep()
-
-
 @contextlib.contextmanager
-def _stage(name: str, shown: bool, again: bool = False) -> Iterator[None]:
-    """Show a spinner on a terminal. Elsewhere print a line, unless the stage has been shown before."""
+def _showing_progress(activity: str, shown: bool) -> Iterator[None]:
+    """Show a spinner while the block runs. If standard error is no terminal, print one line instead."""
     console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
     if console.is_terminal:
-        with console.status(name):
+        with console.status(activity):
             yield
     else:
-        if not again:
-            console.print(f"{name}...", soft_wrap=True)
+        console.print(f"{activity}...", soft_wrap=True)
         yield
