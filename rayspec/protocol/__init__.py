@@ -15,22 +15,13 @@ from rayspec.protocol.drafts import (
     ProposerSpec,
     confidence_bins,
 )
-from rayspec.protocol.forward import ForwardBatch, SampleRows, Segment, Snapshots
+from rayspec.protocol.forward import ForwardBatch, RankPass, SampleRows, Segment, Snapshots
 from rayspec.protocol.logits_processors import LogitsProcessorSpec, PackedLogitsProcessors, Thinking
+from rayspec.protocol.outputs import EngineOutput, Logprob, Stats, WeightVersion
 from rayspec.protocol.persistent_batch import PersistentBatch
-from rayspec.protocol.requests import (
-    EngineOutput,
-    EngineRequest,
-    Guidance,
-    Logprob,
-    Sampling,
-    Stats,
-    TokenSequence,
-    Vocabulary,
-    WeightVersion,
-    attempt_id,
-    request_id_of,
-)
+from rayspec.protocol.requests import EngineRequest, TokenSequence, attempt_id, request_id_of
+from rayspec.protocol.reward import Guidance, RewardItem, Score, StepToJudge
+from rayspec.protocol.sampling import Sampling, Vocabulary
 from rayspec.protocol.sizes import (
     BLOCK_SIZE,
     CONVOLUTION_WIDTH,
@@ -50,12 +41,9 @@ from rayspec.protocol.steps import (
     DraftStep,
     HiddenStates,
     NewRequest,
-    RewardItem,
     RowError,
-    Score,
     Step,
     StepOutput,
-    StepToJudge,
     TableUpdate,
     Timing,
 )

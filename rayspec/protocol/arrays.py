@@ -1,10 +1,11 @@
-"""Tables whose rows have different lengths, read and written many rows at a time."""
+"""Ragged tables: tables whose rows have different lengths, which are read and written many rows at a time."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
@@ -12,66 +13,99 @@ NO_SLOTS: Array = np.zeros(0, np.int64)
 
 
 def flat_index(counts: Array) -> tuple[Array, Array]:
-    """For rows of these lengths laid end to end, return each element's row and its offset in that row."""
+    """For rows of these lengths laid end to end, return each element's row and its offset in that row.
+
+    For example, the counts [2, 0, 1] give the rows [0, 0, 2] and the offsets [0, 1, 0].
+    """
     rows = np.arange(len(counts)).repeat(counts)
-    return rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    row_starts = counts.cumsum() - counts
+    offsets = np.arange(len(rows)) - row_starts[rows]
+    return rows, offsets
 
 
 def first_true(mask: Array) -> Array:
-    """The column of the first true value in each row of a matrix, or the matrix's width if there is none."""
-    return np.logical_and.accumulate(~mask, axis=1).sum(axis=1)
+    """Return the column of the first true value in each row of a matrix, or the matrix's width if there is none."""
+    is_before_first = np.logical_and.accumulate(~mask, axis=1)
+    return is_before_first.sum(axis=1)
 
 
 @dataclass(slots=True)
 class Spans:
-    """A run of consecutive values for each of some rows of a table."""
+    """Values from some rows of a table. A span is a run of consecutive values in one row."""
 
-    rows: Array
-    starts: Array
-    counts: Array
-    values: Array  # the runs, end to end
+    rows: Array  # [spans] The row that each span is in.
+    starts: Array  # [spans] The column of each span's first value.
+    counts: Array  # [spans] The number of values in each span.
+    values: Array  # [sum of the counts] The values of all the spans, end to end.
 
     @classmethod
-    def of_lists(cls, rows: Any, starts: Any, runs: list[list[int]]) -> "Spans":
-        counts = np.array([len(run) for run in runs], np.int64)
-        values = np.array([value for run in runs for value in run], np.int32)
-        return cls(np.array(rows, np.int64), np.array(starts, np.int64), counts, values)
+    def of_lists(cls, rows: ArrayLike, starts: ArrayLike, runs: list[list[int]]) -> "Spans":
+        """Make a span of each list in `runs`."""
+        return cls(
+            rows=np.array(rows, np.int64),
+            starts=np.array(starts, np.int64),
+            counts=np.array([len(run) for run in runs], np.int64),
+            values=np.array(list(itertools.chain.from_iterable(runs)), np.int32),
+        )
 
     def lists(self) -> list[list[int]]:
-        values, ends = self.values.tolist(), self.counts.cumsum().tolist()
-        return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        """Return each span's values as a list."""
+        values = self.values.tolist()
+        ends = self.counts.cumsum().tolist()
+        return [values[start:end] for start, end in itertools.pairwise([0, *ends])]
 
 
 class RowTable:
-    """An int32 matrix that grows in both directions as it is written. Its user keeps the rows' lengths."""
+    """An int32 matrix that grows in both directions as it is written.
+
+    The table does not know how long each row is. The table's user keeps those lengths.
+    """
 
     def __init__(self) -> None:
         self.data: Array = np.zeros((1, 16), np.int32)
 
     def reserve(self, rows: int, width: int) -> None:
-        held_rows, held_width = self.data.shape
-        if rows > held_rows or width > held_width:
-            grown = np.zeros((_doubled(held_rows, rows), _doubled(held_width, width)), np.int32)
-            grown[:held_rows, :held_width] = self.data
-            self.data = grown
+        """Grow the matrix to at least this shape. Growing replaces `data`, so earlier views of it become stale."""
+        old_rows, old_width = self.data.shape
+        if rows <= old_rows and width <= old_width:
+            return
+
+        shape = (_grown_size(old_rows, rows), _grown_size(old_width, width))
+        grown = np.zeros(shape, np.int32)
+        grown[:old_rows, :old_width] = self.data
+        self.data = grown
 
     def read(self, rows: Array, starts: Array, counts: Array) -> Spans:
-        return Spans(rows, starts, counts, self.data.take(self.places(rows, starts, counts)))
+        """Copy these spans out of the table."""
+        values = self.data.take(self.places(rows, starts, counts))
+        return Spans(rows, starts, counts, values)
 
     def write(self, spans: Spans) -> None:
-        if len(spans.values):
-            self.reserve(spans.rows.max() + 1, (spans.starts + spans.counts).max())
-            self.data.ravel()[self.places(spans.rows, spans.starts, spans.counts)] = spans.values
+        """Copy spans into the table, which grows to hold them."""
+        if len(spans.values) == 0:
+            return
 
-    def places(self, rows: Array, starts: Array, counts: Array) -> Array:
-        """The indices of these spans in the flattened matrix."""
-        firsts = (rows * self.data.shape[1] + starts + counts - counts.cumsum()).repeat(counts)
-        return firsts + np.arange(len(firsts))
+        ends = spans.starts + spans.counts
+        self.reserve(rows=spans.rows.max() + 1, width=ends.max())
+        indices = self.places(spans.rows, spans.starts, spans.counts)
+        self.data.ravel()[indices] = spans.values
 
     def write_row(self, row: int, start: int, values: Any) -> None:
-        self.reserve(row + 1, start + len(values))
-        self.data[row, start : start + len(values)] = values
+        """Write a list or an array into one row, from column `start` on."""
+        end = start + len(values)
+        self.reserve(rows=row + 1, width=end)
+        self.data[row, start:end] = values
+
+    def places(self, rows: Array, starts: Array, counts: Array) -> Array:
+        """Return the index in the flattened matrix of every value of these spans."""
+        starts_in_matrix = rows * self.data.shape[1] + starts
+        starts_in_result = counts.cumsum() - counts
+        shifts = (starts_in_matrix - starts_in_result).repeat(counts)
+        return shifts + np.arange(len(shifts))
 
 
-def _doubled(size: int, least: int) -> int:
-    return size if size >= least else max(2 * size, least)
+def _grown_size(size: int, needed: int) -> int:
+    """Return the new size of a dimension. A dimension that grows is at least doubled, so that growing is rare."""
+    if size >= needed:
+        return size
+    return max(2 * size, needed)

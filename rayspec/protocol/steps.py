@@ -1,4 +1,9 @@
-"""The messages between a coordinator and its workers. Arrays have one entry for each of a step's `slots`."""
+"""The messages between a coordinator and its workers.
+
+A slot is a request's row in the scheduler's request table, and in each worker's copy of that table. A step lists the
+slots of its requests. An array with the shape [requests] has one entry for each of them, in the same order, and a
+request's index is its place in that list.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,157 +12,190 @@ from rayspec.protocol.arrays import Array, Spans
 from rayspec.protocol.costs import Shape
 from rayspec.protocol.drafts import DraftBudget, Drafts
 from rayspec.protocol.forward import Snapshots
-from rayspec.protocol.requests import Logprob, Sampling
+from rayspec.protocol.outputs import Logprob
+from rayspec.protocol.reward import StepToJudge
+from rayspec.protocol.sampling import Sampling
 
 
 @dataclass(slots=True)
 class NewRequest:
-    """A request that the worker does not hold yet. Its tokens and blocks come in the same update."""
+    """A request that the worker does not have yet. The request's tokens and blocks come in the same `TableUpdate`."""
 
-    slot: int
-    sampling: Sampling
-    max_length: int  # of the prompt and the output together
-    num_computed: int = 0  # leading tokens whose KV is in the target's blocks
-    cache_key: str = ""
-    shares_prefix: bool = False  # the draft model may use its prefix cache for this request
-    scores_prompt: bool = False  # the prompt's logprobs are still to be reported
-    adapter: int = 0
-    has_siblings: bool = False  # it is one of several samples of its prompt
-    caller: str = ""
+    slot: int  # The request's row in the table.
+    sampling: Sampling  # How the answer's tokens are sampled.
+    max_length: int  # The most tokens that the prompt and the answer may have together.
+    num_computed: int = 0  # The number of leading tokens whose KV is already in the target's blocks.
+    cache_key: str = ""  # See `EngineRequest.cache_key`.
+    shares_prefix: bool = False  # The draft model may use its prefix cache for this request.
+    scores_prompt: bool = False  # The prompt's logprobs are still to be reported.
+    adapter: int = 0  # The number of the request's LoRA adapter. The number 0 means no adapter.
+    has_siblings: bool = False  # The request is one of several samples of its prompt.
+    caller: str = ""  # See `EngineRequest.caller`.
     history_key: str | None = ""  # See `EngineRequest.history_key`.
-    history_is_temporary: bool = False  # The history is of no use once this request's call has ended.
+    history_is_temporary: bool = False  # The suffix history is of no use once this request's call has ended.
 
 
 @dataclass(slots=True)
 class TableUpdate:
-    """How the scheduler's request table differs from a worker's copy of it."""
+    """How the scheduler's request table differs from a worker's copy of the table."""
 
-    freed: list[int] = field(default_factory=list)
-    added: list[NewRequest] = field(default_factory=list)
-    tokens: Spans | None = None  # each span ends its row
-    blocks: Spans | None = None  # of the target's block tables
-    hybrid_blocks: Spans | None = None  # of its tables of pages
-
-
-@dataclass(slots=True)
-class StepToJudge:
-    """A reasoning step from the draft model, to be kept whole if the target finds it likely enough."""
-
-    tokens: list[int]
-    threshold: float
+    freed: list[int] = field(default_factory=list)  # The slots whose requests have left the table.
+    added: list[NewRequest] = field(default_factory=list)  # The new requests, which may take the freed slots.
+    tokens: Spans | None = None  # The tokens that the worker lacks. A request's tokens end where its span ends.
+    blocks: Spans | None = None  # The new entries in the tables of the target's full-attention blocks.
+    hybrid_blocks: Spans | None = None  # The new entries in the tables of the target's window blocks or state slots.
 
 
 @dataclass(slots=True)
 class Step:
-    """One forward pass of the target, and the drafting before it.
+    """The work of one round: the drafting, and then one forward pass of the target.
 
-    It names no positions. The worker knows them, so a step can be sent before the one before it has ended.
+    A step names no positions. The worker knows them, so a step can be sent before the previous step has ended.
     """
 
+    # The changes to apply to the worker's table first.
     update: TableUpdate
+    # [requests] The slots of the requests to run.
     slots: Array
-    chunks: Array  # the most uncomputed tokens to run; a request that reaches its last one gets new tokens
-    num_draft: Array  # the most tokens to ask the worker's own draft model for
-    num_lookup: Array  # the most to ask its other proposers for
+    # [requests] The most uncomputed tokens to run. A request whose last token is run gets new tokens.
+    chunks: Array
+    # [requests] The most draft tokens to ask the worker's own draft model for.
+    num_draft: Array
+    # [requests] The most draft tokens to ask the worker's lookup proposers for.
+    num_lookup: Array
+    # What draft tokens are worth in this step.
     budget: DraftBudget
-    drafts: Drafts | None = None  # those that were made elsewhere
-    to_judge: dict[int, StepToJudge] = field(default_factory=dict)  # by index in `slots`
+    # The drafts that another worker has made for this step.
+    drafts: Drafts | None = None
+    # By a request's index, a reasoning step that the target is to judge, for reward-guided decoding.
+    to_judge: dict[int, StepToJudge] = field(default_factory=dict)
+    # The copies of recurrent state to make before and after the pass.
     snapshots: Snapshots | None = None
 
 
 @dataclass(slots=True)
 class DraftStep:
-    """A step that only drafts. A slot appears more than once to draft for several outcomes of a verification."""
+    """A step that only drafts, for a target that is in another worker or is not to verify yet."""
 
+    # The changes to apply to the worker's table first.
     update: TableUpdate
+    # [requests] The slots to draft for. A slot is listed several times to draft for several outcomes of a verification.
     slots: Array
-    num_draft: Array  # zero only fills the draft model's cache
+    # [requests] The most tokens to draft. With zero, the request's tokens are only prefilled into the drafter's cache.
+    num_draft: Array
+    # What draft tokens are worth in this step.
     budget: DraftBudget
-    assumed: list[list[int]] | None = None  # unverified tokens that each draft is to follow
-    exempt: Array | None = None  # leading draft tokens that the budget does not count
+    # For each request, unverified tokens that come between the request's own tokens and the draft.
+    assumed: list[list[int]] | None = None
+    # [requests] The number of leading draft tokens that the budget does not count.
+    exempt: Array | None = None
 
 
 @dataclass(slots=True)
 class Timing:
-    began: float  # on the worker's wall clock
-    seconds: float
-    kernel_seconds: float  # zero unless they are the native CPU kernels
-    shapes: list[Shape]  # one for each forward pass
+    """How long one model worked in a step, and on what."""
+
+    began: float  # When the work began, on the worker's wall clock.
+    seconds: float  # How long the work took.
+    kernel_seconds: float  # The part of that time inside the native CPU kernels. With other kernels it is zero.
+    shapes: list[Shape]  # The size of each forward pass.
 
 
 @dataclass(slots=True)
 class DraftReport:
     """What the draft model did in a step."""
 
-    rows: Array  # the indices in the step's `slots` that it was asked about
-    num_computed: Array  # for each of them, the leading tokens and draft tokens that its cache holds
-    remaining: Array | None  # a length head's predictions, or NaN
+    # [asked] The indices of the requests that the draft model was asked about.
+    rows: Array
+    # [asked] The number of leading tokens, draft tokens included, whose KV is in the draft model's cache.
+    num_computed: Array
+    # [asked] The number of tokens still to come by the drafter's length head, or NaN. It is None without such a head.
+    remaining: Array | None
+    # The fraction of the draft model's KV cache that is in use.
     cache_usage: float
+    # The draft model's time and passes.
     timing: Timing
-    share: float = 1.0  # of that time, if other replicas' requests were in the same passes
-    replicas: int = 1  # that shared them
+
+    # An actor of the draft pool runs several replicas' requests in the same passes. This is the fraction of `timing`
+    # that this replica's requests account for.
+    share: float = 1.0
+    # The number of replicas that shared those passes.
+    replicas: int = 1
 
 
 @dataclass(slots=True)
 class DraftOutput:
-    drafts: Drafts
-    report: DraftReport
+    """The result of a `DraftStep`."""
+
+    drafts: Drafts  # A draft for each request of the step.
+    report: DraftReport  # What making the drafts took.
 
 
 @dataclass(slots=True)
 class AcceptanceStats:
-    """Counts of a step's draft tokens, and of the right ones. A token counts only if its ancestors were accepted."""
+    """How a step's draft tokens fared. A draft token counts only if all its ancestors were accepted."""
 
-    trials: Array  # [source, confidence bin]
-    accepted: Array  # [source, confidence bin]
-    runner_up_trials: int  # the draft model's wrong first choices, where it gave others or grew a tree
-    runner_up_hits: int
+    trials: Array  # [source, confidence bin] The number of draft tokens that count.
+    accepted: Array  # [source, confidence bin] The number of those tokens that equal the target's token.
+    runner_up_trials: int  # The draft model's wrong first choices, where the model also gave other choices.
+    runner_up_hits: int  # The number of those trials in which one of the other choices was right.
 
 
 @dataclass(slots=True)
 class HiddenStates:
-    """What a proposer needs of a forward pass of the target."""
+    """The hidden states from a forward pass of the target, for a draft head that reads them."""
 
+    # [rows] The index of each row's KV slot in the target's cache.
     cache_slots: Array
-    rows: Array  # for each slot, the row of `values` that belongs in it; a tree's accepted nodes have moved up
-    values: Any  # bfloat16 [rows, hidden]: bytes, or for a proposer in the same worker, a tensor on its device
+    # [rows] The row of `values` that belongs in each of those slots. A tree's accepted nodes move to earlier slots.
+    rows: Array
+    # [rows, hidden] The states in bfloat16. They are bytes, or a tensor on the device for a head in the same worker.
+    values: Any
 
 
 @dataclass(slots=True)
 class RowError:
-    message: str
-    bad_request: bool  # it is the request's own fault
+    """An error that ends one request of a step, while the step's other requests go on."""
+
+    message: str  # The message for the user.
+    bad_request: bool  # The error is the request's own fault, and so would happen again.
 
 
 @dataclass(slots=True)
 class StepOutput:
-    counts: Array  # of new tokens
-    token_ids: Array  # the new tokens, end to end
-    stopped: Array  # the last of them is a stop token
-    num_drafted: Array  # draft tokens verified
+    """The result of a `Step`. The worker has already appended the new tokens to its own table."""
+
+    # [requests] The number of new tokens.
+    counts: Array
+    # [sum of the counts] The new tokens of all the requests, end to end.
+    token_ids: Array
+    # [requests] Whether the request's last new token is a stop token.
+    stopped: Array
+    # [requests] The number of draft tokens that were verified.
+    num_drafted: Array
+    # [requests] The number of draft tokens that were accepted.
     num_accepted: Array
+    # The step's time without the draft model's, and the size of the target's pass if there was one.
     timing: Timing
+
+    # How the draft tokens fared, if the step had any.
     acceptance_stats: AcceptanceStats | None = None
-    lookup: str | None = None  # what the lookup proposers gave: no_match, refused, probed or used
+    # What came of asking the lookup proposers: "no_match", "refused", "probed" or "used". None if none was asked.
+    lookup: str | None = None
+    # What the worker's own draft model did, if that model ran.
     draft: DraftReport | None = None
+    # Why the worker's own draft model failed. The round then went on without that model's drafts.
     draft_error: str | None = None
-    remaining: Array | None = None  # a length head's predictions, or NaN
-    hidden_states: HiddenStates | None = None  # for a proposer in another worker
-    # These are by index in `slots`.
+    # [requests] The predicted number of tokens still to come, or NaN. It is None if no request has a prediction.
+    remaining: Array | None = None
+    # The target's hidden states, for a draft head in another worker.
+    hidden_states: HiddenStates | None = None
+
+    # By a request's index, the logprobs of the new tokens.
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
-    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # the next of them
+    # By a request's index, the logprobs of the next tokens of the prompt.
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    # By a request's index, the error that has ended the request.
     errors: dict[int, RowError] = field(default_factory=dict)
-    kept: list[int] = field(default_factory=list)  # those of `to_judge` that passed
-
-
-@dataclass(slots=True)
-class RewardItem:
-    sequence: str
-    problem: str
-    steps: list[str]  # without their delimiters; the last is the one to score
-
-
-@dataclass(slots=True)
-class Score:
-    reward: float = 0.0
-    error: str | None = None
+    # The indices of the requests whose reasoning steps in `Step.to_judge` were kept.
+    kept: list[int] = field(default_factory=list)

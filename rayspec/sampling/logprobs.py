@@ -1,7 +1,7 @@
-"""Computes the logprobs of many rows at once, on their device."""
+"""Computes the logprobs of many rows at once, on the rows' device."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,40 +11,74 @@ from rayspec.kernels.interface import Kernels
 from rayspec.protocol import Array, Logprob
 
 
-def start_logprobs(kernels: Kernels, logits: Tensor, tokens: Tensor, tops: Array) -> Callable[[], list[Logprob]]:
-    """Start to compute each token's logprob and rank, and its row's `tops` likeliest tokens of those that are possible.
+@dataclass(slots=True)
+class _TopTokens:
+    """The likeliest tokens of the rows that ask for the same number of them."""
 
-    The result gives them after the stream's next `wait`. As in vLLM, a token among the likeliest has its place there
-    as its rank. Any other token's rank is the number of tokens that are at least as likely.
+    rows: Array  # [rows]
+    token_ids: Array  # [rows, number asked for] The likeliest token is first.
+    logits: Array  # [rows, number asked for]
+
+
+class PendingLogprobs:
+    """Logprobs that the device has been asked for. They can be read after the stream's next `wait`.
+
+    As in vLLM, the rank of a token that is among the reported likeliest tokens is its place in that list. Any other
+    token's rank is the number of tokens that are at least as likely.
     """
-    stream = kernels.stream
-    summaries_on_device = logits.new_empty(len(logits), 3)
-    kernels.summarise_into(logits, summaries_on_device)
-    token_logits = logits.gather(1, tokens.clamp_min(0)[:, None])
-    summaries = stream.fetch(summaries_on_device)
-    ids = stream.fetch(tokens)
-    own = stream.fetch(token_logits)
-    ranks = stream.fetch((logits >= token_logits).sum(dim=1, dtype=torch.int32))
-    likeliest = []
-    for top in np.unique(tops[tops > 0]).tolist():  # apart, so that no row's ties fall by what its neighbours ask for
-        rows = (tops == top).nonzero()[0]
-        best = (logits if len(rows) == len(logits) else logits[stream.upload(rows)]).topk(min(top, logits.shape[1]))
-        likeliest.append((rows, stream.fetch(best.indices), stream.fetch(best.values)))
 
-    def read() -> list[Logprob]:
-        def normalised(values: Array, rows: Array | slice) -> list[list[float]]:
-            return (values.astype(float) - summaries[rows, :1] - summaries[rows, 1:2]).tolist()
+    def __init__(self, kernels: Kernels, logits: Tensor, tokens: Tensor, num_top: Array) -> None:
+        """Start on the logprob and the rank of one token for each row, and on the row's `num_top` likeliest tokens.
 
-        results = [
-            Logprob(token, value, {}, rank)
-            for token, (value,), rank in zip(ids.tolist(), normalised(own, slice(None)), ranks.tolist(), strict=True)
-        ]
-        for rows, indices, values in likeliest:
-            for row, some, logprobs in zip(rows.tolist(), indices.tolist(), normalised(values, rows), strict=True):
-                result = results[row]
-                result.top.update(each for each in zip(some, logprobs, strict=True) if each[1] != -math.inf)
-                if result.token_id in result.top:
-                    result.rank = some.index(result.token_id) + 1
+        `logits` is [rows, vocabulary]. `tokens` and `num_top` are [rows].
+        """
+        stream = kernels.stream
+        summaries = logits.new_empty(len(logits), 3)
+        kernels.summarise_into(logits, summaries)
+        token_logits = logits.gather(1, tokens.clamp_min(0)[:, None])  # A row that has no token has the id -1.
+
+        self._summaries = stream.fetch(summaries)  # [rows, 3] See `Kernels.summarise_into`.
+        self._token_ids = stream.fetch(tokens)
+        self._token_logits = stream.fetch(token_logits)  # [rows, 1]
+        self._ranks = stream.fetch((logits >= token_logits).sum(dim=1, dtype=torch.int32))
+
+        # How `topk` breaks ties depends on k. Each k gets a call of its own, so that no row depends on its neighbours.
+        self._top_tokens: list[_TopTokens] = []
+        for k in np.unique(num_top[num_top > 0]).tolist():
+            rows = (num_top == k).nonzero()[0]
+            row_logits = logits
+            if len(rows) < len(logits):
+                row_logits = logits[stream.upload(rows)]
+            top = row_logits.topk(min(k, logits.shape[1]))
+            self._top_tokens.append(_TopTokens(rows, stream.fetch(top.indices), stream.fetch(top.values)))
+
+    def read(self) -> list[Logprob]:
+        """Return each row's result. A row's likeliest tokens leave out the tokens that are impossible."""
+        token_ids = self._token_ids.tolist()
+        logprobs = _log_softmax(self._token_logits, self._summaries)[:, 0].tolist()
+        ranks = self._ranks.tolist()
+        results = []
+        for token_id, logprob, rank in zip(token_ids, logprobs, ranks, strict=True):
+            results.append(Logprob(token_id, logprob, {}, rank))
+
+        for top in self._top_tokens:
+            top_ids = top.token_ids.tolist()
+            top_logprobs = _log_softmax(top.logits, self._summaries[top.rows]).tolist()
+            for index, row in enumerate(top.rows.tolist()):
+                _add_top_tokens(results[row], top_ids[index], top_logprobs[index])
         return results
 
-    return read
+
+def _log_softmax(logits: Array, summaries: Array) -> Array:
+    """Turn some logits of each row into logprobs, in float64, given the summaries of the whole rows."""
+    peaks = summaries[:, 0:1]
+    log_totals = summaries[:, 1:2]
+    return logits.astype(float) - peaks - log_totals
+
+
+def _add_top_tokens(result: Logprob, token_ids: list[int], logprobs: list[float]) -> None:
+    for token_id, logprob in zip(token_ids, logprobs, strict=True):
+        if logprob != -math.inf:
+            result.top[token_id] = logprob
+    if result.token_id in result.top:
+        result.rank = token_ids.index(result.token_id) + 1

@@ -1,4 +1,4 @@
-"""Turns logits into tokens, in the same way for the drafter and the target."""
+"""Samples tokens from logits. The drafter and the target sample in the same way, with the same noise."""
 
 import math
 import time
@@ -10,21 +10,30 @@ from torch import Tensor
 from rayspec.kernels.interface import Kernels
 from rayspec.kernels.noise import noise_key
 from rayspec.protocol import Array, PersistentBatch, SampleRows, Vocabulary
-from rayspec.sampling.logits_processors import RuleCache
-from rayspec.sampling.masks import HostRow, add_bias, masks_at
-from rayspec.sampling.penalties import penalise
+from rayspec.sampling.logits_processors import LogitsProcessorCache
+from rayspec.sampling.masks import HostRow, add_logit_bias, apply_masks
+from rayspec.sampling.penalties import apply_penalties
 
-_MASK_SECONDS = 0.25  # of CPU time, for all the grammars' masks of one step; a usual mask takes under a millisecond
+# The CPU time that all the grammars' masks of one step may take. A usual mask takes under a millisecond.
+_MASK_SECONDS = 0.25
+
+_NO_HISTORY: Array = np.zeros(0, np.int32)
 
 
 class Sampler:
+    """Applies each request's sampling settings to its logits, and samples."""
+
     def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
         self.kernels = kernels
-        self.logits_processors = RuleCache(vocabulary)
+        self.logits_processors = LogitsProcessorCache(vocabulary)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """Sample each row's token, or -1 where none is allowed. The logits are overwritten with the noisy scores."""
-        self.kernels.sample_into(logits, draws, tokens := draws.new_empty(len(logits)))
+        """Sample a token for each row of `logits` [rows, vocabulary]. A row that allows no token gets -1.
+
+        `draws` is the rows' sampling metadata, from `draws_at`. The logits are overwritten with the noisy scores.
+        """
+        tokens = draws.new_empty(len(logits))
+        self.kernels.sample_into(logits, draws, tokens)
         return tokens
 
     def adjust(
@@ -35,77 +44,97 @@ class Sampler:
         first: int = 0,
         device_tokens: Tensor | None = None,
     ) -> dict[int, HostRow]:
-        """Apply bias, penalties and masks to the logits of `rows` from `first` on, and return the rows that have any.
+        """Apply the logit bias, the penalties and the masks to `logits`, in place and in that order.
 
-        `device_tokens` [len(logits), any] has further draft tokens before each row, or -1, that only the device knows.
-
-        With `rows.may_defer`, the masks have a time budget, and the quickest grammars go first. Rows that are left over
-        allow no token. So a slow grammar slows its own requests, and changes no answer.
+        `logits[0]` belongs to the sample row `first`. `device_tokens` [len(logits), any] has the draft tokens before
+        each row that only the device knows, padded with -1. Returns the rows that have such settings, by sample row.
         """
-        on_host = {}
-        for index in (batch.needs_host[rows.slots[first : first + len(logits)]].nonzero()[0] + first).tolist():
-            sampling = batch.rows[slot := rows.slots[index]].sampling
-            history = np.zeros(0, np.int32)
-            if sampling.needs_history:
-                history = np.concatenate([batch.history(slot), np.array(rows.drafted(index), np.int32)])
-            logits_processors = (
-                self.logits_processors.get(sampling.logits_processors) if sampling.logits_processors else None
-            )
-            on_host[index] = HostRow(sampling, int(rows.positions[index]), history, logits_processors)
-            if logits_processors and len(logits_processors.biased):
-                add_bias(logits[index - first], logits_processors)
-        if penalised := [index for index, row in on_host.items() if row.sampling.penalised]:
-            stream, indices = self.kernels.stream, np.array(penalised)
-            drafted = stream.upload(_padded([rows.drafted(index) for index in penalised]))
-            if device_tokens is not None:
-                drafted = torch.cat([drafted, device_tokens[stream.upload(indices - first)]], 1)
-            penalise(stream, logits, indices - first, batch, rows.slots[indices], drafted)
-        spent = 0.0
-        for index, row in sorted(on_host.items(), key=lambda each: _mask_seconds(each[1])):
-            values, logits_processors = logits[index - first], row.logits_processors
-            if rows.may_defer and logits_processors and logits_processors.grammar and spent > _MASK_SECONDS:
-                row.deferred = True
-                values.fill_(-math.inf)
-                continue
-            began = time.thread_time()
-            for _, forbid in masks_at(logits_processors, row) if logits_processors else ():
-                forbid(values)
-            if logits_processors and logits_processors.grammar:
-                logits_processors.grammar.note_seconds(seconds := time.thread_time() - began)
-                spent += seconds
-        return on_host
+        slots = rows.slots[first : first + len(logits)]
+        host_rows = {}
+        for logits_row in batch.needs_host[slots].nonzero()[0].tolist():
+            sample_row = first + logits_row
+            host_rows[sample_row] = self._host_row(batch, rows, sample_row)
+        if not host_rows:
+            return host_rows
 
-    def dead_end(self, place: HostRow, width: int) -> str | None:
-        """Why the request's settings allow no token at this position. None if they allow one."""
-        if place.problem or not place.logits_processors:
-            return place.problem
-        row, applied = torch.zeros(width), []
-        for name, forbid in masks_at(place.logits_processors, place):
-            before = int(row.isfinite().sum())
-            forbid(row)
-            applied += [name] * (int(row.isfinite().sum()) < before)
-            if not row.isfinite().any():
-                generated = place.position - place.sampling.prompt_length
-                left = f" that is left by {' and '.join(applied[:-1])}" if applied[:-1] else ""
-                return f"{name}: after {generated} tokens of the answer, it forbids every token{left}. Loosen it."
-        return None
+        for sample_row, host_row in host_rows.items():
+            processors = host_row.processors
+            if processors is not None and len(processors.biased_tokens):
+                add_logit_bias(logits[sample_row - first], processors)
+
+        penalised = [sample_row for sample_row, host_row in host_rows.items() if host_row.sampling.penalised]
+        if penalised:
+            stream = self.kernels.stream
+            sample_rows = np.array(penalised)
+            logits_rows = sample_rows - first
+            draft_tokens = stream.upload(_pad_to_matrix([rows.drafted(sample_row) for sample_row in penalised]))
+            if device_tokens is not None:
+                draft_tokens = torch.cat([draft_tokens, device_tokens[stream.upload(logits_rows)]], dim=1)
+            apply_penalties(stream, logits, logits_rows, batch, rows.slots[sample_rows], draft_tokens)
+
+        _mask_rows(logits, host_rows, first, may_defer=rows.may_defer)
+        return host_rows
+
+    def _host_row(self, batch: PersistentBatch, rows: SampleRows, sample_row: int) -> HostRow:
+        slot = rows.slots[sample_row]
+        sampling = batch.rows[slot].sampling
+
+        history = _NO_HISTORY
+        if sampling.needs_history:
+            draft_tokens = np.array(rows.drafted(sample_row), np.int32)
+            history = np.concatenate([batch.history(slot), draft_tokens])
+
+        processors = None
+        if sampling.logits_processors is not None:
+            processors = self.logits_processors.get(sampling.logits_processors)
+
+        return HostRow(sampling, int(rows.positions[sample_row]), history, processors)
 
 
 def draws_at(batch: PersistentBatch, slots: Array, positions: Array) -> Array:
-    """Pack the `SamplingMetadata` of each of these requests' positions, as `Kernels.sample_into` takes them."""
-    draws = np.zeros((len(slots), 5))
-    draws[:, :4] = batch.truncation[slots]
-    if draws[:, 0].any():
-        draws.view(np.uint64)[:, 4] = noise_key(batch.seeds[slots], positions.astype(np.uint64))
-    return draws.view(np.int64)
+    """Pack the `SamplingMetadata` of these requests at these positions, as `Kernels.sample_into` takes it.
+
+    The result is int64 [rows, 5]. Four columns hold the bits of float64 values: the temperature, top-k, top-p and the
+    logarithm of min-p. The last column is the key of the noise, which is not computed if every row is greedy.
+    """
+    metadata = np.zeros((len(slots), 5))
+    metadata[:, :4] = batch.sampling_params[slots]
+
+    temperatures = metadata[:, 0]
+    if temperatures.any():
+        metadata.view(np.uint64)[:, 4] = noise_key(batch.seeds[slots], positions.astype(np.uint64))
+    return metadata.view(np.int64)
 
 
-def _padded(runs: list[list[int]]) -> Array:
-    longest = max(map(len, runs))
-    return np.array([run + [-1] * (longest - len(run)) for run in runs], np.int64)
+def _mask_rows(logits: Tensor, host_rows: dict[int, HostRow], first: int, may_defer: bool) -> None:
+    """Apply each row's masks, with the quickest grammars first.
+
+    With `may_defer`, the grammars have a time budget. A row whose turn comes too late allows no token, and is sampled
+    in a later step. So a slow grammar slows only its own requests, and changes no answer.
+    """
+    grammar_seconds = 0.0
+    for sample_row in sorted(host_rows, key=lambda sample_row: host_rows[sample_row].expected_mask_seconds):
+        host_row = host_rows[sample_row]
+        if host_row.processors is None:
+            continue
+
+        row_logits = logits[sample_row - first]
+        grammar = host_row.processors.grammar
+        if grammar is None:
+            apply_masks(row_logits, host_row)
+        elif may_defer and grammar_seconds > _MASK_SECONDS:
+            host_row.is_deferred = True
+            row_logits.fill_(-math.inf)
+        else:
+            start_time = time.thread_time()
+            apply_masks(row_logits, host_row)
+            seconds = time.thread_time() - start_time
+            grammar.record_mask_time(seconds)
+            grammar_seconds += seconds
 
 
-def _mask_seconds(row: HostRow) -> float:
-    return (
-        row.logits_processors.grammar.mean_seconds if row.logits_processors and row.logits_processors.grammar else 0.0
-    )
+def _pad_to_matrix(token_lists: list[list[int]]) -> Array:
+    """Stack lists of tokens as the rows of a matrix, padded with -1."""
+    width = max(len(tokens) for tokens in token_lists)
+    padded = [tokens + [-1] * (width - len(tokens)) for tokens in token_lists]
+    return np.array(padded, np.int64)

@@ -12,83 +12,166 @@ from rayspec.sampling.token_table import token_table
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-_LINE_BREAKS = (b"\n", b"\n\n")  # one such token may stand before the reasoning, and one after it
-_CHUNK = 1024  # tokens; an output's whole chunks are decoded once, and not again at each later position
+# One token with such a text may stand before the reasoning, and one may stand after it.
+_LINE_BREAKS = (b"\n", b"\n\n")
+_MAX_LEADING_WHITESPACE = max(len(line_break) for line_break in _LINE_BREAKS)
+
+# An output is decoded in chunks of this many tokens. A full chunk is decoded once, and not again at later positions.
+_CHUNK_TOKENS = 1024
 
 
 @dataclass(slots=True, frozen=True)
-class Phase:
-    """Where an output stands in its reasoning, and what that means for its next token."""
+class ThinkingState:
+    """Where an output stands in its reasoning, and what that means for the output's next token."""
 
-    num_reasoning: int = 0  # the tokens between the two tags, up to the budget
-    answer_start: int | None = None  # the first token that a grammar reads; None while the model is thinking
-    also_allowed: list[int] = field(default_factory=list)  # whatever a grammar says
-    forced: int | None = None
+    # The number of tokens between the two tags, up to the budget.
+    num_reasoning: int = 0
+    # The index in the output of the first token that a grammar reads. It is None while the model is reasoning.
+    answer_start: int | None = None
+    # The tokens that may come next, whatever a grammar says.
+    also_allowed: list[int] = field(default_factory=list)
+    # The token that must come next, if the end tag is being forced.
+    forced_token: int | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class _Spellings:
+    """The bytes of a vocabulary's tokens."""
+
+    sizes: Array  # [vocabulary] The number of bytes in each token.
+    token_ids: dict[bytes, int]  # The token that spells these bytes.
 
 
 class ThinkingTracker:
-    """Reads the phase from the output's bytes alone. So it is the same under any draft, and after any replay.
+    """Reads the state of the reasoning from the output's bytes alone.
 
-    A tag may be one token or several. The front end's `AnswerParser` finds the same tags in the text.
+    So the state is the same under any draft, and after any replay. A tag may be one token or several. The front end's
+    `AnswerParser` finds the same tags in the text.
     """
 
     def __init__(self, thinking: Thinking, vocabulary: Vocabulary, has_grammar: bool = False) -> None:
-        self._thinking, self._has_grammar = thinking, has_grammar
-        self._start, self._end = thinking.start.encode(), thinking.end.encode()
-        self._table = token_table(vocabulary)
-        self._sizes, self._ids = _spellings(vocabulary)
-        self._breaks = [self._ids[each] for each in _LINE_BREAKS if each in self._ids]
+        self._start_tag = thinking.start.encode()
+        self._end_tag = thinking.end.encode()
+        self._starts_open = thinking.is_open
+        self._budget = thinking.budget
+        self._has_grammar = has_grammar
 
-    def phase(self, output: Array) -> Phase:
-        text, begin = self._decode(output), 0
-        if not self._thinking.is_open:
-            head = text.lstrip()
-            if not head.startswith(self._start):
-                may_think = self._start.startswith(head) and len(text) - len(head) <= len(_LINE_BREAKS[-1])
-                return self._answering(output, 0, 0, [self._first_token(self._start[len(head) :])] if may_think else [])
-            begin = len(text) - len(head) + len(self._start)
-        ends = self._sizes.take(output).cumsum()  # of each token, in the text
-        first, end = int(ends.searchsorted(begin, "right")), text.find(self._end, begin)
-        count = len(output) - first if end < 0 else max(0, int(ends.searchsorted(end, "right")) - first)
-        own = count if self._thinking.budget is None else min(count, self._thinking.budget)
-        if end >= 0:
-            return self._answering(output, int(ends.searchsorted(end + len(self._end))) + 1, own, [])
-        return Phase(own, forced=self._closing(text[begin:], count))
+        spellings = _spellings_of(vocabulary)
+        self._token_table = token_table(vocabulary)
+        self._token_sizes = spellings.sizes
+        self._token_ids = spellings.token_ids
+        self._line_break_tokens = [self._token_ids[text] for text in _LINE_BREAKS if text in self._token_ids]
+
+    def phase(self, output: Array) -> ThinkingState:
+        """Return the state after these generated tokens."""
+        text = self._decode(output)
+
+        # Find the reasoning's bytes.
+        reasoning_start = 0
+        if not self._starts_open:
+            stripped = text.lstrip()
+            num_whitespace = len(text) - len(stripped)
+            if not stripped.startswith(self._start_tag):
+                also_allowed = self._tokens_continuing_start_tag(stripped, num_whitespace)
+                return self._answer_state(output, answer_start=0, num_reasoning=0, also_allowed=also_allowed)
+            reasoning_start = num_whitespace + len(self._start_tag)
+        reasoning_end = text.find(self._end_tag, reasoning_start)
+
+        # Find the tokens of those bytes.
+        token_ends = self._token_sizes.take(output).cumsum()  # The offset in the text at which each token ends.
+        first_token = int(token_ends.searchsorted(reasoning_start, "right"))
+
+        is_reasoning = reasoning_end < 0
+        if is_reasoning:
+            num_reasoning = len(output) - first_token
+            forced_token = self._forced_token(text[reasoning_start:], num_reasoning)
+            return ThinkingState(self._within_budget(num_reasoning), forced_token=forced_token)
+
+        end_token = int(token_ends.searchsorted(reasoning_end, "right"))
+        num_reasoning = self._within_budget(max(0, end_token - first_token))
+        last_tag_token = int(token_ends.searchsorted(reasoning_end + len(self._end_tag)))
+        return self._answer_state(output, answer_start=last_tag_token + 1, num_reasoning=num_reasoning, also_allowed=[])
 
     def _decode(self, output: Array) -> bytes:
-        tokens, whole = np.asarray(output, np.int32), len(output) - len(output) % _CHUNK
-        chunks = [_decode_chunk(self._table, tokens[at : at + _CHUNK].tobytes()) for at in range(0, whole, _CHUNK)]
-        return b"".join([*chunks, self._table.decode_bytes(tokens[whole:].tolist())])
+        tokens = np.asarray(output, np.int32)
+        full_chunks_end = len(tokens) - len(tokens) % _CHUNK_TOKENS
 
-    def _answering(self, output: Array, start: int, num_reasoning: int, openings: list[int]) -> Phase:
-        if len(output) == start:
-            return Phase(num_reasoning, start, openings + self._breaks)
-        return Phase(num_reasoning, start + (int(output[start]) in self._breaks), openings)
+        pieces = []
+        for start in range(0, full_chunks_end, _CHUNK_TOKENS):
+            chunk = tokens[start : start + _CHUNK_TOKENS]
+            pieces.append(_decode_chunk(self._token_table, chunk.tobytes()))
+        pieces.append(self._token_table.decode_bytes(tokens[full_chunks_end:].tolist()))
+        return b"".join(pieces)
 
-    def _closing(self, reasoning: bytes, num_reasoning: int) -> int | None:
-        """The token that must come next for the end tag to be written, if it has to be."""
-        end, budget = self._end, self._thinking.budget
-        written = next((size for size in range(len(end) - 1, 0, -1) if reasoning.endswith(end[:size])), 0)
-        if budget is not None and num_reasoning >= budget:
-            if num_reasoning == budget and (end in self._ids or not written):
-                return self._first_token(b"\n")  # after a tag in the middle of a line, models start thinking again
-            return self._ids.get(end) if end in self._ids else self._first_token(end[written:])
-        # Left free, the tag's last token could run on into the answer, unseen by the grammar.
-        return self._first_token(end[written:]) if self._has_grammar and written == len(end) - 1 else None
+    def _within_budget(self, num_reasoning: int) -> int:
+        """Leave out of a count the tokens that were forced after the budget was spent."""
+        if self._budget is None:
+            return num_reasoning
+        return min(num_reasoning, self._budget)
+
+    def _tokens_continuing_start_tag(self, written: bytes, num_whitespace: int) -> list[int]:
+        """If the output so far could still become the start tag, return the tag's next token in a list."""
+        if self._start_tag.startswith(written) and num_whitespace <= _MAX_LEADING_WHITESPACE:
+            return [self._first_token(self._start_tag[len(written) :])]
+        return []
+
+    def _answer_state(
+        self, output: Array, answer_start: int, num_reasoning: int, also_allowed: list[int]
+    ) -> ThinkingState:
+        """Return the state outside the reasoning. One line break may come first, and a grammar does not read it."""
+        if len(output) == answer_start:
+            return ThinkingState(num_reasoning, answer_start, also_allowed + self._line_break_tokens)
+
+        if int(output[answer_start]) in self._line_break_tokens:
+            answer_start += 1
+        return ThinkingState(num_reasoning, answer_start, also_allowed)
+
+    def _forced_token(self, reasoning: bytes, num_reasoning: int) -> int | None:
+        """Return the token that must come next in order to end the reasoning, or None if the model is free."""
+        num_written = self._end_tag_bytes_written(reasoning)
+        rest_of_tag = self._end_tag[num_written:]
+
+        has_budget_left = self._budget is None or num_reasoning < self._budget
+        if has_budget_left:
+            # If the model chose the tag's last token, that token could run on into the answer, unseen by the grammar.
+            if self._has_grammar and len(rest_of_tag) == 1:
+                return self._first_token(rest_of_tag)
+            return None
+
+        # A line break comes before the tag, because models start to think again after a tag in the middle of a line.
+        tag_is_one_token = self._end_tag in self._token_ids
+        is_inside_tag = num_written > 0 and not tag_is_one_token
+        if num_reasoning == self._budget and not is_inside_tag:
+            return self._first_token(b"\n")
+
+        if tag_is_one_token:
+            return self._token_ids[self._end_tag]
+        return self._first_token(rest_of_tag)
+
+    def _end_tag_bytes_written(self, reasoning: bytes) -> int:
+        """Return the length of the longest unfinished end tag with which the reasoning ends."""
+        for size in range(len(self._end_tag) - 1, 0, -1):
+            if reasoning.endswith(self._end_tag[:size]):
+                return size
+        return 0
 
     def _first_token(self, text: bytes) -> int:
-        """The longest token with which the text can begin."""
-        return next(self._ids[text[:size]] for size in range(len(text), 0, -1) if text[:size] in self._ids)
+        """Return the longest token with which the text can begin."""
+        prefixes = (text[:size] for size in range(len(text), 0, -1))
+        return next(self._token_ids[prefix] for prefix in prefixes if prefix in self._token_ids)
 
 
 @functools.lru_cache(4096)
 def _decode_chunk(table: "LLTokenizer", tokens: bytes) -> bytes:
+    """Decode int32 tokens. They are passed as bytes, because the cache needs a key that can be hashed."""
     return table.decode_bytes(np.frombuffer(tokens, np.int32).tolist())
 
 
 @functools.lru_cache(4)
-def _spellings(vocabulary: Vocabulary) -> tuple[Array, dict[bytes, int]]:
-    """Each token's size in bytes, and the token that spells some bytes."""
+def _spellings_of(vocabulary: Vocabulary) -> _Spellings:
     table = token_table(vocabulary)
     spellings = [table.decode_bytes([token]) for token in range(table.vocab_size)]
-    return np.array([*map(len, spellings)]), {spelling: token for token, spelling in enumerate(spellings)}
+    return _Spellings(
+        sizes=np.array([len(spelling) for spelling in spellings]),
+        token_ids={spelling: token for token, spelling in enumerate(spellings)},
+    )

@@ -1,4 +1,4 @@
-"""What the front end and the workers must agree on about llguidance."""
+"""llguidance's view of a tokenizer, and its limits. The front end and the workers must use the same of both."""
 
 import functools
 import json
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("rayspec")
 
-# An optional property takes four items of a parser's row, so the default of 2,000 would allow only 500 of them.
+# Each optional property of a schema takes four items in a row of the parser's chart. llguidance's default of 2,000
+# items would allow only 500 such properties.
 PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "verbose_errors": False}
 
 
@@ -22,8 +23,12 @@ def token_table(vocabulary: Vocabulary) -> "LLTokenizer":
     """Build llguidance's table of each token's bytes."""
     from llguidance import LLTokenizer
 
+    end_tokens = None  # Without end tokens, llguidance finds them in the tokenizer.
+    if vocabulary.end_tokens:
+        end_tokens = list(vocabulary.end_tokens)
+
     try:
-        return LLTokenizer(vocabulary.tokenizer, eos_token=list(vocabulary.end_tokens) or None)
+        return LLTokenizer(vocabulary.tokenizer, eos_token=end_tokens)
     except ValueError as error:
         raise RequestError(f"This model's tokenizer cannot be used for this request ({error}).") from None
 
@@ -36,7 +41,7 @@ def special_tokens(vocabulary: Vocabulary) -> frozenset[int]:
 
 
 def load_token_table(vocabulary: Vocabulary) -> None:
-    """Build the token table before serving, since that holds Python's global lock and would pause every stream."""
+    """Build the token table before serving. Building it holds the GIL, which would pause every stream."""
     try:
         token_table(vocabulary)
     except RequestError:

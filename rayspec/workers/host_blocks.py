@@ -16,67 +16,79 @@ _PIECE_BYTES = 64 << 20
 class HostBlocks:
     """One worker's side of the `KVConnector`.
 
-    Safe to use from two threads: the one that runs steps, and one that moves KV between replicas.
+    Two threads may use it at once: the thread that runs steps, and a thread that moves KV between replicas.
     """
 
     def __init__(self) -> None:
-        self.by_block: list[Tensor] = []  # every tensor of the worker that the target's blocks index, blocks first
+        # The worker's tensors [blocks, layers, ...] that are indexed by the target's full-attention blocks.
+        self.by_block: list[Tensor] = []
+        # The worker's tensors that are indexed by the target's window blocks or state slots.
         self.by_hybrid_block: list[Tensor] = []
-        self._saved: dict[str, list[Array]] = {}  # by request, the bytes of each tensor's blocks
-        self._changed = threading.Condition()
+
+        # By request id, the saved bytes from each tensor of `by_block` and then from each of `by_hybrid_block`.
+        self._saved: dict[str, list[Array]] = {}
+        self._saved_changed = threading.Condition()
 
     def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
+        """Copy a request's full-attention blocks, and its window blocks or state slots, to host memory."""
         arrays = [_to_host(tensor, blocks) for tensor in self.by_block]
         arrays += [_to_host(tensor, hybrid_blocks) for tensor in self.by_hybrid_block]
         self.put(request_id, arrays)
 
     def load(self, request_id: str, first: int, blocks: list[int], hybrid_blocks: list[int]) -> None:
-        """Copy the request's saved blocks from number `first` on, and its pages, into these. Then forget them."""
-        arrays = self.take(request_id, 0)
-        page_arrays_start = len(self.by_block)
-        for tensor, array in zip(self.by_block, arrays[:page_arrays_start], strict=True):
+        """Copy what was saved of a request into these blocks, and free the host memory.
+
+        The first `first` saved full-attention blocks are skipped, because the prefix cache has supplied them.
+        """
+        arrays = self.take(request_id, seconds=0)
+        block_arrays = arrays[: len(self.by_block)]
+        hybrid_arrays = arrays[len(self.by_block) :]
+
+        for tensor, array in zip(self.by_block, block_arrays, strict=True):
             _to_device(array[first : first + len(blocks)], tensor, blocks)
-        for tensor, array in zip(self.by_hybrid_block, arrays[page_arrays_start:], strict=True):
+        for tensor, array in zip(self.by_hybrid_block, hybrid_arrays, strict=True):
             _to_device(array[: len(hybrid_blocks)], tensor, hybrid_blocks)
 
     def discard(self, request_id: str) -> None:
-        with self._changed:
+        """Free what was saved of a request, if anything was."""
+        with self._saved_changed:
             self._saved.pop(request_id, None)
 
     def put(self, request_id: str, arrays: list[Array]) -> None:
-        with self._changed:
+        """Keep a request's blocks, which `save` has copied or which `take` has returned in another replica."""
+        with self._saved_changed:
             self._saved[request_id] = arrays
-            self._changed.notify_all()
+            self._saved_changed.notify_all()
 
     def take(self, request_id: str, seconds: float) -> list[Array]:
         """Remove a request's blocks and return them, after waiting up to `seconds` for them to be saved."""
-        with self._changed:
-            self._changed.wait_for(lambda: request_id in self._saved, seconds)
+        with self._saved_changed:
+            self._saved_changed.wait_for(lambda: request_id in self._saved, seconds)
             return self._saved.pop(request_id)
 
 
-def _to_host(tensor: Tensor, ids: list[int]) -> Array:
+def _to_host(tensor: Tensor, block_ids: list[int]) -> Array:
     """Return the bytes of the blocks with these ids."""
-    saved = torch.empty(len(ids), *tensor.shape[1:], dtype=tensor.dtype)
-    for blocks, layers in _pieces(tensor, len(ids)):
-        saved[blocks, layers] = tensor[ids[blocks], layers].cpu()
+    saved = torch.empty(len(block_ids), *tensor.shape[1:], dtype=tensor.dtype)
+    for blocks, layers in _pieces(tensor, len(block_ids)):
+        saved[blocks, layers] = tensor[block_ids[blocks], layers].cpu()
     return saved.view(torch.uint8).numpy()
 
 
-def _to_device(array: Array, tensor: Tensor, ids: list[int]) -> None:
+def _to_device(array: Array, tensor: Tensor, block_ids: list[int]) -> None:
     """Write saved bytes into the blocks with these ids."""
-    for blocks, layers in _pieces(tensor, len(ids)):
+    for blocks, layers in _pieces(tensor, len(block_ids)):
         piece = torch.from_numpy(array).view(tensor.dtype)[blocks, layers]
-        tensor[ids[blocks], layers] = piece.to(tensor.device)
+        tensor[block_ids[blocks], layers] = piece.to(tensor.device)
 
 
-def _pieces(tensor: Tensor, count: int) -> Iterator[tuple[slice, slice]]:
-    """Divide a copy of `count` blocks of a tensor [blocks, layers, ...] into ranges of blocks and of layers.
+def _pieces(tensor: Tensor, num_blocks: int) -> Iterator[tuple[slice, slice]]:
+    """Divide a copy of `num_blocks` blocks of a tensor [blocks, layers, ...] into ranges of blocks and of layers.
 
-    A piece holds whole blocks, unless one block is too large, as a recurrent state can be.
+    A piece has whole blocks, unless a single block is too large, as a recurrent state can be.
     """
     blocks_per_piece = max(1, _PIECE_BYTES // tensor[0].nbytes)
     layers_per_piece = max(1, _PIECE_BYTES // tensor[0, 0].nbytes)
-    for block in range(0, count, blocks_per_piece):
+    for block in range(0, num_blocks, blocks_per_piece):
         for layer in range(0, tensor.shape[1], layers_per_piece):
             yield slice(block, block + blocks_per_piece), slice(layer, layer + layers_per_piece)

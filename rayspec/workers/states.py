@@ -1,5 +1,6 @@
-"""The hidden states of a whole sequence, for training."""
+"""Computes the hidden states of a whole sequence, which draft heads and length heads are trained on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rayspec.models.decoder import Decoder
-from rayspec.models.forward.paged_model import Pass
+from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.protocol import BLOCK_SIZE, ForwardBatch, HiddenStates, Segment, blocks_for
 from rayspec.workers.model_runner import ModelRunner
 
@@ -15,35 +16,58 @@ from rayspec.workers.model_runner import ModelRunner
 def read_states(
     target: ModelRunner, head: Any, tokens: list[int], prompt_length: int, aux_layers: tuple[int, ...]
 ) -> dict[str, Tensor]:
-    """Run a whole sequence and return its hidden states by kind. See `Example.state` for the rows.
+    """Run a whole sequence, and return its hidden states in bfloat16 under the names that a training shard stores.
 
-    It overwrites the first blocks of the caches, so nothing else may run.
-    `head` is an `Eagle3Proposer` whose states are wanted too, or None.
+    - "target" has the target's final states, from the row that gives the answer's first token.
+    - "taps" has the states of the target's `aux_layers` for every row, if any such layers are named.
+    - "draft" has the final states of `head`, from the row that gives the answer's first token. `head` is an
+      `Eagle3Proposer`, or None if its states are not wanted.
+
+    This overwrites the first blocks of the caches, so nothing else may be running.
     """
-    model, table, states = target.model, list(range(blocks_for(len(tokens)))), {}
+    model = target.model
+
+    # Each of these returns one kind of state for the first rows of the last pass.
+    readers: dict[str, Callable[[int], Tensor]] = {}
     if aux_layers and isinstance(model, Decoder):
         model.capture_aux_layers(aux_layers)
+        readers["taps"] = model.aux_hidden_states
+    if head is not None and target.aux_hidden_states is not None:
+        readers["head_inputs"] = target.aux_hidden_states
 
-    def run(prepared: Pass, rows: slice) -> list[Tensor]:
-        results, count = [model.run(prepared)], rows.stop - rows.start
-        results += [model.aux_hidden_states(count)] if aux_layers and isinstance(model, Decoder) else []
-        return results + ([target.aux_hidden_states(count)] if head and target.aux_hidden_states else [])
+    def run_part(part: Pass, rows: slice) -> list[Tensor]:
+        outputs = [model.run(part)]
+        for read in readers.values():
+            outputs.append(read(rows.stop - rows.start))
+        return outputs
 
-    inputs = ForwardBatch.of([Segment(tokens[:-1], 0, table)])
-    most_rows = len(tokens)
-    if model.caches.windowed and (hybrid_blocks := model.caches.hybrid_blocks) < len(
-        table
-    ):  # they are used again, in a ring
-        inputs.hybrid_tables, most_rows = (
-            inputs.block_tables % hybrid_blocks,
-            (hybrid_blocks - 1) * BLOCK_SIZE - model.spec.window,
-        )
-    hidden_states, *features = model.join(inputs, run, most_rows)
-    states["target"] = hidden_states[prompt_length - 1 :]
-    if aux_layers and isinstance(model, Decoder):
-        states["taps"] = features[0]
-    if head and target.aux_hidden_states:
-        head.store(HiddenStates(inputs.cache_slots(), np.arange(len(tokens) - 1), features[-1].bfloat16()))
-        inputs = ForwardBatch.of([Segment(tokens, 0, table)])
-        states["draft"] = head.runner.states(inputs, inputs)[prompt_length:]
+    # The last token is not run, since no token follows it.
+    block_table = list(range(blocks_for(len(tokens))))
+    inputs = ForwardBatch.of([Segment(tokens[:-1], 0, block_table)])
+    max_rows = _fit_in_window_blocks(model, inputs)
+    final_states, *other_states = model.join(inputs, run_part, max_rows)
+
+    states = {"target": final_states[prompt_length - 1 :]}
+    states.update(zip(readers, other_states, strict=True))
+
+    head_inputs = states.pop("head_inputs", None)
+    if head_inputs is not None:
+        head.store(HiddenStates(inputs.cache_slots(), np.arange(len(head_inputs)), head_inputs.bfloat16()))
+        whole_sequence = ForwardBatch.of([Segment(tokens, 0, block_table)])
+        states["draft"] = head.runner.states(whole_sequence, whole_sequence)[prompt_length:]
+
     return {kind: state.to("cpu", torch.bfloat16) for kind, state in states.items()}
+
+
+def _fit_in_window_blocks(model: PagedModel, inputs: ForwardBatch) -> int:
+    """If the sequence is longer than the model's window blocks, make the inputs reuse those blocks as a ring.
+
+    Returns the most rows that one pass may run, so that no pass overwrites a window that it still reads.
+    """
+    num_window_blocks = model.caches.hybrid_blocks
+    num_blocks = inputs.block_tables.shape[1]
+    if not model.caches.windowed or num_window_blocks >= num_blocks:
+        return num_blocks * BLOCK_SIZE
+
+    inputs.hybrid_tables = inputs.block_tables % num_window_blocks
+    return (num_window_blocks - 1) * BLOCK_SIZE - model.spec.window

@@ -1,208 +1,196 @@
-"""One forward pass of the target over prompts and drafts, and the commit of what it accepts."""
+"""Verifies a round's drafts: one forward pass of the target over prompts and drafts, and the acceptance after it.
+
+The pass has a row for each token that it runs. A request's rows are its chunk and then its draft tokens. The target
+samples after the request's last token and after each draft token, and those rows are called the sample rows.
+
+For a request whose last token is `a`, with the draft `b c`, the target might sample `b` after `a`, `x` after `b` and
+`y` after `c`. Then `b` is accepted and `c` is not. The accepted path is the rows of `a` and `b`, and the request's new
+tokens are the samples of those rows: `b x`.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rayspec.protocol import (
     Array,
     Drafts,
-    HiddenStates,
+    ForwardBatch,
     Logprob,
     PersistentBatch,
     SampleRows,
+    Shape,
     Spans,
     Step,
-    StepOutput,
-    Timing,
     flat_index,
     path_tokens,
     reached_rows,
     tree_masks_of,
 )
-from rayspec.speculation.acceptance import accept, is_likely_enough
-from rayspec.workers.target import Advance, LogprobTarget, Sampled, Target, TargetPass
+from rayspec.speculation.acceptance import accept
+from rayspec.workers.drafting import RoundDrafts
+from rayspec.workers.prompt_logprobs import PromptLogprobs
+from rayspec.workers.scheduled_tokens import ScheduledTokens
+from rayspec.workers.step_judge import StepJudge
+from rayspec.workers.target import Sampled, Target, TargetPass
 
 
 @dataclass(slots=True)
-class _Rows:
-    """The rows of a pass after which the target samples: each request's last token, and then its draft tokens."""
+class SampleTrees:
+    """The sample rows of a pass, as a tree for each request. A tree's root is its request's last token.
 
-    requests: Array  # as indices in the step
-    offsets: Array  # among the request's rows
-    parents: Array  # as indices here; a last token is its own
-    tree_masks: Array  # see `AttentionMetadata`
-    depths: Array  # 0 for a last token
-    in_pass: Array  # as rows of the forward pass, which has prompt tokens too
+    The trees lie end to end. Each array but `roots` has one entry for each sample row.
+    """
+
+    roots: Array  # [requests] The sample row of each request's root.
+    requests: Array  # The index of the row's request in the step.
+    offsets: Array  # The row's place among its request's sample rows. A root has the offset 0.
+    parents: Array  # The sample row of the row's parent. A root is its own parent.
+    tree_masks: Array  # The row's tree mask. See `rayspec.protocol.trees`.
+    depths: Array  # The number of the row's ancestors. In a chain, that is the row's offset.
+    pass_rows: Array  # The row's index in the forward pass, which also has the other rows of the chunks.
 
     @classmethod
-    def of(cls, counts: Array, firsts: Array, drafts: Drafts) -> "_Rows":
-        requests, offsets = flat_index(counts)
-        parents = np.arange(len(offsets)) - (offsets > 0)
+    def of(cls, sizes: Array, root_pass_rows: Array, drafts: Drafts) -> "SampleTrees":
+        """Lay out a tree of `sizes` nodes for each request, whose root is at `root_pass_rows` in the pass."""
+        roots = sizes.cumsum() - sizes
+        requests, offsets = flat_index(sizes)
+        pass_rows = root_pass_rows[requests] + offsets
+
+        # In a chain, each row but the root has the row before it as its parent.
+        is_child = offsets > 0
+        rows = np.arange(len(offsets))
+        parents = np.where(is_child, rows - 1, rows)
         if drafts.siblings() is None:
-            return cls(requests, offsets, parents, 0 * offsets, offsets, firsts[requests] + offsets)
-        drafted = ((offsets > 0) & (offsets <= drafts.counts[requests])).nonzero()[0]  # a step to judge is a chain
-        parents[drafted] += drafts.parents[requests[drafted], offsets[drafted] - 1] + 2 - offsets[drafted]
+            return cls(roots, requests, offsets, parents, np.zeros_like(offsets), offsets, pass_rows)
+
+        # A reasoning step that is being judged is not in `drafts`, so its rows stay a chain.
+        draft_rows = (is_child & (offsets <= drafts.counts[requests])).nonzero()[0]
+        draft_requests = requests[draft_rows]
+        parent_columns = drafts.parents[draft_requests, offsets[draft_rows] - 1]  # The root's column is -1.
+        parents[draft_rows] = roots[draft_requests] + parent_columns + 1
+
         tree_masks = tree_masks_of(parents)
-        return cls(
-            requests, offsets, parents, tree_masks, offsets - np.bitwise_count(tree_masks), firsts[requests] + offsets
-        )
+        depths = offsets - np.bitwise_count(tree_masks)
+        return cls(roots, requests, offsets, parents, tree_masks, depths, pass_rows)
+
+
+@dataclass(slots=True)
+class Verification:
+    """What the target's pass has found."""
+
+    trees: SampleTrees  # The sample rows.
+    sampled: Sampled  # The target's sample at each sample row.
+    path: Array  # The accepted sample rows, roots included. They go request by request, each in order of depth.
+    shape: Shape  # The size of the pass.
+    prompt_logprobs: dict[int, list[Logprob]]  # See `StepOutput.prompt_logprobs`.
+    kept_steps: list[int]  # See `StepOutput.kept`.
 
 
 def verify(
     target: Target,
     batch: PersistentBatch,
     step: Step,
-    chunks: Array,
-    sampling: Array,
-    drafts: Drafts,
-    counts: Array,
-    device_tokens: Any = None,
-    keeps_states: bool = False,
-) -> tuple[StepOutput, Array]:
-    """Run each request's `chunks` uncomputed tokens and, if it is `sampling`, the first `counts` of its draft.
+    scheduled: ScheduledTokens,
+    proposed: RoundDrafts,
+    num_verified: Array,
+) -> Verification:
+    """Run the target over each request's chunk and the first `num_verified` tokens of its draft."""
+    judge = StepJudge(step, scheduled)
 
-    Returns the output, and the target's own token after each accepted one, as `acceptance_stats` takes them.
-    `device_tokens` and `keeps_states` are passed on in the `TargetPass`.
-    """
-    slots, none, following = step.slots, np.zeros_like(counts), np.full((len(counts), drafts.width + 1), -1)
-    output = StepOutput(none, np.zeros(0, np.int32), none > 0, none, none, Timing(0.0, 0.0, 0.0, []))
-    if not chunks.any():
-        target.skip()
-        return output, following
-    starts, lengths = batch.num_computed[slots], batch.num_tokens[slots]
-    num_drafted = _write_drafts(batch, step, sampling, drafts.tokens, counts)
-    inputs = batch.forward_batch(slots, starts, chunks + num_drafted)
-    if step.snapshots and inputs.settled is not None:
-        inputs.snapshots = step.snapshots
-        for slot, position in step.snapshots.positions.items():
-            inputs.settled[slots == slot] = position
-    firsts = inputs.counts.cumsum() - inputs.counts  # each request's first row in the pass
-    num_sampled = (num_drafted + 1) * (sampling & (lengths < batch.max_length[slots]))
-    rows = _Rows.of(num_sampled, firsts + chunks - 1, drafts)
-    if rows.tree_masks.any():
+    # Put the tokens to verify behind each request's own tokens, where the pass reads them.
+    _write_drafts(batch, scheduled, proposed.drafts, num_verified)
+    num_appended = judge.write_steps(batch, num_verified)
+    batch.tokens.reserve(rows=0, width=(scheduled.num_tokens + num_appended).max() + 1)  # The commit adds one more.
+    inputs = _forward_batch(batch, step, scheduled, num_appended)
+
+    # Choose the rows that need logits.
+    first_pass_rows = inputs.counts.cumsum() - inputs.counts
+    root_pass_rows = first_pass_rows + scheduled.chunk_sizes - 1
+    gets_tokens = scheduled.is_sampling & (scheduled.num_tokens < batch.max_length[step.slots])
+    tree_sizes = np.where(gets_tokens, num_appended + 1, 0)
+    trees = SampleTrees.of(tree_sizes, root_pass_rows, proposed.drafts)
+    if trees.tree_masks.any():
         inputs.tree_masks = np.zeros_like(inputs.token_ids)
-        inputs.tree_masks[rows.in_pass] = rows.tree_masks
+        inputs.tree_masks[trees.pass_rows] = trees.tree_masks
+    prompt_logprobs = PromptLogprobs(batch, scheduled, first_pass_rows)
+    queries = prompt_logprobs.queries + judge.queries(root_pass_rows)
 
-    targets = _logprob_targets(batch, step, sampling, firsts, chunks)
-    wanted = [each for some in targets.values() for each in some]
-    sample_rows = _sample_rows(batch, step, rows)
-    work = TargetPass(inputs, rows.in_pass, sample_rows, wanted, rows.parents, device_tokens, keeps_states)
-    sampled = target.run(batch, work)
-    output.timing.shapes.append(inputs.shape(len(rows.in_pass) + len(wanted)))
-    first_samples = num_sampled.cumsum() - num_sampled
-    _read_logprobs(step, targets, sampled, first_samples, output)
+    # Run the pass, and sample.
+    target_pass = TargetPass(
+        inputs=inputs,
+        sample_at=trees.pass_rows,
+        rows=_sample_rows(batch, scheduled, trees, may_defer=step.budget.may_defer),
+        parents=trees.parents,
+        queries=queries,
+        device_tokens=proposed.device_tokens,
+        keep_states_on_device=proposed.drafter_is_colocated,
+    )
+    sampled = target.run(batch, target_pass)
+    num_prompt_queries = len(prompt_logprobs.queries)
+    kept_steps = judge.keep_likely_steps(sampled.query_logprobs[num_prompt_queries:], sampled.tokens, trees.roots)
 
-    if sampled.reached is None or output.kept:
-        sampled.reached = reached_rows(sampled.tokens, inputs.token_ids[rows.in_pass], rows.parents)
-    path = accept(sampled.reached, first_samples[rows.requests] + rows.depths)
-    output.hidden_states = sampled.hidden_states
+    # Accept the draft tokens that equal the samples. A GPU has already compared them, but not with the kept steps.
+    reached = sampled.reached
+    if reached is None or kept_steps:
+        reached = reached_rows(sampled.tokens, inputs.token_ids[trees.pass_rows], trees.parents)
+    path = accept(reached, trees.roots[trees.requests] + trees.depths)
     if inputs.tree_masks is not None:
-        _compact(target, rows, path, output.hidden_states)
-    kept = _commit(target, batch, step, rows, path, sampled, output)
-    batch.num_computed[slots] = np.where(sampling, lengths + output.counts - 1, starts + chunks)
-    batch.finished[slots] |= output.stopped | (sampling & (lengths + output.counts >= batch.max_length[slots]))
-    batch.finished[slots[list(output.errors)]] = True
+        _move_accepted_nodes(target, trees, path, sampled)
 
-    num_accepted = np.bincount(rows.requests[path], minlength=len(slots)) - 1
-    advanced = output.counts > 0
-    output.num_drafted, output.num_accepted = counts * advanced, num_accepted.clip(0, counts) * advanced
-    kept = kept[rows.offsets[kept] <= drafts.width]
-    following[rows.requests[kept], rows.offsets[kept] - 1] = sampled.tokens[kept]
-    return output, following
+    return Verification(
+        trees=trees,
+        sampled=sampled,
+        path=path,
+        shape=inputs.shape(len(trees.pass_rows) + len(queries)),
+        prompt_logprobs=prompt_logprobs.by_request(sampled.query_logprobs[:num_prompt_queries]),
+        kept_steps=kept_steps,
+    )
 
 
-def _sample_rows(batch: PersistentBatch, step: Step, rows: _Rows) -> SampleRows:
-    slots, lengths = step.slots[rows.requests], batch.num_tokens[step.slots][rows.requests]
+def _write_drafts(batch: PersistentBatch, scheduled: ScheduledTokens, drafts: Drafts, num_verified: Array) -> None:
+    if drafts.width == 0:
+        return
 
-    def drafted(row: int) -> list[int]:
-        written = batch.tokens.data[slots[row], lengths[row] : lengths[row] + rows.offsets[row]]
-        return path_tokens(written.tolist(), int(rows.tree_masks[row]))
-
-    return SampleRows(slots, lengths + rows.depths, drafted, step.budget.may_defer)
+    is_verified = np.arange(drafts.width) < num_verified[:, None]
+    batch.tokens.write(Spans(scheduled.slots, scheduled.num_tokens, num_verified, drafts.tokens[is_verified]))
 
 
-def _compact(target: Target, rows: _Rows, path: Array, states: HiddenStates | None) -> None:
-    """Move what the accepted nodes of trees have computed to the slots of their positions."""
-    moved = path[rows.tree_masks[path] != 0]
-    sources = rows.in_pass[moved]
-    destinations = sources - (rows.offsets - rows.depths)[moved]
+def _forward_batch(batch: PersistentBatch, step: Step, scheduled: ScheduledTokens, num_appended: Array) -> ForwardBatch:
+    """Build the inputs of the pass: each request's chunk, and the tokens that were appended for verification."""
+    inputs = batch.forward_batch(step.slots, scheduled.num_computed, scheduled.chunk_sizes + num_appended)
+
+    if step.snapshots is not None and inputs.settled is not None:
+        inputs.snapshots = step.snapshots
+        # A recurrent state that goes to the prefix cache must stop at the position under which it is saved.
+        for slot, position in step.snapshots.positions.items():
+            inputs.settled[step.slots == slot] = position
+    return inputs
+
+
+def _sample_rows(batch: PersistentBatch, scheduled: ScheduledTokens, trees: SampleTrees, may_defer: bool) -> SampleRows:
+    """Describe the sample rows to the sampler."""
+    slots = scheduled.slots[trees.requests]
+    draft_starts = scheduled.num_tokens[trees.requests]
+
+    def draft_tokens_up_to(row: int) -> list[int]:
+        start = draft_starts[row]
+        tokens_in_slots = batch.tokens.data[slots[row], start : start + trees.offsets[row]]
+        return path_tokens(tokens_in_slots.tolist(), int(trees.tree_masks[row]))
+
+    return SampleRows(slots, draft_starts + trees.depths, draft_tokens_up_to, may_defer)
+
+
+def _move_accepted_nodes(target: Target, trees: SampleTrees, path: Array, sampled: Sampled) -> None:
+    """Close the gaps that rejected branches leave: move each accepted node's KV to the slot of the node's position.
+
+    The hidden states that a draft head reads are moved in the same way.
+    """
+    moved = path[trees.tree_masks[path] != 0]
+    num_skipped_slots = trees.offsets[moved] - trees.depths[moved]
+    sources = trees.pass_rows[moved]
+    destinations = sources - num_skipped_slots
+
     target.move(sources, destinations)
-    if states:
-        states.rows[destinations] = sources
-
-
-def _commit(
-    target: Target, batch: PersistentBatch, step: Step, rows: _Rows, path: Array, sampled: Sampled, output: StepOutput
-) -> Array:
-    """Append each request's samples along its accepted path, up to a stop token. Returns the rows that gave one."""
-    requests, depths, tokens = rows.requests[path], rows.depths[path], sampled.tokens[path]
-    owners, new = step.slots[requests], np.bincount(requests, minlength=len(step.slots))
-    positions, is_stop = batch.num_tokens[owners] + depths, batch.is_stop(owners, tokens)
-    np.minimum.at(new, requests[is_stop], depths[is_stop] + 1)
-    last = (depths == new[requests] - 1).nonzero()[0]
-    output.stopped[requests[last]] = is_stop[last]
-    for place in last[tokens[last] < 0].tolist():
-        new[requests[place]] -= 1
-        if sampled.explain and (error := sampled.explain(int(path[place]))):
-            output.errors[int(requests[place])] = error
-
-    kept = depths < new[requests]
-    output.counts, output.token_ids = new, tokens[kept].astype(np.int32)
-    batch.tokens.data[owners[kept], positions[kept]] = output.token_ids
-    batch.num_tokens[step.slots] += new
-    for row in path[kept].tolist() if sampled.logprobs else ():
-        if row in sampled.logprobs:
-            output.logprobs.setdefault(int(rows.requests[row]), []).append(sampled.logprobs[row])
-    slots, lengths, stopped = owners[last], positions[last] + 1, is_stop[last]
-    generated, ended = lengths - batch.prompt_length[slots], stopped | (lengths >= batch.max_length[slots])
-    advance = Advance(slots, rows.in_pass[path[last]], generated, depths[last] + 1, stopped, ended)
-    if len(last) and (remaining := target.predict_lengths(batch, advance)) is not None:
-        output.remaining = np.full(len(step.slots), np.nan)
-        output.remaining[requests[last]] = remaining
-    return path[kept]
-
-
-def _write_drafts(batch: PersistentBatch, step: Step, sampling: Array, drafts: Array, counts: Array) -> Array:
-    """Put the tokens to verify behind each request's own, where the pass reads them. Returns their numbers."""
-    lengths, num_drafted = batch.num_tokens[step.slots], counts.copy()
-    if drafts.size:
-        batch.tokens.write(Spans(step.slots, lengths, counts, drafts[np.arange(drafts.shape[1]) < counts[:, None]]))
-    for index, judged in step.to_judge.items():
-        if sampling[index]:
-            batch.tokens.write_row(step.slots[index], lengths[index], judged.tokens[:-1])
-            num_drafted[index] = len(judged.tokens) - 1
-    batch.tokens.reserve(0, (lengths + num_drafted).max() + 1)
-    return num_drafted
-
-
-def _logprob_targets(
-    batch: PersistentBatch, step: Step, sampling: Array, firsts: Array, chunks: Array
-) -> dict[int, list[LogprobTarget]]:
-    """Collect, by request, the tokens whose logprobs are wanted: of its prompt, or of a reasoning step to judge."""
-    targets = {}
-    for index in batch.scores_prompt[step.slots].nonzero()[0].tolist():
-        slot = step.slots[index]
-        start, top = batch.num_computed[slot] + 1, batch.rows[slot].sampling.prompt_logprobs or 0
-        if tokens := batch.tokens.data[slot, start : min(start + chunks[index], batch.prompt_length[slot])].tolist():
-            targets[index] = [LogprobTarget(row, token, top) for row, token in enumerate(tokens, int(firsts[index]))]
-    for index, judged in step.to_judge.items():
-        if sampling[index]:
-            first = int(firsts[index] + chunks[index] - 1)
-            targets[index] = [LogprobTarget(row, token, 0) for row, token in enumerate(judged.tokens, first)]
-    return targets
-
-
-def _read_logprobs(
-    step: Step, targets: dict[int, list[LogprobTarget]], sampled: Sampled, firsts: Array, output: StepOutput
-) -> None:
-    """Report prompt logprobs. Each reasoning step that is likely enough replaces the target's own sampled tokens."""
-    scored = iter(sampled.target_logprobs)
-    for index, some in targets.items():
-        logprobs: list[Logprob] = [next(scored) for _ in some]
-        if index not in step.to_judge:
-            output.prompt_logprobs[index] = logprobs
-        elif is_likely_enough(step.to_judge[index], logprobs):
-            sampled.tokens[firsts[index] : firsts[index] + len(some)] = step.to_judge[index].tokens
-            output.kept.append(index)
+    if sampled.hidden_states is not None:
+        sampled.hidden_states.rows[destinations] = sources

@@ -8,7 +8,7 @@ from transformers.generation import logits_process
 
 from rayspec import Engine, RequestError, SamplingParams
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.sampling.logprobs import start_logprobs
+from rayspec.sampling.logprobs import PendingLogprobs
 from tests.support import tiny
 from tests.support.rig import Rig, answer
 from tests.workers.test_gpu_rounds import on_mock_gpu
@@ -82,9 +82,9 @@ def test_equal_logits_are_ranked_as_in_vllm():
     """A token outside the top is ranked behind all its equals. A token in the top has its place there."""
     kernels = NativeKernels(1)
     logits = torch.tensor([[9.0, 5.0, 5.0, 5.0, 1.0]] * 4)
-    read = start_logprobs(kernels, logits, torch.tensor([1, 1, 2, 3]), np.array([1, 4, 4, 4]))
+    logprobs = PendingLogprobs(kernels, logits, torch.tensor([1, 1, 2, 3]), np.array([1, 4, 4, 4]))
     kernels.stream.wait()
-    outside, *inside = read()
+    outside, *inside = logprobs.read()
     assert outside.rank == 4
     assert sorted(each.rank for each in inside) == [2, 3, 4]
 

@@ -21,7 +21,7 @@ def tracker_of(tokenizer):
 def test_an_end_tag_is_found_wherever_the_chunks_are_cut(tokenizer):
     tracker, (word,), tag = tracker_of(tokenizer), *(tokenizer.encode(each) for each in ("a", "</think>"))
     assert len(tag) > 1
-    for length in range(2 * thinking._CHUNK - len(tag) - 1, 2 * thinking._CHUNK + 2):
+    for length in range(2 * thinking._CHUNK_TOKENS - len(tag) - 1, 2 * thinking._CHUNK_TOKENS + 2):
         unfinished = tracker.phase(np.array([word] * length + tag[:-1] + [word] * 2000))
         assert unfinished.answer_start is None
         phase = tracker.phase(np.array([word] * length + tag + [word] * 2000))
@@ -30,7 +30,7 @@ def test_an_end_tag_is_found_wherever_the_chunks_are_cut(tokenizer):
 
 def test_a_growing_output_is_not_decoded_again(tokenizer):
     tracker, chunks = tracker_of(tokenizer), 5
-    output = np.random.default_rng(0).integers(10, 200, chunks * thinking._CHUNK, np.int32)
+    output = np.random.default_rng(0).integers(10, 200, chunks * thinking._CHUNK_TOKENS, np.int32)
     thinking._decode_chunk.cache_clear()
     for length in range(0, len(output) + 1, 64):
         assert tracker.phase(output[:length]).num_reasoning == length

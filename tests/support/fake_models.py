@@ -136,7 +136,7 @@ class FakeTarget:
             assert len(held[at]) == work.rows.positions[row]
         hashes = [held[at][-1, 1] for at in work.sample_at]
         tokens = np.array([*map(next_token, hashes, batch.seeds[work.rows.slots])], np.int64)
-        return Sampled(tokens, target_logprobs=[Logprob(wanted.token, -1.0, {}) for wanted in work.targets])
+        return Sampled(tokens, query_logprobs=[Logprob(query.token, -1.0, {}) for query in work.queries])
 
     def move(self, sources, destinations):
         cache, slots = self.cache.blocks.reshape(-1, 2), self.inputs.cache_slots()
@@ -235,7 +235,7 @@ class FakePool:
         return self.pool.draft([(self.client, step)])[0]
 
     def apply(self, update):
-        self.pool._apply(self.client, update)
+        self.pool.apply(self.client, update)
 
 
 def fake_pool(limits, clock, random, accuracy):

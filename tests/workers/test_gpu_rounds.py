@@ -128,7 +128,7 @@ def test_a_length_head_reads_the_last_accepted_row_in_the_same_wait(models, tmp_
     predict = runner.predict_lengths
 
     def checked(batch, advance):
-        expected = head.eval().predict(runner.hidden[advance.rows], advance.generated.tolist())
+        expected = head.eval().predict(runner.hidden[advance.pass_rows], advance.num_generated.tolist())
         gaps.extend(abs((found := predict(batch, advance)) / expected - 1))
         return found
 
