@@ -4,40 +4,52 @@ import datetime
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from rayspec.actors.client.engine_handle import EngineHandle
 from rayspec.api.anthropic.call import MessagesCall
 from rayspec.api.anthropic.requests import CountRequest, MessagesRequest
-from rayspec.api.bodies import Json, constrain
-from rayspec.api.call import Call, Job
+from rayspec.api.bodies import Json, set_structured_outputs
+from rayspec.api.call import Call, RequestGroup
 from rayspec.api.errors import ApiError
-from rayspec.api.limits import MAX_SEQUENCES
-from rayspec.api.openai import requests
+from rayspec.api.limits import MAX_SEQUENCES, BoundedTokenizer
 from rayspec.api.openai.call import ChoicesCall
-from rayspec.api.openai.choices import ChatChoice, Choice, CompletionChoice
+from rayspec.api.openai.choices import ChatChoiceWriter, ChoiceWriter, CompletionChoiceWriter
 from rayspec.api.openai.offsets import Echo
+from rayspec.api.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from rayspec.api.openai.responses_call import ResponsesCall
 from rayspec.api.openai.responses_request import ResponsesRequest
-from rayspec.api.sequences import SequenceMaker, Shape
+from rayspec.api.prompts import PromptOptions, tokenize_prompts
+from rayspec.config.sampling_params import SamplingParams
 from rayspec.errors import RequestError
-from rayspec.frontend.answer_structure import schema_structure
+from rayspec.frontend.answer_structure import Structure, schema_structure
 from rayspec.frontend.cancellation import stop_if_cancelled
 from rayspec.frontend.chats import ChatRenderer
 from rayspec.frontend.messages.conversation import Chat
 from rayspec.frontend.parser_names import Parsers
 from rayspec.frontend.parsers.answers import AnswerFormat
+from rayspec.frontend.prompts import samples_of
 from rayspec.models.hub.digests import fingerprint_of
 from rayspec.protocol import EngineRequest
 from rayspec.sampling.thinking import ThinkingTracker
 
-# These name the rules under which a request gets other tokens than an earlier release gave it. They are hashed into
-# that request's fingerprint, so they must never change.
+# A revision names a rule under which a request gets other tokens than an earlier release gave it. These names are
+# hashed into such a request's fingerprint, so they must never change.
 _STOPS_IN_CONTENT = "stop strings apply to the content"
 _TIGHTENED_GRAMMAR = "strict tightens the grammar"
 
+_DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default on the completions route.
+
+
+@dataclass(slots=True, frozen=True)
+class _PreparedChat:
+    group: RequestGroup
+    answer_format: AnswerFormat
+
 
 class Service:
+    """The routes of one engine, without HTTP. The server and batch files both use it."""
+
     def __init__(
         self,
         handle: EngineHandle,
@@ -56,115 +68,194 @@ class Service:
         }
         self.parsers = parsers or Parsers()
         self.renderer = ChatRenderer(handle.encoder, self.parsers, today)
-        self.fingerprint = self._fingerprint(handle.fingerprint)  # at the start
+        self.fingerprint = self._fingerprint(handle.fingerprint)  # A weight update does not change this field.
+
         self._has_adapter = has_adapter
         self._target = handle.model
         self._encoder = handle.encoder
-        self._maker = SequenceMaker(handle.encoder, handle.sampling_defaults)
-        self._started = int(time.time())
+        self._tokenizer = BoundedTokenizer(handle.encoder)
+        self._sampling_defaults = handle.sampling_defaults
+        self._start_time = int(time.time())
 
     def chat(self, body: Json) -> Call:
-        request = requests.ChatRequest.read(body)
-        model, fields = self.model_name(request.model), request.sampling_fields(body)
-        if request.top_logprobs and not request.logprobs:
-            raise RequestError("top_logprobs: set logprobs to true as well.")
-        if request.echo:
-            raise RequestError("echo: a chat cannot return its prompt. Remove it, or use /v1/completions.")
-        fields["logprobs"] = request.top_logprobs if request.logprobs else None
+        """Prepare a call of OpenAI's chat route."""
+        request = ChatRequest.read(body)
+        model = self.model_name(request.model)
+        fields = request.sampling_fields(body)
+
         chat = request.chat(self.renderer.always_splits, request.response_format.required_schema())
-        shape = Shape(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
-        job, answer = self._chat_job(model, chat, fields, shape, request.response_format.is_strict)
-        return ChoicesCall(request, job, [ChatChoice(request, self._encoder.vocabulary, answer) for _ in job.requests])
+        options = PromptOptions(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
+        prepared = self._prepare_chat(model, chat, fields, options, request.response_format.is_strict)
+
+        vocabulary = self._encoder.vocabulary
+        writers = [ChatChoiceWriter(request, vocabulary, prepared.answer_format) for _ in prepared.group.requests]
+        return ChoicesCall(request, prepared.group, writers)
 
     def responses(self, body: Json) -> Call:
+        """Prepare a call of OpenAI's Responses API."""
         request = ResponsesRequest.read(body)
-        model, fields = self.model_name(request.model), request.sampling_fields(body)
-        job, answer = self._chat_job(model, request.chat(), fields, Shape(), request.has_strict_schema)
-        return ResponsesCall(request, job, answer)
+        model = self.model_name(request.model)
+        fields = request.sampling_fields(body)
+        prepared = self._prepare_chat(model, request.chat(), fields, PromptOptions(), request.has_strict_schema)
+        return ResponsesCall(request, prepared.group, prepared.answer_format)
 
     def messages(self, body: Json) -> Call:
+        """Prepare a call of Anthropic's Messages API."""
         request = MessagesRequest.read(body)
-        model, fields = self.model_name(request.model), request.sampling_fields(body)
-        shape = Shape(may_cut_answer=True)
-        job, answer = self._chat_job(model, request.chat(), fields, shape, request.has_strict_schema)
-        return MessagesCall(request, job, answer)
+        model = self.model_name(request.model)
+        fields = request.sampling_fields(body)
+        options = PromptOptions(may_cut_answer=True)
+        prepared = self._prepare_chat(model, request.chat(), fields, options, request.has_strict_schema)
+        return MessagesCall(request, prepared.group, prepared.answer_format)
 
     def completion(self, body: Json) -> Call:
-        request = requests.CompletionRequest.read(body)
-        model, fields = self.model_name(request.model), request.sampling_fields(body)
+        """Prepare a call of OpenAI's completions route, which can have several prompts."""
+        request = CompletionRequest.read(body)
+        model = self.model_name(request.model)
+        fields = request.sampling_fields(body)
+        fields.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
+
         revisions = []
-        if (schema := request.response_format.required_schema()) is not None:
+        schema = request.response_format.required_schema()
+        if schema is not None:
             structure = schema_structure(schema, request.response_format.is_strict)
-            constrain(fields, structure.outputs)
-            if structure.is_tightened:
-                revisions.append(_TIGHTENED_GRAMMAR)
-        if request.echo and request.logprobs is not None:
-            fields.setdefault("prompt_logprobs", request.logprobs)
-        params = self._maker.params(
-            {"max_tokens": 16, **fields, "logprobs": request.logprobs, "lora": self._lora(model)}
-        )
-        many = isinstance(request.prompt, list) and request.prompt and not isinstance(request.prompt[0], int)
-        prompts = list(request.prompt) if many else [request.prompt]
+            revisions += _apply_structure(structure, fields)
+        params = self._sampling_params(model, fields)
+
+        prompts = request.prompts()
         if len(prompts) * request.n > MAX_SEQUENCES:
             raise RequestError(f"prompt: prompts times n may be at most {MAX_SEQUENCES}. Split the request.")
-        shape = Shape(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
-        tokens = self._maker.prompt_tokens(prompts, params, shape)
-        prepared, sequences, choices = self._encoder.prepare(params), list[EngineRequest](), list[Choice]()
-        for prompt, ids in zip(prompts, tokens, strict=True):
+        options = PromptOptions(request.n, request.truncate_prompt_tokens, request.add_special_tokens)
+        prompt_token_ids = tokenize_prompts(self._tokenizer, prompts, params, options)
+        prepared_params = self._encoder.prepare(params)
+
+        engine_requests: list[EngineRequest] = []
+        writers: list[ChoiceWriter] = []
+        for prompt, token_ids in zip(prompts, prompt_token_ids, strict=True):
             stop_if_cancelled()
-            sequences += (own := self._maker.requests(prompt, ids, prepared, shape))
-            echo = self._echo(request, prompt, ids) if request.echo else None
-            choices += [CompletionChoice(request, self._encoder, each, echo) for each in own]
+            engine_request = self._encoder.make_request(token_ids, prepared_params, source=prompt)
+            echo = self._echo(request, prompt, token_ids)
+            for sample in samples_of(engine_request, request.n):
+                engine_requests.append(sample)
+                writers.append(CompletionChoiceWriter(request, self._encoder, sample, echo))
+
         fingerprint = functools.partial(self._fingerprint, revisions=revisions)
-        return ChoicesCall(request, Job(model, fingerprint, sequences, request.n), choices)
+        group = RequestGroup(model, fingerprint, engine_requests, request.n)
+        return ChoicesCall(request, group, writers)
 
     def count_tokens(self, body: Json) -> Json:
+        """Answer Anthropic's route that counts a prompt's tokens."""
         request = CountRequest.read(body)
         self.model_name(request.model)
-        prompt = self.renderer.prompt(request.chat()).text
-        return {"input_tokens": len(self._maker.tokenizer.encode(prompt, False, must_fit=False))}
+        text = self.renderer.prompt(request.chat()).text
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False, must_fit=False)
+        return {"input_tokens": len(token_ids)}
 
     def tokenize(self, body: Json) -> Json:
-        request = requests.TokenizeRequest.read(body)
+        """Answer vLLM's route that tokenizes a text or a chat."""
+        request = TokenizeRequest.read(body)
         self.model_name(request.model)
-        if (request.prompt is None) == (not request.messages):
+        has_prompt = request.prompt is not None
+        has_messages = bool(request.messages)
+        if has_prompt == has_messages:
             raise RequestError("Give either a prompt or messages.")
-        chat = request.chat(self.renderer.always_splits)
-        text = self.renderer.prompt(chat).text if request.prompt is None else request.prompt
-        special = request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens
-        tokens = self._maker.tokenizer.encode(text, special, must_fit=False)
-        names = self._encoder.tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
+
+        text = request.prompt
+        if text is None:
+            text = self.renderer.prompt(request.chat(self.renderer.always_splits)).text
+        add_special_tokens = request.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = has_prompt  # A chat template writes its own special tokens.
+        token_ids = self._tokenizer.encode(text, add_special_tokens, must_fit=False)
+
+        token_strs = None
+        if request.return_token_strs:
+            token_strs = self._encoder.tokenizer.convert_ids_to_tokens(token_ids)
         return {
-            "count": len(tokens),
+            "count": len(token_ids),
             "max_model_len": self._encoder.max_model_len,
-            "tokens": tokens,
-            "token_strs": names,
+            "tokens": token_ids,
+            "token_strs": token_strs,
         }
 
     def detokenize(self, body: Json) -> Json:
-        request = requests.DetokenizeRequest.read(body)
+        """Answer vLLM's route that turns token ids into text."""
+        request = DetokenizeRequest.read(body)
         self.model_name(request.model)
         self._encoder.require_known("tokens", request.tokens)
-        # The batch form releases Python's global lock.
-        return {"prompt": self._encoder.tokenizer.backend_tokenizer.decode_batch([request.tokens], False)[0]}
+
+        # `decode_batch` releases Python's global lock, and `decode` does not.
+        tokenizer = self._encoder.tokenizer.backend_tokenizer
+        (text,) = tokenizer.decode_batch([request.tokens], skip_special_tokens=False)
+        return {"prompt": text}
 
     def model_card(self, name: str) -> Json:
         """Describe the target or an adapter, by a name that is known to be served."""
-        card: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rayspec"}
-        card |= {"lossy": True} if self._encoder.guidance else {}
-        card |= {"parent": self.names[0]} if self._lora(name) else {}
-        return card | {"root": self._target, "max_model_len": self._encoder.max_model_len}
+        card: Json = {"id": name, "object": "model", "created": self._start_time, "owned_by": "rayspec"}
+        if self._encoder.guidance:
+            card["lossy"] = True
+        if self._adapter_name(name):
+            card["parent"] = self.names[0]
+        card["root"] = self._target
+        card["max_model_len"] = self._encoder.max_model_len
+        return card
 
     def model_name(self, asked: str | None) -> str:
-        """Check the `model` of a request, and fill it in if it is absent. It may have to ask the router."""
-        if asked and self._lora(asked) and not self._has_adapter(asked):
+        """Check the `model` of a request, and fill it in if it is absent. The check may have to ask the router."""
+        if not asked:
+            return self.names[0]
+        if self._adapter_name(asked) and not self._has_adapter(asked):
             advice = f"Ask for {self.names[0]}, or add the name with --served-model-name."
-            raise ApiError(404, f"The model {asked!r:.200} is not served here. {advice}", "model_not_found", "model")
-        return asked or self.names[0]
+            message = f"The model {asked!r:.200} is not served here. {advice}"
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return asked
 
-    def _lora(self, model: str) -> str | None:
-        """The adapter that a served name chooses, or None if it is one of the target's names."""
-        return None if model in (*self.names, self._target) else model
+    def _prepare_chat(
+        self, model: str, chat: Chat, fields: Json, options: PromptOptions, strict_schema: bool
+    ) -> _PreparedChat:
+        """Make a chat's engine requests. Every protocol comes through here, and so gets the same tokens."""
+        rendered = self.renderer.render(chat, strict_schema)
+        thinking = rendered.answer.thinking
+
+        revisions = []
+        if rendered.structure:
+            revisions += _apply_structure(rendered.structure, fields)
+        if rendered.keeps_special_tokens:
+            fields["skip_special_tokens"] = False
+        fields.setdefault("max_tokens", None)  # By default, an answer can fill the context.
+        params = self._sampling_params(model, fields)
+        if thinking and params.stop:
+            revisions.append(_STOPS_IN_CONTENT)
+
+        (token_ids,) = tokenize_prompts(self._tokenizer, [rendered.prompt.text], params, options)
+        prepared_params = self._encoder.prepare(params, rendered.logits_processors)
+        engine_request = self._encoder.make_request(token_ids, prepared_params, source=chat.messages)
+        engine_request.continues_prompt = chat.continues
+        engine_request.reasoning_tags = thinking
+        engine_request.template_date = rendered.prompt.template_date
+
+        thinking_tracker = None
+        if thinking:
+            thinking_tracker = ThinkingTracker(thinking, self._encoder.vocabulary)
+        group = RequestGroup(
+            model=model,
+            fingerprint=functools.partial(self._fingerprint, revisions=revisions),
+            requests=samples_of(engine_request, options.n),
+            n=options.n,
+            thinking_tracker=thinking_tracker,
+        )
+        return _PreparedChat(group, rendered.answer)
+
+    def _sampling_params(self, model: str, fields: Json) -> SamplingParams:
+        """Check a body's sampling fields, which override the model's own defaults."""
+        values = {**self._sampling_defaults, **fields, "lora": self._adapter_name(model)}
+        return SamplingParams(**values)
+
+    def _adapter_name(self, model: str) -> str | None:
+        """Return the adapter that a served name chooses, or None for one of the target's names."""
+        if model in self.names or model == self._target:
+            return None
+        return model
 
     def _fingerprint(self, fingerprint: str, revisions: Sequence[str] = ()) -> str:
         """Extend the engine's fingerprint by the named parsers, since they change prompts and grammars.
@@ -177,36 +268,20 @@ class Service:
             fingerprint = fingerprint_of(fingerprint, *revisions)
         return fingerprint
 
-    def _chat_job(
-        self, model: str, chat: Chat, fields: Json, shape: Shape, strict_schema: bool
-    ) -> tuple[Job, AnswerFormat]:
-        """Make a chat's engine requests. Every protocol comes through here, and so gets the same tokens."""
-        rendered = self.renderer.render(chat, strict_schema)
-        revisions = []
-        if rendered.structure:
-            constrain(fields, rendered.structure.outputs)
-            if rendered.structure.is_tightened:
-                revisions.append(_TIGHTENED_GRAMMAR)
-        if rendered.keeps_special_tokens:
-            fields["skip_special_tokens"] = False
-        params = self._maker.params({"max_tokens": None, "lora": self._lora(model)} | fields)
-        (prompt,) = self._maker.prompt_tokens([rendered.prompt.text], params, shape)
-        thinking = rendered.answer.thinking
-        if thinking and params.stop:
-            revisions.append(_STOPS_IN_CONTENT)
-        sequences = self._maker.requests(
-            chat.messages, prompt, self._encoder.prepare(params, rendered.logits_processors), shape
-        )
-        for sequence in sequences:
-            sequence.continues_prompt = chat.continues
-            sequence.reasoning_tags = thinking
-            sequence.template_date = rendered.prompt.template_date
-        tracker = ThinkingTracker(thinking, self._encoder.vocabulary) if thinking else None
-        fingerprint = functools.partial(self._fingerprint, revisions=revisions)
-        return Job(model, fingerprint, sequences, shape.n, tracker), rendered.answer
-
-    def _echo(self, request: requests.CompletionRequest, prompt: Any, tokens: list[int]) -> Echo:
-        tokenizer, with_offsets = self._encoder.tokenizer, request.logprobs is not None
+    def _echo(self, request: CompletionRequest, prompt: str | list[int], token_ids: list[int]) -> Echo | None:
+        """Return a prompt as its choices repeat it, or None if the request does not ask for that."""
+        if not request.echo:
+            return None
+        tokenizer = self._encoder.tokenizer
+        with_offsets = request.logprobs is not None
         if isinstance(prompt, str) and request.truncate_prompt_tokens is None:
             return Echo.of_text(tokenizer, prompt, request.add_special_tokens, with_offsets)
-        return Echo.of_tokens(tokenizer.backend_tokenizer, tokens, with_offsets)
+        return Echo.of_tokens(tokenizer.backend_tokenizer, token_ids, with_offsets)
+
+
+def _apply_structure(structure: Structure, fields: Json) -> list[str]:
+    """Add a constraint to these sampling fields, and return the revisions that apply to the constraint."""
+    set_structured_outputs(fields, structure.outputs)
+    if structure.is_tightened:
+        return [_TIGHTENED_GRAMMAR]
+    return []

@@ -5,22 +5,24 @@ import datetime
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+from rayspec.api.bodies import Json
 from rayspec.batch.ledger import Ledger
-from rayspec.batch.lines import FORMAT_VERSION, RESULT_START
-from rayspec.batch.storage import OutputFile
+from rayspec.batch.lines import FORMAT_VERSION, RESULT_PREFIX
+from rayspec.batch.output import OutputFile
 from rayspec.errors import ConfigError
 
 
 @dataclass(slots=True, frozen=True)
 class _Result:
+    """A parsed line of an output."""
+
     key: str
-    status: int
-    run: str
-    fingerprint: str | None  # version 1 has none
-    date: datetime.date | None  # of its batch's first run; an error may have none
-    value: dict[str, Any]
+    is_answer: bool  # Otherwise, the result is an error.
+    run_id: str
+    fingerprint: str | None  # Version 1 of the format has no fingerprint.
+    date: datetime.date | None  # This is the date of the batch's first run. An error may have no date.
+    value: Json
 
 
 @dataclass(slots=True)
@@ -32,8 +34,8 @@ class EarlierRun:
 
     output: OutputFile
     ledger: Ledger
-    run: str
-    date: datetime.date | None = None  # of the first run, once `read` has found an answer
+    run_id: str  # This is the id of the present run, which the earlier answers must have too.
+    date: datetime.date | None = None  # `read` sets this to the date of the first run, if the output has an answer.
     _fingerprints: set[str] = field(default_factory=set)
     _needs_repair: bool = False
 
@@ -41,94 +43,107 @@ class EarlierRun:
         """Mark what is answered. Refuse an output unless every line is a result for this input and these settings."""
         location = self.output.location
         for line in self.output.lines():
-            result = _read(line, location)
-            self._needs_repair |= self._repaired(line, result) != line
-            if not result:
-                continue
-            self._require_ours(result, location)
-            if result.status == 200:
+            result = _parse_result(line, location)
+            if self._repair_line(line, result) != line:
+                self._needs_repair = True
+            if result and result.is_answer:
+                self._check_answer(result, location)
                 self.ledger.mark_answered(result.key)
-        for location, line in self.output.superseded():
-            if result := _read(line, location):
-                self._require_ours(result, location)
+
+        for other_location, line in self.output.superseded_lines():
+            result = _parse_result(line, other_location)
+            if result and result.is_answer:
+                self._check_answer(result, other_location)
 
     def require_fingerprint(self, fingerprint: str) -> None:
-        if others := self._fingerprints - {fingerprint}:
-            raise _unrelated(
+        """Refuse an output that holds the answers of an engine with another fingerprint."""
+        other_fingerprints = self._fingerprints - {fingerprint}
+        if other_fingerprints:
+            raise _unrelated_output_error(
                 self.output.location,
-                f"holds answers with the fingerprint {min(others)}, and this engine has {fingerprint}: its weights, "
-                "adapters, tokenizer, dtype, tensor-parallel size or kernels differ",
+                f"holds answers with the fingerprint {min(other_fingerprints)}, and this engine has {fingerprint}: "
+                "its weights, adapters, tokenizer, dtype, tensor-parallel size or kernels differ",
             )
 
     def repair(self) -> None:
-        """Drop a torn last line and every error, and renumber the lines that have moved.
+        """Drop a half-written last line and every error, and renumber the lines that have moved.
 
         A line that failed is always tried again, since even a 400 can depend on the engine's settings.
         """
         if self._needs_repair:
             self.output.replace(self._repaired_lines())
 
-    def _require_ours(self, result: _Result, location: str) -> None:
-        """Refuse an answer that this run would not give. Note its fingerprint and its date."""
-        if result.status != 200:
-            return
-        if not self.ledger.has(result.key):
-            raise _unrelated(location, "holds an answer to a line that the input does not have")
-        if result.run != self.run:
-            raise _unrelated(location, "holds answers from another model, reward or sampling flags")
-        if result.fingerprint:
-            self._fingerprints.add(result.fingerprint)
-        if result.date and (self.date is None or result.date < self.date):
-            self.date = result.date
+    def _check_answer(self, answer: _Result, location: str) -> None:
+        """Refuse an answer that this run would not give. Note the answer's fingerprint and its date."""
+        if not self.ledger.has(answer.key):
+            raise _unrelated_output_error(location, "holds an answer to a line that the input does not have")
+        if answer.run_id != self.run_id:
+            raise _unrelated_output_error(location, "holds answers from another model, reward or sampling flags")
+
+        if answer.fingerprint:
+            self._fingerprints.add(answer.fingerprint)
+        if answer.date and (self.date is None or answer.date < self.date):
+            self.date = answer.date
 
     def _repaired_lines(self) -> Iterator[bytes]:
-        return (self._repaired(line, _read(line, self.output.location)) for line in self.output.lines())
+        for line in self.output.lines():
+            result = _parse_result(line, self.output.location)
+            yield self._repair_line(line, result)
 
-    def _repaired(self, line: bytes, result: _Result | None) -> bytes:
-        if result is None or result.status != 200 or not self.ledger.has(result.key):
+    def _repair_line(self, line: bytes, result: _Result | None) -> bytes:
+        """Return a line as the output should have it, or no bytes if the line should be dropped."""
+        if result is None or not result.is_answer or not self.ledger.has(result.key):
             return b""
-        number, custom_id = self.ledger.place_of(result.key)
-        value = result.value | {"custom_id": custom_id, "line": number}
-        if value != result.value:
-            return json.dumps(value).encode() + b"\n"
-        return line if line.endswith(b"\n") else line.rstrip(b"\0").rstrip() + b"\n"
+
+        label = self.ledger.label_of(result.key)
+        relabelled = {**result.value, "custom_id": label.custom_id, "line": label.line_number}
+        if relabelled != result.value:
+            return json.dumps(relabelled).encode() + b"\n"
+        if not line.endswith(b"\n"):
+            return line.rstrip(b"\0").rstrip() + b"\n"
+        return line
 
 
-def _read(line: bytes, location: str) -> _Result | None:
-    """Parse a result line, or return None for a blank or torn one. After a power cut, a file can end in zeros."""
+def _parse_result(line: bytes, location: str) -> _Result | None:
+    """Parse a result line. Return None for a line that is blank or half-written."""
+    # After a power cut, a file can end in zeros.
     text = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0").strip()
     try:
-        value = json.loads(text, parse_constant=lambda _: None)  # version 1 could hold NaN
-        ours = value["rayspec"]
-        later = ours["version"] > FORMAT_VERSION
+        value = json.loads(text, parse_constant=lambda _: None)  # Version 1 of the format could hold NaN.
+        provenance = value["rayspec"]
+        is_from_later_release = provenance["version"] > FORMAT_VERSION
         result = _Result(
             key=value["response"]["request_id"],
-            status=value["response"]["status_code"],
-            run=ours["run"],
-            fingerprint=ours.get("fingerprint"),
+            is_answer=value["response"]["status_code"] == 200,
+            run_id=provenance["run"],
+            fingerprint=provenance.get("fingerprint"),
             date=_date_of(value),
             value=value,
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        torn = isinstance(error, json.JSONDecodeError | UnicodeError) and RESULT_START.startswith(
-            text[: len(RESULT_START)]
-        )
-        if torn:
+        is_unparsable = isinstance(error, json.JSONDecodeError | UnicodeError)
+        starts_as_result = RESULT_PREFIX.startswith(text[: len(RESULT_PREFIX)])
+        if is_unparsable and starts_as_result:
             return None
-        raise _unrelated(location, "exists and is not the output of rayspec batch") from None
-    if later:
+        raise _unrelated_output_error(location, "exists and is not the output of rayspec batch") from None
+
+    if is_from_later_release:
         raise ConfigError(f"{location} was written by a later rayspec. Upgrade, or choose another name.")
     return result
 
 
-def _date_of(result: dict[str, Any]) -> datetime.date | None:
+def _date_of(result: Json) -> datetime.date | None:
     """Return the date on which a result's prompt was rendered. Older results record only when they were made."""
-    if recorded := result["rayspec"].get("date"):
-        return datetime.date.fromisoformat(recorded)
+    recorded_date = result["rayspec"].get("date")
+    if recorded_date:
+        return datetime.date.fromisoformat(recorded_date)
+
     body = result["response"]["body"]
     created = body.get("created") or body.get("created_at")
-    return datetime.date.fromtimestamp(created) if created else None
+    if created:
+        return datetime.date.fromtimestamp(created)
+    return None
 
 
-def _unrelated(location: str, problem: str) -> ConfigError:
+def _unrelated_output_error(location: str, problem: str) -> ConfigError:
     return ConfigError(f"{location} {problem}. It was left as it is: choose another name, or delete it.")

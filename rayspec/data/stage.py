@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import os
 import weakref
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,113 +14,120 @@ from rayspec.actors.client.connection import Connection
 from rayspec.actors.client.launch import launch
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
-from rayspec.data.rows import Failures, RowReader
-from rayspec.errors import ConfigError, EngineError, RayspecError
+from rayspec.data.columns import require_columns, with_answers
+from rayspec.data.rows import FailureCounter, RowReader
+from rayspec.errors import EngineError, RayspecError
 from rayspec.frontend.outputs import Output
 from rayspec.frontend.prompts import samples_of, seed_from
 from rayspec.planning.topology import Topology
-from rayspec.protocol import EngineRequest, Logprob
-
-_SCORED = [("token_id", pa.int32()), ("logprob", pa.float64())]
-_LOGPROBS = pa.list_(pa.struct([*_SCORED, ("top", pa.list_(pa.struct(_SCORED)))]))
-_COLUMNS = {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "finish_reason": pa.string(), "seed": pa.int64()}
-
-
-def require_columns(names: Collection[str], column: str, params: SamplingParams) -> None:
-    if column not in names:
-        raise ConfigError(f"The dataset has no column {column!r}. Set `column` to one of {list(names)!r:.300}.")
-    for name in ({*_columns_for(params), "error"} - {"seed"}).intersection(names):
-        raise ConfigError(
-            f"The dataset has a column {name!r}, which the answers would replace. "
-            f"Rename it first, with dataset.rename_columns({{{name!r}: 'input_{name}'}})."
-        )
+from rayspec.protocol import EngineRequest
 
 
 @dataclasses.dataclass(slots=True, frozen=True)
-class Job:
-    """What one call of `generate` asks for. A stage that is restarted gets the same."""
+class GenerateJob:
+    """What one call of `generate` asks for. A stage that is restarted gets the same job."""
 
     config: Config
-    planned: tuple[Topology, str]
+    topology: Topology
+    topology_reason: str
     params: SamplingParams
-    column: str
-    folder: str  # the driver's working directory
-    date: datetime.date  # for a chat template that prints today's
-    rows: int | None  # in the dataset, if that is known without running it
+    prompt_column: str
+    working_directory: str  # Relative paths in the settings start from the driver's working directory.
+    date: datetime.date  # A chat template prints this date in place of today's.
+    num_rows: int | None  # This is None if only running the dataset would tell its size.
 
 
-class Stage:
-    """Ray Data calls it with each batch of rows, and it returns them with their answers."""
+class GenerateStage:
+    """Ray Data calls the stage with each batch of rows, and the stage returns the rows with their answers."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: GenerateJob) -> None:
         """Start the engine. The actor is on the driver's node."""
-        os.chdir(job.folder)
-        with contextlib.ExitStack() as undo:
-            handle = launch(job.config, None, False, undo, planned=job.planned)
-            self._connection = undo.enter_context(contextlib.closing(Connection(handle)))
-            self._prepared = handle.encoder.prepare(job.params)
-            self._stop_engine = weakref.finalize(self, undo.pop_all().close)
+        os.chdir(job.working_directory)
+        with contextlib.ExitStack() as cleanup:
+            handle = launch(job.config, None, False, cleanup, planned=(job.topology, job.topology_reason))
+            self._connection = Connection(handle)
+            cleanup.callback(self._connection.close)
+            self._prepared_params = handle.encoder.prepare(job.params)
+            # The engine stops when this is called, or else when the stage is collected.
+            self._stop_engine = weakref.finalize(self, cleanup.pop_all().close)
+
+        num_result_rows = None
+        if job.num_rows is not None:
+            num_result_rows = job.num_rows * job.params.n
+
         self._job = job
-        self._params = job.params
-        self._reader = RowReader(job.column, handle.encoder)
-        self._failures = Failures(job.rows and job.rows * job.params.n)
+        self._reader = RowReader(job.prompt_column, handle.encoder)
+        self._failures = FailureCounter(num_result_rows)
         self._fatal_error: RayspecError | None = None
 
     async def __call__(self, rows: pa.Table) -> pa.Table:
-        """An error ends the job, so it also stops the engine. Ray Data can keep a failed job's actor for long."""
+        """Answer a batch of rows. An error ends the job, and also stops the engine.
+
+        Ray Data can keep a failed job's actor for a long time, and the engine would keep its devices meanwhile.
+        """
         if self._fatal_error is None:
             try:
                 return await self._answer(rows)
             except RayspecError as error:
-                self._fatal_error = self._fatal_error or error
+                if self._fatal_error is None:  # Another batch can have failed first, and its error is the cause.
+                    self._fatal_error = error
                 self._stop_engine()
         raise self._fatal_error
 
     async def _answer(self, rows: pa.Table) -> pa.Table:
-        require_columns(rows.column_names, self._job.column, self._params)
+        params = self._job.params
+        require_columns(rows.column_names, self._job.prompt_column, params)
         # Parameters that this engine refuses for any prompt are an error of the job, and not of each row.
-        self._connection.encoder.make_request([0], self._prepared)
-        slots: list[EngineRequest | RayspecError] = []  # for each row of the result
+        self._connection.encoder.make_request([0], self._prepared_params)
+
+        outcomes = await self._run(self._make_requests(rows))
+        errors = [outcome for outcome in outcomes if isinstance(outcome, RayspecError)]
+        await self._require_engine_alive(errors)
+        self._failures.add(errors, num_rows=len(outcomes))
+
+        row_of_each_sample = np.arange(len(rows)).repeat(params.n)
+        return with_answers(rows.take(row_of_each_sample), outcomes, params)
+
+    def _make_requests(self, rows: pa.Table) -> list[EngineRequest | RayspecError]:
+        """Return a request for each sample of each row. The samples of a bad row have its error instead."""
+        num_samples = self._job.params.n
+        requests: list[EngineRequest | RayspecError] = []
         for prompt, seed in zip(self._reader.prompts(rows), self._reader.seeds(rows), strict=True):
             try:
-                slots += samples_of(self._request(prompt, seed), self._params.n)
+                requests += samples_of(self._make_request(prompt, seed), num_samples)
             except RayspecError as error:
-                slots += [error] * self._params.n
-        answers = iter(await self._connection.aoutcomes([each for each in slots if isinstance(each, EngineRequest)]))
-        outcomes = [next(answers) if isinstance(each, EngineRequest) else each for each in slots]
-        errors = [each for each in outcomes if isinstance(each, RayspecError)]
-        if any(type(each) is EngineError for each in errors) and (cause := (await self._connection.status()).error):
-            raise EngineError(cause)  # the engine is down, so fail the batch instead of blaming its rows
-        self._failures.add(errors, len(outcomes))
-        return self._with_answers(rows.take(np.arange(len(rows)).repeat(self._params.n)), outcomes)
+                requests += [error] * num_samples
+        return requests
 
-    def _request(self, prompt: Any, seed: Any) -> EngineRequest:
-        """A row without a seed gets one from its prompt, so that its answer does not depend on its block."""
-        request = self._connection.encoder.request_for(prompt, self._prepared, today=self._job.date)
-        seed = self._params.seed if seed is None else SamplingParams(seed=seed).seed
-        if seed is None:
+    def _make_request(self, prompt: Any, row_seed: Any) -> EngineRequest:
+        request = self._connection.encoder.request_for(prompt, self._prepared_params, today=self._job.date)
+
+        seed = self._job.params.seed
+        if row_seed is not None:
+            seed = SamplingParams(seed=row_seed).seed  # This checks the seed, and turns 3.0 into 3.
+        if seed is None:  # The seed then comes from the prompt, so that the answer does not depend on the row's block.
             seed = seed_from(str(request.prompt))
-        return dataclasses.replace(request, sampling=dataclasses.replace(request.sampling, seed=seed))
 
-    def _with_answers(self, rows: pa.Table, outcomes: list[Output | RayspecError]) -> pa.Table:
-        rows = rows.drop_columns(["seed"] * ("seed" in rows.column_names))
-        for name, kind in _columns_for(self._params).items():
-            values = [_cell(each, name) if isinstance(each, Output) else None for each in outcomes]
-            rows = rows.append_column(name, pa.array(values, kind))
-        errors = [None if isinstance(each, Output) else str(each) for each in outcomes]
-        return rows.append_column("error", pa.array(errors, pa.string()))
+        sampling = dataclasses.replace(request.sampling, seed=seed)
+        return dataclasses.replace(request, sampling=sampling)
 
+    async def _run(self, requests: list[EngineRequest | RayspecError]) -> list[Output | RayspecError]:
+        """Replace each request with its outcome. The errors keep their places."""
+        valid_requests = [request for request in requests if isinstance(request, EngineRequest)]
+        engine_outcomes = iter(await self._connection.aoutcomes(valid_requests))
 
-def _columns_for(params: SamplingParams) -> dict[str, Any]:
-    return _COLUMNS | {name: _LOGPROBS for name in ("logprobs", "prompt_logprobs") if getattr(params, name) is not None}
+        outcomes: list[Output | RayspecError] = []
+        for request in requests:
+            if isinstance(request, EngineRequest):
+                outcomes.append(next(engine_outcomes))
+            else:
+                outcomes.append(request)
+        return outcomes
 
-
-def _cell(output: Output, name: str) -> Any:
-    value = getattr(output, name)
-    if name == "seed":  # seeds are equal modulo 2^64, and the column is signed
-        return value - 2**64 * (value >= 2**63)
-    return [*map(_scored, value or ())] if name.endswith("logprobs") else value
-
-
-def _scored(each: Logprob) -> tuple[int, float, list[tuple[int, float]]]:
-    return each.token_id, each.logprob, list(each.top.items())
+    async def _require_engine_alive(self, errors: list[RayspecError]) -> None:
+        """Fail the batch if the engine is down, so that the rows are not blamed."""
+        # The type is compared exactly, because the subclass `DeadEndError` is a row's own fault.
+        if any(type(error) is EngineError for error in errors):
+            status = await self._connection.status()
+            if status.error:
+                raise EngineError(status.error)

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,19 @@ _RAGGED_TENSOR = "ray.data.arrow_variable_shaped_tensor"
 _FIXED_TENSOR = "ray.data.arrow_tensor_v2"
 
 
+@dataclass(slots=True, frozen=True)
+class _Extension:
+    """An Arrow extension type. A plain column has an empty name."""
+
+    name: str
+    parameters: bytes
+
+
 def stored_values(column: pa.Array) -> list[Any]:
-    """Return a column's values. If Ray Data is imported, Arrow would otherwise let it load the column's pickles."""
+    """Return a column's values as they are stored.
+
+    Ray Data's extension types are bypassed. If Ray Data is imported, they would load the column's pickles.
+    """
     if isinstance(column.type, pa.BaseExtensionType) and column.type.extension_name.startswith("ray."):
         column = column.storage
     return column.to_pylist(maps_as_pydicts="strict")
@@ -24,22 +36,28 @@ def unpacked(value: Any, field: pa.Field) -> Any:
     """Return the plain data that one of a field's `stored_values` stands for."""
     if value is None:
         return None
-    extension, parameters = _extension_of(field)
-    if extension == _PICKLED:
+
+    extension = _extension_of(field)
+    if extension.name == _PICKLED:
         return _DataUnpickler(io.BytesIO(value)).load()
-    if extension == _RAGGED_TENSOR:
+    if extension.name == _RAGGED_TENSOR:
         return np.reshape(value["data"], value["shape"]).tolist()
-    if extension == _FIXED_TENSOR:
-        return np.reshape(value, json.loads(parameters)).tolist()
+    if extension.name == _FIXED_TENSOR:
+        shape = json.loads(extension.parameters)
+        return np.reshape(value, shape).tolist()
     return value
 
 
-def _extension_of(field: pa.Field) -> tuple[str, bytes]:
-    """Return the name and the parameters of a field's extension type, whether or not Arrow knows the type."""
+def _extension_of(field: pa.Field) -> _Extension:
+    """Return a field's extension type, whether or not Arrow knows the type."""
     if isinstance(field.type, pa.ExtensionType):
-        return field.type.extension_name, field.type.__arrow_ext_serialize__()
+        return _Extension(field.type.extension_name, field.type.__arrow_ext_serialize__())
+
     metadata = field.metadata or {}
-    return metadata.get(b"ARROW:extension:name", b"").decode(), metadata.get(b"ARROW:extension:metadata", b"")
+    return _Extension(
+        name=metadata.get(b"ARROW:extension:name", b"").decode(),
+        parameters=metadata.get(b"ARROW:extension:metadata", b""),
+    )
 
 
 class _ObjectArray(list[Any]):
@@ -56,7 +74,7 @@ class _ObjectArray(list[Any]):
 
 
 class _DataType:
-    """Takes the place of such an array's dtype, which is not needed."""
+    """Takes the place of a pickled array's dtype, which is not needed."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -66,7 +84,7 @@ class _DataType:
 
 
 class _DataUnpickler(pickle.Unpickler):
-    """Loads only plain data and arrays of it. It imports nothing that the pickle names, so a file cannot run code."""
+    """Loads only plain data and arrays of plain data. No name in the pickle is imported, so a file cannot run code."""
 
     def find_class(self, module: str, name: str) -> type:
         is_numpy = module.partition(".")[0] == "numpy"

@@ -8,7 +8,7 @@ from openai.types.responses import Response
 
 from rayspec import ConfigError
 from rayspec.batch.job import BatchJob
-from rayspec.batch.storage import OutputFile
+from rayspec.batch.output import OutputFile
 from rayspec.config.settings import build_config
 from tests.support import tiny
 from tests.support.commands import Started

@@ -7,7 +7,7 @@ import pytest
 
 from rayspec import ConfigError
 from rayspec.batch import lease
-from rayspec.batch.storage import OutputFile
+from rayspec.batch.output import OutputFile
 
 STORE = fsspec.filesystem("memory")
 

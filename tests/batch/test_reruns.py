@@ -98,7 +98,7 @@ def test_a_table_is_replaced_whole_and_keeps_its_permissions(batch, tmp_path, mo
     (output := tmp_path / "out.parquet").chmod(0o600)
     before = output.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(ConfigError, match="No space left"):
-        patch.setattr("rayspec.batch.table._write", fill_the_disk)
+        patch.setattr("rayspec.batch.table._write_table", fill_the_disk)
         batch("ab")
     assert output.read_bytes() == before
     assert names_in(tmp_path) == ["in.parquet", "out.parquet", "out.parquet.part", "out.parquet.unfinished.jsonl"]

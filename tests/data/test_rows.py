@@ -6,7 +6,7 @@ import pytest
 from ray.data.block import BlockAccessor
 
 from rayspec import ConfigError, RequestError
-from rayspec.data.rows import Failures, RowReader
+from rayspec.data.rows import FailureCounter, RowReader
 from tests.support.chats import encoder_with
 
 CHAT = [{"role": "system", "content": "be brief", "name": "x"}, {"role": "user", "content": "Hello"}]
@@ -52,8 +52,8 @@ def test_missing_prompts_and_a_late_stray_value_fail_only_their_rows(reader):
 
 def test_a_job_fails_with_its_last_row_if_none_was_answered(caplog):
     error = RequestError("The prompt is empty.")
-    failures = Failures(total=3)
-    failures.add([error, error], rows=2)
+    failures = FailureCounter(num_job_rows=3)
+    failures.add([error, error], num_rows=2)
     with pytest.raises(RequestError, match=r"No row of the dataset was answered. The prompt is empty"):
-        failures.add([error], rows=1)
+        failures.add([error], num_rows=1)
     assert caplog.text.count("The prompt is empty") == 1

@@ -1,68 +1,85 @@
-"""A call of the Messages API: its message, and the events that stream it."""
+"""A call of the Messages API: its message, and the events that stream the message."""
 
 from rayspec.api.anthropic.requests import MessagesRequest
-from rayspec.api.blocks import Block, BlocksCall
+from rayspec.api.blocks import ContentBlock, ContentBlocksCall
 from rayspec.api.bodies import Json
-from rayspec.api.call import Job
+from rayspec.api.call import RequestGroup
 from rayspec.api.errors import ApiError
 from rayspec.frontend.parsers.answers import AnswerFormat, arguments_of
 
-_DELTAS = {  # the type, and the key of the text
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
 
+class MessagesCall(ContentBlocksCall):
+    """Writes an answer as one of Anthropic's messages."""
 
-class MessagesCall(BlocksCall):
-    def __init__(self, request: MessagesRequest, job: Job, answer: AnswerFormat) -> None:
-        super().__init__("msg_", request.stream, job, answer)
+    def __init__(self, request: MessagesRequest, group: RequestGroup, answer_format: AnswerFormat) -> None:
+        super().__init__("msg_", request.stream, group, answer_format)
         self._max_tokens = request.max_tokens
 
     def failure(self, error: ApiError) -> Json:
-        return error.body("/v1/messages")
+        return error.anthropic_body()
 
     def _body(self) -> Json:
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self._job.model}
-        return head | {"content": [*map(_content, self.blocks)], "usage": self._usage()} | self._stop() | self._extras()
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._group.model,
+            "content": [_content(block) for block in self._blocks],
+            "usage": self._usage_fields(),
+            **self._stop_fields(),
+            **self._extra_fields(),
+        }
 
-    def _start(self) -> list[Json]:
+    def _start_events(self) -> list[Json]:
         return [{"type": "message_start", "message": self._body()}]
 
-    def _open(self, block: Block) -> list[Json]:
+    def _block_start_events(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
 
-    def _delta(self, block: Block, text: str) -> Json:
-        kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+    def _delta_event(self, block: ContentBlock, text: str) -> Json:
+        if block.kind == "reasoning":
+            delta = {"type": "thinking_delta", "thinking": text}
+        elif block.kind == "call":
+            delta = {"type": "input_json_delta", "partial_json": text}
+        else:
+            delta = {"type": "text_delta", "text": text}
+        return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def _close(self, block: Block) -> list[Json]:
+    def _block_stop_events(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
-    def _end(self) -> list[Json]:
-        delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        if "weights_spans" in (weights := self._weights()):  # `message_start` has named only the first version
-            delta |= weights
-        return [delta, {"type": "message_stop"}]
+    def _end_events(self) -> list[Json]:
+        message_delta = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage_fields()}
 
-    def _stop(self) -> Json:
-        last = self.last
-        if last is None:
-            reason = None
-        elif last.finish_reason == "length":
-            reason = "max_tokens" if self.usage.generated == self._max_tokens else "model_context_window_exceeded"
-        elif last.finish_reason == "abort":
+        # `message_start` named only the first version of the weights, so an update during the answer is told here.
+        weight_fields = self._weight_fields()
+        if "weights_spans" in weight_fields:
+            message_delta.update(weight_fields)
+        return [message_delta, {"type": "message_stop"}]
+
+    def _stop_fields(self) -> Json:
+        piece = self._final_piece
+        if piece is None:
+            return {"stop_reason": None, "stop_sequence": None}
+
+        if piece.finish_reason == "length" and self.usage.generated == self._max_tokens:
+            reason = "max_tokens"
+        elif piece.finish_reason == "length":
+            reason = "model_context_window_exceeded"
+        elif piece.finish_reason == "abort":
             reason = "pause_turn"
-        elif last.stop_string is not None:
+        elif piece.stop_string is not None:
             reason = "stop_sequence"
+        elif any(block.tool_name for block in self._blocks):
+            reason = "tool_use"
         else:
-            reason = "tool_use" if any(block.name for block in self.blocks) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": last and last.stop_string}
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": piece.stop_string}
 
-    def _usage(self) -> Json:
+    def _usage_fields(self) -> Json:
         usage = self.usage
         return {
-            "input_tokens": usage.prompt - usage.cached,  # this API counts the cached ones apart
+            "input_tokens": usage.prompt - usage.cached,  # This API counts the cached tokens apart.
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.generated,
@@ -70,14 +87,15 @@ class MessagesCall(BlocksCall):
         }
 
 
-def _content(block: Block) -> Json:
-    if block.name:
+def _content(block: ContentBlock) -> Json:
+    if block.tool_name:
         return {
             "type": "tool_use",
             "id": f"toolu_{block.id}",
-            "name": block.name,
+            "name": block.tool_name,
             "input": arguments_of(block.text) or {},
         }
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}  # none is checked when it comes back
+        # The signature is empty, since rayspec checks no signature when a client sends the block back.
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}

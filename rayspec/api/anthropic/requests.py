@@ -1,19 +1,22 @@
 """The bodies of Anthropic's Messages API, and the `Chat` that they mean."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from rayspec.api.bodies import SAMPLING_KEYS, ChatOptions, Json, sampling_fields
+from rayspec.api.bodies import SAMPLING_KEYS, ChatOptions, Json, require_tool_types, sampling_fields
 from rayspec.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rayspec.config.validation import Strict
 from rayspec.errors import RequestError
 from rayspec.frontend.messages.conversation import Chat, Message, Reasoning, Tool, ToolChoice, content_of
 
+# These keys cannot change an answer.
 _HARMLESS = {"cache_control", "inference_geo", "speed"}
-# Claude Code sends a system block that starts so. It differs in each request, and would defeat the prefix cache.
-_BILLING = "x-anthropic-billing-header"
+
+# Claude Code sends a system block with this prefix. That block differs in each request, and would defeat the prefix
+# cache, so it is left out of the prompt.
+_BILLING_PREFIX = "x-anthropic-billing-header"
 
 _Content = str | Annotated[list[Json], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
@@ -29,7 +32,8 @@ class CustomTool(Strict):
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
-    # Every prefix is cached, every tool is loaded from the start, and all arguments stream.
+    # These fields have no effect. Every prefix is cached, every tool is loaded from the start, and all arguments are
+    # streamed.
     cache_control: Json | None = None
     defer_loading: bool | None = None
     eager_input_streaming: bool | None = None
@@ -59,6 +63,8 @@ class OutputOptions(Strict):
 
 
 class CountRequest(ChatOptions):
+    """The body of /v1/messages/count_tokens, which has all the fields that decide the prompt."""
+
     passed_on: ClassVar[set[str]] = _HARMLESS
 
     messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -71,32 +77,44 @@ class CountRequest(ChatOptions):
 
     @field_validator("tools", mode="before")
     @classmethod
-    def _only_custom(cls, tools: Any) -> Any:
-        for tool in tools if isinstance(tools, list) else ():
-            if isinstance(tool, dict) and tool.get("type") not in (None, "custom"):
-                raise ValueError(f"rayspec has no {tool['type']!r:.40} tool. Give only your own, with an input_schema.")
+    def _refuse_hosted_tools(cls, tools: object) -> object:
+        require_tool_types(tools, (None, "custom"), advice="Give only your own, with an input_schema.")
         return tools
 
     @field_validator("context_management")
     @classmethod
-    def _clears_nothing(cls, value: Json) -> Json:
+    def _refuse_context_edits(cls, value: Json) -> Json:
+        """Accept only the edits that keep everything."""
         edits = value.get("edits") or []
-        if not (isinstance(edits, list) and all(isinstance(e, dict) and e.get("keep") == "all" for e in edits)):
+        if not isinstance(edits, list) or not all(_keeps_everything(edit) for edit in edits):
             raise ValueError("rayspec clears nothing from a conversation. Remove this option.")
         return value
 
     def chat(self) -> Chat:
-        blocks = _blocks(self.system)
-        system = content_of({"role": "system", "content": [b for b in blocks if not _is_billing(b)]})
-        turns = [message for number, turn in enumerate(self.messages) for message in _messages(turn, number)]
-        last = turns[-1]
+        """Map the request onto a `Chat`."""
+        messages: list[Message] = []
+        system_blocks = [block for block in _as_blocks(self.system) if not _is_billing_block(block)]
+        system_prompt = content_of({"role": "system", "content": system_blocks})
+        if system_prompt:
+            messages.append({"role": "system", "content": system_prompt})
+        for index, turn in enumerate(self.messages):
+            messages += _convert_turn(turn, index)
+
+        # In this protocol, a conversation that ends with the assistant's text asks the model to go on from that text.
+        last = messages[-1]
+        continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
+
+        schema = None
+        if self.output_config.format:
+            schema = self.output_config.format.content
+
         return Chat(
-            [*[{"role": "system", "content": system}] * bool(system), *turns],
-            [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
-            self._choice(),
-            self.output_config.format.content if self.output_config.format else None,
-            self._reasoning(),
-            continues=last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last,
+            messages=messages,
+            tools=[Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            tool_choice=self._tool_choice(),
+            schema=schema,
+            reasoning=self._reasoning(),
+            continues=continues,
             template_options=self.chat_template_kwargs,
             date=self.template_date,
         )
@@ -105,68 +123,98 @@ class CountRequest(ChatOptions):
     def has_strict_schema(self) -> bool:
         return bool(self.output_config.format and self.output_config.format.strict)
 
-    def _choice(self) -> ToolChoice:
+    def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
         if (choice.type == "tool") != (choice.name is not None):
             raise RequestError("tool_choice: give a name if, and only if, the type is tool.")
         if choice.name is not None:
-            return ToolChoice("required", frozenset([choice.name]), parallel=False)
-        return ToolChoice(
-            "required" if choice.type == "any" else choice.type, None, not choice.disable_parallel_tool_use
-        )
+            return ToolChoice("required", names=frozenset([choice.name]), parallel=False)
+
+        parallel = not choice.disable_parallel_tool_use
+        if choice.type == "any":
+            return ToolChoice("required", parallel=parallel)
+        return ToolChoice(choice.type, parallel=parallel)
 
     def _reasoning(self) -> Reasoning:
-        thinking, effort = self.thinking, self.output_config.effort
+        thinking = self.thinking
+        effort = self.output_config.effort
         if thinking is None:
-            return Reasoning(effort, self.budget)
+            return Reasoning(effort=effort, budget=self.reasoning_budget)
         if thinking.type == "disabled":
-            return Reasoning("none")
-        budget = self.budget if thinking.budget_tokens is None else thinking.budget_tokens
-        return Reasoning(effort or "high", budget, thinking.display != "omitted")
+            return Reasoning(effort="none")
+
+        budget = thinking.budget_tokens
+        if budget is None:
+            budget = self.reasoning_budget
+        return Reasoning(effort=effort or "high", budget=budget, included=thinking.display != "omitted")
 
 
 class MessagesRequest(CountRequest):
+    """The body of /v1/messages."""
+
     passed_on: ClassVar[set[str]] = {*_HARMLESS, *SAMPLING_KEYS, "stop_sequences"} - {"max_tokens"}
 
     max_tokens: NonNegativeInt | None = None
     stream: bool = False
 
     def sampling_fields(self, body: Mapping[str, Any]) -> Json:
-        if None not in (body.get("stop"), body.get("stop_sequences")):
+        """Extract the body's fields for `SamplingParams`."""
+        stop = body.get("stop")
+        stop_sequences = body.get("stop_sequences")
+        if stop is not None and stop_sequences is not None:
             raise RequestError("stop: this route calls it stop_sequences. Keep only that.")
-        return sampling_fields({**body, "stop": body.get("stop_sequences") or body.get("stop")})
+        return sampling_fields({**body, "stop": stop_sequences or stop})
 
 
-def _blocks(content: str | list[Json]) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _keeps_everything(edit: object) -> bool:
+    return isinstance(edit, dict) and edit.get("keep") == "all"
 
 
-def _is_billing(block: Json) -> bool:
-    return str(block.get("text")).startswith(_BILLING)
+def _as_blocks(content: str | list[Json]) -> list[Json]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content
 
 
-def _messages(turn: Turn, number: int) -> Iterator[Message]:
-    """Convert a turn. Each tool's result in it becomes a message, before that of the rest."""
-    texts, thoughts, calls, has_results = [], [], [], False
-    for block in _blocks(turn.content):
+def _is_billing_block(block: Json) -> bool:
+    return str(block.get("text")).startswith(_BILLING_PREFIX)
+
+
+def _convert_turn(turn: Turn, index: int) -> list[Message]:
+    """Convert a turn to messages: a message for each tool's result, and then one message for the other blocks."""
+    tool_results: list[Message] = []
+    texts = []
+    thoughts = []
+    tool_calls = []
+    for block in _as_blocks(turn.content):
         match block:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "thinking", "thinking": str(text)}:
                 thoughts.append(text)
-            case {"type": "redacted_thinking"}:  # only the model that wrote it could read it
-                pass
+            case {"type": "redacted_thinking"}:
+                pass  # Only the model that wrote this block could read it.
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
-                calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
+                function = {"name": name, "arguments": arguments}
+                tool_calls.append({"id": call_id, "type": "function", "function": function})
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                result, has_results = content_of({**block, "role": "tool"}), True
-                failed = "Error: " * bool(block.get("is_error"))
-                yield {"role": "tool", "tool_call_id": call_id, "content": failed + result}
+                result = content_of({**block, "role": "tool"})
+                if block.get("is_error"):
+                    result = f"Error: {result}"
+                tool_results.append({"role": "tool", "tool_call_id": call_id, "content": result})
             case _:
                 raise RequestError(
-                    f"messages.{number}: rayspec cannot read this block of the type {block.get('type')!r:.40}. "
+                    f"messages.{index}: rayspec cannot read this block of the type {block.get('type')!r:.40}. "
                     "Give text, thinking, tool_use with an id, a name and an input, or tool_result with a tool_use_id."
                 )
-    if texts or thoughts or calls or not has_results:
-        extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-        yield {"role": turn.role, "content": "\n".join(texts)} | {key: each for key, each in extras.items() if each}
+
+    if tool_results and not (texts or thoughts or tool_calls):
+        return tool_results
+
+    message: Json = {"role": turn.role, "content": "\n".join(texts)}
+    reasoning = "\n".join(thoughts)
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return [*tool_results, message]

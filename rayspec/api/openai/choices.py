@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
 
+from rayspec.api.bodies import Json
 from rayspec.api.call import new_id
 from rayspec.api.openai.logprobs import LogprobWriter
 from rayspec.api.openai.offsets import Echo, TextOffsets
-from rayspec.api.openai.requests import Generation
+from rayspec.api.openai.requests import GenerationRequest
 from rayspec.frontend.detokenizer import Detokenizer
 from rayspec.frontend.outputs import Output
 from rayspec.frontend.parsers.answers import AnswerFormat, AnswerParser, Delta
@@ -16,85 +16,141 @@ from rayspec.frontend.templates.chat_template import REASONING_KEYS
 from rayspec.protocol import EngineRequest, Logprob, Vocabulary
 
 
-class Choice(ABC):
-    def __init__(self, request: Generation, vocabulary: Vocabulary) -> None:
+class ChoiceWriter(ABC):
+    """Writes the fields that the choices of both routes have. A subclass adds its route's own fields."""
+
+    def __init__(self, request: GenerationRequest, vocabulary: Vocabulary) -> None:
         self._request = request
         self._vocabulary = vocabulary
-        self._first = True
+        self._is_first_piece = True
 
-    def write(self, index: int, piece: Output) -> dict[str, Any]:
-        choice = {"index": index, "finish_reason": piece.finish_reason, "logprobs": None} | self._fields(piece)
+    def write(self, index: int, piece: Output) -> Json:
+        """Return the choice for the answer's next piece."""
+        choice: Json = {"index": index, "finish_reason": piece.finish_reason, "logprobs": None}
+        choice.update(self._route_fields(piece))
+
         if self._request.return_token_ids:
             choice["token_ids"] = piece.token_ids
-            if self._first:
+            if self._is_first_piece:
                 choice["prompt_token_ids"] = piece.prompt_token_ids
         if piece.prompt_logprobs is not None and self._request.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self._logprobs.for_prompt(piece.prompt_logprobs)
+            choice["prompt_logprobs"] = self._logprob_writer.for_prompt(piece.prompt_logprobs)
         if piece.finish_reason:
             choice["seed"] = piece.seed
         if piece.lossy:
-            choice |= {"lossy": True} | ({"drafter_tokens": piece.stats.drafter_tokens} if piece.stats else {})
-        self._first = False
+            choice["lossy"] = True
+            if piece.stats:
+                choice["drafter_tokens"] = piece.stats.drafter_tokens
+
+        self._is_first_piece = False
         return choice
 
     @abstractmethod
-    def _fields(self, piece: Output) -> dict[str, Any]: ...
+    def _route_fields(self, piece: Output) -> Json:
+        """Return the fields of a choice that depend on the route."""
 
     @cached_property
-    def _logprobs(self) -> LogprobWriter:
-        return LogprobWriter(self._vocabulary, self._request.return_tokens_as_token_ids)
+    def _logprob_writer(self) -> LogprobWriter:
+        return LogprobWriter(self._vocabulary, as_token_ids=self._request.return_tokens_as_token_ids)
 
 
-class CompletionChoice(Choice):
-    def __init__(self, request: Generation, encoder: PromptEncoder, sequence: EngineRequest, echo: Echo | None) -> None:
+class CompletionChoiceWriter(ChoiceWriter):
+    """Writes an answer as plain text, after its prompt if the request asks for an echo."""
+
+    def __init__(
+        self, request: GenerationRequest, encoder: PromptEncoder, engine_request: EngineRequest, echo: Echo | None
+    ) -> None:
         super().__init__(request, encoder.vocabulary)
-        self._tokenizer, self._sequence, self._echo = encoder.tokenizer.backend_tokenizer, sequence, echo
-        self._length = len(echo.text) if echo else 0  # of the text so far
+        self._tokenizer = encoder.tokenizer.backend_tokenizer
+        self._engine_request = engine_request
+        self._echo = echo
 
-    def _fields(self, piece: Output) -> dict[str, Any]:
-        echo = self._echo if self._first else None
-        text = echo.text + piece.text if echo else piece.text
-        if piece.logprobs is None:
-            return {"text": text}
-        tokens, offsets = piece.token_ids, self._offsets.of(piece.token_ids)
-        logprobs: list[Logprob | None] = [*piece.logprobs]
-        self._length += len(piece.text)
-        if piece.finish_reason:  # a stop string is cut from the text, but its tokens stay
-            offsets = [min(offset, self._length) for offset in offsets]
+        # This counts the characters that have been returned. Only the offsets of logprobs need it.
+        self._text_length = 0
         if echo:
-            tokens, offsets = piece.prompt_token_ids + tokens, echo.offsets + offsets
-            logprobs = [None, *(piece.prompt_logprobs or []), *logprobs]
-        return {"text": text, "logprobs": self._logprobs.for_completion(tokens, logprobs, offsets)}
+            self._text_length = len(echo.text)
 
-    @cached_property
-    def _offsets(self) -> TextOffsets:
-        return TextOffsets(self._tokenizer, Detokenizer.of_answer(self._tokenizer, self._sequence), self._length)
-
-
-class ChatChoice(Choice):
-    def __init__(self, request: Generation, vocabulary: Vocabulary, answer: AnswerFormat) -> None:
-        super().__init__(request, vocabulary)
-        self._parser = AnswerParser(answer, request.stream)
-        self._num_calls = 0
-
-    def _fields(self, piece: Output) -> dict[str, Any]:
-        deltas = self._parser.feed(piece.text, bool(piece.finish_reason))
-        content, reasoning = ("".join(d.text for d in deltas if d.kind == kind) for kind in ("text", "reasoning"))
-        calls = [self._call(delta) for delta in deltas if delta.kind == "call"]
-        message: dict[str, Any] = {"role": "assistant"} if self._first else {}
-        message["content"] = content or (None if calls else "")
-        message |= dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
-        message |= {"tool_calls": calls} if calls else {}
-        fields: dict[str, Any] = {"delta" if self._request.stream else "message": message}
-        if self._num_calls and piece.finish_reason == "stop":
-            fields["finish_reason"] = "tool_calls"
+    def _route_fields(self, piece: Output) -> Json:
+        fields: Json = {"text": piece.text}
+        if self._echo and self._is_first_piece:
+            fields["text"] = self._echo.text + piece.text
         if piece.logprobs is not None:
-            fields["logprobs"] = self._logprobs.for_chat(piece.logprobs)
+            fields["logprobs"] = self._write_logprobs(piece, piece.logprobs)
         return fields
 
-    def _call(self, delta: Delta) -> dict[str, Any]:
-        entry: dict[str, Any] = {"function": {"arguments": delta.text}}
+    def _write_logprobs(self, piece: Output, output_logprobs: list[Logprob]) -> Json:
+        token_ids = piece.token_ids
+        logprobs: list[Logprob | None] = list(output_logprobs)
+        offsets = self._text_offsets.advance(token_ids)
+
+        self._text_length += len(piece.text)
+        if piece.finish_reason:  # A stop string is cut from the text, but its tokens stay.
+            offsets = [min(offset, self._text_length) for offset in offsets]
+
+        if self._echo and self._is_first_piece:
+            token_ids = piece.prompt_token_ids + token_ids
+            offsets = self._echo.offsets + offsets
+            prompt_logprobs = piece.prompt_logprobs or []
+            logprobs = [None, *prompt_logprobs, *logprobs]  # The prompt's first token has no logprob.
+        return self._logprob_writer.for_completion(token_ids, logprobs, offsets)
+
+    @cached_property
+    def _text_offsets(self) -> TextOffsets:
+        detokenizer = Detokenizer.of_answer(self._tokenizer, self._engine_request)
+        return TextOffsets(self._tokenizer, detokenizer, start=self._text_length)
+
+
+class ChatChoiceWriter(ChoiceWriter):
+    """Writes an answer as an assistant's message, with its reasoning and its tool calls apart from its content."""
+
+    def __init__(self, request: GenerationRequest, vocabulary: Vocabulary, answer_format: AnswerFormat) -> None:
+        super().__init__(request, vocabulary)
+        self._parser = AnswerParser(answer_format, request.stream)
+        self._num_tool_calls = 0
+
+    def _route_fields(self, piece: Output) -> Json:
+        is_finished = bool(piece.finish_reason)
+        message = self._write_message(self._parser.feed(piece.text, is_finished))
+
+        fields: Json = {}
+        if self._request.stream:
+            fields["delta"] = message
+        else:
+            fields["message"] = message
+        if self._num_tool_calls and piece.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
+        if piece.logprobs is not None:
+            fields["logprobs"] = self._logprob_writer.for_chat(piece.logprobs)
+        return fields
+
+    def _write_message(self, deltas: list[Delta]) -> Json:
+        content = "".join(delta.text for delta in deltas if delta.kind == "text")
+        reasoning = "".join(delta.text for delta in deltas if delta.kind == "reasoning")
+        tool_calls = [self._write_tool_call(delta) for delta in deltas if delta.kind == "call"]
+
+        message: Json = {}
+        if self._is_first_piece:
+            message["role"] = "assistant"
+        message["content"] = content
+        if tool_calls and not content:
+            message["content"] = None
+        if reasoning:
+            for key in REASONING_KEYS:
+                message[key] = reasoning
+        if tool_calls:
+            message["tool_calls"] = tool_calls
+        return message
+
+    def _write_tool_call(self, delta: Delta) -> Json:
+        """Write the start of a tool call if the delta has a name, and otherwise more of the last call's arguments."""
+        tool_call: Json
         if delta.name:
-            entry = {"id": new_id("call_"), "type": "function", "function": {"name": delta.name, **entry["function"]}}
-            self._num_calls += 1
-        return entry | ({"index": self._num_calls - 1} if self._request.stream else {})
+            self._num_tool_calls += 1
+            function = {"name": delta.name, "arguments": delta.text}
+            tool_call = {"id": new_id("call_"), "type": "function", "function": function}
+        else:
+            tool_call = {"function": {"arguments": delta.text}}
+
+        if self._request.stream:
+            tool_call["index"] = self._num_tool_calls - 1
+        return tool_call
