@@ -7,7 +7,7 @@ from typing import Any
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ModelError
 from rayspec.frontend.templates.template_file import use_template
-from rayspec.models.loading.description import describe, load_tokenizer, vocabulary_of
+from rayspec.models.loading.description import describe, vocabulary_of
 from rayspec.models.loading.partners import partner_of
 from rayspec.models.loading.updates import require_native
 from rayspec.models.lora.peft import PeftAdapter
@@ -30,7 +30,7 @@ class Pair:
 
 def read_pair(config: Config) -> Pair:
     target = describe(config.target_model, config.target.dtype, config.target.revision, config.target.max_model_len)
-    tokenizer = load_tokenizer(target)
+    tokenizer = target.source.load_tokenizer()
     if config.target.chat_template:
         use_template(tokenizer, config.target.chat_template)
     vocabulary = tokenizer.get_vocab()
@@ -62,7 +62,7 @@ def read_pair(config: Config) -> Pair:
         tokenizer,
         vocabulary_of(tokenizer, end_tokens),
         target.sampling_defaults,
-        partner_of(target.spec, target.folder) if config.target.model and not config.draft.model else None,
+        partner_of(target.spec, target.source) if config.target.model and not config.draft.model else None,
     )
 
 

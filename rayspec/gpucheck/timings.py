@@ -125,7 +125,7 @@ def _others(model: Decoder, rows: int, context: int) -> Iterator[_Case]:
     kernels, spec, cache = model.kernels, model.spec, model.caches.kv[0]
     attention, mlp_size = spec.attention, spec.stack[0].mlp_size
     random = partial(torch.randn, device=kernels.device)
-    layout = model.prepare(_inputs(rows, context)).layout
+    layout = model.prepare(_inputs(rows, context)).attn_metadata
     qkv = random(rows, (attention.heads + 2 * attention.kv_heads) * attention.head_size)
     attended = random(rows, attention.heads * attention.head_size)
     queries, keys, values = (

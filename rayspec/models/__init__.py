@@ -1,1 +1,1 @@
-"""The decoder, and how its description and weights are read."""
+"""The decoder that every model family shares, and how a model's config and weights are read."""

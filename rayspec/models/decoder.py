@@ -1,4 +1,4 @@
-"""The one decoder, for every supported family."""
+"""The one decoder, which runs every native family."""
 
 from dataclasses import dataclass
 
@@ -7,27 +7,31 @@ from torch import Tensor
 
 from rayspec.kernels.interface import Kernels, Weight
 from rayspec.models.distributed.collectives import Ranks
+from rayspec.models.forward.context import ForwardContext
 from rayspec.models.forward.paged_model import PagedModel, Pass
-from rayspec.models.layers.activations import Activations
-from rayspec.models.layers.layer import Layer
+from rayspec.models.layers.layer import DecoderLayer
 from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.specs.sharding import shards
 
 
 @dataclass(slots=True, frozen=True)
-class Weights:
-    embedding: Weight
-    layers: list[Layer]
-    final_norm: Tensor
-    head: Weight
-    operand: torch.dtype  # see `Kernels.operand_dtype`
+class DecoderWeights:
+    """One rank's part of a model, as its `Family` has loaded it."""
+
+    embed_tokens: Weight
+    layers: list[DecoderLayer]
+    norm: Tensor
+    lm_head: Weight
+    operand_dtype: torch.dtype  # The input of a matmul is kept in this type.
 
 
 class Decoder(PagedModel):
+    """An embedding, a stack of layers, a final norm and an output head."""
+
     def __init__(
         self,
         spec: ModelSpec,
-        weights: Weights,
+        weights: DecoderWeights,
         kernels: Kernels,
         vocab_size: int,
         ranks: Ranks,
@@ -35,58 +39,72 @@ class Decoder(PagedModel):
         max_positions: int,
     ) -> None:
         """`vocab_size` is the number of rows that the ranks' embeddings have together."""
-        parts = shards(spec, ranks.size, vocab_size)
-        super().__init__(spec, kernels, parts[ranks.rank], blocks, max_positions)
+        all_shards = shards(spec, ranks.size, vocab_size)
+        super().__init__(spec, kernels, all_shards[ranks.rank], blocks, max_positions)
         self.weights = weights
-        self.recordable = ranks.in_kernels or kernels.asynchronous  # a CUDA graph can hold NCCL's collectives
         self.ranks = ranks
-        self._taps: tuple[int, ...] = ()
-        self._vocabulary_widths = [len(shard.vocabulary) for shard in parts]
+        self.recordable = ranks.in_kernels or kernels.asynchronous  # A CUDA graph can hold NCCL's collectives.
+        self._aux_layers: tuple[int, ...] = ()
+        self._vocab_size_by_rank = [len(shard.vocabulary) for shard in all_shards]
 
     def capture_aux_layers(self, layers: tuple[int, ...]) -> None:
-        """From now on, keep the residual stream as it enters these layers. One past the last is the final norm."""
-        if layers != self._taps:
-            self._taps = layers
+        """Have later passes keep the residual stream as it enters these layers.
+
+        The index after the last layer's stands for the final norm.
+        """
+        if layers != self._aux_layers:
+            self._aux_layers = layers
             self._passes.clear()
 
     def aux_hidden_states(self, rows: int) -> Tensor:
-        """The residual streams that `capture_aux_layers` asked for, from the last pass: [rows, taps * hidden]."""
-        return self.workspace.buffer("taps", rows, len(self._taps) * self.spec.hidden_size)
+        """Return the last pass's auxiliary hidden states, side by side: [rows, auxiliary layers * hidden_size]."""
+        return self.workspace.buffer("aux_hidden_states", rows, len(self._aux_layers) * self.spec.hidden_size)
 
     def final_states(self, rows: int) -> Tensor:
-        """The first rows of the last pass's result."""
-        return self.workspace.buffer("hidden", rows, self.spec.hidden_size)
+        """Return the first rows of the last pass's final hidden states."""
+        return self._hidden_states_buffer(rows)
 
     def logits(self, hidden: Tensor) -> Tensor | None:
-        return self.ranks.gather_columns(self._own_logits(hidden), self._vocabulary_widths)
+        return self.ranks.gather_columns(self._local_logits(hidden), self._vocab_size_by_rank)
 
     def sample_shards(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
-        self.kernels.sample_shards(self._own_logits(hidden), self.shard.vocabulary.start, draws, self.ranks.stack, out)
+        first_token_id = self.shard.vocabulary.start
+        self.kernels.sample_shards(self._local_logits(hidden), first_token_id, draws, self.ranks.stack, out)
 
-    def _own_logits(self, hidden: Tensor) -> Tensor:
-        spec, columns = self.spec, hidden.new_empty(len(hidden), self.weights.head.outputs)
-        self.kernels.linear(self.weights.head, hidden, columns)
-        if spec.logit_scale != 1 or spec.logit_cap:
-            self.kernels.rescale(spec.logit_scale, spec.logit_cap, columns)
-        return columns
+    def _local_logits(self, hidden_states: Tensor) -> Tensor:
+        """Compute the logits of this rank's part of the vocabulary."""
+        lm_head = self.weights.lm_head
+        logits = hidden_states.new_empty(len(hidden_states), lm_head.outputs)
+        self.kernels.linear(lm_head, hidden_states, logits)
+
+        if self.spec.logit_scale != 1 or self.spec.logit_cap:
+            self.kernels.rescale(self.spec.logit_scale, self.spec.logit_cap, logits)
+        return logits
 
     def _compute(self, prepared: Pass) -> None:
-        flow = Activations(self, prepared, self.weights.operand)
-        self._embed(prepared, flow.residual)
-        self._run_layers(flow)
+        context = ForwardContext(self, prepared, self.weights.operand_dtype)
+        self._embed_tokens(context)
+        self._run_layers(context)
 
-    def _embed(self, prepared: Pass, out: Tensor) -> None:
-        self.kernels.embed(self.weights.embedding, prepared.tokens, self.shard.vocabulary.start, out)
-        self.ranks.sum(out)
+    def _embed_tokens(self, context: ForwardContext) -> None:
+        """Start the residual stream with the tokens' embeddings."""
+        context.embed(self.weights.embed_tokens, out=context.residual)
         if self.spec.embedding_scale != 1:
-            self.kernels.rescale(self.spec.embedding_scale, 0, out)
+            context.scale_in_place(context.residual, self.spec.embedding_scale)
 
-    def _run_layers(self, flow: Activations) -> None:
-        copies = self.aux_hidden_states(flow.rows).split(flow.width, dim=1) if self._taps else ()
-        for index, layer in enumerate([*self.weights.layers, None]):
-            flow.copies = [
-                copy for capture_aux_layers, copy in zip(self._taps, copies, strict=True) if capture_aux_layers == index
-            ]
-            if layer:
-                layer.run(flow)
-        flow.normed(self.weights.final_norm, flow.prepared.hidden)
+    def _run_layers(self, context: ForwardContext) -> None:
+        """Run every layer on the residual stream, and write its final norm to the pass's hidden states."""
+        layers = self.weights.layers
+        for layer_index, layer in enumerate(layers):
+            context.capture_residual(self._aux_buffers(context, layer_index))
+            layer.forward(context)
+
+        context.capture_residual(self._aux_buffers(context, len(layers)))
+        context.norm_residual(self.weights.norm, out=context.prepared.hidden_states)
+
+    def _aux_buffers(self, context: ForwardContext, layer_index: int) -> list[Tensor]:
+        """Return the parts of `aux_hidden_states` that get a layer's input. A layer can be named more than once."""
+        if layer_index not in self._aux_layers:
+            return []
+        buffers = self.aux_hidden_states(context.num_rows).split(context.hidden_size, dim=1)
+        return [buffer for index, buffer in zip(self._aux_layers, buffers, strict=True) if index == layer_index]

@@ -12,7 +12,7 @@ from rayspec.kv_cache.recurrent import RecurrentCache
 from rayspec.kv_cache.sliding_window import window_quota
 from rayspec.models.specs.plan import LEAST_STATES, HybridCachePlan, ModelPlan
 from rayspec.planning.reward import rolls_back_whole_steps, target_judges_steps
-from rayspec.protocol import BLOCK_SIZE, blocks_for
+from rayspec.protocol import blocks_for
 from rayspec.scheduler.limits import Limits
 
 # For each running request, this many requests have hybrid blocks. The others are paused, or in the prefix cache.
@@ -47,11 +47,10 @@ def with_hybrid_blocks(limits: Limits, target: ModelPlan) -> Limits:
 def _plan_state_slots(config: Config, target: ModelPlan, num_resident_requests: int) -> HybridCachePlan:
     """Give the state slots at most as much memory as the full-attention blocks."""
     _require_short_chains(config, target.spec.source)
-    block_bytes = BLOCK_SIZE * target.kv_bytes_per_token(0)
     return HybridCachePlan(
         least=LEAST_STATES,
         most=num_resident_requests + 2,
-        per_block=block_bytes / target.state_bytes(0),
+        per_block=target.kv_block_bytes(0) / target.state_bytes(0),
     )
 
 

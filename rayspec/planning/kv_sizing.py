@@ -113,13 +113,13 @@ def pool_blocks(config: Config, memory: Memory, plan: ModelPlan, actors: int, sh
     """Return the KV blocks of each of `actors` draft actors: as many as fit, up to what its replicas can use."""
     (budget,) = _memory_budgets([(memory, plan, 0)], sharing)
     cache_share_bytes = budget.available_bytes * _CACHE_SHARE[plan.device]
-    bytes_per_token = plan.kv_bytes_per_token(0)
-    if cache_share_bytes < BLOCK_SIZE * bytes_per_token:
+    block_bytes = plan.kv_block_bytes(0)
+    if cache_share_bytes < block_bytes:
         raise ResourceError(
             f"{plan.spec.source} does not fit: {_describe_full_memory(budget, memory.measured)}. "
             "Use a smaller draft model, or a larger device."
         )
-    num_fitting_blocks = int(cache_share_bytes / bytes_per_token) // BLOCK_SIZE
+    num_fitting_blocks = int(cache_share_bytes / block_bytes)
 
     num_replicas_served = math.ceil(config.most_decoders / actors)
     tokens_per_replica = config.target.kv_cache_tokens or config.scheduler.max_running * plan.max_positions

@@ -5,10 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetensors import safe_open
-
 from rayspec.errors import ConfigError, ResourceError
 from rayspec.models.hub.preflight import text_name
+from rayspec.models.hub.weight_files import SafetensorsFile
 from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.planning.fingerprint import FingerprintParts, without_weights
@@ -150,8 +149,7 @@ def _with_update_files(spec: ModelSpec, new_files: list[str], replaces_all: bool
 
 
 def _tensor_names(path: str) -> set[str]:
-    with safe_open(path, framework="numpy") as file:
-        stored_names = file.keys()
+    stored_names = SafetensorsFile(Path(path)).names()
     return {text_name(name) for name in stored_names}
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rayspec.kernels.interface import Kernels
 from rayspec.kv_cache.sequence_cache import RowNames, SequenceCache
+from rayspec.models.hub.sources import source_of
 from rayspec.models.loading.build import decoder_from
-from rayspec.models.loading.description import describe, load_tokenizer
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import Array, ForwardBatch, RewardItem, Score, blocks_for
@@ -19,7 +19,7 @@ class ModelReward:
     def __init__(self, plan: ModelPlan, kernels: Kernels, blocks: int, delimiter: str) -> None:
         spec = plan.spec
         checkpoint = Checkpoint.of(spec)
-        tokenizer = load_tokenizer(describe(spec.source, revision=spec.revision))
+        tokenizer = source_of(spec).load_tokenizer()
         self._layout = layout_of(checkpoint, kernels, tokenizer, spec.hidden_size, delimiter)
         self._decoder = decoder_from(checkpoint, plan, kernels, blocks)
         self._positions = plan.max_positions

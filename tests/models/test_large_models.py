@@ -13,7 +13,7 @@ from rayspec.models.loading.description import describe
 from rayspec.models.specs.model_spec import Quantization
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.weights.formats.awq_gptq import read_awq_or_gptq
-from rayspec.models.weights.formats.stored import Stored
+from rayspec.models.weights.formats.stored import StoredMatrix
 from rayspec.models.weights.loader import WeightLoader
 
 MODELS = Path(__file__).parents[2] / "examples/models"
@@ -58,7 +58,7 @@ def test_each_of_four_ranks_gets_its_quarter(name, shapes, gigabytes):
         assert {(each.group_size, each.order) for each in matrices} == {(128 if spec.quantization else 0, None)}
         held = sum(
             t.nbytes
-            for each in (*matrices, weights.embedding, weights.head)
+            for each in (*matrices, weights.embed_tokens, weights.lm_head)
             for t in (each.data, each.scales, each.zeros)
             if t is not None
         )
@@ -83,7 +83,7 @@ def test_known_words(layout, word, zeros, zero):
 
     stored = Words({"w.qweight": word, "w.qzeros": zeros, "w.scales": 1})
     matrix = read_awq_or_gptq(
-        Stored(stored, "w", Quantization(layout, 8), 8, 8, range(8), range(8), torch.float32, "cpu")
+        StoredMatrix(stored, "w", Quantization(layout, 8), 8, 8, range(8), range(8), torch.float32, "cpu")
     )
     assert (matrix.values.T if layout == "awq" else matrix.values).tolist() == [list(range(8))] * 8
     assert matrix.zeros.flatten().tolist() == [zero] * 8

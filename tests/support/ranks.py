@@ -43,7 +43,7 @@ def run_ranks(folder, plans, tokens, adapters=None):
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
-    collectives._LARGE = 1000  # so that a whole prompt and its chunks take different ways of summing
+    collectives._REDUCE_SCATTER_ELEMENTS = 1000  # so that a whole prompt and its chunks take different ways of summing
     plans, tokens, adapters = pickle.loads((folder / "work").read_bytes())
     gloo, kernels = Ranks(rank, plans[0].ranks), NativeKernels(1)
     gloo.join(f"file://{folder}/store", "cpu", 120)

@@ -44,7 +44,7 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 @functools.cache
 def encoder(model):
     found = describe(model)
-    tokenizer = AutoTokenizer.from_pretrained(found.folder)
+    tokenizer = AutoTokenizer.from_pretrained(found.source.folder)
     return PromptEncoder(tokenizer, len(tokenizer), vocabulary_of(tokenizer, found.end_tokens), POSITIONS)
 
 

@@ -1,4 +1,4 @@
-"""What tensor-parallel ranks exchange."""
+"""The collective operations of tensor-parallel ranks. Every sum is taken in rank order, so its bits never vary."""
 
 import os
 from dataclasses import dataclass
@@ -11,112 +11,147 @@ from torch import Tensor
 from rayspec.errors import EngineError
 from rayspec.kernels.interface import Kernels
 
-_LARGE = 1 << 18  # elements
-_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # before 2.13
+# A tensor with this many elements is summed by a reduce-scatter and an all-gather. A smaller one is gathered whole.
+_REDUCE_SCATTER_ELEMENTS = 1 << 18
 _HOST = torch.device("cpu")
+_WRONG_ORDER = "The ranks' all-gather returns its parts in the wrong order. Unset NCCL_ALGO and NCCL_NVLS_ENABLE."
+
+# torch 2.13 renamed this function.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Exchanges through torch.distributed: NCCL for tensors on GPUs, and gloo for all that is on the host."""
+    """One rank's view of its tensor-parallel group.
+
+    This class exchanges through torch.distributed: NCCL for tensors on GPUs, and gloo for all that is on the host.
+    """
 
     rank: int = 0
     size: int = 1
 
     @property
     def in_kernels(self) -> bool:
-        """Whether `sum` does nothing but call kernels."""
+        """Whether `sum` does nothing but call kernels, so that a recorded pass can hold it."""
         return self.size == 1
 
     def join(self, rendezvous: str, device: str, timeout_seconds: float) -> None:
-        """Connect the ranks. On a GPU, each uses the current device."""
+        """Connect the ranks. On a GPU, each rank uses its current device."""
         if self.size == 1:
             return
+
         timeout = timedelta(seconds=timeout_seconds)
         if device != "cuda":
             dist.init_process_group("gloo", rendezvous, timeout, self.size, self.rank)
             return
-        # It can gather in the wrong order (https://github.com/NVIDIA/nccl/issues/1906), and we need no sum of NCCL's.
+
+        # NVLS can gather in the wrong order (https://github.com/NVIDIA/nccl/issues/1906). It speeds up NCCL's own
+        # sums, which we do not use.
         os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-        own = torch.device("cuda", torch.cuda.current_device())
-        dist.init_process_group("cpu:gloo,cuda:nccl", rendezvous, timeout, self.size, self.rank, device_id=own)
+        device_id = torch.device("cuda", torch.cuda.current_device())
+        dist.init_process_group("cpu:gloo,cuda:nccl", rendezvous, timeout, self.size, self.rank, device_id=device_id)
 
     def verify(self, device: torch.device) -> None:
-        """Gather known values, in a small and a large message. If any is misplaced, every rank raises an error."""
-        expected, wrong = torch.arange(self.size, device=device)[:, None], False
-        for length in (8, 8 * _LARGE) if self.size > 1 else ():
-            wrong |= bool((self.stack(torch.full((length,), self.rank, device=device)) != expected).any())
-        self.require_none(
-            "The ranks' all-gather returns its parts in the wrong order. Unset NCCL_ALGO and NCCL_NVLS_ENABLE." * wrong
-        )
+        """Gather known values, in a small and a large message. If one is misplaced, every rank raises an error."""
+        if self.size == 1:
+            return
+
+        expected = torch.arange(self.size, device=device)[:, None]
+        problem = None
+        for length in (8, 8 * _REDUCE_SCATTER_ELEMENTS):
+            gathered = self.stack(torch.full((length,), self.rank, device=device))
+            if (gathered != expected).any():
+                problem = _WRONG_ORDER
+        self.require_none(problem)
 
     def broadcast(self, message: bytes) -> bytes:
-        """Return rank 0's message on every rank. It does not wait for the device."""
-        dist.broadcast_object_list(box := [message], src=0, device=_HOST)
-        return box[0]
+        """Return rank 0's message on every rank. This does not wait for the device."""
+        messages = [message]
+        dist.broadcast_object_list(messages, src=0, device=_HOST)
+        return messages[0]
 
     def share(self, tensor: Tensor) -> None:
-        """Give every rank's tensor the values of rank 0's."""
+        """Broadcast rank 0's tensor into every other rank's tensor."""
         if self.size > 1:
             dist.broadcast(tensor, src=0)
 
     def require_none(self, problem: str | None) -> None:
-        """Raise EngineError on every rank if any has a problem, so that none goes on alone."""
+        """Raise EngineError on every rank if any rank has a problem, so that no rank goes on alone."""
+        if self.size == 1:
+            if problem:
+                raise EngineError(problem)
+            return
+
         problems: list[str | None] = [problem] * self.size
-        if self.size > 1:
-            dist.all_gather_object(problems, problem)
-        for rank, each in enumerate(problems):
-            if each:
-                raise EngineError(f"On rank {rank}: {each}" if self.size > 1 else each)
+        dist.all_gather_object(problems, problem)
+        for rank, rank_problem in enumerate(problems):
+            if rank_problem:
+                raise EngineError(f"On rank {rank}: {rank_problem}")
 
     def sum(self, partial: Tensor) -> None:
-        """Sum a tensor over the ranks, in place and in rank order.
+        """All-reduce a tensor in place, adding in rank order.
 
-        An all-reduce would not do: its order of summation depends on where in the batch a row sits.
+        torch's all-reduce would not do, because its order of summation depends on where in the batch a row sits.
         """
         if self.size == 1:
             return
+
         flat = partial.view(-1)
-        if len(flat) < _LARGE or len(flat) % self.size:
-            self._add_in_order(self.stack(partial), partial)
+        if len(flat) < _REDUCE_SCATTER_ELEMENTS or len(flat) % self.size != 0:
+            self._add_in_rank_order(self.stack(partial), out=partial)
         else:
-            self._sum_by_shares(flat, (-1,))
+            self._reduce_scatter_and_gather(flat, share_shape=(-1,))
 
     def summands(self, partial: Tensor) -> Tensor:
-        """Return what `Kernels.add_and_norm` takes as the ranks' sum of a matrix, which it may overwrite."""
+        """Return what `Kernels.add_and_norm` takes as the ranks' sum of a matrix. This may overwrite the matrix."""
         self.sum(partial)
         return partial
 
     def stack(self, own: Tensor) -> Tensor:
-        """Stack every rank's tensor, on every rank."""
-        getattr(dist, _ALL_GATHER)((parts := own.new_empty(self.size, *own.shape)).view(-1), own.view(-1))
-        return parts
+        """All-gather a tensor. Every rank gets [ranks, *shape]."""
+        gathered = own.new_empty(self.size, *own.shape)
+        _all_gather(gathered.view(-1), own.view(-1))
+        return gathered
 
     def gather_columns(self, columns: Tensor, widths: list[int]) -> Tensor | None:
-        """Gather every rank's columns side by side on rank 0. Returns None on the other ranks."""
+        """Gather every rank's columns side by side on rank 0. Returns None on the other ranks.
+
+        `widths` has each rank's number of columns.
+        """
         if self.size == 1:
             return columns
+
         padded = torch.nn.functional.pad(columns, (0, max(widths) - columns.shape[1]))
-        parts = self._gather(padded.contiguous(), wanted=self.rank == 0)
-        return None if self.rank else torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        gathered = self._gather_on_rank_zero(padded.contiguous())
+        if gathered is None:
+            return None
+
+        unpadded = [part[:, :width] for part, width in zip(gathered, widths, strict=True)]
+        return torch.cat(unpadded, dim=1)
 
     def check(self) -> None:
-        """Raise an error if an exchange in the last pass failed. torch.distributed has done so already."""
+        """Raise an error if an exchange in the last pass failed. torch.distributed raises its errors at once."""
 
-    def _gather(self, own: Tensor, wanted: bool) -> Tensor:
-        """Stack every rank's tensor on rank 0, the only one that wants them."""
-        parts = own.new_empty(self.size * wanted, *own.shape)
-        dist.gather(own, list(parts) if wanted else None, dst=0)
-        return parts
+    def _gather_on_rank_zero(self, local: Tensor) -> Tensor | None:
+        """Return every rank's tensor as [ranks, *shape] on rank 0, and None on the other ranks."""
+        if self.rank != 0:
+            dist.gather(local, None, dst=0)
+            return None
 
-    def _sum_by_shares(self, flat: Tensor, shape: tuple[int, ...]) -> None:
-        """Have each rank sum one share, in this shape. That gives the same bits, for less traffic."""
-        dist.all_to_all_single(parts := torch.empty_like(flat), flat)
+        gathered = local.new_empty(self.size, *local.shape)
+        dist.gather(local, list(gathered), dst=0)
+        return gathered
+
+    def _reduce_scatter_and_gather(self, flat: Tensor, share_shape: tuple[int, ...]) -> None:
+        """All-reduce in place by having each rank sum one share. That gives the same bits, for less traffic."""
+        received = torch.empty_like(flat)
+        dist.all_to_all_single(received, flat)
+
         share = flat.new_empty(len(flat) // self.size)
-        self._add_in_order(parts.view(self.size, *shape), share.view(shape))
-        getattr(dist, _ALL_GATHER)(flat, share)
+        self._add_in_rank_order(received.view(self.size, *share_shape), out=share.view(share_shape))
+        _all_gather(flat, share)
 
-    def _add_in_order(self, parts: Tensor, out: Tensor) -> None:
+    def _add_in_rank_order(self, parts: Tensor, out: Tensor) -> None:
         torch.add(parts[0], parts[1], out=out)
         for part in parts[2:]:
             out += part
@@ -124,19 +159,26 @@ class Ranks:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceRanks(Ranks):
-    """GPU ranks. They exchange 16-bit matrices, which a kernel adds up in float32: for few rows, the norm itself."""
+    """GPU ranks. They exchange 16-bit matrices, which a kernel adds up in float32."""
 
     kernels: Kernels
 
     def summands(self, partial: Tensor) -> Tensor:
-        if partial.numel() < _LARGE or partial.shape[1] % self.size:
+        """For few rows, return the ranks' parts [ranks, rows, width], which the norm that follows adds up itself."""
+        if partial.numel() < _REDUCE_SCATTER_ELEMENTS or partial.shape[1] % self.size != 0:
             return self.stack(partial)
-        self._sum_by_shares(partial.view(-1), (len(partial), -1))
+
+        self._reduce_scatter_and_gather(partial.view(-1), share_shape=(len(partial), -1))
         return partial
 
     def sum(self, partial: Tensor) -> None:
-        if (parts := self.summands(partial)) is not partial:
-            self._add_in_order(parts, partial)
+        summands = self.summands(partial)
+        if summands is not partial:
+            self._add_in_rank_order(summands, out=partial)
 
-    def _add_in_order(self, parts: Tensor, out: Tensor) -> None:
+    def _add_in_rank_order(self, parts: Tensor, out: Tensor) -> None:
         self.kernels.add_parts(parts, out)
+
+
+def _all_gather(gathered: Tensor, local: Tensor) -> None:
+    getattr(dist, _ALL_GATHER)(gathered, local)

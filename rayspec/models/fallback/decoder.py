@@ -1,6 +1,7 @@
 """Runs other architectures through transformers' own model, with our paged attention and our matmul put into it.
 
-Requests are packed into one row, with explicit positions. Everything between the products runs in float32.
+The requests of a batch are packed into one sequence, with explicit positions. Everything between the matmuls runs in
+float32.
 """
 
 import functools
@@ -10,149 +11,206 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from rayspec.errors import ModelError
-from rayspec.kernels.interface import AttentionParameters, Kernels
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, Kernels
 from rayspec.models.fallback.layers import replace_modules
 from rayspec.models.forward.paged_model import PagedModel, Pass
-from rayspec.models.specs.leftovers import is_leftover
 from rayspec.models.specs.model_spec import Attention, ModelSpec, Rope
+from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.specs.sharding import Shard
+from rayspec.models.specs.tensor_names import is_ignored_tensor
 from rayspec.protocol import BLOCK_SIZE, ForwardBatch, Segment
 
-_UNSUPPORTED = {"softcap": "a soft cap on attention scores", "s_aux": "attention sinks"}
-_TOLERANCE = 0.05  # of a log-probability; the cache may be float16
+# A model that passes one of these options to its attention function needs a feature that the fallback lacks.
+_UNSUPPORTED_OPTIONS = {"softcap": "a soft cap on attention scores", "s_aux": "attention sinks"}
+
+# These are the sizes of the checks that run as a model loads.
+_CHECK_BLOCKS = 2
+_COMPARED_PROMPT_LENGTH = 12
+_FIRST_CHUNK_LENGTH = 5
+_INVARIANCE_ROWS = (1, 2, 5)
+_LOGPROB_TOLERANCE = 0.05  # Log-probabilities may differ by this much, since the KV cache may be float16.
 
 
 class FallbackDecoder(PagedModel):
+    """A transformers model, which is checked as it loads, since its config does not show all that it computes."""
+
     recordable = False
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        folder: Path,
-        kernels: Kernels,
-        vocab_size: int,
-        int8: bool,
-        blocks: int,
-        max_positions: int,
-    ) -> None:
-        super().__init__(spec, kernels, Shard(0, 1, range(vocab_size)), max(blocks, 2), max_positions)
-        self._vocab_size = vocab_size
-        self._model = _load(spec, folder)
-        replace_modules(self._model, kernels, int8)
+    def __init__(self, plan: ModelPlan, folder: Path, kernels: Kernels, blocks: int) -> None:
+        shard = Shard(rank=0, ranks=1, vocabulary=range(plan.vocab_size))
+        super().__init__(plan.spec, kernels, shard, max(blocks, _CHECK_BLOCKS), plan.max_positions)
+        self._vocab_size = plan.vocab_size
+
+        self._model = _load_model(plan.spec, folder)
+        replace_modules(self._model, kernels, plan.int8)
         self._model.to(kernels.device, torch.float32)
-        self._head = self._model.get_output_embeddings()
-        self._layer = 0
-        self._compare_with_stock(min(12, max_positions))
+        self._lm_head = self._model.get_output_embeddings()
+
+        # transformers calls `_attend` for each layer in turn, and these say where the pass has got to.
+        self._next_layer_index = 0
+        self._attn_metadata: AttentionMetadata | None = None
+
+        self._install_attention(prompt_length=min(_COMPARED_PROMPT_LENGTH, plan.max_positions))
         if kernels.invariant and not kernels.graph_rows:  # With graphs, `WarmUp` tests each of their sizes.
-            self._require_batch_invariance(min(2 * BLOCK_SIZE, max_positions))
+            self._require_batch_invariance(prompt_length=min(_CHECK_BLOCKS * BLOCK_SIZE, plan.max_positions))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        config, logits = self._model.config, self._head(hidden)[:, : self._vocab_size]
-        logits = logits * (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        cap = getattr(config, "final_logit_softcapping", None)
-        return (logits / cap).double().tanh().float() * cap if cap else logits
+        config = self._model.config
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        logits = self._lm_head(hidden)[:, : self._vocab_size] * multiplier / divisor
+
+        soft_cap = getattr(config, "final_logit_softcapping", None)
+        if not soft_cap:
+            return logits
+        return (logits / soft_cap).double().tanh().float() * soft_cap
 
     @torch.no_grad()
     def _compute(self, prepared: Pass) -> None:
-        self._head.divert, self._layer, self._layout = prepared.hidden, 0, prepared.layout
+        self._next_layer_index = 0
+        self._attn_metadata = prepared.attn_metadata
+
+        # A padding row has the position -1, and any token id.
+        position_ids = prepared.attn_metadata.positions.long().clamp_min(0)
+        input_ids = prepared.tokens.long().clamp(0, self.spec.vocab_size - 1)
+
+        # The output head's input is the final hidden states, so the head stores them and computes no logits.
+        self._lm_head.captured_input = prepared.hidden_states
         try:
-            positions = prepared.layout.positions.long().clamp_min(0)
-            self._model(
-                prepared.tokens.long().clamp(0, self.spec.vocab_size - 1)[None],
-                position_ids=positions[None],
-                use_cache=False,
-            )
+            self._model(input_ids[None], position_ids=position_ids[None], use_cache=False)
         finally:
-            self._head.divert = None
+            self._lm_head.captured_input = None
 
     def _attend(
-        self, _: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
     ) -> tuple[Tensor, None]:
-        """Run paged attention for transformers.
+        """Run paged attention as an attention function of transformers, which returns no attention weights.
 
-        The inputs are [1, heads, rows, head_size], and already encode their positions.
+        The inputs are [1, heads, rows, head_size], and already encode their positions. The result is
+        [1, rows, heads, head_size].
         """
-        for name, feature in _UNSUPPORTED.items():
-            if options.get(name) is not None:
-                raise ValueError(f"it has {feature}")
-        spec = self.spec.stack[self._layer].mixer
-        assert isinstance(spec, Attention)
-        if not (key.shape == value.shape and (key.shape[1], key.shape[3]) == (spec.kv_heads, spec.head_size)):
-            raise ValueError("its keys or values do not have the shape that its config implies")
-        query = query * ((options.get("scaling") or query.shape[3] ** -0.5) * query.shape[3] ** 0.5)
+        layer_index = self._next_layer_index
+        attention = self.spec.stack[layer_index].mixer
+        assert isinstance(attention, Attention) and self._attn_metadata is not None
+        _require_supported_attention(attention, key, value, options)
+        self._next_layer_index += 1
+
+        # The kernel divides the scores by sqrt(head_size), so the queries take the rest of the model's own scaling.
+        _, num_heads, num_rows, head_size = query.shape
+        scaling = options.get("scaling") or head_size**-0.5
+        query = query * (scaling * head_size**0.5)
         qkv = torch.cat([query, key, value], dim=1)[0].transpose(0, 1).flatten(1).contiguous()
-        cache = self.caches.kv[self._layer]
-        window = options.get("sliding_window")
-        out = qkv.new_empty(len(qkv), query.shape[1] * query.shape[3])
-        window = window or spec.window
-        self._layer += 1
-        self.kernels.rope_and_store(qkv, self.rotations[Rope()], cache, self._layout)
-        self.kernels.attention(
-            qkv, cache, self._layout, AttentionParameters(window) if window else AttentionParameters(), out
-        )
-        return out.view(1, len(out), query.shape[1], -1), None
+
+        parameters = AttentionParameters()
+        window = options.get("sliding_window") or attention.window
+        if window:
+            parameters = AttentionParameters(window=window)
+
+        kv_cache = self.caches.kv[layer_index]
+        no_rotation = self.cos_sin_caches[Rope()]
+        output = qkv.new_empty(num_rows, num_heads * head_size)
+        self.kernels.rope_and_store(qkv, no_rotation, kv_cache, self._attn_metadata)
+        self.kernels.attention(qkv, kv_cache, self._attn_metadata, parameters, output)
+        return output.view(1, num_rows, num_heads, -1), None
 
     @torch.no_grad()
-    def _compare_with_stock(self, length: int) -> None:
-        """Refuse the model unless it gives the same results with our attention as with transformers' own.
+    def _install_attention(self, prompt_length: int) -> None:
+        """Give the model our attention, and refuse the model unless its results stay as with transformers' own.
 
-        Two prompts, packed and in two chunks, are compared with each alone. This finds what the config does not show.
+        Two prompts, packed together and run in two chunks, are compared with each prompt run alone.
         """
-        prompts = torch.randint(self._vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+        prompts = self._random_token_ids(2, prompt_length)
         try:
-            expected = self._model(prompts.to(self.kernels.device), use_cache=False).logits[:, 5:, : self._vocab_size]
+            expected_logits = self._model(prompts.to(self.kernels.device), use_cache=False).logits
+            expected_logits = expected_logits[:, _FIRST_CHUNK_LENGTH:, : self._vocab_size].flatten(0, 1)
+
             # transformers keeps what is registered for good, so a bound method would keep this model from being freed.
-            attend = functools.partial(FallbackDecoder._attend, weakref.proxy(self))
-            AttentionInterface.register(name := f"rayspec_{id(self)}", attend)
+            name = f"rayspec_{id(self)}"
+            AttentionInterface.register(name, functools.partial(FallbackDecoder._attend, weakref.proxy(self)))
             self._model.set_attn_implementation(name)
-            for start, stop in (0, 5), (5, length):
-                segments = [Segment(prompt[start:stop], start, [n]) for n, prompt in enumerate(prompts.tolist())]
-                hidden = self.forward(ForwardBatch.of(segments))
-            gap = float(
-                (self.logits(hidden).log_softmax(1) - expected.flatten(0, 1).log_softmax(1)).abs().mean(1).max()
-            )
-            if self._layer != self.spec.layers or not gap < _TOLERANCE:
+
+            self._run_chunk(prompts, 0, _FIRST_CHUNK_LENGTH)
+            logits = self.logits(self._run_chunk(prompts, _FIRST_CHUNK_LENGTH, prompt_length))
+
+            differences = (logits.log_softmax(1) - expected_logits.log_softmax(1)).abs()
+            is_close = float(differences.mean(1).max()) < _LOGPROB_TOLERANCE
+            attended_in_every_layer = self._next_layer_index == self.spec.layers
+            if not (is_close and attended_in_every_layer):
                 raise ValueError("its results differ from those with transformers' own attention")
-        except Exception as error:  # any model's code can raise anything
+        except Exception as error:  # A model's own code can raise anything.
             raise ModelError(
                 f"{self.spec.source} cannot run on rayspec's attention: {error}. Use another model."
             ) from error
 
-    def _require_batch_invariance(self, length: int) -> None:
+    def _run_chunk(self, prompts: Tensor, start: int, stop: int) -> Tensor:
+        """Run these positions of every prompt in one pass. Prompt i has block i."""
+        segments = [Segment(prompt[start:stop], start, [block]) for block, prompt in enumerate(prompts.tolist())]
+        return self.forward(ForwardBatch.of(segments))
+
+    def _require_batch_invariance(self, prompt_length: int) -> None:
         """Refuse the model unless a prompt's last rows give the same bits alone as they do in the whole prompt."""
-        prompt = torch.randint(self._vocab_size, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+        prompt = self._random_token_ids(prompt_length).tolist()
+        block_table = list(range(_CHECK_BLOCKS))
 
-        def states_from(start: int) -> Tensor:
-            return self.forward(ForwardBatch.of([Segment(prompt[start:], start, [0, 1])])).clone()
+        def hidden_states_from(start: int) -> Tensor:
+            return self.forward(ForwardBatch.of([Segment(prompt[start:], start, block_table)])).clone()
 
-        whole = states_from(0)
-        for rows in 1, 2, 5:
-            if not torch.equal(states_from(length - rows), whole[-rows:]):
+        whole_prompt = hidden_states_from(0)
+        for num_rows in _INVARIANCE_ROWS:
+            if not torch.equal(hidden_states_from(prompt_length - num_rows), whole_prompt[-num_rows:]):
                 raise ModelError(
-                    f"{self.spec.source} runs through transformers, and gives other bits in a pass of {rows} row(s) "
-                    "than in a whole prompt, so its answers would depend on the batch. Use a model that runs "
+                    f"{self.spec.source} runs through transformers, and gives other bits in a pass of {num_rows} "
+                    "row(s) than in a whole prompt, so its answers would depend on the batch. Use a model that runs "
                     "natively, or accept that with target.kernels=torch, which is also several times slower."
                 )
 
+    def _random_token_ids(self, *shape: int) -> Tensor:
+        return torch.randint(self._vocab_size, shape, generator=torch.Generator().manual_seed(0))
 
-def _load(spec: ModelSpec, folder: Path) -> Any:
+
+def _require_supported_attention(attention: Attention, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
+    """Raise ValueError with the reason why a call of the attention function cannot run, if it cannot."""
+    for option, feature in _UNSUPPORTED_OPTIONS.items():
+        if options.get(option) is not None:
+            raise ValueError(f"it has {feature}")
+
+    _, num_kv_heads, _, head_size = key.shape
+    if key.shape != value.shape or num_kv_heads != attention.kv_heads or head_size != attention.head_size:
+        raise ValueError("its keys or values do not have the shape that its config implies")
+
+
+def _load_model(spec: ModelSpec, folder: Path) -> PreTrainedModel:
+    """Load a model with transformers, and refuse a checkpoint with missing or unused weights."""
     logging.disable_progress_bar()
-    options = {"dtype": getattr(torch, spec.dtype), "attn_implementation": "eager", "output_loading_info": True}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, **options)
+        model, loading_info = AutoModelForCausalLM.from_pretrained(
+            folder,
+            trust_remote_code=False,
+            dtype=getattr(torch, spec.dtype),
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
     except Exception as error:
         raise ModelError(f"transformers cannot load {spec.source}: {error!s:.300}") from error
+
+    advice = "Check that config.json belongs to these weights."
+    if loading_info["missing_keys"]:
+        raise ModelError(f"{spec.source} lacks the tensor {min(loading_info['missing_keys'])}. {advice}")
+
     # A checkpoint may leave out the base model's prefix. A module beside the model, such as a value head, is ignored.
-    parts = tuple(f"{name}." for module in (model, model.base_model) for name, _ in module.named_children())
-    unused = [name for name in report["unexpected_keys"] if name.startswith(parts) and not is_leftover(name)]
-    for names, problem in (report["missing_keys"], "lacks the tensor"), (unused, "has the unused tensor"):
-        if names:
-            raise ModelError(f"{spec.source} {problem} {min(names)}. Check that config.json belongs to these weights.")
+    children = [*model.named_children(), *model.base_model.named_children()]
+    prefixes = tuple(f"{name}." for name, _ in children)
+    unexpected = loading_info["unexpected_keys"]
+    unused = [name for name in unexpected if name.startswith(prefixes) and not is_ignored_tensor(name)]
+    if unused:
+        raise ModelError(f"{spec.source} has the unused tensor {min(unused)}. {advice}")
+
+    # No later conversion copies these tensors, and the file that they are views of may be written over.
     for tensor in model.state_dict(keep_vars=True).values():
         if tensor.dtype == torch.float32 or not tensor.is_floating_point():
-            tensor.data = tensor.data.clone()  # No conversion copies it, and its file may be written over.
+            tensor.data = tensor.data.clone()
     return model.eval().requires_grad_(False)

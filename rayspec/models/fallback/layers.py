@@ -12,40 +12,49 @@ from transformers.pytorch_utils import Conv1D
 from rayspec.kernels.interface import Kernels
 from rayspec.models.specs.fallback_shape import VECTOR_STEP, is_experts
 
-_ACTIVATIONS = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
+# An entry of transformers' table is an activation's class, or a class with its arguments.
+_ACTIVATION_CLASSES = {entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()}
 _SIGMOIDS = (torch.sigmoid, Tensor.sigmoid)
 
 
 def replace_modules(module: nn.Module, kernels: Kernels, int8: bool) -> None:
-    """Replace the linear layers and the activations, and on a CPU the experts, with batch-invariant ones."""
+    """Replace the linear layers and the activations, and on a CPU the experts, with batch-invariant modules."""
     for name, child in list(module.named_children()):
-        if type(child) in (nn.Linear, Conv1D):
-            product: Any = child
-            matrix = product.weight.T if isinstance(child, Conv1D) else product.weight
-            setattr(module, name, _Linear(kernels, matrix, product.bias, int8))
-        elif type(child) in _ACTIVATIONS:
+        if type(child) is nn.Linear:
+            setattr(module, name, _Linear(kernels, child.weight, child.bias, int8))
+        elif type(child) is Conv1D:
+            weight = child.get_parameter("weight").T  # Conv1D stores its matrix as [inputs, outputs].
+            setattr(module, name, _Linear(kernels, weight, child.get_parameter("bias"), int8))
+        elif type(child) in _ACTIVATION_CLASSES:
             setattr(module, name, _PaddedActivation(child))
         else:
             replace_modules(child, kernels, int8)
-            if is_experts(child) and kernels.device.type == "cpu":  # A GPU's graph cannot hold the loop.
+            # A CUDA graph cannot hold the loop over the chosen experts.
+            if is_experts(child) and kernels.device.type == "cpu":
                 setattr(module, name, _Experts(child, kernels, int8))
                 _InvariantRouting(kernels).apply_to(module)
 
 
 class _Linear(nn.Module):
+    """A linear layer that multiplies with our kernels."""
+
     def __init__(self, kernels: Kernels, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
         super().__init__()
         self._kernels = kernels
         self._weight = kernels.weight(matrix, bias, int8=int8)
-        self.weight = torch.empty(0, device=kernels.device)  # some models look up their type and device here
-        self.divert: Tensor | None = None  # for the head: where to put its input, in place of multiplying
+        self.weight = torch.empty(0, device=kernels.device)  # Some models look up their dtype and device here.
+        # While this is set, the layer copies its input there and does not multiply. Only the output head uses it.
+        self.captured_input: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        if self.divert is not None:
-            return self.divert.copy_(rows)[None, :, :1].clone()
-        self._kernels.linear(self._weight, rows, out := rows.new_empty(len(rows), self._weight.outputs))
-        return out.view(*x.shape[:-1], -1)
+        if self.captured_input is not None:
+            self.captured_input.copy_(rows)
+            return rows[None, :, :1].clone()  # This one column stands in for the logits, which nothing reads.
+
+        output = rows.new_empty(len(rows), self._weight.outputs)
+        self._kernels.linear(self._weight, rows, output)
+        return output.view(*x.shape[:-1], -1)
 
 
 class _PaddedActivation(nn.Module):
@@ -60,67 +69,81 @@ class _PaddedActivation(nn.Module):
 class _Experts(nn.Module):
     """Runs each expert on its rows, and adds a row's results in the order of the experts."""
 
-    def __init__(self, stock: Any, kernels: Kernels, int8: bool) -> None:
-        """The matrices are taken out of `stock`, which stays for its gate and its norm."""
+    def __init__(self, original: Any, kernels: Kernels, int8: bool) -> None:
+        """The matrices are taken out of transformers' module `original`, which is kept for its gate and its norm."""
         super().__init__()
-        self._stock = stock
-        self._up = _take_matrices(stock, "gate_up_proj" if stock.has_gate else "up_proj", kernels, int8)
-        self._down = _take_matrices(stock, "down_proj", kernels, int8)
+        self._original = original
+        if original.has_gate:
+            self._up_proj = _take_expert_matrices(original, "gate_up_proj", kernels, int8)
+        else:
+            self._up_proj = _take_expert_matrices(original, "up_proj", kernels, int8)
+        self._down_proj = _take_expert_matrices(original, "down_proj", kernels, int8)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        stock = self._stock
-        activate = stock._apply_gate if stock.has_gate else stock.act_fn
         output = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():
             rows, choices = torch.where(top_k_index == expert)
-            result = self._down[expert](activate(self._up[expert](hidden_states[rows])))
-            if stock.has_post_expert_norm:
-                result = stock._apply_post_expert_norm(result, top_k_index[rows, choices])
-            output.index_add_(0, rows, result * top_k_weights[rows, choices, None])
+            intermediate = self._up_proj[expert](hidden_states[rows])
+            expert_output = self._down_proj[expert](self._activate(intermediate))
+            if self._original.has_post_expert_norm:
+                expert_output = self._original._apply_post_expert_norm(expert_output, top_k_index[rows, choices])
+            output.index_add_(0, rows, expert_output * top_k_weights[rows, choices, None])
         return output
+
+    def _activate(self, intermediate: Tensor) -> Tensor:
+        if self._original.has_gate:
+            return self._original._apply_gate(intermediate)
+        return self._original.act_fn(intermediate)
 
 
 class _InvariantRouting(TorchFunctionMode):
-    """Takes over the products and the sigmoids that a MoE block computes with functions, and not with modules."""
+    """Takes over the matmuls and the sigmoids that a MoE block computes with functions, and not with modules."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self._kernels = kernels
-        self._routers: dict[int, _Linear] = {}  # By the id of the parameter that holds the router's matrix.
+        self._routers: dict[int, _Linear] = {}  # The key is the `id` of the parameter that holds a router's matrix.
 
-    def apply_to(self, block: Any) -> None:
-        block.register_forward_pre_hook(self._enter)
-        block.register_forward_hook(self._leave, always_call=True)
+    def apply_to(self, moe_block: nn.Module) -> None:
+        """Make this mode active during every forward call of the block."""
+        moe_block.register_forward_pre_hook(self._enter)
+        moe_block.register_forward_hook(self._exit, always_call=True)
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), options: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function is nn.functional.linear:
-            return self._linear(*arguments, **(options or {}))
+            return self._linear(*args, **kwargs)
         if function in _SIGMOIDS:
-            return _on_whole_vectors(torch.sigmoid, arguments[0])
-        return function(*arguments, **(options or {}))
+            return _on_whole_vectors(torch.sigmoid, args[0])
+        return function(*args, **kwargs)
 
     def _enter(self, *_: object) -> None:
         self.__enter__()
 
-    def _leave(self, *_: object) -> None:
+    def _exit(self, *_: object) -> None:
         self.__exit__(None, None, None)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not isinstance(weight, nn.Parameter):  # It is computed anew for each pass, so it cannot be packed once.
+        # A matrix that is not a parameter is computed anew for each pass, so it cannot be packed once.
+        if not isinstance(weight, nn.Parameter):
             return nn.functional.linear(input, weight, bias)
+
         if id(weight) not in self._routers:
             self._routers[id(weight)] = _Linear(self._kernels, weight, bias, int8=False)
         return self._routers[id(weight)](input)
 
 
-def _take_matrices(stock: Any, name: str, kernels: Kernels, int8: bool) -> list[_Linear]:
-    """Move a module's stacked matrices into a linear layer for each expert."""
-    stacked = getattr(stock, name)
-    delattr(stock, name)
-    if stock.is_transposed:
-        stacked = stacked.transpose(1, 2)
-    biases = getattr(stock, f"{name}_bias") if stock.has_bias else [None] * len(stacked)
-    return [_Linear(kernels, matrix, bias, int8) for matrix, bias in zip(stacked, biases, strict=True)]
+def _take_expert_matrices(experts: Any, name: str, kernels: Kernels, int8: bool) -> list[_Linear]:
+    """Move the stacked matrices of this name out of transformers' module, into a linear layer for each expert."""
+    matrices = getattr(experts, name)
+    delattr(experts, name)
+    if experts.is_transposed:
+        matrices = matrices.transpose(1, 2)
+
+    biases = [None] * len(matrices)
+    if experts.has_bias:
+        biases = getattr(experts, f"{name}_bias")
+    return [_Linear(kernels, matrix, bias, int8) for matrix, bias in zip(matrices, biases, strict=True)]
 
 
 def _on_whole_vectors(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -130,7 +153,9 @@ def _on_whole_vectors(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tens
     the padding, the number of rows in the batch would decide which elements those are.
     """
     width = x.shape[-1]
-    if width % VECTOR_STEP == 0:
+    padding = -width % VECTOR_STEP
+    if padding == 0:
         return activation(x)
-    padded = nn.functional.pad(x, (0, -width % VECTOR_STEP))
+
+    padded = nn.functional.pad(x, (0, padding))
     return activation(padded)[..., :width].contiguous()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rayspec.models.families.llama import Family
 
-# By transformers' `model_type`.
+# Each key is a `model_type` of transformers, and its value is MODULE:CLASS in this package.
 FAMILIES = {
     "llama": "llama:Family",
     "mistral": "llama:Family",
@@ -25,9 +25,11 @@ FAMILIES = {
     "gemma4_unified_text": "gemma4:Gemma4",
     "gpt_oss": "gpt_oss:GptOss",
 }
-# Their text decoder sees text as it would by itself, so it can be loaded alone.
+
+# In these multimodal models, the text decoder treats text as a text-only model would, so it can be loaded alone.
 MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def family_class(name: str) -> "type[Family]":
+    """Import the family of a `model_type`."""
     return pkgutil.resolve_name(f"{__name__}.{FAMILIES[name]}")

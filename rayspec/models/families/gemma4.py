@@ -2,153 +2,215 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import GELU
 from rayspec.kernels.interface import Weight
-from rayspec.models.families.gemma import Gemma2, SandwichLayer
-from rayspec.models.families.llama import with_mixer
-from rayspec.models.layers.activations import Activations
+from rayspec.models.families.gemma import Gemma2, GemmaLayer
+from rayspec.models.families.llama import replace_attention
+from rayspec.models.forward.context import ForwardContext
 from rayspec.models.layers.feed_forward import MoE
-from rayspec.models.layers.layer import Layer
-from rayspec.models.specs.model_spec import Attention, Experts, LayerSpec, ModelSpec
-from rayspec.models.specs.rope import rope_of
+from rayspec.models.layers.layer import DecoderLayer
+from rayspec.models.specs.hf_config import HfConfig
+from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
+from rayspec.models.specs.rope import get_rope
 from rayspec.models.weights.loader import Projection
 
 
-@dataclass(slots=True, frozen=True)
-class LayerInputs:
-    """Makes a small further input for every layer, from the token and from its embedding."""
-
-    embedding: Weight
-    projection: Weight
-    norms: Tensor  # [layers, size]
-
-    def run(self, flow: Activations) -> None:
-        kernels, (layers, size) = flow.kernels, self.norms.shape
-        inputs = flow.project("layer inputs", self.projection, flow.current())
-        kernels.rescale(flow.width**-0.5, 0, inputs)
-        kernels.norm_heads(inputs, self.norms, flow.epsilon)
-        embedded = flow.buffer("layer embeddings", layers * size)
-        kernels.embed(self.embedding, flow.prepared.tokens, flow.model.shard.vocabulary.start, embedded)
-        flow.model.ranks.sum(embedded)
-        kernels.rescale(size**0.5, 0, embedded)
-        kernels.add_and_norm(inputs, embedded, None, flow.epsilon, inputs)
-        kernels.rescale(0.5**0.5, 0, inputs)
+def _per_layer_inputs(context: ForwardContext) -> Tensor:
+    """Return the buffer that has every layer's further input, side by side: [rows, layers * layer_input_size]."""
+    spec = context.model.spec
+    return context.buffer("per_layer_inputs", spec.layers * spec.layer_input_size)
 
 
 @dataclass(slots=True, frozen=True)
-class InputGate:
-    """Adds a layer's own input to the residual stream. Every rank has the whole of it."""
+class PerLayerInputs:
+    """Makes a small further input for every layer, from the token and from its embedding. It runs before layer 0."""
 
-    index: int
-    gate: Weight
-    out: Weight
-    norm: Tensor
+    embed_tokens_per_layer: Weight
+    per_layer_model_projection: Weight
+    per_layer_projection_norm: Tensor  # This is [layers, layer_input_size].
 
-    def run(self, flow: Activations) -> None:
-        size, gate = self.gate.outputs, flow.project("gate", self.gate, flow.current())
-        inputs = flow.buffer("layer inputs", flow.model.spec.layers * size)[:, self.index * size :][:, :size]
-        flow.kernels.activate(gate, inputs, GELU, activated := flow.buffer("activated", size, flow.operand))
-        update = flow.project("update", self.out, activated)
-        flow.kernels.add_and_norm(update, None, self.norm, flow.epsilon, normed := flow.buffer("summed", flow.width))
-        flow.add(normed)
+    def forward(self, context: ForwardContext) -> None:
+        inputs = _per_layer_inputs(context)
+        context.linear(self.per_layer_model_projection, context.current_residual(), out=inputs)
+        context.scale_in_place(inputs, context.hidden_size**-0.5)
+        context.kernels.norm_heads(inputs, self.per_layer_projection_norm, context.norm_epsilon)
 
+        embeddings = context.buffer("per_layer_embeddings", inputs.shape[1])
+        context.embed(self.embed_tokens_per_layer, out=embeddings)
+        context.scale_in_place(embeddings, context.model.spec.layer_input_size**0.5)
 
-@dataclass(slots=True, frozen=True)
-class LayerWithExperts:
-    """A Gemma layer with experts beside its MLP. The two have norms of their own, so the ranks sum them apart."""
-
-    dense: SandwichLayer
-    experts: MoE
-    norms: list[Tensor]  # after the MLP, before the router, and before and after the experts
-
-    def run(self, flow: Activations) -> None:
-        layer, (after_mlp, router, before, after) = self.dense, self.norms
-        flow.add(flow.summed(layer.mixer.run(flow, flow.normed(layer.norms[0])), layer.norms[1]))
-        dense = flow.summed(layer.mlp.run(flow, flow.normed(layer.norms[2])), after_mlp, "dense")
-        routed_by = flow.normed(router, flow.buffer("routed by", flow.width))
-        sparse = flow.summed(self.experts.run(flow, flow.normed(before), routed_by), after)
-        flow.kernels.add_and_norm(dense, sparse, layer.norms[3], flow.epsilon, both := flow.buffer("both", flow.width))
-        flow.add(both)
+        context.add_in_place(inputs, embeddings)
+        context.scale_in_place(inputs, 0.5**0.5)
 
 
 @dataclass(slots=True, frozen=True)
-class ScaledLayers:
-    """Runs several layers as one, and then scales the residual stream."""
+class PerLayerInputGate:
+    """Adds one layer's further input to the residual stream. Every rank has the whole of these weights."""
 
-    layers: list[Layer]
-    scale: float
+    layer_index: int
+    per_layer_input_gate: Weight
+    per_layer_projection: Weight
+    post_per_layer_input_norm: Tensor
 
-    def run(self, flow: Activations) -> None:
-        for layer in self.layers:
-            layer.run(flow)
-        if self.scale != 1:
-            flow.kernels.rescale(self.scale, 0, flow.current())
+    def forward(self, context: ForwardContext) -> None:
+        input_size = self.per_layer_input_gate.outputs
+        start = self.layer_index * input_size
+        layer_input = _per_layer_inputs(context)[:, start : start + input_size]
+
+        gate = context.project("gate", self.per_layer_input_gate, context.current_residual())
+        activated = context.operand_buffer("activated", input_size)
+        context.kernels.activate(gate, layer_input, GELU, activated)
+
+        update = context.project("update", self.per_layer_projection, activated)
+        normed = context.buffer("reduced", context.hidden_size)
+        context.rms_norm(update, self.post_per_layer_input_norm, out=normed)
+        context.add_to_residual(normed)
+
+
+@dataclass(slots=True, frozen=True)
+class GemmaMoELayer:
+    """A Gemma layer with experts beside its MLP. Each of the two has its own norms, so the ranks sum them apart."""
+
+    dense: GemmaLayer
+    post_feedforward_layernorm_1: Tensor  # This norm follows the MLP.
+    pre_feedforward_layernorm_2: Tensor  # This norm comes before the experts.
+    post_feedforward_layernorm_2: Tensor  # This norm follows the experts.
+    router_norm: Tensor
+    moe: MoE
+
+    def forward(self, context: ForwardContext) -> None:
+        self.dense.forward_attention(context)
+
+        hidden_states = context.norm_residual(self.dense.pre_feedforward_layernorm)
+        mlp_output = self.dense.mlp.forward(context, hidden_states)
+        mlp_output = context.all_reduce_and_norm(mlp_output, self.post_feedforward_layernorm_1, "mlp_output")
+
+        router_input = context.norm_residual(self.router_norm, out=context.buffer("router_input", context.hidden_size))
+        hidden_states = context.norm_residual(self.pre_feedforward_layernorm_2)
+        moe_output = self.moe.forward(context, hidden_states, router_input)
+        moe_output = context.all_reduce_and_norm(moe_output, self.post_feedforward_layernorm_2)
+
+        output = context.buffer("feed_forward_output", context.hidden_size)
+        final_norm = self.dense.post_feedforward_layernorm
+        context.kernels.add_and_norm(mlp_output, moe_output, final_norm, context.norm_epsilon, output)
+        context.add_to_residual(output)
+
+
+@dataclass(slots=True, frozen=True)
+class Gemma4Layer:
+    """Runs the stages that this size of Gemma 4 has in a layer, and then scales the residual stream."""
+
+    stages: list[DecoderLayer]
+    layer_scalar: float
+
+    def forward(self, context: ForwardContext) -> None:
+        for stage in self.stages:
+            stage.forward(context)
+        if self.layer_scalar != 1:
+            context.scale_in_place(context.current_residual(), self.layer_scalar)
 
 
 class Gemma4(Gemma2):
     norm_offset = 0
-    normed_heads = "qkv"
+    normed_heads = ("q", "k", "v")
 
     @classmethod
-    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
-        sparse = getattr(config, "enable_moe_block", False)
-        size = getattr(config, "hidden_size_per_layer_input", 0) or 0
-        experts = Experts(config.num_experts, config.top_k_experts, config.moe_intermediate_size) if sparse else None
-        return super().describe(config, dataclasses.replace(spec, experts=experts, layer_input_size=size))
+    def describe(cls, config: HfConfig, spec: ModelSpec) -> ModelSpec:
+        experts = None
+        if getattr(config, "enable_moe_block", False):
+            experts = Experts(config.num_experts, config.top_k_experts, config.moe_intermediate_size)
+
+        layer_input_size = getattr(config, "hidden_size_per_layer_input", 0) or 0
+        spec = dataclasses.replace(spec, experts=experts, layer_input_size=layer_input_size)
+        return super().describe(config, spec)
 
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        kind, own = config.layer_types[index], spec.layers - config.num_kv_shared_layers
-        source = max(n for n in range(own) if config.layer_types[n] == kind) if index >= own else None
-        layer = with_mixer(
-            spec.stack[index],
-            rope=rope_of(config, spec, config.per_layer_config[index].head_dim, kind),
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        layer_type = config.layer_types[layer_index]
+
+        # Each of the last layers reads the KV of the last layer of its own type that has a cache.
+        num_cached_layers = spec.layers - config.num_kv_shared_layers
+        kv_source = None
+        if layer_index >= num_cached_layers:
+            kv_source = max(index for index in range(num_cached_layers) if config.layer_types[index] == layer_type)
+
+        layer = replace_attention(
+            spec.stack[layer_index],
+            rope=get_rope(config, spec, config.per_layer_config[layer_index].head_dim, layer_type=layer_type),
             scale=1.0,
-            keys_are_values=config.attention_k_eq_v and kind == "full_attention",
-            source=source,
-        )
-        wide = config.use_double_wide_mlp and source is not None
-        return LayerSpec(layer.mixer, layer.mlp_size * (2 if wide else 1), sparse=bool(spec.experts))
-
-    def layer(self, prefix: str, index: int) -> Layer:
-        spec, weight, size = self.spec, self.loader.weight, self.spec.layer_input_size
-        dense, mixer = self.sandwich(prefix, index), spec.stack[index].mixer
-        layers: list[Layer] = [self._with_experts(prefix, dense, spec.experts) if spec.experts else dense]
-        if size:
-            gate = weight(Projection(f"{prefix}.per_layer_input_gate", size, spec.hidden_size))
-            out = weight(Projection(f"{prefix}.per_layer_projection", spec.hidden_size, size))
-            layers.append(InputGate(index, gate, out, self.norm(f"{prefix}.post_per_layer_input_norm")))
-        if size and not index:
-            layers.insert(0, self._layer_inputs())
-        if isinstance(mixer, Attention) and mixer.source is not None:  # published files have these, unused
-            self.harmless += [f"{prefix}.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm")]
-        return ScaledLayers(layers, float(self.loader.vector(f"{prefix}.layer_scalar", 1)))
-
-    def head_norm(self, prefix: str, name: str, size: int) -> Tensor:
-        return (
-            torch.ones(size, device=self.loader.kernels.device)
-            if name == "v"
-            else super().head_norm(prefix, name, size)
+            keys_are_values=config.attention_k_eq_v and layer_type == "full_attention",
+            source=kv_source,
         )
 
-    def _with_experts(self, prefix: str, dense: SandwichLayer, experts: Experts) -> Layer:
-        hidden, vector = self.spec.hidden_size, self.loader.vector
-        router = self.loader.weight(Projection(f"{prefix}.router.proj", experts.count, hidden))
-        scales = vector(f"{prefix}.router.per_expert_scale", experts.count)
-        names = "post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"
-        norms = [self.norm(f"{prefix}.{name}") for name in names]
-        norms.insert(1, vector(f"{prefix}.router.scale", hidden) * hidden**-0.5)
-        return LayerWithExperts(dense, MoE(experts, router, *self.experts(f"{prefix}.experts"), scales), norms)
+        mlp_size = layer.mlp_size
+        if config.use_double_wide_mlp and kv_source is not None:
+            mlp_size *= 2
+        return LayerSpec(layer.mixer, mlp_size, sparse=spec.experts is not None)
 
-    def _layer_inputs(self) -> LayerInputs:
-        spec, width = self.spec, self.spec.layers * self.spec.layer_input_size
-        return LayerInputs(
-            self.loader.embedding("model.embed_tokens_per_layer", width),
-            self.loader.weight(Projection("model.per_layer_model_projection", width, spec.hidden_size)),
-            self.norm("model.per_layer_projection_norm", spec.layer_input_size).repeat(spec.layers, 1),
+    def load_layer(self, prefix: str, layer_index: int) -> DecoderLayer:
+        dense = self.load_gemma_layer(prefix, layer_index)
+        stages: list[DecoderLayer] = []
+        if self.spec.experts is None:
+            stages.append(dense)
+        else:
+            stages.append(self._load_moe_layer(prefix, dense, self.spec.experts))
+
+        if self.spec.layer_input_size:
+            stages.append(self._load_input_gate(prefix, layer_index))
+            if layer_index == 0:
+                stages.insert(0, self._load_per_layer_inputs())
+
+        # The published checkpoints have these tensors in the layers that share KV too.
+        if self.spec.attention_layers[layer_index].shares_kv:
+            self.unused_tensors += [f"{prefix}.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm")]
+
+        layer_scalar = self.loader.vector(f"{prefix}.layer_scalar", 1)
+        return Gemma4Layer(stages, float(layer_scalar))
+
+    def load_head_norm(self, prefix: str, projection: str, head_size: int) -> Tensor:
+        if projection == "v":
+            return torch.ones(head_size, device=self.loader.kernels.device)  # The values' norm has no weight.
+        return super().load_head_norm(prefix, projection, head_size)
+
+    def _load_moe_layer(self, prefix: str, dense: GemmaLayer, experts: Experts) -> GemmaMoELayer:
+        hidden_size = self.spec.hidden_size
+        moe = MoE(
+            spec=experts,
+            router=self.loader.weight(Projection(f"{prefix}.router.proj", experts.count, hidden_size)),
+            per_expert_scale=self.loader.vector(f"{prefix}.router.per_expert_scale", experts.count),
+            experts=self.load_experts(f"{prefix}.experts"),
+        )
+        return GemmaMoELayer(
+            dense=dense,
+            post_feedforward_layernorm_1=self.load_norm(f"{prefix}.post_feedforward_layernorm_1"),
+            pre_feedforward_layernorm_2=self.load_norm(f"{prefix}.pre_feedforward_layernorm_2"),
+            post_feedforward_layernorm_2=self.load_norm(f"{prefix}.post_feedforward_layernorm_2"),
+            router_norm=self.loader.vector(f"{prefix}.router.scale", hidden_size) * hidden_size**-0.5,
+            moe=moe,
+        )
+
+    def _load_input_gate(self, prefix: str, layer_index: int) -> PerLayerInputGate:
+        hidden_size = self.spec.hidden_size
+        input_size = self.spec.layer_input_size
+        gate = Projection(f"{prefix}.per_layer_input_gate", input_size, hidden_size)
+        projection = Projection(f"{prefix}.per_layer_projection", hidden_size, input_size)
+        return PerLayerInputGate(
+            layer_index=layer_index,
+            per_layer_input_gate=self.loader.weight(gate),
+            per_layer_projection=self.loader.weight(projection),
+            post_per_layer_input_norm=self.load_norm(f"{prefix}.post_per_layer_input_norm"),
+        )
+
+    def _load_per_layer_inputs(self) -> PerLayerInputs:
+        total_size = self.spec.layers * self.spec.layer_input_size
+        projection = Projection("model.per_layer_model_projection", total_size, self.spec.hidden_size)
+        norm = self.load_norm("model.per_layer_projection_norm", self.spec.layer_input_size)
+        return PerLayerInputs(
+            embed_tokens_per_layer=self.loader.embedding("model.embed_tokens_per_layer", total_size),
+            per_layer_model_projection=self.loader.weight(projection),
+            per_layer_projection_norm=norm.repeat(self.spec.layers, 1),
         )

@@ -1,48 +1,59 @@
 """gpt-oss: attention sinks, and experts with biases and a clamped SwiGLU."""
 
 import dataclasses
-from typing import Any
 
 from rayspec.kernels.activation import Activation
-from rayspec.models.families.llama import Family
+from rayspec.models.families.llama import Family, MlpProjections
 from rayspec.models.layers.feed_forward import MoE
-from rayspec.models.layers.layer import Part
+from rayspec.models.layers.layer import Sublayer
+from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
-from rayspec.models.weights.checkpoint import OneExpert
+from rayspec.models.weights.checkpoint import ExpertView
 from rayspec.models.weights.loader import Projection
 
 
 class GptOss(Family):
     @classmethod
-    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
+    def describe(cls, config: HfConfig, spec: ModelSpec) -> ModelSpec:
         return dataclasses.replace(
             super().describe(config, spec),
             experts=Experts(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size),
-            activation=Activation(config.swiglu_alpha, shift=1, limit=config.swiglu_limit),
+            activation=Activation(slope=config.swiglu_alpha, shift=1, limit=config.swiglu_limit),
         )
 
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        return LayerSpec(super().describe_layer(config, spec, index).mixer, 0, sparse=True)
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        layer = super().describe_layer(config, spec, layer_index)
+        return LayerSpec(layer.mixer, mlp_size=0, sparse=True)
 
-    def mixer(self, prefix: str, index: int) -> Part:
-        layer = self.attention(f"{prefix}.self_attn", index)
-        sinks = self.loader.vector(f"{prefix}.self_attn.sinks", layer.spec.heads, self.shard.heads(layer.spec)[0])
-        return dataclasses.replace(layer, reach=dataclasses.replace(layer.reach, sinks=sinks))
+    def load_mixer(self, prefix: str, layer_index: int) -> Sublayer:
+        attention = self.load_attention(f"{prefix}.self_attn", layer_index)
+        local_heads = self.shard.heads(attention.spec).heads
+        sinks = self.loader.vector(f"{prefix}.self_attn.sinks", attention.spec.heads, local_heads)
+        parameters = dataclasses.replace(attention.parameters, sinks=sinks)
+        return dataclasses.replace(attention, parameters=parameters)
 
-    def feed_forward(self, prefix: str, index: int) -> Part:
+    def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
         experts = self.spec.experts
         assert experts is not None
-        hidden, size = self.spec.hidden_size, experts.intermediate_size
-        part = self.shard.part(size)
-        alternate = [range(2 * part.start + first, 2 * part.stop, 2) for first in (0, 1)]  # the rows of gate and up
-        each = []
-        for expert in range(experts.count):
-            own = OneExpert(self.loader.checkpoint, expert, experts.count, transposed=True)
-            widening = [
-                Projection(f"{prefix}.mlp.experts.gate_up_proj", 2 * size, hidden, rows, None, own)
-                for rows in alternate
-            ]
-            each.append([*widening, Projection(f"{prefix}.mlp.experts.down_proj", hidden, size, None, part, own)])
-        router = self.loader.weight(Projection(f"{prefix}.mlp.router", experts.count, hidden))
-        return MoE(experts, router, *self.stack(each))
+        router = self.loader.weight(Projection(f"{prefix}.mlp.router", experts.count, self.spec.hidden_size))
+
+        projections = []
+        for expert_index in range(experts.count):
+            view = ExpertView(self.loader.checkpoint, expert_index, experts.count, is_transposed=True)
+            projections.append(self._expert_projections(f"{prefix}.mlp.experts", experts.intermediate_size, view))
+        return MoE(experts, router, self.load_expert_weights(projections))
+
+    def _expert_projections(self, prefix: str, intermediate_size: int, view: ExpertView) -> MlpProjections:
+        """Describe one expert. Its gate_up_proj has the gate in its even rows, and up in its odd rows."""
+        hidden_size = self.spec.hidden_size
+        channels = self.shard.partition(intermediate_size)
+        gate_rows = range(2 * channels.start, 2 * channels.stop, 2)
+        up_rows = range(2 * channels.start + 1, 2 * channels.stop, 2)
+
+        gate_up_name = f"{prefix}.gate_up_proj"
+        return MlpProjections(
+            gate=Projection(gate_up_name, 2 * intermediate_size, hidden_size, rows=gate_rows, tensors=view),
+            up=Projection(gate_up_name, 2 * intermediate_size, hidden_size, rows=up_rows, tensors=view),
+            down=Projection(f"{prefix}.down_proj", hidden_size, intermediate_size, columns=channels, tensors=view),
+        )

@@ -1,16 +1,16 @@
-"""Granite 3 and 4: Llama, with four constant factors."""
+"""Granite 3 and 4: Llama, with constant factors on the embedding, the attention, the residuals and the logits."""
 
 import dataclasses
-from typing import Any
 
-from rayspec.models.families.llama import Family, with_mixer
-from rayspec.models.layers.layer import Part
+from rayspec.models.families.llama import Family, replace_attention
+from rayspec.models.layers.layer import Sublayer
+from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import LayerSpec, ModelSpec, Rope
 
 
 class Granite(Family):
     @classmethod
-    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
+    def describe(cls, config: HfConfig, spec: ModelSpec) -> ModelSpec:
         return dataclasses.replace(
             super().describe(config, spec),
             embedding_scale=config.embedding_multiplier,
@@ -19,23 +19,31 @@ class Granite(Family):
         )
 
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        return with_mixer(super().describe_layer(config, spec, index), scale=config.attention_multiplier)
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        layer = super().describe_layer(config, spec, layer_index)
+        return replace_attention(layer, scale=config.attention_multiplier)
 
 
 class Granite4(Granite):
-    """Those of Granite 4 that have neither Mamba layers nor experts."""
+    """The Granite 4 models that have neither Mamba layers nor experts."""
 
     @classmethod
-    def runs(cls, config: Any) -> bool:
-        return super().runs(config) and not config.num_local_experts and set(config.layer_types) == {"full_attention"}
+    def supports(cls, config: HfConfig) -> bool:
+        if not super().supports(config) or config.num_local_experts:
+            return False
+        return set(config.layer_types) == {"full_attention"}
 
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        mixer = super().describe_layer(config, spec, index).mixer
-        layer = LayerSpec(mixer, config.shared_intermediate_size)
-        return layer if config.position_embedding_type == "rope" else with_mixer(layer, rope=Rope())
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        layer = super().describe_layer(config, spec, layer_index)
+        if config.position_embedding_type != "rope":
+            layer = replace_attention(layer, rope=Rope())
+        return LayerSpec(layer.mixer, mlp_size=config.shared_intermediate_size)
 
-    def feed_forward(self, prefix: str, index: int) -> Part:
-        gate_up, down = (f"{prefix}.shared_mlp.{name}_linear" for name in ("input", "output"))
-        return self.mlp(self.fused(gate_up, down, self.spec.stack[index].mlp_size))
+    def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
+        projections = self.fused_mlp_projections(
+            gate_up_name=f"{prefix}.shared_mlp.input_linear",
+            down_name=f"{prefix}.shared_mlp.output_linear",
+            intermediate_size=self.spec.stack[layer_index].mlp_size,
+        )
+        return self.load_mlp(projections)

@@ -1,130 +1,220 @@
 """Llama, Mistral and Qwen2. Every other family overrides what it does differently."""
 
 import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import AttentionParameters, Weight
-from rayspec.models.decoder import Weights
+from rayspec.kernels.interface import AttentionParameters
+from rayspec.models.decoder import DecoderWeights
 from rayspec.models.layers.attention import SelfAttention
-from rayspec.models.layers.feed_forward import Mlp
-from rayspec.models.layers.layer import Layer, Part, PreNormLayer
-from rayspec.models.specs.leftovers import DECODER_PARTS
+from rayspec.models.layers.feed_forward import ExpertWeights, Mlp
+from rayspec.models.layers.layer import DecoderLayer, PreNormLayer, Sublayer
+from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Attention, LayerSpec, ModelSpec
-from rayspec.models.specs.rope import rope_of
-from rayspec.models.specs.sharding import scaled
-from rayspec.models.weights.checkpoint import OneExpert
+from rayspec.models.specs.rope import get_rope
+from rayspec.models.specs.sharding import head_channels
+from rayspec.models.specs.tensor_names import DECODER_PREFIXES, LM_HEAD_WEIGHT
+from rayspec.models.weights.checkpoint import ExpertView, Tensors
 from rayspec.models.weights.loader import Projection, WeightLoader
 
 
-class Family:
-    """Maps a config onto a `ModelSpec`, and then a checkpoint's tensors onto layers."""
+@dataclass(slots=True, frozen=True)
+class MlpProjections:
+    """Where a checkpoint has the matrices of one MLP or expert, and this rank's part of each."""
 
-    mixers: tuple[str, ...] = ("full_attention", "sliding_attention")  # the `layer_types` that it runs
-    norm_offset = 0  # a norm's weight is stored less this
-    normed_heads = ""  # which of q, k and v have a norm for each head
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+class Family:
+    """Maps a config onto a `ModelSpec`, and then a checkpoint's tensors onto layers.
+
+    The class methods read the config, in the driver. An instance loads one rank's weights, in a worker.
+    """
+
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # The family runs these `layer_types`.
+    norm_offset = 0  # This is added to each stored weight of a norm.
+    normed_heads: tuple[str, ...] = ()  # These projections, among "q", "k" and "v", have a norm on each head.
 
     @classmethod
-    def runs(cls, config: Any) -> bool:
-        """Whether it runs a config of its `model_type`. Any other is left to transformers."""
+    def supports(cls, config: HfConfig) -> bool:
+        """Whether the family runs this config of its `model_type`. Any other config is left to transformers."""
         return config.hidden_act == "silu"
 
     @classmethod
-    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
-        """Complete a spec that has what all configs say in the same way, and layers without RoPE."""
-        stack = tuple(cls.describe_layer(config, spec, index) for index in range(spec.layers))
+    def describe(cls, config: HfConfig, spec: ModelSpec) -> ModelSpec:
+        """Complete a spec that has only what all configs say in the same way. Its layers have no RoPE yet."""
+        stack = tuple(cls.describe_layer(config, spec, layer_index) for layer_index in range(spec.layers))
         return dataclasses.replace(spec, stack=stack)
 
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        return with_mixer(spec.stack[index], rope=rope_of(config, spec, spec.attention.head_size))
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        rope = get_rope(config, spec, spec.attention.head_size)
+        return replace_attention(spec.stack[layer_index], rope=rope)
 
     def __init__(self, loader: WeightLoader) -> None:
-        self.loader, self.spec, self.shard = loader, loader.spec, loader.shard
-        self.harmless = ["lm_head.weight"]  # see `Checkpoint.require_all_read`
+        self.loader = loader
+        self.spec = loader.spec
+        self.shard = loader.shard
+        # A checkpoint may have tensors that begin or end with these names, and that the family does not read.
+        self.unused_tensors = [LM_HEAD_WEIGHT]
 
-    def load(self) -> Weights:
-        embedding, head = self.loader.embedding_and_head()
-        layers = [self.layer(f"model.layers.{index}", index) for index in range(self.spec.layers)]
-        weights = Weights(embedding, layers, self.norm("model.norm"), head, self.loader.operand)
-        for part in DECODER_PARTS:
-            self.loader.checkpoint.require_all_read(tuple(self.harmless), under=part)
-        return weights
+    def load(self) -> DecoderWeights:
+        """Load this rank's weights, and refuse a checkpoint that has weights which the family does not use."""
+        embed_tokens, lm_head = self.loader.embedding_and_lm_head()
+        layers = [self.load_layer(f"model.layers.{index}", index) for index in range(self.spec.layers)]
+        norm = self.load_norm("model.norm")
 
-    def layer(self, prefix: str, index: int) -> Layer:
-        first, second = (self.norm(f"{prefix}.{name}_layernorm") for name in ("input", "post_attention"))
-        return PreNormLayer(first, self.mixer(prefix, index), second, self.feed_forward(prefix, index))
+        for prefix in DECODER_PREFIXES:
+            self.loader.checkpoint.require_all_read(harmless=tuple(self.unused_tensors), under=prefix)
+        return DecoderWeights(embed_tokens, layers, norm, lm_head, self.loader.operand_dtype)
 
-    def norm(self, name: str, width: int | None = None) -> Tensor:
-        return self.loader.vector(f"{name}.weight", width or self.spec.hidden_size) + self.norm_offset
-
-    def mixer(self, prefix: str, index: int) -> Part:
-        return self.attention(f"{prefix}.self_attn", index)
-
-    def attention(self, prefix: str, index: int, inputs: int | None = None) -> SelfAttention:
-        spec, hidden = self.spec.stack[index].mixer, self.spec.hidden_size
-        assert isinstance(spec, Attention)
-        (heads, kv_heads), size = self.shard.heads(spec), spec.head_size
-        counts = {"q": len(heads)} | dict.fromkeys("kv" if spec.source is None else "", len(kv_heads))
-        norms = [
-            self.head_norm(prefix, name, size).expand(n, -1) for name, n in counts.items() if name in self.normed_heads
-        ]
-        return SelfAttention(
-            index,
-            spec,
-            AttentionParameters(spec.window or AttentionParameters().window, 0, spec.scale, spec.cap),
-            self.loader.weight(*self.qkv(prefix, spec, inputs or hidden)[: None if spec.source is None else 1]),
-            torch.cat(norms) if norms else None,
-            None,
-            self.loader.weight(Projection(f"{prefix}.o_proj", hidden, spec.heads * size, columns=scaled(heads, size))),
+    def load_layer(self, prefix: str, layer_index: int) -> DecoderLayer:
+        return PreNormLayer(
+            input_layernorm=self.load_norm(f"{prefix}.input_layernorm"),
+            post_attention_layernorm=self.load_norm(f"{prefix}.post_attention_layernorm"),
+            mixer=self.load_mixer(prefix, layer_index),
+            mlp=self.load_feed_forward(prefix, layer_index),
         )
 
-    def head_norm(self, prefix: str, name: str, size: int) -> Tensor:
-        return self.norm(f"{prefix}.{name}_norm", size)
+    def load_norm(self, name: str, size: int | None = None) -> Tensor:
+        """Load an RMS norm's weight, whose size is the hidden size unless it is given."""
+        weight = self.loader.vector(f"{name}.weight", size or self.spec.hidden_size)
+        return weight + self.norm_offset
 
-    def qkv(self, prefix: str, spec: Attention, inputs: int) -> list[Projection]:
-        (heads, kv_heads), size = self.shard.heads(spec), spec.head_size
-        names = "kk" if spec.keys_are_values else "kv"
-        both = [
-            Projection(f"{prefix}.{name}_proj", spec.kv_heads * size, inputs, scaled(kv_heads, size)) for name in names
-        ]
-        return [Projection(f"{prefix}.q_proj", spec.heads * size, inputs, scaled(heads, size)), *both]
+    def load_mixer(self, prefix: str, layer_index: int) -> Sublayer:
+        """Load the attention, or the recurrent sublayer, of the layer with this prefix."""
+        return self.load_attention(f"{prefix}.self_attn", layer_index)
 
-    def feed_forward(self, prefix: str, index: int) -> Part:
-        return self.mlp(self.separate(f"{prefix}.mlp", self.spec.stack[index].mlp_size))
+    def load_attention(self, prefix: str, layer_index: int, input_size: int | None = None) -> SelfAttention:
+        """Load a `self_attn` module, whose input size is the hidden size unless it is given."""
+        attention = self.spec.attention_layers[layer_index]
+        hidden_size = self.spec.hidden_size
+        input_size = input_size or hidden_size
 
-    def mlp(self, projections: list[Projection]) -> Mlp:
-        return Mlp(self.loader.weight(*projections[:2]), self.loader.weight(projections[2]))
+        qkv_projections = self.query_projections(prefix, attention, input_size)
+        if not attention.shares_kv:
+            qkv_projections += self.key_value_projections(prefix, attention, input_size)
 
-    def experts(self, prefix: str) -> tuple[Weight, Weight]:
-        """Load the experts' gate_up and down, which a checkpoint can hold one by one or all together."""
+        local_channels = head_channels(self.shard.heads(attention).heads, attention.head_size)
+        o_proj = Projection(
+            f"{prefix}.o_proj", hidden_size, attention.heads * attention.head_size, columns=local_channels
+        )
+
+        parameters = AttentionParameters(scale=attention.scale, cap=attention.cap)
+        if attention.window:
+            parameters = dataclasses.replace(parameters, window=attention.window)
+
+        return SelfAttention(
+            layer_index=layer_index,
+            spec=attention,
+            parameters=parameters,
+            head_norms=self._load_head_norms(prefix, attention),
+            qkv=self.loader.weight(*qkv_projections),
+            out=self.loader.weight(o_proj),
+        )
+
+    def query_projections(self, prefix: str, attention: Attention, input_size: int) -> list[Projection]:
+        """Say where the checkpoint has this rank's queries."""
+        output_size = attention.heads * attention.head_size
+        rows = head_channels(self.shard.heads(attention).heads, attention.head_size)
+        return [Projection(f"{prefix}.q_proj", output_size, input_size, rows=rows)]
+
+    def key_value_projections(self, prefix: str, attention: Attention, input_size: int) -> list[Projection]:
+        """Say where the checkpoint has this rank's keys, and then its values."""
+        output_size = attention.kv_heads * attention.head_size
+        rows = head_channels(self.shard.heads(attention).kv_heads, attention.head_size)
+
+        k_proj = Projection(f"{prefix}.k_proj", output_size, input_size, rows=rows)
+        if attention.keys_are_values:
+            return [k_proj, k_proj]
+        return [k_proj, Projection(f"{prefix}.v_proj", output_size, input_size, rows=rows)]
+
+    def load_head_norm(self, prefix: str, projection: str, head_size: int) -> Tensor:
+        """Load the norm that every head of the projection "q", "k" or "v" has."""
+        return self.load_norm(f"{prefix}.{projection}_norm", head_size)
+
+    def _load_head_norms(self, prefix: str, attention: Attention) -> Tensor | None:
+        """Return a norm's weight for each of the leading heads of qkv that has a norm: [heads, head_size]."""
+        local = self.shard.heads(attention)
+        num_heads = {"q": len(local.heads)}
+        if not attention.shares_kv:
+            num_heads["k"] = len(local.kv_heads)
+            num_heads["v"] = len(local.kv_heads)
+
+        norms = []
+        for projection in self.normed_heads:
+            if projection in num_heads:
+                weight = self.load_head_norm(prefix, projection, attention.head_size)
+                norms.append(weight.expand(num_heads[projection], -1))
+
+        if not norms:
+            return None
+        return torch.cat(norms)
+
+    def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
+        """Load the MLP, or the mixture of experts, of the layer with this prefix."""
+        intermediate_size = self.spec.stack[layer_index].mlp_size
+        return self.load_mlp(self.mlp_projections(f"{prefix}.mlp", intermediate_size))
+
+    def load_mlp(self, projections: MlpProjections) -> Mlp:
+        gate_up = self.loader.weight(projections.gate, projections.up)
+        down = self.loader.weight(projections.down)
+        return Mlp(gate_up, down)
+
+    def load_experts(self, prefix: str) -> ExpertWeights:
+        """Load an `experts` module. A checkpoint can have tensors for each expert, or tensors that hold them all."""
         assert self.spec.experts is not None
-        count, size = self.spec.experts.count, self.spec.experts.intermediate_size
-        if f"{prefix}.down_proj" in self.loader.checkpoint:
-            fused = self.fused(f"{prefix}.gate_up_proj", f"{prefix}.down_proj", size)
-            views = [OneExpert(self.loader.checkpoint, index, count) for index in range(count)]
-            return self.stack([[dataclasses.replace(each, tensors=view) for each in fused] for view in views])
-        return self.stack([self.separate(f"{prefix}.{index}", size) for index in range(count)])
+        num_experts = self.spec.experts.count
+        intermediate_size = self.spec.experts.intermediate_size
+        is_stacked = f"{prefix}.down_proj" in self.loader.checkpoint
 
-    def stack(self, experts: list[list[Projection]]) -> tuple[Weight, Weight]:
+        experts = []
+        for expert_index in range(num_experts):
+            if is_stacked:
+                view = ExpertView(self.loader.checkpoint, expert_index, num_experts)
+                projections = self.fused_mlp_projections(
+                    f"{prefix}.gate_up_proj", f"{prefix}.down_proj", intermediate_size, tensors=view
+                )
+            else:
+                projections = self.mlp_projections(f"{prefix}.{expert_index}", intermediate_size)
+            experts.append(projections)
+        return self.load_expert_weights(experts)
+
+    def load_expert_weights(self, experts: list[MlpProjections]) -> ExpertWeights:
         """Load every expert's gate and up as one matrix, and every expert's down as another."""
-        gate_up = self.loader.stacked([projections[:2] for projections in experts])
-        return gate_up, self.loader.stacked([projections[2:] for projections in experts])
+        gate_up_proj = self.loader.expert_weights([[expert.gate, expert.up] for expert in experts])
+        down_proj = self.loader.expert_weights([[expert.down] for expert in experts])
+        return ExpertWeights(gate_up_proj, down_proj)
 
-    def separate(self, prefix: str, size: int) -> list[Projection]:
-        """An MLP's gate, up and down, from three stored matrices."""
-        hidden, part = self.spec.hidden_size, self.shard.part(size)
-        widening = [Projection(f"{prefix}.{name}_proj", size, hidden, part) for name in ("gate", "up")]
-        return [*widening, Projection(f"{prefix}.down_proj", hidden, size, columns=part)]
+    def mlp_projections(self, prefix: str, intermediate_size: int) -> MlpProjections:
+        """Describe an MLP that is stored as gate_proj, up_proj and down_proj."""
+        hidden_size = self.spec.hidden_size
+        channels = self.shard.partition(intermediate_size)
+        return MlpProjections(
+            gate=Projection(f"{prefix}.gate_proj", intermediate_size, hidden_size, rows=channels),
+            up=Projection(f"{prefix}.up_proj", intermediate_size, hidden_size, rows=channels),
+            down=Projection(f"{prefix}.down_proj", hidden_size, intermediate_size, columns=channels),
+        )
 
-    def fused(self, gate_up: str, down: str, size: int) -> list[Projection]:
-        """An MLP's gate, up and down, where the first two are stored as one matrix."""
-        hidden, part = self.spec.hidden_size, self.shard.part(size)
-        widening = [Projection(gate_up, 2 * size, hidden, scaled(part, 1, first)) for first in (0, size)]
-        return [*widening, Projection(down, hidden, size, columns=part)]
+    def fused_mlp_projections(
+        self, gate_up_name: str, down_name: str, intermediate_size: int, tensors: Tensors | None = None
+    ) -> MlpProjections:
+        """Describe an MLP whose gate and up are stored as one matrix, with all the gate's rows first."""
+        hidden_size = self.spec.hidden_size
+        channels = self.shard.partition(intermediate_size)
+        up_rows = range(intermediate_size + channels.start, intermediate_size + channels.stop)
+        return MlpProjections(
+            gate=Projection(gate_up_name, 2 * intermediate_size, hidden_size, rows=channels, tensors=tensors),
+            up=Projection(gate_up_name, 2 * intermediate_size, hidden_size, rows=up_rows, tensors=tensors),
+            down=Projection(down_name, hidden_size, intermediate_size, columns=channels, tensors=tensors),
+        )
 
 
-def with_mixer(layer: LayerSpec, **changes: Any) -> LayerSpec:
+def replace_attention(layer: LayerSpec, **changes: Any) -> LayerSpec:
+    """Return a layer whose `Attention` has these fields changed."""
     return dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, **changes))

@@ -1,28 +1,41 @@
 """Phi-3 and Phi-4: Llama, with fused matrices, and RoPE on a part of each head."""
 
-from typing import Any
-
-from rayspec.models.families.llama import Family, with_mixer
-from rayspec.models.layers.layer import Part
+from rayspec.models.families.llama import Family, replace_attention
+from rayspec.models.layers.layer import Sublayer
+from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Attention, LayerSpec, ModelSpec
-from rayspec.models.specs.rope import rope_of
-from rayspec.models.specs.sharding import scaled
+from rayspec.models.specs.rope import get_rope
+from rayspec.models.specs.sharding import head_channels
 from rayspec.models.weights.loader import Projection
 
 
 class Phi3(Family):
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        return with_mixer(spec.stack[index], rope=rope_of(config, spec, spec.attention.head_size, partial=True))
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        rope = get_rope(config, spec, spec.attention.head_size, partial_rotary=True)
+        return replace_attention(spec.stack[layer_index], rope=rope)
 
-    def qkv(self, prefix: str, spec: Attention, inputs: int) -> list[Projection]:
-        (heads, kv_heads), size, outputs = self.shard.heads(spec), spec.head_size, spec.heads + 2 * spec.kv_heads
-        parts = (heads, 0), (kv_heads, spec.heads), (kv_heads, spec.heads + spec.kv_heads)
-        return [
-            Projection(f"{prefix}.qkv_proj", outputs * size, inputs, scaled(own, size, n * size)) for own, n in parts
-        ]
+    def query_projections(self, prefix: str, attention: Attention, input_size: int) -> list[Projection]:
+        heads = self.shard.heads(attention).heads
+        return [_part_of_qkv(prefix, attention, input_size, heads, heads_before=0)]
 
-    def feed_forward(self, prefix: str, index: int) -> Part:
-        return self.mlp(
-            self.fused(f"{prefix}.mlp.gate_up_proj", f"{prefix}.mlp.down_proj", self.spec.stack[index].mlp_size)
+    def key_value_projections(self, prefix: str, attention: Attention, input_size: int) -> list[Projection]:
+        kv_heads = self.shard.heads(attention).kv_heads
+        keys = _part_of_qkv(prefix, attention, input_size, kv_heads, heads_before=attention.heads)
+        values = _part_of_qkv(prefix, attention, input_size, kv_heads, attention.heads + attention.kv_heads)
+        return [keys, values]
+
+    def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
+        projections = self.fused_mlp_projections(
+            gate_up_name=f"{prefix}.mlp.gate_up_proj",
+            down_name=f"{prefix}.mlp.down_proj",
+            intermediate_size=self.spec.stack[layer_index].mlp_size,
         )
+        return self.load_mlp(projections)
+
+
+def _part_of_qkv(prefix: str, attention: Attention, input_size: int, heads: range, heads_before: int) -> Projection:
+    """Describe some heads of qkv_proj, which has all the query heads, then the key heads, and then the value heads."""
+    output_size = (attention.heads + 2 * attention.kv_heads) * attention.head_size
+    rows = head_channels(heads, attention.head_size, offset=heads_before * attention.head_size)
+    return Projection(f"{prefix}.qkv_proj", output_size, input_size, rows=rows)

@@ -1,95 +1,146 @@
-"""Qwen3.5 and its successors: recurrent layers, with gated attention in some places."""
+"""Qwen3.5 and its successors: recurrent layers, with gated attention in some layers."""
 
 import dataclasses
-from typing import Any
 
 import torch
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import DeltaWeights
-from rayspec.models.families.llama import Family, with_mixer
+from rayspec.models.families.llama import Family, replace_attention
 from rayspec.models.layers.delta_net import GatedDeltaNet
-from rayspec.models.layers.feed_forward import MoE
-from rayspec.models.layers.layer import Part
+from rayspec.models.layers.feed_forward import MoE, SharedExpert
+from rayspec.models.layers.layer import Sublayer
+from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Attention, DeltaNet, Experts, LayerSpec, ModelSpec
-from rayspec.models.specs.rope import rope_of
-from rayspec.models.specs.sharding import scaled
+from rayspec.models.specs.rope import get_rope
+from rayspec.models.specs.sharding import head_channels
 from rayspec.models.weights.loader import Projection
 from rayspec.protocol import CONVOLUTION_WIDTH
 
+# q_proj has each head's query and then that head's gate. These are the indices of the two halves.
+_QUERY_HALF = 0
+_GATE_HALF = 1
+
 
 class Qwen35(Family):
+    layer_types = (*Family.layer_types, "linear_attention")
     norm_offset = 1
-    normed_heads = "qk"
-    mixers = (*Family.mixers, "linear_attention")
+    normed_heads = ("q", "k")
 
     @classmethod
-    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
-        return super().describe(
-            config, dataclasses.replace(spec, mtp_layers=getattr(config, "mtp_num_hidden_layers", 0))
+    def describe(cls, config: HfConfig, spec: ModelSpec) -> ModelSpec:
+        spec = dataclasses.replace(spec, mtp_layers=getattr(config, "mtp_num_hidden_layers", 0))
+        return super().describe(config, spec)
+
+    @classmethod
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        layer = spec.stack[layer_index]
+        if config.layer_types[layer_index] != "linear_attention":
+            rope = get_rope(config, spec, config.head_dim, partial_rotary=True)
+            return replace_attention(layer, rope=rope, gated=True)
+
+        conv_width = config.linear_conv_kernel_dim
+        if conv_width != CONVOLUTION_WIDTH:
+            raise ModelError(f"{spec.source} has a convolution {conv_width} wide. Only {CONVOLUTION_WIDTH} can run.")
+
+        delta_net = DeltaNet(
+            heads=config.linear_num_value_heads,
+            kv_heads=config.linear_num_key_heads,
+            key_size=config.linear_key_head_dim,
+            value_size=config.linear_value_head_dim,
         )
+        return LayerSpec(delta_net, layer.mlp_size)
 
-    @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        layer = spec.stack[index]
-        if config.layer_types[index] != "linear_attention":
-            return with_mixer(layer, rope=rope_of(config, spec, config.head_dim, partial=True), gated=True)
-        if (width := config.linear_conv_kernel_dim) != CONVOLUTION_WIDTH:
-            raise ModelError(f"{spec.source} has a convolution {width} wide. Only {CONVOLUTION_WIDTH} can run.")
-        heads = config.linear_num_value_heads, config.linear_num_key_heads
-        return LayerSpec(DeltaNet(*heads, config.linear_key_head_dim, config.linear_value_head_dim), layer.mlp_size)
+    def load_mixer(self, prefix: str, layer_index: int) -> Sublayer:
+        mixer = self.spec.stack[layer_index].mixer
+        if isinstance(mixer, DeltaNet):
+            return self._load_delta_net(f"{prefix}.linear_attn", layer_index, mixer)
 
-    def mixer(self, prefix: str, index: int) -> Part:
-        if isinstance(spec := self.spec.stack[index].mixer, DeltaNet):
-            return self._delta_net(f"{prefix}.linear_attn", index, spec)
-        gate = self.loader.weight(*self._halves(f"{prefix}.self_attn", spec, 1))
-        return dataclasses.replace(self.attention(f"{prefix}.self_attn", index), gate=gate)
+        gate_proj = self.loader.weight(*self._q_proj_halves(f"{prefix}.self_attn", mixer, _GATE_HALF))
+        attention = self.load_attention(f"{prefix}.self_attn", layer_index)
+        return dataclasses.replace(attention, gate_proj=gate_proj)
 
-    def qkv(self, prefix: str, spec: Attention, inputs: int) -> list[Projection]:
-        return [*self._halves(prefix, spec, 0), *super().qkv(prefix, spec, inputs)[1:]]
+    def query_projections(self, prefix: str, attention: Attention, input_size: int) -> list[Projection]:
+        return self._q_proj_halves(prefix, attention, _QUERY_HALF)
 
-    def _halves(self, prefix: str, spec: Attention, half: int) -> list[Projection]:
-        """q_proj has each head's query and then its gate."""
-        size, shape = spec.head_size, (2 * spec.heads * spec.head_size, self.spec.hidden_size)
-        firsts = ((2 * head + half) * size for head in self.shard.heads(spec)[0])
-        return [Projection(f"{prefix}.q_proj", *shape, range(first, first + size)) for first in firsts]
+    def _q_proj_halves(self, prefix: str, attention: Attention, half: int) -> list[Projection]:
+        """Describe either the query or the gate of each of this rank's heads."""
+        head_size = attention.head_size
+        output_size = 2 * attention.heads * head_size
 
-    def _delta_net(self, prefix: str, index: int, spec: DeltaNet) -> GatedDeltaNet:
-        loader, hidden, (heads, key_heads) = self.loader, self.spec.hidden_size, self.shard.heads(spec)
-        keys, values, own = spec.kv_heads * spec.key_size, spec.heads * spec.value_size, scaled(heads, spec.value_size)
-        channels = [*(scaled(key_heads, spec.key_size, first) for first in (0, keys)), scaled(own, 1, 2 * keys)]
-        qkv = [Projection(f"{prefix}.in_proj_qkv", 2 * keys + values, hidden, rows) for rows in channels]
-        shape = 2 * keys + values, 1, CONVOLUTION_WIDTH
-        aux_layers = torch.cat([loader.checkpoint.read(f"{prefix}.conv1d.weight", shape, rows) for rows in channels])[
-            :, 0
+        projections = []
+        for head in self.shard.heads(attention).heads:
+            start = (2 * head + half) * head_size
+            rows = range(start, start + head_size)
+            projections.append(Projection(f"{prefix}.q_proj", output_size, self.spec.hidden_size, rows=rows))
+        return projections
+
+    def _load_delta_net(self, prefix: str, layer_index: int, delta_net: DeltaNet) -> GatedDeltaNet:
+        hidden_size = self.spec.hidden_size
+        key_dim = delta_net.kv_heads * delta_net.key_size
+        value_dim = delta_net.heads * delta_net.value_size
+        conv_dim = 2 * key_dim + value_dim
+
+        # in_proj_qkv and conv1d have all the queries, then all the keys, and then all the values.
+        value_heads, key_heads = self.shard.heads(delta_net)
+        qkv_channels = [
+            head_channels(key_heads, delta_net.key_size),
+            head_channels(key_heads, delta_net.key_size, offset=key_dim),
+            head_channels(value_heads, delta_net.value_size, offset=2 * key_dim),
         ]
-        logs, biases = (loader.vector(f"{prefix}.{name}", spec.heads, heads) for name in ("A_log", "dt_bias"))
-        rates = -logs.double().exp().float()  # in float64, so that no maths library changes a bit
+        value_channels = head_channels(value_heads, delta_net.value_size)
+
+        qkv = [Projection(f"{prefix}.in_proj_qkv", conv_dim, hidden_size, rows=rows) for rows in qkv_channels]
+        z = Projection(f"{prefix}.in_proj_z", value_dim, hidden_size, rows=value_channels)
+        b = Projection(f"{prefix}.in_proj_b", delta_net.heads, hidden_size, rows=value_heads)
+        a = Projection(f"{prefix}.in_proj_a", delta_net.heads, hidden_size, rows=value_heads)
+        out_proj = Projection(f"{prefix}.out_proj", hidden_size, value_dim, columns=value_channels)
+
+        conv_weight = self._load_conv_weight(f"{prefix}.conv1d.weight", conv_dim, qkv_channels)
+        a_log = self.loader.vector(f"{prefix}.A_log", delta_net.heads, value_heads)
+        dt_bias = self.loader.vector(f"{prefix}.dt_bias", delta_net.heads, value_heads)
+        decay_rates = -a_log.double().exp().float()  # This is done in float64, so that no maths library changes a bit.
+        norm = self.loader.vector(f"{prefix}.norm.weight", delta_net.value_size)
+
         return GatedDeltaNet(
-            index,
-            loader.weight(*qkv, Projection(f"{prefix}.in_proj_z", values, hidden, own)),
-            loader.weight(*(Projection(f"{prefix}.in_proj_{name}", spec.heads, hidden, heads) for name in "ba")),
-            DeltaWeights(aux_layers.T.to(loader.kernels.device, torch.float32).contiguous(), rates, biases),
-            loader.vector(f"{prefix}.norm.weight", spec.value_size).repeat(len(heads), 1),
-            loader.weight(Projection(f"{prefix}.out_proj", hidden, values, columns=own)),
+            layer_index=layer_index,
+            in_proj_qkvz=self.loader.weight(*qkv, z),
+            in_proj_ba=self.loader.weight(b, a),
+            delta_weights=DeltaWeights(conv_weight, decay_rates, dt_bias),
+            head_norms=norm.repeat(len(value_heads), 1),
+            out_proj=self.loader.weight(out_proj),
         )
+
+    def _load_conv_weight(self, name: str, conv_dim: int, channel_ranges: list[range]) -> torch.Tensor:
+        """Load these channels of a depthwise convolution, as float32 [CONVOLUTION_WIDTH, channels]."""
+        shape = (conv_dim, 1, CONVOLUTION_WIDTH)
+        pieces = [self.loader.checkpoint.read(name, shape, channels) for channels in channel_ranges]
+        by_channel = torch.cat(pieces)[:, 0]
+        return by_channel.T.to(self.loader.kernels.device, torch.float32).contiguous()
 
 
 class Qwen35Moe(Qwen35):
+    """Every layer has experts, and one shared expert, whose size is the layer's `mlp_size`."""
+
     @classmethod
-    def describe(cls, config: Any, spec: ModelSpec) -> ModelSpec:
+    def describe(cls, config: HfConfig, spec: ModelSpec) -> ModelSpec:
         experts = Experts(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
         return dataclasses.replace(super().describe(config, spec), experts=experts)
 
     @classmethod
-    def describe_layer(cls, config: Any, spec: ModelSpec, index: int) -> LayerSpec:
-        mixer = super().describe_layer(config, spec, index).mixer
-        return LayerSpec(mixer, config.shared_expert_intermediate_size, sparse=True)
+    def describe_layer(cls, config: HfConfig, spec: ModelSpec, layer_index: int) -> LayerSpec:
+        layer = super().describe_layer(config, spec, layer_index)
+        return LayerSpec(layer.mixer, mlp_size=config.shared_expert_intermediate_size, sparse=True)
 
-    def feed_forward(self, prefix: str, index: int) -> Part:
-        experts, hidden, prefix = self.spec.experts, self.spec.hidden_size, f"{prefix}.mlp"
+    def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
+        experts = self.spec.experts
         assert experts is not None
-        mlp = self.mlp(self.separate(f"{prefix}.shared_expert", self.spec.stack[index].mlp_size))
-        gate = self.loader.weight(Projection(f"{prefix}.shared_expert_gate", 1, hidden))
-        router = self.loader.weight(Projection(f"{prefix}.gate", experts.count, hidden))
-        return MoE(experts, router, *self.experts(f"{prefix}.experts"), shared=(mlp, gate))
+        hidden_size = self.spec.hidden_size
+
+        shared_size = self.spec.stack[layer_index].mlp_size
+        shared_expert = SharedExpert(
+            mlp=self.load_mlp(self.mlp_projections(f"{prefix}.mlp.shared_expert", shared_size)),
+            gate=self.loader.weight(Projection(f"{prefix}.mlp.shared_expert_gate", 1, hidden_size)),
+        )
+        router = self.loader.weight(Projection(f"{prefix}.mlp.gate", experts.count, hidden_size))
+        return MoE(experts, router, self.load_experts(f"{prefix}.mlp.experts"), shared_expert=shared_expert)

@@ -1,15 +1,15 @@
-"""An EAGLE-3 head (arXiv 2503.01840): one layer that reads a token and the target's features before it."""
+"""An EAGLE-3 head (arXiv 2503.01840): one layer that reads a token, and the target's hidden states before it."""
 
 import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Kernels
-from rayspec.models.decoder import Decoder, Weights
+from rayspec.models.decoder import Decoder, DecoderWeights
 from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.families import family_class
+from rayspec.models.forward.context import ForwardContext
 from rayspec.models.forward.paged_model import Pass
-from rayspec.models.heads.head import carried, from_position_one, own_or_targets
-from rayspec.models.layers.activations import Activations
+from rayspec.models.heads.head import carried, fc_norm_names, load_own_or_target_matrix, skip_position_zero
 from rayspec.models.specs.model_spec import Eagle, ModelSpec
 from rayspec.models.weights.checkpoint import Tensors
 from rayspec.models.weights.loader import Projection, WeightLoader
@@ -28,46 +28,79 @@ class EagleDecoder(Decoder):
         blocks: int,
         positions: int,
     ) -> None:
-        loader, hidden, prefix = WeightLoader.whole(tensors, spec, kernels, int8), spec.hidden_size, eagle.prefix
-        embedding = own_or_targets(loader, "embed_tokens")
-        head = loader.weight(Projection("lm_head", eagle.draft_vocab_size, hidden))
-        family = family_class(spec.family)(loader)
-        attention = family.attention(f"{prefix}.self_attn", 0, 2 * hidden)
-        self._attention = from_position_one(attention)
-        self._mlp = family.feed_forward(prefix, 0)
-        self._embedding_norm, self._carried_norm, self._mlp_norm = (
-            family.norm(f"{prefix}.{name}") for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-        )
-        weights = Weights(embedding, [], family.norm("norm"), head, loader.operand)
-        super().__init__(spec, weights, kernels, spec.vocab_size, Ranks(), blocks, positions)
         self._eagle = eagle
-        self.target_ids = torch.arange(eagle.draft_vocab_size)
+        loader = WeightLoader.whole(tensors, spec, kernels, int8)
+        family = family_class(spec.family)(loader)
+        embed_tokens = load_own_or_target_matrix(loader, "embed_tokens")
+        lm_head = loader.weight(Projection("lm_head", eagle.draft_vocab_size, spec.hidden_size))
+
+        # The attention reads the token's embedding and the hidden state side by side.
+        prefix = eagle.prefix
+        self_attn = family.load_attention(f"{prefix}.self_attn", layer_index=0, input_size=2 * spec.hidden_size)
+        self._self_attn = skip_position_zero(self_attn)
+        self._mlp = family.load_feed_forward(prefix, layer_index=0)
+        self._input_layernorm = family.load_norm(f"{prefix}.input_layernorm")
+        self._hidden_norm = family.load_norm(f"{prefix}.hidden_norm")
+        self._post_attention_layernorm = family.load_norm(f"{prefix}.post_attention_layernorm")
+
+        weights = DecoderWeights(
+            embed_tokens, layers=[], norm=family.load_norm("norm"), lm_head=lm_head, operand_dtype=loader.operand_dtype
+        )
+        super().__init__(spec, weights, kernels, spec.vocab_size, Ranks(), blocks, positions)
+
+        # This has the target's token id for each id of the draft vocabulary. d2t holds the differences.
+        target_ids = torch.arange(eagle.draft_vocab_size)
         if eagle.draft_vocab_size != spec.vocab_size:
-            self.target_ids += tensors.read("d2t", (eagle.draft_vocab_size,))  # it holds offsets
-        self.target_ids = self.target_ids.to(kernels.device)
-        norms = ["input_norm.weight"] * eagle.norms_all_features
-        norms += [f"fc_norm.{index}.weight" for index in range(len(spec.aux_layers))] * eagle.norms_each_feature
-        tensors.require_all_read(harmless=("d2t", "t2d", "fc.weight", "fc.bias", *norms))
+            target_ids += tensors.read("d2t", (eagle.draft_vocab_size,))
+        self.target_ids = target_ids.to(kernels.device)
+
+        tensors.require_all_read(harmless=("d2t", "t2d", *_projector_tensors(spec, eagle)))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
-        """Compute logits over the draft vocabulary, which `target_ids` maps to the target's."""
-        if not self._eagle.norms_state:
-            state, hidden = hidden, torch.empty_like(hidden)
-            self.kernels.add_and_norm(state, None, self.weights.final_norm, self.spec.norm_epsilon, hidden)
-        return super().logits(hidden)
+        """Compute logits over the draft vocabulary, which `target_ids` maps to the target's vocabulary."""
+        if self._eagle.norm_output:
+            return super().logits(hidden)
+
+        normed = torch.empty_like(hidden)
+        self.kernels.add_and_norm(hidden, None, self.weights.norm, self.spec.norm_epsilon, normed)
+        return super().logits(normed)
 
     def _compute(self, prepared: Pass) -> None:
-        flow, kernels, eagle = Activations(self, prepared, self.weights.operand), self.kernels, self._eagle
-        both = flow.buffer("both", 2 * flow.width)
-        self._embed(prepared, flow.residual)
-        kernels.copy(flow.normed(self._embedding_norm, prepared.hidden), both[:, : flow.width])
-        kernels.copy(carried(self, prepared), flow.residual)
-        kernels.copy(flow.normed(self._carried_norm, prepared.hidden), both[:, flow.width :])
-        if eagle.norms_residual:
-            kernels.copy(prepared.hidden, flow.residual)
-        flow.add_partial(self._attention.run(flow, both))
-        flow.add_partial(self._mlp.run(flow, flow.normed(self._mlp_norm)))
-        if eagle.norms_state:
-            flow.normed(self.weights.final_norm, prepared.hidden)
+        context = ForwardContext(self, prepared, self.weights.operand_dtype)
+        attention_input = context.buffer("embedding_and_hidden_state", 2 * context.hidden_size)
+        embedding_half, hidden_half = attention_input.chunk(2, dim=1)
+        # A norm cannot write half of a wider matrix, so it writes to the pass's output buffer, which is still free.
+        normed = prepared.hidden_states
+
+        self._embed_tokens(context)
+        context.norm_residual(self._input_layernorm, out=normed)
+        self.kernels.copy(normed, embedding_half)
+
+        # The residual stream starts again, from the input hidden states.
+        self.kernels.copy(carried(self, prepared), context.residual)
+        context.norm_residual(self._hidden_norm, out=normed)
+        self.kernels.copy(normed, hidden_half)
+        if self._eagle.norm_before_residual:
+            self.kernels.copy(normed, context.residual)
+
+        hidden_states = self._self_attn.forward(context, attention_input)
+        context.all_reduce_to_residual(hidden_states)
+
+        hidden_states = context.norm_residual(self._post_attention_layernorm)
+        hidden_states = self._mlp.forward(context, hidden_states)
+        context.all_reduce_to_residual(hidden_states)
+
+        if self._eagle.norm_output:
+            context.norm_residual(self.weights.norm, out=prepared.hidden_states)
         else:
-            kernels.copy(flow.current(), prepared.hidden)
+            self.kernels.copy(context.current_residual(), prepared.hidden_states)
+
+
+def _projector_tensors(spec: ModelSpec, eagle: Eagle) -> list[str]:
+    """The names of the head's tensors that its `Projector` reads, beside the target."""
+    names = ["fc.weight", "fc.bias"]
+    if eagle.norm_before_fc:
+        names.append("input_norm.weight")
+    if eagle.fc_norm:
+        names += fc_norm_names(spec)
+    return names

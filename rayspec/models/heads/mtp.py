@@ -1,65 +1,90 @@
 """A target's own multi-token prediction head (arXiv 2412.19437), in Qwen3.5's layout.
 
-It joins a token's embedding with the target's final state before it, and runs one attention layer of the target's kind.
+The head joins a token's embedding with the target's final hidden state before that token, and runs one attention
+layer of the target's family.
 """
 
 import dataclasses
-from pathlib import Path
+
+from torch import Tensor
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels
-from rayspec.models.decoder import Decoder, Weights
+from rayspec.models.decoder import Decoder, DecoderWeights
 from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.families import family_class
+from rayspec.models.forward.context import ForwardContext
 from rayspec.models.forward.paged_model import Pass
-from rayspec.models.heads.head import carried, from_position_one
-from rayspec.models.hub.folder import listed_tensors
-from rayspec.models.layers.activations import Activations
+from rayspec.models.heads.head import carried, skip_position_zero
+from rayspec.models.hub.sources.source import ModelSource
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.layer import PreNormLayer
 from rayspec.models.specs.model_spec import Attention, ModelSpec
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.specs.sharding import shards
+from rayspec.models.specs.tensor_names import MTP_PREFIX
 from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.models.weights.loader import Projection, WeightLoader
 
 
-def has_mtp(target: ModelSpec, folder: Path) -> bool:
-    """Whether the target has an MTP head. Quantising or fine-tuning may have dropped one that its config names."""
-    listed = listed_tensors(folder) if target.mtp_layers == 1 else []
-    return listed is None or any(name.startswith("mtp.fc.") for name in listed)
+def has_mtp(target: ModelSpec, source: ModelSource) -> bool:
+    """Whether the target has an MTP head. Quantising or fine-tuning may have dropped a head that its config names."""
+    if target.mtp_layers != 1:
+        return False
+
+    tensor_names = source.tensor_names()
+    if tensor_names is None:
+        return True  # Until the weights are downloaded, only the config can tell.
+    return any(name.startswith("mtp.fc.") for name in tensor_names)
 
 
-def describe_mtp(target: ModelSpec, folder: Path) -> ModelSpec:
-    if not has_mtp(target, folder):
+def describe_mtp(target: ModelSpec, source: ModelSource) -> ModelSpec:
+    """Describe a target's MTP head as a model of one layer, with the target's own files."""
+    if not has_mtp(target, source):
         raise ModelError(
             f"draft.model is mtp, but {target.source} has no MTP head of one layer in Qwen3.5's layout. "
             "Name a draft model or a draft head, or use ngram."
         )
-    layer = next(each for each in target.stack if isinstance(each.mixer, Attention))
-    return dataclasses.replace(target, stack=(layer,), target=target)
+    attention_layer = next(layer for layer in target.stack if isinstance(layer.mixer, Attention))
+    return dataclasses.replace(target, stack=(attention_layer,), target=target)
 
 
 class MtpDecoder(Decoder):
+    """The MTP head's one decoder layer, with the target's embedding and output head."""
+
     def __init__(self, plan: ModelPlan, kernels: Kernels, blocks: int) -> None:
-        spec, tensors = plan.spec, Checkpoint.of(plan.spec)
-        loader = WeightLoader(tensors, spec, shards(spec, 1, plan.vocab_size)[0], kernels, plan.int8)
-        (embedding, head), family = loader.embedding_and_head(), family_class(spec.family)(loader)
-        self._norms = [family.norm(f"mtp.pre_fc_norm_{name}") for name in ("embedding", "hidden")]
-        self._join = loader.weight(Projection("mtp.fc", spec.hidden_size, 2 * spec.hidden_size))
-        layer = family.layer("mtp.layers.0", 0)
+        spec = plan.spec
+        checkpoint = Checkpoint.of(spec)
+        (shard,) = shards(spec, ranks=1, vocab_size=plan.vocab_size)
+        loader = WeightLoader(checkpoint, spec, shard, kernels, plan.int8)
+        family = family_class(spec.family)(loader)
+
+        embed_tokens, lm_head = loader.embedding_and_lm_head()
+        self._pre_fc_norm_embedding = family.load_norm("mtp.pre_fc_norm_embedding")
+        self._pre_fc_norm_hidden = family.load_norm("mtp.pre_fc_norm_hidden")
+        self._fc = loader.weight(Projection("mtp.fc", spec.hidden_size, 2 * spec.hidden_size))
+
+        layer = family.load_layer("mtp.layers.0", layer_index=0)
         assert isinstance(layer, PreNormLayer) and isinstance(layer.mixer, SelfAttention)
-        layer = dataclasses.replace(layer, mixer=from_position_one(layer.mixer))
-        weights = Weights(embedding, [layer], family.norm("mtp.norm"), head, loader.operand)
-        tensors.require_all_read((), under="mtp.")
+        layer = dataclasses.replace(layer, mixer=skip_position_zero(layer.mixer))
+
+        weights = DecoderWeights(embed_tokens, [layer], family.load_norm("mtp.norm"), lm_head, loader.operand_dtype)
+        checkpoint.require_all_read(harmless=(), under=MTP_PREFIX)
         super().__init__(spec, weights, kernels, plan.vocab_size, Ranks(), blocks, plan.max_positions)
 
     def _compute(self, prepared: Pass) -> None:
-        flow = Activations(self, prepared, self.weights.operand)
-        both, sources = flow.buffer("both", 2 * flow.width), (flow.residual, carried(self, prepared))
-        self._embed(prepared, flow.residual)
-        for source, norm, half in zip(sources, self._norms, both.chunk(2, dim=1), strict=True):
-            self.kernels.add_and_norm(source, None, norm, flow.epsilon, prepared.hidden)
-            self.kernels.copy(prepared.hidden, half)
-        self.kernels.linear(self._join, both, flow.residual)
-        self._run_layers(flow)
+        context = ForwardContext(self, prepared, self.weights.operand_dtype)
+        fc_input = context.buffer("embedding_and_hidden_state", 2 * context.hidden_size)
+        embedding_half, hidden_half = fc_input.chunk(2, dim=1)
+
+        self._embed_tokens(context)
+        self._norm_into_half(context, context.residual, self._pre_fc_norm_embedding, embedding_half)
+        self._norm_into_half(context, carried(self, prepared), self._pre_fc_norm_hidden, hidden_half)
+
+        self.kernels.linear(self._fc, fc_input, context.residual)
+        self._run_layers(context)
+
+    def _norm_into_half(self, context: ForwardContext, x: Tensor, weight: Tensor, half: Tensor) -> None:
+        """A norm cannot write half of a wider matrix, so it writes to the pass's output buffer, which is still free."""
+        normed = context.rms_norm(x, weight, out=context.prepared.hidden_states)
+        self.kernels.copy(normed, half)

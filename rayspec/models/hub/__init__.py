@@ -1,1 +1,1 @@
-"""Finds, downloads and identifies a model's files."""
+"""Finds, downloads, opens and identifies a model's files. Other code reaches them through a `ModelSource`."""

@@ -21,20 +21,25 @@ from filelock import FileLock
 
 from rayspec.errors import ModelError
 from rayspec.files.cache_folder import cache_folder
-from rayspec.models.hub.locate import weight_files
+from rayspec.models.hub.folder import CONFIG_FILE
 from rayspec.models.hub.preflight import files_of
+from rayspec.models.hub.sources import source_of
 from rayspec.models.specs.model_spec import ModelSpec
 
 logger = logging.getLogger("rayspec")
 
 _SHA256 = re.compile("[0-9a-f]{64}")
-_HASH_SECONDS = 3600
-_SETTLED_SECONDS = 2  # a second write within a file system's clock tick would leave the same timestamp
+_MAX_HASHING_THREADS = 16
+_LOCK_TIMEOUT_SECONDS = 3600  # A process waits this long for another process to hash a file.
+# The digest of a file that is younger than this is not kept. A second write within one tick of the file system's
+# clock would leave the same timestamp.
+_SETTLED_SECONDS = 2
 
 
 def digest_of(*parts: object) -> str:
-    """A short digest of JSON values and sets."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=sorted).encode()).hexdigest()[:16]
+    """Return a short digest of JSON values and sets."""
+    text = json.dumps(parts, sort_keys=True, default=sorted)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def fingerprint_of(*parts: object) -> str:
@@ -42,40 +47,46 @@ def fingerprint_of(*parts: object) -> str:
 
 
 def model_digest(spec: ModelSpec) -> str:
-    """A digest of the weights and of how they are run. It is the same for a hub model and for a copy of its folder."""
-    files = files_of(spec)
-    files += [files[0].with_name("config.json")] * spec.fallback  # transformers reads it again at each load
-    return digest_of(_file_digests(files), spec.config_digest, spec.family, spec.dtype, spec.max_positions)
+    """Return a digest of the weights and of how they are run. A hub model and a copy of its folder have the same."""
+    paths = files_of(spec)
+    if spec.fallback:
+        # transformers reads the config again each time that it loads the model.
+        paths.append(source_of(spec).transformers_folder() / CONFIG_FILE)
+    return digest_of(_file_digests(paths), spec.config_digest, spec.family, spec.dtype, spec.max_positions)
 
 
 def folder_digest(spec: ModelSpec) -> str:
-    """A digest of the weights in a model's own folder, without its updates."""
-    return digest_of(_file_digests(weight_files(spec.source, spec.revision)))
-
-
-def _file_digests(files: list[Path]) -> list[str]:
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return list(pool.map(file_digest, files))
+    """Return a digest of the weights in a model's own files, without its updates."""
+    paths = [file.path for file in source_of(spec).weight_files()]
+    return digest_of(_file_digests(paths))
 
 
 def file_digest(path: Path) -> str:
-    real = path.resolve()
-    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
-        return real.name
-    record = _Record(cache_folder() / "digests" / digest_of(str(real)))
-    with record.locked():
+    """Return a file's SHA-256. The file is read only if neither the hub's cache nor this node's has the digest."""
+    real_path = path.resolve()
+    if real_path.parent.name == "blobs" and _SHA256.fullmatch(real_path.name):
+        return real_path.name
+
+    entry = _CacheEntry(cache_folder() / "digests" / digest_of(str(real_path)))
+    with entry.locked():
         try:
-            return _remembered_digest(real, record)
+            return _cached_file_digest(real_path, entry)
         except OSError as error:
             raise ModelError(f"Cannot read {path} ({error}). Check the file and its permissions.") from error
 
 
-class _Record:
+def _file_digests(paths: list[Path]) -> list[str]:
+    num_threads = min(_MAX_HASHING_THREADS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(num_threads) as pool:
+        return list(pool.map(file_digest, paths))
+
+
+class _CacheEntry:
     """One file's entry in the node's cache of digests. If the cache fails, the entry lasts as long as this process."""
 
-    _unsaved: ClassVar[dict[Path, str]] = {}
+    _unsaved_entries: ClassVar[dict[Path, str]] = {}
     _failed_folders: ClassVar[set[Path]] = set()
-    _guard = threading.Lock()
+    _failed_folders_lock = threading.Lock()
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -83,48 +94,56 @@ class _Record:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes waiting, so that the ranks of a node hash each file once between them."""
-        with contextlib.ExitStack() as held:
-            with self._failure_logged():
+        with contextlib.ExitStack() as stack:
+            with self._logging_failure():
                 self._path.parent.mkdir(exist_ok=True)
-                held.enter_context(FileLock(f"{self._path}.lock", timeout=_HASH_SECONDS))
+                stack.enter_context(FileLock(f"{self._path}.lock", timeout=_LOCK_TIMEOUT_SECONDS))
             yield
 
     def read(self) -> str:
-        if self._path in self._unsaved:
-            return self._unsaved[self._path]
-        with self._failure_logged():
+        """Return the entry's text, which is empty if the entry has not been written."""
+        if self._path in self._unsaved_entries:
+            return self._unsaved_entries[self._path]
+        with self._logging_failure():
             if self._path.is_file():
                 return self._path.read_text(errors="replace")
         return ""
 
     def write(self, text: str) -> None:
-        self._unsaved[self._path] = text
-        with self._failure_logged():
+        self._unsaved_entries[self._path] = text
+        with self._logging_failure():
             self._path.write_text(text)
-            del self._unsaved[self._path]
+            del self._unsaved_entries[self._path]
 
     @contextlib.contextmanager
-    def _failure_logged(self) -> Iterator[None]:
+    def _logging_failure(self) -> Iterator[None]:
+        """Log an OSError and go on. Only the first failure in a folder is a warning."""
         folder = self._path.parent
         try:
             yield
         except OSError as error:
-            with self._guard:
-                level = logging.DEBUG if folder in self._failed_folders else logging.WARNING
-                self._failed_folders.add(folder)
+            level = logging.DEBUG
+            with self._failed_folders_lock:
+                if folder not in self._failed_folders:
+                    self._failed_folders.add(folder)
+                    level = logging.WARNING
             message = "Cannot keep digests in %s (%s), so each start reads the weights once more. Make room there."
             logger.log(level, message, folder, error, exc_info=True)
 
 
-def _remembered_digest(path: Path, record: _Record) -> str:
+def _cached_file_digest(path: Path, entry: _CacheEntry) -> str:
+    """Return the digest in the entry if the file is unchanged. Otherwise hash the file, and update the entry."""
     status = path.stat()
-    stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
-    known = record.read()
-    if known.startswith(stamp) and _SHA256.fullmatch(digest := known.removeprefix(stamp)):
-        return digest
-    settled = time.time() - status.st_ctime > _SETTLED_SECONDS
+    file_version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+
+    cached_text = entry.read()
+    cached_digest = cached_text.removeprefix(file_version)
+    if cached_text.startswith(file_version) and _SHA256.fullmatch(cached_digest):
+        return cached_digest
+
+    is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled:
-        record.write(stamp + digest)
+    if is_settled:
+        entry.write(file_version + digest)
     return digest

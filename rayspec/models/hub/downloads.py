@@ -1,21 +1,17 @@
-"""Downloads from the Hugging Face Hub, and turns its errors into advice.
+"""Downloads from the Hugging Face Hub.
 
-A model's description is all that it has besides its weights: the configs, the tokenizer and the chat template.
+A model's metadata files are all that it has besides its weights: the configs, the tokenizer and the chat template.
+They are downloaded first, so that a model that cannot run is refused before its weights are downloaded.
 """
 
-import contextlib
-import errno
 import logging
 import math
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import (
-    constants,
     errors,
     file_exists,
     get_cached_repo_tree,
@@ -29,166 +25,176 @@ from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from rayspec.errors import ModelError
 from rayspec.models.hub.calls import call_hub
-from rayspec.models.hub.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_any, is_draft_head
+from rayspec.models.hub.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    has_any_file,
+    is_draft_head,
+)
+from rayspec.models.hub.hub_errors import explaining_hub_errors
 
 logger = logging.getLogger("rayspec")
 
-ADAPTER_ADVICE = "Give its base model as the target, and the adapter as --set lora.NAME=ADAPTER"
-_DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_SUBFOLDERS = ["*/*"]  # they hold the model in other formats
+TensorHeaders = dict[str, TensorInfo]  # This maps each tensor's name to its dtype and shape.
+
+_METADATA_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SUBFOLDER_PATTERNS = ["*/*"]  # Subfolders hold the model in other formats.
 _LOOKUP_SECONDS = 40
-_DESCRIPTION_SECONDS = 600
+_METADATA_SECONDS = 600
+_HEADER_THREADS = 8
+_STDERR = 2
 
 
-def fetch_description(model: str, revision: str | None = None) -> Path:
-    """Download a model's description, and return its folder, whose name is the commit."""
+def download_metadata(model: str, revision: str | None = None) -> Path:
+    """Download a model's metadata files, and return their folder, whose name is the commit."""
 
-    def fetch_config() -> str:
-        return Path(hf_hub_download(model, "config.json", revision=revision, tqdm_class=_NoProgressBar)).parent.name
+    def download_config() -> str:
+        return hf_hub_download(model, CONFIG_FILE, revision=revision, tqdm_class=_NoProgressBar)
 
-    with _explained(model):
-        commit = call_hub(model, _LOOKUP_SECONDS, fetch_config)
-        return _fetch_description_files(model, commit, _DESCRIPTION_SECONDS)
+    with explaining_hub_errors(model):
+        config_path = call_hub(model, _LOOKUP_SECONDS, download_config)
+        commit = Path(config_path).parent.name
+        return _download_metadata_files(model, commit, _METADATA_SECONDS)
 
 
-def complete_description(model: str, folder: Path) -> None:
-    """Fetch the files that a cached commit lacks. Another program may have taken only those that it needs."""
-    if not (missing := _missing_description(model, folder)):
+def download_missing_metadata(model: str, folder: Path) -> None:
+    """Download the metadata files that a cached commit lacks. Another program may have taken only some of them."""
+    missing_names = _missing_metadata_files(model, folder)
+    if not missing_names:
         return
+
     try:
-        with _explained(model):
-            _fetch_description_files(model, folder.name, _LOOKUP_SECONDS)
-        # With the hub out of reach, its client returns the folder as it is.
-        missing = _missing_description(model, folder)
+        with explaining_hub_errors(model):
+            _download_metadata_files(model, folder.name, _LOOKUP_SECONDS)
+        # With the hub out of reach, the hub's client returns the folder as it is.
+        missing_names = _missing_metadata_files(model, folder)
     except ModelError as error:
         logger.debug("Cannot complete %s", model, exc_info=error)
-    if missing:
+
+    if missing_names:
         logger.warning(
             "The cached copy of %s lacks %s, and the hub is out of reach, so it runs without.",
             model,
-            " and ".join(missing),
+            " and ".join(missing_names),
         )
 
 
-def fetch_adapter(source: str) -> Path:
+def download_adapter(adapter: str) -> Path:
     """Download a PEFT adapter, unless it is cached, and return its folder."""
 
-    def fetch_config() -> str:
+    def download_config() -> str:
         try:
-            return hf_hub_download(source, ADAPTER_CONFIG, tqdm_class=_NoProgressBar)
+            return hf_hub_download(adapter, ADAPTER_CONFIG, tqdm_class=_NoProgressBar)
         except errors.RemoteEntryNotFoundError as error:
-            raise ModelError(f"{source} has no {ADAPTER_CONFIG}. Name a PEFT adapter.") from error
+            raise ModelError(f"{adapter} has no {ADAPTER_CONFIG}. Name a PEFT adapter.") from error
 
-    with _explained(source):
-        config = try_to_load_from_cache(source, ADAPTER_CONFIG)
-        if not isinstance(config, str):
-            config = call_hub(source, _LOOKUP_SECONDS, fetch_config)
-    folder = Path(config).parent
+    with explaining_hub_errors(adapter):
+        config_path = try_to_load_from_cache(adapter, ADAPTER_CONFIG)
+        if not isinstance(config_path, str):
+            config_path = call_hub(adapter, _LOOKUP_SECONDS, download_config)
+
+    folder = Path(config_path).parent
     for name in ADAPTER_WEIGHTS:
-        if not has_any(folder, ADAPTER_WEIGHTS):
-            fetch_file(source, name, folder.name)
+        if not has_any_file(folder, ADAPTER_WEIGHTS):
+            download_file(adapter, name, commit=folder.name)
     return folder
 
 
-def fetch_file(model: str, name: str, revision: str, *, progress: bool = False) -> bool:
-    """Download one file, for however long it takes. Returns False if the commit has no such file."""
-    bar = _ProgressBar if progress else _NoProgressBar
-    with _explained(model):
+def download_file(model: str, name: str, commit: str, *, progress: bool = False) -> bool:
+    """Download one file, for however long that takes. Returns False if the commit has no such file."""
+    progress_bar: type[tqdm] = _NoProgressBar
+    if progress:
+        progress_bar = _ProgressBar
+
+    def download() -> str:
+        return hf_hub_download(model, name, revision=commit, tqdm_class=progress_bar)
+
+    with explaining_hub_errors(model):
         try:
-            call_hub(model, math.inf, lambda: hf_hub_download(model, name, revision=revision, tqdm_class=bar))
+            call_hub(model, math.inf, download)
         except errors.RemoteEntryNotFoundError:
             return False
     return True
 
 
-def remote_tensors(source: str, revision: str, names: list[str]) -> dict[str, TensorInfo]:
-    """The tensors of a hub model's files, from their headers. Empty if the hub does not tell."""
+def download_tensor_headers(model: str, commit: str, names: list[str]) -> TensorHeaders:
+    """Read the headers of these weight files on the hub. The result is empty if the hub does not give the headers."""
+    safetensors_names = [name for name in names if name.endswith(".safetensors")]
 
-    def header(name: str) -> dict[str, TensorInfo]:
-        return parse_safetensors_file_metadata(source, name, revision=revision, timeout=_LOOKUP_SECONDS).tensors
+    def download_header(name: str) -> TensorHeaders:
+        return parse_safetensors_file_metadata(model, name, revision=commit, timeout=_LOOKUP_SECONDS).tensors
 
-    def headers() -> dict[str, TensorInfo]:
-        with ThreadPoolExecutor(8) as pool:
-            found = pool.map(header, (each for each in names if each.endswith(".safetensors")))
-            return {name: tensor for each in found for name, tensor in each.items()}
+    def download_all_headers() -> TensorHeaders:
+        headers: TensorHeaders = {}
+        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+            for header in pool.map(download_header, safetensors_names):
+                headers.update(header)
+        return headers
 
     try:
-        return call_hub(source, _LOOKUP_SECONDS, headers)
-    except Exception as error:  # the download will say what is wrong
-        logger.debug("Cannot read the headers of %s", source, exc_info=error)
+        return call_hub(model, _LOOKUP_SECONDS, download_all_headers)
+    except Exception as error:  # The download of the weights will say what is wrong.
+        logger.debug("Cannot read the headers of %s", model, exc_info=error)
         return {}
 
 
-def exists_on_hub(model: str, name: str, revision: str) -> bool:
-    with _explained(model):
-        return call_hub(model, _LOOKUP_SECONDS, lambda: file_exists(model, name, revision=revision))
+def exists_on_hub(model: str, name: str, commit: str) -> bool:
+    with explaining_hub_errors(model):
+        return call_hub(model, _LOOKUP_SECONDS, lambda: file_exists(model, name, revision=commit))
 
 
-def no_config_error(model: str) -> ModelError:
-    return ModelError(
-        f"{model} has no config.json. Use a whole model in the transformers format, which GGUF files are not. "
-        f"Is it a PEFT adapter? {ADAPTER_ADVICE}."
-    )
-
-
-def _missing_description(model: str, folder: Path) -> list[str]:
-    try:
-        listed = [each.path for each in get_cached_repo_tree(model, revision=folder.name) if "/" not in each.path]
-        wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in _DESCRIPTION_FILES)]
-    except errors.CachedRepoTreeNotFoundError:  # the hub's listing is unknown, so expect what a chat model has
-        settings = folder / "tokenizer_config.json"
-        inline = settings.is_file() and b'"chat_template"' in settings.read_bytes()
-        wanted = [settings.name, "generation_config.json", *["chat_template.jinja"] * (not inline)]
-        wanted = [] if is_draft_head(folder) else wanted
-    return [name for name in wanted if try_to_load_from_cache(model, name, revision=folder.name) is None]
-
-
-def _fetch_description_files(model: str, commit: str, seconds: float) -> Path:
-    patterns: dict[str, Any] = {"allow_patterns": _DESCRIPTION_FILES, "ignore_patterns": _SUBFOLDERS}
-    with disable_progress_bars():
-        return Path(call_hub(model, seconds, lambda: snapshot_download(model, revision=commit, **patterns)))
-
-
-@contextlib.contextmanager
-def _explained(model: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:
-        raise _model_error(model, error) from error
-
-
-def _model_error(model: str, error: Exception) -> ModelError:
-    if isinstance(error, errors.GatedRepoError):
-        page = f"https://huggingface.co/{model}"
-        return ModelError(f"{model} is gated. Accept its terms at {page}, then run `hf auth login` or set HF_TOKEN.")
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return ModelError(f"{model} is no folder and no model on the hub. Check the name; if private, set HF_TOKEN.")
-    if isinstance(error, errors.RevisionNotFoundError):
-        return ModelError(f"{model} has no such revision. Give a branch, a tag or a whole commit id from its hub page.")
-    if isinstance(error, errors.RemoteEntryNotFoundError):
-        return no_config_error(model)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ModelError(
-            f"Cannot store {model} in {constants.HF_HUB_CACHE} ({error.strerror}). "
-            "Make room there, or set HF_HOME to a folder on another disk."
+def _download_metadata_files(model: str, commit: str, timeout_seconds: float) -> Path:
+    def download() -> str:
+        return snapshot_download(
+            model, revision=commit, allow_patterns=_METADATA_PATTERNS, ignore_patterns=_SUBFOLDER_PATTERNS
         )
-    cause = str(error.__cause__ or error).strip().splitlines() or ["no answer in time"]
-    offline = ", unset HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else ""
-    return ModelError(
-        f"Could not get {model} from the hub ({cause[0][:160]}). "
-        f"Check the name, HF_TOKEN and the network{offline}, or give a local folder."
-    )
+
+    with disable_progress_bars():
+        return Path(call_hub(model, timeout_seconds, download))
+
+
+def _missing_metadata_files(model: str, folder: Path) -> list[str]:
+    """List the metadata files of which the cache has neither a copy nor a note that the commit lacks them."""
+    commit = folder.name
+    try:
+        listing = get_cached_repo_tree(model, revision=commit)
+        expected_names = [entry.path for entry in listing if _is_metadata_file(entry.path)]
+    except errors.CachedRepoTreeNotFoundError:
+        expected_names = _usual_metadata_files(folder)
+    return [name for name in expected_names if try_to_load_from_cache(model, name, revision=commit) is None]
+
+
+def _is_metadata_file(path: str) -> bool:
+    if "/" in path:
+        return False
+    return any(fnmatch(path, pattern) for pattern in _METADATA_PATTERNS)
+
+
+def _usual_metadata_files(folder: Path) -> list[str]:
+    """List the files that a chat model usually has, for a cached commit whose listing on the hub is unknown."""
+    if is_draft_head(folder):
+        return []
+
+    tokenizer_config = folder / "tokenizer_config.json"
+    names = [tokenizer_config.name, GENERATION_CONFIG_FILE]
+    has_inline_template = tokenizer_config.is_file() and b'"chat_template"' in tokenizer_config.read_bytes()
+    if not has_inline_template:
+        names.append("chat_template.jinja")
+    return names
 
 
 class _ProgressBar(tqdm):
-    """A download bar that also shows in logs, where it redraws seldom."""
+    """A download bar that also shows in logs, where it is redrawn seldom."""
 
     def __init__(self, *args: object, **options: object) -> None:
-        super().__init__(*args, **options | {"disable": False, "mininterval": 0.2 if os.isatty(2) else 10})
+        options["disable"] = False
+        options["mininterval"] = 0.2 if os.isatty(_STDERR) else 10
+        super().__init__(*args, **options)
 
 
 class _NoProgressBar(tqdm):
     def __init__(self, *args: object, **options: object) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)

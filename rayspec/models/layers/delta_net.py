@@ -6,23 +6,35 @@ from torch import Tensor
 
 from rayspec.kernels.activation import SILU
 from rayspec.kernels.interface import DeltaWeights, Weight
-from rayspec.models.layers.activations import Activations
+from rayspec.models.forward.context import ForwardContext
 
 
 @dataclass(slots=True, frozen=True)
 class GatedDeltaNet:
-    index: int  # of its layer
-    qkvz: Weight  # queries, keys, values, and the output's gate
-    gates: Weight  # see `Kernels.delta_rule`; it is apart because quantised checkpoints leave it unquantised
-    weights: DeltaWeights
-    head_norms: Tensor  # [value heads, value_size]
-    out: Weight
+    """One rank's heads of a linear-attention layer."""
 
-    def run(self, flow: Activations, x: Tensor) -> Tensor:
-        kernels, width, state = flow.kernels, self.out.inputs, flow.model.caches.recurrent[self.index]
-        qkvz, gates = flow.project("qkv", self.qkvz, x), flow.project("gates", self.gates, x)
-        recalled, gated = flow.buffer("recalled", width), flow.buffer("attended", width, flow.operand)
-        kernels.delta_rule(qkvz, gates, self.weights, state, flow.prepared.state_layout, recalled)
-        kernels.norm_heads(recalled, self.head_norms, flow.epsilon)
-        kernels.activate(qkvz[:, -width:], recalled, SILU, gated)
-        return flow.multiply(self.out, gated, flow.partial())
+    layer_index: int
+    in_proj_qkvz: Weight  # This gives the queries, the keys, the values, and z, which gates the output.
+    # This gives the inputs of the step sizes (b) and of the decays (a). It is a matrix of its own because quantised
+    # checkpoints leave it unquantised.
+    in_proj_ba: Weight
+    delta_weights: DeltaWeights
+    head_norms: Tensor  # This is [value heads, value_size].
+    out_proj: Weight
+
+    def forward(self, context: ForwardContext, hidden_states: Tensor) -> Tensor:
+        kernels = context.kernels
+        value_dim = self.out_proj.inputs
+        qkvz = context.project("qkv", self.in_proj_qkvz, hidden_states)
+        ba = context.project("ba", self.in_proj_ba, hidden_states)
+
+        state = context.model.caches.recurrent[self.layer_index]
+        core_output = context.buffer("core_output", value_dim)
+        kernels.delta_rule(qkvz, ba, self.delta_weights, state, context.prepared.hybrid_attn_metadata, core_output)
+
+        z = qkvz[:, -value_dim:]
+        gated_output = context.operand_buffer("attn_output", value_dim)
+        kernels.norm_heads(core_output, self.head_norms, context.norm_epsilon)
+        kernels.activate(z, core_output, SILU, gated_output)
+
+        return context.linear(self.out_proj, gated_output, out=context.partial_buffer())

@@ -6,45 +6,89 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import Weight
-from rayspec.models.layers.activations import Activations
+from rayspec.models.forward.context import ForwardContext
 from rayspec.models.specs.model_spec import Experts
 
 
 @dataclass(slots=True, frozen=True)
 class Mlp:
-    gate_up: Weight
+    """One rank's intermediate channels of a gated MLP."""
+
+    gate_up: Weight  # This is gate_proj and then up_proj, as one matrix.
     down: Weight
 
-    def run(self, flow: Activations, x: Tensor) -> Tensor:
-        gate, up = flow.project("gate_up", self.gate_up, x, flow.operand).chunk(2, dim=1)
-        activated = flow.buffer("activated", self.down.inputs, flow.operand)
-        flow.kernels.activate(gate, up, flow.model.spec.activation, activated)
-        return flow.multiply(self.down, activated, flow.partial())
+    def forward(self, context: ForwardContext, hidden_states: Tensor) -> Tensor:
+        gate_up = context.project("gate_up", self.gate_up, hidden_states, context.operand_dtype)
+        gate, up = gate_up.chunk(2, dim=1)
+
+        activated = context.operand_buffer("activated", self.down.inputs)
+        context.kernels.activate(gate, up, context.model.spec.activation, activated)
+        return context.linear(self.down, activated, out=context.partial_buffer())
+
+
+@dataclass(slots=True, frozen=True)
+class ExpertWeights:
+    """A layer's experts. Each matrix holds the rows of every expert, one expert after another."""
+
+    gate_up_proj: Weight
+    down_proj: Weight
+
+
+@dataclass(slots=True, frozen=True)
+class SharedExpert:
+    """An expert that every token takes. Its output is multiplied by the sigmoid of its gate."""
+
+    mlp: Mlp
+    gate: Weight
 
 
 @dataclass(slots=True, frozen=True)
 class MoE:
+    """A mixture of experts. Every rank has the whole router, and its own intermediate channels of every expert."""
+
     spec: Experts
     router: Weight
-    gate_up: Weight  # this and `down` hold every expert's rows
-    down: Weight
-    scales: Tensor | None = None  # of each expert's share
-    shared: tuple[Mlp, Weight] | None = None  # an expert that every row takes, and its gate
+    experts: ExpertWeights
+    per_expert_scale: Tensor | None = None  # Each expert's routing weight is multiplied by its entry here.
+    shared_expert: SharedExpert | None = None
 
-    def run(self, flow: Activations, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
-        kernels, count, choices, inner = flow.kernels, self.spec.count, self.spec.choices, self.down.inputs
-        chosen, shares = flow.buffer("chosen", choices, torch.int32), flow.buffer("shares", choices)
-        scores = flow.project("router", self.router, x if routed_by is None else routed_by)
-        kernels.route(scores, self.spec.normalise, self.scales, chosen, shares)
-        shared, gates = None, None
-        if self.shared:
-            shared, gates = self.shared[0].run(flow, x), flow.project("shared gate", self.shared[1], x)
-        gate_up, activated, parts = (
-            flow.buffer(name, choices * width, flow.operand).view(-1, width)
-            for name, width in (("gate_up", 2 * inner), ("activated", inner), ("parts", flow.width))
-        )
-        kernels.expert_linear(self.gate_up, count, x, chosen, gate_up)
-        kernels.activate(gate_up[:, :inner], gate_up[:, inner:], flow.model.spec.activation, activated)
-        kernels.expert_linear(self.down, count, activated, chosen, parts)
-        kernels.mix(parts, shares, shared, gates, out := flow.partial("mixed"))
-        return out
+    def forward(self, context: ForwardContext, hidden_states: Tensor, router_input: Tensor | None = None) -> Tensor:
+        """The router reads `hidden_states` too, unless it is given an input of its own."""
+        if router_input is None:
+            router_input = hidden_states
+
+        topk_ids = context.buffer("topk_ids", self.spec.choices, torch.int32)
+        topk_weights = context.buffer("topk_weights", self.spec.choices)
+        router_logits = context.project("router_logits", self.router, router_input)
+        context.kernels.route(router_logits, self.spec.normalise, self.per_expert_scale, topk_ids, topk_weights)
+
+        shared_output = None
+        shared_gate = None
+        if self.shared_expert is not None:
+            shared_output = self.shared_expert.mlp.forward(context, hidden_states)
+            shared_gate = context.project("shared_gate", self.shared_expert.gate, hidden_states)
+
+        expert_outputs = self._run_experts(context, hidden_states, topk_ids)
+        output = context.partial_buffer("moe_output")
+        context.kernels.mix(expert_outputs, topk_weights, shared_output, shared_gate, output)
+        return output
+
+    def _run_experts(self, context: ForwardContext, hidden_states: Tensor, topk_ids: Tensor) -> Tensor:
+        """Run each row through each of its experts. Returns [rows * top_k, hidden_size]."""
+        kernels = context.kernels
+        num_experts = self.spec.count
+        intermediate_size = self.experts.down_proj.inputs
+
+        gate_up = self._buffer_per_choice(context, "gate_up", 2 * intermediate_size)
+        activated = self._buffer_per_choice(context, "activated", intermediate_size)
+        expert_outputs = self._buffer_per_choice(context, "expert_outputs", context.hidden_size)
+
+        kernels.expert_linear(self.experts.gate_up_proj, num_experts, hidden_states, topk_ids, gate_up)
+        gate, up = gate_up.chunk(2, dim=1)
+        kernels.activate(gate, up, context.model.spec.activation, activated)
+        kernels.expert_linear(self.experts.down_proj, num_experts, activated, topk_ids, expert_outputs)
+        return expert_outputs
+
+    def _buffer_per_choice(self, context: ForwardContext, name: str, width: int) -> Tensor:
+        """Return a buffer [rows * top_k, width]."""
+        return context.operand_buffer(name, self.spec.choices * width).view(-1, width)

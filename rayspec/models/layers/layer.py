@@ -1,30 +1,39 @@
-"""A decoder layer, and the interface of its two parts."""
+"""The usual decoder layer, and the interfaces of a layer and of its two sublayers."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from rayspec.models.layers.activations import Activations
+from rayspec.models.forward.context import ForwardContext
 
 
-class Part(Protocol):
-    def run(self, flow: Activations, x: Tensor) -> Tensor:
-        """Return this rank's part of the result for a normed input."""
+class Sublayer(Protocol):
+    """A mixer, which is attention or a recurrent layer, or else an MLP or a mixture of experts."""
+
+    def forward(self, context: ForwardContext, hidden_states: Tensor) -> Tensor:
+        """Return this rank's part of the output for normed hidden states. The ranks' parts are still to be summed."""
 
 
-class Layer(Protocol):
-    def run(self, flow: Activations) -> None:
-        """Add to the residual stream."""
+class DecoderLayer(Protocol):
+    def forward(self, context: ForwardContext) -> None:
+        """Read the context's residual stream, and add the layer's output to that stream."""
 
 
 @dataclass(slots=True, frozen=True)
 class PreNormLayer:
-    mixer_norm: Tensor
-    mixer: Part
-    mlp_norm: Tensor
-    mlp: Part
+    """Llama's decoder layer, with a norm before each sublayer."""
 
-    def run(self, flow: Activations) -> None:
-        flow.add_partial(self.mixer.run(flow, flow.normed(self.mixer_norm)))
-        flow.add_partial(self.mlp.run(flow, flow.normed(self.mlp_norm)))
+    input_layernorm: Tensor
+    mixer: Sublayer
+    post_attention_layernorm: Tensor
+    mlp: Sublayer
+
+    def forward(self, context: ForwardContext) -> None:
+        hidden_states = context.norm_residual(self.input_layernorm)
+        hidden_states = self.mixer.forward(context, hidden_states)
+        context.all_reduce_to_residual(hidden_states)
+
+        hidden_states = context.norm_residual(self.post_attention_layernorm)
+        hidden_states = self.mlp.forward(context, hidden_states)
+        context.all_reduce_to_residual(hidden_states)

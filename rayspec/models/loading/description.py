@@ -4,153 +4,211 @@ import copy
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rayspec.errors import ModelError
 from rayspec.models.families import FAMILIES, MULTIMODAL, family_class
 from rayspec.models.families.llama import Family
 from rayspec.models.hub.digests import digest_of
-from rayspec.models.hub.folder import TOKENIZER_FILES, has_any, read_json
-from rayspec.models.hub.locate import locate
-from rayspec.models.specs.fallback_shape import shape_of
-from rayspec.models.specs.model_spec import Attention, FallbackShape, LayerSpec, ModelSpec
-from rayspec.models.specs.quantization_config import quantization_of, require_one_order
-from rayspec.models.specs.rope import context_length
+from rayspec.models.hub.folder import JsonObject
+from rayspec.models.hub.sources import locate_source
+from rayspec.models.hub.sources.source import ModelSource
+from rayspec.models.specs.fallback_shape import fallback_shape_of
+from rayspec.models.specs.hf_config import HfConfig
+from rayspec.models.specs.model_spec import Attention, FallbackShape, LayerSpec, ModelSpec, Quantization
+from rayspec.models.specs.quantization_config import read_quantization, require_no_act_order
+from rayspec.models.specs.rope import derive_max_positions
 from rayspec.protocol import Vocabulary
 
-# Keys of a config that say where it came from, or that only generation reads.
+# The fingerprint leaves out these keys of a config, which say where it came from or are read only by generation.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "eos_token_id", "pad_token_id")
+_REQUIRED_KEYS = ("num_attention_heads", "num_hidden_layers", "hidden_size", "max_position_embeddings")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(slots=True, frozen=True)
 class Description:
+    """What a model's metadata files say, and the source that has those files."""
+
     spec: ModelSpec
-    folder: Path
+    source: ModelSource
     end_tokens: tuple[int, ...]
-    sampling_defaults: dict[str, float]  # what its makers recommend
+    sampling_defaults: dict[str, float]  # The model's makers recommend these sampling parameters.
 
 
 def describe(model: str, dtype: str = "auto", revision: str | None = None, context: int | None = None) -> Description:
-    """Locate a model and read its configs. `context` is the length that it is wanted for: see `context_length`."""
-    source, commit, folder = locate(model, revision)
-    raw = read_json(folder / "config.json")
-    spec = spec_of(model, _config(model, folder, raw), dtype, context)
-    config_digest = digest_of({key: value for key, value in raw.items() if key not in _INCIDENTAL_KEYS})
-    spec = dataclasses.replace(spec, source=source, revision=commit, config_digest=config_digest)
+    """Locate a model and read its configs. `context` is the context length that the user asks for, if any."""
+    source = locate_source(model, revision)
+    config_json = source.read_config()
+    hf_config = _load_hf_config(model, source, config_json)
+
+    spec = with_source(spec_of(model, hf_config, dtype, context), source)
+    significant_config = {key: value for key, value in config_json.items() if key not in _INCIDENTAL_KEYS}
+    spec = dataclasses.replace(spec, config_digest=digest_of(significant_config))
+
     # As in transformers, config.json has a say in generation only if there is no generation config.
-    path, stated_end = folder / "generation_config.json", ((raw.get("text_config") or {}) | raw).get("eos_token_id")
-    generation: dict[str, Any] = read_json(path) if path.is_file() else {"eos_token_id": stated_end}
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    ends = generation.get("eos_token_id")
-    return Description(spec, folder, tuple(sorted({ends} if isinstance(ends, int) else set(ends or ()))), defaults)
+    generation_config = source.read_generation_config()
+    if generation_config is None:
+        text_config = config_json.get("text_config") or {}
+        generation_config = {"eos_token_id": config_json.get("eos_token_id", text_config.get("eos_token_id"))}
+
+    sampling_defaults = {
+        key: generation_config[key] for key in _SAMPLING_KEYS if generation_config.get(key) is not None
+    }
+    return Description(spec, source, _end_tokens(generation_config), sampling_defaults)
 
 
-def load_tokenizer(model: Description) -> Any:
-    advice = "Save the tokenizer beside the weights, with its tokenizer.json."
-    if not has_any(model.folder, TOKENIZER_FILES):
-        raise ModelError(f"{model.spec.source} has no tokenizer. {advice}")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
-    except Exception as error:
-        raise ModelError(f"Cannot load the tokenizer of {model.spec.source} ({error!s:.200}). {advice}") from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ModelError(f"The tokenizer of {model.spec.source} is not one of the tokenizers library. {advice}")
-    return tokenizer
+def with_source(spec: ModelSpec, source: ModelSource) -> ModelSpec:
+    """Record in a spec where its model comes from, so that `source_of` can find the model on any node."""
+    return dataclasses.replace(spec, source=source.name, revision=source.revision, source_format=source.format)
 
 
-def spec_of(model: str, whole: Any, dtype: str, context: int | None = None) -> ModelSpec:
-    """Describe the model that a transformers config stands for, or its text decoder."""
-    config, multimodal = _text_config(whole), whole.model_type in MULTIMODAL
-    family = family_class(config.model_type) if config.model_type in FAMILIES else None
-    family = family if family and family.runs(config) else None
-    if other := set(getattr(config, "layer_types", None) or ()) - set((family or Family).mixers):
-        raise ModelError(
-            f"{model} has {min(other)} layers, and rayspec has no kernels for those of {config.model_type}. "
-            "Use a model with only full or sliding attention, or one of the Qwen3.5 family."
-        )
-    stated = getattr(whole, "quantization_config", None) or getattr(config, "quantization_config", None)
-    quantization = quantization_of(model, stated)
-    usual = "bfloat16" if quantization and quantization.layout == "mxfp4" else "float32"  # gpt-oss names no dtype
+def vocabulary_of(tokenizer: PreTrainedTokenizerFast, end_tokens: Iterable[int]) -> Vocabulary:
+    """Serialise a tokenizer for the workers, which do not import transformers."""
+    return Vocabulary(tokenizer.backend_tokenizer.to_str(), tuple(sorted(end_tokens)))
+
+
+def spec_of(model: str, hf_config: HfConfig, dtype: str, context: int | None = None) -> ModelSpec:
+    """Describe the model that a transformers config stands for or, if the model is multimodal, its text decoder."""
+    text_config = _text_config(hf_config)
+    family = _native_family(text_config)
+    _require_supported_layer_types(model, text_config, family or Family)
+
+    quantization_config = getattr(hf_config, "quantization_config", None)
+    if not quantization_config:
+        quantization_config = getattr(text_config, "quantization_config", None)
+    quantization = read_quantization(model, quantization_config)
+    if dtype == "auto":
+        dtype = _checkpoint_dtype(hf_config, text_config, quantization)
+
     spec = ModelSpec(
         source=model,
         revision=None,
-        dtype=str(config.dtype or whole.dtype or usual).removeprefix("torch.") if dtype == "auto" else dtype,
-        family=config.model_type if family else "",
-        stack=tuple(_plain_layer(config, index) for index in range(config.num_hidden_layers)),
-        hidden_size=config.hidden_size,
-        vocab_size=config.vocab_size,
-        max_positions=context_length(config, context),
-        norm_epsilon=getattr(config, "rms_norm_eps", 0.0),
-        tied_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (whole, config)),
+        dtype=dtype,
+        family="",
+        stack=tuple(_generic_layer(text_config, index) for index in range(text_config.num_hidden_layers)),
+        hidden_size=text_config.hidden_size,
+        vocab_size=text_config.vocab_size,
+        max_positions=derive_max_positions(text_config, context),
+        norm_epsilon=getattr(text_config, "rms_norm_eps", 0.0),
+        tied_embeddings=any(getattr(config, "tie_word_embeddings", False) for config in (hf_config, text_config)),
         quantization=quantization,
-        multimodal=multimodal and bool(family),
     )
-    if family:
-        if (spec := family.describe(config, spec)).experts and stated:
-            require_one_order(model, stated)
-        return spec
-    _require_fallback_works(spec, whole)
-    return dataclasses.replace(spec, fallback_shape=_fallback_shape(model, config))
+
+    if family is None:
+        _require_fallback_works(spec, hf_config)
+        return dataclasses.replace(spec, fallback_shape=_measure_fallback(model, text_config))
+
+    spec = dataclasses.replace(spec, family=text_config.model_type, multimodal=hf_config.model_type in MULTIMODAL)
+    spec = family.describe(text_config, spec)
+    if spec.experts is not None and quantization_config:
+        require_no_act_order(model, quantization_config)
+    return spec
 
 
-def _text_config(config: Any) -> Any:
-    return config.get_text_config() if config.model_type in MULTIMODAL else config
+def _load_hf_config(model: str, source: ModelSource, config_json: JsonObject) -> HfConfig:
+    """Have transformers read a config, and refuse any model but a transformer decoder."""
+    model_type = config_json.get("model_type")
+    if model_type not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL, *FAMILIES):
+        raise ModelError(f"{model} is of type {model_type!r}. Use a causal language model that transformers knows.")
 
-
-def _plain_layer(config: Any, index: int) -> LayerSpec:
-    """A layer, as far as all configs describe it in the same way."""
-    kinds, own = getattr(config, "layer_types", None), config.per_layer_config[index]
-    heads, window = own.num_attention_heads, getattr(own, "sliding_window", None)
-    kv_heads = getattr(own, "num_key_value_heads", None) or (1 if getattr(own, "multi_query", False) else heads)
-    size = getattr(own, "head_dim", None) or config.hidden_size // heads
-    attention = Attention(
-        heads, kv_heads, size, window=None if kinds and kinds[index] != "sliding_attention" else window
-    )
-    return LayerSpec(attention, getattr(own, "intermediate_size", None) or 3 * config.hidden_size)
-
-
-def _config(model: str, folder: Path, raw: dict[str, Any]) -> Any:
-    if raw.get("model_type") not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL, *FAMILIES):
-        raise ModelError(
-            f"{model} is of type {raw.get('model_type')!r}. Use a causal language model that transformers knows."
-        )
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        hf_config = source.load_hf_config()
     except Exception as error:
         raise ModelError(f"transformers cannot read the config of {model}: {error}") from error
-    for key in "num_attention_heads", "num_hidden_layers", "hidden_size", "max_position_embeddings":
-        if not isinstance(getattr(_text_config(config), key, None), int):
+
+    text_config = _text_config(hf_config)
+    for key in _REQUIRED_KEYS:
+        if not isinstance(getattr(text_config, key, None), int):
             raise ModelError(f"The config of {model} has no {key}. Use a text-only transformer decoder.")
-    return config
+    return hf_config
 
 
-def _require_fallback_works(spec: ModelSpec, config: Any) -> None:
-    rope = str(getattr(config, "rope_parameters", None))
-    obstacles = {
-        "quantised weights": spec.quantization,
-        "parts besides its text decoder": config.model_type in MULTIMODAL,
-        "a soft cap on attention scores": getattr(config, "attn_logit_softcapping", None),
-        "RoPE that changes with the length": "dynamic" in rope or "longrope" in rope,
+def _end_tokens(generation_config: JsonObject) -> tuple[int, ...]:
+    eos_token_id = generation_config.get("eos_token_id")
+    if isinstance(eos_token_id, int):
+        return (eos_token_id,)
+    return tuple(sorted(set(eos_token_id or ())))
+
+
+def _text_config(hf_config: HfConfig) -> HfConfig:
+    if hf_config.model_type in MULTIMODAL:
+        return hf_config.get_text_config()
+    return hf_config
+
+
+def _native_family(text_config: HfConfig) -> type[Family] | None:
+    """Return the family that runs a config, or None if the model is left to transformers."""
+    if text_config.model_type not in FAMILIES:
+        return None
+    family = family_class(text_config.model_type)
+    if not family.supports(text_config):
+        return None
+    return family
+
+
+def _require_supported_layer_types(model: str, text_config: HfConfig, family: type[Family]) -> None:
+    layer_types = getattr(text_config, "layer_types", None) or ()
+    unsupported = set(layer_types) - set(family.layer_types)
+    if unsupported:
+        raise ModelError(
+            f"{model} has {min(unsupported)} layers, and rayspec has no kernels for those of {text_config.model_type}. "
+            "Use a model with only full or sliding attention, or one of the Qwen3.5 family."
+        )
+
+
+def _checkpoint_dtype(hf_config: HfConfig, text_config: HfConfig, quantization: Quantization | None) -> str:
+    dtype = text_config.dtype or hf_config.dtype
+    if dtype:
+        return str(dtype).removeprefix("torch.")
+    if quantization is not None and quantization.layout == "mxfp4":
+        return "bfloat16"  # gpt-oss names no dtype.
+    return "float32"
+
+
+def _generic_layer(text_config: HfConfig, layer_index: int) -> LayerSpec:
+    """Describe a layer as far as all configs describe it in the same way. A family completes the description."""
+    layer_config = text_config.per_layer_config[layer_index]
+    num_heads = layer_config.num_attention_heads
+    head_size = getattr(layer_config, "head_dim", None) or text_config.hidden_size // num_heads
+
+    num_kv_heads = num_heads
+    if getattr(layer_config, "num_key_value_heads", None):
+        num_kv_heads = layer_config.num_key_value_heads
+    elif getattr(layer_config, "multi_query", False):
+        num_kv_heads = 1
+
+    # A config without layer types has its sliding window, if it has one, in every layer.
+    layer_types = getattr(text_config, "layer_types", None)
+    window = None
+    if not layer_types or layer_types[layer_index] == "sliding_attention":
+        window = getattr(layer_config, "sliding_window", None)
+
+    mlp_size = getattr(layer_config, "intermediate_size", None) or 3 * text_config.hidden_size
+    return LayerSpec(Attention(num_heads, num_kv_heads, head_size, window=window), mlp_size)
+
+
+def _require_fallback_works(spec: ModelSpec, hf_config: HfConfig) -> None:
+    rope_parameters = str(getattr(hf_config, "rope_parameters", None))
+    features = {
+        "quantised weights": spec.quantization is not None,
+        "parts besides its text decoder": hf_config.model_type in MULTIMODAL,
+        "a soft cap on attention scores": bool(getattr(hf_config, "attn_logit_softcapping", None)),
+        "RoPE that changes with the length": "dynamic" in rope_parameters or "longrope" in rope_parameters,
     }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise ModelError(f"{spec.source} has {obstacle}, which the transformers fallback lacks. Use another model.")
+    for feature, is_present in features.items():
+        if is_present:
+            raise ModelError(f"{spec.source} has {feature}, which the transformers fallback lacks. Use another model.")
 
 
-def _fallback_shape(model: str, config: Any) -> FallbackShape:
+def _measure_fallback(model: str, hf_config: HfConfig) -> FallbackShape:
+    """Count a fallback model's parameters, by building it without memory."""
     try:
         with torch.device("meta"):
-            built = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
-    except Exception as error:  # any model's code can raise anything
+            empty_model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
+    except Exception as error:  # A model's own code can raise anything.
         raise ModelError(f"transformers cannot build {model} from its config: {error!s:.300}") from error
-    return shape_of(built)
-
-
-def vocabulary_of(tokenizer: Any, end_tokens: Iterable[int]) -> Vocabulary:
-    return Vocabulary(tokenizer.backend_tokenizer.to_str(), tuple(sorted(end_tokens)))
+    return fallback_shape_of(empty_model)

@@ -1,14 +1,17 @@
-"""The drafter to suggest for a target. docs/drafters.md lists the same."""
+"""The drafter to suggest for a target. docs/drafters.md lists the same pairs."""
 
 import re
 from pathlib import Path
 
 from rayspec.models.heads.mtp import has_mtp
+from rayspec.models.hub.sources.source import ModelSource
 from rayspec.models.specs.model_spec import ModelSpec
 
-# By a model's name in lower case, without its owner or its quantisation.
+# Each key is a target's name in lower case, without its owner or its quantisation.
 PARTNERS = {
-    **{f"qwen3-{size}b": f"deepseek-ai/dspark_qwen3_{size}b_block7" for size in (4, 8, 14)},
+    "qwen3-4b": "deepseek-ai/dspark_qwen3_4b_block7",
+    "qwen3-8b": "deepseek-ai/dspark_qwen3_8b_block7",
+    "qwen3-14b": "deepseek-ai/dspark_qwen3_14b_block7",
     "qwen3-32b": "Qwen/Qwen3-1.7B",
     "qwen3-coder-30b-a3b-instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
     "gpt-oss-20b": "z-lab/gpt-oss-20b-DFlash",
@@ -23,11 +26,15 @@ PARTNERS = {
     "granite-4.0-micro": "ibm-granite/granite-4.0-350m",
     "smollm2-1.7b-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-_DECORATIONS = re.compile(r"^meta-|[-.](fp8|awq|gptq|int[48]|w[48]a\d+|quantized)\b.*")
+
+# This matches the parts of a name that do not change the drafter: the prefix "meta-", and a quantisation suffix.
+_NAME_DECORATIONS = re.compile(r"^meta-|[-.](fp8|awq|gptq|int[48]|w[48]a\d+|quantized)\b.*")
 
 
-def partner_of(target: ModelSpec, folder: Path) -> str | None:
+def partner_of(target: ModelSpec, source: ModelSource) -> str | None:
     """Suggest a `draft.model` for a target, without calling the hub."""
-    if has_mtp(target, folder):
+    if has_mtp(target, source):
         return "mtp"
-    return PARTNERS.get(_DECORATIONS.sub("", Path(target.source).name.lower()))
+
+    name = Path(target.source).name.lower()
+    return PARTNERS.get(_NAME_DECORATIONS.sub("", name))

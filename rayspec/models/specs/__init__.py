@@ -1,1 +1,1 @@
-"""Plain descriptions of a model, which need neither torch nor the model's files."""
+"""Plain descriptions of a model and of its caches, which can be made without the model's weights."""

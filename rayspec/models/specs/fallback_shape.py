@@ -1,4 +1,4 @@
-"""What the planning and the fingerprint need to know of a fallback model, found without its weights."""
+"""Counts the parameters of a fallback model without its weights, for the memory plan and the fingerprint."""
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -6,29 +6,34 @@ from transformers.pytorch_utils import Conv1D
 
 from rayspec.models.specs.model_spec import FallbackShape
 
-VECTOR_STEP = 32  # The most floats that one turn of torch's vectorised loops takes.
+VECTOR_STEP = 32  # One iteration of torch's vectorised loops takes at most this many floats.
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether a module holds all of a layer's experts, behind transformers' common interface for them."""
+    """Whether a module holds all of a layer's experts, behind transformers' common interface for experts."""
+    # The interface is added by a decorator, so there is no base class to test for.
     return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
 
 
-def shape_of(model: PreTrainedModel) -> FallbackShape:
-    linear = 0
-    experts = 0
-    other = 0
-    input_widths = set()
+def fallback_shape_of(model: PreTrainedModel) -> FallbackShape:
+    """Sort a transformers model's parameters into linear layers, experts and the rest."""
+    linear_parameters = 0
+    expert_parameters = 0
+    other_parameters = 0
+    input_sizes = set()
+
     for module in model.modules():
-        count = sum(each.numel() for each in module.parameters(recurse=False))
+        num_parameters = sum(parameter.numel() for parameter in module.parameters(recurse=False))
         if type(module) is nn.Linear:
-            linear += count
-            input_widths.add(module.in_features)
+            linear_parameters += num_parameters
+            input_sizes.add(module.in_features)
         elif type(module) is Conv1D:
-            linear += count
-            input_widths.add(module.nx)
+            linear_parameters += num_parameters
+            input_sizes.add(module.nx)
         elif is_experts(module):
-            experts += count
+            expert_parameters += num_parameters
         else:
-            other += count
-    return FallbackShape(linear, experts, other, has_odd_widths=any(width % VECTOR_STEP for width in input_widths))
+            other_parameters += num_parameters
+
+    has_odd_widths = any(size % VECTOR_STEP != 0 for size in input_sizes)
+    return FallbackShape(linear_parameters, expert_parameters, other_parameters, has_odd_widths)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from rayspec.kernels.activation import SILU, Activation
-from rayspec.protocol import RECENT_ROWS, padded_value_width
 
 PLAIN_THETA = 10000.0
 
@@ -15,118 +14,141 @@ class FallbackShape:
     linear_parameters: int = 0
     expert_parameters: int = 0
     other_parameters: int = 0
-    has_odd_widths: bool = False  # Some of its activations do not fill whole vectors, and so are padded.
+    has_odd_widths: bool = False  # Some of the model's activations do not fill whole vectors, and so are padded.
 
 
 @dataclass(slots=True, frozen=True)
 class Rope:
-    """Each frequency rotates two of a head's leading dimensions. With none, nothing rotates."""
+    """A rotary position embedding.
 
-    frequencies: tuple[float, ...] = ()
-    scale: float = 1.0
+    Each frequency rotates two of a head's leading dimensions. A layer with no frequencies has no position embedding.
+    """
+
+    frequencies: tuple[float, ...] = ()  # transformers calls these inv_freq.
+    scale: float = 1.0  # The cosines and the sines are multiplied by this factor.
 
     @classmethod
     def plain(cls, head_size: int, theta: float = PLAIN_THETA) -> "Rope":
-        """For the models that rayspec makes itself: unscaled, on the whole of a head."""
-        return cls(tuple(theta ** (-2 * index / head_size) for index in range(head_size // 2)))
+        """Return an unscaled RoPE on the whole of a head, for the models that rayspec makes itself."""
+        frequencies = tuple(theta ** (-2 * index / head_size) for index in range(head_size // 2))
+        return cls(frequencies)
 
 
 @dataclass(slots=True, frozen=True)
 class Attention:
+    """The shape of one layer's attention, before it is divided among the ranks."""
+
     heads: int
     kv_heads: int
     head_size: int
     rope: Rope = Rope()
-    window: int | None = None
-    scale: float = 0.0  # this and `cap` are as in `AttentionParameters`
-    cap: float = 0.0
-    gated: bool = False  # each head's output is multiplied by a sigmoid of the layer's input
-    keys_are_values: bool = False  # one matrix gives both
-    source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
+    window: int | None = None  # This is the length of the sliding window. Full attention has None.
+    scale: float = 0.0  # The scores are multiplied by this factor. Zero stands for 1 / sqrt(head_size).
+    cap: float = 0.0  # If the soft cap is not zero, a score becomes cap * tanh(score / cap).
+    gated: bool = False  # Each head's output is multiplied by the sigmoid of a projection of the layer's input.
+    keys_are_values: bool = False  # k_proj gives the values too.
+    source: int | None = None  # A layer without keys and values of its own reads those of this earlier layer.
 
-    def parameters(self, hidden: int) -> int:
-        return hidden * self.head_size * ((2 + self.gated) * self.heads + 2 * self.kv_heads * (self.source is None))
+    @property
+    def shares_kv(self) -> bool:
+        """Whether the layer reads an earlier layer's KV cache, and has none of its own."""
+        return self.source is not None
 
-    def cached_values(self, kv_heads: int) -> int:
-        """The numbers that this many KV heads store for each token."""
-        return kv_heads * (self.head_size + padded_value_width(self.head_size)) * (self.source is None)
+    def num_parameters(self, hidden_size: int) -> int:
+        num_heads = 2 * self.heads  # q_proj and o_proj each have every head.
+        if self.gated:
+            num_heads += self.heads
+        if not self.shares_kv:
+            num_heads += 2 * self.kv_heads
+        return hidden_size * self.head_size * num_heads
 
 
 @dataclass(slots=True, frozen=True)
 class DeltaNet:
-    """A recurrent layer with the gated delta rule. Each key head serves adjacent value heads, as a KV head does."""
+    """The shape of a recurrent layer with the gated delta rule.
+
+    `heads` counts the value heads, and `kv_heads` the key heads. Each key head serves adjacent value heads, as a KV
+    head serves adjacent query heads in attention.
+    """
 
     heads: int
     kv_heads: int
     key_size: int
     value_size: int
 
-    def parameters(self, hidden: int) -> int:
-        return hidden * (2 * self.kv_heads * self.key_size + self.heads * (3 * self.value_size + 2))
-
-    def state_values(self, heads: int, kv_heads: int) -> int:
-        """The numbers that this many heads store for each sequence. See `RecurrentState`."""
-        channels = 2 * kv_heads * self.key_size + heads * self.value_size
-        return heads * self.key_size * self.value_size + 2 * RECENT_ROWS * (channels + heads)
+    def num_parameters(self, hidden_size: int) -> int:
+        queries_and_keys = 2 * self.kv_heads * self.key_size
+        values_gate_and_output = 3 * self.heads * self.value_size
+        step_sizes_and_decays = 2 * self.heads
+        return hidden_size * (queries_and_keys + values_gate_and_output + step_sizes_and_decays)
 
 
 @dataclass(slots=True, frozen=True)
 class LayerSpec:
-    mixer: Attention | DeltaNet
-    mlp_size: int  # zero if it has only experts
-    sparse: bool = False  # it has experts
+    """The shape of one decoder layer."""
+
+    mixer: Attention | DeltaNet  # The mixer is the part of the layer that passes information between positions.
+    mlp_size: int  # This is the MLP's intermediate size. It is zero if the layer has only experts.
+    sparse: bool = False  # The layer has experts.
 
 
 @dataclass(slots=True, frozen=True)
 class Experts:
+    """The shape of a mixture of experts, which is the same in every layer that has one."""
+
     count: int
-    choices: int  # for each token
+    choices: int  # The router chooses this many experts for each token.
     intermediate_size: int
-    normalise: bool = True
+    normalise: bool = True  # The chosen experts' weights are scaled so that they sum to one.
 
 
 @dataclass(slots=True, frozen=True)
 class Quantization:
-    layout: str  # awq, gptq, gptq_v2, fp8, compressed-tensors or mxfp4
-    group_size: int  # of inputs; -1: one group for all
+    """How a checkpoint's config says that its matrices are quantised."""
+
+    layout: str  # This is awq, gptq, gptq_v2, fp8, compressed-tensors or mxfp4.
+    group_size: int  # This many inputs share a scale. -1 means that all inputs do.
     bits: int = 4
-    block_rows: int = 1  # the outputs that share a scale
+    block_rows: int = 1  # This many outputs share a scale.
 
 
 @dataclass(slots=True, frozen=True)
 class Eagle:
-    """The part of a model's shape that only an EAGLE-3 head has."""
+    """The part of a model's shape that only an EAGLE-3 head has. The options have the names of the config's keys."""
 
-    prefix: str  # of its layer's tensors
+    prefix: str  # The names of the tensors of the head's one layer begin with this prefix.
     draft_vocab_size: int = 0
-    norms_each_feature: bool = False
-    norms_all_features: bool = False
-    norms_residual: bool = False
-    norms_state: bool = False  # before the next step reads it; the output head always reads it normed
+    fc_norm: bool = False  # Each auxiliary hidden state has a norm of its own before fc.
+    norm_before_fc: bool = False  # The auxiliary hidden states have one norm together before fc.
+    norm_before_residual: bool = False  # The residual stream starts from the normed hidden state.
+    norm_output: bool = False  # The next draft step reads the normed output. The output head always does.
 
 
 @dataclass(slots=True, frozen=True)
 class Block:
-    """The part of a model's shape that only a block drafter has: DFlash or DSpark."""
+    """The part of a model's shape that only a block drafter, DFlash or DSpark, has."""
 
-    rows: int  # of its one pass: the request's last token, and then masks
+    rows: int  # The drafter's one pass has this many rows: the request's last token, and then mask tokens.
     mask_token: int
-    first_row: int  # that gives a draft token
-    causal: tuple[bool, ...]  # for each layer; if not, all the rows see each other
-    markov_rank: int = 0  # of the bias that each draft token gives the next
-    confidence_inputs: int = 0  # the width of the confidence head, if it has one
+    first_row: int  # This is the first row that gives a draft token.
+    causal: tuple[bool, ...]  # Each layer has an entry. In a layer that is not causal, all the rows see each other.
+    markov_rank: int = 0  # This is the rank of the bias that each draft token gives the next token's logits.
+    confidence_inputs: int = 0  # This is the input size of the confidence head, or zero if there is no such head.
 
     @property
     def tokens(self) -> int:
+        """The number of draft tokens that one pass gives."""
         return self.rows - self.first_row
 
 
 @dataclass(slots=True, frozen=True)
 class ModelSpec:
-    source: str  # a hub name or an absolute folder
-    revision: str | None  # the hub commit, so that every node loads the same weights
-    dtype: str  # bfloat16, float16 or float32
-    family: str  # a key of `FAMILIES`; empty if transformers' own model runs, on our attention and matmul
+    """All that a process needs to know to load a model, or to plan its memory."""
+
+    source: str  # This is a hub name or an absolute path.
+    revision: str | None  # A hub model is pinned to this commit, so that every node loads the same weights.
+    dtype: str  # This is bfloat16, float16 or float32.
+    family: str  # This is a key of `FAMILIES`. It is empty if transformers' own model runs, on our kernels.
     stack: tuple[LayerSpec, ...]
     hidden_size: int
     vocab_size: int
@@ -135,26 +157,31 @@ class ModelSpec:
     activation: Activation = SILU
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # of what each part of a layer adds to the residual stream
+    residual_scale: float = 1.0  # What a mixer or an MLP adds to the residual stream is multiplied by this factor.
     logit_scale: float = 1.0
-    logit_cap: float = 0.0  # see `Kernels.rescale`
-    layer_input_size: int = 0  # the width of a further embedding that each layer has
+    logit_cap: float = 0.0  # If the soft cap is not zero, a logit becomes cap * tanh(logit / cap).
+    layer_input_size: int = 0  # Each layer has a further embedding of this size, as in Gemma 4.
     experts: Experts | None = None
     quantization: Quantization | None = None
-    mtp_layers: int = 0  # of a draft head that its own checkpoint holds
-    multimodal: bool = False  # its checkpoint also has other parts, which are not loaded
+    mtp_layers: int = 0  # The model's own checkpoint holds a draft head with this many layers.
+    multimodal: bool = False  # The checkpoint has parts besides the text decoder, which are not loaded.
     fallback_shape: FallbackShape = FallbackShape()
     config_digest: str = ""
-    updates: tuple[str, ...] = ()  # files of later weights, oldest first; a tensor comes from the last that has it
-    superseded: bool = False  # they have all its tensors, so its own files are not read
-    # A draft head reads its target's hidden states.
+    source_format: str = "huggingface"  # This is the key in `SOURCES` of the class that reads the model's files.
+
+    # These files hold later weights, oldest first. A tensor comes from the last file that has it.
+    updates: tuple[str, ...] = ()
+    superseded: bool = False  # The updates have every tensor, so the model's own files are not read.
+
+    # The remaining fields are set only for a draft head, which reads its target's hidden states.
     target: "ModelSpec | None" = None
-    aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs are its features
+    aux_layers: tuple[int, ...] = ()  # The inputs of these layers of the target are the auxiliary hidden states.
     eagle: Eagle | None = None
     block: Block | None = None
 
     @property
     def fallback(self) -> bool:
+        """Whether the model has no native family, and so runs through transformers."""
         return not self.family
 
     @property
@@ -162,42 +189,66 @@ class ModelSpec:
         return len(self.stack)
 
     @property
+    def attention_layers(self) -> dict[int, Attention]:
+        """The attention of each layer that is not recurrent, by the layer's index."""
+        return {index: layer.mixer for index, layer in enumerate(self.stack) if isinstance(layer.mixer, Attention)}
+
+    @property
     def attention(self) -> Attention:
-        """The first attention layer."""
-        return next(each.mixer for each in self.stack if isinstance(each.mixer, Attention))
+        """The attention of the first layer that is not recurrent."""
+        return next(layer.mixer for layer in self.stack if isinstance(layer.mixer, Attention))
 
     @property
     def window(self) -> int:
-        """The longest sliding window, or zero if no layer has one."""
-        return max(each.mixer.window or 0 for each in self.stack if isinstance(each.mixer, Attention))
+        """The longest sliding window, or zero if no layer has a sliding window."""
+        return max(attention.window or 0 for attention in self.attention_layers.values())
 
     @property
     def recurrent(self) -> bool:
-        return any(isinstance(each.mixer, DeltaNet) for each in self.stack)
+        return any(isinstance(layer.mixer, DeltaNet) for layer in self.stack)
 
     @property
     def kv_dtype(self) -> str:
-        """The KV cache's dtype. Both 16-bit types use float16, which has three more bits of precision than bfloat16."""
-        return "float32" if self.dtype == "float32" else "float16"
+        """The type of the KV cache, as a key of `KV_CACHE_TYPES`.
+
+        Both 16-bit dtypes get float16, which has three more bits of precision than bfloat16.
+        """
+        if self.dtype == "float32":
+            return "float32"
+        return "float16"
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        """The bytes of one unquantised weight."""
+        if self.dtype == "float32":
+            return 4
+        return 2
 
     @property
     def embedding_parameters(self) -> int:
-        width = self.hidden_size * (1 if self.tied_embeddings else 2) + self.layers * self.layer_input_size
-        return self.vocab_size * width
+        """The number of parameters in the embedding, the output head and the per-layer embeddings."""
+        per_token = self.hidden_size + self.layers * self.layer_input_size
+        if not self.tied_embeddings:
+            per_token += self.hidden_size
+        return self.vocab_size * per_token
 
     def expert_parameters(self, active: bool = False) -> int:
-        """Count the parameters of all the experts, or if `active`, of those that one token uses."""
-        if not (experts := self.experts):
+        """Count the parameters of all the experts or, if `active`, of the experts that one token uses."""
+        if self.experts is None:
             return 0
-        count = sum(each.sparse for each in self.stack) * (experts.choices if active else experts.count)
-        return 3 * self.hidden_size * experts.intermediate_size * count
+
+        experts_per_layer = self.experts.count
+        if active:
+            experts_per_layer = self.experts.choices
+
+        num_sparse_layers = len([layer for layer in self.stack if layer.sparse])
+        per_expert = 3 * self.hidden_size * self.experts.intermediate_size
+        return num_sparse_layers * experts_per_layer * per_expert
 
     def layer_parameters(self, active: bool = False) -> int:
-        """Count the parameters of all the layers. See `expert_parameters`."""
-        hidden, mixers = self.hidden_size, sum(each.mixer.parameters(self.hidden_size) for each in self.stack)
-        inner = sum(each.mlp_size + self.layer_input_size for each in self.stack)
-        return mixers + 3 * hidden * inner + self.expert_parameters(active)
+        """Count the parameters of all the layers. With `active`, only the experts that one token uses are counted."""
+        num_parameters = self.expert_parameters(active)
+        for layer in self.stack:
+            num_parameters += layer.mixer.num_parameters(self.hidden_size)
+            num_parameters += 3 * self.hidden_size * (layer.mlp_size + self.layer_input_size)
+        return num_parameters

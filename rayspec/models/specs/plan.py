@@ -1,23 +1,27 @@
-"""What one worker is to load. Needs no torch, so that the coordinator can hold it."""
+"""What one worker is to load, and the memory that this takes. It needs no torch, so the coordinator can keep it."""
 
 from dataclasses import dataclass
 
+from rayspec.models.specs.kv_cache_spec import BlockKind, HiddenStateSpec, KVCacheSpec, layer_cache_specs
 from rayspec.models.specs.length_file import LengthFile
-from rayspec.models.specs.model_spec import Attention, DeltaNet, ModelSpec
+from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.specs.sharding import Shard, shards
 from rayspec.protocol import BLOCK_SIZE, ProposerSpec, Vocabulary
 
-LEAST_STATES = 3  # pages of recurrent state, which a GPU's warm-up needs
-_QUANTIZED_BYTES = {4: 0.57, 8: 1.04}  # by its bits: a weight, with its share of the scales
+LEAST_STATES = 3  # A GPU's warm-up needs this many state slots.
+
+# A quantised weight of so many bits takes this many bytes, with its share of the scales.
+_QUANTIZED_WEIGHT_BYTES = {4: 0.57, 8: 1.04}
+_FLOAT32_BYTES = 4
 
 
 @dataclass(slots=True, frozen=True)
 class HybridCachePlan:
-    """How many pages a target's sliding windows or recurrent state get, for a given number of blocks."""
+    """How many window blocks or state slots a target gets, for a given number of full-attention blocks."""
 
     least: int
-    most: int  # more would not be used
-    per_block: float
+    most: int  # The scheduler could not use more than this many.
+    per_block: float  # Between those limits, the target gets this many for each full-attention block.
 
 
 @dataclass(slots=True, frozen=True)
@@ -26,7 +30,7 @@ class Drafter:
 
     spec: ModelSpec
     proposer: ProposerSpec
-    vocabulary: Vocabulary | None = None  # its own, if its tokenizer is not the target's
+    vocabulary: Vocabulary | None = None  # This is set only if the drafter's tokenizer is not the target's.
 
 
 @dataclass(slots=True, frozen=True)
@@ -35,73 +39,110 @@ class Models:
 
     target: ModelSpec
     drafter: Drafter | None
-    vocab_size: int  # the ids that both the tokenizer and the target know
+    vocab_size: int  # Both the tokenizer and the target know the token ids below this.
     length_head: LengthFile | None = None
     reward: ModelSpec | None = None
 
 
 @dataclass(slots=True, frozen=True)
 class ModelPlan:
+    """A model, with the devices and the options with which its workers run it."""
+
     spec: ModelSpec
     device: str
     threads: int
-    vocab_size: int  # ids from here on are padding, and are never sampled
+    vocab_size: int  # Token ids from here on are padding, and are never sampled.
     max_positions: int
-    ranks: int = 1
-    int8: bool = False
+    ranks: int = 1  # This is the tensor-parallel size.
+    int8: bool = False  # The weights are quantised to int8 as they load.
     cublas: bool = False
-    kernels: str = "auto"  # on a GPU: see `target.kernels`
-    max_rows: int = 2560  # in one pass on a GPU; a larger step is cut into several
-    max_sequences: int = 128  # that a draft model on a GPU is warmed up to draft for at once
-    activations: str = "float32"  # on the CPU, as they multiply bfloat16 weights
-    length_head: str | None = None  # the file of a length head that reads this model's state
-    learns_lengths: bool = False  # a probe learns from this model's state, since there is no length head
-    drafter: Drafter | None = None  # in a draft model's own plan, and in the plan of a target that it reads
-    hybrid_cache: HybridCachePlan | None = (
-        None  # without it, sliding windows keep all their tokens, in pages numbered as the blocks
-    )
-    adapters_in_graphs: bool = False  # on a GPU, from the first LoRA adapter on
+    kernels: str = "auto"  # This is the setting `target.kernels`.
+    max_rows: int = 2560  # One pass on a GPU has at most this many rows. A larger step is cut into several passes.
+    max_sequences: int = 128  # A draft model on a GPU is warmed up to draft for this many sequences at once.
+    activations: str = "float32"  # On the CPU, activations have this type as they multiply bfloat16 weights.
+    length_head: str | None = None  # This file holds a length head that reads this model's hidden state.
+    learns_lengths: bool = False  # There is no length head, so a probe learns from this model's hidden state.
+    # This is set in a draft model's own plan, and in the plan of a target whose hidden states the drafter reads.
+    drafter: Drafter | None = None
+    # Without a hybrid cache, sliding windows keep all their tokens, and use the ids of the full-attention blocks.
+    hybrid_cache: HybridCachePlan | None = None
+    adapters_in_graphs: bool = False  # On a GPU, every graph has the LoRA kernels from the first adapter on.
 
     @property
     def shards(self) -> list[Shard]:
         return shards(self.spec, self.ranks, self.vocab_size)
 
     def weight_bytes(self) -> int:
-        """An estimate of the memory that one rank's weights take."""
-        spec, element = self.spec, 1 if self.int8 else self.spec.element_bytes
-        if spec.fallback:  # The weights that our matmul does not take are held in float32.
-            shape = spec.fallback_shape
-            expert_element = element if self.device == "cpu" else 4
-            linear_bytes = shape.linear_parameters * element + shape.expert_parameters * expert_element
-            return linear_bytes + shape.other_parameters * 4
-        layers, scheme = spec.layer_parameters(), spec.quantization
-        packed = 0 if not scheme else spec.expert_parameters() if scheme.layout == "mxfp4" else layers
-        plain = (layers - packed + spec.embedding_parameters) * element
-        return int(plain + packed * _QUANTIZED_BYTES[scheme.bits if scheme else 8]) // self.ranks
+        """Estimate the memory that one rank's weights take."""
+        spec = self.spec
+        if spec.fallback:
+            return self._fallback_weight_bytes()
+
+        num_parameters = spec.layer_parameters() + spec.embedding_parameters
+        if spec.quantization is None:
+            return num_parameters * self._element_bytes // self.ranks
+
+        num_quantized = spec.layer_parameters()
+        if spec.quantization.layout == "mxfp4":
+            num_quantized = spec.expert_parameters()
+        unquantized_bytes = (num_parameters - num_quantized) * self._element_bytes
+        quantized_bytes = num_quantized * _QUANTIZED_WEIGHT_BYTES[spec.quantization.bits]
+        return int(unquantized_bytes + quantized_bytes) // self.ranks
 
     def hybrid_blocks_for(self, blocks: int) -> int:
-        hybrid_cache = self.hybrid_cache
-        return (
-            max(hybrid_cache.least, min(hybrid_cache.most, int(blocks * hybrid_cache.per_block))) if hybrid_cache else 0
-        )
+        """Return the number of window blocks or state slots beside so many full-attention blocks.
+
+        The result is zero if the plan has no hybrid cache.
+        """
+        if self.hybrid_cache is None:
+            return 0
+        proportional = int(blocks * self.hybrid_cache.per_block)
+        return max(self.hybrid_cache.least, min(self.hybrid_cache.most, proportional))
+
+    def cache_specs(self, rank: int) -> list[KVCacheSpec]:
+        """List all that one rank caches: a spec for each layer and, in a draft head, the target's hidden states."""
+        specs = list(layer_cache_specs(self.spec, self.shards[rank]).values())
+        if self.spec.target is not None:
+            specs.append(HiddenStateSpec(self.spec.hidden_size))
+        return specs
 
     def cache_bytes(self, blocks: int, rank: int) -> int:
-        """The memory that one rank's cache takes, with its pages."""
-        windowed, hybrid_blocks = self._attention_bytes(rank, True), self.hybrid_blocks_for(blocks) or blocks
-        full = self.kv_bytes_per_token(rank) - windowed
-        return BLOCK_SIZE * (blocks * full + hybrid_blocks * windowed) + hybrid_blocks * self.state_bytes(rank)
+        """The memory of one rank's cache, with so many full-attention blocks and the hybrid blocks beside them."""
+        num_hybrid_blocks = self.hybrid_blocks_for(blocks) or blocks
+        full_attention_bytes = self._block_bytes(rank, BlockKind.FULL_ATTENTION)
+        hybrid_bytes = self._block_bytes(rank, BlockKind.WINDOW, BlockKind.STATE_SLOT)
+        return blocks * full_attention_bytes + num_hybrid_blocks * hybrid_bytes
+
+    def kv_block_bytes(self, rank: int) -> int:
+        """The bytes that one rank caches for one block of tokens, in all layers."""
+        return self._block_bytes(rank, BlockKind.FULL_ATTENTION, BlockKind.WINDOW)
 
     def kv_bytes_per_token(self, rank: int) -> int:
-        """One rank's cache bytes for each token in all layers. A draft head also stores the target's hidden state."""
-        states = 2 * self.spec.hidden_size * bool(self.spec.target)
-        return self._attention_bytes(rank, False) + self._attention_bytes(rank, True) + states
+        """The bytes that one rank caches for each token, in all layers."""
+        return self.kv_block_bytes(rank) // BLOCK_SIZE
 
     def state_bytes(self, rank: int) -> int:
-        """One rank's bytes for a request's recurrent state."""
-        shard, mixers = self.shards[rank], (each.mixer for each in self.spec.stack)
-        return 4 * sum(each.state_values(*map(len, shard.heads(each))) for each in mixers if isinstance(each, DeltaNet))
+        """The bytes of one request's recurrent state on one rank."""
+        return self._block_bytes(rank, BlockKind.STATE_SLOT)
 
-    def _attention_bytes(self, rank: int, windowed: bool) -> int:
-        shard, mixers = self.shards[rank], (each.mixer for each in self.spec.stack)
-        layers = (each for each in mixers if isinstance(each, Attention) and bool(each.window) == windowed)
-        return self.spec.element_bytes * sum(each.cached_values(len(shard.heads(each)[1])) for each in layers)
+    def _block_bytes(self, rank: int, *kinds: BlockKind) -> int:
+        """The bytes of one block of each of these kinds, in all layers."""
+        return sum(spec.block_bytes for spec in self.cache_specs(rank) if spec.block_kind in kinds)
+
+    @property
+    def _element_bytes(self) -> int:
+        """The bytes in memory of a weight that is unquantised in the checkpoint."""
+        if self.int8:
+            return 1
+        return self.spec.element_bytes
+
+    def _fallback_weight_bytes(self) -> int:
+        """A fallback model keeps in float32 every weight that our matmul does not take, such as experts on a GPU."""
+        shape = self.spec.fallback_shape
+        matmul_parameters = shape.linear_parameters
+        float32_parameters = shape.other_parameters
+        if self.device == "cpu":
+            matmul_parameters += shape.expert_parameters
+        else:
+            float32_parameters += shape.expert_parameters
+        return matmul_parameters * self._element_bytes + float32_parameters * _FLOAT32_BYTES

@@ -74,7 +74,7 @@ class DraftRunner:
         for number, own_draws in enumerate(stream.upload(draws).view(-1, count, 5)):
             if prepared and number:
                 prepared.tokens[:count] = self._own_ids(passes[-1][0])
-                prepared.layout.positions[:count] = positions[number]
+                prepared.attn_metadata.positions[:count] = positions[number]
             if prepared and (number or not burst.first):
                 self._hidden = self._follow(prepared, self._hidden)[:count]
             passes.append(self._pass(burst, own_draws, [each[0] for each in passes]))

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from rayspec.models.decoder import Decoder
 from rayspec.models.forward.paged_model import PagedModel, Pass
-from rayspec.models.heads.head import Projector, carried
+from rayspec.models.heads.head import Projector, allocate_target_states, carried
 from rayspec.models.heads.length import LengthHead
 from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.weights.checkpoint import Checkpoint
-from rayspec.protocol import BLOCK_SIZE, Array, ForwardBatch, HiddenStates, PersistentBatch
+from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
 from rayspec.speculation.proposers.draft_runner import DraftRunner
@@ -51,9 +51,7 @@ class HeadRunner(DraftRunner):
         return self._reader.run(prepared)
 
     def _no_states(self) -> Tensor:
-        return self.model.kernels.zeros(
-            (self.model.caches.blocks, BLOCK_SIZE, self.model.spec.hidden_size), torch.bfloat16
-        )
+        return allocate_target_states(self.model)
 
 
 class HeadProposer(DraftModelProposer):

@@ -6,7 +6,7 @@ from typing import Any
 from rayspec.errors import ModelError
 from rayspec.models.heads.mtp import describe_mtp
 from rayspec.models.loading.block_config import describe_block_drafter
-from rayspec.models.loading.description import Description, describe, load_tokenizer, vocabulary_of
+from rayspec.models.loading.description import Description, describe, vocabulary_of
 from rayspec.models.loading.eagle_config import describe_head
 from rayspec.models.specs.plan import Drafter
 from rayspec.speculation.proposers import PROPOSERS
@@ -15,7 +15,7 @@ from rayspec.speculation.proposers import PROPOSERS
 def match_drafter(model: str, revision: str | None, target: Description, tokenizer: Any) -> Drafter:
     """Choose the proposer for a draft checkpoint. `tokenizer` is the target's."""
     if model == "mtp":
-        return Drafter(describe_mtp(target.spec, target.folder), PROPOSERS["mtp"])
+        return Drafter(describe_mtp(target.spec, target.source), PROPOSERS["mtp"])
     if (spec := describe_block_drafter(model, target.spec, revision)) and (block := spec.block):
         name = "dspark" if block.markov_rank or block.confidence_inputs else "dflash"
         return Drafter(spec, dataclasses.replace(PROPOSERS[name], block_tokens=block.tokens))
@@ -26,17 +26,11 @@ def match_drafter(model: str, revision: str | None, target: Description, tokeniz
         raise ModelError(
             f"{model} has recurrent layers, which a draft model cannot have. Use draft.model=mtp, or a draft head."
         )
-    if not _same_tokenizer_file(drafter, target):
-        own = load_tokenizer(drafter)
+    if not drafter.source.has_same_tokenizer_as(target.source):
+        own = drafter.source.load_tokenizer()
         if not _same_ids(tokenizer.get_vocab(), own.get_vocab()):
             return Drafter(drafter.spec, PROPOSERS["cross_tokenizer"], vocabulary_of(own, drafter.end_tokens))
     return Drafter(drafter.spec, PROPOSERS["draft_model"])
-
-
-def _same_tokenizer_file(one: Description, other: Description) -> bool:
-    """Whether both have a tokenizer.json with the same bytes. That saves loading a tokenizer to compare the ids."""
-    first, second = one.folder / "tokenizer.json", other.folder / "tokenizer.json"
-    return first.is_file() and second.is_file() and first.read_bytes() == second.read_bytes()
 
 
 def _same_ids(target: dict[str, int], draft: dict[str, int]) -> bool:

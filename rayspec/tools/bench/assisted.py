@@ -4,13 +4,14 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.generation.streamers import BaseStreamer
 
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ModelError
 from rayspec.frontend.messages.conversation import Conversation
+from rayspec.models.hub.sources import locate_source
 from rayspec.protocol import Stats
 from rayspec.speculation.proposers import LOOKUPS
 from rayspec.tools.bench.subjects import Answer, Subject
@@ -32,7 +33,7 @@ class TransformersSubject(Subject):
         if config.draft_model in (*LOOKUPS, "mtp"):
             raise ConfigError("The transformers baseline takes a draft model or none. Set draft.model.")
         self._target = _load(config.target_model, config.target.revision, config)
-        self._tokenizer = AutoTokenizer.from_pretrained(config.target_model, revision=config.target.revision)
+        self._tokenizer = locate_source(config.target_model, config.target.revision).load_tokenizer()
         length = config.speculation.length
         assisted = config.has_draft_model and length != 0
         self._draft = _load(config.draft_model, config.draft.revision, config) if assisted else None
@@ -58,8 +59,9 @@ class TransformersSubject(Subject):
 
 
 def _load(name: str, revision: str | None, config: Config) -> Any:
+    folder = locate_source(name, revision).transformers_folder()
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=config.target.dtype)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=config.target.dtype)
     except (OSError, ValueError) as error:
-        raise ModelError(f"transformers cannot load {name} ({error!s:.200}). Check the name.") from error
+        raise ModelError(f"transformers cannot load {name} ({error!s:.200}). Check the model's files.") from error
     return model.to("cuda" if config.target.device != "cpu" and torch.cuda.is_available() else "cpu")

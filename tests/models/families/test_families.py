@@ -140,7 +140,7 @@ def test_a_recurrent_draft_model_is_refused(models, tmp_path):
 )
 def test_a_target_is_matched_with_its_drafter_by_name(tmp_path, name):
     found = describe(tiny.save(tiny.model(), tmp_path / name))
-    assert partner_of(found.spec, found.folder) == (None if "Base" in name else "deepseek-ai/dspark_qwen3_8b_block7")
+    assert partner_of(found.spec, found.source) == (None if "Base" in name else "deepseek-ai/dspark_qwen3_8b_block7")
 
 
 def test_the_manual_has_every_drafter_that_is_suggested():

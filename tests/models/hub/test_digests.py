@@ -30,7 +30,7 @@ def digest(model, dtype="auto"):
 def test_a_hub_models_weights_are_never_read_and_a_copys_only_once(hashed, tmp_path):
     expected = digest(SMALL)
     assert hashed == []
-    copy = shutil.copytree(describe(SMALL).folder, tmp_path / "copy")
+    copy = shutil.copytree(describe(SMALL).source.folder, tmp_path / "copy")
     assert digest(copy) == digest(copy) == expected and hashed == [str(copy / "model.safetensors")]
 
 

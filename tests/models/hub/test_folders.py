@@ -13,7 +13,7 @@ from rayspec import ModelError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.loading.build import load_decoder
-from rayspec.models.loading.description import describe, load_tokenizer
+from rayspec.models.loading.description import describe
 from tests.models.test_decoder import TOKENS, WHOLE_GROUPS, edit_tensors, expected, logits, plan_for
 from tests.support import ranks, tiny
 from tests.support.families import SHAPES
@@ -34,7 +34,7 @@ def test_the_checkpoint_outranks_the_flag_for_tied_embeddings(tmp_path, stored):
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
     torch.testing.assert_close(logits(model), expected(model), atol=1e-3, rtol=0)
     weights = load_decoder(plan_for(model), NativeKernels(1), 1).weights
-    assert (weights.head is weights.embedding) == (stored != "a head that differs")
+    assert (weights.lm_head is weights.embed_tokens) == (stored != "a head that differs")
 
 
 @pytest.mark.parametrize("generation", [{"eos_token_id": 2}, {"eos_token_id": [2, 5]}, {"top_k": 3}, None])
@@ -66,7 +66,7 @@ def test_rope_scaling_stretches_the_context(tmp_path, rope, stated, context):
 def test_a_folder_whose_only_tokenizer_file_is_sentencepieces(tmp_path):
     model = tiny.save_with_sentencepiece(tmp_path)
     oracle = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
-    assert load_tokenizer(describe(model)).encode("Hello world", add_special_tokens=False) == oracle.encode(
+    assert describe(model).source.load_tokenizer().encode("Hello world", add_special_tokens=False) == oracle.encode(
         "Hello world"
     )
     assert len(Rig(model).one("Hello world", max_tokens=3, ignore_eos=True).token_ids) == 3

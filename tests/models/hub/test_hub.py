@@ -18,9 +18,9 @@ from rayspec import ModelError
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.models.families import family_class
 from rayspec.models.hub import calls as hub_calls
-from rayspec.models.hub.locate import locate_adapter, weight_files
-from rayspec.models.hub.preflight import _FUSED, files_of
-from rayspec.models.loading.description import describe, load_tokenizer
+from rayspec.models.hub.locate import locate_adapter
+from rayspec.models.hub.preflight import _FUSED_MATRICES, files_of
+from rayspec.models.loading.description import describe
 from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.models.weights.loader import WeightLoader
 from tests.models.test_decoder import logits
@@ -94,7 +94,7 @@ def test_what_a_cached_commit_lacks_is_fetched_once_from_that_commit(hub):
     fill_cache_partly()
     hub.refs["main"] = NEW
     found = describe(NAME)
-    assert (found.spec.revision, found.end_tokens, load_tokenizer(found).chat_template) == (
+    assert (found.spec.revision, found.end_tokens, found.source.load_tokenizer().chat_template) == (
         OLD,
         (5,),
         tiny.CHAT_TEMPLATE,
@@ -113,7 +113,7 @@ def test_a_revision_pins_the_model(hub):
     hub.refs["main"] = NEW
     specs = [describe(NAME, revision=revision).spec for revision in (None, "v1", OLD)]
     assert [each.revision for each in specs] == [NEW, OLD, OLD]
-    assert weight_files(NAME, specs[1].revision)[0].parent.name == OLD
+    assert files_of(specs[1])[0].parent.name == OLD
     with pytest.raises(ModelError, match="no such revision"):
         describe(NAME, revision="v9")
 
@@ -143,11 +143,11 @@ def test_formats_that_cannot_be_loaded_are_refused_before_the_download(hub, tmp_
     found = publish(hub, tmp_path / "mixed", shape, formats)
     with pytest.raises(ModelError, match=message):
         files_of(found.spec)
-    assert not (found.folder / "model.safetensors").exists()
+    assert not (found.source.folder / "model.safetensors").exists()
     hub.ranges = False
     with pytest.raises(ModelError, match=message):
         logits(NAME)
-    assert (found.folder / "model.safetensors").exists()
+    assert (found.source.folder / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize(
@@ -170,9 +170,9 @@ def test_the_check_before_the_download_knows_every_matrix_that_a_family_fuses(tm
     spec = describe(tiny.save(tiny.model(**SHAPES[shape]), tmp_path)).spec
     loader = WeightLoader.whole(Checkpoint.of(spec), spec, ReferenceKernels(torch.device("cpu")))
     family_class(spec.family)(loader).load()
-    for _, projections in loader.matrices:
-        names = {each.name.rpartition(".")[2] for each in projections}
-        assert len(names) == 1 or any(names <= set(fused) for fused in _FUSED)
+    for matrix in loader.matrices:
+        names = {each.name.rpartition(".")[2] for each in matrix.projections}
+        assert len(names) == 1 or any(names <= set(fused) for fused in _FUSED_MATRICES)
 
 
 def test_an_adapter_is_fetched_by_name_once(hub):
@@ -241,7 +241,7 @@ def test_a_rate_limit_is_waited_out_with_its_reason(hub, clock, caplog, path, he
 def test_a_cached_model_waits_for_its_chat_template(hub, clock):
     fill_cache_partly()
     limit_rate(hub, clock, 50)
-    assert load_tokenizer(describe(NAME)).chat_template == tiny.CHAT_TEMPLATE
+    assert describe(NAME).source.load_tokenizer().chat_template == tiny.CHAT_TEMPLATE
 
 
 def test_a_rate_limit_of_hours_is_an_error_that_says_so(hub, clock):

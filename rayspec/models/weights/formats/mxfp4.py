@@ -1,16 +1,21 @@
 """Reads MXFP4 matrices, as gpt-oss stores its experts.
 
 `blocks` is uint8 [outputs, groups, 16], with two FP4 codes a byte, the low one first. `scales` is uint8
-[outputs, groups], and each stands for 2^(scale - 127).
+[outputs, groups], and each entry stands for 2^(entry - 127).
 """
 
 from rayspec.kernels.quantized import FP4_GROUP, Quantized, nibbles
-from rayspec.models.weights.formats.stored import Stored, covering, cut
+from rayspec.models.weights.formats.stored import StoredMatrix, packed_range, trim_columns
 
 
-def read_mxfp4(stored: Stored) -> Quantized:
-    shape, own = (stored.outputs, stored.inputs // FP4_GROUP), covering(stored.columns, FP4_GROUP)
-    pairs = stored.read("blocks", (*shape, FP4_GROUP // 2), stored.rows, own)
-    values = cut(nibbles(pairs).flatten(1), stored.columns, FP4_GROUP)
-    groups = stored.groups(FP4_GROUP) - own.start
-    return Quantized(values, stored.read("scales", shape, stored.rows, own), None, groups, "fp4", stored.dtype)
+def read_mxfp4(stored: StoredMatrix) -> Quantized:
+    num_groups = stored.input_size // FP4_GROUP
+    local_groups = packed_range(stored.columns, FP4_GROUP)
+
+    blocks = stored.read("blocks", (stored.output_size, num_groups, FP4_GROUP // 2), stored.rows, local_groups)
+    values = trim_columns(nibbles(blocks).flatten(1), stored.columns, FP4_GROUP)
+    scales = stored.read("scales", (stored.output_size, num_groups), stored.rows, local_groups)
+
+    # Only this rank's scales were read, so the groups are numbered from the first of those scales.
+    groups = stored.group_indices(FP4_GROUP) - local_groups.start
+    return Quantized(values, scales, zeros=None, groups=groups, quant_type="fp4", dtype=stored.dtype)

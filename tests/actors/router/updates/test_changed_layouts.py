@@ -86,6 +86,6 @@ def test_sleep_gives_back_the_memory_of_the_weights_and_updates_take_no_more():
         assert awake - rank.memory_full_info().uss > 300e6
         engine.wake()
         for _ in range(4):
-            engine.update_weights(describe(SMALL).folder)
+            engine.update_weights(describe(SMALL).source.folder)
         assert answer(engine.generate("Hello", PARAMS)[0]) == answer(first)
         assert rank.memory_full_info().uss - awake < 100e6
