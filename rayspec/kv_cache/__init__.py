@@ -1,1 +1,1 @@
-"""Which request holds which KV blocks. No tensors are here."""
+"""Tracks which request holds which KV blocks. The tensors themselves are in the workers."""

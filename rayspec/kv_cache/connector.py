@@ -6,14 +6,17 @@ from typing import Protocol
 class KVConnector(Protocol):
     """Moves a request's KV blocks to host memory and back, and from there to another replica.
 
-    Each call must reach the workers after the steps sent before it, and before those sent after it.
+    The workers must carry out the calls and the steps in the order in which the scheduler made them.
     """
 
     def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
-        """Copy these blocks and pages to host memory. The scheduler frees them at once."""
+        """Copy these full-attention and hybrid blocks to host memory. The scheduler frees the blocks at once."""
 
     def load(self, request_id: str, first: int, blocks: list[int], hybrid_blocks: list[int]) -> None:
-        """Write the request's saved blocks from number `first` on, and its pages, into these. Then forget them."""
+        """Copy the request's saved KV into these blocks, and then forget the saved KV.
+
+        The saved full-attention blocks before number `first` are skipped. All the saved hybrid blocks are copied.
+        """
 
     def send(self, request_id: str) -> None:
         """Give up the request's saved blocks, for another replica to load."""
@@ -23,7 +26,7 @@ class KVConnector(Protocol):
 
 
 class NullConnector:
-    """Moves nothing. It is for a scheduler that has no host memory and no other replica."""
+    """A connector that moves nothing, for a scheduler that has no host memory and no other replica."""
 
     def save(self, request_id: str, blocks: list[int], hybrid_blocks: list[int]) -> None:
         pass

@@ -3,18 +3,27 @@
 import numpy as np
 
 from rayspec.kv_cache.block_pool import BlockPool
-from rayspec.kv_cache.group import CacheGroup
+from rayspec.kv_cache.group import BlockCounts, CacheGroup
 from rayspec.protocol import BLOCK_SIZE, Array, RowTable, Spans, blocks_for
 
 
+def grant_in_order(num_wanted: Array, num_available: int) -> Array:
+    """Give each row the blocks that it wants, first row first, until the available blocks run out."""
+    running_total = np.minimum(num_wanted.cumsum(), num_available)
+    return np.diff(running_total, prepend=0)
+
+
 class FullAttentionCache(CacheGroup):
+    """Gives a row one block for every `BLOCK_SIZE` tokens. `CacheGroup` describes the methods."""
+
     def __init__(self, size: int, num_rows: int) -> None:
         self.size = size
         self.block_tables = RowTable()
         self.num_blocks = np.zeros(num_rows, np.int64)
-        self.hybrid_tables, self.num_hybrid_blocks = RowTable(), np.zeros(num_rows, np.int64)
+        self.hybrid_tables = RowTable()
+        self.num_hybrid_blocks = np.zeros(num_rows, np.int64)
         self._pool = BlockPool(size)
-        self._num_shared = np.zeros(num_rows, np.int64)  # leading blocks that other rows may read
+        self._num_shared_blocks = np.zeros(num_rows, np.int64)  # Other rows may read this many of a row's first blocks.
 
     @property
     def num_free(self) -> int:
@@ -27,77 +36,101 @@ class FullAttentionCache(CacheGroup):
         return blocks_for(lengths) - self.num_blocks[rows]
 
     def fits(self, rows: Array, lengths: Array) -> bool:
-        return bool(np.maximum(self.blocks_needed(rows, lengths), 0).sum() <= self.num_free)
+        num_new_blocks = np.maximum(self.blocks_needed(rows, lengths), 0)
+        return bool(num_new_blocks.sum() <= self.num_free)
 
-    def shortage(self, hashes: list[bytes], length: int) -> Array:
-        return np.array([blocks_for(length) - self._pool.num_held(self._prefix(hashes)) - self.num_free, 0])
+    def shortage(self, hashes: list[bytes], length: int) -> BlockCounts:
+        # A cached block that no row holds counts as free, so only sharing a block in use saves a free block.
+        prefix_blocks = self._find_prefix(hashes)
+        num_needed = blocks_for(length) - self._pool.num_in_use(prefix_blocks)
+        return BlockCounts(full_attention=num_needed - self.num_free)
 
-    def freed_by(self, row: int, length: int) -> Array:
-        blocks = self.block_tables.data[row, : min(self.num_blocks[row], blocks_for(length))]
-        return np.array([self._pool.num_unshared(blocks), 0])
+    def freed_by(self, row: int, length: int) -> BlockCounts:
+        num_blocks = min(self.num_blocks[row], blocks_for(length))
+        blocks = self.block_tables.data[row, :num_blocks]
+        return BlockCounts(full_attention=self._pool.num_unshared(blocks))
 
     def allocate(self, rows: Array, lengths: Array) -> None:
-        counts = np.maximum(self.blocks_needed(rows, lengths), 0)
-        total = int(counts.sum())
+        num_new_blocks = np.maximum(self.blocks_needed(rows, lengths), 0)
+        total = int(num_new_blocks.sum())
         if total > self.num_free:
             total = self.num_free
-            counts = np.diff(np.minimum(counts.cumsum(), total), prepend=0)
-        if total:
-            self.block_tables.write(Spans(rows, self.num_blocks[rows], counts, self._pool.take(total)))
-            self.num_blocks[rows] += counts
+            num_new_blocks = grant_in_order(num_new_blocks, total)
+        if total == 0:
+            return
+
+        new_blocks = self._pool.allocate(total)
+        self.block_tables.write(Spans(rows, self.num_blocks[rows], num_new_blocks, new_blocks))
+        self.num_blocks[rows] += num_new_blocks
 
     def share_prefix(self, row: int, hashes: list[bytes]) -> int:
-        self._share(row, blocks := self._prefix(hashes))
-        return len(blocks) * BLOCK_SIZE
+        prefix_blocks = self._find_prefix(hashes)
+        self._start_with(row, prefix_blocks)
+        return len(prefix_blocks) * BLOCK_SIZE
 
     def publish(self, row: int, hashes: list[bytes]) -> None:
-        first = self._num_shared[row]
-        if len(hashes) > first:
-            self._pool.publish(self.block_tables.data[row, first : len(hashes)].tolist(), hashes[first:])
-            self._num_shared[row] = len(hashes)
+        start = self._num_shared_blocks[row]
+        end = len(hashes)
+        if end > start:
+            blocks = self.block_tables.data[row, start:end].tolist()
+            self._pool.publish(blocks, hashes[start:])
+            self._num_shared_blocks[row] = end
 
     def fork(self, source: int, row: int, shared: int, length: int) -> list[tuple[int, int]] | None:
-        blocks, split = self.block_tables.data[source, : blocks_for(length)].tolist(), shared // BLOCK_SIZE
-        if len(blocks) - split > self.num_free:
+        source_blocks = self.block_tables.data[source, : blocks_for(length)].tolist()
+        num_shared_blocks = shared // BLOCK_SIZE
+        num_copies = len(source_blocks) - num_shared_blocks
+        if num_copies > self.num_free:
             return None
-        self._share(row, blocks[:split])
-        self._num_shared[source] = max(self._num_shared[source], split)
-        self.block_tables.write_row(row, split, copies := self._pool.take(len(blocks) - split))
-        self.num_blocks[row] = len(blocks)
-        return list(zip(blocks[split:], copies.tolist(), strict=True))
+
+        self._start_with(row, source_blocks[:num_shared_blocks])
+        self._num_shared_blocks[source] = max(self._num_shared_blocks[source], num_shared_blocks)
+
+        copies = self._pool.allocate(num_copies)
+        self.block_tables.write_row(row, num_shared_blocks, copies)
+        self.num_blocks[row] = len(source_blocks)
+        return list(zip(source_blocks[num_shared_blocks:], copies.tolist(), strict=True))
 
     def swap(self, one: int, other: int) -> None:
-        for column in self.block_tables.data, self.num_blocks, self._num_shared:
+        for column in (self.block_tables.data, self.num_blocks, self._num_shared_blocks):
             column[[one, other]] = column[[other, one]]
 
     def roll_back(self, rows: Array, lengths: Array) -> Array:
-        inside_shared = lengths < self._num_shared[rows] * BLOCK_SIZE
-        if inside_shared.any():  # a shared block must not change, so it is given up and computed again
-            lengths = np.where(inside_shared, lengths - lengths % BLOCK_SIZE, lengths)
-            self.shrink(rows[inside_shared], lengths[inside_shared])
-        return lengths
+        ends_in_shared_block = lengths < self._num_shared_blocks[rows] * BLOCK_SIZE
+        if not ends_in_shared_block.any():
+            return lengths
+
+        # A shared block must not change. So the row gives that block up, and its tokens are computed again.
+        block_starts = lengths - lengths % BLOCK_SIZE
+        self.shrink(rows[ends_in_shared_block], block_starts[ends_in_shared_block])
+        return np.where(ends_in_shared_block, block_starts, lengths)
 
     def shrink(self, rows: Array, lengths: Array) -> None:
-        spare = self.blocks_needed(rows, lengths) < 0
-        for row, kept in zip(rows[spare].tolist(), blocks_for(lengths[spare]).tolist(), strict=True):
-            self._keep(row, kept)
+        has_spare_blocks = self.blocks_needed(rows, lengths) < 0
+        num_kept = blocks_for(lengths[has_spare_blocks])
+        for row, num_blocks in zip(rows[has_spare_blocks].tolist(), num_kept.tolist(), strict=True):
+            self._truncate(row, num_blocks)
 
     def free(self, row: int) -> None:
         if self.num_blocks[row]:
-            self._keep(row, 0)
+            self._truncate(row, 0)
 
     def clear_prefix_cache(self) -> None:
         self._pool.clear_prefix_cache()
 
-    def _prefix(self, hashes: list[bytes]) -> list[int]:
-        """The blocks of the longest prefix that a row can start with."""
-        return self._pool.find(hashes)
+    def _find_prefix(self, hashes: list[bytes]) -> list[int]:
+        """Return the blocks of the longest cached prefix that a row can start with."""
+        return self._pool.find_cached_prefix(hashes)
 
-    def _share(self, row: int, blocks: list[int]) -> None:
-        self._pool.hold(blocks)
-        self.block_tables.write_row(row, 0, blocks)
-        self.num_blocks[row] = self._num_shared[row] = len(blocks)
+    def _start_with(self, row: int, shared_blocks: list[int]) -> None:
+        """Start an empty row with blocks that are cached, or that another row holds."""
+        self._pool.incref(shared_blocks)
+        self.block_tables.write_row(row, 0, shared_blocks)
+        self.num_blocks[row] = len(shared_blocks)
+        self._num_shared_blocks[row] = len(shared_blocks)
 
-    def _keep(self, row: int, blocks: int) -> None:
-        self._pool.release(self.block_tables.data[row, blocks : self.num_blocks[row]])
-        self.num_blocks[row], self._num_shared[row] = blocks, min(blocks, self._num_shared[row])
+    def _truncate(self, row: int, num_blocks: int) -> None:
+        """Free all but the first `num_blocks` blocks of a row."""
+        self._pool.decref(self.block_tables.data[row, num_blocks : self.num_blocks[row]])
+        self.num_blocks[row] = num_blocks
+        self._num_shared_blocks[row] = min(num_blocks, self._num_shared_blocks[row])

@@ -1,54 +1,75 @@
 """The interface of one kind of cached state."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from rayspec.protocol import MAX_DRAFT_LENGTH, Array, RowTable, Snapshots
 
 
+@dataclass(slots=True)
+class BlockCounts:
+    """A number of blocks from each of a cache's two pools."""
+
+    full_attention: int
+    hybrid: int = 0
+
+    @property
+    def any_positive(self) -> bool:
+        return self.full_attention > 0 or self.hybrid > 0
+
+    def subtract(self, other: "BlockCounts") -> None:
+        self.full_attention -= other.full_attention
+        self.hybrid -= other.hybrid
+
+
 class CacheGroup(ABC):
-    """Allocates, shares, rolls back and frees the state of a table's rows. Lengths are in tokens.
+    """Allocates, shares, rolls back and frees the cached state of a table's rows. Lengths are in tokens.
 
-    The scheduler has one for the target. A proposer with a model has its own, in its worker.
+    The scheduler has a cache group for the target. A proposer with a model has its own, in its worker.
 
-    Full attention lies in blocks. Other kinds of state lie in pages, which come from a second pool. So what a row lacks
-    or holds is given as two counts: blocks, and pages.
+    Every cache group has a pool of full-attention blocks, which are called just blocks here. A hybrid model has a
+    second pool, of hybrid blocks. A hybrid block is either a window block or a slot for a recurrent state.
     """
 
-    size: int  # in blocks
+    size: int  # The number of full-attention blocks.
     block_tables: RowTable
-    num_blocks: Array  # by row
+    num_blocks: Array  # The length of each row's block table.
     hybrid_tables: RowTable
-    num_hybrid_blocks: Array  # by row: the length of its table of pages
-    max_lookahead = MAX_DRAFT_LENGTH  # the draft tokens that can be rolled back
+    num_hybrid_blocks: Array  # The length of each row's table of hybrid blocks.
+    max_lookahead = MAX_DRAFT_LENGTH  # The most draft tokens that can be rolled back.
 
     @property
     @abstractmethod
     def num_free(self) -> int:
-        """The blocks that no row holds."""
+        """The number of blocks that no row holds."""
 
     @property
     def usage(self) -> float:
+        """The fraction of the cache that is in use."""
         return 1 - self.num_free / self.size
 
     @abstractmethod
     def capacity(self, rows: Array) -> Array:
-        """The length that each row can reach without more blocks."""
+        """Return the length that each row can reach without more blocks."""
 
     @abstractmethod
     def blocks_needed(self, rows: Array, lengths: Array) -> Array:
-        """The blocks that each row lacks for its length. It is negative for a row that has some to spare."""
+        """Count the blocks that each row lacks for its length. The count is negative if a row has blocks to spare."""
 
     @abstractmethod
     def fits(self, rows: Array, lengths: Array) -> bool:
-        """Whether all the rows can grow to these lengths."""
+        """Return whether all the rows can grow to these lengths."""
 
     @abstractmethod
-    def shortage(self, hashes: list[bytes], length: int) -> Array:
-        """What a new row would take beyond what is free, after sharing the longest cached prefix of `hashes`."""
+    def shortage(self, hashes: list[bytes], length: int) -> BlockCounts:
+        """Count the blocks that a new row would need beyond the free blocks. A count is negative if some are left.
+
+        The new row is taken to share the longest cached prefix of `hashes`.
+        """
 
     @abstractmethod
-    def freed_by(self, row: int, length: int) -> Array:
-        """What freeing a row would give back, of what it holds for its first `length` tokens."""
+    def freed_by(self, row: int, length: int) -> BlockCounts:
+        """Count the blocks that freeing a row would give back, among the blocks of its first `length` tokens."""
 
     @abstractmethod
     def allocate(self, rows: Array, lengths: Array) -> None:
@@ -60,13 +81,14 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def publish(self, row: int, hashes: list[bytes]) -> None:
-        """Offer the row's first blocks, one for each hash, to later rows."""
+        """Enter the row's first blocks in the prefix cache, one block for each hash."""
 
     @abstractmethod
     def fork(self, source: int, row: int, shared: int, length: int) -> list[tuple[int, int]] | None:
-        """Start an empty row with another's first `length` tokens, of which `shared` will change in neither.
+        """Start an empty row with the first `length` tokens of the row `source`.
 
-        Returns the blocks to copy, source and destination, or None if there is no room.
+        Neither row will change the first `shared` tokens. Returns the source and the destination of each block that
+        must be copied, or None if there is no room.
         """
 
     @abstractmethod
@@ -79,32 +101,37 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def shrink(self, rows: Array, lengths: Array) -> None:
-        """Free what the rows hold beyond these lengths."""
+        """Free the blocks that the rows hold beyond these lengths."""
 
     @abstractmethod
-    def free(self, row: int) -> None: ...
+    def free(self, row: int) -> None:
+        """Free all the blocks of a row."""
 
     @abstractmethod
-    def clear_prefix_cache(self) -> None: ...
+    def clear_prefix_cache(self) -> None:
+        """Forget every cached prefix. The rows keep their blocks."""
 
-    # The rest is for a group with pages.
+    # Only a cache group with hybrid blocks overrides the methods below.
 
     def chunk_end(self, row: int, start: int, end: int) -> int:
-        """Where a chunk of prefill that could run up to `end` is to stop."""
+        """Return where a prefill chunk must stop, if the token budget lets it run from `start` up to `end`."""
         return end
 
     def prepare(self, rows: Array, starts: Array, ends: Array) -> None:
-        """Give the rows the pages for a step that runs, at the most, these tokens of theirs."""
+        """Give the rows the hybrid blocks for a step that runs, at the most, their tokens from `starts` to `ends`."""
         return
 
-    def end_step(self, rows: Array, computed: Array) -> Snapshots | None:
-        """Note that the step is complete, and how far its prefills will get. Returns the copies that it must make."""
+    def end_step(self, rows: Array, num_computed: Array) -> Snapshots | None:
+        """Note that the step is fully scheduled, and that it will prefill these rows up to `num_computed`.
+
+        Returns the copies of recurrent state that the step must make, if there are any.
+        """
         return None
 
     def hybrid_blocks_to_save(self, row: int, length: int) -> list[int]:
-        """The pages without which a row cannot go on after `length` tokens."""
+        """Return the hybrid blocks without which a row cannot go on after `length` tokens."""
         return []
 
     def hybrid_blocks_to_load(self, row: int, length: int) -> list[int]:
-        """Give a row that has just started pages of its own, for those that `hybrid_blocks_to_save` named."""
+        """Give a row that has just started its own hybrid blocks, one for each of `hybrid_blocks_to_save`."""
         return []

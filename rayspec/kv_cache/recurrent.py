@@ -1,6 +1,4 @@
-"""The cache of a model with recurrent layers, whose state for a request is one page."""
-
-import itertools
+"""The cache of a model with recurrent layers. Its hybrid blocks are state slots, and a request needs one."""
 
 import numpy as np
 
@@ -9,91 +7,140 @@ from rayspec.protocol import BLOCK_SIZE, MAX_UNSETTLED, Array, Snapshots
 
 
 class RecurrentCache(HybridCache):
-    """Gives each row one page for its recurrent state, and keeps snapshots of states in the prefix cache.
+    """Gives each row one state slot for its recurrent state, and keeps snapshots of states in the prefix cache.
 
     A state cannot be cut back to a shorter prefix, so a request can start only from a snapshot, at the end of a block.
-    A prefill saves two at the most. One is at the prompt's last whole block, for the conversation's next turn. The
-    other is where the prompt leaves the cached blocks, since that much of it is common to several requests.
+    A prefill saves at most two snapshots. One is at the prompt's last whole block, for the conversation's next turn.
+    The other is where the prompt leaves the cached blocks, since that much of the prompt is common to several requests.
     """
 
     max_lookahead = MAX_UNSETTLED - 1
 
     def __init__(self, size: int, num_rows: int, hybrid_blocks: int) -> None:
         super().__init__(size, num_rows, hybrid_blocks, quota=1)
-        self._starts_from: dict[int, int] = {}  # by row: the snapshot that it holds until it has a page of its own
-        self._wanted: dict[int, dict[int, bytes]] = {}  # by row: the hashes of the snapshots to save, by position
-        self._restored: list[list[int]] = []
+        # A row that starts from a snapshot holds that snapshot's state slot, until the row has a state slot of its own.
+        self._starting_snapshots: dict[int, int] = {}
+        # For each row, the hashes of the snapshots that its prefill is to save, by position and in order.
+        self._planned_snapshots: dict[int, dict[int, bytes]] = {}
+        # The source and the destination of each snapshot that the next step must restore.
+        self._restores: list[list[int]] = []
 
     def share_prefix(self, row: int, hashes: list[bytes]) -> int:
-        length, common = super().share_prefix(row, hashes), len(self._pool.find(hashes))
+        length = super().share_prefix(row, hashes)
         if length:
-            self._pages.hold(found := self._pages.find([hashes[length // BLOCK_SIZE - 1]]))
-            self._starts_from[row] = found[0]
-        self._wanted[row] = {n * BLOCK_SIZE: hashes[n - 1] for n in (common, len(hashes)) if n * BLOCK_SIZE > length}
+            last_hash = hashes[length // BLOCK_SIZE - 1]
+            (snapshot,) = self.hybrid_pool.find_cached_prefix([last_hash])
+            self.hybrid_pool.incref([snapshot])
+            self._starting_snapshots[row] = snapshot
+
+        num_common_blocks = len(self._pool.find_cached_prefix(hashes))
+        planned = {}
+        for num_blocks in (num_common_blocks, len(hashes)):
+            position = num_blocks * BLOCK_SIZE
+            if position > length:
+                planned[position] = hashes[num_blocks - 1]
+        self._planned_snapshots[row] = planned
         return length
 
     def chunk_end(self, row: int, start: int, end: int) -> int:
-        reached = [each for each in self._wanted.get(row, ()) if each <= end]
-        return reached[0] if len(reached) > 1 or (reached and end - reached[0] > MAX_UNSETTLED) else end
+        """Stop at a planned snapshot, unless the chunk has only one, and its state can lag that far behind `end`."""
+        positions = self._snapshot_positions_up_to(row, end)
+        if not positions:
+            return end
+        if len(positions) > 1 or end - positions[0] > MAX_UNSETTLED:
+            return positions[0]
+        return end
 
     def prepare(self, rows: Array, starts: Array, ends: Array) -> None:
-        for row in rows[self.num_hybrid_blocks[rows] == 0].tolist():
-            snapshot = self._starts_from.get(row)
-            page = self._take_page(row)
-            self._restored += [] if snapshot is None else [[snapshot, page]]
+        rows_without_state = rows[self.num_hybrid_blocks[rows] == 0]
+        for row in rows_without_state.tolist():
+            snapshot = self._starting_snapshots.get(row)
+            state_slot = self._allocate_state_slot(row)
+            if snapshot is not None:
+                self._restores.append([snapshot, state_slot])
 
-    def end_step(self, rows: Array, computed: Array) -> Snapshots | None:
-        snapshots, self._restored = Snapshots(self._restored, [], {}), []
-        for row, end in zip(rows.tolist(), computed.tolist(), strict=True):
-            wanted = self._wanted.get(row, {})
-            for position in list(itertools.takewhile(end.__ge__, wanted)):
-                if (digest := wanted.pop(position)) not in self._pages and self._pages.num_free:
-                    page = self._pages.take(1)
-                    self._pages.publish(page.tolist(), [digest])
-                    self._pages.release(page)
-                    snapshots.saved.append([int(self.hybrid_tables.data[row, 0]), int(page[0])])
-                    snapshots.positions[row] = position
-        return snapshots if snapshots.restored or snapshots.saved else None
+    def end_step(self, rows: Array, num_computed: Array) -> Snapshots | None:
+        snapshots = Snapshots(restored=self._restores, saved=[], positions={})
+        self._restores = []
+
+        for row, end in zip(rows.tolist(), num_computed.tolist(), strict=True):
+            for position in self._snapshot_positions_up_to(row, end):
+                self._save_snapshot(row, position, snapshots)
+
+        if snapshots.restored or snapshots.saved:
+            return snapshots
+        return None
 
     def hybrid_blocks_to_save(self, row: int, length: int) -> list[int]:
-        return self._held(row) if length else []
+        if length == 0:
+            return []
+        return self._state_slots_of(row)
 
     def hybrid_blocks_to_load(self, row: int, length: int) -> list[int]:
-        self._wanted.pop(row, None)
-        return [self._take_page(row)] if length else []
+        self._planned_snapshots.pop(row, None)
+        if length == 0:
+            return []
+        return [self._allocate_state_slot(row)]
 
     def clear_prefix_cache(self) -> None:
         super().clear_prefix_cache()
-        self._wanted.clear()
+        self._planned_snapshots.clear()
 
-    def _prefix(self, hashes: list[bytes]) -> list[int]:
-        blocks = super()._prefix(hashes)
-        return blocks[: next((n for n in range(len(blocks), 0, -1) if hashes[n - 1] in self._pages), 0)]
+    def _find_prefix(self, hashes: list[bytes]) -> list[int]:
+        """Return the blocks of the longest cached prefix that ends at a snapshot."""
+        blocks = super()._find_prefix(hashes)
+        while blocks and not self.hybrid_pool.is_cached(hashes[len(blocks) - 1]):
+            blocks.pop()
+        return blocks
 
-    def _keep(self, row: int, blocks: int) -> None:
-        super()._keep(row, blocks)
-        if not blocks:
-            self._release_page(row)
-            self._wanted.pop(row, None)
+    def _truncate(self, row: int, num_blocks: int) -> None:
+        super()._truncate(row, num_blocks)
+        if num_blocks == 0:
+            self._free_state_slot(row)
+            self._planned_snapshots.pop(row, None)
 
-    def _take_page(self, row: int) -> int:
-        """Give a row a page of its own.
+    def _snapshot_positions_up_to(self, row: int, end: int) -> list[int]:
+        return [position for position in self._planned_snapshots.get(row, ()) if position <= end]
 
-        That may be its snapshot's page, or one that an earlier row of this step is restored from, as restores are
-        carried out in order.
+    def _save_snapshot(self, row: int, position: int, snapshots: Snapshots) -> None:
+        """Add a planned snapshot to the step's copies, unless that snapshot is cached already or there is no room."""
+        pool = self.hybrid_pool
+        block_hash = self._planned_snapshots[row].pop(position)
+        if pool.is_cached(block_hash) or pool.num_free == 0:
+            return
+
+        # No row holds the snapshot, so the snapshot lasts until it is evicted.
+        destination = pool.allocate(1)
+        pool.publish(destination.tolist(), [block_hash])
+        pool.decref(destination)
+
+        source = int(self.hybrid_tables.data[row, 0])
+        snapshots.saved.append([source, int(destination[0])])
+        snapshots.positions[row] = position
+
+    def _allocate_state_slot(self, row: int) -> int:
+        """Give a row a state slot of its own.
+
+        The state slot may be that of the row's own snapshot, or of a snapshot from which an earlier row of this step is
+        restored. That is safe, because the restores are carried out in order.
         """
-        self._release_page(row)
-        self.hybrid_tables.write_row(row, 0, page := self._pages.take(1))
+        self._free_state_slot(row)
+        state_slots = self.hybrid_pool.allocate(1)
+        self.hybrid_tables.write_row(row, 0, state_slots)
         self.num_hybrid_blocks[row] = 1
-        return int(page[0])
+        return int(state_slots[0])
 
-    def _release_page(self, row: int) -> None:
-        if held := self._held(row):
-            self._pages.release(np.array(held))
-        self._starts_from.pop(row, None)
+    def _free_state_slot(self, row: int) -> None:
+        state_slots = self._state_slots_of(row)
+        if state_slots:
+            self.hybrid_pool.decref(np.array(state_slots))
+        self._starting_snapshots.pop(row, None)
         self.num_hybrid_blocks[row] = 0
 
-    def _held(self, row: int) -> list[int]:
+    def _state_slots_of(self, row: int) -> list[int]:
+        """Return the row's own state slot, or else its snapshot's state slot, or else an empty list."""
         if self.num_hybrid_blocks[row]:
             return [int(self.hybrid_tables.data[row, 0])]
-        return [self._starts_from[row]] if row in self._starts_from else []
+        if row in self._starting_snapshots:
+            return [self._starting_snapshots[row]]
+        return []

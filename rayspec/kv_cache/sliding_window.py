@@ -1,4 +1,4 @@
-"""The KV cache of a model with sliding-window layers, which free the pages behind their window."""
+"""The KV cache of a model with sliding-window layers. Its hybrid blocks are window blocks."""
 
 import numpy as np
 
@@ -7,71 +7,100 @@ from rayspec.protocol import MAX_DRAFT_LENGTH, Array, Spans, blocks_for, first_b
 
 
 def window_quota(window: int) -> int:
-    """The most pages that a decoding request holds: for its window, and for two steps in flight."""
+    """Return the most window blocks that a decoding request holds: for its window, and for two steps in flight."""
     return blocks_for(window + 2 * (MAX_DRAFT_LENGTH + 1)) + 1
 
 
 class SlidingWindowCache(HybridCache):
-    """Page i of a row has the windowed layers' KV for the tokens of its block i."""
+    """Frees each window block once the row's window has passed it.
+
+    A row's window block i has the sliding-window layers' KV for the same tokens as its full-attention block i.
+    """
 
     def __init__(self, size: int, num_rows: int, hybrid_blocks: int, window: int, chunk: int) -> None:
-        """A step prefills at most `chunk` tokens, whose pages are needed for that step alone."""
-        super().__init__(size, num_rows, hybrid_blocks, window_quota(window), blocks_for(chunk))
+        """A step prefills at most `chunk` tokens. The window blocks of those tokens are needed for that step alone."""
+        super().__init__(size, num_rows, hybrid_blocks, quota=window_quota(window), num_spare=blocks_for(chunk))
         self._window = window
-        self._first = np.zeros(num_rows, np.int64)  # a row holds its pages from here to `num_hybrid_blocks`
+        # A row holds the entries of its hybrid table from this index up to `num_hybrid_blocks`.
+        self._first_held = np.zeros(num_rows, np.int64)
 
     def share_prefix(self, row: int, hashes: list[bytes]) -> int:
         length = super().share_prefix(row, hashes)
-        first = self._first[row] = first_block_in(self._window, length)
-        self._pages.hold(hybrid_blocks := self._pages.find(hashes[first : blocks_for(length)]))
-        self.hybrid_tables.write_row(row, first, hybrid_blocks)
-        self.num_hybrid_blocks[row] = blocks_for(length)
+        start = first_block_in(self._window, length)
+        end = blocks_for(length)
+
+        window_blocks = self.hybrid_pool.find_cached_prefix(hashes[start:end])
+        self.hybrid_pool.incref(window_blocks)
+        self.hybrid_tables.write_row(row, start, window_blocks)
+        self._first_held[row] = start
+        self.num_hybrid_blocks[row] = end
         return length
 
     def publish(self, row: int, hashes: list[bytes]) -> None:
-        own = slice(max(self._first[row], self._num_shared[row]), len(hashes))
-        self._pages.publish(self.hybrid_tables.data[row, own].tolist(), hashes[own])
+        start = max(self._first_held[row], self._num_shared_blocks[row])
+        window_blocks = self.hybrid_tables.data[row, start : len(hashes)].tolist()
+        self.hybrid_pool.publish(window_blocks, hashes[start:])
         super().publish(row, hashes)
 
     def prepare(self, rows: Array, starts: Array, ends: Array) -> None:
-        self._release_behind(rows, starts)
-        counts = np.maximum(blocks_for(ends) - self.num_hybrid_blocks[rows], 0)
-        self.hybrid_tables.write(Spans(rows, self.num_hybrid_blocks[rows], counts, self._pages.take(int(counts.sum()))))
-        self.num_hybrid_blocks[rows] += counts
+        self._free_behind_window(rows, starts)
 
-    def end_step(self, rows: Array, computed: Array) -> None:
-        self._release_behind(rows, computed)
+        num_new_blocks = np.maximum(blocks_for(ends) - self.num_hybrid_blocks[rows], 0)
+        new_blocks = self.hybrid_pool.allocate(int(num_new_blocks.sum()))
+        self.hybrid_tables.write(Spans(rows, self.num_hybrid_blocks[rows], num_new_blocks, new_blocks))
+        self.num_hybrid_blocks[rows] += num_new_blocks
+
+    def end_step(self, rows: Array, num_computed: Array) -> None:
+        self._free_behind_window(rows, num_computed)
 
     def hybrid_blocks_to_save(self, row: int, length: int) -> list[int]:
-        return self.hybrid_tables.data[row, first_block_in(self._window, length) : blocks_for(length)].tolist()
+        start = first_block_in(self._window, length)
+        return self.hybrid_tables.data[row, start : blocks_for(length)].tolist()
 
     def hybrid_blocks_to_load(self, row: int, length: int) -> list[int]:
-        self._keep_pages(row, 0)
-        self._first[row] = self.num_hybrid_blocks[row] = first_block_in(self._window, length)
-        self.prepare(np.array([row]), np.array([length]), np.array([length]))
+        self._truncate_window_blocks(row, 0)
+
+        start = first_block_in(self._window, length)
+        self._first_held[row] = start
+        self.num_hybrid_blocks[row] = start
+        self.prepare(np.array([row]), starts=np.array([length]), ends=np.array([length]))
         return self.hybrid_blocks_to_save(row, length)
 
-    def _prefix(self, hashes: list[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix whose last window has all its pages cached too."""
-        blocks, run, length = super()._prefix(hashes), 0, 0
-        for count, digest in enumerate(hashes[: len(blocks)], 1):
-            run = run + 1 if digest in self._pages else 0
-            length = count if run >= min(count, blocks_for(self._window - 1)) else length
-        return blocks[:length]
+    def _find_prefix(self, hashes: list[bytes]) -> list[int]:
+        """Return the blocks of the longest cached prefix whose last window has all its window blocks cached too."""
+        blocks = super()._find_prefix(hashes)
+        blocks_in_window = blocks_for(self._window - 1)
 
-    def _keep(self, row: int, blocks: int) -> None:
-        super()._keep(row, blocks)
-        self._keep_pages(row, blocks)
+        num_usable = 0
+        num_consecutive_hits = 0
+        for num_blocks, block_hash in enumerate(hashes[: len(blocks)], start=1):
+            if self.hybrid_pool.is_cached(block_hash):
+                num_consecutive_hits += 1
+            else:
+                num_consecutive_hits = 0
+            if num_consecutive_hits >= min(num_blocks, blocks_in_window):
+                num_usable = num_blocks
+        return blocks[:num_usable]
 
-    def _keep_pages(self, row: int, count: int) -> None:
-        self._pages.release(self.hybrid_tables.data[row, max(count, self._first[row]) : self.num_hybrid_blocks[row]])
-        self._first[row], self.num_hybrid_blocks[row] = (
-            min(count, self._first[row]),
-            min(count, self.num_hybrid_blocks[row]),
-        )
+    def _truncate(self, row: int, num_blocks: int) -> None:
+        super()._truncate(row, num_blocks)
+        self._truncate_window_blocks(row, num_blocks)
 
-    def _release_behind(self, rows: Array, positions: Array) -> None:
-        counts = np.maximum(first_block_in(self._window, positions) - self._first[rows], 0)
-        if counts.any():  # the earliest are to be evicted first, and `release` begins at the end
-            self._pages.release(self.hybrid_tables.read(rows, self._first[rows], counts).values[::-1])
-            self._first[rows] += counts
+    def _truncate_window_blocks(self, row: int, num_blocks: int) -> None:
+        """Free the row's window blocks from index `num_blocks` on."""
+        start = max(num_blocks, self._first_held[row])
+        self.hybrid_pool.decref(self.hybrid_tables.data[row, start : self.num_hybrid_blocks[row]])
+        self._first_held[row] = min(num_blocks, self._first_held[row])
+        self.num_hybrid_blocks[row] = min(num_blocks, self.num_hybrid_blocks[row])
+
+    def _free_behind_window(self, rows: Array, positions: Array) -> None:
+        """Free each row's window blocks that no token from this position on attends to."""
+        first_needed = first_block_in(self._window, positions)
+        num_passed = np.maximum(first_needed - self._first_held[rows], 0)
+        if not num_passed.any():
+            return
+
+        # The earliest blocks should be evicted first, and `decref` frees the end of its list first.
+        passed_blocks = self.hybrid_tables.read(rows, self._first_held[rows], num_passed).values
+        self.hybrid_pool.decref(passed_blocks[::-1])
+        self._first_held[rows] += num_passed

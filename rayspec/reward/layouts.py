@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -10,77 +10,110 @@ from rayspec.errors import ModelError
 from rayspec.kernels.interface import Kernels, Weight
 from rayspec.models.weights.checkpoint import Checkpoint
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class RewardLayout(ABC):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, tokenizer: Any) -> None:
-        self._checkpoint, self._kernels, self._tokenizer = checkpoint, kernels, tokenizer
+    """How one kind of reward model takes its input, and how its head turns a hidden state into a reward."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._checkpoint = checkpoint
+        self._kernels = kernels
+        self._tokenizer = tokenizer
 
     @abstractmethod
     def tokens(self, problem: str, steps: list[str]) -> list[int]:
-        """Build the reward model's input. The last step's reward is read at its last token."""
+        """Build the reward model's input. The last step's reward is read at the input's last token."""
 
     @abstractmethod
     def logits(self, states: Tensor) -> list[float]:
         """Apply the reward head to final hidden states, and return the log-odds that each step is good."""
 
     def rewards(self, states: Tensor) -> list[float]:
-        return [(1 + math.tanh(logit / 2)) / 2 for logit in self.logits(states)]  # a sigmoid that cannot overflow
+        return [_sigmoid(logit) for logit in self.logits(states)]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _weight(self, name: str, outputs: int, inputs: int) -> Weight:
-        read = self._checkpoint.read
-        return self._kernels.weight(read(f"{name}.weight", (outputs, inputs)), read(f"{name}.bias", (outputs,)))
+        matrix = self._checkpoint.read(f"{name}.weight", (outputs, inputs))
+        bias = self._checkpoint.read(f"{name}.bias", (outputs,))
+        return self._kernels.weight(matrix, bias)
 
-    def _linear(self, weight: Weight, x: Tensor) -> Tensor:
-        self._kernels.linear(weight, x, out := x.new_empty(len(x), weight.outputs))
+    def _linear(self, weight: Weight, states: Tensor) -> Tensor:
+        out = states.new_empty(len(states), weight.outputs)
+        self._kernels.linear(weight, states, out)
         return out
 
 
 class Skywork(RewardLayout):
     """Skywork-o1-Open-PRM. Steps are tokenized one by one, and each is followed by the delimiter's last token."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, tokenizer: Any, width: int, delimiter: str) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, tokenizer: "PreTrainedTokenizerBase", width: int, delimiter: str
+    ) -> None:
         super().__init__(checkpoint, kernels, tokenizer)
-        self._head = self._weight("v_head.summary", 1, width)
-        self._mark = self._encode(delimiter)[-1]
+        self._head = self._weight("v_head.summary", outputs=1, inputs=width)
+        self._step_end_token = self._encode(delimiter)[-1]
 
     def tokens(self, problem: str, steps: list[str]) -> list[int]:
-        start = self._encode(f"{self._tokenizer.bos_token or ''}{problem}\n")
-        return start + [token for step in steps for token in (*self._encode(step), self._mark)]
+        bos_token = self._tokenizer.bos_token or ""
+        token_ids = self._encode(f"{bos_token}{problem}\n")
+        for step in steps:
+            token_ids += self._encode(step)
+            token_ids.append(self._step_end_token)
+        return token_ids
 
     def logits(self, states: Tensor) -> list[float]:
         return self._linear(self._head, states)[:, 0].tolist()
-
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 class Qwen(RewardLayout):
     """Qwen2.5-Math-PRM. The steps are an assistant's message, and each is followed by a special token."""
 
-    _MARK = "<extra_0>"
-    _SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."  # as it was trained
+    _STEP_END = "<extra_0>"
+    # The model was trained with this system prompt.
+    _SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, tokenizer: Any, width: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, tokenizer: "PreTrainedTokenizerBase", width: int
+    ) -> None:
         super().__init__(checkpoint, kernels, tokenizer)
-        self._inner, self._head = self._weight("score.0", width, width), self._weight("score.2", 2, width)
-        if self._MARK not in tokenizer.get_vocab() or not tokenizer.chat_template:
+        self._hidden_layer = self._weight("score.0", outputs=width, inputs=width)
+        self._head = self._weight("score.2", outputs=2, inputs=width)
+        if self._STEP_END not in tokenizer.get_vocab() or not tokenizer.chat_template:
             raise ModelError(
-                f"The tokenizer of {checkpoint.name} lacks {self._MARK} or a chat template. Use the model's own."
+                f"The tokenizer of {checkpoint.name} lacks {self._STEP_END} or a chat template. Use the model's own."
             )
 
     def tokens(self, problem: str, steps: list[str]) -> list[int]:
-        contents = {"system": self._SYSTEM, "user": problem, "assistant": "".join(s + self._MARK for s in steps)}
-        messages = [{"role": role, "content": content} for role, content in contents.items()]
-        text, mark, _ = self._tokenizer.apply_chat_template(messages, tokenize=False).rpartition(self._MARK)
-        return self._tokenizer.encode(text + mark, add_special_tokens=False, verbose=False)
+        answer = "".join(step + self._STEP_END for step in steps)
+        messages = [
+            {"role": "system", "content": self._SYSTEM_PROMPT},
+            {"role": "user", "content": problem},
+            {"role": "assistant", "content": answer},
+        ]
+        chat = str(self._tokenizer.apply_chat_template(messages, tokenize=False))
+
+        # The input must end at the last step's special token, so the template's closing text is dropped.
+        text, step_end, _ = chat.rpartition(self._STEP_END)
+        return self._encode(text + step_end)
 
     def logits(self, states: Tensor) -> list[float]:
-        return [
-            good - bad for bad, good in self._linear(self._head, self._linear(self._inner, states).relu_()).tolist()
-        ]
+        hidden = self._linear(self._hidden_layer, states).relu_()
+        class_logits = self._linear(self._head, hidden).tolist()
+        return [good - bad for bad, good in class_logits]
 
 
-def layout_of(checkpoint: Checkpoint, kernels: Kernels, tokenizer: Any, width: int, delimiter: str) -> RewardLayout:
+def _sigmoid(logit: float) -> float:
+    """Compute the sigmoid in a form that cannot overflow."""
+    return (1 + math.tanh(logit / 2)) / 2
+
+
+def layout_of(
+    checkpoint: Checkpoint, kernels: Kernels, tokenizer: "PreTrainedTokenizerBase", width: int, delimiter: str
+) -> RewardLayout:
     """Choose a reward model's layout by its tensors, since Skywork's configs name several architectures."""
     if "v_head.summary.weight" in checkpoint:
         return Skywork(checkpoint, kernels, tokenizer, width, delimiter)

@@ -1,1 +1,1 @@
-"""Decides what each step of a replica runs. No torch, no Ray and no clock."""
+"""Decides what each step of a replica runs. The package uses neither torch nor Ray, and is given its clock."""

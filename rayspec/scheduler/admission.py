@@ -1,148 +1,210 @@
 """Starts the requests that wait for a slot, and says what more the replica can take."""
 
-import bisect
 from collections.abc import Callable
 
 import numpy as np
 
 from rayspec.protocol import BLOCK_SIZE, Array, blocks_for
 from rayspec.scheduler.capacity import CapacityReport
-from rayspec.scheduler.kv_cache_manager import KVCacheManager
+from rayspec.scheduler.kv_cache_manager import AllocStatus, KVCacheManager
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.policy import SchedulingPolicy
 from rayspec.scheduler.request import Request
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
+from rayspec.scheduler.waiting_queue import WaitingQueue
 
-_PREFILL_CHUNKS = 4  # a replica takes no more prompts while it has this many chunks still to prefill
-_LEAST_PREFILL = 1024  # or this many tokens, if that is more
-_REPORTS_AHEAD = 2  # reports to the router, from a row falling free to its next request arriving
-_MOST_PAUSABLE = 64  # requests that one report offers for pausing
+# A replica takes no more prompts while it still has this many chunks to prefill, or this many tokens if that is more.
+_PREFILL_BACKLOG_CHUNKS = 4
+_MIN_PREFILL_BACKLOG_TOKENS = 1024
+
+# This many reports go to the router between a row falling free and the row's next request arriving.
+_REPORTS_UNTIL_REFILL = 2
+
+# The number of admissions between two reports is a moving average over about this many reports.
+_ADMISSION_RATE_WINDOW = 8
+
+# One report offers at most this many requests for pausing.
+_MAX_PAUSABLE = 64
 
 
 class Admission:
-    """The replica's own queue: the requests that are new to it, and those that were preempted and lost their slot."""
+    """Moves requests from the waiting queue into the request table."""
 
     def __init__(
         self,
         limits: Limits,
         table: RequestTable,
+        waiting: WaitingQueue,
         kv: KVCacheManager,
         policy: SchedulingPolicy,
         totals: Totals,
         clock: Callable[[], float],
     ) -> None:
-        self.waiting: list[Request] = []  # in order
-        self._limits, self._table, self._kv, self._turns = limits, table, kv, policy
-        self._totals, self._clock = totals, clock
-        self._admitted = 0  # requests, since the last report
-        self._turnover = 0.0  # the running mean of those admitted between two reports
-        self._halted: set[str] = set()  # the requests that did not run, as of the last report
-
-    def enqueue(self, request: Request) -> None:
-        request.shares_prefix, request.key = self._limits.prefix_cache, self._turns.key(request)
-        bisect.insort(self.waiting, request, key=lambda each: each.key)
+        self._limits = limits
+        self._table = table
+        self._waiting = waiting
+        self._kv = kv
+        self._policy = policy
+        self._totals = totals
+        self._clock = clock
+        self._num_admitted_since_report = 0
+        self._mean_admitted_per_report = 0.0
+        self._halted_ids: set[str] = set()  # These requests did not run, as of the last report.
 
     def admit(self) -> int | None:
-        """Start the first waiting request and return its slot, if it needs no other to make way."""
-        if self.waiting and self._has_place() and self._kv.fits(self.waiting[0]):
-            return self._start()
+        """Start the first waiting request and return its slot, unless another request would have to make way."""
+        if self._waiting and self._fits_without_pausing(self._waiting.peek()):
+            return self._start_first()
         return None
 
     def admit_by_pausing(self, may_preempt: bool) -> bool:
-        """Start the first waiting requests in place of those that they outrank, as many as one step can prefill.
+        """Start the first waiting requests in place of the requests that they outrank, as many as one step can prefill.
 
         Returns False if that must wait until the steps in flight are back.
         """
-        table, limits, policy = self._table, self._limits, self._turns
-        while self.waiting and len(table.requests) < limits.num_slots:
-            request = self.waiting[0]
-            if not (request.source.head_start or policy.is_due(request)):
-                break
-            if self._has_place() and self._kv.fits(request):
-                break
-            order = policy.order()
-            outranked = policy.outranked(request, order)
-            ahead = np.setdiff1d(order, outranked)
-            if len(ahead) >= limits.max_running or table.swapped[ahead].any() or not len(outranked):
-                break
-            if not policy.is_due(request) and (
-                self._to_prefill(ahead) >= limits.prompt_chunk or self._kv.blocks_to_start(request) > self._spare(order)
-            ):
-                break
-            if (fits := self._kv.make_way(request, outranked, policy.is_due(request), may_preempt)) is None:
+        while self._waiting and len(self._table.requests) < self._limits.num_slots:
+            status = self._make_room_by_pausing(self._waiting.peek(), may_preempt)
+            if status is AllocStatus.AFTER_STEPS_IN_FLIGHT:
                 return False
-            if not fits:
+            if status is AllocStatus.NO_ROOM:
                 break
-            self._start()
+            self._start_first()
         return True
 
+    def paused_slots(self, order: Array) -> Array:
+        """Return the slots that do not run, and have no step in flight."""
+        is_swapped = self._table.swapped[order]
+        is_beyond_batch = (~is_swapped).cumsum() > self._limits.max_running
+        is_idle = self._table.num_pending[order] == 0
+        return order[(is_swapped | is_beyond_batch) & is_idle]
+
     def room(self) -> CapacityReport:
-        """Report what the replica can take now. Call it once for each report to the router."""
-        table, limits, order = self._table, self._limits, self._turns.order()
-        self._turnover += (self._admitted - self._turnover) / 8
-        self._admitted = 0
-        rows = limits.max_running - len(order) - len(self.waiting)
-        needed = sum(blocks_for(len(each.tokens)) for each in self.waiting)
-        unfilled = sum(len(each.tokens) for each in self.waiting if not each.source.kv_source)
-        prefill = max(_PREFILL_CHUNKS * limits.prompt_chunk, _LEAST_PREFILL) - unfilled
-        queue = min(limits.max_running, max(int(_REPORTS_AHEAD * self._turnover + 0.8), rows + len(self.waiting) > 0))
-        room = CapacityReport(
-            rows=rows,
-            tokens=BLOCK_SIZE * (self._kv.cache.num_free - self._kv.num_swapped - needed),
-            prefill_tokens=prefill - self._to_prefill(order[: limits.max_running]),
-            queue=queue - len(self.waiting),
-            slots=limits.num_slots - len(order) - len(self.waiting),
-            pauses=self._turns.further_pauses() - len(self.waiting),
-        )
-        if room.pauses > 0 and len(order):
-            priority_classes = self._turns.priority_classes(order) + [each.priority_class for each in self.waiting]
-            room.pausable = sorted(priority_classes)[: limits.max_running][-_MOST_PAUSABLE:]
-            past = order[self._turns.past_head_start(order)]
-            held = self._kv.cache.num_blocks[past].sum() + self._kv.num_swapped
-            swap = min(int(held), self._spare(order) - self._kv.cache.num_free + self._kv.num_swapped)
-            room.swap_tokens = BLOCK_SIZE * swap
-        halted = {table.requests[slot].id for slot in self.paused(order).tolist()}
-        halted.update(each.id for each in self.waiting if each.passed_over)
-        room.halted, room.resumed = sorted(halted - self._halted), sorted(self._halted - halted)
-        self._halted = halted
-        return room
-
-    def paused(self, order: Array) -> Array:
-        """The slots that do not run, and have no step in flight."""
-        swapped = self._table.swapped[order]
-        waits = swapped | ((~swapped).cumsum() > self._limits.max_running)
-        return order[waits & (self._table.num_pending[order] == 0)]
-
-    def note_step(self) -> None:
-        """Note that a step has been made without the requests that still wait."""
-        for request in self.waiting[: 2 * self._limits.max_running]:
-            request.passed_over = True
-
-    def _has_place(self) -> bool:
+        """Report what the replica can take now. Call this once for each report to the router."""
         limits = self._limits
-        return len(self._table.requests) < min(limits.max_running, limits.num_slots) and not self._kv.starved
+        order = self._policy.order()
+        num_waiting = len(self._waiting)
 
-    def _spare(self, order: Array) -> int:
-        """The blocks that are left for admitting by pausing, if half of the host's memory is used too.
+        self._mean_admitted_per_report += (
+            self._num_admitted_since_report - self._mean_admitted_per_report
+        ) / _ADMISSION_RATE_WINDOW
+        self._num_admitted_since_report = 0
+
+        num_waiting_blocks = sum(blocks_for(len(request.tokens)) for request in self._waiting)
+        num_free_blocks = self._kv.cache.num_free - self._kv.num_swapped - num_waiting_blocks
+        report = CapacityReport(
+            rows=limits.max_running - len(order) - num_waiting,
+            tokens=BLOCK_SIZE * num_free_blocks,
+            prefill_tokens=self._num_prefill_tokens_left(order),
+            queue=self._wanted_queue_length() - num_waiting,
+            slots=limits.num_slots - len(order) - num_waiting,
+            pauses=self._policy.num_pauses_left() - num_waiting,
+        )
+        if report.pauses > 0 and len(order):
+            self._report_pausable(report, order)
+        self._report_halted(report, order)
+        return report
+
+    # Starting requests
+
+    def _fits_without_pausing(self, request: Request) -> bool:
+        max_admitted = min(self._limits.max_running, self._limits.num_slots)
+        if len(self._table.requests) >= max_admitted or self._kv.is_starved:
+            return False
+        return self._kv.make_room(request)
+
+    def _make_room_by_pausing(self, request: Request, may_preempt: bool) -> AllocStatus:
+        """Make room for a waiting request, if the request both needs and deserves to have others paused."""
+        limits = self._limits
+        is_due = self._policy.is_due_for_turn(request)
+        if not (request.source.head_start or is_due):
+            return AllocStatus.NO_ROOM
+        if self._fits_without_pausing(request):
+            return AllocStatus.NO_ROOM  # `admit` starts the request, within the prefill budget.
+
+        order = self._policy.order()
+        outranked = self._policy.outranked_by(request, order)
+        ahead = np.setdiff1d(order, outranked)
+        if len(outranked) == 0 or len(ahead) >= limits.max_running or self._table.swapped[ahead].any():
+            return AllocStatus.NO_ROOM
+
+        if not is_due:
+            if self._num_tokens_to_prefill(ahead) >= limits.prompt_chunk:
+                return AllocStatus.NO_ROOM
+            if self._kv.num_blocks_to_start(request) > self._num_blocks_for_pausing(order):
+                return AllocStatus.NO_ROOM
+
+        return self._kv.make_room_by_swapping(request, outranked, is_due, may_preempt)
+
+    def _start_first(self) -> int:
+        """Start the first waiting request, which must fit, and return its slot."""
+        request = self._waiting.pop()
+        num_cached_tokens = self._kv.start(request)
+        self._num_admitted_since_report += 1
+
+        # The queue time and the prompt count once, however often the request is preempted or moved.
+        stats = request.stats
+        if stats.preemptions == 0:
+            stats.queue_seconds = self._clock() - request.arrival_time
+            if not request.source.output:
+                stats.cached_tokens = num_cached_tokens
+                self._totals.prompt_tokens += stats.prompt_tokens
+                self._totals.cached_tokens += num_cached_tokens
+
+        assert request.slot is not None
+        return request.slot
+
+    def _num_blocks_for_pausing(self, order: Array) -> int:
+        """Count the blocks that are left for admitting by pausing, if half of the host memory is used too.
 
         The other half is for swapping requests in and out. The running requests will grow, and at any time they are
         about half way.
         """
-        growth = int(self._turns.predicted(order[: self._limits.max_running]).sum()) // (2 * BLOCK_SIZE)
-        return self._kv.cache.num_free - self._kv.num_swapped + self._limits.swap_blocks // 2 - growth
+        running = order[: self._limits.max_running]
+        num_growth_blocks = int(self._policy.expected_remaining(running).sum()) // (2 * BLOCK_SIZE)
+        num_free_blocks = self._kv.cache.num_free - self._kv.num_swapped
+        return num_free_blocks + self._limits.swap_blocks // 2 - num_growth_blocks
 
-    def _to_prefill(self, slots: Array) -> int:
-        return int((self._table.num_tokens[slots] - self._table.num_computed[slots] - 1).sum())
+    def _num_tokens_to_prefill(self, slots: Array) -> int:
+        """Count the tokens that lack KV. A request's last token does not count, since that token runs in any round."""
+        num_uncomputed = self._table.num_tokens[slots] - self._table.num_computed[slots]
+        return int((num_uncomputed - 1).sum())
 
-    def _start(self) -> int:
-        request, self._admitted = self.waiting.pop(0), self._admitted + 1
-        slot, cached = self._kv.start(request)
-        stats = request.stats
-        if not stats.preemptions:
-            stats.queue_seconds = self._clock() - request.arrived
-        if not (stats.preemptions or request.source.output):
-            stats.cached_tokens = cached
-            self._totals.prompt_tokens += stats.prompt_tokens
-            self._totals.cached_tokens += cached
-        return slot
+    # The capacity report
+
+    def _num_prefill_tokens_left(self, order: Array) -> int:
+        max_backlog = max(_PREFILL_BACKLOG_CHUNKS * self._limits.prompt_chunk, _MIN_PREFILL_BACKLOG_TOKENS)
+        waiting_backlog = sum(len(request.tokens) for request in self._waiting if not request.source.kv_source)
+        running_backlog = self._num_tokens_to_prefill(order[: self._limits.max_running])
+        return max_backlog - waiting_backlog - running_backlog
+
+    def _wanted_queue_length(self) -> int:
+        """Count the requests that should wait here, to fill the rows that fall free before the router can send more."""
+        max_running = self._limits.max_running
+        num_expected = _REPORTS_UNTIL_REFILL * self._mean_admitted_per_report
+        length = int(num_expected + 0.8)  # A fifth of a request or more is rounded up.
+        if len(self._table.requests) < max_running:
+            length = max(length, 1)
+        return min(length, max_running)
+
+    def _report_pausable(self, report: CapacityReport, order: Array) -> None:
+        """Fill in which requests could be paused, and how many tokens of the KV cache that would free."""
+        priority_classes = self._policy.priority_classes(order)
+        priority_classes += [request.priority_class for request in self._waiting]
+        running_classes = sorted(priority_classes)[: self._limits.max_running]
+        report.pausable = running_classes[-_MAX_PAUSABLE:]
+
+        kv = self._kv
+        past_head_start = order[self._policy.is_past_head_start(order)]
+        num_swappable_blocks = int(kv.cache.num_blocks[past_head_start].sum()) + kv.num_swapped
+        num_blocks_without_pausing = kv.cache.num_free - kv.num_swapped
+        num_blocks_gained = self._num_blocks_for_pausing(order) - num_blocks_without_pausing
+        report.swap_tokens = BLOCK_SIZE * min(num_swappable_blocks, num_blocks_gained)
+
+    def _report_halted(self, report: CapacityReport, order: Array) -> None:
+        """Fill in which requests have begun or stopped waiting since the last report."""
+        halted_ids = {self._table.requests[slot].id for slot in self.paused_slots(order).tolist()}
+        halted_ids.update(request.id for request in self._waiting if request.was_passed_over)
+        report.halted = sorted(halted_ids - self._halted_ids)
+        report.resumed = sorted(self._halted_ids - halted_ids)
+        self._halted_ids = halted_ids

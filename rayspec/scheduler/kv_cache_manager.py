@@ -1,11 +1,13 @@
 """Decides which requests hold the target's KV blocks: growth, swapping to host memory, and preemption."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
 from rayspec.kv_cache.block_pool import extend_hashes
 from rayspec.kv_cache.connector import KVConnector
+from rayspec.kv_cache.group import BlockCounts
 from rayspec.protocol import BLOCK_SIZE, NO_SLOTS, Array, blocks_for
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
@@ -13,12 +15,31 @@ from rayspec.scheduler.outputs import Outputs
 from rayspec.scheduler.request import Request
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
+from rayspec.scheduler.waiting_queue import WaitingQueue
+
+
+class AllocStatus(Enum):
+    """The outcome of an attempt to make room for a request."""
+
+    OK = auto()
+    NO_ROOM = auto()
+    # Other requests would have to be preempted, and a preemption must wait until the steps in flight are back.
+    AFTER_STEPS_IN_FLIGHT = auto()
+
+
+@dataclass(slots=True)
+class _Allocation:
+    """The blocks that a request asks for, when the request starts or is swapped in."""
+
+    block_hashes: list[bytes]  # These blocks may come from the prefix cache.
+    num_tokens: int
+    num_headroom_blocks: int = 0  # This many blocks must stay free afterwards.
 
 
 class KVCacheManager:
-    """Gives KV blocks to requests, and takes them back.
+    """Gives KV blocks to requests, and takes the blocks back.
 
-    A request that is swapped out keeps its slot, so the workers forget nothing of it but its blocks.
+    A request that is swapped out keeps its slot, so the workers forget nothing of that request but its blocks.
     The target runs its steps in order, so a block can go to another request while a step in flight still uses it.
     """
 
@@ -26,33 +47,46 @@ class KVCacheManager:
         self,
         limits: Limits,
         table: RequestTable,
+        waiting: WaitingQueue,
         outputs: Outputs,
         totals: Totals,
         connector: KVConnector,
-        requeue: Callable[[Request], None],
     ) -> None:
-        """`requeue` is given each request that loses its slot, to be computed again later."""
         self.cache = limits.cache_group()
         self.mirrors: list[Mirror] = []
-        self.num_swapped = 0  # blocks in host memory
-        self.starved = False  # a request with a slot lacks blocks
-        self._limits, self._table, self._outputs, self._totals = limits, table, outputs, totals
-        self._connector, self._requeue = connector, requeue
-        self._host_blocks = table.add_column(0)
+        self.num_swapped = 0  # The number of blocks in host memory.
+        self.is_starved = False  # A request with a slot lacks blocks.
+        self._limits = limits
+        self._table = table
+        self._waiting = waiting
+        self._outputs = outputs
+        self._totals = totals
+        self._connector = connector
+        self._num_host_blocks = table.add_column(0)
 
-    def make_room(self, order: Array, may_preempt: bool) -> Array | None:
-        """Give the first `max_running` requests the blocks for their next token, and return those that have them.
+    # Running requests
+
+    def allocate_running(self, order: Array, may_preempt: bool) -> Array | None:
+        """Give the first `max_running` requests the blocks for their next token, and return those that have the blocks.
 
         Returns None if that needs a preemption, which must wait for the steps in flight.
         """
-        table, cache, most = self._table, self.cache, self._limits.max_running
-        for index in table.swapped[order[:most]].nonzero()[0]:
-            if (fits := self._swap_in(int(order[index]), order[index + 1 :], may_preempt)) is None:
+        table = self._table
+        cache = self.cache
+        max_running = self._limits.max_running
+
+        for index in table.swapped[order[:max_running]].nonzero()[0]:
+            status = self._swap_in(int(order[index]), order[index + 1 :], may_preempt)
+            if status is AllocStatus.AFTER_STEPS_IN_FLIGHT:
                 return None
-            if not fits:
+            if status is AllocStatus.NO_ROOM:
                 break
-        self.starved, order = bool(table.swapped[order].any()), order[~table.swapped[order]]
-        slots = order[:most]
+
+        is_swapped = table.swapped[order]
+        self.is_starved = bool(is_swapped.any())
+        on_device = order[~is_swapped]
+        slots = on_device[:max_running]
+
         lengths = table.needed_length(slots)
         if (cache.capacity(slots) >= lengths).all():
             return slots
@@ -61,197 +95,292 @@ class KVCacheManager:
             return slots
         if not may_preempt:
             return None
+
         self._free_lookahead()
         for index in (cache.blocks_needed(slots, lengths) > 0).nonzero()[0]:
-            if cache.num_blocks[slots[index]]:  # none if it has just been preempted
-                self._preempt_for(slots[index : index + 1], order[index + 1 :])
+            was_just_preempted = cache.num_blocks[slots[index]] == 0
+            if not was_just_preempted:
+                self._preempt_for(int(slots[index]), on_device[index + 1 :])
+
         runnable = slots[cache.capacity(slots) >= lengths]
-        self.starved |= len(runnable) < len(slots)
+        if len(runnable) < len(slots):
+            self.is_starved = True
         return runnable
 
-    def blocks_to_start(self, request: Request) -> int:
-        """The free blocks that a request without a slot would take."""
-        return int(self._shortage(request)[0]) + self.cache.num_free
+    def reserve_lookahead(self, slots: Array, num_wanted: Array) -> Array:
+        """Make room for up to `num_wanted` draft tokens each, from free blocks alone. Returns how many tokens fit."""
+        lengths = self._table.needed_length(slots)
+        max_lengths = self._table.max_length[slots]
+        num_wanted = np.minimum(num_wanted, self.cache.max_lookahead)
+        self.cache.allocate(slots, np.minimum(lengths + num_wanted, max_lengths))
 
-    def fits(self, request: Request) -> bool:
-        """Whether all of a request's tokens fit. If need be, blocks are taken back from draft tokens for it."""
-        return bool(self._reclaim(lambda: self._shortage(request), NO_SLOTS, 0, False))
-
-    def make_way(self, request: Request, outranked: Array, due: bool, may_preempt: bool) -> bool | None:
-        """Swap out the last of `outranked` until a request fits, and return whether it does.
-
-        Only a request that is `due` may have more than half of the host's memory filled. None means that it must wait
-        for the steps in flight.
-        """
-        most = self._limits.swap_blocks // (1 if due else 2)
-        return self._reclaim(lambda: self._shortage(request), outranked, most, may_preempt)
-
-    def start(self, request: Request) -> tuple[int, int]:
-        """Give a request that fits a slot and blocks. Returns the slot, and its tokens found in the prefix cache."""
-        table, hashes = self._table, self._reusable(request)
-        slot = table.add(request)
-        computed = cached = self.cache.share_prefix(slot, hashes)
-        self.cache.allocate(np.array([slot]), table.needed_length(np.array([slot])))
-        if request.source.kv_source:
-            computed, request.source.kv_source = int(table.num_tokens[slot]) - 1, None
-            self._load(slot, cached, computed)
-        if request.prompt_logprobs is not None:
-            del request.prompt_logprobs[computed:]
-        table.num_cached[slot] = table.num_computed[slot] = computed
-        return slot, cached
-
-    def reserve_lookahead(self, slots: Array, wanted: Array) -> Array:
-        """Make room for up to `wanted` draft tokens, from free blocks alone, and return how many fit."""
-        lengths, most = self._table.needed_length(slots), self._table.max_length[slots]
-        wanted = np.minimum(wanted, self.cache.max_lookahead)
-        self.cache.allocate(slots, np.minimum(lengths + wanted, most))
+        # The worker cuts a draft at the request's `max_length`, so blocks up to there are enough for any draft.
         capacity = self.cache.capacity(slots)
-        return np.where(capacity >= most, wanted, np.minimum(wanted, capacity - lengths))
+        num_that_fit = np.minimum(num_wanted, capacity - lengths)
+        return np.where(capacity >= max_lengths, num_wanted, num_that_fit)
 
     def publish(self, slot: int, length: int) -> None:
-        """Offer the full blocks among a request's first tokens to later requests."""
+        """Enter the full blocks of a request's first `length` tokens in the prefix cache."""
         if self._table.requests[slot].shares_prefix and length >= BLOCK_SIZE:
-            self.cache.publish(slot, self._hashes(slot, length))
+            self.cache.publish(slot, self._block_hashes(slot, length))
+
+    # Waiting requests
+
+    def num_blocks_to_start(self, request: Request) -> int:
+        """Count the free blocks that a request without a slot would take."""
+        shortage = self._shortage(self._allocation_to_start(request))
+        return shortage.full_attention + self.cache.num_free
+
+    def make_room(self, request: Request) -> bool:
+        """Return whether all of a waiting request's tokens fit. Blocks are taken back from draft tokens if need be."""
+        allocation = self._allocation_to_start(request)
+        status = self._reclaim(allocation, candidates=NO_SLOTS, max_swapped=0, may_preempt=False)
+        return status is AllocStatus.OK
+
+    def make_room_by_swapping(self, request: Request, outranked: Array, is_due: bool, may_preempt: bool) -> AllocStatus:
+        """Swap out the last of the `outranked` requests until a waiting request fits.
+
+        More than half of the host memory is filled only for a request that is due for a turn.
+        """
+        max_swapped = self._limits.swap_blocks
+        if not is_due:
+            max_swapped //= 2
+        return self._reclaim(self._allocation_to_start(request), outranked, max_swapped, may_preempt)
+
+    def start(self, request: Request) -> int:
+        """Give a slot and blocks to a request that fits. Returns the number of tokens found in the prefix cache."""
+        table = self._table
+        block_hashes = self._reusable_hashes(request)
+        slot = table.add(request)
+        slots = np.array([slot])
+
+        num_prefix_tokens = self.cache.share_prefix(slot, block_hashes)
+        self.cache.allocate(slots, table.needed_length(slots))
+
+        num_computed = num_prefix_tokens
+        if request.source.kv_source:
+            # Another replica has sent the KV of every token but the last.
+            request.source.kv_source = None
+            num_computed = int(table.num_tokens[slot]) - 1
+            self._load(slot, start=num_prefix_tokens, end=num_computed)
+
+        if request.unreported_prompt_logprobs is not None:
+            # The tokens that run again give their logprobs again.
+            del request.unreported_prompt_logprobs[num_computed:]
+
+        table.num_cached[slot] = num_computed
+        table.num_computed[slot] = num_computed
+        return num_prefix_tokens
+
+    # Requests that leave
 
     def send(self, request: Request) -> None:
-        """Have a request's KV sent to another replica. Every token but the last must have some."""
-        if (slot := request.slot) is not None:
+        """Have a request's KV sent to another replica. Every token but the last must have KV."""
+        slot = request.slot
+        if slot is not None:
             if not self._table.swapped[slot]:
                 self._save(slot, int(self._table.num_tokens[slot]) - 1)
-            self._leave_host(slot)
+            self._free_host_blocks(slot)
         request.source.kv_source = None
         self._connector.send(request.id)
 
     def release(self, request: Request) -> None:
         """Take back all that a request holds: its slot, its blocks, and its KV in host memory."""
         slot = request.slot
-        if request.source.kv_source or (slot is not None and self._table.swapped[slot]):
+        is_swapped = slot is not None and self._table.swapped[slot]
+        if is_swapped or request.source.kv_source:
             self._connector.discard(request.id)
-        if slot is not None:
-            if self.cache.num_blocks[slot]:
-                self.publish(slot, self._table.num_computed[slot])
-            self._leave_host(slot)
-            self.cache.free(slot)
-            self._table.remove(slot)
+        if slot is None:
+            return
 
-    def _preempt_for(self, slot: Array, later: Array) -> None:
-        """Preempt the last of the `later` requests until this one has a block for its next token."""
-        table, cache, limits, length = self._table, self.cache, self._limits, self._table.needed_length(slot)
-        for last in later[cache.num_blocks[later] > 0][::-1].tolist():
-            if cache.fits(slot, length):
-                break
-            computed = table.num_computed[last]
-            if computed >= limits.least_swap and self.num_swapped + self._size_on_host(last) <= limits.swap_blocks:
-                self._swap_out(last)
-            else:
-                self._outputs.collect(np.array([last]))  # its caller must not wait for tokens that are done
-                self._count_preemption(request := table.requests[last])
-                self.release(request)
-                self._requeue(request)
-        if cache.fits(slot, length):
-            cache.allocate(slot, length)
-
-    def _reclaim(self, shortage: Callable[[], Array], later: Array, most: int, may_preempt: bool) -> bool | None:
-        """Free enough to cover a `CacheGroup.shortage`, and return whether that worked.
-
-        Draft tokens' blocks go first. Then the last of the `later` requests are swapped out, for as long as host memory
-        holds at most `most` blocks. None means that swapping is needed, and must wait for the steps in flight.
-        """
-        table, cache = self._table, self.cache
-        if (missing := shortage()).max() <= 0:
-            return True
-        lookahead = np.maximum(-cache.blocks_needed(table.running, table.needed_length(table.running)), 0)
-        missing[0] -= lookahead.sum()
-        victims, swapped = [], self.num_swapped
-        for last in later[cache.num_blocks[later] > 0][::-1].tolist():
-            if missing.max() <= 0 or (swapped := swapped + self._size_on_host(last)) > most:
-                break
-            victims.append(last)
-            missing -= cache.freed_by(last, int(table.num_tokens[last]))
-        if missing.max() > 0:
-            return False
-        if victims and not may_preempt:
-            return None
-        self._free_lookahead()
-        for last in victims:
-            self._swap_out(last)
-        return bool(shortage().max() <= 0)  # a victim may have held the prefix that was to be shared
-
-    def _swap_out(self, slot: int) -> None:
-        table, computed = self._table, int(self._table.num_computed[slot])
-        self._save(slot, computed)
-        self.publish(slot, computed)
+        if self.cache.num_blocks[slot]:
+            self.publish(slot, self._table.num_computed[slot])
+        self._free_host_blocks(slot)
         self.cache.free(slot)
+        self._table.remove(slot)
+
+    # Preemption
+
+    def _preempt_for(self, slot: int, later_slots: Array) -> None:
+        """Preempt the last of the later requests until the request in `slot` has a block for its next token."""
+        slots = np.array([slot])
+        lengths = self._table.needed_length(slots)
+        for victim in self._victims_among(later_slots):
+            if self.cache.fits(slots, lengths):
+                break
+            if self._is_worth_swapping(victim):
+                self._swap_out(victim)
+            else:
+                self._preempt_by_recompute(victim)
+
+        if self.cache.fits(slots, lengths):
+            self.cache.allocate(slots, lengths)
+
+    def _reclaim(self, allocation: _Allocation, candidates: Array, max_swapped: int, may_preempt: bool) -> AllocStatus:
+        """Free enough blocks for an allocation. Nothing is freed if all that may be freed is known to be too little.
+
+        The blocks of draft tokens go first. Then the last of the `candidates` are swapped out, for as long as host
+        memory holds at most `max_swapped` blocks.
+        """
+        table = self._table
+        missing = self._shortage(allocation)
+        if not missing.any_positive:
+            return AllocStatus.OK
+
+        num_spare_blocks = -self.cache.blocks_needed(table.used_slots, table.needed_length(table.used_slots))
+        missing.full_attention -= int(np.maximum(num_spare_blocks, 0).sum())
+
+        victims = []
+        num_swapped_after = self.num_swapped
+        for victim in self._victims_among(candidates):
+            num_swapped_after += self._size_on_host(victim)
+            if not missing.any_positive or num_swapped_after > max_swapped:
+                break
+            victims.append(victim)
+            missing.subtract(self.cache.freed_by(victim, int(table.num_tokens[victim])))
+
+        if missing.any_positive:
+            return AllocStatus.NO_ROOM
+        if victims and not may_preempt:
+            return AllocStatus.AFTER_STEPS_IN_FLIGHT
+
+        self._free_lookahead()
+        for victim in victims:
+            self._swap_out(victim)
+
+        # Blocks can still be short, if a victim held the prefix that was to be shared.
+        if self._shortage(allocation).any_positive:
+            return AllocStatus.NO_ROOM
+        return AllocStatus.OK
+
+    def _victims_among(self, slots: Array) -> list[int]:
+        """Return those of these slots that hold blocks, from the last to the first."""
+        holders = slots[self.cache.num_blocks[slots] > 0]
+        return holders[::-1].tolist()
+
+    def _free_lookahead(self) -> None:
+        """Take back the blocks that only draft tokens could use. They are cheaper to lose than a request's KV."""
+        slots = self._table.used_slots
+        self.cache.shrink(slots, self._table.needed_length(slots))
         for mirror in self.mirrors:
-            mirror.num_blocks[slot] = mirror.num_hybrid_blocks[slot] = 0
-        table.swapped[slot], self._host_blocks[slot] = True, self._size_on_host(slot)
-        self.num_swapped += int(self._host_blocks[slot])
-        self._totals.peak_swap_bytes = max(self._totals.peak_swap_bytes, self.num_swapped * self._limits.block_bytes)
-        self._count_preemption(table.requests[slot])
+            mirror.forget_freed_blocks()
 
-    def _swap_in(self, slot: int, later: Array, may_preempt: bool) -> bool | None:
-        """Bring a request's KV back, in place of that of `later` requests if need be. Returns as `_reclaim` does."""
-        table, cache, slots = self._table, self.cache, np.array([slot])
-        computed, length = int(table.num_computed[slot]), table.needed_length(slots)
-        hashes = self._hashes(slot, computed) if self._limits.prefix_cache else []
-        # So that it is not preempted again at once, each running request can take another block.
-        running = min(int(np.count_nonzero(cache.num_blocks)), self._limits.max_running)
-        headroom = min(running, cache.size - int(blocks_for(length[0])))
-
-        def shortage() -> Array:
-            return cache.shortage(hashes, int(length[0])) + np.array([headroom, 0])
-
-        if fits := self._reclaim(shortage, later, self._limits.swap_blocks, may_preempt):
-            cached = cache.share_prefix(slot, hashes)
-            cache.allocate(slots, length)
-            self._load(slot, cached, computed)
-            self._leave_host(slot)
-        return fits
-
-    def _shortage(self, request: Request) -> Array:
-        length = min(len(request.tokens) + request.reserved, request.max_length)
-        return self.cache.shortage(self._reusable(request), length)
-
-    def _size_on_host(self, slot: int) -> int:
-        return int(blocks_for(self._table.num_computed[slot])) + self._limits.state_blocks
-
-    def _save(self, slot: int, length: int) -> None:
-        hybrid_blocks = self.cache.hybrid_blocks_to_save(slot, length)
-        self._connector.save(self._table.requests[slot].id, self._blocks(slot, length), hybrid_blocks)
-
-    def _load(self, slot: int, start: int, end: int) -> None:
-        first, hybrid_blocks = start // BLOCK_SIZE, self.cache.hybrid_blocks_to_load(slot, end)
-        self._connector.load(self._table.requests[slot].id, first, self._blocks(slot, end)[first:], hybrid_blocks)
-
-    def _leave_host(self, slot: int) -> None:
-        self.num_swapped -= int(self._host_blocks[slot])
-        self._table.swapped[slot], self._host_blocks[slot] = False, 0
+    def _preempt_by_recompute(self, slot: int) -> None:
+        """Return a request to the waiting queue, to be computed again later."""
+        request = self._table.requests[slot]
+        self._outputs.collect(np.array([slot]))  # The caller must not wait for tokens that are already committed.
+        self._count_preemption(request)
+        self.release(request)
+        self._waiting.add(request)
 
     def _count_preemption(self, request: Request) -> None:
         request.stats.preemptions += 1
         self._totals.preemptions += 1
 
-    def _free_lookahead(self) -> None:
-        """Take back the blocks that only draft tokens could use. They are cheaper to lose than a request's cache."""
-        self.cache.shrink(running := self._table.running, self._table.needed_length(running))
+    # Host memory
+
+    def _is_worth_swapping(self, slot: int) -> bool:
+        """Return whether a request is quicker to swap than to compute again, and fits in host memory."""
+        if self._table.num_computed[slot] < self._limits.least_swap:
+            return False
+        return self.num_swapped + self._size_on_host(slot) <= self._limits.swap_blocks
+
+    def _swap_out(self, slot: int) -> None:
+        table = self._table
+        num_computed = int(table.num_computed[slot])
+        self._save(slot, num_computed)
+        self.publish(slot, num_computed)
+        self.cache.free(slot)
         for mirror in self.mirrors:
-            np.minimum(mirror.num_blocks, self.cache.num_blocks, out=mirror.num_blocks)
-            np.minimum(mirror.num_hybrid_blocks, self.cache.num_hybrid_blocks, out=mirror.num_hybrid_blocks)
+            mirror.forget_freed_blocks()
 
-    def _reusable(self, request: Request) -> list[bytes]:
-        """The hashes of the blocks that may come from the prefix cache.
+        num_host_blocks = self._size_on_host(slot)
+        table.swapped[slot] = True
+        self._num_host_blocks[slot] = num_host_blocks
+        self.num_swapped += num_host_blocks
 
-        The last token must run, and so must those whose prompt logprobs are still wanted.
+        swap_bytes = self.num_swapped * self._limits.block_bytes
+        self._totals.peak_swap_bytes = max(self._totals.peak_swap_bytes, swap_bytes)
+        self._count_preemption(table.requests[slot])
+
+    def _swap_in(self, slot: int, later_slots: Array, may_preempt: bool) -> AllocStatus:
+        """Bring a request's KV back from host memory. Later requests are swapped out if need be."""
+        cache = self.cache
+        slots = np.array([slot])
+        lengths = self._table.needed_length(slots)
+        num_tokens = int(lengths[0])
+        num_computed = int(self._table.num_computed[slot])
+
+        block_hashes = []
+        if self._limits.prefix_cache:
+            block_hashes = self._block_hashes(slot, num_computed)
+
+        # Each running request must be able to take another block, or this request would be preempted again at once.
+        num_running = min(int(np.count_nonzero(cache.num_blocks)), self._limits.max_running)
+        num_headroom_blocks = min(num_running, cache.size - blocks_for(num_tokens))
+
+        allocation = _Allocation(block_hashes, num_tokens, num_headroom_blocks)
+        status = self._reclaim(allocation, later_slots, self._limits.swap_blocks, may_preempt)
+        if status is AllocStatus.OK:
+            num_prefix_tokens = cache.share_prefix(slot, block_hashes)
+            cache.allocate(slots, lengths)
+            self._load(slot, start=num_prefix_tokens, end=num_computed)
+            self._free_host_blocks(slot)
+        return status
+
+    def _size_on_host(self, slot: int) -> int:
+        """Count the blocks of host memory that a request takes while it is swapped out."""
+        return int(blocks_for(self._table.num_computed[slot])) + self._limits.state_blocks
+
+    def _save(self, slot: int, length: int) -> None:
+        """Have the workers copy the KV of a request's first `length` tokens to host memory."""
+        blocks = self._block_table(slot, length)
+        hybrid_blocks = self.cache.hybrid_blocks_to_save(slot, length)
+        self._connector.save(self._table.requests[slot].id, blocks, hybrid_blocks)
+
+    def _load(self, slot: int, start: int, end: int) -> None:
+        """Have the workers copy the KV of a request's tokens from `start` to `end` back from host memory."""
+        first_block = start // BLOCK_SIZE
+        blocks = self._block_table(slot, end)[first_block:]
+        hybrid_blocks = self.cache.hybrid_blocks_to_load(slot, end)
+        self._connector.load(self._table.requests[slot].id, first_block, blocks, hybrid_blocks)
+
+    def _free_host_blocks(self, slot: int) -> None:
+        self.num_swapped -= int(self._num_host_blocks[slot])
+        self._num_host_blocks[slot] = 0
+        self._table.swapped[slot] = False
+
+    # Blocks and their hashes
+
+    def _allocation_to_start(self, request: Request) -> _Allocation:
+        num_tokens = len(request.tokens) + request.constraints.num_rule_tokens
+        return _Allocation(self._reusable_hashes(request), min(num_tokens, request.max_length))
+
+    def _shortage(self, allocation: _Allocation) -> BlockCounts:
+        shortage = self.cache.shortage(allocation.block_hashes, allocation.num_tokens)
+        shortage.full_attention += allocation.num_headroom_blocks
+        return shortage
+
+    def _reusable_hashes(self, request: Request) -> list[bytes]:
+        """Return the hashes of a waiting request's blocks that may come from the prefix cache.
+
+        The last token must run, and so must the tokens whose prompt logprobs are still wanted.
         """
         if not self._limits.prefix_cache:
             return []
-        tokens = len(request.tokens) - 1 if request.prompt_logprobs is None else len(request.prompt_logprobs)
-        return extend_hashes(request.hashes, request.source.cache_key, request.tokens)[: tokens // BLOCK_SIZE]
+        if request.unreported_prompt_logprobs is None:
+            num_reusable_tokens = len(request.tokens) - 1
+        else:
+            num_reusable_tokens = len(request.unreported_prompt_logprobs)
 
-    def _hashes(self, slot: int, length: int) -> list[bytes]:
+        extend_hashes(request.block_hashes, request.source.cache_key, request.tokens)
+        return request.block_hashes[: num_reusable_tokens // BLOCK_SIZE]
+
+    def _block_hashes(self, slot: int, length: int) -> list[bytes]:
+        """Return the hashes of the full blocks of an admitted request's first `length` tokens."""
         request = self._table.requests[slot]
-        hashes = extend_hashes(request.hashes, request.source.cache_key, self._table.row(slot)[:length])
-        return hashes[: length // BLOCK_SIZE]
+        extend_hashes(request.block_hashes, request.source.cache_key, self._table.token_ids(slot)[:length])
+        return request.block_hashes[: length // BLOCK_SIZE]
 
-    def _blocks(self, slot: int, length: int) -> list[int]:
+    def _block_table(self, slot: int, length: int) -> list[int]:
         return self.cache.block_tables.data[slot, : blocks_for(length)].tolist()

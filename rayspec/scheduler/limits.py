@@ -8,37 +8,45 @@ from rayspec.kv_cache.recurrent import RecurrentCache
 from rayspec.kv_cache.sliding_window import SlidingWindowCache
 from rayspec.protocol import ProposerSpec
 
-_MOST_PAUSED = 512  # requests
+_MAX_PAUSED_REQUESTS = 512
 
 
 @dataclass(slots=True, frozen=True)
 class Limits:
-    blocks: int  # in each model's KV cache
-    max_positions: int  # the target's context
-    draft_positions: int = 0  # the draft model's context; zero if there is none
-    max_running: int = 64
-    prompt_chunk: int = 256  # prompt tokens in one step
+    """The scheduler's configuration, once the models are known and their caches are sized."""
+
+    blocks: int  # The number of blocks in each model's KV cache.
+    max_positions: int  # The target's context length.
+    draft_positions: int = 0  # The draft model's context length, or zero if there is no draft model.
+    max_running: int = 64  # The most requests in one step.
+    prompt_chunk: int = 256  # The most prompt tokens in one step.
     prefix_cache: bool = True
-    proposer: ProposerSpec | None = None  # the one that runs the draft model
-    predictor: str | None = None  # whose state a trained length head reads: the target's or the draft's
-    ageing: float = 2.0  # a request's predicted length is lowered by this for each second that it waits
-    tries_trees: bool = False  # under `speculation.tree: auto`; a GPU would stall for the host after each draft pass
-    max_pause: float = 10.0  # the seconds for which a stream may be held back for others
-    swap_blocks: int = 0  # that fit in host memory
-    least_swap: float = 0  # a preempted request with fewer tokens is quicker to compute again than to swap
-    block_bytes: int = 0  # over all the ranks
-    hybrid_blocks: int = 0  # for the target's sliding windows or its recurrent state, if those are kept apart
-    window: int = 0  # zero if the pages are for recurrent state
-    state_blocks: int = 0  # that take as much memory as one request's recurrent state
+    proposer: ProposerSpec | None = None  # The proposer that runs the draft model.
+    predictor: str | None = None  # The model whose hidden state a trained length head reads: "target" or "draft".
+    ageing: float = 2.0  # A request's predicted length is lowered by this many tokens for each second that it waits.
+    # Whether `speculation.tree: auto` may choose trees. A GPU would stall for the host after each pass of a tree.
+    tries_trees: bool = False
+    max_pause: float = 10.0  # A stream may be paused for other requests for at most this many seconds.
+
+    swap_blocks: int = 0  # The number of blocks that fit in host memory.
+    least_swap: float = 0  # A preempted request with fewer tokens than this is quicker to compute again than to swap.
+    block_bytes: int = 0  # The size of one block, over all the ranks.
+
+    hybrid_blocks: int = 0  # The number of the target's window blocks or state slots, if it has a pool of either.
+    window: int = 0  # The length of the sliding window, or zero if the hybrid blocks are state slots.
+    state_blocks: int = 0  # One request's recurrent state takes as much memory as this many blocks.
 
     @property
     def num_slots(self) -> int:
         """The most requests that can run or be paused at one time. A worker has a slot for each block."""
-        return min(self.blocks, self.max_running + _MOST_PAUSED)
+        return min(self.blocks, self.max_running + _MAX_PAUSED_REQUESTS)
 
     def cache_group(self) -> CacheGroup:
+        """Build the kind of cache that the target needs."""
         if not self.hybrid_blocks:
             return FullAttentionCache(self.blocks, self.num_slots)
         if self.window:
-            return SlidingWindowCache(self.blocks, self.num_slots, self.hybrid_blocks, self.window, self.prompt_chunk)
+            return SlidingWindowCache(
+                self.blocks, self.num_slots, self.hybrid_blocks, window=self.window, chunk=self.prompt_chunk
+            )
         return RecurrentCache(self.blocks, self.num_slots, self.hybrid_blocks)

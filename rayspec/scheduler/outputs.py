@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from rayspec.protocol import Array, EngineOutput
+from rayspec.scheduler.length_prediction import LengthPredictions
 from rayspec.scheduler.request import Request
 from rayspec.scheduler.table import RequestTable
 
@@ -11,54 +12,82 @@ from rayspec.scheduler.table import RequestTable
 class Outputs:
     """Makes the requests' outputs.
 
-    Tokens wait in the table until taken, so a round makes no object for each request.
+    New tokens wait in the table until they are taken, so a round makes no object for each request.
     """
 
-    def __init__(self, table: RequestTable) -> None:
+    def __init__(self, table: RequestTable, predictions: LengthPredictions) -> None:
         self._table = table
-        self._ready: list[EngineOutput] = []
+        self._predictions = predictions
+        self._outputs: list[EngineOutput] = []
 
     @property
     def are_awaited(self) -> bool:
-        """Whether a caller waits for the next outputs: a stream's tokens, an answer's first token, or its end."""
-        table, slots = self._table, self._table.running
-        return bool(self._ready or table.awaited[slots].any() or not table.stats["rounds"][slots].all())
+        """Whether a caller waits for the next outputs: for a stream's tokens, an answer's first token, or its end."""
+        if self._outputs:
+            return True
+        slots = self._table.used_slots
+        if self._table.is_awaited[slots].any():
+            return True
+        all_have_had_a_round = self._table.stats["rounds"][slots].all()
+        return not all_have_had_a_round
 
     def take(self) -> list[EngineOutput]:
         """Return the outputs with each request's tokens since the last call."""
-        self.collect(self._table.running)
-        ready, self._ready = self._ready, []
-        return ready
+        self.collect(self._table.used_slots)
+        outputs = self._outputs
+        self._outputs = []
+        return outputs
 
     def collect(self, slots: Array) -> None:
-        """Flush those of these requests that have new tokens. A guided one is flushed only as each step ends."""
+        """Flush those of these requests that have new tokens, except the requests that the acceptance rule flushes."""
         table = self._table
-        self.flush(slots[(table.num_tokens[slots] > table.num_reported[slots]) & ~table.guided[slots]])
+        has_new_tokens = table.num_tokens[slots] > table.num_reported[slots]
+        self.flush(slots[has_new_tokens & ~table.is_rule_driven[slots]])
 
     def flush(self, slots: Array) -> None:
-        """Make an output of each of these requests' new tokens now."""
-        if len(slots):
-            table, starts = self._table, self._table.num_reported[slots]
-            runs = table.tokens.read(slots, starts, table.num_tokens[slots] - starts).lists()
-            table.num_reported[slots] = table.num_tokens[slots]
-            for slot, tokens, remaining in zip(slots.tolist(), runs, table.remaining[slots].tolist(), strict=True):
-                self._add(table.requests[slot], tokens, remaining)
+        """Make an output of each of these requests' new tokens."""
+        if len(slots) == 0:
+            return
+        table = self._table
+        starts = table.num_reported[slots]
+        ends = table.num_tokens[slots]
+        table.num_reported[slots] = ends
+
+        new_tokens = table.tokens.read(slots, starts, ends - starts).lists()
+        predictions = self._predictions.remaining[slots].tolist()
+        for slot, token_ids, predicted_remaining in zip(slots.tolist(), new_tokens, predictions, strict=True):
+            self._add(table.requests[slot], token_ids, predicted_remaining)
 
     def finish(self, request: Request, reason: str, error: str | None = None, bad_request: bool = False) -> None:
-        """Make the last output of a request that does not run."""
-        tokens = [] if request.saved_tokens is None else request.saved_tokens[request.num_reported :].tolist()
-        output = self._add(request, tokens, request.remaining)
-        output.finish_reason, output.error, output.bad_request, output.stats = reason, error, bad_request, request.stats
+        """Make the last output of a request that has no slot."""
+        token_ids = []
+        if request.saved_tokens is not None:
+            token_ids = request.saved_tokens[request.num_reported :].tolist()
 
-    def _add(self, request: Request, tokens: list[int], remaining: float) -> EngineOutput:
-        output = EngineOutput(request.id, tokens, remaining=None if math.isnan(remaining) else remaining)
-        output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
+        output = self._add(request, token_ids, request.predicted_remaining)
+        output.finish_reason = reason
+        output.error = error
+        output.bad_request = bad_request
+        output.stats = request.stats
+
+    def _add(self, request: Request, token_ids: list[int], predicted_remaining: float) -> EngineOutput:
+        output = EngineOutput(request.id, token_ids)
+        if not math.isnan(predicted_remaining):
+            output.remaining = predicted_remaining
+
+        output.prompt_logprobs = request.unreported_prompt_logprobs
+        request.unreported_prompt_logprobs = None
         if request.source.sampling.logprobs is not None:
-            output.logprobs, request.logprobs = request.logprobs, []
-        if request.by_drafter is not None:
-            output.drafter_tokens = len(tokens) * request.by_drafter
+            output.logprobs = request.unreported_logprobs
+            request.unreported_logprobs = []
+
+        if request.rule_state is not None:
+            request.rule_state.annotate_output(output)
+
+        # The front end may find a stop string in any output, and that output is then the last, which needs the stats.
         if request.source.stop and request.slot is not None:
             self._table.collect_stats(request.slot)
             output.stats = dataclasses.replace(request.stats)
-        self._ready.append(output)
+
+        self._outputs.append(output)
         return output

@@ -1,36 +1,54 @@
-"""What the scheduler keeps of a request besides its row in the table."""
+"""What the scheduler keeps of a request besides its row in the request table."""
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from rayspec.protocol import Array, EngineRequest, Logprob, Stats
+from rayspec.scheduler.rule_hooks import UNCONSTRAINED, RuleConstraints, RuleState
 
-PriorityClass = tuple[int, bool]  # a request's priority, and whether it is past its head start; the lowest goes first
+# A request's priority, and whether the request is past its head start. The lowest class goes first.
+PriorityClass = tuple[int, bool]
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
+class QueueKey(NamedTuple):
+    """A request's place in the waiting queue. The lowest key goes first."""
+
+    priority: int
+    has_no_token: bool  # A stream that has begun goes before the requests that have no token yet.
+    delayed_arrival_time: float  # The arrival time, plus a delay for the predicted length.
+
+
+@dataclass(slots=True, eq=False)
 class Request:
+    """A request, from its arrival at the replica to its last output."""
+
     source: EngineRequest
     stats: Stats
-    arrived: float
-    last_token: float  # when it last got one; infinite before its first
-    max_length: int  # the tokens at which it ends here
-    num_reported: int  # the leading tokens that its caller has
-    key: tuple[int, bool, float] = (0, False, 0.0)  # see `SchedulingPolicy.key`
-    passed_over: bool = False  # a step has been made while it waited for a slot
-    slot: int | None = None  # while it runs or is paused
-    finished: bool = False
-    remaining: float = np.nan  # the tokens to come, by the running predictor
-    shares_prefix: bool = True  # it may add to the prefix cache
-    held: bool = False  # it keeps its blocks, but the target does not decode it
-    prefills: bool = False  # while it is held, the target still prefills all but its last token
-    reserved: int = 0  # further tokens that its blocks must hold; it gets no drafts meanwhile
-    by_drafter: bool | None = None  # if it is reported in whole reasoning steps: who is writing the present one
-    logprobs: list[Logprob] = field(default_factory=list)  # those not yet reported
-    prompt_logprobs: list[Logprob] | None = None  # while they are not yet reported
-    hashes: list[bytes] = field(default_factory=list)  # of its leading full blocks
-    saved_tokens: Array | None = None  # int32; its prompt and output while it has no slot
+    arrival_time: float
+    max_length: int  # The request ends on this replica once its prompt and output have this many tokens.
+
+    # While the request has a slot, the table has the current values of these fields.
+    last_token_time: float  # It is infinite before the first token.
+    num_reported: int  # The caller has this many of the request's first tokens.
+    saved_tokens: Array | None = None  # The prompt and the output, as int32.
+    predicted_remaining: float = math.nan  # See `LengthPredictions.remaining`.
+
+    slot: int | None = None  # A request has a slot while it runs or is paused.
+    is_finished: bool = False
+    queue_key: QueueKey = field(init=False)  # It is set whenever the request joins the waiting queue.
+    was_passed_over: bool = False  # A step has been scheduled while the request waited for a slot.
+
+    shares_prefix: bool = True  # The request may add its blocks to the prefix cache.
+    block_hashes: list[bytes] = field(default_factory=list)  # The hashes of its first full blocks.
+
+    unreported_logprobs: list[Logprob] = field(default_factory=list)
+    unreported_prompt_logprobs: list[Logprob] | None = None  # It is None if they are unwanted, or have been reported.
+
+    rule_state: RuleState | None = None  # It is set if the acceptance rule drives the request.
+    constraints: RuleConstraints = UNCONSTRAINED
 
     @property
     def id(self) -> str:
@@ -38,12 +56,13 @@ class Request:
 
     @property
     def priority_class(self) -> PriorityClass:
-        """The standing of a request without a slot."""
-        return self.source.priority, len(self.tokens) - len(self.source.prompt) >= self.source.head_start
+        """The priority class of a request without a slot."""
+        num_output_tokens = len(self.tokens) - len(self.source.prompt)
+        return self.source.priority, num_output_tokens >= self.source.head_start
 
     @property
     def tokens(self) -> Array:
-        """The tokens of a request without a slot. Those of one with a slot are in the table."""
+        """The tokens of a request without a slot. The table has the tokens of a request with a slot."""
         if self.saved_tokens is None:
             self.saved_tokens = np.array(self.source.prompt + self.source.output, np.int32)
         return self.saved_tokens

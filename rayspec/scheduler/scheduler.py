@@ -1,8 +1,7 @@
-"""Chooses the requests and tokens of each forward pass of the target, and commits what it gives."""
+"""Chooses the requests and tokens of each forward pass of the target, and commits the tokens that the pass gives."""
 
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,29 +11,52 @@ from rayspec.kv_cache.connector import KVConnector, NullConnector
 from rayspec.protocol import BLOCK_SIZE, Array, EngineRequest, Snapshots, Spans, Stats, StepOutput
 from rayspec.scheduler.admission import Admission
 from rayspec.scheduler.kv_cache_manager import KVCacheManager
+from rayspec.scheduler.length_prediction import LengthPredictions
 from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.mirror import Mirror
 from rayspec.scheduler.outputs import Outputs
 from rayspec.scheduler.policy import SchedulingPolicy
 from rayspec.scheduler.request import Request
+from rayspec.scheduler.rule_hooks import RuleConstraints
 from rayspec.scheduler.table import RequestTable
 from rayspec.scheduler.totals import Totals
+from rayspec.scheduler.waiting_queue import WaitingQueue
+
+
+@dataclass(slots=True)
+class ReadyRequests:
+    """The slots of the requests that can be in the next step, in the policy's order."""
+
+    decoding: Array
+    prefilling: Array
 
 
 @dataclass(slots=True)
 class Batch:
-    """The requests of one step. Those that decode come first."""
+    """The requests of one step. Each array has an entry for each request, and the decoding requests come first."""
 
     slots: Array
-    serials: Array
-    chunks: Array  # see `Step`
-    max_new: Array  # the most tokens that each can get: its draft tokens and one more, or none in mid-prefill
+    serials: Array  # See `RequestTable.serial`.
+    num_scheduled_tokens: Array  # The uncomputed tokens to run, without the draft tokens.
+    max_new_tokens: Array  # A request can get its draft tokens and one more token, but nothing in mid-prefill.
     num_decoding: int
     snapshots: Snapshots | None
 
+    @property
+    def num_lookahead_tokens(self) -> Array:
+        """The draft tokens for which each decoding request has room."""
+        return self.max_new_tokens[: self.num_decoding] - 1
+
+
+@dataclass(slots=True)
+class _PrefillChunk:
+    slot: int
+    num_tokens: int
+    max_new_tokens: int  # It is 1 for the chunk that ends the prefill, and 0 for the earlier chunks.
+
 
 class Scheduler:
-    """One replica's requests, from their arrival to their last output.
+    """Keeps one replica's requests, from their arrival to their last output.
 
     For each step of the target, an executor calls `ready` and `schedule`, and then `update` with the step's output.
     """
@@ -43,213 +65,340 @@ class Scheduler:
         self.limits = limits
         self.clock = clock
         self.totals = Totals()
-        self.requests: dict[str, Request] = {}  # the unfinished ones
+        self.requests: dict[str, Request] = {}  # The unfinished requests, by id.
+
         self.table = RequestTable(limits.num_slots)
-        self.outputs = Outputs(self.table)
-        self.policy = SchedulingPolicy(limits, self.table, clock)
+        self.predictions = LengthPredictions(limits, self.table)
+        self.outputs = Outputs(self.table, self.predictions)
+        self.policy = SchedulingPolicy(limits, self.table, self.predictions, clock)
+        self.waiting = WaitingQueue(limits, self.policy)
         self.kv = KVCacheManager(
-            limits, self.table, self.outputs, self.totals, connector or NullConnector(), self._requeue
+            limits, self.table, self.waiting, self.outputs, self.totals, connector or NullConnector()
         )
-        self.admission = Admission(limits, self.table, self.kv, self.policy, self.totals, clock)
+        self.admission = Admission(limits, self.table, self.waiting, self.kv, self.policy, self.totals, clock)
         self.target_mirror = self.add_mirror()
-        self.num_in_flight = 0  # batches
+        self._num_batches_in_flight = 0
 
     @property
     def has_news(self) -> bool:
         """Whether the router should hear of the last step at once.
 
-        It need not if every request runs, and the step only added tokens that no caller is waiting for.
+        The router need not, if every request runs and the step only added tokens that no caller is waiting for.
         """
-        all_run = not (self.admission.waiting or self.kv.num_swapped) and len(self.requests) <= self.limits.max_running
-        return not all_run or self.outputs.are_awaited
+        if self.waiting or self.kv.num_swapped or len(self.requests) > self.limits.max_running:
+            return True
+        return self.outputs.are_awaited
 
     def add_mirror(self) -> Mirror:
         """Start to track one more worker's copy of the table."""
-        self.kv.mirrors.append(Mirror(self.table, self.kv.cache))
-        return self.kv.mirrors[-1]
+        mirror = Mirror(self.table, self.kv.cache)
+        self.kv.mirrors.append(mirror)
+        return mirror
+
+    # The router's commands
 
     def add(self, source: EngineRequest) -> Request:
-        """Queue a request. Raises RequestError if it could never fit, or if its id is in use."""
-        capacity = min(self.limits.max_positions, self.limits.blocks * BLOCK_SIZE)
-        prompt, length = len(source.prompt), len(source.prompt) + len(source.output)
-        if not prompt or prompt + source.max_tokens > capacity:
-            raise RequestError(
-                f"A prompt of {prompt} tokens and {source.max_tokens} new ones must be non-empty and fit in "
-                f"{capacity}. Shorten the prompt or lower max_tokens."
-            )
-        if source.id in self.requests:
-            raise RequestError(f"The request id {source.id} is in use. Give each request its own.")
-        now, max_length = self.clock(), prompt + source.max_tokens
-        if source.prefill_only:  # a length head that reads the draft model predicts only in a round that drafts
-            max_length = min(max_length, length + (3 if self.limits.predictor == "draft" else 1))
-        stats = Stats(prompt_tokens=prompt, generated_tokens=len(source.output))
-        last_token = now - source.silence if source.output else math.inf
-        request = Request(source, stats, now - source.age, last_token, max_length, length)
-        if source.sampling.prompt_logprobs is not None and not source.output:
-            request.prompt_logprobs = []
+        """Queue a request. Raises RequestError if the request could never fit, or if its id is in use."""
+        self._validate(source)
+        now = self.clock()
+        num_tokens = len(source.prompt) + len(source.output)
+
+        max_length = len(source.prompt) + source.max_tokens
+        if source.prefill_only:
+            max_length = min(max_length, num_tokens + self.predictions.num_tokens_before_transfer)
+
+        request = Request(
+            source=source,
+            stats=Stats(prompt_tokens=len(source.prompt), generated_tokens=len(source.output)),
+            arrival_time=now - source.age,
+            max_length=max_length,
+            last_token_time=math.inf,
+            num_reported=num_tokens,
+        )
+        if source.output:
+            request.last_token_time = now - source.silence
+        elif source.sampling.prompt_logprobs is not None:
+            request.unreported_prompt_logprobs = []
+
         if not self.requests:
             self.policy.note_start()
         self.requests[source.id] = request
-        self.admission.enqueue(request)
+        self.waiting.add(request)
         return request
 
     def abort(self, request_id: str, error: str | None = None) -> None:
-        """End a request at once. The outputs of its steps in flight are dropped."""
-        if request := self.requests.get(request_id):
-            self._finish(request, "error" if error else "abort", error)
+        """End a request at once. The request's tokens from the steps in flight are dropped."""
+        request = self.requests.get(request_id)
+        if request is None:
+            return
+        if error:
+            self._finish(request, "error", error)
+        else:
+            self._finish(request, "abort")
 
     def give_back(self, request_ids: list[str]) -> None:
-        """End those of these requests that do not run, so that the router can start them on another replica."""
+        """End those of these requests that do not run, so that the router can start them on another replica.
+
+        A request takes its KV along if its prefill is over.
+        """
         if not request_ids:
             return
-        table, paused = self.table, self.admission.paused(self.policy.order())
-        for request in filter(None, map(self.requests.get, request_ids)):
-            slot = request.slot
-            if request.by_drafter is not None and (slot is not None or len(request.tokens) > request.num_reported):
-                continue  # it is reported in whole reasoning steps, and may be in the middle of one
-            if slot is None:
-                self._finish(request, "transfer" if request.source.kv_source else "returned")
-            elif slot in paused:
-                self._finish(request, "transfer" if table.is_decoding(np.array([slot]))[0] else "returned")
+        paused_slots = self.admission.paused_slots(self.policy.order())
+        for request_id in request_ids:
+            request = self.requests.get(request_id)
+            if request is None or not self._can_give_back(request, paused_slots):
+                continue
+
+            if request.slot is None:
+                has_kv = bool(request.source.kv_source)
+            else:
+                has_kv = bool(self.table.is_decoding(np.array([request.slot]))[0])
+            self._finish(request, "transfer" if has_kv else "returned")
 
     def clear_prefix_cache(self) -> None:
         """Stop later requests from reusing any KV that has been computed so far."""
         self.kv.cache.clear_prefix_cache()
         for request in self.requests.values():
-            request.shares_prefix &= request.slot is None and not request.source.kv_source
+            if request.slot is not None or request.source.kv_source:
+                request.shares_prefix = False
 
-    def ready(self) -> Array | None:
-        """Return the requests that can be in the next step, in order, and allocate their blocks.
+    # One step of the target
 
-        None if blocks are short. Then no step can be made until those in flight are back.
+    def ready(self) -> ReadyRequests | None:
+        """Choose the requests that can be in the next step, and allocate the blocks for their next token.
+
+        Returns None if blocks are short. Then no step can be scheduled until the steps in flight are back.
         """
-        table, may_preempt = self.table, not self.num_in_flight
+        table = self.table
+        may_preempt = self._num_batches_in_flight == 0
         if not self.admission.admit_by_pausing(may_preempt):
             return None
-        runnable = self.kv.make_room(self.policy.order(), may_preempt)
-        if runnable is None:
+        slots = self.kv.allocate_running(self.policy.order(), may_preempt)
+        if slots is None:
             return None
-        ending = (table.num_pending[runnable] > 0) & (table.num_tokens[runnable] + 1 >= table.max_length[runnable])
-        return runnable[~(ending | table.is_blocked(runnable))]
 
-    def schedule(self, decoding: Array, lookahead: Array, prefilling: Array) -> Batch | None:
-        """Make a batch of these decoding requests, with room for `lookahead` draft tokens each if there is any.
+        is_in_flight = table.num_pending[slots] > 0
+        needs_only_one_token = table.num_tokens[slots] + 1 >= table.max_length[slots]
+        is_about_to_finish = is_in_flight & needs_only_one_token
+        slots = slots[~(is_about_to_finish | table.is_blocked(slots))]
 
-        It also prefills as much as the budget allows, of `prefilling` and then of waiting requests.
+        is_decoding = table.is_decoding(slots)
+        return ReadyRequests(decoding=slots[is_decoding], prefilling=slots[~is_decoding])
+
+    def schedule(self, ready: ReadyRequests, num_lookahead_tokens: Array) -> Batch | None:
+        """Make a batch, or return None if there is nothing to run.
+
+        The batch has all the decoding requests, each with room for its `num_lookahead_tokens` draft tokens as far as
+        blocks are free. The prefill budget goes to the prefilling requests first, and then to the waiting requests.
         """
-        table, slots, chunks = self.table, decoding, np.ones_like(decoding)
-        prefills = self._schedule_prefills(prefilling)
-        max_new = self.kv.reserve_lookahead(decoding, lookahead) + 1
-        if prefills:
-            columns = zip((slots, chunks, max_new), zip(*prefills, strict=True), strict=True)
-            slots, chunks, max_new = (np.append(*pair) for pair in columns)
-        if not len(slots):
+        table = self.table
+        cache = self.kv.cache
+        decoding = ready.decoding
+        chunks = self._schedule_prefills(ready.prefilling)
+
+        slots = decoding
+        num_scheduled_tokens = np.ones_like(decoding)
+        max_new_tokens = self.kv.reserve_lookahead(decoding, num_lookahead_tokens) + 1
+        if chunks:
+            slots = np.append(slots, [chunk.slot for chunk in chunks])
+            num_scheduled_tokens = np.append(num_scheduled_tokens, [chunk.num_tokens for chunk in chunks])
+            max_new_tokens = np.append(max_new_tokens, [chunk.max_new_tokens for chunk in chunks])
+        if len(slots) == 0:
             return None
-        table.num_pending[slots] += max_new
-        cache, prefilled = self.kv.cache, slots[len(decoding) :]
+        table.num_pending[slots] += max_new_tokens
+
         if self.limits.hybrid_blocks:
             ends = np.minimum(table.needed_length(decoding), cache.capacity(decoding))
-            cache.prepare(decoding, table.num_computed[decoding], ends)
-        snapshots = cache.end_step(prefilled, table.num_computed[prefilled])
-        self.admission.note_step()
-        self.num_in_flight += 1
-        return Batch(slots, table.serial[slots], chunks, max_new, len(decoding), snapshots)
+            cache.prepare(decoding, starts=table.num_computed[decoding], ends=ends)
+        prefill_slots = slots[len(decoding) :]
+        snapshots = cache.end_step(prefill_slots, table.num_computed[prefill_slots])
 
-    def update(self, batch: Batch, output: StepOutput) -> None:
-        """Commit a step's tokens, and finish the requests that they end."""
-        table, alive = self.table, self.table.serial[batch.slots] == batch.serials
-        slots, counts, sampled = batch.slots[alive], output.counts[alive], batch.max_new[alive] > 0
-        lengths, tokens = table.num_tokens[slots], output.token_ids[alive.repeat(output.counts)]
-        table.tokens.write(Spans(slots, lengths, counts, tokens))
-        table.num_tokens[slots] += counts
-        self.target_mirror.num_tokens[slots] += counts  # the worker has committed them itself
-        table.num_computed[slots] += counts
-        table.num_pending[slots] -= batch.max_new[alive]
-        table.remaining[slots] = np.maximum(table.remaining[slots] - counts, 0)
-        table.last_token[slots[counts > 0]] = self.clock()
-        self.num_in_flight -= 1
+        self.waiting.mark_passed_over()
+        self._num_batches_in_flight += 1
+        return Batch(
+            slots=slots,
+            serials=table.serial[slots],
+            num_scheduled_tokens=num_scheduled_tokens,
+            max_new_tokens=max_new_tokens,
+            num_decoding=len(decoding),
+            snapshots=snapshots,
+        )
+
+    def update(self, batch: Batch, output: StepOutput, unsampled_rows: Sequence[int] = ()) -> None:
+        """Commit a step's tokens, and finish the requests that those tokens end.
+
+        The acceptance rule names the batch's `unsampled_rows`, whose tokens the target only scored. For those
+        requests the step does not count as a round.
+        """
+        table = self.table
+        self._num_batches_in_flight -= 1
         self.policy.note_step()
 
-        self.totals.generated_tokens += len(tokens)
-        wrote = output.counts > 0
-        wrote[output.kept] = False  # the target only scored those tokens
-        table.stats["rounds"][slots] += wrote[alive] & (lengths > table.prompt_length[slots])
-        table.stats["target_seconds"][slots] += output.timing.seconds
-        if output.acceptance_stats:
-            table.stats["drafted_tokens"][slots] += (drafted := output.num_drafted[alive])
-            table.stats["accepted_tokens"][slots] += (accepted := output.num_accepted[alive])
-            self.totals.count_drafts(drafted, accepted)
+        # A request may have ended while the step was in flight, and its slot may have gone to another request.
+        is_live = table.has_same_request(batch.slots, batch.serials)
+        slots = batch.slots[is_live]
+        max_new_tokens = batch.max_new_tokens[is_live]
+        num_new_tokens = output.counts[is_live]
+        new_token_ids = output.token_ids[is_live.repeat(output.counts)]
+        self._count_step(slots, is_live, output, unsampled_rows)
+
+        table.tokens.write(Spans(slots, table.num_tokens[slots], num_new_tokens, new_token_ids))
+        table.num_tokens[slots] += num_new_tokens
+        table.num_computed[slots] += num_new_tokens
+        table.num_pending[slots] -= max_new_tokens
+        table.last_token_time[slots[num_new_tokens > 0]] = self.clock()
+        self.target_mirror.num_tokens[slots] += num_new_tokens  # The worker has committed the tokens itself.
+        self.totals.generated_tokens += len(new_token_ids)
+
+        self.predictions.count_down(slots, num_new_tokens)
         if output.remaining is not None:
-            table.predict(slots, output.remaining[alive])
-        self._keep_logprobs(batch, alive, output)
+            self.predictions.revise(slots, output.remaining[is_live])
+        self._keep_logprobs(batch, is_live, output)
 
-        ended = output.stopped[alive] | (sampled & (lengths + counts >= table.max_length[slots]))
-        for index in alive.nonzero()[0][ended]:
-            self._finish(table.requests[batch.slots[index]], "stop" if output.stopped[index] else "length")
-        for index, error in output.errors.items():
-            if table.serial[batch.slots[index]] == batch.serials[index]:
-                self._finish(table.requests[batch.slots[index]], "error", error.message, error.bad_request)
+        is_at_max_length = (max_new_tokens > 0) & (table.num_tokens[slots] >= table.max_length[slots])
+        is_finished = output.stopped[is_live] | is_at_max_length
+        for row in is_live.nonzero()[0][is_finished]:
+            request = table.requests[batch.slots[row]]
+            self._finish(request, "stop" if output.stopped[row] else "length")
 
-    def commit(self, request: Request, tokens: list[int]) -> None:
-        """Append tokens that did not come from the target to a running request with no step in flight."""
-        table, slot = self.table, request.slot
+        for row, error in output.errors.items():
+            slot = batch.slots[row]
+            if table.serial[slot] == batch.serials[row]:
+                self._finish(table.requests[slot], "error", error.message, error.bad_request)
+
+    # For an acceptance rule that drives requests itself
+
+    def constrain(self, request: Request, constraints: RuleConstraints) -> None:
+        """Replace the constraints on the target's work for a request."""
+        request.constraints = constraints
+        if request.slot is not None:
+            self.table.set_constraints(request.slot, constraints)
+
+    def append_tokens(self, request: Request, token_ids: list[int]) -> None:
+        """Commit tokens that did not come from the target. The request must have a slot, and no step in flight."""
+        table = self.table
+        slot = request.slot
         assert slot is not None
-        table.tokens.write_row(slot, table.num_tokens[slot], tokens)
-        table.num_tokens[slot] += len(tokens)
-        table.last_token[slot] = self.clock()
-        self.totals.generated_tokens += len(tokens)
-        if tokens[-1] in request.source.sampling.stop_token_ids:
+
+        table.tokens.write_row(slot, table.num_tokens[slot], token_ids)
+        table.num_tokens[slot] += len(token_ids)
+        table.last_token_time[slot] = self.clock()
+        self.totals.generated_tokens += len(token_ids)
+
+        if token_ids[-1] in request.source.sampling.stop_token_ids:
             self._finish(request, "stop")
         elif table.num_tokens[slot] >= request.max_length:
             self._finish(request, "length")
 
-    def hold(self, request: Request, held: bool, *, prefills: bool = False, reserved: int = 0) -> None:
-        """Keep the target from decoding a request, or let it go on.
+    # Helpers
 
-        With `prefills`, the target still prefills a held request. `reserved` is the number of further tokens that its
-        blocks must hold, for a reasoning step that the target is to score.
-        """
-        request.held, request.prefills, request.reserved = held, prefills, reserved
-        if (slot := request.slot) is not None:
-            self.table.held[slot], self.table.prefills[slot], self.table.reserved[slot] = held, prefills, reserved
+    def _validate(self, source: EngineRequest) -> None:
+        capacity = min(self.limits.max_positions, self.limits.blocks * BLOCK_SIZE)
+        num_prompt_tokens = len(source.prompt)
+        if num_prompt_tokens == 0 or num_prompt_tokens + source.max_tokens > capacity:
+            raise RequestError(
+                f"A prompt of {num_prompt_tokens} tokens and {source.max_tokens} new ones must be non-empty and fit in "
+                f"{capacity}. Shorten the prompt or lower max_tokens."
+            )
+        if source.id in self.requests:
+            raise RequestError(f"The request id {source.id} is in use. Give each request its own.")
 
-    def _schedule_prefills(self, running: Array) -> list[tuple[int, int, int]]:
-        """Spend the prefill budget, and return each chunk's slot, its length, and whether it ends the prefill."""
-        table, budget, chunks = self.table, self.limits.prompt_chunk, []
-        slots = itertools.chain(running.tolist(), iter(self.admission.admit, None))
-        while budget and (slot := next(slots, None)) is not None:
-            if not table.is_blocked(slot):
-                start, length = int(table.num_computed[slot]), int(table.num_tokens[slot])
-                end = self.kv.cache.chunk_end(slot, start, min(length - int(table.held[slot]), start + budget))
-                self.kv.cache.prepare(*np.array([[slot], [start], [end]]))
-                chunks.append((slot, end - start, int(end == length)))
-                budget -= end - start
-                table.num_computed[slot] = min(end, length - 1)  # the last token may be deferred, and run again
-                # A pass writes all its KV before it reads any, so the next request can share these in the same step.
-                # But the last token before a reasoning step waits for a later pass if that step has to.
-                self.kv.publish(slot, min(end, length - 1) if table.reserved[slot] else end)
+    def _can_give_back(self, request: Request, paused_slots: Array) -> bool:
+        if request.rule_state is not None:
+            # Only the rule knows when the request's tokens can be reported, so the request must have none to report.
+            return request.slot is None and len(request.tokens) <= request.num_reported
+        return request.slot is None or request.slot in paused_slots
+
+    def _schedule_prefills(self, prefilling: Array) -> list[_PrefillChunk]:
+        """Spend the prefill budget on these requests, and then on as many waiting requests as can be admitted."""
+        token_budget = self.limits.prompt_chunk
+        remaining_slots = iter(prefilling.tolist())
+        chunks = []
+        while token_budget > 0:
+            slot = next(remaining_slots, None)
+            if slot is None:
+                slot = self.admission.admit()
+            if slot is None:
+                break
+            if self.table.is_blocked(slot):
+                continue
+
+            chunk = self._schedule_prefill_chunk(slot, token_budget)
+            chunks.append(chunk)
+            token_budget -= chunk.num_tokens
         return chunks
 
-    def _keep_logprobs(self, batch: Batch, alive: Array, output: StepOutput) -> None:
-        for index, logprobs in output.logprobs.items():
-            if alive[index]:
-                self.table.requests[batch.slots[index]].logprobs += logprobs
-        for index, logprobs in output.prompt_logprobs.items():
-            if alive[index] and (known := self.table.requests[batch.slots[index]].prompt_logprobs) is not None:
-                known += logprobs
+    def _schedule_prefill_chunk(self, slot: int, token_budget: int) -> _PrefillChunk:
+        table = self.table
+        cache = self.kv.cache
+        num_tokens = int(table.num_tokens[slot])
+        last_position = num_tokens - 1
 
-    def _requeue(self, request: Request) -> None:
-        self.admission.enqueue(request)
+        start = int(table.num_computed[slot])
+        end = min(num_tokens, start + token_budget)
+        if table.is_deferred[slot]:
+            end = min(end, last_position)
+        end = cache.chunk_end(slot, start, end)
+        cache.prepare(np.array([slot]), starts=np.array([start]), ends=np.array([end]))
+
+        # The last token does not count as computed. The worker may put off sampling, and then runs that token again.
+        num_computed = min(end, last_position)
+        table.num_computed[slot] = num_computed
+
+        # A forward pass writes all its KV before it reads any, so the next request can share the chunk in this step.
+        if table.num_rule_tokens[slot]:
+            # If the rule's tokens have to wait for a later step, the last token waits with them.
+            self.kv.publish(slot, num_computed)
+        else:
+            self.kv.publish(slot, end)
+
+        return _PrefillChunk(slot, num_tokens=end - start, max_new_tokens=1 if end == num_tokens else 0)
+
+    def _count_step(self, slots: Array, is_live: Array, output: StepOutput, unsampled_rows: Sequence[int]) -> None:
+        """Add a step to the statistics, before its tokens are committed. `slots` are the step's live slots."""
+        table = self.table
+        has_sampled = output.counts > 0
+        for row in unsampled_rows:
+            has_sampled[row] = False
+
+        # The step that ends the prefill is not a round.
+        had_output = table.num_tokens[slots] > table.prompt_length[slots]
+        table.stats["rounds"][slots[has_sampled[is_live] & had_output]] += 1
+        table.stats["target_seconds"][slots] += output.timing.seconds
+
+        if output.acceptance_stats:
+            num_drafted = output.num_drafted[is_live]
+            num_accepted = output.num_accepted[is_live]
+            table.stats["drafted_tokens"][slots] += num_drafted
+            table.stats["accepted_tokens"][slots] += num_accepted
+            self.totals.count_drafts(num_drafted, num_accepted)
+
+    def _keep_logprobs(self, batch: Batch, is_live: Array, output: StepOutput) -> None:
+        """Keep a step's logprobs in their requests, until the next outputs are made."""
+        for row, logprobs in output.logprobs.items():
+            if is_live[row]:
+                request = self.table.requests[batch.slots[row]]
+                request.unreported_logprobs += logprobs
+
+        for row, logprobs in output.prompt_logprobs.items():
+            if is_live[row]:
+                request = self.table.requests[batch.slots[row]]
+                if request.unreported_prompt_logprobs is not None:
+                    request.unreported_prompt_logprobs += logprobs
 
     def _finish(self, request: Request, reason: str, error: str | None = None, bad_request: bool = False) -> None:
-        source = request.source
+        """Free all that a request holds, and make its last output."""
         if request.slot is None:
-            self.admission.waiting.remove(request)
-        if reason == "length" and request.max_length < len(source.prompt) + source.max_tokens:
+            self.waiting.remove(request)
+
+        # A prefill replica stops a request early, and another replica goes on with the request.
+        full_length = len(request.source.prompt) + request.source.max_tokens
+        if reason == "length" and request.max_length < full_length:
             reason = "transfer"
         if reason == "transfer":
             self.kv.send(request)
+
         self.kv.release(request)
-        request.finished = True
+        request.is_finished = True
         del self.requests[request.id]
         self.outputs.finish(request, reason, error, bad_request)

@@ -7,15 +7,19 @@ from rayspec.protocol import MODEL, AcceptanceStats, Shape, Timing, request_id_o
 
 @dataclass(slots=True, frozen=True)
 class Interval:
-    actor: str  # drafter or target
+    """The time for which one model worked on one step."""
+
+    actor: str  # It is "drafter" or "target".
     name: str
     began: float
     seconds: float
-    kernel_seconds: float  # zero unless they are the native CPU kernels
-    overhead: float | None  # the rest of the time from sending to the output, unless the step was queued
+    kernel_seconds: float  # It is zero unless the kernels are the native CPU kernels.
+    overhead: float | None  # The rest of the step's round trip, or None if the step was queued behind another.
     requests: int
     shapes: list[Shape]
-    trials: list[int]  # by confidence bin, the draft model's first choices that were put to the test; or empty
+    # For each confidence bin, the draft model's first choices that were verified, and those that were accepted.
+    # Both lists are empty if the step verified nothing.
+    trials: list[int]
     accepted: list[int]
     request_ids: list[str] = field(default_factory=list)
 
@@ -26,15 +30,26 @@ class Interval:
         name: str,
         timing: Timing,
         overhead: float | None,
-        attempts: list[str],
+        attempt_ids: list[str],
         acceptance_stats: AcceptanceStats | None = None,
     ) -> "Interval":
-        """Record a step. `attempts` are the ids that its requests have in the replica: see `attempt_id`."""
-        ids = [request_id_of(each) for each in attempts]
-        trials, accepted = (
-            (acceptance_stats.trials[MODEL].tolist(), acceptance_stats.accepted[MODEL].tolist())
-            if acceptance_stats
-            else ([], [])
+        """Record a step. `attempt_ids` are the ids that the step's requests have in the replica: see `attempt_id`."""
+        trials = []
+        accepted = []
+        if acceptance_stats:
+            trials = acceptance_stats.trials[MODEL].tolist()
+            accepted = acceptance_stats.accepted[MODEL].tolist()
+
+        return cls(
+            actor=actor,
+            name=name,
+            began=timing.began,
+            seconds=timing.seconds,
+            kernel_seconds=timing.kernel_seconds,
+            overhead=overhead,
+            requests=len(attempt_ids),
+            shapes=timing.shapes,
+            trials=trials,
+            accepted=accepted,
+            request_ids=[request_id_of(attempt_id) for attempt_id in attempt_ids],
         )
-        times = timing.began, timing.seconds, timing.kernel_seconds, overhead
-        return cls(actor, name, *times, len(ids), timing.shapes, trials, accepted, ids)

@@ -12,7 +12,7 @@ def test_a_shared_page_is_freed_once_when_two_rows_leave_it_in_one_step():
     cache.allocate(rows, ends := np.array([32, 32]))
     cache.prepare(rows, np.array([16, 16]), ends)
     cache.end_step(rows, ends)
-    assert cache._pages.num_free == 18
+    assert cache.hybrid_pool.num_free == 18
     for row in rows:
         cache.free(row)
-    assert sorted(cache._pages.take(20).tolist()) == list(range(20))
+    assert sorted(cache.hybrid_pool.allocate(20).tolist()) == list(range(20))

@@ -77,7 +77,7 @@ def test_no_block_is_shared_while_its_last_token_waits_for_a_step_to_be_scored()
     workers, steps, later = fake_workers(executor, Random(0)), [], EngineRequest("c", [7] * 19, Sampling(1, 19), 4)
     executor.add(EngineRequest("a", [5] * 5, Sampling(1, 5), 70, guidance=guidance))  # its step spends the budget
     executor.add(EngineRequest("b", [7] * 16, Sampling(1, 16), 70, guidance=guidance))
-    while (executor.table.reserved > 0).sum() < 2:
+    while (executor.table.num_rule_tokens > 0).sum() < 2:
         steps += executor.next_steps()
         executor.complete(pending := steps.pop(0), workers.run(pending))
     executor.add(later)

@@ -97,7 +97,7 @@ def a_branchs_own_blocks_are_not_copied(fork, cache, *args, **kwargs):
 def a_branch_leaks(fork, cache, *args, **kwargs):
     copies = fork(cache, *args, **kwargs)
     if copies:
-        cache._pool.hold([destination for _, destination in copies])
+        cache._pool.incref([destination for _, destination in copies])
     return copies
 
 
@@ -207,18 +207,18 @@ def a_draft_passes_the_targets_blocks(reserve_lookahead, manager, slots, num_wan
 # The prefix cache
 
 
-@wraps(BlockPool, "take")
-def an_evicted_block_stays_in_the_index(take, pool, num_blocks):
-    index = dict(pool._by_hash)
-    blocks = take(pool, num_blocks)
-    pool._by_hash.update(index)
+@wraps(BlockPool, "allocate")
+def an_evicted_block_stays_in_the_index(allocate, pool, num_blocks):
+    index = dict(pool._block_by_hash)
+    blocks = allocate(pool, num_blocks)
+    pool._block_by_hash.update(index)
     return blocks
 
 
-@wraps(BlockPool, "hold")
-def a_shared_block_is_not_counted(hold, pool, blocks):
-    hold(pool, blocks)
-    pool._holders[blocks] = 1
+@wraps(BlockPool, "incref")
+def a_shared_block_is_not_counted(incref, pool, blocks):
+    incref(pool, blocks)
+    pool._ref_counts[blocks] = 1
 
 
 @wraps(block_pool, "extend_hashes")
@@ -229,24 +229,24 @@ def a_blocks_hash_forgets_its_tokens(extend_hashes, hashes, salt, tokens):
 # Sliding windows
 
 
-@wraps(SlidingWindowCache, "_release_behind", state="windows")
-def a_window_block_is_freed_inside_the_window(release_behind, cache, rows, positions):
-    release_behind(cache, rows, positions + min(8, cache._window - 1))
+@wraps(SlidingWindowCache, "_free_behind_window", state="windows")
+def a_window_block_is_freed_inside_the_window(free_behind_window, cache, rows, positions):
+    free_behind_window(cache, rows, positions + min(8, cache._window - 1))
 
 
-@wraps(SlidingWindowCache, "_release_behind", state="windows")
-def no_window_block_is_freed_behind_the_window(release_behind, cache, rows, positions):
+@wraps(SlidingWindowCache, "_free_behind_window", state="windows")
+def no_window_block_is_freed_behind_the_window(free_behind_window, cache, rows, positions):
     pass
 
 
-@wraps(BlockPool, "__contains__", state="windows")
-def a_prefix_is_shared_without_its_window(contains, pool, block_hash):
+@wraps(BlockPool, "is_cached", state="windows")
+def a_prefix_is_shared_without_its_window(is_cached, pool, block_hash):
     return True
 
 
-@wraps(HybridCache, "_unpromised", state="windows")
-def more_window_blocks_are_promised_than_there_are(num_unpromised, cache):
-    return num_unpromised(cache) + 1
+@wraps(HybridCache, "_num_unreserved", state="windows")
+def more_window_blocks_are_reserved_than_there_are(num_unreserved, cache):
+    return num_unreserved(cache) + 1
 
 
 # Recurrent state

@@ -103,7 +103,7 @@ def check_window_blocks(scheduler):
     limits = scheduler.limits
     cache = scheduler.kv.cache
     num_promised = np.minimum(cache.num_blocks, window_quota(limits.window)).sum()
-    num_used = limits.hybrid_blocks - cache._pages.num_free
+    num_used = limits.hybrid_blocks - cache.hybrid_pool.num_free
     assert num_used <= num_promised, "requests keep window blocks behind their windows"
     assert num_promised + blocks_for(limits.prompt_chunk) <= limits.hybrid_blocks, "too many window blocks are promised"
 
@@ -145,7 +145,7 @@ def run_schedule(seed, state=None):
         if state == "windows":
             check_window_blocks(scheduler)
         seen["paused"] += len(scheduler.table.requests) > scheduler.limits.max_running
-        seen["turn"] += bool(scheduler.policy.due.any())
+        seen["turn"] += bool(scheduler.policy.has_turn.any())
         seen["late"] += executor.controller.drafter_late
         drafting = any(executor.is_running(each).any() for each in queues["drafter"])  # nothing waits for ended ones
         drafting &= not executor.controller.drafter_late

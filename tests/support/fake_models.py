@@ -258,7 +258,7 @@ def assert_all_free(executor, workers):
     cache = executor.scheduler.kv.cache
     assert cache.num_free == cache.size, "the target's blocks leaked"
     hybrid_blocks = executor.scheduler.limits.hybrid_blocks
-    assert not hybrid_blocks or cache._pages.num_free == hybrid_blocks, "the target's pages leaked"
+    assert not hybrid_blocks or cache.hybrid_pool.num_free == hybrid_blocks, "the target's hybrid blocks leaked"
     assert not executor.scheduler.kv.num_swapped, "swap space leaked"
     workers.drafter.apply(executor.draft_mirror.update(np.zeros(0, int)))
     assert workers.drafter.drafter.cache.group.usage == 0, "the draft model's blocks leaked"

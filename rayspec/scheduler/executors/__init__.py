@@ -1,4 +1,4 @@
-"""Executors decide which worker drafts, and what overlaps. They make steps, which their caller sends to the workers."""
+"""Executors decide which worker drafts, and what overlaps. An executor makes steps, and its caller sends them."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from rayspec.scheduler.limits import Limits
 from rayspec.scheduler.scheduler import Scheduler
 from rayspec.speculation.control.policies.policy import Speculation
 
-_EXECUTORS: dict[str, Callable[..., Executor]] = {
+_EXECUTORS: dict[str, type[Executor]] = {
     "colocated": ColocatedExecutor,
     "dedicated": DedicatedExecutor,
     "pool": PoolExecutor,
@@ -30,6 +30,10 @@ def build_executor(
 ) -> Executor:
     """Build a scheduler and its executor.
 
-    `costs` are first estimates for the target and the draft model. `placement` says where the latter runs.
+    `costs` are first estimates for the target and the draft model. `placement` says where the draft model runs.
     """
-    return _EXECUTORS[placement](Scheduler(limits, clock, connector), speculation, costs, rule or AcceptanceRule())
+    if rule is None:
+        rule = AcceptanceRule()
+    scheduler = Scheduler(limits, clock, connector)
+    executor_class = _EXECUTORS[placement]
+    return executor_class(scheduler, speculation, costs, rule)
