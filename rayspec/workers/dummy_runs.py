@@ -83,7 +83,7 @@ def drafter_dummy_run(runner: DraftRunner, max_sequences: int, inputs: ForwardBa
             )
         return drafts
 
-    return runner.rehearse(inputs, max_sequences, one_token_drafts)
+    return runner.dummy_run(inputs, max_sequences, one_token_drafts)
 
 
 def _sample_every_row(runner: ModelRunner, batch: PersistentBatch, inputs: ForwardBatch, slot: int) -> Array:

@@ -1,27 +1,45 @@
 """Watches what a proposer with a model drafts for a lone request."""
 
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 import torch
 
 
-def watch(rig):
-    """Returns a list that gains, for each draft, the request's tokens, the draft, its scores and their logits."""
-    runner, propose, drafts, seen = rig.proposer.runner, rig.proposer.propose, [], []
-    choose = runner._choose
-    runner._choose = lambda logits, *rest: (seen.append(logits.clone()), choose(logits, *rest))[1]
+@dataclass
+class WatchedDraft:
+    history: list[int]  # These are the request's tokens before the draft.
+    tokens: list[int]
+    scores: torch.Tensor
+    logits: torch.Tensor  # [draft tokens, vocabulary]
 
-    def proposing(request):
-        seen.clear()
+
+def watch(rig):
+    """Return a list that gains a `WatchedDraft` for each draft that the rig's proposer makes."""
+    real_sample = rig.proposer.runner._sample
+    real_propose = rig.proposer.propose
+    watched = []
+    logits_of_step = []
+
+    def sample(logits, *arguments, **options):
+        logits_of_step.append(logits.clone())
+        return real_sample(logits, *arguments, **options)
+
+    def propose(request):
+        logits_of_step.clear()
         request.is_async = False
-        proposal = propose(request)
-        if count := proposal.drafts.counts[0]:
-            history, found = request.batch.history(request.slots[0]).tolist(), proposal.drafts
-            tokens, scores = found.tokens[0, :count].tolist(), torch.tensor(found.scores[0, :count])
-            drafts.append(
-                SimpleNamespace(history=history, tokens=tokens, scores=scores, logits=torch.cat(seen)[:count].cpu())
+        proposal = real_propose(request)
+
+        num_tokens = proposal.drafts.counts[0]
+        if num_tokens > 0:
+            draft = WatchedDraft(
+                history=request.batch.history(request.slots[0]).tolist(),
+                tokens=proposal.drafts.tokens[0, :num_tokens].tolist(),
+                scores=torch.tensor(proposal.drafts.scores[0, :num_tokens]),
+                logits=torch.cat(logits_of_step)[:num_tokens].cpu(),
             )
+            watched.append(draft)
         return proposal
 
-    rig.proposer.propose = proposing
-    return drafts
+    rig.proposer.runner._sample = sample
+    rig.proposer.propose = propose
+    return watched

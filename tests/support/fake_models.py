@@ -9,7 +9,7 @@ from rayspec.scheduler.executors.pool import PoolExecutor
 from rayspec.speculation.control.policies.policy import Speculation
 from rayspec.speculation.proposers import PROPOSERS
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
-from rayspec.speculation.proposers.passes import BurstOutput, Children
+from rayspec.speculation.proposers.passes import Children, MultiStepOutput
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.workers import DeviceClock
 from rayspec.workers.in_process import LocalWorkers
@@ -175,7 +175,7 @@ class FakeDrafter:
 
     def draft(self, burst):
         inputs, shape = burst.inputs, (burst.passes, len(burst.left))
-        output = BurstOutput(np.zeros(shape, int), np.zeros(shape), np.zeros(shape), np.full(shape, -1))
+        output = MultiStepOutput(np.zeros(shape, int), np.zeros(shape), np.zeros(shape), np.full(shape, -1))
         for number in range(burst.passes):
             going = number < burst.left
             if number or not burst.first:

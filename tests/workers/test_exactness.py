@@ -10,7 +10,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 from rayspec import SamplingParams
-from rayspec.speculation.proposers.passes import BurstOutput
+from rayspec.speculation.proposers.passes import MultiStepOutput
 from tests.support import tiny
 from tests.support.cases import grid
 from tests.support.fake_models import assert_all_free
@@ -181,7 +181,7 @@ def test_a_drafted_end_token_ends_nothing(models, plain):
         prefill = keep = lambda *_: None
 
         def draft(self, burst):
-            return BurstOutput(*(np.full((1, len(burst.left)), each) for each in (tiny.END, 1.0, 0.0, -1)))
+            return MultiStepOutput(*(np.full((1, len(burst.left)), each) for each in (tiny.END, 1.0, 0.0, -1)))
 
     assert [answer(output) for output in Rig(models.target, AlwaysEnd()).generate(PROMPTS, PARAMS)] == plain
 

@@ -1,26 +1,38 @@
-"""Tries a match now and then while lookup seems not to pay, so that a wrong estimate cannot turn it off for good."""
+"""Verifies a match now and then while lookups seem not to pay, so that a wrong estimate cannot stop them for good."""
 
-_SOONEST, _LATEST = 8, 256  # rounds between probes
+# The interval is the number of rounds without a draft after which a probe is due.
+_MIN_INTERVAL = 8
+_MAX_INTERVAL = 256
+
+# A probe that finds no match is tried again after this many rounds.
+_RETRY_ROUNDS = 2
 
 
 class LookupProbes:
     """Decides when to probe with a lookup. Probes come less and less often, for as long as they show nothing new."""
 
     def __init__(self) -> None:
-        self._idle_rounds = 0
-        self._interval = _SOONEST
+        self._rounds_without_draft = 0
+        self._interval = _MIN_INTERVAL
 
     def take(self) -> bool:
-        """Whether the step being made is to probe. The step queued behind it then does not."""
-        if due := self._idle_rounds >= self._interval:
-            self._idle_rounds = self._interval - 2
-        return due
+        """Return whether the step that is being made should probe. The step queued behind it then does not probe."""
+        is_due = self._rounds_without_draft >= self._interval
+        if is_due:
+            self._rounds_without_draft = self._interval - _RETRY_ROUNDS
+        return is_due
 
     def note_round(self, drafted: bool) -> None:
-        self._idle_rounds = 0 if drafted else self._idle_rounds + 1
+        if drafted:
+            self._rounds_without_draft = 0
+        else:
+            self._rounds_without_draft += 1
 
     def note_probe(self) -> None:
-        self._idle_rounds, self._interval = 0, min(_LATEST, 2 * self._interval)
+        """Wait twice as long for the next probe."""
+        self._rounds_without_draft = 0
+        self._interval = min(_MAX_INTERVAL, 2 * self._interval)
 
     def note_surprise(self) -> None:
-        self._interval = _SOONEST
+        """Probe again soon, because a probe went better than predicted."""
+        self._interval = _MIN_INTERVAL

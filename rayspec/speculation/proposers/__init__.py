@@ -5,7 +5,7 @@ from typing import Any
 
 from rayspec.protocol import ProposerSpec
 
-# `draft.model` takes `mtp`, or the name of one without a model. The others are recognised by their checkpoints.
+# The setting `draft.model` takes `mtp`, or a name in `LOOKUPS`. Other drafters are recognised by their checkpoints.
 PROPOSERS = {
     "ngram": ProposerSpec("ngram:NgramProposer"),
     "suffix": ProposerSpec("suffix:SuffixProposer", learns=True),
@@ -17,9 +17,11 @@ PROPOSERS = {
     "dflash": ProposerSpec("dflash:DFlashProposer", has_model=True, reads_target=True),
     "dspark": ProposerSpec("dspark:DSparkProposer", has_model=True, reads_target=True),
 }
+
+# These proposers need no model, and serve every request.
 LOOKUPS = tuple(name for name, spec in PROPOSERS.items() if not (spec.has_model or spec.on_request))
 
 
 def proposer_class(spec: ProposerSpec) -> Any:
-    """Import a proposer's class. Only workers do, since some need torch."""
+    """Import a proposer's class. Some proposers need torch, so only a process that runs a proposer imports it."""
     return pkgutil.resolve_name(f"{__name__}.{spec.path}")

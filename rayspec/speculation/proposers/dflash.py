@@ -1,8 +1,12 @@
-"""Drafts with DFlash (arXiv 2602.06036): one forward pass gives the states of a whole chain."""
+"""Drafts with DFlash (arXiv 2602.06036), in which one forward pass gives the hidden states of a whole chain.
+
+That pass runs a block of rows for each request: the request's last token, and then mask tokens. In this file, a block
+is such a group of rows, and not a block of the KV cache.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -15,105 +19,178 @@ from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import Array, ForwardBatch, Shape, Vocabulary
 from rayspec.sampling.sampler import Sampler, draws_at
 from rayspec.speculation.proposers.chains import Chains
+from rayspec.speculation.proposers.draft_runner import SampledTokens
 from rayspec.speculation.proposers.head import HeadProposer, HeadRunner
-from rayspec.speculation.proposers.passes import BurstOutput, MultiStepDraft
+from rayspec.speculation.proposers.passes import MultiStepDraft, MultiStepOutput
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal
 
-_CONTEXT_SHARE = 0.1  # of a block row's cost, for a row that only has its keys and values made
-
-Adjust = Callable[[list[Tensor], Tensor], None]  # given the tokens so far, changes the next one's logits
+# A row of the context has only its keys and values computed, and costs this share of a block's row.
+_CONTEXT_ROW_COST = 0.1
 
 
 class DFlashRunner(HeadRunner):
-    def __init__(self, tensors: Checkpoint, plan: ModelPlan, sampler: Sampler, blocks: int) -> None:
-        model = BlockDecoder(tensors, plan, sampler.kernels, blocks)
-        super().__init__(model, sampler)
-        self.block, self._reader = model.block, model.context
-        self._chain_graph = model.kernels.replayed(self._chain)
+    """Runs a DFlash head. The prefill writes the context's KV, and `draft` runs one block for each request."""
 
-    def draft(self, burst: MultiStepDraft) -> BurstOutput:
-        """Run the blocks that follow the burst's inputs, and sample a token from each of their rows in turn."""
-        block, stream, last, rows = self.block, self._stream, burst.inputs, burst.rows
-        tokens = np.full((len(last.starts), block.rows), block.mask_token, np.int32)
-        tokens[:, 0], adjusts = last.token_ids, burst.batch.needs_host[rows.slots].any()
-        inputs = ForwardBatch(tokens.ravel(), last.starts + 1, last.counts * block.rows, last.block_tables)
-        length = block.tokens if self.asynchronous else burst.passes  # one graph serves every length
-        states = self.model.forward(inputs).unflatten(0, tokens.shape)[:, block.first_row :][:, :length]
-        draws = draws_at(burst.batch, rows.slots.repeat(length), (rows.positions[:, None] + np.arange(length)).ravel())
-        given = states, stream.upload(tokens[:, 0].astype(np.int64)), stream.upload(draws).view(-1, length, 5)
-        found = self._chain(*given, partial(self._adjust, burst)) if adjusts else self._chain_graph(*given)
-        drafted, *rest = (each[:, : burst.passes].T.contiguous() for each in found)
-        output = BurstOutput(*map(stream.fetch, (drafted, *rest)))
-        if burst.is_async:
-            output.device_tokens = drafted.flatten().clamp_min(0)
+    def __init__(self, checkpoint: Checkpoint, plan: ModelPlan, sampler: Sampler, num_kv_blocks: int) -> None:
+        model = BlockDecoder(checkpoint, plan, sampler.kernels, num_kv_blocks)
+        super().__init__(model, sampler, context_model=model.context)
+        self.block = model.block
+        self._chain_graph = model.kernels.replayed(self._sample_chains)
+
+    def draft(self, multi_step: MultiStepDraft) -> MultiStepOutput:
+        """Run a block after each request's last token, and sample a token from each of the block's rows in turn."""
+        stream = self._stream
+        rows = multi_step.rows
+        num_chains = len(rows.slots)
+        length = multi_step.passes
+        if self.asynchronous:
+            length = self.block.tokens  # On a GPU, whole chains are sampled, so that one graph serves every length.
+
+        hidden_states = self._run_blocks(multi_step.inputs)[:, :length]
+        last_tokens = stream.upload(multi_step.inputs.token_ids.astype(np.int64))
+        positions = rows.positions[:, None] + np.arange(length)
+        packed_metadata = draws_at(multi_step.batch, rows.slots.repeat(length), positions.ravel())
+        sampling_metadata = stream.upload(packed_metadata).view(num_chains, length, -1)
+
+        if multi_step.batch.needs_host[rows.slots].any():
+            chains = self._sample_chains(hidden_states, last_tokens, sampling_metadata, multi_step)
         else:
-            stream.wait()
-        return output
+            chains = SampledTokens(*self._chain_graph(hidden_states, last_tokens, sampling_metadata))
 
-    def rehearse(
-        self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[MultiStepDraft]]
+        by_pass = SampledTokens(*(tensor[:, : multi_step.passes].T.contiguous() for tensor in chains))
+        return self._fetch(by_pass, multi_step.is_async)
+
+    def dummy_run(
+        self, inputs: ForwardBatch, max_requests: int, make_drafts: Callable[[ForwardBatch], list[MultiStepDraft]]
     ) -> list[Array]:
-        """Run every graph. There are no results to compare with a shorter pass's, as a block's rows see each other."""
-        for model in self._reader, self.model:
-            model.forward(inputs)
-        count = min(len(inputs.token_ids), self.model.kernels.padded(most))
-        firsts = ForwardBatch(
-            inputs.token_ids[:count], np.zeros(count, int), np.ones(count, int), inputs.block_tables[[0] * count]
+        """Run every graph. A block's rows see each other, so no results can be compared with a shorter pass's."""
+        self._context_model.forward(inputs)
+        self.model.forward(inputs)
+
+        num_chains = min(len(inputs.token_ids), self.model.kernels.padded(max_requests))
+        first_tokens = ForwardBatch(
+            token_ids=inputs.token_ids[:num_chains],
+            starts=np.zeros(num_chains, int),
+            counts=np.ones(num_chains, int),
+            block_tables=inputs.block_tables[:1].repeat(num_chains, axis=0),
         )
-        for burst in bursts(firsts):
-            self.draft(burst)
+        for multi_step in make_drafts(first_tokens):
+            self.draft(multi_step)
         return []
 
-    def _chain(self, states: Tensor, last: Tensor, draws: Tensor, adjust: Adjust | None = None) -> list[Tensor]:
-        """Sample from states [requests, length, hidden]. Returns the fields of a `BurstOutput`, transposed."""
-        logits = self._logits(states.flatten(0, 1).contiguous()).unflatten(0, states.shape[:2])
-        steps: list[list[Tensor]] = []
-        for index in range(states.shape[1]):
-            before = steps[-1][0].clamp_min(0) if steps else last
-            own = logits[:, index].clone(memory_format=torch.contiguous_format)
-            confidence = self._condition(states[:, index], before, own)
-            changes = adjust and partial(adjust, [each[0] for each in steps])
-            own_draws = draws[:, index].clone(memory_format=torch.contiguous_format)
-            tokens, scores, entropies, runners_up = self._choose(own, own_draws, True, False, changes)
-            steps.append([tokens, scores if confidence is None else confidence, entropies, runners_up])
-        return [torch.stack(each, dim=1) for each in zip(*steps, strict=True)]
+    def _run_blocks(self, last_tokens: ForwardBatch) -> Tensor:
+        """Run each request's block. Returns [requests, draft tokens, hidden]: the states to sample the drafts from."""
+        block = self.block
+        token_ids = np.full((len(last_tokens.starts), block.rows), block.mask_token, np.int32)
+        token_ids[:, 0] = last_tokens.token_ids
+        inputs = ForwardBatch(
+            token_ids=token_ids.ravel(),
+            starts=last_tokens.starts + 1,
+            counts=last_tokens.counts * block.rows,
+            block_tables=last_tokens.block_tables,
+        )
+        hidden_states = self.model.forward(inputs).unflatten(0, token_ids.shape)
+        return hidden_states[:, block.first_row :]
 
-    def _condition(self, states: Tensor, before: Tensor, logits: Tensor) -> Tensor | None:
-        """Change one position's logits for the tokens before it. It may return the chance of acceptance there."""
+    def _sample_chains(
+        self,
+        hidden_states: Tensor,
+        last_tokens: Tensor,
+        sampling_metadata: Tensor,
+        with_logits_processors_of: MultiStepDraft | None = None,
+    ) -> SampledTokens:
+        """Sample from hidden states [requests, length, hidden]. Each tensor of the result is [requests, length]."""
+        num_chains, length, _ = hidden_states.shape
+        all_logits = self._logits(hidden_states.flatten(0, 1).contiguous()).unflatten(0, (num_chains, length))
+
+        steps: list[SampledTokens] = []
+        previous_tokens = last_tokens
+        for position in range(length):
+            if steps:
+                previous_tokens = steps[-1].tokens.clamp_min(0)
+            logits = all_logits[:, position].clone(memory_format=torch.contiguous_format)
+            confidences = self._condition_on_previous(hidden_states[:, position], previous_tokens, logits)
+
+            process_logits = None
+            if with_logits_processors_of is not None:
+                process_logits = functools.partial(self._apply_logits_processors, with_logits_processors_of, steps)
+            sampled = self._sample(
+                logits,
+                sampling_metadata[:, position].clone(memory_format=torch.contiguous_format),
+                with_entropies=True,
+                with_runners_up=False,
+                process_logits=process_logits,
+            )
+
+            if confidences is not None:
+                sampled = sampled._replace(scores=confidences)
+            steps.append(sampled)
+        return SampledTokens.stack(steps, dim=1)
+
+    def _condition_on_previous(self, hidden_states: Tensor, previous_tokens: Tensor, logits: Tensor) -> Tensor | None:
+        """Let a subclass change one position's logits for the tokens before that position.
+
+        The subclass may return each token's chance of being accepted, which then replaces the token's score.
+        """
         return None
 
-    def _adjust(self, burst: MultiStepDraft, earlier: list[Tensor], logits: Tensor) -> None:
-        rows = dataclasses.replace(burst.rows, positions=burst.rows.positions + len(earlier))
-        device_tokens = torch.stack(earlier, 1) if earlier else None
-        if device_tokens is not None and burst.batch.needs_history[rows.slots].any():
-            known = self._stream.fetch(device_tokens.clamp_min(0))
-            self._stream.wait()
-            rows.drafted, device_tokens = lambda row: known[row].tolist(), None
-        self.sampler.adjust(logits, burst.batch, rows, device_tokens=device_tokens)
+    def _apply_logits_processors(
+        self, multi_step: MultiStepDraft, earlier_steps: list[SampledTokens], logits: Tensor
+    ) -> None:
+        """Apply the logits processors. If they need the chains' earlier tokens on the host, fetch those first."""
+        if not (earlier_steps and multi_step.batch.needs_history[multi_step.rows.slots].any()):
+            super()._apply_logits_processors(multi_step, earlier_steps, logits)
+            return
+
+        device_tokens = torch.stack([step.tokens for step in earlier_steps], dim=1)
+        host_tokens = self._stream.fetch(device_tokens.clamp_min(0))
+        self._stream.wait()
+        rows = dataclasses.replace(
+            multi_step.rows,
+            positions=multi_step.rows.positions + len(earlier_steps),
+            drafted=lambda row: host_tokens[row].tolist(),
+        )
+        self.sampler.adjust(logits, multi_step.batch, rows)
 
 
 class DFlashProposer(HeadProposer):
+    """Drafts a whole chain for each request in one pass of a DFlash head."""
+
     runner: DFlashRunner
     runner_class = DFlashRunner
 
     @classmethod
     def load(cls, plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Self:
-        return cls(cls.runner_class(Checkpoint.of(plan.spec), plan, sampler, blocks), blocks, plan.max_positions)
+        runner = cls.runner_class(Checkpoint.of(plan.spec), plan, sampler, blocks)
+        return cls(runner, blocks, plan.max_positions)
 
     def propose(self, request: DraftRequest) -> Proposal:
         """Draft, and report the work as one pass, which is how the controller forecasts it."""
         proposal = super().propose(request)
         if proposal.shapes:
-            context, block = proposal.shapes[0], self.runner.block
-            blocks = context.logit_rows
-            rows = blocks * block.rows + _CONTEXT_SHARE * context.rows
-            proposal.shapes = [Shape(rows, blocks * block.tokens, context.context * bool(blocks))]
+            proposal.shapes = [self._shape_of_step(prefill=proposal.shapes[0])]
         return proposal
 
-    def _make_room(self, rows: Array, ends: Array, limits: Array) -> Array:
-        block, group = self.runner.block, self.cache.group
-        group.allocate(rows, ends + block.rows * (limits > 0))
-        return np.minimum(limits, block.tokens) * (group.capacity(rows) >= ends + block.rows)
+    def _shape_of_step(self, prefill: Shape) -> Shape:
+        """Return the shape of one pass that costs as much as this prefill and the blocks that follow it."""
+        block = self.runner.block
+        num_chains = prefill.logit_rows
+        return Shape(
+            rows=num_chains * block.rows + _CONTEXT_ROW_COST * prefill.rows,
+            logit_rows=num_chains * block.tokens,
+            context=prefill.context if num_chains else 0.0,  # Only the blocks' rows attend to the context.
+        )
 
-    def _burst_length(self, chains: Chains, is_async: bool) -> int:
-        return chains.burst_length(is_async) if is_async else int(chains.left.max())
+    def _allocate_for_drafts(self, rows: Array, ends: Array, max_tokens: Array) -> Array:
+        """Allocate room for a whole block after each request that drafts, however short its draft is to be."""
+        block = self.runner.block
+        group = self.cache.group
+        block_ends = ends + block.rows
+        group.allocate(rows, np.where(max_tokens > 0, block_ends, ends))
+        has_room = group.capacity(rows) >= block_ends
+        return np.where(has_room, np.minimum(max_tokens, block.tokens), 0)
+
+    def _num_passes(self, chains: Chains, is_async: bool) -> int:
+        if is_async:
+            return chains.num_passes_on_gpu(is_async)
+        return int(chains.tokens_left.max())

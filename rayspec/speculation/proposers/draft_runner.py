@@ -1,11 +1,13 @@
 """Runs a draft model's forward passes on its device.
 
-Within a burst, each token goes from kernel to kernel, and the host reads them all at the end.
+Within a multi-step draft, each token goes from kernel to kernel, and the host reads all the tokens at the end.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,145 +16,241 @@ from torch import Tensor
 from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, PersistentBatch
 from rayspec.sampling.sampler import Sampler, draws_at
-from rayspec.speculation.proposers.passes import BurstOutput, Children, Leaves, MultiStepDraft
+from rayspec.speculation.proposers.passes import Children, Leaves, MultiStepDraft, MultiStepOutput
 from rayspec.speculation.proposers.tree import CHILDREN
+
+# `Kernels.summarise_into` writes these columns for each row of logits.
+_SUMMARY_WIDTH = 3
+_LOG_TOTAL = 1
+_ENTROPY = 2
+
+_PADDING_POSITION = -1
+
+
+class SampledTokens(NamedTuple):
+    """The arrays of a `MultiStepOutput`, as tensors on the device. It is a tuple so that a graph can return it."""
+
+    tokens: Tensor
+    scores: Tensor
+    entropies: Tensor
+    runners_up: Tensor
+
+    @classmethod
+    def stack(cls, steps: list["SampledTokens"], dim: int) -> "SampledTokens":
+        """Join the samples of consecutive positions along a new dimension."""
+        return cls(*(torch.stack(tensors, dim) for tensors in zip(*steps, strict=True)))
 
 
 class DraftRunner:
-    """The `Runner` of a plain decoder over the target's token ids."""
+    """The `Runner` of a plain decoder that has the target's token ids."""
 
     def __init__(self, model: PagedModel, sampler: Sampler) -> None:
         self.model = model
         self.sampler = sampler
         self.asynchronous = model.kernels.asynchronous
         self._stream = model.kernels.stream
-        # For chains, the latest hidden state of each. For trees, that of every token that has been run.
-        self._hidden = torch.empty(0)
-        # It always finds entropies and runners-up, since that costs less than a second set of graphs without them.
-        self._head_graph = model.kernels.replayed(
-            lambda hidden, draws: self._choose(self._logits(hidden), draws, True, True)
-        )
+        # For chains, this is the latest hidden state of each chain. For trees, it has a row for every node run so far.
+        self._hidden_states = torch.empty(0)
+        self._sampling_graph = model.kernels.replayed(self._sample_in_graph)
 
     def resize(self, blocks: int) -> None:
-        """Replace the caches with empty ones of this size."""
+        """Replace the caches with empty caches of this size."""
         self.model.resize(blocks)
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         self.model.copy_blocks(copies)
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
-        self._hidden = self.model.states_at(inputs, inputs.counts.cumsum()[drafting] - 1)
+        last_rows = inputs.counts.cumsum()[drafting] - 1
+        self._hidden_states = self.model.states_at(inputs, last_rows)
         return None
 
-    def rehearse(
-        self, inputs: ForwardBatch, most: int, bursts: Callable[[ForwardBatch], list[MultiStepDraft]]
-    ) -> list[Array]:
-        """Run a pass, and draft after as many of its rows as there can be requests. See `Rehearsal`."""
-        hidden = self.model.forward(inputs)
-        count, result = min(len(hidden), self.model.kernels.padded(most)), self._stream.fetch(hidden)
-        for burst in bursts(inputs.part(0, count)):
-            self._hidden = hidden[:count]
-            self.draft(burst)
-        return [result.copy()]
+    def draft(self, multi_step: MultiStepDraft) -> MultiStepOutput:
+        rows = multi_step.rows
+        num_chains = len(multi_step.left)
+        num_passes = multi_step.passes
+        offsets = np.arange(num_passes)[:, None]  # [passes, 1]
+        packed_metadata = draws_at(
+            multi_step.batch, np.tile(rows.slots, num_passes), (rows.positions + offsets).ravel()
+        )
+
+        prepared = None
+        if num_passes > 1 or not multi_step.first:
+            prepared = self.model.prepare(multi_step.inputs)
+        if num_passes > 1:
+            # A chain that has all its tokens becomes padding, because its blocks end there.
+            host_positions = np.where(offsets < multi_step.left, multi_step.inputs.starts + offsets, _PADDING_POSITION)
+            positions = self._stream.upload(host_positions.astype(np.int32))
+        sampling_metadata = self._stream.upload(packed_metadata).view(num_passes, num_chains, -1)
+
+        steps: list[SampledTokens] = []
+        for step in range(num_passes):
+            if step > 0:
+                assert prepared is not None
+                prepared.tokens[:num_chains] = self._to_draft_ids(steps[-1].tokens)
+                prepared.attn_metadata.positions[:num_chains] = positions[step]
+            if step > 0 or not multi_step.first:
+                assert prepared is not None
+                self._hidden_states = self._forward(prepared, self._hidden_states)[:num_chains]
+            steps.append(self._sample_step(multi_step, sampling_metadata[step], steps))
+
+        return self._fetch(SampledTokens.stack(steps, dim=0), multi_step.is_async)
 
     def keep(self, indices: Array) -> None:
-        self._hidden = self._hidden[self._stream.upload(indices)]
+        self._hidden_states = self._hidden_states[self._stream.upload(indices)]
+
+    def branch(self, leaves: Leaves) -> Children:
+        kernels = self.model.kernels
+        stream = self._stream
+        hidden_states = self._hidden_states
+        if leaves.inputs is not None:
+            parent_states = self._hidden_states[stream.upload(leaves.parents)]
+            (hidden_states,) = self.model.join(
+                leaves.inputs, lambda prepared, rows: [self._forward(prepared, parent_states[rows])]
+            )
+            self._hidden_states = torch.cat([self._hidden_states, hidden_states])
+
+        logits = self._logits(hidden_states)
+        summaries = hidden_states.new_zeros(len(leaves.parents), _SUMMARY_WIDTH)
+        if leaves.budget.max_entropy < math.inf:
+            kernels.summarise_into(logits, summaries)
+
+        # Sampling adds each request's noise to the logits in place, and the children are the best of the noisy logits.
+        self.sampler.adjust(logits, leaves.batch, leaves.rows)
+        sampling_metadata = draws_at(leaves.batch, leaves.rows.slots, leaves.rows.positions)
+        self.sampler.sample(logits, stream.upload(sampling_metadata))
+        tokens, scores = kernels.likeliest(logits, CHILDREN)
+
+        children = Children(stream.fetch(tokens), stream.fetch(scores), stream.fetch(summaries[:, _ENTROPY]))
+        stream.wait()
+        return children
 
     def mark(self, wait: bool) -> Callable[[], float]:
-        since = self._stream.mark()
+        seconds_since_mark = self._stream.mark()
         if wait:
             self._stream.wait()
-        return since
+        return seconds_since_mark
 
-    def draft(self, burst: MultiStepDraft) -> BurstOutput:
-        stream, rows, count, later = self._stream, burst.rows, len(burst.left), np.arange(burst.passes)[:, None]
-        draws = draws_at(burst.batch, np.tile(rows.slots, burst.passes), (rows.positions + later).ravel())
-        prepared = self.model.prepare(burst.inputs) if burst.passes > 1 or not burst.first else None
-        if burst.passes > 1:  # a request that has all its tokens becomes padding, since its blocks end there
-            positions = stream.upload(np.where(later < burst.left, burst.inputs.starts + later, -1).astype(np.int32))
-        passes: list[list[Tensor]] = []
-        for number, own_draws in enumerate(stream.upload(draws).view(-1, count, 5)):
-            if prepared and number:
-                prepared.tokens[:count] = self._own_ids(passes[-1][0])
-                prepared.attn_metadata.positions[:count] = positions[number]
-            if prepared and (number or not burst.first):
-                self._hidden = self._follow(prepared, self._hidden)[:count]
-            passes.append(self._pass(burst, own_draws, [each[0] for each in passes]))
-        tokens, *rest = (torch.stack(each) for each in zip(*passes, strict=True))
-        output = BurstOutput(*map(stream.fetch, (tokens, *rest)))
-        if burst.is_async:
-            output.device_tokens = tokens.flatten().clamp_min(0)  # any token will do for none, as the target decides
+    def dummy_run(
+        self, inputs: ForwardBatch, max_requests: int, make_drafts: Callable[[ForwardBatch], list[MultiStepDraft]]
+    ) -> list[Array]:
+        """Make a dummy run for the warm-up, and return the hidden states of `inputs` for the warm-up to compare.
+
+        After the pass, this drafts from as many of its rows as there can be requests. `make_drafts` makes
+        the multi-step drafts that follow those rows.
+        """
+        hidden_states = self.model.forward(inputs)
+        num_chains = min(len(hidden_states), self.model.kernels.padded(max_requests))
+        host_states = self._stream.fetch(hidden_states)
+
+        for multi_step in make_drafts(inputs.part(0, num_chains)):
+            self._hidden_states = hidden_states[:num_chains]
+            self.draft(multi_step)
+        return [host_states.copy()]
+
+    def _sample_step(
+        self, multi_step: MultiStepDraft, sampling_metadata: Tensor, earlier_steps: list[SampledTokens]
+    ) -> SampledTokens:
+        """Sample each chain's next token from its latest hidden state."""
+        budget = multi_step.budget
+        has_logits_processors = multi_step.batch.needs_host[multi_step.rows.slots].any()
+        if self.asynchronous and not has_logits_processors:
+            sampled = SampledTokens(*self._sampling_graph(self._hidden_states, sampling_metadata))
+            if not budget.runners_up:
+                sampled.runners_up.fill_(-1)
+            return sampled
+
+        process_logits = None
+        if has_logits_processors:
+            process_logits = functools.partial(self._apply_logits_processors, multi_step, earlier_steps)
+        return self._sample(
+            self._logits(self._hidden_states),
+            sampling_metadata,
+            with_entropies=budget.max_entropy < math.inf,
+            with_runners_up=budget.runners_up,
+            process_logits=process_logits,
+        )
+
+    def _sample_in_graph(self, hidden_states: Tensor, sampling_metadata: Tensor) -> SampledTokens:
+        """Sample with entropies and runners-up, which costs less than keeping a second set of graphs without them."""
+        return self._sample(self._logits(hidden_states), sampling_metadata, with_entropies=True, with_runners_up=True)
+
+    def _sample(
+        self,
+        logits: Tensor,
+        sampling_metadata: Tensor,
+        *,
+        with_entropies: bool,
+        with_runners_up: bool,
+        process_logits: Callable[[Tensor], None] | None = None,
+    ) -> SampledTokens:
+        """Sample a token from each row, overwriting `logits`. Entropies not asked for are 0, and runners-up are -1."""
+        kernels = self.model.kernels
+        raw_summaries, noisy_summaries = logits.new_zeros(2, len(logits), _SUMMARY_WIDTH)
+        if with_entropies:
+            kernels.summarise_into(logits, raw_summaries)
+        if process_logits is not None:
+            process_logits(logits)
+
+        # Sampling leaves the noise in the logits, and picks their peak.
+        tokens = self.sampler.sample(logits, sampling_metadata)
+        kernels.summarise_into(logits, noisy_summaries)
+
+        if with_runners_up:
+            logits.scatter_(1, tokens[:, None].clamp_min(0), -math.inf)
+            greedy_metadata = 0 * sampling_metadata
+            runners_up = self.sampler.sample(logits, greedy_metadata)
+        else:
+            runners_up = torch.full_like(tokens, -1)
+
+        # The peak's share of the softmax is exp(-log total). That is NaN in a row where no token is allowed.
+        scores = noisy_summaries[:, _LOG_TOTAL].neg().exp_().nan_to_num_(0)
+        return SampledTokens(tokens, scores, raw_summaries[:, _ENTROPY], runners_up)
+
+    def _apply_logits_processors(
+        self, multi_step: MultiStepDraft, earlier_steps: list[SampledTokens], logits: Tensor
+    ) -> None:
+        """Apply the requests' penalties and masks to the logits of the position that follows `earlier_steps`."""
+        rows = dataclasses.replace(multi_step.rows, positions=multi_step.rows.positions + len(earlier_steps))
+        device_tokens = None
+        if earlier_steps:
+            device_tokens = torch.stack([step.tokens for step in earlier_steps], dim=1)
+        self.sampler.adjust(logits, multi_step.batch, rows, device_tokens=device_tokens)
+
+    def _fetch(self, sampled: SampledTokens, is_async: bool) -> MultiStepOutput:
+        """Start to copy samples [passes, chains] to the host, and wait for the copies unless the draft is async."""
+        stream = self._stream
+        output = MultiStepOutput(
+            tokens=stream.fetch(sampled.tokens),
+            scores=stream.fetch(sampled.scores),
+            entropies=stream.fetch(sampled.entropies),
+            runners_up=stream.fetch(sampled.runners_up),
+        )
+        if is_async:
+            # Where no token was allowed, any token will do, because the target decides what is accepted.
+            output.device_tokens = sampled.tokens.flatten().clamp_min(0)
         else:
             stream.wait()
         return output
 
-    def branch(self, leaves: Leaves) -> Children:
-        kernels, stream, hidden, count = self.model.kernels, self._stream, self._hidden, len(leaves.parents)
-        if leaves.inputs:
-            parents = self._hidden[stream.upload(leaves.parents)]
-            (hidden,) = self.model.join(leaves.inputs, lambda prepared, rows: [self._follow(prepared, parents[rows])])
-            self._hidden = torch.cat([self._hidden, hidden])
-        logits, summaries = self._logits(hidden), hidden.new_zeros(count, 3)
-        if leaves.budget.max_entropy < math.inf:
-            kernels.summarise_into(logits, summaries)
-        self.sampler.adjust(logits, leaves.batch, leaves.rows)
-        self.sampler.sample(logits, stream.upload(draws_at(leaves.batch, leaves.rows.slots, leaves.rows.positions)))
-        children = Children(*map(stream.fetch, (*kernels.likeliest(logits, CHILDREN), summaries[:, 2])))
-        stream.wait()
-        return children
+    # The runner of a model that is not a plain decoder with the target's token ids overrides the next three methods.
 
-    def _pass(self, burst: MultiStepDraft, draws: Tensor, earlier: list[Tensor]) -> list[Tensor]:
-        """Sample after the latest states. Returns one pass's part of a `BurstOutput`."""
-        budget, adjusts = burst.budget, burst.batch.needs_host[burst.rows.slots].any()
-        if self.asynchronous and not adjusts:
-            tokens, scores, entropies, runners_up = self._head_graph(self._hidden, draws)
-            return [tokens, scores, entropies, runners_up if budget.runners_up else runners_up.fill_(-1)]
-
-        def adjust(logits: Tensor) -> None:
-            rows = dataclasses.replace(burst.rows, positions=burst.rows.positions + len(earlier))
-            self.sampler.adjust(logits, burst.batch, rows, device_tokens=torch.stack(earlier, 1) if earlier else None)
-
-        wanted = budget.max_entropy < math.inf, budget.runners_up
-        return self._choose(self._logits(self._hidden), draws, *wanted, adjust if adjusts else None)
-
-    def _choose(
-        self,
-        logits: Tensor,
-        draws: Tensor,
-        entropies: bool,
-        runners_up: bool,
-        adjust: Callable[[Tensor], None] | None = None,
-    ) -> list[Tensor]:
-        """Sample each row, and return the fields of a `BurstOutput`. Those that are not asked for are 0, or -1."""
-        kernels, (raw, noisy) = self.model.kernels, logits.new_zeros(2, len(logits), 3)
-        if entropies:
-            kernels.summarise_into(logits, raw)
-        if adjust:
-            adjust(logits)
-        tokens = self.sampler.sample(logits, draws)
-        kernels.summarise_into(logits, noisy)
-        if runners_up:  # a draw of zeros is greedy
-            seconds = self.sampler.sample(logits.scatter_(1, tokens[:, None].clamp_min(0), -math.inf), 0 * draws)
-        else:
-            seconds = torch.full_like(tokens, -1)
-        return [tokens, noisy[:, 1].neg().exp_().nan_to_num_(0), raw[:, 2], seconds]  # no token allowed gives NaN
-
-    # A model that is not a plain decoder over the target's token ids overrides these.
-
-    def _own_ids(self, tokens: Tensor) -> Tensor:
+    def _to_draft_ids(self, tokens: Tensor) -> Tensor:
+        """Turn sampled tokens, which have the target's ids, into the model's ids."""
         return tokens
 
-    def _follow(self, prepared: Pass, hidden: Tensor) -> Tensor:
-        """Run the pass that follows the one that gave `hidden`."""
+    def _forward(self, prepared: Pass, previous_states: Tensor) -> Tensor:
+        """Run a pass, and return its hidden states. `previous_states` are those of each row's previous token."""
         return self.model.run(prepared)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        """The logits over the target's token ids."""
-        logits = self.model.logits(hidden)
-        assert logits is not None  # a draft model has one rank
+    def _logits(self, hidden_states: Tensor) -> Tensor:
+        """Return the logits over the target's token ids."""
+        logits = self.model.logits(hidden_states)
+        assert logits is not None  # A draft model has only one rank.
         return logits
 
 
-def spread(logits: Tensor, target_ids: Tensor, width: int) -> Tensor:
-    """Turn logits over some of the target's ids into logits over all of them."""
-    return logits.new_full((len(logits), width), -math.inf).index_copy_(1, target_ids, logits)
+def to_target_vocabulary(logits: Tensor, target_ids: Tensor, vocab_size: int) -> Tensor:
+    """Turn logits over the tokens `target_ids` into logits over all the target's tokens. The others get -inf."""
+    all_logits = logits.new_full((len(logits), vocab_size), -math.inf)
+    return all_logits.index_copy_(1, target_ids, logits)

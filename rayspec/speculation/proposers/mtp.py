@@ -1,4 +1,4 @@
-"""Drafts with the target's own multi-token prediction head. Each further token runs its one layer again."""
+"""Drafts with the multi-token prediction (MTP) head in the target's own checkpoint."""
 
 from collections.abc import Callable
 from typing import Self
@@ -15,10 +15,14 @@ from rayspec.speculation.proposers.head import HeadProposer, HeadRunner
 
 
 class MtpProposer(HeadProposer):
+    """Drafts with an MTP head. The head has one layer, which runs again for each further draft token."""
+
     @classmethod
     def load(cls, plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Self:
-        return cls(HeadRunner(MtpDecoder(plan, sampler.kernels, blocks), sampler), blocks, plan.max_positions)
+        head = MtpDecoder(plan, sampler.kernels, blocks)
+        return cls(HeadRunner(head, sampler), blocks, plan.max_positions)
 
     @staticmethod
     def capture_aux_layers(target: Decoder, head: ModelSpec) -> Callable[[int], Tensor]:
+        """Return the target's final hidden states, which are all that an MTP head reads."""
         return target.final_states

@@ -1,4 +1,4 @@
-"""The forward passes that a proposer asks of its model, and what they return."""
+"""The forward passes that a proposer asks of its draft model, and what they return. This module needs no torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,70 +9,83 @@ from rayspec.protocol import Array, DraftBudget, ForwardBatch, PersistentBatch, 
 
 @dataclass(slots=True)
 class MultiStepDraft:
-    """Forward passes that run one after another, with no word from the host between them."""
+    """Asks for several tokens of each chain. The passes run one after another, with no word from the host between."""
 
     batch: PersistentBatch
-    rows: SampleRows  # the first position to draft, for each request
-    inputs: ForwardBatch  # the token before it
-    first: bool  # the prefill has already run those inputs
-    passes: int
-    left: Array  # the tokens that each request may still draft
+    rows: SampleRows  # These are the first positions to draft, one for each chain.
+    inputs: ForwardBatch  # This holds the token before each of those positions.
+    first: bool  # These are the chains' first tokens, so the prefill has already run `inputs`.
+    passes: int  # Each chain gets this many tokens.
+    left: Array  # [chains]: how many more tokens each chain may have. Tokens beyond that number are ignored.
     budget: DraftBudget
-    is_async: bool = False  # do not wait for the output
+    is_async: bool = False  # The runner returns without waiting for the device.
 
 
 @dataclass(slots=True)
-class BurstOutput:
-    """What a burst sampled. Each array is [passes, requests]."""
+class MultiStepOutput:
+    """What a `MultiStepDraft` sampled. Each array is [passes, chains]."""
 
-    tokens: Array  # -1 where the sampling settings allow none
-    scores: Array  # each token's share of the softmax of the noisy scores
-    entropies: Array
-    runners_up: Array
-    device_tokens: Any = (
-        None  # the tokens as a flat tensor, if the arrays are not to be read until the device is waited for
-    )
+    tokens: Array  # A token is -1 where the sampling settings allow no token.
+    scores: Array  # A score is the token's share of the softmax of the logits, after the noise has been added.
+    entropies: Array  # These are of the model's own distributions, in nats.
+    runners_up: Array  # These are the second choices, or -1.
+
+    # For an async draft, this is `tokens` as a flat tensor. The arrays may then be read only after waiting for the
+    # device.
+    device_tokens: Any = None
 
 
 @dataclass(slots=True)
 class Leaves:
-    """The tokens of trees whose children are wanted."""
+    """Asks for the children of some leaves of draft trees."""
 
     batch: PersistentBatch
-    rows: SampleRows
-    inputs: ForwardBatch | None  # None for the roots, which the prefill has run
-    parents: Array  # where each one's parent comes among the roots and the leaves since
+    rows: SampleRows  # These are the positions of the children, one for each leaf.
+    inputs: ForwardBatch | None  # This is None if the leaves are the roots, which the prefill has already run.
+    parents: Array  # [leaves]: the index of each leaf's parent, among the roots and all the leaves run since.
     budget: DraftBudget
 
 
 @dataclass(slots=True)
 class Children:
-    """Each leaf's likeliest next tokens under the request's noise, best first."""
+    """Each leaf's likeliest next tokens under its request's noise, best first."""
 
-    tokens: Array  # [leaves, CHILDREN]; -1 where the sampling settings allow no more
-    scores: Array
+    tokens: Array  # [leaves, CHILDREN]: a token is -1 where the sampling settings allow no more tokens.
+    scores: Array  # [leaves, CHILDREN]
     entropies: Array  # [leaves]
 
 
 class Runner(Protocol):
-    """Runs the model. `DraftRunner` is the real one, and the simulator and the tests have their own."""
+    """Runs a draft model. `DraftRunner` runs a real model, and the simulator and the tests have stand-ins.
 
-    asynchronous: bool  # reading a result stalls the device, so bursts should be long
+    A draft step calls `prefill`, and then either `draft` and `keep` for chains, or `branch` for trees. The runner
+    keeps the hidden states that one call leaves for the next.
+    """
 
-    def copy_blocks(self, copies: list[tuple[int, int]]) -> None: ...
+    # Reading a result stalls the device, as on a GPU, so a multi-step draft should have many passes.
+    asynchronous: bool
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        """Copy the KV of each pair's first block to its second block."""
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> Array | None:
-        """Run the inputs, and keep the last state of the sequences at `drafting`.
+        """Run the inputs, and keep the last hidden state of the sequences whose indices are in `drafting`.
 
-        It may return their predicted lengths, which are not to be read until the device is waited for.
+        A runner that predicts lengths returns the tokens still to come in each of those sequences' answers. That array
+        may be read only after waiting for the device.
         """
 
-    def draft(self, burst: MultiStepDraft) -> BurstOutput: ...
-
-    def branch(self, leaves: Leaves) -> Children: ...
+    def draft(self, multi_step: MultiStepDraft, /) -> MultiStepOutput:
+        """Sample the next tokens of each chain."""
 
     def keep(self, indices: Array) -> None:
-        """Go on with only these of the requests in the last burst."""
+        """Go on with only these chains of the last multi-step draft."""
+
+    def branch(self, leaves: Leaves) -> Children:
+        """Run the leaves, and find their children."""
 
     def mark(self, wait: bool) -> Callable[[], float]:
-        """End a step of an `asynchronous` runner. See `Stream.mark`."""
+        """End a draft step of an `asynchronous` runner, and wait for the device if `wait` is true.
+
+        Once the device has been waited for, the result gives the seconds since the device finished the step.
+        """

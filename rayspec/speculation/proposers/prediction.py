@@ -1,98 +1,158 @@
-"""Predicted outputs: drafts from the text that the caller expects the answer to be."""
+"""Predicted outputs: drafts from the text that the caller expects the answer to be.
+
+A cursor is a position in a prediction. The tokens before the cursor match the answer's last tokens, and the draft is
+the tokens from the cursor on. A window is the `_WINDOW` tokens before some position, with the latest token first.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from rayspec.protocol import CONFIDENCE_BINS, Array, Drafts, PersistentBatch, RowTable, first_true
 from rayspec.speculation.proposers.proposer import DraftRequest, Proposal, Proposer
 
-_LOOK_BACK = np.arange(1, 33)
-_PADDING = len(_LOOK_BACK)  # before each prediction
-_START = -1  # fills the padding, and stands for the prompt's tokens, so that the two starts match each other
-_MOST_DIFFERENT = 8  # with up to so many different tokens among the latest, the answer is taken to be in step
-_IN_STEP_MATCH = 4  # being in step counts as a match of this length
+_WINDOW = 32
+_WINDOW_OFFSETS = np.arange(1, _WINDOW + 1)
 
-# By the length of the match, the chance that its next token is right. They are only priors: see `AcceptanceRates`.
-_SCORES = np.array(CONFIDENCE_BINS, np.float32)[2 + np.searchsorted((2, 3, 4, 6, 9, 16, 24, 32), range(33), "right")]
+# A window of this token pads the start of each prediction. In an answer's window, it also stands for the prompt's
+# tokens, so that the start of the answer matches the start of the prediction.
+_PAD_TOKEN = -1
+_FIRST_POSITION = _WINDOW
+
+# An answer whose window has at most this many different tokens is taken to be in step with its prediction.
+_MAX_DIFFERENCES = 8
+# Being in step counts as a match of this length.
+_IN_STEP_MATCH_LENGTH = 4
+
+# The token that follows a match is right with these chances, which rise by one confidence bin at each of these match
+# lengths. They are only priors, which `AcceptanceRates` calibrates.
+_SCORE_THRESHOLDS = (2, 3, 4, 6, 9, 16, 24, 32)
+_SCORES = np.array(CONFIDENCE_BINS[2:], np.float32)
+_SCORES_BY_MATCH_LENGTH = _SCORES[np.searchsorted(_SCORE_THRESHOLDS, range(_WINDOW + 1), side="right")]
+
+
+@dataclass(slots=True)
+class _Match:
+    """A cursor, and how many of the answer's last tokens stand before that cursor."""
+
+    cursor: int
+    length: int
 
 
 class PredictionProposer(Proposer):
-    """Follows each answer's place in its prediction, and drafts what comes next there.
+    """Follows each answer through its prediction, and drafts what comes next in the prediction.
 
-    Where the answer departs from it, the new place is the end of the longest match of the answer's last tokens.
-    Among equals it is the first one from the old place on, since an edit seldom goes back.
+    Where the answer departs from the prediction, the cursor moves to the end of the longest match of the answer's last
+    tokens. Among equal matches, it takes the first match from its old position on, since an edit seldom goes back.
 
-    A single different token is taken to replace the predicted one. If the answer bears that out, the later ones
-    of its kind are expected to be replaced too, as when a name changes.
+    A single different token is taken to replace the predicted token. If the answer bears that out, the later
+    occurrences of the predicted token are expected to be replaced too, as when a name changes.
     """
 
     def __init__(self, num_slots: int, num_tokens: int) -> None:
-        self._given, self._tokens = RowTable(), RowTable()  # before and after the replacements
-        self._ends = np.zeros(num_slots, np.int64)  # of each prediction; 0 until it has been read
-        self._places = np.zeros(num_slots, np.int64)  # where the answer was last found for sure
-        self._offsets = np.zeros(num_slots, np.int64)  # the place of its last draft, less its length at that time
+        self._original_tokens = RowTable()  # These are the predictions as the callers gave them.
+        self._expected_tokens = RowTable()  # These are the predictions with the replacements.
+        self._ends = np.zeros(num_slots, np.int64)  # A prediction's end is 0 until the prediction has been loaded.
+        self._sure_cursors = np.zeros(num_slots, np.int64)  # Each answer was last found for certain at this cursor.
+        self._cursor_offsets = np.zeros(num_slots, np.int64)  # While in step, the cursor is this plus `num_tokens`.
 
     def propose(self, request: DraftRequest) -> Proposal:
-        batch, slots = request.batch, request.slots
+        batch = request.batch
+        slots = request.slots
         for slot in slots[self._ends[slots] == 0].tolist():
-            self._read(batch, slot)
-        lengths, ends = batch.num_tokens[slots], self._ends[slots]
-        positions = lengths[:, None] - _LOOK_BACK
-        in_answer = positions >= batch.prompt_length[slots, None]
-        latest = np.where(in_answer, batch.tokens.data[slots[:, None], positions.clip(0)], _START)
-        places = (lengths + self._offsets[slots]).clip(_PADDING, ends)
-        matched = self._match(slots, places, latest)
-        for row in ((matched < len(_LOOK_BACK)) & (ends > _PADDING)).nonzero()[0]:
-            places[row], matched[row] = self._realign(slots[row], places[row], latest[row])
-        sure = matched > 1  # one token can match by chance, far from the true place
-        self._places[slots[sure]], self._offsets[slots] = places[sure], places - lengths
+            self._load_prediction(batch, slot)
+        cursors, match_lengths = self._move_cursors(batch, slots)
 
-        counts = np.minimum(request.max_tokens, ends - places) * (matched > 0)
+        ends = self._ends[slots]
+        counts = np.minimum(request.max_tokens, ends - cursors)
+        counts[match_lengths == 0] = 0
         drafts = Drafts.empty(len(slots), counts.max())
-        following = np.minimum(places[:, None] + np.arange(drafts.width), ends[:, None] - 1)
-        drafts.tokens, drafts.counts = self._tokens.data[slots[:, None], following].clip(0), counts
-        drafts.scores = _SCORES[np.minimum(matched[:, None] + np.arange(drafts.width), len(_LOOK_BACK))]
+
+        columns = np.arange(drafts.width)
+        positions = np.minimum(cursors[:, None] + columns, ends[:, None] - 1)
+        drafts.tokens = self._expected_tokens.data[slots[:, None], positions].clip(0)
+        drafts.counts = counts
+        drafts.scores = _SCORES_BY_MATCH_LENGTH[np.minimum(match_lengths[:, None] + columns, _WINDOW)]
         return Proposal(drafts)
 
     def rewind(self, slots: Array, lengths: Array) -> None:
         self._ends[slots[lengths == 0]] = 0
 
-    def _read(self, batch: PersistentBatch, slot: int) -> None:
-        tokens = [_START] * _PADDING + batch.rows[slot].sampling.prediction
-        self._given.write_row(slot, 0, tokens)
-        self._tokens.write_row(slot, 0, tokens)
-        self._ends[slot], self._places[slot] = len(tokens), _PADDING
-        self._offsets[slot] = _PADDING - batch.prompt_length[slot]
+    def _load_prediction(self, batch: PersistentBatch, slot: int) -> None:
+        tokens = [_PAD_TOKEN] * _FIRST_POSITION + batch.rows[slot].sampling.prediction
+        self._original_tokens.write_row(slot, 0, tokens)
+        self._expected_tokens.write_row(slot, 0, tokens)
+        self._ends[slot] = len(tokens)
+        self._sure_cursors[slot] = _FIRST_POSITION
+        self._cursor_offsets[slot] = _FIRST_POSITION - batch.prompt_length[slot]
 
-    def _match(self, slots: Array, places: Array, latest: Array) -> Array:
-        """How many of the `latest` tokens, which go backwards, stand before each of these places."""
-        return first_true(self._tokens.data[slots[:, None], places[:, None] - _LOOK_BACK] != latest)
+    def _move_cursors(self, batch: PersistentBatch, slots: Array) -> tuple[Array, Array]:
+        """Find each answer's end in its prediction. Returns the cursors, and the lengths of the matches before them."""
+        lengths = batch.num_tokens[slots]
+        ends = self._ends[slots]
+        positions = lengths[:, None] - _WINDOW_OFFSETS
+        is_in_answer = positions >= batch.prompt_length[slots, None]
+        answer_windows = np.where(is_in_answer, batch.tokens.data[slots[:, None], positions.clip(0)], _PAD_TOKEN)
 
-    def _realign(self, slot: int, place: int, latest: Array) -> tuple[int, int]:
-        """Find the place of an answer that differs from its prediction, and the length of the match there.
+        # Most answers have simply gone on in step.
+        cursors = (lengths + self._cursor_offsets[slots]).clip(_FIRST_POSITION, ends)
+        expected_windows = self._expected_tokens.data[slots[:, None], cursors[:, None] - _WINDOW_OFFSETS]
+        match_lengths = first_true(expected_windows != answer_windows)
 
-        It stays at `place` if it seems only to have replaced a few tokens, and `_search` finds no better match.
+        has_departed = (match_lengths < _WINDOW) & (ends > _FIRST_POSITION)
+        for row in has_departed.nonzero()[0]:
+            match = self._realign(slots[row], cursors[row], answer_windows[row])
+            cursors[row] = match.cursor
+            match_lengths[row] = match.length
+
+        is_sure = match_lengths > 1  # A single token can match by chance, far from the true position.
+        self._sure_cursors[slots[is_sure]] = cursors[is_sure]
+        self._cursor_offsets[slots] = cursors - lengths
+        return cursors, match_lengths
+
+    def _realign(self, slot: int, cursor: int, answer_window: Array) -> _Match:
+        """Find the cursor of an answer whose window differs from the prediction's window before `cursor`.
+
+        The cursor stays if the answer seems only to have replaced a few tokens, and no long match is found.
         """
-        differs = self._tokens.data[slot, place - _LOOK_BACK] != latest
-        alone = differs[1:-1] & ~differs[:-2] & ~differs[2:] & (latest[1:-1] != _START)
-        if differs.sum() <= _MOST_DIFFERENT:
-            for back in (1 + alone.nonzero()[0])[::-1].tolist():
-                self._replace(slot, place - 1 - back, latest[back])
-        found = self._search(slot, latest)
-        goes_on = differs.sum() <= _MOST_DIFFERENT and not (differs[0] and differs[1]) and place < self._ends[slot]
-        return (place, _IN_STEP_MATCH) if goes_on and found[1] < _IN_STEP_MATCH else found
+        differs = self._expected_tokens.data[slot, cursor - _WINDOW_OFFSETS] != answer_window
+        has_few_differences = differs.sum() <= _MAX_DIFFERENCES
+        if has_few_differences:
+            self._learn_replacements(slot, cursor, answer_window, differs)
 
-    def _replace(self, slot: int, start: int, token: int) -> None:
-        """Expect `token` wherever the prediction has the one at `start`, from there on."""
-        given = self._given.data[slot, start : self._ends[slot]]
-        if start >= _PADDING:
-            self._tokens.data[slot, start + (given == given[0]).nonzero()[0]] = token
+        best_match = self._search(slot, answer_window)
+        last_two_differ = differs[0] and differs[1]
+        is_in_step = has_few_differences and not last_two_differ and cursor < self._ends[slot]
+        if is_in_step and best_match.length < _IN_STEP_MATCH_LENGTH:
+            return _Match(cursor, _IN_STEP_MATCH_LENGTH)
+        return best_match
 
-    def _search(self, slot: int, latest: Array) -> tuple[int, int]:
-        """Return the best place in a request's prediction, and the length of its match."""
-        before = self._tokens.data[slot, : self._ends[slot]]
-        places, matched = np.arange(_PADDING, len(before)), 0
-        for token in latest:
-            if not len(longer := places[before[places - matched - 1] == token]):
+    def _learn_replacements(self, slot: int, cursor: int, answer_window: Array, differs: Array) -> None:
+        """Take each different token between two matching tokens as a replacement, from its position on."""
+        is_alone = differs[1:-1] & ~differs[:-2] & ~differs[2:]
+        is_replacement = is_alone & (answer_window[1:-1] != _PAD_TOKEN)
+        window_indices = 1 + is_replacement.nonzero()[0]
+
+        # The oldest replacement goes first, so that a later replacement of the same token overrides it.
+        for window_index in reversed(window_indices.tolist()):
+            position = cursor - 1 - window_index
+            if position >= _FIRST_POSITION:
+                original_tokens = self._original_tokens.data[slot, position : self._ends[slot]]
+                occurrences = position + (original_tokens == original_tokens[0]).nonzero()[0]
+                self._expected_tokens.data[slot, occurrences] = answer_window[window_index]
+
+    def _search(self, slot: int, answer_window: Array) -> _Match:
+        """Find the longest match of an answer's last tokens anywhere in its prediction."""
+        expected_tokens = self._expected_tokens.data[slot, : self._ends[slot]]
+        cursors = np.arange(_FIRST_POSITION, len(expected_tokens))
+        match_length = 0
+        for token in answer_window:
+            still_matching = cursors[expected_tokens[cursors - match_length - 1] == token]
+            if len(still_matching) == 0:
                 break
-            places, matched = longer, matched + 1
-        return int(places[places.searchsorted(self._places[slot]) % len(places)]), matched
+            cursors = still_matching
+            match_length += 1
+
+        # Take the first match from the last sure cursor on. If there is no such match, take the earliest match.
+        index = cursors.searchsorted(self._sure_cursors[slot]) % len(cursors)
+        return _Match(int(cursors[index]), match_length)

@@ -10,45 +10,54 @@ from rayspec.protocol import Array, DraftBudget, Drafts, HiddenStates, Persisten
 
 @dataclass(slots=True)
 class DraftRequest:
-    """The requests to draft for. `assumed` and `exempt` are given only to a standalone proposer: see `DraftStep`."""
+    """Asks for one draft for each entry of `slots`."""
 
     batch: PersistentBatch
     slots: Array
-    max_tokens: Array
+    max_tokens: Array  # [drafts]: the most tokens in each draft.
     budget: DraftBudget
-    assumed: list[list[int]] | None = None
-    exempt: Array | None = None
-    is_async: bool = False  # the target is on the same device, and can verify tokens that the host has not seen
+
+    # These two are for drafting ahead, and only a standalone proposer is given them. A slot may then be repeated.
+    assumed: list[list[int]] | None = None  # Each draft follows its request's tokens, and then these unverified tokens.
+    exempt: Array | None = None  # The budget does not count this many leading tokens of each draft.
+
+    # The target is on the same device, and can verify draft tokens that the host has not read.
+    is_async: bool = False
 
     @property
     def starts(self) -> Array:
         """The position, among the target's tokens, at which each draft starts."""
-        lengths = self.batch.num_tokens[self.slots]
-        return lengths if self.assumed is None else lengths + [len(each) for each in self.assumed]
+        num_tokens = self.batch.num_tokens[self.slots]
+        if self.assumed is None:
+            return num_tokens
+        return num_tokens + [len(tokens) for tokens in self.assumed]
 
 
 @dataclass(slots=True)
 class Proposal:
-    """The drafts. A proposer with a model fills in the rest: see `DraftReport`.
-
-    For a `is_async` request it may leave its work on the device. Then a draft token -1 - i stands for `unread[i]`.
-    Once the device has been waited for, `finish` completes the proposal, and returns how long ago that work ended.
-    """
+    """A proposer's drafts. Only a proposer with a model fills in the other fields."""
 
     drafts: Drafts
+
+    # These fields go into the step's `DraftReport`, which describes them.
     num_computed: Array | None = None
     remaining: Array | None = None
     cache_usage: float = 0.0
     shapes: list[Shape] = field(default_factory=list)
-    device_tokens: Any = None  # a tensor
+
+    # For an async request, the draft tokens may still be on the device, in this flat tensor. `drafts` then holds
+    # placeholders, where -1 - i stands for `device_tokens[i]`.
+    device_tokens: Any = None
+    # If this function is set, call it once the device has been waited for. It completes the proposal, and returns the
+    # seconds that have passed since the device finished drafting.
     finish: Callable[[], float] | None = None
 
 
 class Proposer(ABC):
     """Drafts tokens for the requests in a worker's batch.
 
-    One without a model is built from the number of slots and of tokens that its worker can hold.
-    One with a model is built by its class method `load`: see `DraftModelProposer`.
+    A proposer without a model is built from the numbers of slots and of tokens that its worker can hold.
+    A proposer with a model is built by its class method `load`, as `DraftModelProposer` is.
     """
 
     @abstractmethod
@@ -64,9 +73,9 @@ class Proposer(ABC):
         return
 
     def store(self, states: HiddenStates) -> None:
-        """Keep the target's hidden states. Only a proposer whose spec has `reads_target` is given any."""
+        """Keep the target's hidden states. Only a proposer whose spec has `reads_target` is given hidden states."""
         return
 
     def paged_tensors(self) -> list[Any]:
-        """The tensors that the target's block ids index, which move with a request's KV."""
+        """Return the tensors that are indexed by the target's block ids, and so must move with a request's KV."""
         return []

@@ -13,7 +13,7 @@ import numpy as np
 from rayspec.protocol import BLOCK_SIZE, CONFIDENCE_BINS, Array, ForwardBatch, PassCost, PersistentBatch, SampleRows
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.proposers.draft_model import DraftModelProposer
-from rayspec.speculation.proposers.passes import BurstOutput, Children, Leaves, MultiStepDraft
+from rayspec.speculation.proposers.passes import Children, Leaves, MultiStepDraft, MultiStepOutput
 from rayspec.speculation.proposers.tree import CHILDREN
 from rayspec.tools.simulation.profile import DraftRates, Profile
 from rayspec.workers.in_process import LocalWorkers
@@ -69,14 +69,14 @@ class SimulatedDrafter:
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> None:
         self._clock.now += self._cost.total_seconds([inputs.shape(len(drafting))])
 
-    def draft(self, burst: MultiStepDraft) -> BurstOutput:
+    def draft(self, burst: MultiStepDraft) -> MultiStepOutput:
         seconds = self._cost.seconds(len(burst.left), int(burst.inputs.starts.sum()))
         self._clock.now += (burst.passes - burst.first) * seconds
         later = (dataclasses.replace(burst.rows, positions=burst.rows.positions + n) for n in range(burst.passes))
         choices = self._choices(np.concatenate([_tokens(burst.batch, rows) for rows in later]))
         firsts, runners_up, scores = (each.reshape(burst.passes, -1) for each in choices)
         runners_up = runners_up if burst.budget.runners_up else np.full(firsts.shape, -1)
-        return BurstOutput(
+        return MultiStepOutput(
             firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up, firsts.ravel() if burst.is_async else None
         )
 

@@ -3,13 +3,14 @@
 from random import Random
 
 from rayspec.speculation.proposers import ngram
-from rayspec.speculation.proposers.ngram import SIZES, NgramProposer
+from rayspec.speculation.proposers.ngram import NgramProposer
+from rayspec.speculation.proposers.ngram_hashing import NGRAM_SIZES
 from tests.support.lookups import Lookups
 
 
 def continuations(tokens, length):
     """What follows each occurrence of the longest indexed n-gram that ends the tokens and occurred before."""
-    for size in reversed(SIZES):
+    for size in reversed(NGRAM_SIZES):
         if ends := [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]:
             return [(tokens[end:] * length)[:length] for end in ends]
     return [[]]

@@ -8,7 +8,7 @@ import pytest
 from rayspec import ConfigError, ModelActors, SamplingParams
 from rayspec.config.settings import build_config
 from rayspec.speculation.proposers import suffix, suffix_history
-from rayspec.speculation.proposers.ngram import SIZES
+from rayspec.speculation.proposers.ngram_hashing import NGRAM_SIZES
 from rayspec.tools.variants import parse_variants
 from tests.support.lookups import Lookups
 from tests.support.rig import Rig, answer
@@ -51,7 +51,7 @@ def test_it_drafts_what_followed_the_longest_match_in_the_answers_with_the_same_
         for slot, (tokens, salt) in enumerate(asked):
             lookups.put(slot, tokens, salt=salt)
         for (tokens, salt), draft in zip(asked, lookups.propose([0, 1, 2, 3], 5), strict=True):
-            assert draft in continuations(finished[salt], tokens, SIZES)
+            assert draft in continuations(finished[salt], tokens, NGRAM_SIZES)
             found += bool(draft)
     assert 60 < found < 120
 
@@ -65,7 +65,7 @@ def test_the_continuation_that_most_answers_share_beats_the_latest():
 
 def test_salts_stay_apart_even_if_all_their_hashes_collide(monkeypatch):
     monkeypatch.setattr(
-        suffix_history, "ngram_hashes", lambda windows, _: np.zeros((len(windows), len(SIZES)), np.int64)
+        suffix_history, "ngram_hashes", lambda windows, _: np.zeros((len(windows), len(NGRAM_SIZES)), np.int64)
     )
     lookups = history()
     lookups.finish([1, 2], [3], salt="a")

@@ -1,4 +1,4 @@
-"""The heuristic of transformers' assisted generation: two more after a full acceptance, and otherwise one less."""
+"""`heuristic`: the rule of transformers' assisted generation."""
 
 import numpy as np
 
@@ -7,6 +7,10 @@ from rayspec.speculation.control.policies.policy import Policy
 
 
 class Heuristic(Policy):
+    """Gives a request two more draft tokens after a fully accepted draft, and one fewer after any other draft."""
+
     def next_lengths(self, lengths: Array, num_drafted: Array, num_accepted: Array) -> Array:
-        changed = np.where(lengths > 0, lengths, self.longest) + np.where(num_accepted == num_drafted, 2, -1)
-        return np.where(num_drafted > 0, changed.clip(1, MAX_DRAFT_LENGTH), lengths)
+        last_lengths = np.where(lengths > 0, lengths, self.max_length)
+        changes = np.where(num_accepted == num_drafted, 2, -1)
+        new_lengths = (last_lengths + changes).clip(1, MAX_DRAFT_LENGTH)
+        return np.where(num_drafted > 0, new_lengths, lengths)

@@ -1,4 +1,4 @@
-"""The interface of a draft-length policy. Left as it is, it drafts a constant length."""
+"""The interface of a draft-length policy. The base class itself is the `constant` policy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rayspec.speculation.control.forecast import Forecast, Rounds
 
 DEFAULT_LENGTH = 5
 
-_HORIZON = 256  # tokens
+_MAX_HORIZON_TOKENS = 256
 
 
 @dataclass(slots=True, frozen=True)
@@ -18,58 +18,65 @@ class Speculation:
     """The `speculation` settings."""
 
     policy: str = "constant"
-    length: int | None = None
+    length: int | None = None  # None stands for the policy's default.
     entropy_threshold: float = 0.6
     overlap: str = "none"
     token_budget: int | None = None
-    lookups: tuple[str, ...] = ()  # the proposers to try before the draft model, if there is one
-    tree: bool | str = False  # or auto
+    lookups: tuple[str, ...] = ()  # These proposers are tried before the draft model.
+    tree: bool | str = False  # It is true, false or "auto".
 
 
 @dataclass(slots=True)
 class Progress:
-    """How far each of several decoding requests has come."""
+    """How far each of several decoding requests has come. Each array has an entry for each request."""
 
     num_tokens: Array
     num_generated: Array
-    tokens_left: Array
-    draft_lag: Array  # the tokens that the draft model has yet to run
-    draft_length: Array  # what `Policy.next_lengths` last gave, or 0
-    has_prediction: Array
+    tokens_left: Array  # The request may generate at most this many more tokens.
+    draft_lag: Array  # The draft model has yet to run this many of the request's tokens.
+    draft_length: Array  # This is the last result of `Policy.next_lengths`, or 0.
+    has_prediction: Array  # The caller has sent a predicted output.
 
     @property
     def horizon(self) -> Array:
-        """The tokens over which the draft model's catching up must pay for itself."""
-        return np.minimum(self.tokens_left, _HORIZON)
+        """The number of tokens within which the draft model's catching up must pay for itself."""
+        return np.minimum(self.tokens_left, _MAX_HORIZON_TOKENS)
 
 
 class Policy:
-    priced = False  # True if a draft token must be worth its time to be verified
+    """Chooses how many tokens to draft. Unless a subclass changes that, every draft has `max_length` tokens."""
+
+    priced = False  # If true, a draft token is verified only if it is worth its time. See `pricing.py`.
+    default_max_length = DEFAULT_LENGTH
 
     def __init__(self, settings: Speculation) -> None:
         self.settings = settings
-        self.longest = DEFAULT_LENGTH if settings.length is None else settings.length
+        self.max_length = self.default_max_length
+        if settings.length is not None:
+            self.max_length = settings.length
 
     @property
-    def largest_tree(self) -> int:
-        return min(self.longest, MAX_TREE_SIZE)
+    def max_tree_size(self) -> int:
+        return min(self.max_length, MAX_TREE_SIZE)
 
-    def lengths(self) -> Sequence[int]:
-        """The typical draft lengths for the controller to compare. It plans the one with the fastest forecast."""
-        return [min(self.longest, DEFAULT_LENGTH) if self.settings.length is None else self.longest]
+    def candidate_lengths(self) -> Sequence[int]:
+        """Return the typical draft lengths to compare. The controller plans the length with the fastest forecast."""
+        if self.settings.length is None:
+            return [min(self.max_length, DEFAULT_LENGTH)]
+        return [self.max_length]
 
     def budget(self, rounds: Rounds, forecast: Forecast) -> DraftBudget:
-        """A new budget that says when the draft model stops early."""
+        """Return a new budget that says when the draft model stops early."""
         return DraftBudget()
 
     def limits(self, requests: Progress) -> Array:
-        """The most tokens in each request's next draft, whoever proposes it."""
-        return np.where(requests.draft_length > 0, requests.draft_length, self.longest)
+        """Return the most tokens in each request's next draft, whichever proposer makes that draft."""
+        return np.where(requests.draft_length > 0, requests.draft_length, self.max_length)
 
     def draft_lengths(self, requests: Progress, rounds: Rounds, forecast: Forecast) -> Array:
-        """The most tokens that the draft model is to draft for each request now."""
+        """Return the most tokens that the draft model is to draft for each request in this round."""
         return self.limits(requests)
 
     def next_lengths(self, lengths: Array, num_drafted: Array, num_accepted: Array) -> Array:
-        """Each request's own draft length after a verification. Zero leaves it at `longest`."""
+        """Return each request's own draft length after a verification. A length of 0 stands for `max_length`."""
         return lengths

@@ -1,14 +1,14 @@
-"""SVIP (arXiv 2411.18462): a draft ends with the first token that came from a flat distribution."""
+"""`svip`: SVIP (arXiv 2411.18462), which takes the draft model's own uncertainty as a sign of rejection."""
 
 from rayspec.protocol import MAX_DRAFT_LENGTH, DraftBudget
 from rayspec.speculation.control.forecast import Forecast, Rounds
-from rayspec.speculation.control.policies.policy import Policy, Speculation
+from rayspec.speculation.control.policies.policy import Policy
 
 
 class Svip(Policy):
-    def __init__(self, settings: Speculation) -> None:
-        super().__init__(settings)
-        self.longest = MAX_DRAFT_LENGTH if settings.length is None else settings.length
+    """Ends a draft with the first token whose distribution has an entropy above the threshold."""
+
+    default_max_length = MAX_DRAFT_LENGTH
 
     def budget(self, rounds: Rounds, forecast: Forecast) -> DraftBudget:
         return DraftBudget(max_entropy=self.settings.entropy_threshold)
