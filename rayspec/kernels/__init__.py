@@ -1,1 +1,1 @@
-"""The operations that models are made of: one signature each, several back ends."""
+"""The operations that models are made of. Each has one signature, and implementations in torch, C and Triton."""

@@ -11,9 +11,14 @@ class Activation:
     slope: float = 1.0
     cubic: float = 0.0
     shift: float = 0.0
-    limit: float = math.inf  # of the gate from above, and of `up` from both sides
-    bare: bool = False  # the first factor is left out
+    # Before anything else, `gate` is clamped to at most this limit, and `up` to the range from -limit to limit.
+    limit: float = math.inf
+    # A bare activation leaves out the formula's first factor, so only the sigmoid of the gate multiplies `up`.
+    bare: bool = False
 
 
-SILU, SIGMOID = Activation(), Activation(bare=True)
-GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its approximation with tanh
+SILU = Activation()
+SIGMOID = Activation(bare=True)
+
+# This is GELU's approximation with tanh, rewritten by the identity (1 + tanh(x)) / 2 = sigmoid(2x).
+GELU = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))

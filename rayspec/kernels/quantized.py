@@ -1,34 +1,39 @@
-"""Quantised matrices, and the regrouping that gives every back end whole, equal groups."""
+"""Quantised matrices as checkpoints give them, and the regrouping that gives every back end whole, equal groups."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-BITS = {"int4": 4, "fp4": 4, "int8": 8, "fp8": 8}  # by coding. FP4 is E2M1, and FP8 is E4M3.
-FP4_GROUP = 32
+from rayspec.kernels.weight_types import FP4, QUANT_TYPES, WeightType
 
-_GROUP_SIZES = (128, 64, 32, 16)
-_GROUP_COST = 12  # a group's scale and zero, in 4-bit weights
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+BITS = {name: weight_type.bits for name, weight_type in QUANT_TYPES.items()}
+(FP4_GROUP,) = FP4.group_sizes
+
+# A group's scale and zero point cost about as much as this many 4-bit weights.
+_GROUP_OVERHEAD = 12
 
 
 @dataclass(slots=True, frozen=True)
 class Quantized:
-    """Element [o, i] is (the number that values[o, i] codes - zeros[o, g]) * scales[o, g], where g = groups[i].
+    """A matrix [outputs, inputs] whose inputs are in groups, each with a scale for every output.
 
-    Only int4 has zeros. The scales of fp4 are powers of two, stored as float32's exponent bits.
+    With g = groups[i], element [o, i] is (unpack(values[o, i]) - zeros[o, g]) * scales[o, g]. The row of
+    `weight_types.QUANT_TYPES` that `quant_type` names gives the unpacker, and says whether there are zero points.
     """
 
-    values: Tensor  # uint8 [outputs, inputs]
-    scales: Tensor  # [outputs, groups]: for int4 in the model's dtype, for fp4 uint8, and otherwise float32
+    values: Tensor  # uint8 [outputs, inputs], with one code in each element.
+    scales: Tensor  # [outputs, groups]. They are in the model's dtype for int4, uint8 for fp4, and otherwise float32.
     zeros: Tensor | None  # uint8 [outputs, groups]
-    groups: Tensor  # int64 [inputs], on the CPU
+    groups: Tensor  # int64 [inputs], on the CPU.
     quant_type: str = "int4"
-    dtype: torch.dtype | None = None  # the model's, if its scales have another
+    dtype: torch.dtype | None = None  # This is the model's dtype, if the scales have another.
+
+    @property
+    def weight_type(self) -> WeightType:
+        return QUANT_TYPES[self.quant_type]
 
     @property
     def shape(self) -> torch.Size:
@@ -36,46 +41,86 @@ class Quantized:
 
     @classmethod
     def stacked(cls, parts: Sequence["Quantized"]) -> "Quantized":
-        """Stack matrices along their outputs. They must have one coding, and equal `groups`."""
-        joined: dict[str, Any] = {
-            name: torch.cat([getattr(each, name) for each in parts]) for name in parts[0]._by_row()
-        }
-        return dataclasses.replace(parts[0], **joined)
+        """Stack matrices along their outputs. They must have the same quantisation type and the same `groups`."""
+        values = torch.cat([part.values for part in parts])
+        scales = torch.cat([part.scales for part in parts])
+        zeros = None
+        if parts[0].zeros is not None:
+            zeros = torch.cat([part.zeros for part in parts if part.zeros is not None])
+        return dataclasses.replace(parts[0], values=values, scales=scales, zeros=zeros)
 
     def __getitem__(self, rows: Tensor | slice) -> "Quantized":
-        return dataclasses.replace(self, **{name: each[rows] for name, each in self._by_row().items()})
+        zeros = None
+        if self.zeros is not None:
+            zeros = self.zeros[rows]
+        return dataclasses.replace(self, values=self.values[rows], scales=self.scales[rows], zeros=zeros)
 
-    def _by_row(self) -> dict[str, Any]:
-        return {"values": self.values, "scales": self.scales} | ({} if self.zeros is None else {"zeros": self.zeros})
+    def regrouped(self) -> "Regrouped":
+        """Reorder the inputs into groups of one size.
 
-    def regrouped(self) -> tuple["Quantized", int, Tensor | None]:
-        """Reorder the inputs into equal groups. Returns the matrix, its group size, and the order (None if unchanged).
-
-        Activation order scatters a group's inputs, and a rank's slice can cut through groups. So inputs are sorted
-        by group, and each group is cut into pieces of one size, the last padded. In the order, -1 is padding.
+        Activation order scatters a group's inputs, and a rank's slice can cut through a group. So the inputs are sorted
+        by group, each group is cut into pieces of one size, and its last piece is padded. With a size of 2, the groups
+        [1, 0, 1, 1] give the order [1, -1, 0, 2, 3, -1]. Each piece becomes a group, with its old group's scale.
         """
-        counts = torch.bincount(self.groups)
-        sizes = (FP4_GROUP,) if self.quant_type == "fp4" else _GROUP_SIZES
-        size = min(sizes, key=lambda size: int((-(-counts // size)).sum()) * (size + _GROUP_COST))
-        pieces = -(-counts // size)
-        by_group = self.groups.argsort(stable=True)
-        shifts = (pieces.cumsum(0) - pieces) * size - (counts.cumsum(0) - counts)
-        order = torch.full((int(pieces.sum()) * size,), -1)
-        order[torch.arange(len(by_group)) + shifts[self.groups[by_group]]] = by_group
-        same = torch.equal(order, torch.arange(len(by_group)))
-        sources = torch.repeat_interleave(pieces).to(self.values.device)
-        values = self.values if same else self.values[:, order.clamp_min(0).to(self.values.device)]
-        scales, zeros = self.scales[:, sources], None if self.zeros is None else self.zeros[:, sources]
-        matrix = Quantized(values, scales, zeros, torch.arange(len(order)) // size, self.quant_type, self.dtype)
-        return matrix, size, None if same else order.int()
+        inputs_per_group = torch.bincount(self.groups)
+        group_size = _cheapest_group_size(inputs_per_group, self.weight_type)
+        pieces_per_group = _count_pieces(inputs_per_group, group_size)
+        order = _input_order(self.groups, inputs_per_group, pieces_per_group * group_size)
+        is_reordered = not torch.equal(order, torch.arange(len(self.groups)))
+
+        device = self.values.device
+        values = self.values
+        if is_reordered:
+            values = values[:, order.clamp_min(0).to(device)]
+
+        old_groups = torch.repeat_interleave(pieces_per_group).to(device)
+        zeros = None
+        if self.zeros is not None:
+            zeros = self.zeros[:, old_groups]
+
+        new_groups = torch.arange(len(order)) // group_size
+        scales = self.scales[:, old_groups]
+        matrix = dataclasses.replace(self, values=values, scales=scales, zeros=zeros, groups=new_groups)
+        if is_reordered:
+            return Regrouped(matrix, group_size, order.int())
+        return Regrouped(matrix, group_size, order=None)
 
 
-def decoded(quant_type: str, values: Tensor) -> Tensor:
-    """The numbers that uint8 codes stand for, before their zeros and scales."""
-    if quant_type == "fp4":
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=values.device)
-        return torch.cat([magnitudes, -magnitudes])[values.long()]
-    return values.view({"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}[quant_type]).float()
+@dataclass(slots=True, frozen=True)
+class Regrouped:
+    """A quantised matrix whose groups are adjacent and of one size."""
+
+    matrix: Quantized
+    group_size: int
+    # This has the original input of each column, or -1 for padding. It is None if the columns have not changed.
+    order: Tensor | None
+
+
+def _count_pieces(inputs_per_group: Tensor, piece_size: int) -> Tensor:
+    return (inputs_per_group + piece_size - 1) // piece_size
+
+
+def _cheapest_group_size(inputs_per_group: Tensor, weight_type: WeightType) -> int:
+    """Choose the size that takes the least memory. Large groups need more padding, and small ones more scales."""
+
+    def cost(size: int) -> int:
+        num_pieces = int(_count_pieces(inputs_per_group, size).sum())
+        return num_pieces * (size + _GROUP_OVERHEAD)
+
+    return min(weight_type.group_sizes, key=cost)
+
+
+def _input_order(groups: Tensor, inputs_per_group: Tensor, columns_per_group: Tensor) -> Tensor:
+    """Sort the inputs by group, and pad each group with -1 to its number of columns."""
+    sorted_inputs = groups.argsort(stable=True)
+    starts_without_padding = inputs_per_group.cumsum(0) - inputs_per_group
+    starts_with_padding = columns_per_group.cumsum(0) - columns_per_group
+    padding_before_group = starts_with_padding - starts_without_padding
+    columns = torch.arange(len(groups)) + padding_before_group[groups[sorted_inputs]]
+
+    order = torch.full((int(columns_per_group.sum()),), -1)
+    order[columns] = sorted_inputs
+    return order
 
 
 def nibbles(words: Tensor) -> Tensor:
@@ -85,5 +130,6 @@ def nibbles(words: Tensor) -> Tensor:
 
 
 def words_of(values: Tensor) -> Tensor:
-    """The inverse of `nibbles`."""
-    return (values[..., 0::2] | values[..., 1::2] << 4).flatten().view(torch.int32).view(*values.shape[:-1], -1)
+    """Pack the 4-bit values of the last dimension into int32 words. This is the inverse of `nibbles`."""
+    pairs = values[..., 0::2] | values[..., 1::2] << 4
+    return pairs.flatten().view(torch.int32).view(*values.shape[:-1], -1)

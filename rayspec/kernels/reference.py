@@ -1,4 +1,4 @@
-"""The reference kernels, in torch: the test oracle, and the fallback where no other back end runs."""
+"""The reference kernels, in torch. They are the tests' oracle, and the back end for a machine without a compiler."""
 
 import math
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rayspec.kernels import reference_attention, reference_delta
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.interface import (
-    DRAW,
+    PACKED_SAMPLING_METADATA,
     AttentionMetadata,
     AttentionParameters,
     DeltaWeights,
@@ -20,125 +21,119 @@ from rayspec.kernels.interface import (
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import gumbel
-from rayspec.kernels.quantized import BITS, decoded, nibbles
-from rayspec.protocol import BLOCK_SIZE, CONVOLUTION_WIDTH, RECENT_ROWS
+from rayspec.kernels.quantized import nibbles
+from rayspec.kernels.weight_types import ActivationType, WeightType
 
-_WIDENED_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}  # of a weight, held as float32 at one time
-_QUERY_ROWS = 256  # whose attention scores are held at one time
+# On each kind of device, `linear` converts at most this many of a weight's elements to float32 at a time.
+_MAX_UNPACKED_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 class ReferenceKernels(Kernels):
-    """The torch back end. It is not batch-invariant, since torch chooses a matmul's summation order by its shape."""
+    """The torch back end. It is not batch-invariant, since torch chooses a matmul's order of summation by its shape."""
 
     name = "torch"
     invariant = False
 
-    def arrange(self, matrix: Tensor) -> Tensor:
-        return matrix.to(self.device, copy=True)
+    def arrange(self, matrix: Tensor, weight_type: WeightType) -> Weight:
+        outputs, inputs = matrix.shape
+        return Weight(weight_type=weight_type, data=matrix.to(self.device, copy=True), outputs=outputs, inputs=inputs)
+
+    # Matrix products
 
     def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
-        wanted = tokens.long() - first_token
-        rows = wanted.clamp(0, weight.outputs - 1)
-        found = weight.data[rows].float()
+        wanted_rows = tokens.long() - first_token
+        rows = wanted_rows.clamp(0, weight.outputs - 1)
+        embeddings = weight.weight_type.unpack(weight.data[rows])
         if weight.scales is not None:
-            found *= weight.scales[rows, None]
-        out.copy_(found * (rows == wanted)[:, None])
+            embeddings *= weight.scales[rows, None]
+
+        is_in_weight = rows == wanted_rows
+        out.copy_(embeddings * is_in_weight[:, None])
 
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
-        step = max(1, _WIDENED_ELEMENTS[self.device.type] // weight.inputs)
-        for first in range(0, weight.outputs, step):
-            out[:, first : first + step] = _product(weight, slice(first, first + step), x)
+        chunk_size = max(1, _MAX_UNPACKED_ELEMENTS[self.device.type] // weight.inputs)
+        for first_output in range(0, weight.outputs, chunk_size):
+            outputs = slice(first_output, first_output + chunk_size)
+            out[:, outputs] = _multiply(weight, outputs, x)
 
     def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
-        parts = out.split(terms.widths, dim=1)
+        out_parts = out.split(terms.widths, dim=1)
         for adapter in adapters.unique().tolist():
             rows = adapters == adapter
             for part, (down, up) in terms.factors.get(adapter, {}).items():
-                parts[part][rows] += x[rows] @ down.float() @ up.float()
+                out_parts[part][rows] += x[rows] @ down.float() @ up.float()
 
-    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
-        for expert in chosen.unique().tolist():
-            (pairs,), first = (chosen.flatten() == expert).nonzero(as_tuple=True), expert * (weight.outputs // experts)
-            out[pairs] = _product(weight, slice(first, first + out.shape[1]), x[pairs // (len(out) // len(x))])
+    # Mixture of experts
 
     def route(self, logits: Tensor, normalise: bool, scales: Tensor | None, chosen: Tensor, shares: Tensor) -> None:
         best = logits.softmax(1).topk(chosen.shape[1])
+        routing_weights = best.values
+        if normalise:
+            routing_weights = routing_weights / routing_weights.sum(1, keepdim=True)
+
         chosen.copy_(best.indices)
-        shares.copy_(best.values / best.values.sum(1, keepdim=True) if normalise else best.values)
+        shares.copy_(routing_weights)
         if scales is not None:
             shares *= scales[best.indices]
 
+    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
+        padded_outputs = weight.outputs // experts
+        for expert in chosen.unique().tolist():
+            # A pair is one entry of `chosen`, and has one row of `out`.
+            pairs = (chosen.flatten() == expert).nonzero().flatten()
+            pairs_per_row = len(out) // len(x)
+            first_output = expert * padded_outputs
+            outputs = slice(first_output, first_output + out.shape[1])
+            out[pairs] = _multiply(weight, outputs, x[pairs // pairs_per_row])
+
     def mix(self, parts: Tensor, shares: Tensor, shared: Tensor | None, gates: Tensor | None, out: Tensor) -> None:
-        out.copy_((parts.view(*shares.shape, -1) * shares[..., None]).sum(1))
+        expert_outputs = parts.view(*shares.shape, -1)  # [rows, top-k, width]
+        out.copy_((expert_outputs * shares[..., None]).sum(1))
         if shared is not None and gates is not None:
             out += shared * gates.sigmoid()
 
-    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
-        heads = qkv.view(len(qkv), -1, weights.shape[1])[:, : len(weights)]
-        heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=epsilon) * weights)
+    # Operations on each row
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor | None, epsilon: float, out: Tensor
     ) -> None:
         if update is not None:
-            residual += update.sum(0) if update.dim() == 3 else update
+            if update.dim() == 3:
+                update = update.sum(0)
+            residual += update
         if weight is not None:
             out.copy_(functional.rms_norm(residual, weight.shape, weight, epsilon))
 
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
+        num_heads, head_size = weights.shape
+        heads = qkv.view(len(qkv), -1, head_size)[:, :num_heads]
+        heads.copy_(functional.rms_norm(heads, [head_size], eps=epsilon) * weights)
+
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-        opened = torch.sigmoid(activation.slope * gate + activation.cubic * gate**3)
-        out.copy_((opened if activation.bare else gate * opened) * (up + activation.shift))
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit)
+        activated = torch.sigmoid(activation.slope * gate + activation.cubic * gate**3)
+        if not activation.bare:
+            activated = gate * activated
+        out.copy_(activated * (up + activation.shift))
 
     def rescale(self, factor: float, cap: float, x: Tensor) -> None:
-        x.copy_(torch.tanh(x * factor / cap) * cap if cap else x * factor)
+        scaled = x * factor
+        if cap:
+            scaled = torch.tanh(scaled / cap) * cap
+        x.copy_(scaled)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: AttentionMetadata) -> None:
-        queries, kv_heads, head_size, *_ = cache.shape_for(qkv)
-        heads = qkv.view(len(qkv), -1, head_size)
-        positions, turning = layout.positions.long(), heads[:, : queries + kv_heads, : rotations.shape[1]]
-        (cosine, sine), (a, b) = rotations[positions, None].tensor_split(2, -1), turning.tensor_split(2, -1)
-        turning.copy_(torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1))
-        if cache.borrowed:
-            return
+    # Attention and recurrence
 
-        limit = torch.finfo(cache.keys.dtype).max
-        keys, values = heads[:, -2 * kv_heads :].clamp(-limit, limit).to(cache.keys.dtype).chunk(2, dim=1)
-        own = positions + _bits(layout.tree_masks).sum(1)
-        blocks, slots = layout.tables[layout.table_starts + own // BLOCK_SIZE].long(), own % BLOCK_SIZE
-        real = positions >= 0
-        cache.keys[blocks[real], :, :, slots[real]] = keys[real]
-        cache.values[blocks[real], :, slots[real], :head_size] = values[real]
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, metadata: AttentionMetadata) -> None:
+        reference_attention.rotate(qkv, rotations, cache, metadata)
+        if not cache.borrowed:
+            reference_attention.store(qkv, cache, metadata)
 
     def attention(
-        self, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters, out: Tensor
+        self, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters, out: Tensor
     ) -> None:
-        heads, kv_heads, head_size, *_ = cache.shape_for(qkv)
-        queries = qkv.view(len(qkv), -1, head_size)[:, :heads] * (reach.scale or head_size**-0.5)
-        firsts = (layout.offsets % _QUERY_ROWS == 0).nonzero().flatten().tolist()
-        out.zero_()
-        for first, end in zip(firsts, [*firsts[1:], len(qkv)], strict=True):
-            positions, start = layout.positions[first:end, None], int(layout.table_starts[first])
-            skipped = _bits(layout.tree_masks[first:end])
-            own = positions + skipped.sum(1, keepdim=True)
-            lowest = max(reach.lowest, int(positions.min()) + 1 - max(reach.window, 32 * bool(skipped.any())))
-            seen = torch.arange(lowest, max(lowest, int(own[-1]) + 1), device=self.device)
-            if not len(seen):
-                continue
-            blocks, slots = layout.tables[start + seen // BLOCK_SIZE].long(), seen % BLOCK_SIZE
-            keys = cache.keys[blocks, :, :, slots].transpose(0, 1)  # [kv_heads, positions, head_size]
-            values = cache.values[blocks, :, slots, :head_size].transpose(0, 1)
-            visible = (seen <= own) & ~(skipped.gather(1, (own - 1 - seen).clamp(0, 31)) & (seen < own))
-            visible &= lowest + visible.cumsum(1) - 1 > positions - reach.window
-            grouped = queries[first:end].transpose(0, 1).unflatten(0, (kv_heads, -1))
-            scores = (grouped @ keys.float().mT[:, None]).flatten(0, 1)  # [heads, rows, positions]
-            scores = torch.tanh(scores / reach.cap) * reach.cap if reach.cap else scores
-            scores = scores.masked_fill(~visible, -math.inf)
-            sinks = scores.new_full((heads,), -1e30) if reach.sinks is None else reach.sinks
-            shares = torch.cat([scores, sinks[:, None, None].expand(-1, end - first, 1)], 2).softmax(2)[..., :-1]
-            out[first:end] = (
-                (shares.unflatten(0, (kv_heads, -1)) @ values.float()[:, None]).permute(2, 0, 1, 3).flatten(1)
-            )
+        reference_attention.attend(qkv, cache, metadata, parameters, out)
 
     def delta_rule(
         self,
@@ -146,51 +141,24 @@ class ReferenceKernels(Kernels):
         gates: Tensor,
         weights: DeltaWeights,
         state: RecurrentState,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         out: Tensor,
     ) -> None:
-        (key_heads, heads, key_size, _), channels = state.shape, weights.taps.shape[1]
-        widths = [key_heads * key_size] * 2 + [out.shape[1], heads, heads]
-        for first in ((layout.offsets == 0) & (layout.positions >= 0)).nonzero().flatten().tolist():
-            start = int(layout.positions[first])
-            page, settled, end = layout.tables[layout.table_starts[first] :][:3].tolist()
-            own, base = slice(first, first + end - start), int(state.settled[page]) if start else 0
-            before = torch.arange(start + 1 - CONVOLUTION_WIDTH, start, device=self.device)
-            earlier = torch.where(before[:, None] >= 0, state.inputs[page, before % RECENT_ROWS], 0)
-            inputs = torch.cat([earlier, qkv[own, :channels]])
-            mixed = functional.silu((inputs.unfold(0, CONVOLUTION_WIDTH, 1) * weights.taps.T).sum(2))
-            both = mixed[:, : 2 * widths[0]].unflatten(1, (-1, key_size))
-            both *= (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
-            steps, decays = gates[own].chunk(2, dim=1)
-            decays = (weights.rates * functional.softplus(decays + weights.biases)).exp()
-            replayed = state.rows[page, torch.arange(base, start, device=self.device) % RECENT_ROWS]
-            rows = torch.cat([replayed, torch.cat([mixed, steps.sigmoid(), decays], dim=1)])
+        for sequence in reference_delta.sequences_of(metadata):
+            rows = sequence.rows
+            out[rows] = reference_delta.run_sequence(sequence, qkv[rows], gates[rows], weights, state)
 
-            matrix = state.matrices[page].clone() if start else state.matrices[page].zero_().clone()
-            for position, row in enumerate(rows, base):
-                query, key, value, step, decay = row.split(widths)
-                query, key = (
-                    each.view(-1, 1, key_size).repeat_interleave(heads // key_heads, 0) for each in (query, key)
-                )
-                matrix *= decay[:, None, None]
-                matrix += key.mT * (step[:, None, None] * (value.view(heads, 1, -1) - key @ matrix))
-                if position >= start:
-                    out[first + position - start] = (query @ matrix).flatten() * key_size**-0.5
-                if position + 1 == settled:
-                    state.matrices[page] = matrix
-            kept = torch.arange(max(start, settled + 1 - CONVOLUTION_WIDTH), end, device=self.device)
-            state.inputs[page, kept % RECENT_ROWS] = qkv[first + kept - start, :channels]
-            state.rows[page, kept % RECENT_ROWS], state.settled[page] = rows[kept - base], settled
+    # Sampling
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        for row, fields in zip(logits, DRAW.iter_unpack(draws.cpu().numpy().tobytes()), strict=True):
-            draw = SamplingMetadata(*fields)
-            if draw.temperature > 0:
-                scores = (row - row.max()) / torch.full_like(row, draw.temperature)
-                noisy = scores + gumbel(draw.key, len(row), self.device)
-                row.copy_(torch.where(scores >= _floor(scores, draw), noisy, -math.inf))
-        peaks, tokens = logits.max(dim=1)
-        out.copy_(torch.where(peaks.isfinite(), tokens, -1))
+        all_fields = PACKED_SAMPLING_METADATA.iter_unpack(draws.cpu().numpy().tobytes())
+        for row, fields in zip(logits, all_fields, strict=True):
+            sampling = SamplingMetadata(*fields)
+            if sampling.temperature > 0:
+                row.copy_(_noisy_scores(row, sampling))
+
+        peaks, token_ids = logits.max(dim=1)
+        out.copy_(torch.where(peaks.isfinite(), token_ids, -1))
 
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
         peaks = logits.amax(1)
@@ -199,40 +167,63 @@ class ReferenceKernels(Kernels):
         out.copy_(torch.stack([peaks, log_totals, entropies], dim=1))
 
 
-def _bits(masks: Tensor) -> Tensor:
-    """Unpack masks [rows] into booleans [rows, 32]."""
-    return (masks[:, None] >> torch.arange(32, device=masks.device) & 1).bool()
+def _multiply(weight: Weight, outputs: slice, x: Tensor) -> Tensor:
+    """Compute some of the output channels of x @ weight.T + bias."""
+    weight_type = weight.weight_type
+    if weight.order is not None:
+        is_input = weight.order >= 0
+        x = x[:, weight.order] * is_input
+    # Activations are not rounded to 16-bit integers here, since that rounding stays within the tests' tolerance.
+    if weight_type.activation_type is ActivationType.BFLOAT16:
+        x = x.bfloat16().float()
 
-
-def _product(weight: Weight, rows: slice, x: Tensor) -> Tensor:
-    if weight.quant_type:
-        x = x if weight.order is None else x[:, weight.order] * (weight.order >= 0)
-        product = functional.linear(x, _dequantised(weight, rows))
+    if weight_type.is_grouped:
+        product = functional.linear(x, _dequantise_groups(weight, outputs))
     else:
-        product = functional.linear(x.bfloat16().float() if weight.rounds else x, weight.data[rows].float())
-        product = product if weight.scales is None else product * weight.scales[rows]
-    return product if weight.bias is None else product + weight.bias[rows]
+        product = functional.linear(x, weight_type.unpack(weight.data[outputs]))
+        if weight.scales is not None:
+            product = product * weight.scales[outputs]
+
+    if weight.bias is not None:
+        product = product + weight.bias[outputs]
+    return product
 
 
-def _dequantised(weight: Weight, rows: slice) -> Tensor:
+def _dequantise_groups(weight: Weight, outputs: slice) -> Tensor:
+    """Return some of a grouped weight's rows as float32 [outputs, stored columns]."""
     assert weight.scales is not None
-    codes = nibbles(weight.data[rows]) if BITS[weight.quant_type] == 4 else weight.data[rows]
-    values, scales = (
-        decoded(weight.quant_type, codes).unflatten(1, (-1, weight.group_size)),
-        weight.scales.T[rows, :, None],
-    )
+    weight_type = weight.weight_type
+
+    codes = weight.data[outputs]
+    if weight_type.bits == 4:
+        codes = nibbles(codes)
+
+    values = weight_type.unpack(codes).unflatten(1, (-1, weight.group_size))  # [outputs, groups, group size]
     if weight.zeros is not None:
-        values -= weight.zeros.T[rows, :, None]
-    return (values * ((scales.int() << 23).view(torch.float32) if weight.quant_type == "fp4" else scales)).flatten(1)
+        values -= weight.zeros.T[outputs, :, None]
+    scales = weight_type.unpack_scales(weight.scales.T[outputs, :, None])
+    return (values * scales).flatten(1)
 
 
-def _floor(scores: Tensor, draw: SamplingMetadata) -> float:
-    """The lowest score that truncation keeps."""
-    floor = -math.inf
-    if 0 < draw.top_k < len(scores):
-        floor = float(scores.topk(int(draw.top_k)).values[-1])
-    if draw.top_p < 1:
-        kept = scores[scores >= floor].sort(descending=True).values
-        mass = kept.double().exp().cumsum(0)
-        floor = float(kept[(mass < draw.top_p * mass[-1]).sum()]) if len(kept) else floor
-    return max(floor, draw.log_min_p)
+def _noisy_scores(logits: Tensor, sampling: SamplingMetadata) -> Tensor:
+    """Return the scores whose argmax is one row's sample. The tokens that truncation drops get minus infinity."""
+    # Divide by a tensor, since torch may replace division by a number with multiplication by its reciprocal.
+    scores = (logits - logits.max()) / torch.full_like(logits, sampling.temperature)
+    noisy = scores + gumbel(sampling.key, len(logits), logits.device)
+    return torch.where(scores >= _truncation_threshold(scores, sampling), noisy, -math.inf)
+
+
+def _truncation_threshold(scores: Tensor, sampling: SamplingMetadata) -> float:
+    """Return the lowest score that top-k, top-p and min-p all keep."""
+    threshold = -math.inf
+    if 0 < sampling.top_k < len(scores):
+        threshold = float(scores.topk(int(sampling.top_k)).values[-1])
+
+    if sampling.top_p < 1:
+        kept = scores[scores >= threshold].sort(descending=True).values
+        if len(kept):
+            cumulative_mass = kept.double().exp().cumsum(0)
+            last_kept = (cumulative_mass < sampling.top_p * cumulative_mass[-1]).sum()
+            threshold = float(kept[last_kept])
+
+    return max(threshold, sampling.log_min_p)

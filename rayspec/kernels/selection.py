@@ -1,7 +1,7 @@
 """Builds the back end that `target.kernels` names.
 
-Nothing falls back by itself. Other kernels would give up batch invariance, and a rank that changed them alone would
-no longer make the other ranks' collectives.
+Nothing falls back to other kernels by itself. The torch kernels would give up batch invariance, and a rank that changed
+its kernels alone would make different collective calls from the other ranks.
 """
 
 import os
@@ -15,9 +15,11 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.interface import Kernels
 from rayspec.kernels.reference import ReferenceKernels
 
-_LOSS = "several times slower, and tokens can differ with the batch and the drafter where two are nearly tied"
-_TORCH_WARNING = f"target.kernels is torch, whose kernels are {_LOSS}."
-_TORCH_ADVICE = f"Or set target.kernels=torch, whose kernels need no compiler, but are {_LOSS}."
+_TORCH_DRAWBACKS = (
+    "several times slower, and tokens can differ with the batch and the drafter where two are nearly tied"
+)
+_TORCH_WARNING = f"target.kernels is torch, whose kernels are {_TORCH_DRAWBACKS}."
+_TORCH_ADVICE = f"Or set target.kernels=torch, whose kernels need no compiler, but are {_TORCH_DRAWBACKS}."
 
 
 def cpu_kernels(threads: int, activations: str = "float32", choice: str = "auto") -> tuple[Kernels, list[str]]:
@@ -25,6 +27,7 @@ def cpu_kernels(threads: int, activations: str = "float32", choice: str = "auto"
     if choice == "torch":
         torch.set_num_threads(threads)
         return ReferenceKernels(torch.device("cpu"), activations), [_TORCH_WARNING]
+
     try:
         kernels = NativeKernels(threads, activations=activations)
     except BuildError as error:
@@ -32,7 +35,9 @@ def cpu_kernels(threads: int, activations: str = "float32", choice: str = "auto"
             f"The CPU kernels cannot be compiled: {error}. Install gcc or clang on every node, with `apt install "
             f"build-essential` or `dnf install gcc`, or name a working compiler in CC. {_TORCH_ADVICE}"
         ) from error
-    torch.set_num_threads(1)  # torch's own threads would spin on the cores that the kernels need
+
+    # torch's own threads would spin on the cores that the C kernels need.
+    torch.set_num_threads(1)
     return kernels, []
 
 
@@ -41,19 +46,23 @@ def gpu_kernels(choice: str, cublas: bool, max_rows: int) -> tuple[Kernels, list
     device = torch.device("cuda", torch.cuda.current_device())
     if choice == "torch":
         return ReferenceKernels(device), [_TORCH_WARNING]
-    # A folder with one writer, as Triton's cache breaks if several share it on a network file system.
-    own_folder = cache_folder() / "triton" / str(torch.cuda.get_device_properties(device).uuid)
-    os.environ.setdefault("TRITON_CACHE_DIR", str(own_folder))
+
+    # Each GPU gets its own folder, because Triton's cache breaks if several writers share it on a network file system.
+    gpu_uuid = torch.cuda.get_device_properties(device).uuid
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton" / str(gpu_uuid)))
+
     try:
         from rayspec.kernels.gpu.launcher import TritonKernels
     except ImportError as error:
         raise ResourceError(f"A GPU needs triton ({error}). Install it, or set target.kernels=torch.") from error
     _start_triton()
-    return TritonKernels(device, cublas, max_rows, one_tile=choice == "one_tile"), []
+
+    kernels = TritonKernels(device, cublas=cublas, max_rows=max_rows, one_tile=choice == "one_tile")
+    return kernels, []
 
 
 def _start_triton() -> None:
-    """Have Triton compile the C module of its driver now. A failure in a launch would be blamed on that kernel."""
+    """Have Triton compile the C module of its driver. Otherwise a failure there is blamed on the first kernel."""
     from triton.runtime import driver
 
     try:

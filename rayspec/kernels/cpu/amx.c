@@ -1,4 +1,6 @@
-// Asks Linux for the use of AMX, whose tiles make each thread's saved state 8 KiB larger.
+// Asks Linux for permission to use AMX, whose registers make each thread's saved state 8 KiB larger.
+//
+// `may_run` returns whether this process may run this build of the library.
 #include "amx.h"
 
 #if WITH_AMX

@@ -1,37 +1,51 @@
-// Intel's matrix unit. It has eight tiles of AMX_ROWS rows, and a row is one vector.
+// Intel's matrix unit, AMX. It has eight tile registers of AMX_ROWS rows, and each row is one vector.
 #pragma once
 #include "vector.h"
 
 #define AMX_ROWS 16
 
 #if WITH_AMX
-// The compiler's own forms do not tell it that they read memory.
-#define TILE_MEMORY(text, address, stride) ({ __asm__ volatile(text : : "r"(address), "r"((i64)(stride)) : "memory"); })
-#define load_tile(tile, from, stride) TILE_MEMORY("tileloadd (%0,%1,1), %%tmm" #tile, from, stride)
-#define stream_tile(tile, from, stride) TILE_MEMORY("tileloaddt1 (%0,%1,1), %%tmm" #tile, from, stride)
-#define store_tile(tile, to, stride) TILE_MEMORY("tilestored %%tmm" #tile ", (%0,%1,1)", to, stride)
-#define dot_bfloat16(sums, rows, weights) ({ _tile_dpbf16ps(sums, rows, weights); })
-#define dot_signed(sums, rows, weights) ({ _tile_dpbssd(sums, rows, weights); })
-#define dot_unsigned(sums, rows, weights) ({ _tile_dpbusd(sums, rows, weights); })  // only the rows are unsigned
+// The compiler's own intrinsics for loads and stores do not tell it that they touch memory, so these use assembly.
+#define AMX_ACCESS(text, address, stride) ({ __asm__ volatile(text : : "r"(address), "r"((i64)(stride)) : "memory"); })
+#define amx_load(tmm, source, stride) AMX_ACCESS("tileloadd (%0,%1,1), %%tmm" #tmm, source, stride)
+#define amx_store(tmm, destination, stride) AMX_ACCESS("tilestored %%tmm" #tmm ", (%0,%1,1)", destination, stride)
 
-// Other libraries on this thread may have left the tiles in other shapes.
-INLINE void configure_tiles(void) {
+// This load hints that the data will not be read again soon.
+#define amx_stream_load(tmm, source, stride) AMX_ACCESS("tileloaddt1 (%0,%1,1), %%tmm" #tmm, source, stride)
+
+// Each of these adds activations @ weights to the sums. The arguments are the numbers of tile registers. In the last,
+// only the activations are unsigned.
+#define amx_dot_bf16(sums, activations, weights) ({ _tile_dpbf16ps(sums, activations, weights); })
+#define amx_dot_i8(sums, activations, weights) ({ _tile_dpbssd(sums, activations, weights); })
+#define amx_dot_u8(sums, activations, weights) ({ _tile_dpbusd(sums, activations, weights); })
+
+// Gives all eight registers their full size. Other libraries on this thread may have left them in other shapes.
+INLINE void amx_configure(void) {
   static const _Alignas(64) struct {
-    uint8_t palette, reserved[15];
-    uint16_t bytes[16];
-    uint8_t rows[16];
-  } shapes = {1, {0}, {[0 ... 7] = 64}, {[0 ... 7] = AMX_ROWS}};
-  __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
+    uint8_t palette;
+    uint8_t reserved[15];
+    uint16_t row_bytes[16];
+    uint8_t num_rows[16];
+  } config = {.palette = 1, .row_bytes = {[0 ... 7] = VECTOR_BYTES}, .num_rows = {[0 ... 7] = AMX_ROWS}};
+  __asm__ volatile("ldtilecfg %0" : : "m"(config));
 }
 
-// Tiles 0 and 1 hold the sums of a panel's first AMX_ROWS rows, and tiles 2 and 3 those of the next.
-INLINE void load_sums(i64 rows, floats sums[][2]) {
-  load_tile(0, &sums[0][0], sizeof *sums), load_tile(1, &sums[0][1], sizeof *sums);
-  if (rows > AMX_ROWS) load_tile(2, &sums[AMX_ROWS][0], sizeof *sums), load_tile(3, &sums[AMX_ROWS][1], sizeof *sums);
+// Registers 0 and 1 hold a panel's sums for the first AMX_ROWS rows. Registers 2 and 3 hold them for the next rows.
+INLINE void amx_load_sums(i64 num_rows, vec_f32 sums[][2]) {
+  amx_load(0, &sums[0][0], sizeof *sums);
+  amx_load(1, &sums[0][1], sizeof *sums);
+  if (num_rows > AMX_ROWS) {
+    amx_load(2, &sums[AMX_ROWS][0], sizeof *sums);
+    amx_load(3, &sums[AMX_ROWS][1], sizeof *sums);
+  }
 }
 
-INLINE void store_sums(i64 rows, floats sums[][2]) {
-  store_tile(0, &sums[0][0], sizeof *sums), store_tile(1, &sums[0][1], sizeof *sums);
-  if (rows > AMX_ROWS) store_tile(2, &sums[AMX_ROWS][0], sizeof *sums), store_tile(3, &sums[AMX_ROWS][1], sizeof *sums);
+INLINE void amx_store_sums(i64 num_rows, vec_f32 sums[][2]) {
+  amx_store(0, &sums[0][0], sizeof *sums);
+  amx_store(1, &sums[0][1], sizeof *sums);
+  if (num_rows > AMX_ROWS) {
+    amx_store(2, &sums[AMX_ROWS][0], sizeof *sums);
+    amx_store(3, &sums[AMX_ROWS][1], sizeof *sums);
+  }
 }
 #endif

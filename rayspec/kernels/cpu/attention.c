@@ -1,194 +1,348 @@
-// Causal attention over the paged cache.
+// Causal attention over the paged KV cache.
+//
+// A work item is one KV head and one span, which is a run of rows of one sequence. The span's queries for that KV head
+// are cut into tiles. A tile computes all of its scores, takes their softmax, and then sums the weighted values.
 #include "paged.h"
 
-#define QUERIES (LANES == 16 ? 12 : 6)  // that share one read of the cache
-#define SUMS (2 * QUERIES)              // vectors that stay in registers
-#define SPAN_QUERIES 48                 // of one sequence and KV head, in a work item
-#define MOST_BLOCKS 4                   // scored side by side, so that few queries still fill the pipeline
+#define MAX_TILE_QUERIES (LANES == 16 ? 12 : 6)  // A tile's queries share one read of the cache.
+#define MAX_SUM_VECTORS (2 * MAX_TILE_QUERIES)   // This many vectors of sums stay in registers.
+#define SPAN_QUERIES 48
+
+// A tile of few queries scores up to this many blocks side by side, so that it still fills the pipeline.
+#define MAX_BLOCKS_AT_ONCE 4
+
+// See `AttentionParameters` in interface.py for the last five fields.
+typedef struct {
+  PagedBatch batch;
+  float *out;          // [num_rows, num_heads, head_size]
+  const float *sinks;  // [num_heads], or null.
+  i64 window;
+  i64 lowest_position;
+  double scale;
+  double cap;
+} AttentionArgs;
 
 typedef struct {
-  Paged paged;
-  float *out;  // [rows, heads, head_size]
-  const float *sinks;
-  i64 window, lowest;
-  double scale, cap;  // see `Reach` in interface.py
-} Attention;
-
-typedef struct {
-  Attention attention;
-  const i64 *span_starts;
-  i64 spans;
+  AttentionArgs args;
+  const i64 *span_starts;  // [num_spans + 1]. The first row of each span, and then the number of rows.
+  i64 num_spans;
 } Spans;
 
+// One head of one row. It attends to the positions from `first_position` to `position`, inclusive.
 typedef struct {
   float *out;
-  i64 earliest, position;  // it sees the positions from the one to the other
-  uint32_t skips;
-  float sink;  // minus infinity for none
+  i64 first_position;
+  i64 position;
+  uint32_t tree_mask;
+  float sink;  // Minus infinity stands for no sink.
 } Query;
 
-// Up to QUERIES queries of one sequence and KV head. Slots and positions count from the start of `table`.
+// Some queries of one sequence and one KV head. The tile leaves out the blocks that none of its queries needs, so its
+// slots and positions count from the start of `block_table`.
 typedef struct {
-  const Cache *cache;
-  const int32_t *table;
-  i64 kv_head, length, stride;
-  float scale, cap;
-  int cold;  // the cache has yet to be fetched from memory
-  Query query[QUERIES];
-  float *vectors;  // [head_size, QUERIES]
-  float *scores;   // [QUERIES, stride]
+  const KVCache *cache;
+  const int32_t *block_table;
+  i64 kv_head;
+  i64 num_slots;
+  i64 score_stride;
+  float scale;
+  float cap;
+  int is_cache_cold;  // No earlier tile has fetched these blocks from memory.
+  Query queries[MAX_TILE_QUERIES];
+  float *query_vectors;  // [head_size, MAX_TILE_QUERIES]
+  float *scores;         // [MAX_TILE_QUERIES, score_stride]
 } Tile;
 
-INLINE floats read_cache(int storage, const char *cache, i64 index) {
-  return storage == FLOAT32 ? load(cache + 4 * index) : load_halves(cache + 2 * index);
+INLINE vec_f32 load_cached(int type, const char *head, i64 index) {
+  if (type == TYPE_FLOAT32) return load(head + 4 * index);
+  return load_f16(head + 2 * index);
 }
 
-INLINE void score(const int storage, const int queries, const Tile *t) {
-  const Cache *c = t->cache;
-  const int side = smaller(MOST_BLOCKS, larger(1, SUMS / queries / GROUP_VECTORS)), vectors = side * GROUP_VECTORS;
-  const i64 last = (t->length - 1) / BLOCK, line = BLOCK * element_size(storage);
-  const float scale = t->scale;
-  for (i64 first = 0; first <= last; first += side) {
-    const char *keys[MOST_BLOCKS], *later[MOST_BLOCKS], *values[MOST_BLOCKS];
-    UNROLL for (int b = 0; b < side; b++) {
-      keys[b] = key_block(c, t->table[smaller(first + b, last)], t->kv_head);
-      later[b] = key_block(c, t->table[smaller(first + b + larger(side, 2), last)], t->kv_head);
-      values[b] = value_block(c, t->table[smaller(first + b, last)], t->kv_head);
+// ---- Scores ----
+
+// Writes each query's scaled products with every key of the tile's blocks. `type` and `num_queries` are constants.
+INLINE void compute_scores(const int type, const int num_queries, const Tile *tile) {
+  const KVCache *cache = tile->cache;
+  const int blocks_at_once = min64(MAX_BLOCKS_AT_ONCE, max64(1, MAX_SUM_VECTORS / num_queries / BLOCK_VECTORS));
+  const int num_vectors = blocks_at_once * BLOCK_VECTORS;
+  const i64 last_block = (tile->num_slots - 1) / BLOCK_SIZE;
+  const i64 dimension_bytes = BLOCK_SIZE * element_bytes(type);
+  const float scale = tile->scale;
+
+  for (i64 first_block = 0; first_block <= last_block; first_block += blocks_at_once) {
+    // Beyond the end of the table, the last block is read again. The softmax masks those scores.
+    const char *keys[MAX_BLOCKS_AT_ONCE];
+    const char *later_keys[MAX_BLOCKS_AT_ONCE];
+    const char *values[MAX_BLOCKS_AT_ONCE];
+    UNROLL for (int b = 0; b < blocks_at_once; b++) {
+      const i64 block = tile->block_table[min64(first_block + b, last_block)];
+      const i64 later_block = tile->block_table[min64(first_block + b + max64(blocks_at_once, 2), last_block)];
+      keys[b] = block_keys(cache, block, tile->kv_head);
+      later_keys[b] = block_keys(cache, later_block, tile->kv_head);
+      values[b] = block_values(cache, block, tile->kv_head);
     }
-    floats sums[QUERIES][MOST_BLOCKS * GROUP_VECTORS], key[MOST_BLOCKS * GROUP_VECTORS];
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
-    for (i64 d = 0; d < c->head_size; d++) {
-      if (t->cold && d * line % 64 == 0)
-        UNROLL for (int b = 0; b < side; b++)
-          __builtin_prefetch(later[b] + d * line, 0, 2), __builtin_prefetch(values[b] + d * line, 0, 2);
-      UNROLL for (int v = 0; v < vectors; v++)
-        key[v] = read_cache(storage, keys[v / GROUP_VECTORS], d * BLOCK + v % GROUP_VECTORS * LANES);
-      UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-        sums[q][v] = accumulate(sums[q][v], splat(t->vectors[d * QUERIES + q]), key[v]);
+
+    vec_f32 sums[MAX_TILE_QUERIES][MAX_BLOCKS_AT_ONCE * BLOCK_VECTORS];
+    UNROLL for (int q = 0; q < num_queries; q++) {
+      UNROLL for (int v = 0; v < num_vectors; v++) sums[q][v] = splat(0);
     }
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-      store(t->scores + q * t->stride + first * BLOCK + v * LANES, sums[q][v] * scale);
+
+    for (i64 d = 0; d < cache->head_size; d++) {
+      if (tile->is_cache_cold && d * dimension_bytes % CACHE_LINE == 0) {
+        UNROLL for (int b = 0; b < blocks_at_once; b++) {
+          prefetch_l2(later_keys[b] + d * dimension_bytes);
+          prefetch_l2(values[b] + d * dimension_bytes);
+        }
+      }
+
+      vec_f32 key[MAX_BLOCKS_AT_ONCE * BLOCK_VECTORS];
+      UNROLL for (int v = 0; v < num_vectors; v++) {
+        key[v] = load_cached(type, keys[v / BLOCK_VECTORS], d * BLOCK_SIZE + v % BLOCK_VECTORS * LANES);
+      }
+      UNROLL for (int q = 0; q < num_queries; q++) {
+        const vec_f32 query = splat(tile->query_vectors[d * MAX_TILE_QUERIES + q]);
+        UNROLL for (int v = 0; v < num_vectors; v++) sums[q][v] = accumulate(sums[q][v], query, key[v]);
+      }
+    }
+
+    UNROLL for (int q = 0; q < num_queries; q++) {
+      UNROLL for (int v = 0; v < num_vectors; v++) {
+        store(tile->scores + q * tile->score_stride + first_block * BLOCK_SIZE + v * LANES, sums[q][v] * scale);
+      }
+    }
   }
 }
 
-// How far back from a row's own slot the first skipped one is.
-INLINE int skipped_reach(uint32_t skips) { return skips ? 32 - __builtin_clz(skips) : 0; }
+// ---- Softmax ----
 
-// Turns scores into unnormalised weights and returns their sum. Slots that the query cannot see get
-// weight zero, and adding zero changes no bit.
-//
-// A tree's node has its ancestors' scores moved to their positions meanwhile, so that they are summed as in a chain.
-static float soften(float *scores, const Query *query, i64 length, float cap) {
-  const i64 slot = query->position + __builtin_popcount(query->skips), end = divide_up(length, GROUP) * GROUP;
-  const int reach = skipped_reach(query->skips);
-  for (i64 i = 0; cap && i < end; i += LANES) store(scores + i, capped(load(scores + i), cap));
-  for (i64 back = reach, to = slot - reach; reach && back >= 0; back--)
-    if (!back || !(query->skips >> (back - 1) & 1)) scores[to++] = scores[slot - back];
-  for (i64 i = 0; i < query->earliest; i++) scores[i] = -INFINITY;
+// Returns how far before a row's own slot its earliest hidden slot is.
+INLINE int tree_mask_length(uint32_t tree_mask) { return tree_mask ? 32 - __builtin_clz(tree_mask) : 0; }
+
+// Returns whether a row's mask hides the slot that is `distance` before the row's own slot.
+INLINE int is_hidden(uint32_t tree_mask, i64 distance) { return distance && (tree_mask >> (distance - 1) & 1); }
+
+// Moves the scores of a tree node's ancestors from their slots to their positions, so that the softmax sums them as it
+// would in a chain. For a node C whose mask hides the slot of B', the scores [A B' B C] become [A B C].
+INLINE void move_scores_to_positions(float *scores, i64 slot, uint32_t tree_mask) {
+  const int mask_length = tree_mask_length(tree_mask);
+  i64 position = slot - mask_length;
+  for (i64 distance = mask_length; distance >= 0; distance--) {
+    if (is_hidden(tree_mask, distance)) continue;
+    scores[position] = scores[slot - distance];
+    position++;
+  }
+}
+
+// Undoes `move_scores_to_positions`, and gives the hidden slots weight zero. So [A B C] becomes [A 0 B C].
+INLINE void move_weights_to_slots(float *weights, i64 slot, i64 position, uint32_t tree_mask) {
+  const int mask_length = tree_mask_length(tree_mask);
+  for (i64 distance = 0; distance <= mask_length; distance++) {
+    if (is_hidden(tree_mask, distance)) {
+      weights[slot - distance] = 0;
+    } else {
+      weights[slot - distance] = weights[position];
+      position--;
+    }
+  }
+}
+
+// Turns one query's scores into weights that are not yet normalised, and returns their sum. The slots that the query
+// cannot see get weight zero, and adding zero changes no bit.
+static float softmax_in_place(float *scores, const Query *query, i64 num_slots, float cap) {
+  const i64 slot = query->position + __builtin_popcount(query->tree_mask);
+  const i64 end = ceil_div(num_slots, REDUCTION_LANES) * REDUCTION_LANES;
+
+  if (cap) {
+    for (i64 i = 0; i < end; i += LANES) store(scores + i, soft_cap(load(scores + i), cap));
+  }
+  if (query->tree_mask) move_scores_to_positions(scores, slot, query->tree_mask);
+  for (i64 i = 0; i < query->first_position; i++) scores[i] = -INFINITY;
   for (i64 i = query->position + 1; i < end; i++) scores[i] = -INFINITY;
-  floats peaks = splat(query->sink), sums[GROUP_VECTORS] = {0};
+
+  vec_f32 peaks = splat(query->sink);
   for (i64 i = 0; i < end; i += LANES) peaks = maximum(load(scores + i), peaks);
-  float peak = lane_maximum(peaks);
-  for (i64 i = 0; i < end; i += GROUP)
-    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) {
-      floats weights = exponential(load(scores + i + v * LANES) - peak);
+  const float peak = reduce_max(peaks);
+
+  vec_f32 sums[REDUCTION_VECTORS] = {0};
+  for (i64 i = 0; i < end; i += REDUCTION_LANES) {
+    UNROLL for (int v = 0; v < REDUCTION_VECTORS; v++) {
+      const vec_f32 weights = exponential(load(scores + i + v * LANES) - peak);
       store(scores + i + v * LANES, weights);
       sums[v] += weights;
     }
-  for (i64 back = 0, from = query->position; reach && back <= reach; back++)
-    scores[slot - back] = back && query->skips >> (back - 1) & 1 ? 0 : scores[from--];
-  return group_sum(sums) + (query->sink > -INFINITY ? exponential(splat(query->sink - peak))[0] : 0);
+  }
+  if (query->tree_mask) move_weights_to_slots(scores, slot, query->position, query->tree_mask);
+
+  float sink_weight = 0;
+  if (query->sink > -INFINITY) sink_weight = scalar_exponential(query->sink - peak);
+  return reduce_sum(sums) + sink_weight;
 }
 
-// Sums `vectors` vectors of each query's weighted values, from dimension `d` on.
-INLINE void mix_values(const int storage, const int queries, const int vectors, const Tile *t, const float *totals, i64 d) {
-  const Cache *c = t->cache;
-  floats sums[QUERIES][4], value[4];
-  UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
-  for (i64 first = 0; first < t->length; first += BLOCK) {
-    const char *values = value_block(c, t->table[first / BLOCK], t->kv_head);
-    const char *next = value_block(c, t->table[smaller(first + BLOCK, t->length - 1) / BLOCK], t->kv_head);
-    for (i64 slot = 0, slots = smaller(BLOCK, t->length - first); slot < slots; slot++) {
-      __builtin_prefetch(next + (slot * c->value_width + d) * element_size(storage));
-      UNROLL for (int v = 0; v < vectors; v++) value[v] = read_cache(storage, values, slot * c->value_width + d + v * LANES);
-      UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-        sums[q][v] = accumulate(sums[q][v], splat(t->scores[q * t->stride + first + slot]), value[v]);
+// ---- Values ----
+
+// Writes `num_vectors` vectors of each query's result, from dimension `d` on. The first three parameters are constants.
+INLINE void sum_values(const int type, const int num_queries, const int num_vectors, const Tile *tile,
+                       const float *weight_totals, i64 d) {
+  const KVCache *cache = tile->cache;
+  vec_f32 sums[MAX_TILE_QUERIES][4];
+  UNROLL for (int q = 0; q < num_queries; q++) {
+    UNROLL for (int v = 0; v < num_vectors; v++) sums[q][v] = splat(0);
+  }
+
+  for (i64 first_slot = 0; first_slot < tile->num_slots; first_slot += BLOCK_SIZE) {
+    const i64 block = tile->block_table[first_slot / BLOCK_SIZE];
+    const i64 next_block = tile->block_table[min64(first_slot + BLOCK_SIZE, tile->num_slots - 1) / BLOCK_SIZE];
+    const char *values = block_values(cache, block, tile->kv_head);
+    const char *next_values = block_values(cache, next_block, tile->kv_head);
+    const i64 slots_in_block = min64(BLOCK_SIZE, tile->num_slots - first_slot);
+
+    for (i64 slot = 0; slot < slots_in_block; slot++) {
+      const i64 index = slot * cache->value_width + d;
+      __builtin_prefetch(next_values + index * element_bytes(type));
+      vec_f32 value[4];
+      UNROLL for (int v = 0; v < num_vectors; v++) value[v] = load_cached(type, values, index + v * LANES);
+      UNROLL for (int q = 0; q < num_queries; q++) {
+        const vec_f32 weight = splat(tile->scores[q * tile->score_stride + first_slot + slot]);
+        UNROLL for (int v = 0; v < num_vectors; v++) sums[q][v] = accumulate(sums[q][v], weight, value[v]);
+      }
     }
   }
-  UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-    store_some(t->query[q].out + d + v * LANES, sums[q][v] / totals[q], c->head_size - d - v * LANES);
-}
 
-INLINE void attend(const int storage, const int queries, const Tile *t) {
-  float totals[QUERIES];
-  score(storage, queries, t);
-  for (int q = 0; q < queries; q++) totals[q] = soften(t->scores + q * t->stride, &t->query[q], t->length, t->cap);
-  i64 d = 0;
-  for (; queries <= 3 && d + 4 * LANES <= t->cache->head_size; d += 4 * LANES) mix_values(storage, queries, 4, t, totals, d);
-  for (; d < t->cache->head_size; d += 2 * LANES) mix_values(storage, queries, 2, t, totals, d);
-}
-
-#define TILE_OF(count) \
-  case count: \
-    if (count > QUERIES) break; \
-    if (t->cache->storage == FLOAT32) attend(FLOAT32, smaller(count, QUERIES), t); \
-    else attend(FLOAT16, smaller(count, QUERIES), t); \
-    break;
-
-static void attend_tile(const Tile *t, int queries) {
-  switch (queries) {
-    TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
-    TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
+  UNROLL for (int q = 0; q < num_queries; q++) {
+    UNROLL for (int v = 0; v < num_vectors; v++) {
+      const i64 remaining = cache->head_size - d - v * LANES;
+      store_partial(tile->queries[q].out + d + v * LANES, sums[q][v] / weight_totals[q], remaining);
+    }
   }
 }
 
-INLINE i64 earliest(const Attention *a, i64 row) {
-  i64 position = a->paged.positions[row];
-  return smaller(position, larger(a->lowest, position + 1 - a->window));
+// ---- Tiles and spans ----
+
+INLINE void attend(const int type, const int num_queries, const Tile *tile) {
+  compute_scores(type, num_queries, tile);
+
+  float weight_totals[MAX_TILE_QUERIES];
+  for (int q = 0; q < num_queries; q++) {
+    float *scores = tile->scores + q * tile->score_stride;
+    weight_totals[q] = softmax_in_place(scores, &tile->queries[q], tile->num_slots, tile->cap);
+  }
+
+  // A tile of few queries has the registers to sum four vectors of dimensions at once.
+  i64 d = 0;
+  if (num_queries <= 3) {
+    for (; d + 4 * LANES <= tile->cache->head_size; d += 4 * LANES) {
+      sum_values(type, num_queries, 4, tile, weight_totals, d);
+    }
+  }
+  for (; d < tile->cache->head_size; d += 2 * LANES) sum_values(type, num_queries, 2, tile, weight_totals, d);
+}
+
+// Calls the copy of `attend` that has the cache's type and this number of queries as constants.
+static void attend_tile(const Tile *tile, int num_queries) {
+#define TILE_CASE(size)                                                                               \
+  case size:                                                                                          \
+    if (size > MAX_TILE_QUERIES) break;                                                               \
+    if (tile->cache->type == TYPE_FLOAT32) attend(TYPE_FLOAT32, min64(size, MAX_TILE_QUERIES), tile); \
+    else attend(TYPE_FLOAT16, min64(size, MAX_TILE_QUERIES), tile);                                   \
+    break;
+
+  switch (num_queries) { FOR_EACH_TILE_SIZE(TILE_CASE) }
+}
+
+// Returns the first position that a row attends to. A row always attends to its own position.
+INLINE i64 first_visible_position(const AttentionArgs *args, i64 row) {
+  const i64 position = args->batch.positions[row];
+  const i64 window_start = position + 1 - args->window;
+  return min64(position, max64(args->lowest_position, window_start));
+}
+
+// Returns the first slot of the first block that any of these rows needs.
+INLINE i64 first_needed_slot(const AttentionArgs *args, i64 first_row, i64 last_row) {
+  i64 slot = INT64_MAX;
+  for (i64 row = first_row; row <= last_row; row++) {
+    const i64 tree_start = row_slot(&args->batch, row) - tree_mask_length(args->batch.tree_masks[row]);
+    slot = min64(slot, min64(first_visible_position(args, row), tree_start));
+  }
+  return slot - slot % BLOCK_SIZE;
+}
+
+// Makes one head of one row the tile's query `q`. The tile's positions count from `first_slot`.
+INLINE void set_query(Tile *tile, int q, const AttentionArgs *args, i64 row, i64 head, i64 first_slot) {
+  const PagedBatch *batch = &args->batch;
+  const i64 head_size = batch->cache.head_size;
+  const float *vector = qkv_head(batch, row, head);
+  for (i64 d = 0; d < head_size; d++) tile->query_vectors[d * MAX_TILE_QUERIES + q] = vector[d];
+
+  tile->queries[q] = (Query){
+      .out = args->out + (row * batch->num_heads + head) * head_size,
+      .first_position = first_visible_position(args, row) - first_slot,
+      .position = batch->positions[row] - first_slot,
+      .tree_mask = batch->tree_masks[row],
+      .sink = args->sinks ? args->sinks[head] : -INFINITY,
+  };
 }
 
 static void attend_span(const void *context, i64 item) {
-  const Spans *s = context;
-  const Paged *p = &s->attention.paged;
-  const i64 span = item % s->spans, first_row = s->span_starts[span], group = p->heads / p->cache.kv_heads;
-  const i64 total = (s->span_starts[span + 1] - first_row) * group, tiles = divide_up(total, QUERIES);
-  Tile t = {.cache = &p->cache, .kv_head = item / s->spans, .cap = s->attention.cap};
-  t.scale = s->attention.scale ? (float)s->attention.scale : 1 / sqrtf(p->cache.head_size);
-  for (i64 tile = 0; tile < tiles; tile++) {
-    const i64 first = total * tile / tiles, queries = total * (tile + 1) / tiles - first;
-    const i64 last_row = first_row + (first + queries - 1) / group;
-    i64 start = INT64_MAX;  // of the first block that any query needs
-    for (i64 row = first_row + first / group; row <= last_row; row++)
-      start = smaller(start, smaller(earliest(&s->attention, row), slot_of(p, row) - skipped_reach(p->skips[row])));
-    start -= start % BLOCK;
-    t.table = p->tables + p->table_starts[first_row] + start / BLOCK;
-    t.length = slot_of(p, last_row) + 1 - start;
-    t.stride = ((divide_up(t.length, BLOCK) + MOST_BLOCKS - 1) | 1) * BLOCK;  // odd, to spread the queries over cache sets
-    t.scores = scratch(FOR_ITEM, QUERIES * (t.stride + p->cache.head_size) * sizeof(float));
-    t.vectors = t.scores + QUERIES * t.stride;
-    t.cold = !tile;
-    for (int q = 0; q < queries; q++) {
-      const i64 row = first_row + (first + q) / group, head = t.kv_head * group + (first + q) % group;
-      const float *vector = head_of(p, row, head);
-      for (i64 d = 0; d < p->cache.head_size; d++) t.vectors[d * QUERIES + q] = vector[d];
-      t.query[q] = (Query){s->attention.out + (row * p->heads + head) * p->cache.head_size,
-                           earliest(&s->attention, row) - start, p->positions[row] - start, p->skips[row],
-                           s->attention.sinks ? s->attention.sinks[head] : -INFINITY};
+  const Spans *spans = context;
+  const AttentionArgs *args = &spans->args;
+  const PagedBatch *batch = &args->batch;
+  const i64 head_size = batch->cache.head_size;
+  const i64 span = item % spans->num_spans;
+  const i64 span_start = spans->span_starts[span];
+
+  // The span's queries are numbered row by row. Each row has `group_size` heads that use this KV head.
+  const i64 group_size = batch->num_heads / batch->cache.num_kv_heads;
+  const i64 span_queries = (spans->span_starts[span + 1] - span_start) * group_size;
+  const i64 num_tiles = ceil_div(span_queries, MAX_TILE_QUERIES);
+
+  Tile tile = {.cache = &batch->cache, .kv_head = item / spans->num_spans, .cap = args->cap};
+  tile.scale = args->scale ? (float)args->scale : 1 / sqrtf(head_size);
+
+  for (i64 index = 0; index < num_tiles; index++) {
+    const i64 first_query = span_queries * index / num_tiles;
+    const i64 num_queries = span_queries * (index + 1) / num_tiles - first_query;
+    const i64 first_row = span_start + first_query / group_size;
+    const i64 last_row = span_start + (first_query + num_queries - 1) / group_size;
+    const i64 first_slot = first_needed_slot(args, first_row, last_row);
+
+    tile.block_table = batch->block_tables + batch->table_starts[span_start] + first_slot / BLOCK_SIZE;
+    tile.num_slots = row_slot(batch, last_row) + 1 - first_slot;
+    tile.is_cache_cold = index == 0;
+
+    // An odd number of blocks in the stride spreads the queries' scores over the cache sets.
+    const i64 scored_blocks = ceil_div(tile.num_slots, BLOCK_SIZE) + MAX_BLOCKS_AT_ONCE - 1;
+    tile.score_stride = (scored_blocks | 1) * BLOCK_SIZE;
+    tile.scores = scratch(SCRATCH_ITEM, MAX_TILE_QUERIES * (tile.score_stride + head_size) * sizeof(float));
+    tile.query_vectors = tile.scores + MAX_TILE_QUERIES * tile.score_stride;
+
+    for (int q = 0; q < num_queries; q++) {
+      const i64 row = span_start + (first_query + q) / group_size;
+      const i64 head = tile.kv_head * group_size + (first_query + q) % group_size;
+      set_query(&tile, q, args, row, head, first_slot);
     }
-    attend_tile(&t, queries);
+    attend_tile(&tile, num_queries);
   }
 }
 
-void attention(const Attention *a) {
-  const Paged *p = &a->paged;
-  i64 *starts = scratch(FOR_OPERATION, (p->rows + 1) * sizeof(i64)), spans = 0, context = 0;
-  const i64 span_rows = divide_up(SPAN_QUERIES * p->cache.kv_heads, p->heads);
-  for (i64 row = 0; row < p->rows; row++) {
-    if (!row || p->table_starts[row] != p->table_starts[row - 1] || row - starts[spans - 1] == span_rows)
-      starts[spans++] = row;
-    context += p->positions[row] + 1;
+void attention(const AttentionArgs *args) {
+  const PagedBatch *batch = &args->batch;
+  const i64 max_span_rows = ceil_div(SPAN_QUERIES * batch->cache.num_kv_heads, batch->num_heads);
+  i64 *span_starts = scratch(SCRATCH_KERNEL, (batch->num_rows + 1) * sizeof(i64));
+  i64 num_spans = 0;
+  i64 total_context = 0;
+
+  for (i64 row = 0; row < batch->num_rows; row++) {
+    const int starts_sequence = row == 0 || batch->table_starts[row] != batch->table_starts[row - 1];
+    if (starts_sequence || row - span_starts[num_spans - 1] == max_span_rows) {
+      span_starts[num_spans] = row;
+      num_spans++;
+    }
+    total_context += batch->positions[row] + 1;
   }
-  starts[spans] = p->rows;
-  parallel(attend_span, &(Spans){*a, starts, spans}, spans * p->cache.kv_heads, 4 * context * p->heads * p->cache.head_size);
+  span_starts[num_spans] = batch->num_rows;
+
+  const Spans spans = {.args = *args, .span_starts = span_starts, .num_spans = num_spans};
+  const i64 work = 4 * total_context * batch->num_heads * batch->cache.head_size;
+  parallel_for(attend_span, &spans, num_spans * batch->cache.num_kv_heads, work);
 }
-EXPORT_KERNEL(attention, Attention);
+EXPORT_KERNEL(attention, AttentionArgs);

@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this CPU and caches the library."""
+"""Compiles the C kernels for this CPU, and keeps the library in the cache folder."""
 
 import ctypes
 import hashlib
@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 
 from rayspec.errors import ResourceError
 from rayspec.files.cache_folder import cache_folder, scratch_folder
+from rayspec.kernels.cpu.type_header import TYPE_HEADER_NAME, type_header
 
-_SOURCES = Path(__file__).parent
+_SOURCE_FOLDER = Path(__file__).parent
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
 _COMPILE_SECONDS = 300
 
@@ -25,24 +26,31 @@ class BuildError(Exception):
 
 
 def load_library(machine_flags: str | None = None) -> ctypes.CDLL:
-    """Load the kernels, compiling them first unless this source, CPU and flags are in the cache."""
-    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    flags = [*_FLAGS, *shlex.split(machine_flags or os.environ.get("RAYSPEC_CFLAGS") or native)]
-    library = _load(flags)
-    return library if library.may_run() else _load([*flags, "-mno-amx-bf16"])  # a sandbox may withhold AMX
+    """Load the kernels. They are compiled first, unless the cache has a build of these sources, flags and CPU."""
+    machine_flags = machine_flags or os.environ.get("RAYSPEC_CFLAGS") or _native_flag()
+    flags = [*_FLAGS, *shlex.split(machine_flags)]
+
+    library = _load_or_compile(flags)
+    if library.may_run():
+        return library
+    # The CPU has AMX, but a sandbox does not let this process use it.
+    return _load_or_compile([*flags, "-mno-amx-bf16"])
 
 
-def _load(flags: list[str]) -> ctypes.CDLL:
-    digest = hashlib.sha256(repr((flags, _cpu_features())).encode())
-    for source in sorted(_SOURCES.glob("*.[ch]")):
-        digest.update(source.read_bytes())
-    library = cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
+def _native_flag() -> str:
+    if platform.machine() in ("aarch64", "arm64"):
+        return "-mcpu=native"
+    return "-march=native"
+
+
+def _load_or_compile(flags: list[str]) -> ctypes.CDLL:
+    library = cache_folder() / f"kernels-{_build_id(flags)}.so"
+    checksum_file = library.with_suffix(".sha256")
     try:
         with FileLock(f"{library}.lock", timeout=_COMPILE_SECONDS):
-            checksum = library.with_suffix(".sha256")  # loading a damaged library can kill the process
-            if not (library.exists() and checksum.exists() and checksum.read_bytes() == _checksum(library)):
+            if not _is_intact(library, checksum_file):
                 _compile(flags, library)
-                checksum.write_bytes(_checksum(library))
+                checksum_file.write_bytes(_checksum(library))
         return ctypes.CDLL(str(library))
     except Timeout as error:
         raise ResourceError(
@@ -56,24 +64,71 @@ def _load(flags: list[str]) -> ctypes.CDLL:
         ) from error
 
 
+def _build_id(flags: list[str]) -> str:
+    """Hash everything that the library is built from."""
+    digest = hashlib.sha256(repr((flags, _cpu_features(), type_header())).encode())
+    for source in sorted(_SOURCE_FOLDER.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def _cpu_features() -> str:
+    machine = platform.machine()
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return machine
+
+    for line in lines:
+        if line.startswith(("flags", "Features")):
+            return machine + line
+    return machine
+
+
+def _is_intact(library: Path, checksum_file: Path) -> bool:
+    """Whether the library is in the cache and undamaged. Loading a damaged library can kill the process."""
+    if not library.exists() or not checksum_file.exists():
+        return False
+    return checksum_file.read_bytes() == _checksum(library)
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
 def _compile(flags: list[str], library: Path) -> None:
-    sources = sorted(_SOURCES.glob("*.c"), key=lambda source: -source.stat().st_size)
+    """Compile the sources in parallel, and link them. The library appears only once it is complete."""
+    # The largest sources tend to take longest, so they start first.
+    sources = sorted(_SOURCE_FOLDER.glob("*.c"), key=lambda source: source.stat().st_size, reverse=True)
+
     with scratch_folder(library.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
+        (folder / TYPE_HEADER_NAME).write_text(type_header())
 
         def compile_source(source: Path) -> Path:
-            compiled = folder / f"{source.stem}.o"
-            _run_compiler([*flags, "-c", source, "-o", compiled], folder)
-            return compiled
+            object_file = folder / f"{source.stem}.o"
+            _run_compiler([*flags, "-I", folder, "-c", source, "-o", object_file], folder)
+            return object_file
 
-        objects = list(threads.map(compile_source, sources))
+        object_files = list(threads.map(compile_source, sources))
         unfinished = folder / library.name
-        _run_compiler([*flags, "-shared", *objects, "-lm", "-o", unfinished], folder)
+        _run_compiler([*flags, "-shared", *object_files, "-lm", "-o", unfinished], folder)
         unfinished.replace(library)
+
+
+def _compiler_command() -> list[str]:
+    chosen = os.environ.get("CC")
+    if chosen:
+        return shlex.split(chosen)
+
+    for name in ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return [name]
+    return ["cc"]
 
 
 def _run_compiler(arguments: list[Path | str], scratch: Path) -> None:
     """Run the C compiler, with its own temporary files in `scratch`."""
-    compiler = shlex.split(os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), "cc"))
+    compiler = _compiler_command()
     try:
         subprocess.run(
             [*compiler, *arguments],
@@ -90,15 +145,3 @@ def _run_compiler(arguments: list[Path | str], scratch: Path) -> None:
         raise BuildError(f"{compiler[0]} did not finish in {_COMPILE_SECONDS} s") from error
     except subprocess.CalledProcessError as error:
         raise BuildError(f"{compiler[0]} failed ({error.stderr.strip()[-500:]})") from error
-
-
-def _checksum(library: Path) -> bytes:
-    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
-
-
-def _cpu_features() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    return platform.machine() + next((line for line in lines if line.startswith(("flags", "Features"))), "")

@@ -1,81 +1,120 @@
-// Writes the KV cache: new keys and values, after the rotary embedding, and those of a tree's accepted path.
+// Writes to the KV cache. One kernel stores new keys and values, and the other moves those of a tree's accepted path.
 #include "paged.h"
 
-typedef struct {
-  Paged paged;
-  const float *rotations;  // [positions, rotated]: cosines, then sines
-  i64 rotated;
-} Rope;
+// ---- The rotary embedding, and new keys and values ----
 
-INLINE void rotate(float *head, const float *rotation, i64 half) {
+typedef struct {
+  PagedBatch batch;
+  const float *rotations;  // [positions, rotary_dim]. Each position has its cosines, and then its sines.
+  i64 rotary_dim;
+} RopeArgs;
+
+// Rotates each dimension i below `half` together with dimension half + i.
+INLINE void rotate_head(float *head, const float *rotation, i64 half) {
   for (i64 i = 0; i < half; i += LANES) {
-    floats a = load_some(head + i, half - i, 0), b = load_some(head + half + i, half - i, 0);
-    floats cosine = load_some(rotation + i, half - i, 0), sine = load_some(rotation + half + i, half - i, 0);
-    store_some(head + i, a * cosine - b * sine, half - i);
-    store_some(head + half + i, b * cosine + a * sine, half - i);
+    const i64 remaining = half - i;
+    const vec_f32 first = load_partial(head + i, remaining, 0);
+    const vec_f32 second = load_partial(head + half + i, remaining, 0);
+    const vec_f32 cosine = load_partial(rotation + i, remaining, 0);
+    const vec_f32 sine = load_partial(rotation + half + i, remaining, 0);
+    store_partial(head + i, first * cosine - second * sine, remaining);
+    store_partial(head + half + i, second * cosine + first * sine, remaining);
   }
 }
 
-INLINE void write_cache(int storage, char *cache, i64 first, i64 stride, const float *from, i64 count) {
+// Converts `count` floats to the cache's type, and writes them to the elements first, first + stride, and so on.
+INLINE void write_strided(int type, char *head, i64 first, i64 stride, const float *source, i64 count) {
+  if (type == TYPE_FLOAT32) {
+    for (i64 i = 0; i < count; i++) ((float *)head)[first + i * stride] = source[i];
+    return;
+  }
+
+  uint16_t *destination = (uint16_t *)head + first;
   i64 i = 0;
-  for (; storage == FLOAT16 && i + LANES <= count; i += LANES) {
-    uint16_t narrowed[LANES], *to = (uint16_t *)cache + first + i * stride;
-    store_halves(stride == 1 ? to : narrowed, load(from + i));
-    if (stride > 1) UNROLL for (int lane = 0; lane < LANES; lane++) to[lane * stride] = narrowed[lane];
+  for (; i + LANES <= count; i += LANES) {
+    if (stride == 1) {
+      store_f16(destination + i, load(source + i));
+    } else {
+      uint16_t narrowed[LANES];
+      store_f16(narrowed, load(source + i));
+      UNROLL for (int lane = 0; lane < LANES; lane++) destination[(i + lane) * stride] = narrowed[lane];
+    }
   }
-  for (; i < count; i++)
-    if (storage == FLOAT32) ((float *)cache)[first + i * stride] = from[i];
-    else ((uint16_t *)cache)[first + i * stride] = to_half(from[i]);
+  for (; i < count; i++) destination[i * stride] = to_f16(source[i]);
 }
 
-// An item is a KV head, not a row: neighbouring rows write to the same cache lines.
-static void rope_head(const void *context, i64 kv_head) {
-  const Rope *a = context;
-  const Paged *p = &a->paged;
-  i64 group = p->heads / p->cache.kv_heads, size = p->cache.head_size;
-  for (i64 row = 0; row < p->rows; row++) {
-    i64 slot = slot_of(p, row) % BLOCK, block = p->tables[p->table_starts[row] + slot_of(p, row) / BLOCK];
-    const float *rotation = a->rotations + p->positions[row] * a->rotated;
-    for (i64 i = 0; i < group; i++) rotate(head_of(p, row, kv_head * group + i), rotation, a->rotated / 2);
-    if (p->row_heads == p->heads) continue;
-    float *key = head_of(p, row, p->heads + kv_head);
-    rotate(key, rotation, a->rotated / 2);
-    write_cache(p->cache.storage, key_block(&p->cache, block, kv_head), slot, BLOCK, key, size);
-    write_cache(p->cache.storage, value_block(&p->cache, block, kv_head), slot * p->cache.value_width, 1,
-                key + p->cache.kv_heads * size, size);
+// A work item is a KV head and not a row, because neighbouring rows write to the same cache lines.
+static void rope_and_store_head(const void *context, i64 kv_head) {
+  const RopeArgs *args = context;
+  const PagedBatch *batch = &args->batch;
+  const KVCache *cache = &batch->cache;
+  const i64 group_size = batch->num_heads / cache->num_kv_heads;
+  const i64 head_size = cache->head_size;
+  const i64 half = args->rotary_dim / 2;
+  const int is_borrowed = batch->heads_per_row == batch->num_heads;
+
+  for (i64 row = 0; row < batch->num_rows; row++) {
+    const float *rotation = args->rotations + batch->positions[row] * args->rotary_dim;
+    for (i64 i = 0; i < group_size; i++) rotate_head(qkv_head(batch, row, kv_head * group_size + i), rotation, half);
+    if (is_borrowed) continue;
+
+    float *key = qkv_head(batch, row, batch->num_heads + kv_head);
+    const float *value = key + cache->num_kv_heads * head_size;
+    rotate_head(key, rotation, half);
+
+    const i64 slot = row_slot(batch, row);
+    const i64 block = batch->block_tables[batch->table_starts[row] + slot / BLOCK_SIZE];
+    const i64 offset = slot % BLOCK_SIZE;
+    write_strided(cache->type, block_keys(cache, block, kv_head), offset, BLOCK_SIZE, key, head_size);
+    write_strided(cache->type, block_values(cache, block, kv_head), offset * cache->value_width, 1, value, head_size);
   }
 }
 
-void rope_and_store(const Rope *a) {
-  const Paged *p = &a->paged;
-  parallel(rope_head, a, p->cache.kv_heads, p->rows * p->cache.kv_heads * p->cache.head_size * 32);
+void rope_and_store(const RopeArgs *args) {
+  const KVCache *cache = &args->batch.cache;
+  const i64 work = args->batch.num_rows * cache->num_kv_heads * cache->head_size * 32;
+  parallel_for(rope_and_store_head, args, cache->num_kv_heads, work);
 }
-EXPORT_KERNEL(rope_and_store, Rope);
+EXPORT_KERNEL(rope_and_store, RopeArgs);
+
+// ---- Moving slots ----
 
 typedef struct {
-  Cache cache;                        // with the blocks of all layers
-  const i64 *sources, *destinations;  // slots of a layer; no source is an earlier destination
-  i64 count, layers, blocks;
-} Moves;
+  KVCache cache;            // The blocks of all the layers, one layer after another.
+  const i64 *sources;       // [num_moves]. These are slots within a layer. No source is an earlier destination.
+  const i64 *destinations;  // [num_moves]
+  i64 num_moves;
+  i64 num_layers;
+  i64 blocks_per_layer;
+} MoveSlotsArgs;
 
-static void move_in_layer(const void *context, i64 layer) {
-  const Moves *a = context;
-  const Cache *c = &a->cache;
-  const i64 size = element_size(c->storage), width = c->value_width * size, first = layer * a->blocks * BLOCK;
-  for (i64 head = 0; head < c->kv_heads; head++)
-    for (i64 move = 0; move < a->count; move++) {
-      const i64 from = first + a->sources[move], to = first + a->destinations[move];
-      const char *old_key = key_block(c, from / BLOCK, head) + from % BLOCK * size;
-      char *key = key_block(c, to / BLOCK, head) + to % BLOCK * size;
-      for (i64 d = 0; d < c->head_size; d++)
-        if (size == 2) ((uint16_t *)key)[d * BLOCK] = ((const uint16_t *)old_key)[d * BLOCK];
-        else ((uint32_t *)key)[d * BLOCK] = ((const uint32_t *)old_key)[d * BLOCK];
-      const char *old_value = value_block(c, from / BLOCK, head) + from % BLOCK * width;
-      memcpy(value_block(c, to / BLOCK, head) + to % BLOCK * width, old_value, width);
+INLINE void move_slot(const KVCache *cache, i64 kv_head, i64 source, i64 destination) {
+  const i64 size = element_bytes(cache->type);
+  const char *old_key = block_keys(cache, source / BLOCK_SIZE, kv_head) + source % BLOCK_SIZE * size;
+  char *new_key = block_keys(cache, destination / BLOCK_SIZE, kv_head) + destination % BLOCK_SIZE * size;
+  for (i64 d = 0; d < cache->head_size; d++) {
+    if (size == 2) ((uint16_t *)new_key)[d * BLOCK_SIZE] = ((const uint16_t *)old_key)[d * BLOCK_SIZE];
+    else ((uint32_t *)new_key)[d * BLOCK_SIZE] = ((const uint32_t *)old_key)[d * BLOCK_SIZE];
+  }
+
+  const i64 value_bytes = cache->value_width * size;
+  const char *old_value = block_values(cache, source / BLOCK_SIZE, kv_head) + source % BLOCK_SIZE * value_bytes;
+  char *new_value = block_values(cache, destination / BLOCK_SIZE, kv_head) + destination % BLOCK_SIZE * value_bytes;
+  memcpy(new_value, old_value, value_bytes);
+}
+
+static void move_slots_in_layer(const void *context, i64 layer) {
+  const MoveSlotsArgs *args = context;
+  const i64 first_slot = layer * args->blocks_per_layer * BLOCK_SIZE;
+  for (i64 kv_head = 0; kv_head < args->cache.num_kv_heads; kv_head++) {
+    for (i64 move = 0; move < args->num_moves; move++) {
+      move_slot(&args->cache, kv_head, first_slot + args->sources[move], first_slot + args->destinations[move]);
     }
+  }
 }
 
-void move_slots(const Moves *a) {
-  parallel(move_in_layer, a, a->layers, 32 * a->count * a->layers * a->cache.kv_heads * a->cache.head_size);
+void move_slots(const MoveSlotsArgs *args) {
+  const i64 work = 32 * args->num_moves * args->num_layers * args->cache.num_kv_heads * args->cache.head_size;
+  parallel_for(move_slots_in_layer, args, args->num_layers, work);
 }
-EXPORT_KERNEL(move_slots, Moves);
+EXPORT_KERNEL(move_slots, MoveSlotsArgs);

@@ -1,109 +1,163 @@
-// LoRA: out += x @ down @ up, with the factors of each row's adapter.
+// LoRA: computes out += x @ down @ up, with the factors of each row's adapter. See `LowRank` in low_rank.py.
 //
-// As in the matmul, each output is a single chain of fused multiply-adds in input order, whatever tile computes it.
+// As in the matmul, each output is a single chain of fused multiply-adds in input order, whichever tile computes it.
 #include "pool.h"
+#include "weight_types.h"
 
-#define TILE 5  // rows of one adapter that share a read of its factors
+#define MAX_TILE_ROWS 5  // A tile is some rows of one adapter, which share a read of its factors.
 
 typedef struct {
-  const char *down, *up;  // [inputs, rank] and [rank, the part's outputs]
-  i64 rank;
+  const char *down;  // [inputs, rank]
+  const char *up;    // [rank, the part's outputs]
+  i64 rank;          // Zero if the adapter leaves this part alone.
 } Factors;
 
 typedef struct {
-  const Factors *table;     // [adapters, parts]
-  const i64 *edges;         // [parts + 1], among the outputs
-  const float *x;           // [rows, inputs]
-  const int32_t *adapters;  // [rows]
-  float *out;               // [rows, outputs]
-  i64 rows, inputs, outputs, parts, storage;
-} LowRank;
+  const Factors *factors;      // [adapters, num_parts]
+  const i64 *part_starts;      // [num_parts + 1]. The first output of each part, and then the number of outputs.
+  const float *x;              // [num_rows, inputs]
+  const int32_t *adapter_ids;  // [num_rows]. Zero stands for no adapter.
+  float *out;                  // [num_rows, outputs]
+  i64 num_rows;
+  i64 inputs;
+  i64 outputs;
+  i64 num_parts;
+  i64 type;  // The type of the factors, which is one of the three floating-point types.
+} LowRankArgs;
 
 typedef struct {
-  i64 count, rows[TILE];
+  i64 num_rows;
+  i64 rows[MAX_TILE_ROWS];
 } Tile;
 
 typedef struct {
-  const LowRank *terms;
+  const LowRankArgs *args;
   Tile *tiles;
-} Tiled;
+} TiledRows;
 
-INLINE floats load_stored(const int storage, const char *from) {
-  if (storage != BFLOAT16) return storage == FLOAT16 ? load_halves(from) : load(from);
-#if LANES == 16
-  return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
-#elif LANES == 8
-  return (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)) << 16);
-#else
-  words bits;
-  for (int i = 0; i < LANES; i++) bits[i] = ((const uint16_t *)from)[i];
-  return (floats)(bits << 16);
-#endif
+// One product of a tile: out[row] += x[row] @ matrix, for each of the tile's rows.
+typedef struct {
+  float *const *x;
+  const char *matrix;  // [inputs, outputs]
+  float *const *out;
+  i64 inputs;
+  i64 outputs;
+} Product;
+
+INLINE vec_f32 load_factor(const int type, const char *source) {
+  if (type == TYPE_BFLOAT16) return load_bf16(source);
+  if (type == TYPE_FLOAT16) return load_f16(source);
+  return load(source);
 }
 
-// Adds x @ matrix to each row of `out`. The lanes beyond the last column read on into the next input, and are dropped.
-INLINE void add_product(const int storage, const int rows, float *const *x, const char *matrix, i64 inputs, i64 width,
-                        float *const *out) {
-  const i64 size = element_size(storage);
-  for (i64 column = 0; column < width; column += 2 * LANES) {
-    floats sums[TILE][2] = {0};
-    const char *from = matrix + column * size;
-    ROLL for (i64 k = 0; k < inputs; k++, from += width * size) {
-      const floats low = load_stored(storage, from), high = load_stored(storage, from + LANES * size);
-      __builtin_prefetch(from + 512);
-      UNROLL for (int row = 0; row < rows; row++) {
-        sums[row][0] = fused(splat(x[row][k]), low, sums[row][0]);
-        sums[row][1] = fused(splat(x[row][k]), high, sums[row][1]);
+// Computes a product, with `type` and `num_rows` as constants. The lanes beyond the matrix's last column read on into
+// its next row, and are dropped.
+INLINE void add_product_of_shape(const int type, const int num_rows, const Product product) {
+  const i64 size = element_bytes(type);
+  for (i64 column = 0; column < product.outputs; column += 2 * LANES) {
+    vec_f32 sums[MAX_TILE_ROWS][2] = {0};
+    const char *weights = product.matrix + column * size;
+
+    NO_UNROLL for (i64 k = 0; k < product.inputs; k++) {
+      const vec_f32 low = load_factor(type, weights);
+      const vec_f32 high = load_factor(type, weights + LANES * size);
+      __builtin_prefetch(weights + 512);
+      UNROLL for (int row = 0; row < num_rows; row++) {
+        sums[row][0] = fmadd(splat(product.x[row][k]), low, sums[row][0]);
+        sums[row][1] = fmadd(splat(product.x[row][k]), high, sums[row][1]);
+      }
+      weights += product.outputs * size;
+    }
+
+    UNROLL for (int row = 0; row < num_rows; row++) {
+      UNROLL for (int v = 0; v < 2; v++) {
+        float *out = product.out[row] + column + v * LANES;
+        const i64 remaining = product.outputs - column - v * LANES;
+        store_partial(out, load_partial(out, remaining, 0) + sums[row][v], remaining);
       }
     }
-    UNROLL for (int row = 0; row < rows; row++)
-      UNROLL for (int half = 0; half < 2; half++) {
-        float *to = out[row] + column + half * LANES;
-        const i64 left = width - column - half * LANES;
-        store_some(to, load_some(to, left, 0) + sums[row][half], left);
-      }
   }
 }
 
-#define ROWS(storage, rows) \
-  case storage * TILE + rows: \
-    return add_product(storage, rows, x, matrix, inputs, width, out);
-#define TILES(storage) ROWS(storage, 1) ROWS(storage, 2) ROWS(storage, 3) ROWS(storage, 4) ROWS(storage, 5)
+INLINE void add_product_of_type(const int type, i64 num_rows, const Product product) {
+#define TILE_CASE(size)                                                                         \
+  case size:                                                                                    \
+    if (size <= MAX_TILE_ROWS) add_product_of_shape(type, min64(size, MAX_TILE_ROWS), product); \
+    break;
 
-static void multiply(i64 storage, i64 rows, float *const *x, const char *matrix, i64 inputs, i64 width, float *const *out) {
-  switch (storage * TILE + rows) { TILES(FLOAT32) TILES(BFLOAT16) TILES(FLOAT16) }
+  switch (num_rows) { FOR_EACH_TILE_SIZE(TILE_CASE) }
 }
 
+static void add_product(i64 type, i64 num_rows, const Product *product) {
+  if (type == TYPE_BFLOAT16) add_product_of_type(TYPE_BFLOAT16, num_rows, *product);
+  else if (type == TYPE_FLOAT16) add_product_of_type(TYPE_FLOAT16, num_rows, *product);
+  else add_product_of_type(TYPE_FLOAT32, num_rows, *product);
+}
+
+// A work item is one tile and one part of the outputs.
 static void add_to_part(const void *context, i64 item) {
-  const Tiled *tiled = context;
-  const LowRank *a = tiled->terms;
-  const Tile *tile = tiled->tiles + item / a->parts;
-  const i64 part = item % a->parts;
-  const Factors *factors = a->table + a->adapters[tile->rows[0]] * a->parts + part;
-  if (!factors->rank) return;
-  const i64 bytes = TILE * factors->rank * sizeof(float);
-  float *room = memset(scratch(FOR_ITEM, bytes), 0, bytes), *x[TILE], *narrow[TILE], *out[TILE];
-  for (i64 i = 0; i < tile->count; i++) {
-    x[i] = (float *)a->x + tile->rows[i] * a->inputs, narrow[i] = room + i * factors->rank;
-    out[i] = a->out + tile->rows[i] * a->outputs + a->edges[part];
+  const TiledRows *tiled = context;
+  const LowRankArgs *args = tiled->args;
+  const Tile *tile = tiled->tiles + item / args->num_parts;
+  const i64 part = item % args->num_parts;
+  const i64 adapter_id = args->adapter_ids[tile->rows[0]];
+  const Factors *factors = args->factors + adapter_id * args->num_parts + part;
+  const i64 rank = factors->rank;
+  if (rank == 0) return;
+
+  const i64 buffer_bytes = MAX_TILE_ROWS * rank * sizeof(float);
+  float *buffer = scratch(SCRATCH_ITEM, buffer_bytes);
+  memset(buffer, 0, buffer_bytes);
+
+  float *x[MAX_TILE_ROWS];
+  float *shrunk[MAX_TILE_ROWS];
+  float *out[MAX_TILE_ROWS];
+  for (i64 i = 0; i < tile->num_rows; i++) {
+    x[i] = (float *)args->x + tile->rows[i] * args->inputs;
+    shrunk[i] = buffer + i * rank;
+    out[i] = args->out + tile->rows[i] * args->outputs + args->part_starts[part];
   }
-  multiply(a->storage, tile->count, x, factors->down, a->inputs, factors->rank, narrow);
-  multiply(a->storage, tile->count, narrow, factors->up, factors->rank, a->edges[part + 1] - a->edges[part], out);
+
+  const i64 part_outputs = args->part_starts[part + 1] - args->part_starts[part];
+  const Product shrink = {.x = x, .matrix = factors->down, .out = shrunk, .inputs = args->inputs, .outputs = rank};
+  const Product expand = {.x = shrunk, .matrix = factors->up, .out = out, .inputs = rank, .outputs = part_outputs};
+  add_product(args->type, tile->num_rows, &shrink);
+  add_product(args->type, tile->num_rows, &expand);
 }
 
-void add_low_rank(const LowRank *a) {
-  Tiled tiled = {a, scratch(FOR_OPERATION, a->rows * (sizeof(Tile) + 1))};
-  char *taken = memset(tiled.tiles + a->rows, 0, a->rows);
-  i64 count = 0;
-  for (i64 first = 0; first < a->rows; first++) {  // an adapter's tiles are adjacent, so its factors stay in the cache
-    if (taken[first] || !a->adapters[first]) continue;
-    for (i64 row = first; row < a->rows; row++) {
-      if (a->adapters[row] != a->adapters[first]) continue;
-      if (row == first || tiled.tiles[count - 1].count == TILE) tiled.tiles[count++].count = 0;
-      Tile *tile = tiled.tiles + count - 1;
-      tile->rows[tile->count++] = row, taken[row] = 1;
+// Puts each row that has an adapter in a tile, and returns the number of tiles. An adapter's tiles are adjacent, so
+// that its factors stay in the cache.
+static i64 make_tiles(const LowRankArgs *args, Tile *tiles, char *is_in_tile) {
+  memset(is_in_tile, 0, args->num_rows);
+  i64 num_tiles = 0;
+
+  for (i64 first_row = 0; first_row < args->num_rows; first_row++) {
+    const int32_t adapter_id = args->adapter_ids[first_row];
+    if (is_in_tile[first_row] || adapter_id == 0) continue;
+
+    Tile *tile = NULL;
+    for (i64 row = first_row; row < args->num_rows; row++) {
+      if (args->adapter_ids[row] != adapter_id) continue;
+      if (!tile || tile->num_rows == MAX_TILE_ROWS) {
+        tile = &tiles[num_tiles];
+        tile->num_rows = 0;
+        num_tiles++;
+      }
+      tile->rows[tile->num_rows] = row;
+      tile->num_rows++;
+      is_in_tile[row] = 1;
     }
   }
-  parallel(add_to_part, &tiled, count * a->parts, count * TILE * (a->inputs + a->outputs) * 2 * LANES);
+  return num_tiles;
 }
-EXPORT_KERNEL(add_low_rank, LowRank);
+
+void add_low_rank(const LowRankArgs *args) {
+  Tile *tiles = scratch(SCRATCH_KERNEL, args->num_rows * (sizeof(Tile) + 1));
+  char *is_in_tile = (char *)(tiles + args->num_rows);
+  const i64 num_tiles = make_tiles(args, tiles, is_in_tile);
+
+  const TiledRows tiled = {.args = args, .tiles = tiles};
+  const i64 work = num_tiles * MAX_TILE_ROWS * (args->inputs + args->outputs) * 2 * LANES;
+  parallel_for(add_to_part, &tiled, num_tiles * args->num_parts, work);
+}
+EXPORT_KERNEL(add_low_rank, LowRankArgs);

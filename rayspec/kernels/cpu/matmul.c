@@ -1,69 +1,110 @@
-// out = x @ weight^T, on weights packed in panels.
+// Computes out = x @ weight^T + bias, for a weight that is stored in panels.
 //
-// Each output is a single chain of fused multiply-adds in input order, whatever tile computes it. With INT8 weights,
-// which only drafters have, each row is rounded to 16-bit integers, and the sum is exact.
-#include "panels.h"
+// The rows of x are cut into tiles, and a thread multiplies one panel by every tile. Each output is a single chain of
+// fused multiply-adds in input order, whichever tile computes it. With 16-bit integer activations, which only drafters
+// use, the sum is exact.
+#include "unpack.h"
 
-#define STREAM_AHEAD (LANES == 16 ? 10240 : 3072)  // bytes over all planes; tuned on Zen 4 and on Zen 3
-#define PAIR_AHEAD 256                              // bytes in each plane; tuned on Zen 3
+// A lone tile prefetches this many bytes ahead, over all the planes. The values were tuned on Zen 4 and on Zen 3.
+#define PREFETCH_BYTES (LANES == 16 ? 10240 : 3072)
+
+// `multiply_two_panels` prefetches this many bytes ahead in each plane. The value was tuned on Zen 3.
+#define TWO_PANEL_PREFETCH_BYTES 256
+
+#define INTERLEAVE_INPUTS 256
 
 typedef struct {
-  Linear linear;
-  i64 tiles;
-  float *interleaved;  // for each tile, [width, its rows]
-  float *row_scales;   // for INT8
-} Product;
+  LinearArgs args;
+  i64 num_tiles;
+  // Each tile's activations are stored as [num_steps, the tile's rows]. So a tile of rows a, b and c reads
+  // a0 b0 c0 a1 b1 c1 ... in order. With integer activations, an element is a pair of 16-bit integers.
+  float *interleaved;
+  float *row_scales;  // [num_rows], for integer activations.
+} Matmul;
 
-INLINE i64 tile_start(const Product *p, i64 tile) { return p->linear.rows * tile / p->tiles; }
-
-static void interleave(const void *context, i64 tile) {
-  const Product *p = context;
-  i64 inputs = p->linear.weight.inputs, first = tile_start(p, tile), rows = tile_start(p, tile + 1) - first;
-  const float *from = p->linear.x + first * inputs;
-  const int32_t *order = p->linear.weight.order;
-  float *to = p->interleaved + first * p->linear.weight.width;
-  if (order) {
-    for (i64 k = 0; k < p->linear.weight.width; k++)
-      for (i64 row = 0; row < rows; row++) to[k * rows + row] = order[k] < 0 ? 0 : from[row * inputs + order[k]];
-    return;
-  }
-  for (i64 start = 0; start < inputs; start += 256)
-    for (i64 row = 0; row < rows; row++)
-      for (i64 k = start, end = smaller(start + 256, inputs); k < end; k++) to[k * rows + row] = from[row * inputs + k];
+// The rows are shared out evenly. For example, 13 rows make tiles of 6 and 7 rows, and not of 12 and 1.
+INLINE i64 tile_first_row(const Matmul *matmul, i64 tile) { return matmul->args.num_rows * tile / matmul->num_tiles; }
+INLINE i64 tile_num_rows(const Matmul *matmul, i64 tile) {
+  return tile_first_row(matmul, tile + 1) - tile_first_row(matmul, tile);
 }
 
-// Rounds a tile's rows to 16-bit integers and interleaves them.
-static void quantise(const void *context, i64 tile) {
-  const Product *p = context;
-  const i64 inputs = p->linear.weight.inputs, first = tile_start(p, tile), rows = tile_start(p, tile + 1) - first;
-  int16_t *to = (int16_t *)(p->interleaved + first * p->linear.weight.width);
-  for (i64 row = 0; row < rows; row++) {
-    const float *from = p->linear.x + (first + row) * inputs;
-    const float scale = p->row_scales[first + row] = integer_scale(from, inputs);
-    for (i64 k = 0; k < inputs; k += LANES) {
-      ints rounded = to_integers(load_some(from + k, inputs - k, 0), scale);
-      for (i64 i = 0; i < LANES && k + i < inputs; i += 2)
-        to[(k + i) * rows + 2 * row] = rounded[i], to[(k + i) * rows + 2 * row + 1] = rounded[i + 1];
+// ---- Preparing the activations ----
+
+static void interleave_tile(const void *context, i64 tile) {
+  const Matmul *matmul = context;
+  const Weight *weight = &matmul->args.weight;
+  const i64 inputs = weight->inputs;
+  const i64 first_row = tile_first_row(matmul, tile);
+  const i64 num_rows = tile_num_rows(matmul, tile);
+  const float *x = matmul->args.x + first_row * inputs;
+  float *interleaved = matmul->interleaved + first_row * weight->num_steps;
+
+  const int32_t *order = weight->order;
+  if (order) {
+    for (i64 k = 0; k < weight->num_steps; k++) {
+      for (i64 row = 0; row < num_rows; row++) {
+        const int is_padding = order[k] < 0;
+        interleaved[k * num_rows + row] = is_padding ? 0 : x[row * inputs + order[k]];
+      }
+    }
+    return;
+  }
+
+  // Take a few inputs at a time, so that the lines that are being written stay in the L1 cache.
+  for (i64 start = 0; start < inputs; start += INTERLEAVE_INPUTS) {
+    const i64 end = min64(start + INTERLEAVE_INPUTS, inputs);
+    for (i64 row = 0; row < num_rows; row++) {
+      for (i64 k = start; k < end; k++) interleaved[k * num_rows + row] = x[row * inputs + k];
     }
   }
 }
 
-// Adds the products of one step of one panel to each row's sums.
-INLINE void add_products(const int storage, const int rows, const Weight *weight, i64 group, const float *scales,
-                         const char *w, const float *x, floats sums[][2]) {
-  floats low, high;
-  widen(storage, w, &low, &high);
-  if (storage == INT4) {
-    const float *offsets = weight->offsets + group * PANEL;
-    low = fused(low, load(scales), load(offsets)), high = fused(high, load(scales + LANES), load(offsets + LANES));
-  } else if (is_grouped(storage)) {
-    low *= load(scales), high *= load(scales + LANES);
+// Rounds a tile's rows to 16-bit integers, and interleaves them in pairs of inputs.
+static void quantise_tile(const void *context, i64 tile) {
+  const Matmul *matmul = context;
+  const i64 inputs = matmul->args.weight.inputs;
+  const i64 first_row = tile_first_row(matmul, tile);
+  const i64 num_rows = tile_num_rows(matmul, tile);
+  int16_t *interleaved = (int16_t *)(matmul->interleaved + first_row * matmul->args.weight.num_steps);
+
+  for (i64 row = 0; row < num_rows; row++) {
+    const float *x = matmul->args.x + (first_row + row) * inputs;
+    const float scale = int16_scale(x, inputs);
+    matmul->row_scales[first_row + row] = scale;
+
+    for (i64 k = 0; k < inputs; k += LANES) {
+      const vec_i32 integers = round_to_int16(load_partial(x + k, inputs - k, 0), scale);
+      for (i64 lane = 0; lane < LANES && k + lane < inputs; lane += 2) {
+        int16_t *pair = interleaved + (k + lane) * num_rows + 2 * row;
+        pair[0] = integers[lane];
+        pair[1] = integers[lane + 1];
+      }
+    }
   }
-  UNROLL for (int row = 0; row < rows; row++) {
-    if (storage == INT8) {
-      shorts pair = (shorts)((ints){0} + ((const int32_t *)x)[row]);
-      sums[row][0] = (floats)accumulate_pairs((ints)sums[row][0], pair, (shorts)low);
-      sums[row][1] = (floats)accumulate_pairs((ints)sums[row][1], pair, (shorts)high);
+}
+
+// ---- Multiplying ----
+
+// Multiplies one step of a panel by each row's activation in `x`, and adds the products to the rows' sums. `group` and
+// `scales` matter only for a grouped type.
+INLINE void multiply_step(const int type, const int num_rows, const Weight *weight, i64 group, const float *scales,
+                          const char *step, const float *x, vec_f32 sums[][2]) {
+  vec_f32 low, high;
+  unpack_step(type, step, &low, &high);
+  if (has_zero_points(type)) {
+    const float *offsets = weight->offsets + group * PANEL_WIDTH;
+    low = fmadd(low, load(scales), load(offsets));
+    high = fmadd(high, load(scales + LANES), load(offsets + LANES));
+  } else if (is_grouped(type)) {
+    low *= load(scales);
+    high *= load(scales + LANES);
+  }
+
+  UNROLL for (int row = 0; row < num_rows; row++) {
+    if (has_int16_activations(type)) {
+      const vec_i16 pair = (vec_i16)((vec_i32){0} + ((const int32_t *)x)[row]);
+      sums[row][0] = (vec_f32)accumulate_i16_pairs((vec_i32)sums[row][0], pair, (vec_i16)low);
+      sums[row][1] = (vec_f32)accumulate_i16_pairs((vec_i32)sums[row][1], pair, (vec_i16)high);
     } else {
       sums[row][0] = accumulate(sums[row][0], splat(x[row]), low);
       sums[row][1] = accumulate(sums[row][1], splat(x[row]), high);
@@ -71,167 +112,196 @@ INLINE void add_products(const int storage, const int rows, const Weight *weight
   }
 }
 
-// A group's scales for one panel, as they multiply what `widen` gives. They may be put in `room`.
-INLINE const float *scales_of(const int storage, const Weight *weight, i64 group, float *room) {
-  if (storage != FP4 && storage != FP8) return is_grouped(storage) ? weight->scales + group * PANEL : NULL;
-  for (i64 lane = 0, at = group * PANEL; lane < PANEL; lane += LANES, at += LANES)
-    if (storage == FP8) store(room + lane, load(weight->scales + at) * 256);
-    else store(room + lane, (floats)((load_bytes((const char *)weight->scales + at) & 255) << 23));
-  return room;
-}
+// Scales integer sums, adds the bias, and writes one tile's results for one panel.
+static void write_results(const Matmul *matmul, float results[][PANEL_WIDTH], i64 first_row, i64 num_rows, i64 panel) {
+  const Weight *weight = &matmul->args.weight;
+  const int sums_are_integers = has_int16_activations(weight->type);
 
-static void write_panel(const Product *p, float results[][PANEL], i64 first, i64 rows, i64 panel) {
-  const Weight *weight = &p->linear.weight;
-  for (i64 lane = 0; lane < PANEL; lane += LANES) {
-    i64 column = panel * PANEL + lane, left = weight->outputs - column;
-    floats bias = weight->bias ? load_some(weight->bias + column, left, 0) : splat(0);
-    for (i64 row = 0; row < rows; row++) {
-      floats sum = load(results[row] + lane);
-      if (weight->storage == INT8)
-        sum = to_floats((ints)sum) * load_some(weight->scales + column, left, 1) * p->row_scales[first + row];
-      store_some(p->linear.out + (first + row) * weight->outputs + column, sum + bias, left);
+  for (i64 channel = 0; channel < PANEL_WIDTH; channel += LANES) {
+    const i64 output = panel * PANEL_WIDTH + channel;
+    const i64 remaining = weight->outputs - output;
+    vec_f32 bias = splat(0);
+    if (weight->bias) bias = load_partial(weight->bias + output, remaining, 0);
+
+    for (i64 row = 0; row < num_rows; row++) {
+      vec_f32 sum = load(results[row] + channel);
+      if (sums_are_integers) {
+        const vec_f32 channel_scales = load_partial((const float *)weight->scales + output, remaining, 1);
+        sum = to_f32((vec_i32)sum) * channel_scales * matmul->row_scales[first_row + row];
+      }
+      store_partial(matmul->args.out + (first_row + row) * weight->outputs + output, sum + bias, remaining);
     }
   }
 }
 
-INLINE void multiply_tile(const int storage, const int rows, const Product *p, i64 panel, i64 tile) {
-  const Weight *weight = &p->linear.weight;
-  const int step = step_bytes(storage), steps = steps_a_turn(storage), planes = planes_of(storage);
-  const i64 first = tile_start(p, tile), stride = panel_bytes(storage, weight->width), plane = weight->plane_bytes;
-  const char *w = weight->panels + panel * stride;
-  const float *x = p->interleaved + first * weight->width;
-  // A lone tile fetches just ahead of itself. Several tiles reread this panel from the cache, and each
-  // fetches its part of the next one, which keeps memory busy while they compute.
-  const i64 falling_back = steps * step - divide_up(steps * step, p->tiles);
-  i64 ahead = p->tiles == 1 ? STREAM_AHEAD / planes : stride + tile * stride / p->tiles;
+// Multiplies one tile by one panel. `type` and `num_rows` are constants.
+INLINE void multiply_tile(const int type, const int num_rows, const Matmul *matmul, i64 panel, i64 tile) {
+  const Weight *weight = &matmul->args.weight;
+  const int step_size = step_bytes(type);
+  const int turn_steps = steps_per_turn(type);
+  const int turn_size = turn_steps * step_size;
+  const int planes = num_planes(type);
+  const i64 first_row = tile_first_row(matmul, tile);
+  const i64 panel_size = panel_bytes(type, weight->num_steps);
+  const i64 plane_size = weight->plane_bytes;
+  const char *w = weight->panels + panel * panel_size;
+  const float *x = matmul->interleaved + first_row * weight->num_steps;
 
-  floats sums[TILE_ROWS][2];
-  UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-  const i64 group_size = is_grouped(storage) ? weight->group_size : weight->width, groups = weight->width / group_size;
-  for (i64 group = panel * groups; group < (panel + 1) * groups; group++) {
-    float room[PANEL];
-    const float *scales = scales_of(storage, weight, group, room);
-    i64 left = group_size;
-    for (; left >= planes * steps; left -= planes * steps, w += steps * step - planes * plane, ahead -= falling_back)
-      ROLL for (int turn = 0; turn < planes; turn++, w += plane) {
-        __builtin_prefetch(w + ahead, 0, 2);
-        if (step > LINE) __builtin_prefetch(w + ahead + LINE, 0, 2);
-        if (rows > 10) __builtin_prefetch(x + 256);  // a prompt's rows outgrow the L2 cache
-        UNROLL for (int k = 0; k < steps; k++, x += rows)
-          add_products(storage, rows, weight, group, scales, w + k * step, x, sums);
-      }
-    ROLL for (i64 k = 0; k < left; k++, x += rows)
-      add_products(storage, rows, weight, group, scales, w + step_offset(storage, plane, k), x, sums);
+  // A lone tile prefetches just ahead of itself. Several tiles reread this panel from the cache, and each of them
+  // prefetches its own part of the next panel, which keeps memory busy while they compute. That part is shorter than
+  // the panel, so the distance shrinks as the tile goes on.
+  const i64 distance_shrink = turn_size - ceil_div(turn_size, matmul->num_tiles);
+  i64 prefetch_distance;
+  if (matmul->num_tiles == 1) prefetch_distance = PREFETCH_BYTES / planes;
+  else prefetch_distance = panel_size + tile * panel_size / matmul->num_tiles;
+
+  vec_f32 sums[MAX_TILE_ROWS][2];
+  UNROLL for (int row = 0; row < num_rows; row++) {
+    sums[row][0] = splat(0);
+    sums[row][1] = splat(0);
   }
 
-  float results[TILE_ROWS][PANEL];
-  UNROLL for (int row = 0; row < rows; row++) store(results[row], sums[row][0]), store(results[row] + LANES, sums[row][1]);
-  write_panel(p, results, first, rows, panel);
-}
+  // A type without groups is treated as one group of all the steps.
+  const i64 group_size = is_grouped(type) ? weight->group_size : weight->num_steps;
+  const i64 num_groups = weight->num_steps / group_size;
+  for (i64 group = panel * num_groups; group < (panel + 1) * num_groups; group++) {
+    float scale_buffer[PANEL_WIDTH];
+    const float *scales = unpack_group_scales(type, weight, group, scale_buffer);
 
-// A lone row has only two chains in a panel. With narrow vectors, waiting for their additions is slower than fast memory.
-// So it takes a panel from each half of the weight at once.
-INLINE void multiply_pair(const int storage, const Product *p, i64 panel) {
-  const Weight *weight = &p->linear.weight;
-  const int step = step_bytes(storage), steps = steps_a_turn(storage);
-  const i64 half = divide_up(weight->outputs, 2 * PANEL), apart = (panel + half) * PANEL < weight->outputs ? half : 0;
-  const i64 stride = panel_bytes(storage, weight->width), plane = weight->plane_bytes;
-  const char *w = weight->panels + panel * stride;
-  const float *x = p->interleaved;
-  floats sums[2][2] = {0};
-  i64 left = weight->width;
-  for (; left >= PLANES * steps; left -= PLANES * steps, w += steps * step - PLANES * plane)
-    ROLL for (int turn = 0; turn < PLANES; turn++, w += plane, x += steps)
-      UNROLL for (int side = 0; side < 2; side++) {
-        const char *own = w + side * apart * stride;
-        __builtin_prefetch(own + PAIR_AHEAD, 0, 2);
-        UNROLL for (int k = 0; k < steps; k++) add_products(storage, 1, weight, 0, NULL, own + k * step, x + k, sums + side);
+    i64 steps_left = group_size;
+    while (steps_left >= planes * turn_steps) {
+      NO_UNROLL for (int plane = 0; plane < planes; plane++) {
+        prefetch_l2(w + prefetch_distance);
+        if (step_size > CACHE_LINE) prefetch_l2(w + prefetch_distance + CACHE_LINE);
+        if (num_rows > 10) __builtin_prefetch(x + 256);  // A prompt's activations outgrow the L2 cache.
+        UNROLL for (int k = 0; k < turn_steps; k++) {
+          multiply_step(type, num_rows, weight, group, scales, w + k * step_size, x, sums);
+          x += num_rows;
+        }
+        w += plane_size;
       }
-  for (int side = 0; side < 2; side++) {
-    const char *own = w + side * apart * stride;
-    ROLL for (i64 k = 0; k < left; k++)
-      add_products(storage, 1, weight, 0, NULL, own + step_offset(storage, plane, k), x + k, sums + side);
-    float results[1][PANEL];
-    store(results[0], sums[side][0]), store(results[0] + LANES, sums[side][1]);
-    write_panel(p, results, 0, 1, panel + side * apart);
+      steps_left -= planes * turn_steps;
+      w += turn_size - planes * plane_size;  // Go back to the first plane, one turn further on.
+      prefetch_distance -= distance_shrink;
+    }
+
+    NO_UNROLL for (i64 k = 0; k < steps_left; k++) {
+      multiply_step(type, num_rows, weight, group, scales, w + step_offset(type, plane_size, k), x, sums);
+      x += num_rows;
+    }
   }
+
+  float results[MAX_TILE_ROWS][PANEL_WIDTH];
+  UNROLL for (int row = 0; row < num_rows; row++) {
+    store(results[row], sums[row][0]);
+    store(results[row] + LANES, sums[row][1]);
+  }
+  write_results(matmul, results, first_row, num_rows, panel);
 }
 
-static void bfloat16_pair(const void *p, i64 panel) { multiply_pair(BFLOAT16, p, panel); }
-static void float16_pair(const void *p, i64 panel) { multiply_pair(FLOAT16, p, panel); }
-
-#define TILE_OF(rows) \
-  case rows: \
-    if (rows <= TILE_ROWS) multiply_tile(storage, smaller(rows, TILE_ROWS), p, panel, tile); \
+INLINE void multiply_panel(const int type, const Matmul *matmul, i64 panel) {
+#define TILE_CASE(num_rows)                                                                                  \
+  case num_rows:                                                                                             \
+    if (num_rows <= MAX_TILE_ROWS) multiply_tile(type, min64(num_rows, MAX_TILE_ROWS), matmul, panel, tile); \
     break;
 
-INLINE void multiply_panel(const int storage, const Product *p, i64 panel) {
-  for (i64 tile = 0; tile < p->tiles; tile++) switch (tile_start(p, tile + 1) - tile_start(p, tile)) {
-      TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
-      TILE_OF(7) TILE_OF(8) TILE_OF(9) TILE_OF(10) TILE_OF(11) TILE_OF(12)
+  for (i64 tile = 0; tile < matmul->num_tiles; tile++) {
+    switch (tile_num_rows(matmul, tile)) { FOR_EACH_TILE_SIZE(TILE_CASE) }
+  }
+}
+
+// A single row has only two chains of additions in a panel. With narrow vectors, waiting for those additions takes
+// longer than reading fast memory. So a single row of a 16-bit type multiplies two panels at once.
+INLINE int pairs_up_panels(int type) { return LANES < 16 && WEIGHT_TRAITS[type].bits == 16; }
+
+// Multiplies a single row by `panel`, and by the panel at the same place in the second half of the weight.
+INLINE void multiply_two_panels(const int type, const Matmul *matmul, i64 panel) {
+  const Weight *weight = &matmul->args.weight;
+  const int step_size = step_bytes(type);
+  const int turn_steps = steps_per_turn(type);
+
+  // With an odd number of panels, one panel has no partner, and is multiplied twice.
+  const i64 num_pairs = ceil_div(weight->outputs, 2 * PANEL_WIDTH);
+  const int has_partner = (panel + num_pairs) * PANEL_WIDTH < weight->outputs;
+  const i64 panels_apart = has_partner ? num_pairs : 0;
+
+  const i64 panel_size = panel_bytes(type, weight->num_steps);
+  const i64 plane_size = weight->plane_bytes;
+  const char *w = weight->panels + panel * panel_size;
+  const float *x = matmul->interleaved;
+  vec_f32 sums[2][2] = {0};
+
+  i64 steps_left = weight->num_steps;
+  while (steps_left >= NUM_PLANES * turn_steps) {
+    NO_UNROLL for (int plane = 0; plane < NUM_PLANES; plane++) {
+      UNROLL for (int side = 0; side < 2; side++) {
+        const char *turn = w + side * panels_apart * panel_size;
+        prefetch_l2(turn + TWO_PANEL_PREFETCH_BYTES);
+        UNROLL for (int k = 0; k < turn_steps; k++) {
+          multiply_step(type, 1, weight, 0, NULL, turn + k * step_size, x + k, sums + side);
+        }
+      }
+      w += plane_size;
+      x += turn_steps;
     }
+    steps_left -= NUM_PLANES * turn_steps;
+    w += turn_steps * step_size - NUM_PLANES * plane_size;
+  }
+
+  for (int side = 0; side < 2; side++) {
+    const char *tail = w + side * panels_apart * panel_size;
+    NO_UNROLL for (i64 k = 0; k < steps_left; k++) {
+      multiply_step(type, 1, weight, 0, NULL, tail + step_offset(type, plane_size, k), x + k, sums + side);
+    }
+    float results[1][PANEL_WIDTH];
+    store(results[0], sums[side][0]);
+    store(results[0] + LANES, sums[side][1]);
+    write_results(matmul, results, 0, 1, panel + side * panels_apart);
+  }
 }
 
-static void float32_panel(const void *p, i64 panel) { multiply_panel(FLOAT32, p, panel); }
-static void bfloat16_panel(const void *p, i64 panel) { multiply_panel(BFLOAT16, p, panel); }
-static void float16_panel(const void *p, i64 panel) { multiply_panel(FLOAT16, p, panel); }
-static void int8_panel(const void *p, i64 panel) { if (!WITH_AMX) multiply_panel(INT8, p, panel); }
-static void int4_panel(const void *p, i64 panel) { multiply_panel(INT4, p, panel); }
-static void fp4_panel(const void *p, i64 panel) { multiply_panel(FP4, p, panel); }
-static void grouped_int8_panel(const void *p, i64 panel) { multiply_panel(GROUPED_INT8, p, panel); }
-static void fp8_panel(const void *p, i64 panel) { multiply_panel(FP8, p, panel); }
+// ---- Choosing the kernel ----
 
-void linear(const Linear *a) {
-  static const Task by_storage[] = {float32_panel, bfloat16_panel, float16_panel,      int8_panel,
-                                    int4_panel,    fp4_panel,      grouped_int8_panel, fp8_panel};
-  const Weight *weight = &a->weight;
-  if (in_stretches(weight)) return linear_in_sweeps(a);
+INLINE int uses_integer_amx(int type) { return WITH_AMX && has_int16_activations(type); }
+
+// Each row of the table gets its own copies of the two kernels, in which the type is a constant.
+#define DEFINE_TASKS(TYPE, name)                                          \
+  static void multiply_panel_##name(const void *matmul, i64 panel) {      \
+    if (!uses_integer_amx(TYPE)) multiply_panel(TYPE, matmul, panel);     \
+  }                                                                       \
+  static void multiply_two_panels_##name(const void *matmul, i64 panel) { \
+    if (pairs_up_panels(TYPE)) multiply_two_panels(TYPE, matmul, panel);  \
+  }
+FOR_EACH_PANEL_TYPE(DEFINE_TASKS)
+
+#define TASKS_ROW(TYPE, name) [TYPE] = {multiply_panel_##name, multiply_two_panels_##name},
+static const struct {
+  Task one_panel;
+  Task two_panels;
+} TASKS[NUM_WEIGHT_TYPES] = {FOR_EACH_PANEL_TYPE(TASKS_ROW)};
+
+void linear(const LinearArgs *args) {
+  const Weight *weight = &args->weight;
+  const int type = weight->type;
+  const i64 num_rows = args->num_rows;
+  if (is_in_k_blocks(type)) return linear_in_k_tiles(args);
 #if WITH_AMX
-  if (weight->storage == INT8) return int8_linear_with_amx(a);
+  if (uses_integer_amx(type)) return int8_linear_with_amx(args);
 #endif
-  Product product = {*a, divide_up(a->rows, TILE_ROWS), (float *)a->x};
-  if (a->rows > 1 || weight->order || weight->storage == INT8) {
-    product.interleaved = scratch(FOR_OPERATION, a->rows * (weight->width + 1) * sizeof(float));
-    product.row_scales = product.interleaved + a->rows * weight->width;
-    parallel(weight->storage == INT8 ? quantise : interleave, &product, product.tiles, a->rows * weight->inputs * 4);
+
+  // A single row of floats, in its own order, is already interleaved.
+  Matmul matmul = {.args = *args, .num_tiles = ceil_div(num_rows, MAX_TILE_ROWS), .interleaved = (float *)args->x};
+  if (num_rows > 1 || weight->order || has_int16_activations(type)) {
+    matmul.interleaved = scratch(SCRATCH_KERNEL, num_rows * (weight->num_steps + 1) * sizeof(float));
+    matmul.row_scales = matmul.interleaved + num_rows * weight->num_steps;
+    const Task prepare_tile = has_int16_activations(type) ? quantise_tile : interleave_tile;
+    parallel_for(prepare_tile, &matmul, matmul.num_tiles, num_rows * weight->inputs * 4);
   }
-  const i64 work = a->rows * weight->inputs * weight->outputs;
-  const Task pair = weight->storage == BFLOAT16 ? bfloat16_pair : weight->storage == FLOAT16 ? float16_pair : NULL;
-  if (LANES < 16 && pair && a->rows == 1) parallel(pair, &product, divide_up(weight->outputs, 2 * PANEL), work);
-  else parallel(by_storage[weight->storage], &product, divide_up(weight->outputs, PANEL), work);
-}
-EXPORT_KERNEL(linear, Linear);
 
-typedef struct {
-  Weight weight;  // the experts' rows one after another, each padded to whole panels
-  const float *x;
-  const int32_t *chosen;  // [pairs]
-  float *out;             // [pairs, outputs]
-  i64 pairs, outputs, pairs_a_row, experts;
-} ExpertLinear;
-
-// Multiplies each (row, choice) pair by its expert. An expert's rows are gathered, so that its weights are read once.
-void expert_linear(const ExpertLinear *a) {
-  const i64 inputs = a->weight.inputs, stride = a->weight.outputs / a->experts;
-  float *x = scratch(FOR_EXPERT, a->pairs * (inputs + a->outputs) * sizeof(float)), *out = x + a->pairs * inputs;
-  for (i64 expert = 0; expert < a->experts; expert++) {
-    Linear one = {a->weight, x, out, 0};
-    for (i64 pair = 0; pair < a->pairs; pair++)
-      if (a->chosen[pair] == expert)
-        memcpy(x + one.rows++ * inputs, a->x + pair / a->pairs_a_row * inputs, inputs * sizeof(float));
-    if (!one.rows) continue;
-    Weight *weight = &one.weight;
-    i64 first = expert * stride, groups = is_grouped(weight->storage) ? weight->width / weight->group_size : 1;
-    weight->outputs = a->outputs;
-    weight->panels += first / PANEL * panel_bytes(weight->storage, weight->width);
-    if (weight->scales) weight->scales += first * groups / (weight->storage == FP4 ? sizeof(float) : 1);
-    if (weight->bias) weight->bias += first;
-    if (weight->headers) weight->headers += first / PANEL;
-    if (weight->offsets) weight->offsets += first * groups;
-    linear(&one);
-    for (i64 pair = 0, row = 0; pair < a->pairs; pair++)
-      if (a->chosen[pair] == expert)
-        memcpy(a->out + pair * a->outputs, out + row++ * a->outputs, a->outputs * sizeof(float));
+  if (num_rows == 1 && pairs_up_panels(type)) {
+    parallel_for(TASKS[type].two_panels, &matmul, ceil_div(weight->outputs, 2 * PANEL_WIDTH), linear_work(args));
+  } else {
+    parallel_for(TASKS[type].one_panel, &matmul, num_panels(weight->outputs), linear_work(args));
   }
 }
-EXPORT_KERNEL(expert_linear, ExpertLinear);
+EXPORT_KERNEL(linear, LinearArgs);

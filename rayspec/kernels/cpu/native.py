@@ -1,18 +1,21 @@
-"""Calls the C kernels from Python."""
+"""The back end that calls the C kernels."""
 
 import ctypes
 import math
-import struct
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.cpu.arena import Arena
+from rayspec.kernels.cpu.arguments import Argument, kv_cache_fields, pack_argument, paged_batch_fields, weight_fields
 from rayspec.kernels.cpu.build import load_library
+from rayspec.kernels.cpu.weights import WeightArranger
 from rayspec.kernels.interface import (
+    ArrangedGroups,
     AttentionMetadata,
     AttentionParameters,
     DeltaWeights,
@@ -22,153 +25,214 @@ from rayspec.kernels.interface import (
     Weight,
 )
 from rayspec.kernels.low_rank import LowRank
-from rayspec.kernels.quantized import BITS, Quantized
+from rayspec.kernels.quantized import Quantized
+from rayspec.kernels.weight_types import CHANNEL_INT8, FLOAT_TYPES, TYPE_IDS, WeightType
 
-_STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}  # enum Storage
-_GROUPED = {"int4": 4, "fp4": 5, "int8": 6, "fp8": 7}
-_UNPACKED, _PACKED = 8, 9
-_CROWDED_STRIDE, _BLOCK_GAP = 16384, 320  # bytes
-_MOST_EXCEPTIONS = 0.01  # of a matrix's weights, for it to be packed in 12 bits; each takes 8 bytes
-
-_Argument = Tensor | int | float | None
+# If a KV block's size is a multiple of the first number, one head's parts of all the blocks compete for the same cache
+# sets. Each block is then followed by a gap.
+_CONFLICTING_STRIDE_BYTES = 16384
+_BLOCK_GAP_BYTES = 320
 
 
-class _Kernel(ctypes.Structure):
+class _ExportedKernel(ctypes.Structure):
     """What the library exports for each kernel. See `Kernel` in pool.h."""
 
-    _fields_ = (("run", ctypes.c_void_p), ("fields", ctypes.c_int64))
+    _fields_ = (("run", ctypes.c_void_p), ("num_fields", ctypes.c_int64))
+
+
+@dataclass(slots=True)
+class _RecordedCall:
+    packed: bytes
+    arguments: tuple[Argument, ...]  # These keep alive the tensors that `packed` points into.
 
 
 class NativeKernels(Kernels):
-    """The C kernels' back end. A row's result has the same bits whatever the other rows and the thread count."""
+    """The C kernels' back end. A row's result has the same bits whatever the other rows and the number of threads."""
 
     name = "native"
 
     def __init__(
         self, threads: int, machine_flags: str | None = None, activations: str = "float32", packs: bool | None = None
     ) -> None:
-        """`packs` holds bfloat16 weights in 12 bits, which changes no result. By default it is on where it pays."""
+        """With `packs`, bfloat16 weights are stored in 12 bits. That changes no result, and is on wherever it pays."""
         super().__init__(torch.device("cpu"), activations)
         self.threads = threads
+
         self._library = load_library(machine_flags)
-        self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
-        self._library.plane_bytes.restype = ctypes.c_int64
-        self.member_bytes: int = self._library.member_bytes()  # of shared memory, for each rank: see exchange.c
-        self._panel: int = self._library.panel_width()
-        self._int8_group: int = self._library.int8_group()
-        self._packs = bool(self._library.packing_pays()) if packs is None else packs
+        self._library.run_program.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
+        self._library.get_plane_bytes.restype = ctypes.c_int64
+
+        # Each rank's collectives need this much shared memory. See exchange.c.
+        self.member_bytes: int = self._library.member_bytes()
+        self._integer_dot_inputs: int = self._library.get_inputs_per_step(TYPE_IDS[CHANNEL_INT8.name])
+
+        if packs is None:
+            packs = bool(self._library.packs_by_default())
+        self._packs = packs
         self._arena = Arena()
-        self._recording: list[tuple[bytes, tuple[_Argument, ...]]] | None = None
+        self._recording: list[_RecordedCall] | None = None
+
+    # Calling and recording
+
+    def call(self, kernel: str, *arguments: Argument) -> None:
+        """Run or record a C kernel. The arguments are the fields of the kernel's struct, in order."""
+        exported = _ExportedKernel.in_dll(self._library, f"{kernel}_kernel")
+        if len(arguments) != exported.num_fields:
+            raise TypeError(
+                f"the C kernel {kernel} takes {exported.num_fields} arguments, and was given {len(arguments)}"
+            )
+
+        fields = (ctypes.addressof(exported), *arguments)
+        packed = b"".join(map(pack_argument, fields))
+        if self._recording is None:
+            self._run_program(packed, num_calls=1)
+        else:
+            self._recording.append(_RecordedCall(packed, arguments))
+
+    def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
+        """Collect the calls of `steps` in a program, which C then runs without returning to Python."""
+        calls: list[_RecordedCall] = []
+        self._recording = calls
+        try:
+            steps()
+        finally:
+            self._recording = None
+
+        program = b"".join(call.packed for call in calls)
+        # The closure refers to `calls`, and so keeps alive every tensor that the program points into.
+        return lambda: self._run_program(program, len(calls))
+
+    def _run_program(self, program: bytes, num_calls: int) -> None:
+        start = time.perf_counter()
+        self._library.run_program(program, num_calls, self.threads)
+        self.seconds += time.perf_counter() - start
+
+    # Memory and weights
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._arena.zeros(shape, dtype)
 
     def paged_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Leave a gap after each block, if one head's parts of all the blocks would compete for the same cache sets."""
-        size = math.prod(shape[2:])
-        gap = 0 if size * dtype.itemsize % _CROWDED_STRIDE else _BLOCK_GAP // dtype.itemsize
-        return self.zeros((*shape[:2], size + gap), dtype)[..., :size].unflatten(2, shape[2:])
+        num_layers, num_blocks, *block_shape = shape
+        block_elements = math.prod(block_shape)
 
-    def arrange(self, matrix: Tensor) -> Tensor:
-        """Pack a matrix into panels, as a tensor [planes, elements of a plane]. See panels.h."""
-        storage, dtype = _STORAGE[matrix.dtype], matrix.dtype
-        if dtype == torch.int8:  # several inputs to an element
-            matrix = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % self._int8_group)).contiguous()
-            matrix = matrix.view(torch.int32 if self._int8_group == 4 else torch.int16)
-        size = self._library.plane_bytes(storage, *matrix.shape)
-        planes = self.zeros((self._library.plane_count(storage), size // dtype.itemsize), dtype)
-        self.call("pack", matrix.contiguous(), planes, storage, *matrix.shape, size)
-        return planes
+        gap_elements = 0
+        if block_elements * dtype.itemsize % _CONFLICTING_STRIDE_BYTES == 0:
+            gap_elements = _BLOCK_GAP_BYTES // dtype.itemsize
 
-    def arrange_bfloat16(self, matrix: Tensor, bias: Tensor | None, rounds: bool) -> Weight:
-        """Store a matrix in stretches, if it can be packed or is for bfloat16 activations. See stretches.h."""
-        packing = self._plan_packing(matrix := matrix.contiguous())
-        if not (packing or rounds):
-            return super().arrange_bfloat16(matrix, bias, rounds)
-        storage = _PACKED if packing else _UNPACKED
-        shape = self._library.plane_count(storage), self._library.plane_bytes(storage, *matrix.shape)
-        planes = self.zeros(shape, torch.uint8)
-        weight = Weight(planes, None, bias, matrix.shape[0], matrix.shape[1], rounds=rounds, packing=packing)
-        self.call("store_stretches", *self._weight(weight), matrix)
-        return weight
+        memory = self.zeros((num_layers, num_blocks, block_elements + gap_elements), dtype)
+        return memory[..., :block_elements].unflatten(2, block_shape)
 
-    def _plan_packing(self, matrix: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Make the panels' headers and room for their exceptions, unless there are too many of those."""
-        if not self._packs:
-            return None
-        headers = torch.empty(-(-len(matrix) // self._panel), 2, dtype=torch.int32)
-        self.call("survey", matrix, headers, *matrix.shape)
-        lengths = headers[:, 0].long()
-        if lengths.sum() - len(lengths) > _MOST_EXCEPTIONS * matrix.numel():
-            return None
-        headers[:, 0] = lengths.cumsum(0) - lengths
-        return headers, self.zeros((int(lengths.sum()), 2), torch.int32)
+    def arrange(self, matrix: Tensor, weight_type: WeightType) -> Weight:
+        return self._arranger().arrange(matrix, weight_type)
 
-    def arrange_quantized(self, matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Pack a quantised matrix into panels.
+    def arrange_quantized(self, matrix: Quantized) -> ArrangedGroups:
+        return self._arranger().arrange_quantized(matrix)
 
-        With 4 bits, a byte holds two columns half a panel apart. Each zero point is stored as the offset -zero * scale.
-        """
+    def _arranger(self) -> WeightArranger:
+        # The arranger is not kept, because a reference cycle would delay freeing the arena.
+        return WeightArranger(library=self._library, zeros=self.zeros, call=self.call, packs=self._packs)
 
-        def in_panels(rows: Tensor) -> Tensor:
-            padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % self._panel))
-            return padded.view(-1, self._panel, rows.shape[1]).transpose(1, 2)
+    def _weight_fields(self, weight: Weight) -> tuple[Argument, ...]:
+        return weight_fields(weight, self._integer_dot_inputs)
 
-        def held(part: Tensor) -> Tensor:
-            return self.zeros(part.shape, part.dtype).copy_(part)
-
-        values = in_panels(matrix.values)
-        if BITS[matrix.quant_type] == 4:
-            low, high = values.chunk(2, dim=2)
-            values = low | high << 4
-        scales = in_panels(matrix.scales if matrix.quant_type == "fp4" else matrix.scales.float())
-        return held(values), held(scales), None if matrix.zeros is None else held(-scales * in_panels(matrix.zeros))
-
-    def copy(self, source: Tensor, out: Tensor) -> None:
-        self.call("copy_rows", source, out[0], *source.shape, out.stride(0))
-
-    def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
-        sizes = *x.shape, out.shape[1], len(terms.widths), _STORAGE[terms.dtype]
-        self.call("add_low_rank", terms.table, terms.edges, x, adapters, out, *sizes)
-
-    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
-        self.call("expert_linear", *self._weight(weight), x, chosen, out, *out.shape, len(out) // len(x), experts)
-
-    def route(self, logits: Tensor, normalise: bool, scales: Tensor | None, chosen: Tensor, shares: Tensor) -> None:
-        self.call("route", logits, scales, chosen, shares, *logits.shape, chosen.shape[1], normalise)
-
-    def mix(self, parts: Tensor, shares: Tensor, shared: Tensor | None, gates: Tensor | None, out: Tensor) -> None:
-        self.call("mix_experts", parts, shares, shared, gates, out, *shares.shape, out.shape[1])
-
-    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
-        self.call("norm_heads", qkv, weights, *qkv.shape, *weights.shape, float(epsilon))
+    # Matrix products
 
     def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
-        self.call("embed", *self._weight(weight), tokens, out, len(out), first_token)
+        self.call("embed", *self._weight_fields(weight), tokens, out, len(out), first_token)
 
     def linear(self, weight: Weight, x: Tensor, out: Tensor) -> None:
-        self.call("linear", *self._weight(weight), x, out, len(x))
+        self.call("linear", *self._weight_fields(weight), x, out, len(x))
+
+    def add_low_rank(self, terms: LowRank, x: Tensor, adapters: Tensor, out: Tensor) -> None:
+        num_rows, inputs = x.shape
+        outputs = out.shape[1]
+        num_parts = len(terms.widths)
+        type_id = TYPE_IDS[FLOAT_TYPES[terms.dtype].name]
+        tensors = (terms.table, terms.part_starts, x, adapters, out)
+        self.call("add_low_rank", *tensors, num_rows, inputs, outputs, num_parts, type_id)
+
+    # Mixture of experts
+
+    def route(self, logits: Tensor, normalise: bool, scales: Tensor | None, chosen: Tensor, shares: Tensor) -> None:
+        num_rows, num_experts = logits.shape
+        top_k = chosen.shape[1]
+        self.call("route", logits, scales, chosen, shares, num_rows, num_experts, top_k, normalise)
+
+    def expert_linear(self, weight: Weight, experts: int, x: Tensor, chosen: Tensor, out: Tensor) -> None:
+        num_pairs, outputs = out.shape
+        pairs_per_row = num_pairs // len(x)
+        sizes = (num_pairs, outputs, pairs_per_row, experts)
+        self.call("expert_linear", *self._weight_fields(weight), x, chosen, out, *sizes)
+
+    def mix(self, parts: Tensor, shares: Tensor, shared: Tensor | None, gates: Tensor | None, out: Tensor) -> None:
+        num_rows, top_k = shares.shape
+        self.call("mix_experts", parts, shares, shared, gates, out, num_rows, top_k, out.shape[1])
+
+    # Operations on each row
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        num_rows, width = source.shape
+        # `out` may not be contiguous. Its first row is, and has the same address.
+        self.call("copy_rows", source, out[0], num_rows, width, out.stride(0))
 
     def add_and_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor | None, epsilon: float, out: Tensor
     ) -> None:
-        self.call("add_and_norm", residual, update, weight, out, *residual.shape, float(epsilon))
+        num_rows, width = residual.shape
+        self.call("add_and_norm", residual, update, weight, out, num_rows, width, float(epsilon))
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> None:
+        num_rows, width = qkv.shape
+        num_heads, head_size = weights.shape
+        self.call("norm_heads", qkv, weights, num_rows, width, num_heads, head_size, float(epsilon))
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        numbers = map(float, (activation.slope, activation.cubic, activation.shift, activation.limit))
-        self.call("activate", gate[0], up[0], out, *out.shape, gate.stride(0), up.stride(0), activation.bare, *numbers)
+        num_rows, width = out.shape
+        self.call(
+            "activate",
+            gate[0],
+            up[0],
+            out,
+            num_rows,
+            width,
+            gate.stride(0),
+            up.stride(0),
+            activation.bare,
+            float(activation.slope),
+            float(activation.cubic),
+            float(activation.shift),
+            float(activation.limit),
+        )
 
     def rescale(self, factor: float, cap: float, x: Tensor) -> None:
-        self.call("rescale", x, *x.shape, float(factor), float(cap))
+        num_rows, width = x.shape
+        self.call("rescale", x, num_rows, width, float(factor), float(cap))
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, layout: AttentionMetadata) -> None:
-        self.call("rope_and_store", *_paged(qkv, cache, layout), rotations, rotations.shape[1])
+    # Attention and recurrence
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, metadata: AttentionMetadata) -> None:
+        rotary_dim = rotations.shape[1]
+        self.call("rope_and_store", *paged_batch_fields(qkv, cache, metadata), rotations, rotary_dim)
 
     def attention(
-        self, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters, out: Tensor
+        self, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters, out: Tensor
     ) -> None:
-        numbers = reach.window, reach.lowest, float(reach.scale), float(reach.cap)
-        self.call("attention", *_paged(qkv, cache, layout), out, reach.sinks, *numbers)
+        self.call(
+            "attention",
+            *paged_batch_fields(qkv, cache, metadata),
+            out,
+            parameters.sinks,
+            parameters.window,
+            parameters.lowest,
+            float(parameters.scale),
+            float(parameters.cap),
+        )
+
+    def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
+        num_layers, num_blocks = cache.keys.shape[:2]
+        first_layer = kv_cache_fields(cache.layer(0))
+        self.call("move_slots", *first_layer, sources, destinations, len(sources), num_layers, num_blocks)
 
     def delta_rule(
         self,
@@ -176,78 +240,43 @@ class NativeKernels(Kernels):
         gates: Tensor,
         weights: DeltaWeights,
         state: RecurrentState,
-        layout: AttentionMetadata,
+        metadata: AttentionMetadata,
         out: Tensor,
     ) -> None:
-        given = qkv, gates, weights.taps, weights.rates, weights.biases, *state.tensors()
-        places = layout.positions, layout.offsets, layout.table_starts, layout.tables
-        self.call("delta_rule", *given, *places, out, *qkv.shape, state.rows.shape[1], *state.shape)
+        num_rows, qkv_stride = qkv.shape
+        num_recent = state.rows.shape[1]
+        self.call(
+            "delta_rule",
+            qkv,
+            gates,
+            weights.taps,
+            weights.rates,
+            weights.biases,
+            *state.tensors(),
+            metadata.positions,
+            metadata.offsets,
+            metadata.table_starts,
+            metadata.tables,
+            out,
+            num_rows,
+            qkv_stride,
+            num_recent,
+            *state.shape,
+        )
 
-    def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
-        self.call("move_slots", *_cache(cache.layer(0)), sources, destinations, len(sources), *cache.keys.shape[:2])
+    # Sampling
 
     def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        self.call("sample", logits, draws, out, *logits.shape)
+        num_rows, width = logits.shape
+        self.call("sample", logits, draws, out, num_rows, width)
 
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
-        self.call("summarise", logits, out, *logits.shape)
+        num_rows, width = logits.shape
+        self.call("summarise", logits, out, num_rows, width)
 
     def likeliest(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        tokens, shares = torch.empty(len(scores), count, dtype=torch.int64), torch.empty(len(scores), count)
-        self.call("likeliest", scores, tokens, shares, *scores.shape, count)
-        return tokens, shares
-
-    def record(self, steps: Callable[[], None], rows: int) -> Callable[[], None]:
-        recording = self._recording = []
-        try:
-            steps()
-        finally:
-            self._recording = None
-        program = b"".join(operation for operation, _ in recording)
-        # The closure holds `recording`, and with it every tensor that the program points into.
-        return lambda: self._run(program, len(recording))
-
-    def _weight(self, weight: Weight) -> tuple[_Argument, ...]:
-        tensors = weight.data, weight.scales, weight.bias, weight.zeros, weight.order, *(weight.packing or (None, None))
-        in_stretches = _PACKED if weight.packing else _UNPACKED
-        storage = _GROUPED[weight.quant_type] if weight.quant_type else _STORAGE.get(weight.data.dtype, in_stretches)
-        width = -(-weight.inputs // self._int8_group) if weight.data.dtype == torch.int8 else weight.width
-        plane_bytes = 0 if weight.group_size else weight.data.stride(0) * weight.data.itemsize
-        return *tensors, storage, weight.outputs, weight.inputs, width, weight.group_size, plane_bytes, weight.rounds
-
-    def _run(self, program: bytes, operations: int) -> None:
-        began = time.perf_counter()
-        self._library.run(program, operations, self.threads)
-        self.seconds += time.perf_counter() - began
-
-    def call(self, kernel: str, *arguments: _Argument) -> None:
-        """Run or record a C function, whose one argument is a struct of these fields."""
-        exported = _Kernel.in_dll(self._library, f"{kernel}_kernel")
-        if len(arguments) != exported.fields:
-            raise TypeError(f"the C kernel {kernel} takes {exported.fields} arguments, and was given {len(arguments)}")
-        operation = b"".join(map(_field, (ctypes.addressof(exported), *arguments)))
-        if self._recording is None:
-            self._run(operation, 1)
-        else:
-            self._recording.append((operation, arguments))
-
-
-def _field(argument: _Argument) -> bytes:
-    if isinstance(argument, Tensor):
-        if not argument.is_contiguous():
-            raise ValueError("the native kernels take contiguous tensors")
-        argument = argument.data_ptr()
-    return struct.pack("d", argument) if isinstance(argument, float) else struct.pack("q", argument or 0)
-
-
-def _cache(cache: KVCache) -> tuple[_Argument, ...]:
-    """Describe one layer's cache. Only a block is contiguous."""
-    keys, values = cache.keys, cache.values
-    strides = keys.stride(0) * keys.itemsize, values.stride(0) * values.itemsize
-    return keys[0], values[0], *strides, _STORAGE[keys.dtype], *keys.shape[1:3], values.shape[-1]
-
-
-def _paged(qkv: Tensor, cache: KVCache, layout: AttentionMetadata) -> tuple[_Argument, ...]:
-    places = layout.positions, layout.tree_masks, layout.table_starts, layout.tables
-    heads, *_, in_row = cache.shape_for(qkv)
-    return *_cache(cache), qkv, *places, len(qkv), heads, in_row
+        num_rows, width = scores.shape
+        token_ids = torch.empty(num_rows, count, dtype=torch.int64)
+        probabilities = torch.empty(num_rows, count)
+        self.call("likeliest", scores, token_ids, probabilities, num_rows, width, count)
+        return token_ids, probabilities

@@ -1,131 +1,136 @@
-// How a weight is stored.
+// How a weight is stored for the matmul: in panels, whose cache lines are spread over planes.
 //
-// A panel holds PANEL output columns, input index outermost. Its cache lines are dealt in turn to PLANES planes, each
-// of which goes on with the next panel. So a thread reads several sequential streams at once, which the hardware
-// prefetches faster than one.
+// A panel holds PANEL_WIDTH output channels, which is two vectors. Within a panel the input index is outermost. A step
+// is one input's weights for all of the panel's channels, so the matmul loads a step and multiplies it by one
+// activation. With a panel of 4 channels, a matrix w[output][input] would be stored in this order:
+//
+//            step 0             step 1
+//   panel 0: w00 w10 w20 w30 | w01 w11 w21 w31 | ...
+//   panel 1: w40 w50 w60 w70 | w41 w51 w61 w71 | ...
+//
+// A turn is the steps that fill a cache line, or one step if a step is longer. A panel's turns are dealt out to
+// NUM_PLANES planes, which are far apart in memory. Each plane then goes on with its share of the next panel:
+//
+//   plane 0: panel 0 turn 0, panel 0 turn 4, ..., panel 1 turn 0, panel 1 turn 4, ...
+//   plane 1: panel 0 turn 1, panel 0 turn 5, ..., panel 1 turn 1, panel 1 turn 5, ...
+//
+// So a thread reads several sequential streams at once, which the hardware prefetches faster than a single stream.
 #pragma once
-
 #include "pool.h"
+#include "weight_types.h"
 
-#define PANEL (2 * LANES)
-#define PLANES 4
-#define LINE 64
+#define PANEL_WIDTH (2 * LANES)
+#define NUM_PLANES 4
 
-#define TILE_ROWS (LANES == 16 ? 12 : 6)  // two accumulators a row must stay in registers
+// A tile is the rows of activations that are multiplied by a panel together. Each row has two vectors of sums, and all
+// of them must stay in registers.
+#define MAX_TILE_ROWS (LANES == 16 ? 12 : 6)
+
+// An integer dot product multiplies this many neighbouring inputs of one output channel at once.
+#define INTEGER_DOT_INPUTS (WITH_AMX ? 4 : 2)
+
+// The next two structs belong to weights that are packed in 12 bits. See k_blocks.h.
+typedef struct {
+  uint32_t first_outlier;  // The index at which the panel's list starts in `Weight.outliers`.
+  uint32_t window;         // The lowest exponent of the panel's window, in its place among a bfloat16's bits.
+} PanelHeader;
 
 typedef struct {
-  uint32_t first_exception, window;  // the window's first exponent, in a bfloat16's bits
-} Header;
+  uint32_t index;  // The index among the panel's staged weights. END_OF_OUTLIERS ends the panel's list.
+  uint32_t bits;
+} Outlier;
 
-typedef struct {
-  uint32_t place, bits;  // the place is among the panel's staged weights; UINT32_MAX ends the panel's list
-} Exception;
+#define END_OF_OUTLIERS UINT32_MAX
 
+// A matrix [outputs, inputs]. A pointer is null if the weight has no such part.
 typedef struct {
   const char *panels;
-  const float *scales, *bias;  // [outputs] or null; scales by group are like the offsets, and for FP4 are bytes
-  const float *offsets;        // [panels, groups, PANEL]: an INT4 weight is value * scale + offset, exactly
-  const int32_t *order;        // the input of each stored column, -1 for padding; or null
-  const Header *headers;       // [panels], for PACKED
-  const Exception *exceptions;
-  i64 storage, outputs, inputs, width, group_size, plane_bytes;
-  i64 rounded;  // it multiplies bfloat16 activations
+  const void *scales;          // [outputs], or [panels, groups, PANEL_WIDTH] for a grouped type.
+  const float *bias;           // [outputs]
+  const float *offsets;        // [panels, groups, PANEL_WIDTH]. A weight is exactly code * scale + offset.
+  const int32_t *order;        // [num_steps]. The input that each step multiplies, or -1 for padding.
+  const PanelHeader *headers;  // [panels]
+  const Outlier *outliers;
+  i64 type;
+  i64 outputs;
+  i64 inputs;
+  i64 num_steps;  // The steps in each panel, which include a grouped weight's padding.
+  i64 group_size;
+  i64 plane_bytes;
 } Weight;
 
 typedef struct {
   Weight weight;
-  const float *x;  // [rows, inputs]
-  float *out;      // [rows, outputs]
-  i64 rows;
-} Linear;
+  const float *x;  // [num_rows, inputs]
+  float *out;      // [num_rows, outputs]
+  i64 num_rows;
+} LinearArgs;
 
-INLINE int in_stretches(const Weight *weight) { return weight->storage >= UNPACKED; }
-INLINE int is_grouped(int storage) { return storage >= INT4 && storage <= FP8; }
-void linear_in_sweeps(const Linear *a);
-void int8_linear_with_amx(const Linear *a);
-void read_stretches(const Weight *weight, i64 row, float *out);
-i64 stretch_panel_bytes(int storage, i64 inputs);
+void linear(const LinearArgs *args);
+void linear_in_k_tiles(const LinearArgs *args);
+void int8_linear_with_amx(const LinearArgs *args);
+void read_k_block_row(const Weight *weight, i64 output, float *out);
+i64 k_block_panel_bytes(int type, i64 inputs);
 
-// The scale that turns a row into 16-bit integers whose sums with INT8 weights cannot overflow.
-INLINE float integer_scale(const float *row, i64 inputs) {
-  floats peaks = splat(1e-30f);
-  for (i64 k = 0; k < inputs; k += LANES)
-    peaks = maximum((floats)((words)load_some(row + k, inputs - k, 0) & 0x7fffffff), peaks);
-  return lane_maximum(peaks) / (float)smaller(INT16_MAX, INT32_MAX / INT8_MAX / inputs);
+INLINE i64 num_panels(i64 outputs) { return ceil_div(outputs, PANEL_WIDTH); }
+
+// Returns the multiply-adds of a matmul, as `parallel_for` wants them.
+INLINE i64 linear_work(const LinearArgs *args) { return args->num_rows * args->weight.inputs * args->weight.outputs; }
+
+// ---- The layout ----
+
+// With integer activations a step has several inputs, and each output channel's codes for them are adjacent.
+INLINE int inputs_per_step(int type) { return has_int16_activations(type) ? INTEGER_DOT_INPUTS : 1; }
+
+INLINE int step_bytes(int type) { return PANEL_WIDTH / 8 * inputs_per_step(type) * WEIGHT_TRAITS[type].bits; }
+
+INLINE int num_planes(int type) {
+  if (is_grouped(type)) return 1;                         // cpu/weights.py arranges these types, in a single plane.
+  if (WITH_AMX && has_int16_activations(type)) return 16;  // One AMX load reads a step from each of 16 planes.
+  return NUM_PLANES;
 }
 
-// The low 16 bits of each lane are the integer.
-INLINE ints to_integers(floats x, float scale) { return (ints)(x / scale + 0x1.8p23f); }
-
-// Planes start at different places in a page, or their streams would compete for the same cache sets.
-INLINE i64 padded_plane(i64 bytes) { return divide_up(bytes, 4096) * 4096 + 17 * LINE; }
-
-// bf16 keeps columns c and c + LANES in one 32-bit word, so that widening is a shift and a mask.
-INLINE i64 place_in_step(int storage, i64 column) {
-  return storage == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
+INLINE int steps_per_turn(int type) {
+  if (has_zero_points(type)) return 1;
+  return ceil_div(CACHE_LINE, step_bytes(type));
 }
 
-// A step is one input of a panel, or INT8_GROUP of them; a weight is `width` steps wide. native.py packs the
-// grouped kinds.
-// AMX reads a step of INT8 from each of 16 planes at once.
-INLINE int step_bytes(int storage) {
-  return storage == INT4 || storage == FP4 ? LANES : is_grouped(storage) ? PANEL : PANEL * element_size(storage);
-}
-INLINE int planes_of(int storage) { return is_grouped(storage) ? 1 : WITH_AMX && storage == INT8 ? 16 : PLANES; }
-INLINE int steps_a_turn(int storage) { return storage == INT4 ? 1 : divide_up(LINE, step_bytes(storage)); }
-
-// The bytes that one panel takes in each plane.
-INLINE i64 panel_bytes(int storage, i64 inputs) {
-  if (storage >= UNPACKED) return stretch_panel_bytes(storage, inputs);
-  return divide_up(inputs, planes_of(storage) * steps_a_turn(storage)) * steps_a_turn(storage) * step_bytes(storage);
+// Returns the bytes that one panel takes in each plane.
+INLINE i64 panel_bytes(int type, i64 num_steps) {
+  if (is_in_k_blocks(type)) return k_block_panel_bytes(type, num_steps);
+  const i64 turns_per_plane = ceil_div(num_steps, num_planes(type) * steps_per_turn(type));
+  return turns_per_plane * steps_per_turn(type) * step_bytes(type);
 }
 
-// The byte offset of a step from the start of its panel.
-INLINE i64 step_offset(int storage, i64 plane_bytes, uint64_t input) {
-  const uint64_t steps = steps_a_turn(storage), turn = input / steps, planes = planes_of(storage);
-  return turn % planes * plane_bytes + (turn / planes * steps + input % steps) * step_bytes(storage);
+// Returns the byte offset of a step from the start of its panel in the first plane.
+INLINE i64 step_offset(int type, i64 plane_bytes, uint64_t step) {
+  const uint64_t turn_steps = steps_per_turn(type);
+  const uint64_t planes = num_planes(type);
+  const uint64_t turn = step / turn_steps;
+  const uint64_t step_in_plane = turn / planes * turn_steps + step % turn_steps;
+  return turn % planes * plane_bytes + step_in_plane * step_bytes(type);
 }
 
-// The FP4 numbers whose codes are each lane's lowest four bits.
-INLINE floats from_fp4(ints codes) {
-  static const float numbers[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-#if LANES == 16
-  return _mm512_permutexvar_ps((__m512i)codes, load(numbers));
-#elif LANES == 8
-  return (floats)((words)_mm256_permutevar8x32_ps(load(numbers), (__m256i)codes) | (words)codes >> 3 << 31);
-#else
-  return (floats){numbers[codes[0] & 15], numbers[codes[1] & 15], numbers[codes[2] & 15], numbers[codes[3] & 15]};
-#endif
+// Returns the place of an output channel within a step. bfloat16 keeps channels c and c + LANES in one 32-bit word, so
+// that unpacking is a shift and a mask. With 4 lanes, the order of its channels is 0 4 1 5 2 6 3 7.
+INLINE i64 place_in_step(int type, i64 channel) {
+  if (type == TYPE_BFLOAT16) return channel % LANES * 2 + channel / LANES;
+  return channel;
 }
 
-// Loads one step of a panel as two vectors of floats. For INT8, each SIMD lane holds two 16-bit integers instead.
-INLINE void widen(int storage, const char *from, floats *low, floats *high) {
-  if (storage == BFLOAT16) {
-    words pairs = (words)load(from);
-#if LANES == 8
-    // A full tile has no register left for the mask, and a sum that is spilled instead costs a quarter of the speed.
-    static const words mask = {~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu, ~0xffffu};
-    __asm__("vpand %2, %1, %0" : "=x"(*high) : "x"(pairs), "m"(mask));
-#else
-    *high = (floats)(pairs & 0xffff0000);
-#endif
-    *low = (floats)(pairs << 16);
-  } else if (storage == FLOAT16) {
-    *low = load_halves(from), *high = load_halves(from + 2 * LANES);
-  } else if (storage == INT8) {
-    *low = (floats)load_byte_pairs(from), *high = (floats)load_byte_pairs(from + 2 * LANES);
-  } else if (storage == INT4) {
-    ints pairs = load_bytes(from);
-    *low = to_floats(pairs & 15), *high = to_floats(pairs >> 4 & 15);
-  } else if (storage == FP4) {
-    ints pairs = load_bytes(from);
-    *low = from_fp4(pairs), *high = from_fp4(pairs >> 4);
-  } else if (storage == GROUPED_INT8) {
-    *low = to_floats(load_bytes(from)), *high = to_floats(load_bytes(from + LANES));
-  } else if (storage == FP8) {  // with its bits moved to a float16's places, it is 2^-8 times itself
-    const shorts halves = load_byte_pairs(from) << 7 & (int16_t)0xbf80;
-    *low = load_halves(&halves), *high = load_halves((const char *)&halves + 2 * LANES);
-  } else {
-    *low = load(from), *high = load(from + 4 * LANES);
+// ---- 16-bit integer activations ----
+
+// Returns the scale that turns a row into 16-bit integers whose sums with 8-bit weights cannot overflow.
+INLINE float int16_scale(const float *row, i64 inputs) {
+  vec_f32 peaks = splat(1e-30f);
+  for (i64 k = 0; k < inputs; k += LANES) {
+    const vec_u32 bits = (vec_u32)load_partial(row + k, inputs - k, 0);
+    const vec_f32 magnitudes = (vec_f32)(bits & 0x7fffffff);
+    peaks = maximum(magnitudes, peaks);
   }
+  const i64 largest_integer = min64(INT16_MAX, INT32_MAX / INT8_MAX / inputs);
+  return reduce_max(peaks) / (float)largest_integer;
 }
+
+// Rounds x / scale to integers. Only the low 16 bits of each lane are meaningful.
+INLINE vec_i32 round_to_int16(vec_f32 x, float scale) { return (vec_i32)(x / scale + ROUNDING_MAGIC); }

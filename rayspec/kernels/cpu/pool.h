@@ -2,30 +2,32 @@
 #pragma once
 #include "vector.h"
 
-// A kernel takes one struct, whose fields are all 8 bytes wide. native.py packs a call's arguments in that order.
+// A kernel takes one struct, whose fields are all 8 bytes wide: pointers, `i64` and `double`. native.py packs a call's
+// arguments in the order of those fields.
 typedef struct {
-  void (*run)(const void *arguments);
-  i64 fields;
+  void (*run)(const void *args);
+  i64 num_fields;
 } Kernel;
 
 // Lets Python call a kernel. The struct alone decides how many arguments a call has, in both languages.
-#define EXPORT_KERNEL(name, Arguments)                                                   \
-  _Static_assert(_Generic(&name, void (*)(const Arguments *): 1, default: 0),            \
-                 #name " does not take " #Arguments);                                    \
-  const Kernel name##_kernel = {(void (*)(const void *))name, sizeof(Arguments) / sizeof(i64)}
+#define EXPORT_KERNEL(name, Args)                                                                     \
+  _Static_assert(_Generic(&name, void (*)(const Args *): 1, default: 0), #name " does not take " #Args); \
+  const Kernel name##_kernel = {(void (*)(const void *))name, sizeof(Args) / sizeof(i64)}
 
 typedef void (*Task)(const void *context, i64 item);
 
-// Runs task(context, i) for each i below `items`. `work` is a rough count of multiply-adds in all:
-// a small job stays on the calling thread.
-void parallel(Task task, const void *context, i64 items, i64 work);
+// Runs task(context, item) for each item below `num_items`, on the pool's threads. `work` is a rough count of the
+// multiply-adds of all the items together. A small job stays on the calling thread.
+void parallel_for(Task task, const void *context, i64 num_items, i64 work);
 
-// Memory private to the calling thread, aligned to a cache line and valid until the thread's next
-// call with the same purpose.
-enum Purpose { FOR_EXPERT, FOR_OPERATION, FOR_ITEM };
-void *scratch(enum Purpose purpose, i64 bytes);
+// Each thread has one scratch buffer for each level of a call, so an inner level never overwrites an outer one.
+enum ScratchLevel { SCRATCH_EXPERT, SCRATCH_KERNEL, SCRATCH_ITEM, NUM_SCRATCH_LEVELS };
 
-// One step of a busy wait. Now and then it offers the core to other processes, and then returns 1.
-int relax(unsigned spins);
+// Returns memory that is private to the calling thread and aligned to a cache line. The memory is valid until the
+// thread's next call with the same level.
+void *scratch(enum ScratchLevel level, i64 bytes);
 
-i64 nanoseconds(void);
+// Takes one step of a busy wait. Now and then it offers the core to other processes, and only then returns 1.
+int spin_once(unsigned num_spins);
+
+i64 monotonic_nanoseconds(void);

@@ -13,6 +13,7 @@ from rayspec.kernels.activation import Activation
 from rayspec.kernels.gpu import attention, delta, low_rank, matmul, packing, rope, rowwise, sampling, tiles
 from rayspec.kernels.gpu.graphs import Replayed
 from rayspec.kernels.interface import (
+    ArrangedGroups,
     AttentionMetadata,
     AttentionParameters,
     DeltaWeights,
@@ -23,6 +24,7 @@ from rayspec.kernels.interface import (
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
+from rayspec.kernels.weight_types import WeightType
 from rayspec.protocol import MAX_ADAPTER_RANK
 
 _SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96)  # rows
@@ -53,18 +55,20 @@ class TritonKernels(Kernels):
         self._delta_columns = 32 if device.type == "cpu" else 8  # of a head's matrix, for one program
         self._cublas, self._one_tile = cublas, one_tile
 
-    def arrange(self, matrix: Tensor) -> Tensor:
-        return matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)
+    def arrange(self, matrix: Tensor, weight_type: WeightType) -> Weight:
+        outputs, inputs = matrix.shape
+        data = matrix.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        return Weight(weight_type=weight_type, data=data, outputs=outputs, inputs=inputs)
 
-    def arrange_quantized(self, matrix: Quantized) -> tuple[Tensor, Tensor, None]:
+    def arrange_quantized(self, matrix: Quantized) -> ArrangedGroups:
         words, scales = (each.to(self.device) for each in packing.pack(matrix))
-        return words, scales, None
+        return ArrangedGroups(data=words, scales=scales, zeros=None)
 
     def as_reference(self, weight: Weight) -> Weight:
         if not weight.quant_type:
             return weight
-        data, scales, zeros = super().arrange_quantized(packing.unpack(weight))
-        return dataclasses.replace(weight, data=data, scales=scales, zeros=zeros)
+        arranged = super().arrange_quantized(packing.unpack(weight))
+        return dataclasses.replace(weight, data=arranged.data, scales=arranged.scales, zeros=arranged.zeros)
 
     def operand_dtype(self, weight: Weight) -> torch.dtype:
         return weight.dtype or (weight.data.dtype if weight.scales is None else torch.float16)
@@ -107,7 +111,7 @@ class TritonKernels(Kernels):
         narrow = x.new_empty(spans, parts, rows, MAX_ADAPTER_RANK, dtype=torch.float32)
         arguments: tuple[Any, ...] = x, adapters, terms.table, narrow, rows, terms.inputs, parts
         self._launch(low_rank.shrink, (row_tiles, parts, spans), *arguments, 64)
-        arguments = narrow, adapters, terms.table, terms.edges, x, out, rows, outputs, parts
+        arguments = narrow, adapters, terms.table, terms.part_starts, x, out, rows, outputs, parts
         self._launch(low_rank.expand, (row_tiles, cdiv(max(terms.widths), 64), parts), *arguments, 64)
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:

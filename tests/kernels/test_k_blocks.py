@@ -67,7 +67,7 @@ def test_subnormal_numbers_count_as_zero(flags):
 
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("activations", ACTIVATIONS)
-def test_a_long_prompt_goes_in_sweeps_and_tiles_that_change_no_bit(flags, activations, packs):
+def test_a_long_prompt_goes_in_k_tiles_and_row_tiles_that_change_no_bit(flags, activations, packs):
     matrix, x, bias = torch.randn(40, 4100).bfloat16(), torch.randn(600, 4100), torch.randn(40)
     kernels = NativeKernels(2, flags, activations, packs)
     whole = linear(kernels, matrix, x, bias)

@@ -1,0 +1,90 @@
+"""Packs the arguments of a C kernel's call, and lays out the structs that several kernels share.
+
+A kernel's one argument is a struct whose fields are all 8 bytes wide. A tensor becomes a pointer, None a null pointer,
+an int an `i64`, and a float a `double`. Each tuple here has the fields of one C struct, in order.
+"""
+
+import struct
+
+from torch import Tensor
+
+from rayspec.kernels.interface import AttentionMetadata, KVCache, Weight
+from rayspec.kernels.weight_types import FLOAT_TYPES, TYPE_IDS, ActivationType
+
+Argument = Tensor | int | float | None
+
+
+def pack_argument(argument: Argument) -> bytes:
+    if isinstance(argument, Tensor):
+        if not argument.is_contiguous():
+            raise ValueError("the native kernels take contiguous tensors")
+        return struct.pack("q", argument.data_ptr())
+    if isinstance(argument, float):
+        return struct.pack("d", argument)
+    return struct.pack("q", argument or 0)
+
+
+def weight_fields(weight: Weight, integer_dot_inputs: int) -> tuple[Argument, ...]:
+    """Return the fields of `Weight` in panels.h. With integer activations, a step has `integer_dot_inputs` inputs."""
+    weight_type = weight.weight_type
+
+    num_steps = weight.width
+    if weight_type.activation_type is ActivationType.INT16:
+        num_steps = -(-weight.inputs // integer_dot_inputs)
+
+    plane_bytes = 0  # A grouped weight has only one plane.
+    if not weight_type.is_grouped:
+        plane_bytes = weight.data.stride(0) * weight.data.itemsize
+
+    headers, outliers = weight.packing or (None, None)
+    return (
+        weight.data,
+        weight.scales,
+        weight.bias,
+        weight.zeros,
+        weight.order,
+        headers,
+        outliers,
+        TYPE_IDS[weight_type.name],
+        weight.outputs,
+        weight.inputs,
+        num_steps,
+        weight.group_size,
+        plane_bytes,
+    )
+
+
+def kv_cache_fields(cache: KVCache) -> tuple[Argument, ...]:
+    """Return the fields of `KVCache` in paged.h, for one layer.
+
+    There may be gaps between the blocks. So the pointers come from the first block, which is contiguous.
+    """
+    keys = cache.keys
+    values = cache.values
+    _, num_kv_heads, head_size, _ = keys.shape
+    return (
+        keys[0],
+        values[0],
+        keys.stride(0) * keys.itemsize,
+        values.stride(0) * values.itemsize,
+        TYPE_IDS[FLOAT_TYPES[keys.dtype].name],
+        num_kv_heads,
+        head_size,
+        values.shape[-1],
+    )
+
+
+def paged_batch_fields(qkv: Tensor, cache: KVCache, metadata: AttentionMetadata) -> tuple[Argument, ...]:
+    """Return the fields of `PagedBatch` in paged.h."""
+    shape = cache.shape_for(qkv)
+    return (
+        *kv_cache_fields(cache),
+        qkv,
+        metadata.positions,
+        metadata.tree_masks,
+        metadata.table_starts,
+        metadata.tables,
+        len(qkv),
+        shape.num_heads,
+        shape.heads_per_row,
+    )
