@@ -2,67 +2,79 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from rayspec.frontend.messages.conversation import Tool
-from rayspec.frontend.parsers.reader import Reader, Reading
-from rayspec.frontend.parsers.reasoning import format_with_tags, read_reasoning
+from rayspec.frontend.parsers.reader import Parsing, Reader
+from rayspec.frontend.parsers.reasoning import read_reasoning, reasoning_format_with_tags
+from rayspec.frontend.parsers.sink import ParagraphKind
 from rayspec.protocol import Thinking
 
 
 @dataclass(slots=True, frozen=True)
 class Span:
+    """A stretch of an answer's text."""
+
     text: str
-    is_content: bool  # False for reasoning, and for the tags, headers and space that `AnswerParser` drops.
+    # This is false for reasoning, and for the tags, headers and whitespace that `AnswerParser` drops.
+    is_content: bool
 
 
 class ContentFinder:
-    """Cuts an answer into spans whose texts add up to the answer. Tool calls count as content."""
+    """Cuts an answer into spans whose texts add up to the answer. Tool calls count as content.
+
+    The finder is an `AnswerSink` without any tools, so no format reports a call to it.
+    """
 
     def __init__(self, thinking: Thinking) -> None:
         self.tools: Mapping[str, Tool] = {}
         self._reader = Reader()
-        self._reading = self._read(thinking)
-        self._undecided = ""
+        self._parsing = self._read_answer(thinking)
+        self._unclassified_text = ""
         self._spans: list[Span] = []
 
     def feed(self, text: str, final: bool) -> list[Span]:
-        """Add text, and return the spans that are now certain."""
-        self._undecided += text
-        self._reader.add(text, final)
-        next(self._reading, None)
-        self._decide(is_content=False)
+        """Add text, and return the spans that have become certain."""
+        self._unclassified_text += text
+        self._reader.append(text, final)
+        next(self._parsing, None)
+
+        # Whatever was read outside a paragraph is markup.
+        self._end_span(is_content=False)
         spans = self._spans
         self._spans = []
         return spans
 
-    # A tool format that frames the answer reports to the methods of `Calls`. With no tools, it finds no call.
+    # These methods implement `AnswerSink`.
 
-    def read_part(self, kind: Literal["reasoning", "text"], ends: Sequence[str], head: str = "") -> Reading[None]:
-        self._decide(is_content=False)
-        yield from self._reader.until(ends, lambda _: self._decide(is_content=kind == "text"))
+    def read_paragraph(self, kind: ParagraphKind, end_tags: Sequence[str], prefix: str = "") -> Parsing[None]:
+        self._end_span(is_content=False)
+        is_content = kind == "text"
+        yield from self._reader.read_until(end_tags, lambda _: self._end_span(is_content))
 
-    def add_text(self, text: str) -> None:
+    def add_paragraph(self, text: str) -> None:
         """Pass over text that stood in a header."""
 
-    def begin(self, name: str) -> None:
+    def begin_call(self, name: str) -> None:
         raise NotImplementedError
 
-    def write(self, arguments: str) -> None:
+    def write_arguments(self, text: str) -> None:
         raise NotImplementedError
 
-    def end(self) -> None:
+    def end_call(self) -> None:
         raise NotImplementedError
 
-    def _read(self, thinking: Thinking) -> Reading[None]:
+    def _read_answer(self, thinking: Thinking) -> Parsing[None]:
         yield from read_reasoning(self._reader, thinking, self)
-        if tool_format := format_with_tags(thinking).tool_format:
-            yield from tool_format().read(self._reader, self)
-        yield from self.read_part("text", [])
 
-    def _decide(self, is_content: bool) -> None:
+        # A tool format that belongs to the reasoning format frames the whole answer, and can have more reasoning.
+        tool_format_class = reasoning_format_with_tags(thinking).tool_format_class
+        if tool_format_class:
+            yield from tool_format_class().parse(self._reader, self)
+        yield from self.read_paragraph("text", end_tags=[])
+
+    def _end_span(self, is_content: bool) -> None:
         """Make a span of the text that the reader has read since the last span."""
-        size = len(self._undecided) - self._reader.num_unread
-        if size > 0:
-            self._spans.append(Span(self._undecided[:size], is_content))
-            self._undecided = self._undecided[size:]
+        num_read = len(self._unclassified_text) - self._reader.num_unread
+        if num_read > 0:
+            self._spans.append(Span(self._unclassified_text[:num_read], is_content))
+            self._unclassified_text = self._unclassified_text[num_read:]

@@ -1,8 +1,9 @@
 """A script that compiles grammars and tries them out, within a limit on CPU time and on memory.
 
 Compiling is native code that no thread could interrupt, and a few bytes of grammar can keep it busy for minutes or
-overflow its stack. Here that costs only this process. It imports nothing of rayspec, so that it starts quickly.
-Usage: grammar_process.py DESCRIPTOR, of a socket whose other end is a `GrammarCompiler`.
+overflow its stack. Here that costs only this process. The script imports nothing of rayspec, so that it starts quickly.
+
+Usage: grammar_process.py FD, where FD is the descriptor of a socket whose other end is in a `GrammarCompiler`.
 """
 
 import contextlib
@@ -15,58 +16,88 @@ from multiprocessing.connection import Connection
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
-_MEMORY_BYTES = 2 << 30
-_TRIAL_TOKENS = 32
+_MAX_MEMORY_BYTES = 2 << 30
+_NUM_TRIAL_TOKENS = 32
 
 
 def serve(connection: Connection) -> None:
-    """Compile each (kind, text) that is received, and reply with (grammar, None) or with (None, problem).
+    """Receive the settings, and then answer each request (kind, text) with (result, None) or with (None, error).
 
-    For the kind `problems`, the text is a JSON list of Lark grammars. In place of a grammar, the reply then has a JSON
-    list of their problems, with an empty string for each that compiles.
+    The result is the compiled grammar. For the kind `validate`, the text is a JSON list of Lark grammars, and the
+    result is a JSON list of their errors, with an empty string for each grammar that compiles.
     """
-    tokenizer, end_tokens, limits, seconds = connection.recv()
-    table = None
+    tokenizer_json, end_token_ids, parser_limits, max_cpu_seconds = connection.recv()
+    tokenizer = None
     while True:
         kind, text = connection.recv()
+        result = None
+        error_message = None
         try:
-            table = table or LLTokenizer(tokenizer, eos_token=end_tokens or None)
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
-            result: tuple[str | None, str | None] = _compile(kind, text, table, LLParserLimits(**limits)), None
+            # The tokenizer is built within a request, so that a failure to build it becomes a reply.
+            if tokenizer is None:
+                tokenizer = LLTokenizer(tokenizer_json, eos_token=end_token_ids or None)
+
+            # The timer's signal ends the process.
+            signal.setitimer(signal.ITIMER_PROF, max_cpu_seconds)
+            limits = LLParserLimits(**parser_limits)
+            if kind == "validate":
+                result = _validate(text, tokenizer, limits)
+            else:
+                result = _compile(kind, text, tokenizer, limits)
         except (ValueError, RecursionError) as error:
-            result = None, str(error)
+            error_message = str(error)
+
         signal.setitimer(signal.ITIMER_PROF, 0)
-        connection.send(result)
+        connection.send((result, error_message))
 
 
-def _compile(kind: str, text: str, table: LLTokenizer, limits: LLParserLimits) -> str:
-    if kind == "problems":
-        return json.dumps([LLMatcher.validate_grammar(each, table, limits=limits) for each in json.loads(text)])
+def _validate(grammars_json: str, tokenizer: LLTokenizer, limits: LLParserLimits) -> str:
+    errors = [LLMatcher.validate_grammar(grammar, tokenizer, limits=limits) for grammar in json.loads(grammars_json)]
+    return json.dumps(errors)
+
+
+def _compile(kind: str, text: str, tokenizer: LLTokenizer, limits: LLParserLimits) -> str:
     grammar = grammar_from(kind, text)  # type: ignore[arg-type]
-    _try_out(LLMatcher(table, grammar, log_level=0, limits=limits))
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    _follow_random_path(matcher)
     return grammar
 
 
-def _try_out(matcher: LLMatcher) -> None:
-    """Follow one random path, so that a grammar whose masks are slow runs out of time here.
+def _follow_random_path(matcher: LLMatcher) -> None:
+    """Generate some tokens at random, so that a grammar whose masks are slow runs out of time in this process.
 
-    Only a failure at the first token refuses it: the model may well take another path.
+    Only a failure at the first token refuses the grammar, because the model may well take another path.
     """
-    choices, mask = random.Random(0), matcher.compute_logit_bias()
+    rng = random.Random(0)
+    mask = matcher.compute_logit_bias()
     if matcher.is_error():
         raise ValueError(matcher.get_error())
-    for _ in range(_TRIAL_TOKENS):
-        start = choices.randrange(len(mask))
-        token = (start + len(mask) - len((mask[start:] + mask[:start]).lstrip(b"\0"))) % len(mask)
-        if not matcher.consume_token(token) or matcher.is_stopped():
+
+    for _ in range(_NUM_TRIAL_TOKENS):
+        token_id = _next_allowed_token(mask, start=rng.randrange(len(mask)))
+        if not matcher.consume_token(token_id) or matcher.is_stopped():
             return
         mask = matcher.compute_logit_bias()
 
 
-if __name__ == "__main__":
-    with contextlib.suppress(ValueError, OSError):  # a lower limit is in force
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+def _next_allowed_token(mask: bytes, start: int) -> int:
+    """Return the first allowed token id from `start` on, wrapping around. The mask is 0 for a forbidden token."""
+    rotated_mask = mask[start:] + mask[:start]
+    num_forbidden = len(mask) - len(rotated_mask.lstrip(b"\0"))
+    return (start + num_forbidden) % len(mask)
+
+
+def main() -> None:
+    # Setting the limit fails if a lower limit is in force already.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    with contextlib.suppress(EOFError, OSError):  # it ends with the program that started it
+
+    # The socket closes when the parent process ends, and this process then ends too.
+    with contextlib.suppress(EOFError, OSError):
         serve(Connection(int(sys.argv[1])))
+
+
+if __name__ == "__main__":
+    main()

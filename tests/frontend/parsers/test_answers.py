@@ -26,7 +26,7 @@ PROPERTIES = {
     "stops": {"type": "array"},
 }
 TOOLS = {"a": Tool("a", None, {"properties": PROPERTIES, "$defs": {"text": {"type": "string"}}}), "ab": Tool("ab")}
-FORMATS = [Hermes(), Llama3(), Mistral(), Mistral(lists=False), Qwen3Coder(), Glm(), Glm(""), Gemma4()]
+FORMATS = [Hermes(), Llama3(), Mistral(), Mistral(uses_json_list=False), Qwen3Coder(), Glm(), Glm(""), Gemma4()]
 THINK = Thinking("<think>", "</think>")
 
 A, B = ("a", {"city": "東京 </tool_call>"}), ("ab", {})

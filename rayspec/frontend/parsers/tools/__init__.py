@@ -9,7 +9,7 @@ from rayspec.frontend.parsers.tools.mistral import Mistral
 from rayspec.frontend.parsers.tools.qwen3_coder import Qwen3Coder
 from rayspec.frontend.parsers.tools.tool_format import ToolFormat
 
-# The names are vLLM's, except for harmony. They are tried in this order, since others have Hermes's tags too.
+# The names are vLLM's, except for harmony. Hermes is tried last, because other formats also use its tags.
 TOOL_FORMATS: dict[str, type[ToolFormat]] = {
     "harmony": Harmony,
     "openai": Harmony,
@@ -24,6 +24,10 @@ TOOL_FORMATS: dict[str, type[ToolFormat]] = {
 }
 
 
-def recognise(sample: str) -> ToolFormat | None:
-    """Find the format of a prompt that shows a tool and a call of it."""
-    return next(filter(None, (kind.of(sample) for kind in TOOL_FORMATS.values())), None)
+def detect_tool_format(sample_prompt: str) -> ToolFormat | None:
+    """Return the format of a prompt that shows a tool and a call of that tool, or None if the format is unknown."""
+    for format_class in TOOL_FORMATS.values():
+        tool_format = format_class.detect(sample_prompt)
+        if tool_format:
+            return tool_format
+    return None

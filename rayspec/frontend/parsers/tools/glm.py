@@ -3,56 +3,78 @@
 from typing import Any, Self
 
 from rayspec.frontend.messages.conversation import Tool
-from rayspec.frontend.parsers.reader import Reader, Reading
-from rayspec.frontend.parsers.tools.hermes import CLOSE, OPEN
-from rayspec.frontend.parsers.tools.parameters import Arguments, parameters_rule, spell_values
+from rayspec.frontend.parsers.reader import Parsing, Reader
+from rayspec.frontend.parsers.sink import AnswerSink
+from rayspec.frontend.parsers.tools.hermes import CALL_END, CALL_START
 from rayspec.frontend.parsers.tools.strict_arguments import check_tagged_arguments
-from rayspec.frontend.parsers.tools.tool_format import Calls, ToolFormat
-from rayspec.frontend.structured_output.lark import Lark, literal
+from rayspec.frontend.parsers.tools.tagged_arguments import (
+    ArgumentsWriter,
+    read_key,
+    render_arguments,
+    tagged_arguments_grammar,
+)
+from rayspec.frontend.parsers.tools.tool_format import ToolFormat
+from rayspec.frontend.structured_output.lark import LarkBuilder, quote
 from rayspec.frontend.structured_output.schemas.overlap import ProofBudget
 from rayspec.frontend.structured_output.schemas.structure import Schema
 
-_KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+_KEY_START = "<arg_key>"
+_KEY_END = "</arg_key>"
+_VALUE_START = "<arg_value>"
+_VALUE_END = "</arg_value>"
 
 
 class Glm(ToolFormat):
-    name, opening, tags = "glm45", OPEN, (OPEN, CLOSE, _KEY, _END_KEY, _VALUE, _END_VALUE)
+    name = "glm45"
+    start_tag = CALL_START
+    special_tags = (CALL_START, CALL_END, _KEY_START, _KEY_END, _VALUE_START, _VALUE_END)
     bare_strings = True
 
     def __init__(self, separator: str = "\n") -> None:
-        """GLM-4.5 and 4.6 write each part on a line of its own, and later ones write no `separator`."""
+        """GLM-4.5 and 4.6 write each part of a call on its own line. For later models, `separator` is empty."""
         self.separator = separator
 
     @classmethod
-    def of(cls, sample: str) -> Self | None:
-        return cls("\n" * (f"{_END_KEY}\n" in sample)) if OPEN in sample and _KEY in sample else None
+    def detect(cls, sample_prompt: str) -> Self | None:
+        if CALL_START not in sample_prompt or _KEY_START not in sample_prompt:
+            return None
+        if f"{_KEY_END}\n" in sample_prompt:
+            return cls(separator="\n")
+        return cls(separator="")
 
-    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
-        name = yield from reader.expect(*calls.tools)
-        tag = yield from reader.expect(_KEY, CLOSE)
-        calls.begin(name)
-        arguments = Arguments(calls.tools[name], calls.write)
-        while tag == _KEY:
-            key: list[str] = []
-            yield from reader.until([_END_KEY], key.append)
-            arguments.begin("".join(key).strip())
-            yield from reader.expect(_VALUE)
-            yield from reader.until([_END_VALUE], arguments.add)
-            tag = yield from reader.expect(_KEY, CLOSE)
-            arguments.end()
+    def parse(self, reader: Reader, sink: AnswerSink) -> Parsing[None]:
+        name = yield from reader.expect(*sink.tools)
+        next_tag = yield from reader.expect(_KEY_START, CALL_END)
+        sink.begin_call(name)
+        arguments = ArgumentsWriter(sink.tools[name], sink.write_arguments)
+
+        while next_tag == _KEY_START:
+            key = yield from read_key(reader, end_tag=_KEY_END)
+            arguments.begin_value(key)
+            yield from reader.expect(_VALUE_START)
+            yield from reader.read_until([_VALUE_END], arguments.add_text)
+
+            # The value ends only once the next tag has come, so that a call that was cut off stays invalid JSON.
+            next_tag = yield from reader.expect(_KEY_START, CALL_END)
+            arguments.end_value()
         arguments.close()
 
-    def spell_call(self, name: str, arguments: Any) -> str:
-        pairs = ((_KEY + key + _END_KEY, _VALUE + text + _END_VALUE) for key, text in spell_values(arguments))
-        return self.separator.join([name, *(part for pair in pairs for part in pair), CLOSE])
+    def render_call(self, name: str, arguments: Any) -> str:
+        parts = [name]
+        for key, value in render_arguments(arguments).items():
+            parts.append(_KEY_START + key + _KEY_END)
+            parts.append(_VALUE_START + value + _VALUE_END)
+        parts.append(CALL_END)
+        return self.separator.join(parts)
+
+    def call_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        gap = lark.tag(self.separator)
+
+        def argument_grammar(key: str, value: str) -> str:
+            return f"{lark.tag(_KEY_START)} {key} {lark.tag(_KEY_END)} {gap} {lark.tag(_VALUE_START)} {value} {gap}"
+
+        arguments = tagged_arguments_grammar(lark, tool, argument_grammar, end_tag=_VALUE_END, gap="")
+        return f"{quote(tool.name)} {gap} {arguments} {lark.tag(CALL_END)}"
 
     def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:
         check_tagged_arguments(parameters, budget)
-
-    def call(self, lark: Lark, tool: Tool) -> str:
-        gap = lark.tag(self.separator)
-
-        def pair(key: str, value: str) -> str:
-            return f"{lark.tag(_KEY)} {key} {lark.tag(_END_KEY)} {gap} {lark.tag(_VALUE)} {value} {gap}"
-
-        return f"{literal(tool.name)} {gap} {parameters_rule(lark, tool, pair, _END_VALUE, '')} {lark.tag(CLOSE)}"

@@ -1,163 +1,239 @@
-"""gpt-oss's Harmony, in which an answer is a row of messages: <|start|>assistant HEADER <|message|> BODY <|end|>.
+"""gpt-oss's Harmony, in which an answer is a series of messages: <|start|>assistant HEADER <|message|> BODY <|end|>.
 
-The prompt holds the first <|start|>assistant. A header names a channel, and a call's also names its recipient:
+The prompt contains the first <|start|>assistant. A header names a channel, and a call's header also names a recipient:
 <|channel|>commentary to=functions.name <|constrain|>json
 """
 
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from rayspec.frontend.messages.conversation import Conversation, Message, Tool
-from rayspec.frontend.messages.exchanges import exchanges, is_calling, results_by_call
-from rayspec.frontend.parsers.reader import Reader, Reading
-from rayspec.frontend.parsers.tools.json_calls import arguments_rule
-from rayspec.frontend.parsers.tools.tool_format import Calls, ToolFormat
-from rayspec.frontend.structured_output.lark import Lark, literal
+from rayspec.frontend.messages.exchanges import Exchange, group_exchanges, has_tool_calls
+from rayspec.frontend.parsers.reader import Parsing, Reader
+from rayspec.frontend.parsers.sink import AnswerSink, ParagraphKind
+from rayspec.frontend.parsers.tools.json_calls import json_arguments_grammar
+from rayspec.frontend.parsers.tools.tool_format import ToolFormat
+from rayspec.frontend.structured_output.lark import LarkBuilder, quote
 
-START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-THOUGHT_KEY = "thinking"  # of a message, in its templates
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+_CONSTRAIN = "<|constrain|>"
+_CALL = "<|call|>"
+_RETURN = "<|return|>"
+_END_TAGS = (END, _CALL, _RETURN)
+_TO_FUNCTION = "to=functions."
 
-_CONSTRAIN, _CALL, _RETURN = "<|constrain|>", "<|call|>", "<|return|>"
-_ENDS = (END, _CALL, _RETURN)
-_TO = "to=functions."
-_RECIPIENT = re.compile(r"\bto=(?!(?:assistant|user|all)(?![^\s<]))[^\s<]+")
+# Harmony's templates take a message's reasoning from this key.
+REASONING_KEY = "thinking"
+
+# This matches any recipient except assistant, user and all.
+_TOOL_RECIPIENT = re.compile(r"\bto=(?!(?:assistant|user|all)(?![^\s<]))[^\s<]+")
 _CHANNEL_NAME = re.compile(re.escape(CHANNEL) + r"\s*(\w*)")
-_BARE_FINAL = re.compile(re.escape(CHANNEL) + r"final\s+([^\s<].*)", re.DOTALL)  # the model left <|message|> out
+# This matches a final answer before which the model left out <|message|>.
+_FINAL_TEXT_IN_HEADER = re.compile(re.escape(CHANNEL) + r"final\s+([^\s<].*)", re.DOTALL)
+_END_OF_NAME = re.compile(r"\s|<|$")
 
 
 class Harmony(ToolFormat):
-    name, opening, tags = "harmony", "", (START, CHANNEL, _CONSTRAIN, MESSAGE, *_ENDS)
-    stops = _CALL, _RETURN
+    name = "harmony"
+    start_tag = ""
+    special_tags = (START, CHANNEL, _CONSTRAIN, MESSAGE, *_END_TAGS)
+    stop_tags = (_CALL, _RETURN)
     separator = f"{START}assistant"
-    single_call = True  # a call's last token ends the answer
+    single_call = True  # A call's last token ends the answer.
     frames_answer = True
 
     @classmethod
-    def of(cls, sample: str) -> Self | None:
-        return cls() if _TO in sample and CHANNEL in sample else None
+    def detect(cls, sample_prompt: str) -> Self | None:
+        if _TO_FUNCTION in sample_prompt and CHANNEL in sample_prompt:
+            return cls()
+        return None
 
-    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+    def parse(self, reader: Reader, sink: AnswerSink) -> Parsing[None]:
         while (yield from reader.peek()):
-            header, has_body = yield from _read_header(reader)
-            channel = _CHANNEL_NAME.search(header)
-            if not has_body:
-                if text := _BARE_FINAL.search(header):
-                    calls.add_text(text[1])
-            elif recipient := _RECIPIENT.search(header):  # on any channel, since models also call on analysis
-                is_call = yield from _read_call(reader, calls, _tool_in(header, calls.tools))
-                yield from calls.read_part("text", _ENDS, "" if is_call else f"{recipient[0]} ")
-            else:  # a garbled channel may hold reasoning, which must not reach the content
-                is_text = not channel or channel[1].startswith(("final", "commentary"))
-                yield from calls.read_part("text" if is_text else "reasoning", _ENDS)
-            yield from reader.skip_space()
+            header = yield from _read_header(reader)
+            if header.has_body:
+                yield from _read_body(reader, sink, header.text)
+            else:
+                final_text = _FINAL_TEXT_IN_HEADER.search(header.text)
+                if final_text:
+                    sink.add_paragraph(final_text[1])
+            yield from reader.skip_whitespace()
 
-    def spell_call(self, name: str, arguments: Any) -> str:
-        text = json.dumps(arguments, ensure_ascii=False)
-        return f" {_TO}{name}{CHANNEL}commentary json{MESSAGE}{text}{_CALL}"
+    def render_call(self, name: str, arguments: Any) -> str:
+        body = json.dumps(arguments, ensure_ascii=False)
+        return f" {_TO_FUNCTION}{name}{CHANNEL}commentary json{MESSAGE}{body}{_CALL}"
 
-    def call(self, lark: Lark, tool: Tool) -> str:
-        channel, recipient = f'{lark.tag(CHANNEL)} "commentary"', literal(f" {_TO}{tool.name}")
-        header = f"({recipient} {channel} | {channel} {recipient}) {_json_type(lark)}"
-        return f"{header} {lark.tag(MESSAGE)} {arguments_rule(lark, tool)}"
-
-    def answer(self, lark: Lark, tools: Sequence[Tool], single: bool, other: str | None) -> str:
-        call = lark.rule(self.calls(lark, tools, single=True))
-        if other is not None:
-            return f"({_role(lark)})? {call}" + (f" | {self.before_text(lark)} {other}" if other else "")
-        preamble = f'{lark.tag(CHANNEL)} "commentary" {lark.tag(MESSAGE)} {lark.text_and(END)} {_role(lark)}'
-        return f"({_role(lark)})? ({preamble})* ({call} | {_final(lark)} {lark.text_without(END)}?)"
-
-    def before_text(self, lark: Lark) -> str:
-        return f"({_role(lark)})? {_final(lark)}"
-
-    def definition(self, tool: Tool) -> dict[str, Any]:
-        """Give the tool a description, and each choice a string as its default. The template fails otherwise."""
+    def tool_definition(self, tool: Tool) -> dict[str, Any]:
+        """Give the tool a description, and make each choice's default a string. The template fails otherwise."""
         parameters = tool.parameters
-        if parameters and isinstance(properties := parameters.get("properties"), Mapping):
-            parameters = parameters | {"properties": {key: _printable(each) for key, each in properties.items()}}
+        if parameters and isinstance(parameters.get("properties"), Mapping):
+            properties = {name: _with_string_default(schema) for name, schema in parameters["properties"].items()}
+            parameters = parameters | {"properties": properties}
         return Tool(tool.name, tool.description or "", parameters, tool.strict).definition()
 
-    def history(self, messages: Conversation) -> Conversation:
-        """Give each call a message of its own, before its results. The template shows only one call of a message."""
-        groups, shown = exchanges(messages), list[Message]()
-        finals = [n for n, (each, _) in enumerate(groups) if each["role"] == "assistant" and not is_calling(each)]
-        for number, (message, results) in enumerate(groups):
-            is_past = bool(finals) and number < finals[-1]
-            shown += _call_by_call(message, results, is_past) if is_calling(message) else [message]
-        return shown
+    def adapt_history(self, messages: Conversation) -> Conversation:
+        """Give each call its own message, before its results. The template shows only one call of a message."""
+        exchanges = group_exchanges(messages)
+        last_final_index = -1
+        for index, exchange in enumerate(exchanges):
+            if exchange.message["role"] == "assistant" and not has_tool_calls(exchange.message):
+                last_final_index = index
+
+        adapted: list[Message] = []
+        for index, exchange in enumerate(exchanges):
+            if has_tool_calls(exchange.message):
+                adapted.extend(_one_message_per_call(exchange, precedes_final_answer=index < last_final_index))
+            else:
+                adapted.append(exchange.message)
+        return adapted
+
+    def call_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        channel = f'{lark.tag(CHANNEL)} "commentary"'
+        recipient = quote(f" {_TO_FUNCTION}{tool.name}")
+        header = f"({recipient} {channel} | {channel} {recipient}) {_content_type_grammar(lark)}"
+        return f"{header} {lark.tag(MESSAGE)} {json_arguments_grammar(lark, tool)}"
+
+    def free_answer_grammar(self, lark: LarkBuilder, tools: Sequence[Tool], single_call: bool) -> str:
+        call = lark.rule(self.calls_grammar(lark, tools, single_call=True))
+        role = _role_grammar(lark)
+        preamble = f'{lark.tag(CHANNEL)} "commentary" {lark.tag(MESSAGE)} {lark.text_then_tag(END)} {role}'
+        final_answer = f"{_final_header_grammar(lark)} {lark.text_without(END)}?"
+        return f"({role})? ({preamble})* ({call} | {final_answer})"
+
+    def constrained_answer_grammar(
+        self, lark: LarkBuilder, tools: Sequence[Tool], single_call: bool, alternative: str | None
+    ) -> str:
+        call = lark.rule(self.calls_grammar(lark, tools, single_call=True))
+        grammar = f"({_role_grammar(lark)})? {call}"
+        if alternative:
+            grammar += f" | {self.text_header_grammar(lark)} {alternative}"
+        return grammar
+
+    def text_header_grammar(self, lark: LarkBuilder) -> str:
+        return f"({_role_grammar(lark)})? {_final_header_grammar(lark)}"
 
 
-def _read_header(reader: Reader) -> Reading[tuple[str, bool]]:
-    """Read a header, and tell whether a body follows. Text with no header, as of a continued message, is a body."""
-    reader.mark()
+@dataclass(slots=True, frozen=True)
+class _Header:
+    text: str
+    has_body: bool  # This is false if the message ended before any <|message|>.
+
+
+def _read_header(reader: Reader) -> Parsing[_Header]:
+    """Read a message's header. Text without a header, as in a continued message, is a body with an empty header."""
+    reader.set_checkpoint()
     try:
-        parts = [(yield from reader.expect(START, CHANNEL, _CONSTRAIN, _TO, MESSAGE))]
+        first_tag = yield from reader.expect(START, CHANNEL, _CONSTRAIN, _TO_FUNCTION, MESSAGE)
     except ValueError:
         reader.rewind()
-        return "", True
-    reader.unmark()
-    has_body = parts == [MESSAGE] or (yield from reader.until([MESSAGE, *_ENDS], parts.append)) == MESSAGE
-    return "".join(parts), has_body
+        return _Header("", has_body=True)
+    reader.clear_checkpoint()
+
+    if first_tag == MESSAGE:
+        return _Header(first_tag, has_body=True)
+    pieces = [first_tag]
+    last_tag = yield from reader.read_until([MESSAGE, *_END_TAGS], pieces.append)
+    return _Header("".join(pieces), has_body=last_tag == MESSAGE)
 
 
-def _tool_in(header: str, names: Collection[str]) -> str | None:
-    rest = header.partition("to=")[2].removeprefix("functions.")
-    named = (name for name in names if rest.startswith(name) and re.match(r"\s|<|$", rest[len(name) :]))
-    return max(named, key=len, default=None)
+def _read_body(reader: Reader, sink: AnswerSink, header: str) -> Parsing[None]:
+    """Read a message's body as a call, as text or as reasoning, according to the message's header."""
+    # A recipient counts on any channel, because models also make calls on the analysis channel.
+    recipient = _TOOL_RECIPIENT.search(header)
+    if not recipient:
+        yield from sink.read_paragraph(_paragraph_kind(header), _END_TAGS)
+        return
+
+    is_call = yield from _try_read_call(reader, sink, _tool_name_in(header, sink.tools))
+    if is_call:
+        yield from sink.read_paragraph("text", _END_TAGS)
+    else:
+        yield from sink.read_paragraph("text", _END_TAGS, prefix=f"{recipient[0]} ")
 
 
-def _read_call(reader: Reader, calls: Calls, name: str | None) -> Reading[bool]:
-    """Read a message's body as a call's arguments. Returns False, with nothing read, if it is to stay text."""
-    yield from reader.skip_space()
+def _paragraph_kind(header: str) -> ParagraphKind:
+    channel = _CHANNEL_NAME.search(header)
+    if not channel or channel[1].startswith(("final", "commentary")):
+        return "text"
+    # A channel with a garbled name may contain reasoning, which must not reach the content.
+    return "reasoning"
+
+
+def _tool_name_in(header: str, tool_names: Collection[str]) -> str | None:
+    """Return the longest of the tools' names that the header has as its recipient."""
+    _, _, recipient = header.partition("to=")
+    recipient = recipient.removeprefix("functions.")
+    matches = [name for name in tool_names if recipient.startswith(name) and _END_OF_NAME.match(recipient, len(name))]
+    return max(matches, key=len, default=None)
+
+
+def _try_read_call(reader: Reader, sink: AnswerSink, name: str | None) -> Parsing[bool]:
+    """Read a message's body as a call's arguments. Returns False, with the body unread, if the body must stay text."""
+    yield from reader.skip_whitespace()
     if name is None or (yield from reader.peek()) != "{":
         return False
-    reader.mark()
-    calls.begin(name)
-    yield from reader.json_text(calls.write)
+
+    reader.set_checkpoint()
+    sink.begin_call(name)
+    yield from reader.copy_json(sink.write_arguments)
     try:
-        calls.end()
+        sink.end_call()
     except ValueError:
         reader.rewind()
         return False
-    reader.unmark()
-    yield from reader.skip_space()
+
+    reader.clear_checkpoint()
+    yield from reader.skip_whitespace()
     return True
 
 
-def _role(lark: Lark) -> str:
+def _role_grammar(lark: LarkBuilder) -> str:
     return f'{lark.tag(START)} "assistant"'
 
 
-def _final(lark: Lark) -> str:
-    return f'{lark.tag(CHANNEL)} "final" {_json_type(lark)} {lark.tag(MESSAGE)}'
+def _final_header_grammar(lark: LarkBuilder) -> str:
+    return f'{lark.tag(CHANNEL)} "final" {_content_type_grammar(lark)} {lark.tag(MESSAGE)}'
 
 
-def _json_type(lark: Lark) -> str:
+def _content_type_grammar(lark: LarkBuilder) -> str:
     return f'(" "? {lark.tag(_CONSTRAIN)} "json" | " " "json")?'
 
 
-def _printable(schema: Any) -> Any:
+def _with_string_default(schema: Any) -> Any:
+    """Return a property's schema with its default as JSON text, if the property is an enum or a oneOf."""
     is_choice = isinstance(schema, Mapping) and ("enum" in schema or "oneOf" in schema)
-    if is_choice and not isinstance(default := schema.get("default", ""), str):
-        return {**schema, "default": json.dumps(default, ensure_ascii=False)}
-    return schema
+    if not is_choice or isinstance(schema.get("default", ""), str):
+        return schema
+    return {**schema, "default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
-def _call_by_call(message: Message, results: list[Message], is_past: bool) -> Iterator[Message]:
-    """Make a message of each call, with its results after it.
+def _one_message_per_call(exchange: Exchange, precedes_final_answer: bool) -> Iterator[Message]:
+    """Yield a message for each call, each followed by the call's results.
 
-    The template prints either the text or the reasoning beside a call, as analysis, and neither once a final answer
-    has followed. So the text becomes a message of its own then. Until then, it is given the header of a preamble.
+    Beside a call, the template prints either the text or the reasoning, as analysis. Once a final answer has followed,
+    the template prints neither, so the text then becomes a message of its own. Until then, the text is given the
+    header of a preamble.
     """
-    text, thought = message["content"], message.get(THOUGHT_KEY) or ""
-    beside = {THOUGHT_KEY: thought} if thought else {}
-    if text.strip() and is_past:
+    text = exchange.message["content"]
+    reasoning = exchange.message.get(REASONING_KEY) or ""
+
+    # Only the message of the first call has these fields.
+    extra_fields = {}
+    if text.strip() and not precedes_final_answer:
+        extra_fields["content"] = f"{reasoning}{END}{START}assistant{CHANNEL}commentary{MESSAGE}{text}"
+    elif reasoning:
+        extra_fields[REASONING_KEY] = reasoning
+
+    if text.strip() and precedes_final_answer:
         yield {"role": "assistant", "content": text}
-    elif text.strip():
-        beside = {"content": f"{thought}{END}{START}assistant{CHANNEL}commentary{MESSAGE}{text}"}
-    for call, own in zip(message["tool_calls"], results_by_call(message, results), strict=True):
-        yield {"role": "assistant", "content": "", "tool_calls": [call]} | beside
-        yield from own
-        beside = {}
+
+    for call, results in zip(exchange.message["tool_calls"], exchange.results_by_call(), strict=True):
+        yield {"role": "assistant", "content": "", "tool_calls": [call], **extra_fields}
+        yield from results
+        extra_fields = {}

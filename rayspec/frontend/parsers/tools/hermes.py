@@ -3,30 +3,38 @@
 from typing import Any, Self
 
 from rayspec.frontend.messages.conversation import Tool
-from rayspec.frontend.parsers.reader import Reader, Reading
-from rayspec.frontend.parsers.tools.json_calls import object_rule, read_object, spell_object
-from rayspec.frontend.parsers.tools.tool_format import Calls, ToolFormat
-from rayspec.frontend.structured_output.lark import Lark
+from rayspec.frontend.parsers.reader import Parsing, Reader
+from rayspec.frontend.parsers.sink import AnswerSink
+from rayspec.frontend.parsers.tools.json_calls import json_call_grammar, read_json_call, render_json_call
+from rayspec.frontend.parsers.tools.tool_format import ToolFormat
+from rayspec.frontend.structured_output.lark import LarkBuilder
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+CALL_START = "<tool_call>"
+CALL_END = "</tool_call>"
 
 
 class Hermes(ToolFormat):
-    name, opening, tags = "hermes", OPEN, (OPEN, CLOSE)
+    name = "hermes"
+    start_tag = CALL_START
+    special_tags = (CALL_START, CALL_END)
 
     @classmethod
-    def of(cls, sample: str) -> Self | None:
-        return cls() if OPEN in sample else None
+    def detect(cls, sample_prompt: str) -> Self | None:
+        if CALL_START in sample_prompt:
+            return cls()
+        return None
 
-    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
-        yield from read_object(reader, calls)
-        yield from reader.accept(CLOSE)
+    def parse(self, reader: Reader, sink: AnswerSink) -> Parsing[None]:
+        yield from read_json_call(reader, sink)
+        yield from reader.accept(CALL_END)
 
-    def spell_call(self, name: str, arguments: Any) -> str:
-        return f"\n{spell_object(name, arguments)}\n{CLOSE}"
-
-    def call(self, lark: Lark, tool: Tool) -> str:
-        return f'"\\n" {object_rule(lark, tool)} "\\n" {lark.tag(CLOSE)}'
+    def render_call(self, name: str, arguments: Any) -> str:
+        return f"\n{render_json_call(name, arguments)}\n{CALL_END}"
 
     def instruction(self) -> str:
-        return f'To use one, write {OPEN}, then a JSON object with its "name" and its "arguments", then {CLOSE}.'
+        return (
+            f'To use one, write {CALL_START}, then a JSON object with its "name" and its "arguments", then {CALL_END}.'
+        )
+
+    def call_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        return f'"\\n" {json_call_grammar(lark, tool)} "\\n" {lark.tag(CALL_END)}'

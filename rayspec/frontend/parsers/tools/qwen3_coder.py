@@ -3,56 +3,79 @@
 from typing import Any, Self
 
 from rayspec.frontend.messages.conversation import Tool
-from rayspec.frontend.parsers.reader import Reader, Reading
-from rayspec.frontend.parsers.tools.hermes import CLOSE, OPEN
-from rayspec.frontend.parsers.tools.parameters import Arguments, parameters_rule, spell_values
+from rayspec.frontend.parsers.reader import Parsing, Reader
+from rayspec.frontend.parsers.sink import AnswerSink
+from rayspec.frontend.parsers.tools.hermes import CALL_END, CALL_START
 from rayspec.frontend.parsers.tools.strict_arguments import check_tagged_arguments
-from rayspec.frontend.parsers.tools.tool_format import Calls, ToolFormat
-from rayspec.frontend.structured_output.lark import Lark, literal
+from rayspec.frontend.parsers.tools.tagged_arguments import (
+    ArgumentsWriter,
+    read_key,
+    render_arguments,
+    tagged_arguments_grammar,
+)
+from rayspec.frontend.parsers.tools.tool_format import ToolFormat
+from rayspec.frontend.structured_output.lark import LarkBuilder, quote
 from rayspec.frontend.structured_output.schemas.overlap import ProofBudget
 from rayspec.frontend.structured_output.schemas.structure import Schema
 
-_FUNCTION, _END_FUNCTION = "<function=", "</function>"
-_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_FUNCTION_START = "<function="
+_FUNCTION_END = "</function>"
+_PARAMETER_START = "<parameter="
+_PARAMETER_END = "</parameter>"
 
 
 class Qwen3Coder(ToolFormat):
-    name, opening, tags = "qwen3_coder", OPEN, (OPEN, CLOSE)
+    name = "qwen3_coder"
+    start_tag = CALL_START
+    special_tags = (CALL_START, CALL_END)
     bare_strings = True
 
     @classmethod
-    def of(cls, sample: str) -> Self | None:
-        return cls() if OPEN in sample and _FUNCTION in sample else None
+    def detect(cls, sample_prompt: str) -> Self | None:
+        if CALL_START in sample_prompt and _FUNCTION_START in sample_prompt:
+            return cls()
+        return None
 
-    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
-        yield from reader.expect(_FUNCTION)
-        name = yield from reader.expect(*calls.tools)
+    def parse(self, reader: Reader, sink: AnswerSink) -> Parsing[None]:
+        yield from reader.expect(_FUNCTION_START)
+        name = yield from reader.expect(*sink.tools)
         yield from reader.expect(">")
-        calls.begin(name)
-        arguments = Arguments(calls.tools[name], calls.write)
-        while (yield from reader.accept(_PARAMETER)):
-            key: list[str] = []
-            yield from reader.until([">"], key.append)
-            arguments.begin("".join(key).strip())
-            yield from reader.accept("\n", after_space=False)  # one line break on each side belongs to the tags
-            if not (yield from reader.until([f"\n{_END_PARAMETER}", _END_PARAMETER], arguments.add)):
+        sink.begin_call(name)
+        arguments = ArgumentsWriter(sink.tools[name], sink.write_arguments)
+
+        while (yield from reader.accept(_PARAMETER_START)):
+            key = yield from read_key(reader, end_tag=">")
+            arguments.begin_value(key)
+
+            # One line break on each side of a value belongs to the tags.
+            yield from reader.accept("\n", skip_whitespace=False)
+            end_tag = yield from reader.read_until([f"\n{_PARAMETER_END}", _PARAMETER_END], arguments.add_text)
+            if end_tag is None:
                 return
-            arguments.end()
-        closed = yield from reader.accept(_END_FUNCTION)
-        if (yield from reader.accept(CLOSE)) or closed:
+            arguments.end_value()
+
+        # Either end tag completes the arguments. With neither, the call was cut off, and stays invalid JSON.
+        has_function_end = yield from reader.accept(_FUNCTION_END)
+        has_call_end = yield from reader.accept(CALL_END)
+        if has_function_end or has_call_end:
             arguments.close()
 
-    def spell_call(self, name: str, arguments: Any) -> str:
-        pairs = "".join(f"{_PARAMETER}{key}>\n{text}\n{_END_PARAMETER}\n" for key, text in spell_values(arguments))
-        return f"\n{_FUNCTION}{name}>\n{pairs}{_END_FUNCTION}\n{CLOSE}"
+    def render_call(self, name: str, arguments: Any) -> str:
+        lines = [f"{_FUNCTION_START}{name}>"]
+        for key, value in render_arguments(arguments).items():
+            lines += [f"{_PARAMETER_START}{key}>", value, _PARAMETER_END]
+        lines += [_FUNCTION_END, CALL_END]
+        return "\n" + "\n".join(lines)
+
+    def call_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        function_start = quote(f"\n{_FUNCTION_START}{tool.name}>\n")
+        function_end = quote(f"{_FUNCTION_END}\n")
+        arguments = tagged_arguments_grammar(lark, tool, _argument_grammar, end_tag=_PARAMETER_END, gap="\n")
+        return f"{function_start} {arguments} {function_end} {lark.tag(CALL_END)}"
 
     def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:
         check_tagged_arguments(parameters, budget)
 
-    def call(self, lark: Lark, tool: Tool) -> str:
-        def pair(key: str, value: str) -> str:
-            return f'{literal(_PARAMETER)} {key} ">\\n" {value} "\\n"'
 
-        head, end = literal(f"\n{_FUNCTION}{tool.name}>\n"), literal(f"{_END_FUNCTION}\n")
-        parameters = parameters_rule(lark, tool, pair, _END_PARAMETER, "\n")
-        return f"{head} {parameters} {end} {lark.tag(CLOSE)}"
+def _argument_grammar(key: str, value: str) -> str:
+    return f'{quote(_PARAMETER_START)} {key} ">\\n" {value} "\\n"'

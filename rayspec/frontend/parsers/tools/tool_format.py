@@ -1,105 +1,113 @@
 """The interface that every format of tool calls shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 from rayspec.frontend.messages.conversation import Conversation, Message, Tool
-from rayspec.frontend.parsers.reader import Reader, Reading
-from rayspec.frontend.structured_output.lark import Lark
+from rayspec.frontend.parsers.reader import Parsing, Reader
+from rayspec.frontend.parsers.sink import AnswerSink
+from rayspec.frontend.structured_output.lark import LarkBuilder
 from rayspec.frontend.structured_output.schemas.overlap import ProofBudget
 from rayspec.frontend.structured_output.schemas.structure import Schema
 
-
-class Calls(Protocol):
-    """Takes the calls that a format reads, as they are written."""
-
-    tools: Mapping[str, Tool]  # those that may be called
-
-    def begin(self, name: str) -> None: ...
-
-    def write(self, arguments: str) -> None:
-        """Add to the JSON text of the latest call's arguments."""
-
-    def end(self) -> None:
-        """Finish the latest call. Raises ValueError if it is to stay text."""
-
-    def read_part(self, kind: Literal["reasoning", "text"], ends: Sequence[str], head: str = "") -> Reading[None]:
-        """Read reasoning or text up to one of these tags, as a paragraph that starts with `head`."""
-
-    def add_text(self, text: str) -> None:
-        """Add a paragraph of text that has been read already."""
+# This matches any text whose first character after whitespace is not an opening brace.
+_TEXT_THAT_IS_NO_OBJECT = r"/\s*[^\s{](?s:.*)/"
 
 
 class ToolFormat(ABC):
-    """Reads, writes and enforces one way of spelling tool calls."""
+    """Parses, renders and enforces one way of writing tool calls."""
 
     name: ClassVar[str]
-    opening: ClassVar[str]  # the tag before a call; without one, calls can only start the answer
-    tags: ClassVar[tuple[str, ...]]  # all that may be special tokens
-    stops: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, even if the model's config leaves them out
-    separator = "\n"  # between calls
+    # This tag comes before each call. If it is empty, calls can only start the answer.
+    start_tag: ClassVar[str]
+    # These are all of the format's tags that may be special tokens.
+    special_tags: ClassVar[tuple[str, ...]]
+    # These tokens end an answer, even if the model's config does not list them.
+    stop_tags: ClassVar[tuple[str, ...]] = ()
+    # This text stands between two calls.
+    separator = "\n"
+    # If true, an answer has at most one call.
     single_call = False
-    bare_strings = False  # Its arguments can hold strings that are not written as JSON.
-    frames_answer = False  # it has tags around the text too, so `read` takes every answer, and all of it
+    # If true, arguments can contain strings that are not written as JSON.
+    bare_strings = False
+    # If true, the format also has tags around plain text. `parse` is then given every answer, from start to end.
+    frames_answer = False
 
     @classmethod
     @abstractmethod
-    def of(cls, sample: str) -> Self | None:
-        """The format of a prompt that shows a tool and a call of it, if that is this one."""
+    def detect(cls, sample_prompt: str) -> Self | None:
+        """Return this format if a prompt that shows a tool and a call of that tool is written in it."""
+
+    # Parsing an answer
 
     @abstractmethod
-    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
-        """Read what follows an opening tag. Raises ValueError where that is no call. The last call needs no `end`."""
+    def parse(self, reader: Reader, sink: AnswerSink) -> Parsing[None]:
+        """Read what follows a start tag, and raise ValueError where the text is not a call.
+
+        The last call may be left open, and the caller then ends it.
+        """
+
+    # Rendering a prompt
 
     @abstractmethod
-    def spell_call(self, name: str, arguments: Any) -> str:
-        """Write what follows an opening tag. The arguments are text if they were no JSON."""
-
-    @abstractmethod
-    def call(self, lark: Lark, tool: Tool) -> str:
-        """Write the grammar of what follows an opening tag in a valid call of this tool."""
-
-    def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:  # noqa: B027
-        """Raise UnenforceableError for a keyword that a JSON grammar enforces, and that `call` does not."""
+    def render_call(self, name: str, arguments: Any) -> str:
+        """Return the text that follows a start tag. The arguments are a string if they were not valid JSON."""
 
     def spell(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """Write calls as the model would, for a template that cannot."""
-        return self.separator.join(self.opening + self.spell_call(*call) for call in calls)
-
-    def calls(self, lark: Lark, tools: Sequence[Tool], single: bool) -> str:
-        """Write the grammar of all that follows the first opening tag."""
-        one = lark.rule(" | ".join(self.call(lark, tool) for tool in tools))
-        return one if single else f"{one} ({lark.tag(self.separator)} {lark.tag(self.opening)} {one})*"
-
-    def answer(self, lark: Lark, tools: Sequence[Tool], single: bool, other: str | None) -> str:
-        """Write the grammar of an answer whose calls are valid.
-
-        `other` is the grammar of an answer without calls. It is empty if there must be one, and None for free text.
-        """
-        calls, opening = lark.rule(self.calls(lark, tools, single)), self.opening
-        if other is not None:
-            return f"{lark.tag(opening)} {calls}" + (f" | {other}" if other else "")
-        if opening:
-            return f"{lark.text_and(opening)} {calls} | {lark.text_without(opening)}"
-        return f"{calls} | " + r"/\s*[^\s{](?s:.*)/"
-
-    def before_text(self, lark: Lark) -> str:
-        """Write the grammar of what stands before an answer's text."""
-        return ""
-
-    def definition(self, tool: Tool) -> dict[str, Any]:
-        """The tool as this format's templates take it."""
-        return tool.definition()
-
-    def history(self, messages: Conversation) -> Conversation:
-        """The conversation in the shape that this format's templates show rightly. Each content is a string."""
-        return messages
+        """Render calls, each a name and its arguments, as the model would. This is for a template that cannot."""
+        return self.separator.join(self.start_tag + self.render_call(name, arguments) for name, arguments in calls)
 
     def instruction(self) -> str:
         """Explain the format to a model whose template does not."""
-        return "To use one, write a call like this:\n" + self.spell([("function_name", {"parameter_name": "value"})])
+        example = self.spell([("function_name", {"parameter_name": "value"})])
+        return f"To use one, write a call like this:\n{example}"
 
-    def with_usable_ids(self, message: Message) -> Message:
-        """The message with call ids of the form that this format's templates demand."""
+    def tool_definition(self, tool: Tool) -> dict[str, Any]:
+        """Return a tool as this format's templates take it."""
+        return tool.definition()
+
+    def adapt_history(self, messages: Conversation) -> Conversation:
+        """Return a conversation in the shape that this format's templates show correctly. Each content is a string."""
+        return messages
+
+    def adapt_call_ids(self, message: Message) -> Message:
+        """Return a message with call ids of the form that this format's templates demand."""
         return message
+
+    # Building a grammar
+
+    @abstractmethod
+    def call_grammar(self, lark: LarkBuilder, tool: Tool) -> str:
+        """Return the grammar of what follows a start tag in a valid call of this tool."""
+
+    def calls_grammar(self, lark: LarkBuilder, tools: Sequence[Tool], single_call: bool) -> str:
+        """Return the grammar of all that follows the first start tag."""
+        call = lark.one_of([self.call_grammar(lark, tool) for tool in tools])
+        if single_call:
+            return call
+        return f"{call} ({lark.tag(self.separator)} {lark.tag(self.start_tag)} {call})*"
+
+    def free_answer_grammar(self, lark: LarkBuilder, tools: Sequence[Tool], single_call: bool) -> str:
+        """Return the grammar of an answer that is free text, with or without valid calls."""
+        calls = lark.rule(self.calls_grammar(lark, tools, single_call))
+        if not self.start_tag:
+            return f"{calls} | {_TEXT_THAT_IS_NO_OBJECT}"
+        return f"{lark.text_then_tag(self.start_tag)} {calls} | {lark.text_without(self.start_tag)}"
+
+    def constrained_answer_grammar(
+        self, lark: LarkBuilder, tools: Sequence[Tool], single_call: bool, alternative: str | None
+    ) -> str:
+        """Return the grammar of an answer that has only valid calls, or that matches the grammar `alternative`."""
+        calls = lark.rule(self.calls_grammar(lark, tools, single_call))
+        grammar = f"{lark.tag(self.start_tag)} {calls}"
+        if alternative:
+            grammar += f" | {alternative}"
+        return grammar
+
+    def text_header_grammar(self, lark: LarkBuilder) -> str:
+        """Return the grammar of what stands before an answer's text."""
+        return ""
+
+    def check_strict(self, parameters: Schema, budget: ProofBudget) -> None:  # noqa: B027
+        """Raise UnenforceableError for a keyword that a JSON grammar enforces, and that `call_grammar` does not."""

@@ -1,4 +1,4 @@
-"""The grammar of a string that is written bare, without JSON's quotes and escapes."""
+"""The grammar of a bare string, which is written without JSON's quotes and escapes."""
 
 import re
 from collections.abc import Mapping
@@ -6,29 +6,52 @@ from typing import Any
 
 from rayspec.frontend.structured_output.schemas.formats import FORMAT_PATTERNS
 
-ANY_TEXT = "/(?s:.*)/"
+_ANY_CHARACTERS = "(?s:.*)"
+ANY_TEXT = f"/{_ANY_CHARACTERS}/"
 
 
-def string_pattern(schema: Mapping[str, Any], strict: bool) -> str:
-    """Return the Lark lexeme of a string with the schema's length and pattern and, if it is strict, its format."""
-    least = schema.get("minLength", 0)
-    most = schema.get("maxLength", "")
-    parts = [f"/(?s:.{{{least},{most}}})/" if least or most != "" else ANY_TEXT]
-    if isinstance(pattern := schema.get("pattern"), str):
-        parts.append(_search_for(pattern))
-    if strict and (pattern := FORMAT_PATTERNS.get(str(schema.get("format")))):
-        parts.append(_search_for(pattern))
-    return " & ".join(parts)
+def string_lexeme(schema: Mapping[str, Any], strict: bool) -> str:
+    """Return the Lark lexeme of a string with the schema's length and pattern. `strict` also enforces the format."""
+    constraints = [_length_regex(schema)]
+
+    pattern = schema.get("pattern")
+    if isinstance(pattern, str):
+        constraints.append(_search_regex(pattern))
+
+    format_pattern = FORMAT_PATTERNS.get(str(schema.get("format")))
+    if strict and format_pattern:
+        constraints.append(_search_regex(format_pattern))
+    return " & ".join(constraints)
 
 
-def _search_for(pattern: str) -> str:
-    """A schema's pattern may match anywhere in the string, unless it is anchored."""
-    before = after = "(?s:.*)"
+def _length_regex(schema: Mapping[str, Any]) -> str:
+    min_length = schema.get("minLength", 0)
+    max_length = schema.get("maxLength", "")
+    if not min_length and max_length == "":
+        return ANY_TEXT
+    return f"/(?s:.{{{min_length},{max_length}}})/"
+
+
+def _search_regex(pattern: str) -> str:
+    """Turn a schema's pattern, which matches anywhere unless it is anchored, into a regex for the whole string."""
+    prefix = _ANY_CHARACTERS
     if pattern.startswith("^"):
-        before = ""
+        prefix = ""
         pattern = pattern[1:]
-    if re.sub(r"\\.", "_", pattern).endswith("$"):
-        after = ""
+
+    # An escaped dollar sign is no anchor.
+    suffix = _ANY_CHARACTERS
+    pattern_without_escapes = re.sub(r"\\.", "_", pattern)
+    if pattern_without_escapes.endswith("$"):
+        suffix = ""
         pattern = pattern[:-1]
-    with_escaped_slashes = re.sub(r"\\.|/", lambda found: found[0].rjust(2, "\\"), pattern)
-    return f"/{before}(?:{with_escaped_slashes}){after}/"
+
+    # A slash would end the regex in Lark. Existing escapes are matched too, so that none is escaped twice.
+    pattern = re.sub(r"\\.|/", _escape_slash, pattern)
+    return f"/{prefix}(?:{pattern}){suffix}/"
+
+
+def _escape_slash(match: re.Match[str]) -> str:
+    if match[0] == "/":
+        return "\\/"
+    return match[0]
