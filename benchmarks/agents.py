@@ -9,6 +9,7 @@ import uuid
 from collections import Counter
 
 from rayspec import Engine
+from rayspec.actors.router.actor import Router
 from rayspec.api.service import Service
 from rayspec.config.parsing import parse_overrides
 from rayspec.config.settings import build_config, merge, model_settings
@@ -94,7 +95,7 @@ class Server:
         self._service = Service(self._connection.handle)
 
     def tune(self, speculation):
-        self._connection.ask("retune", build_config(self._settings, {"speculation": speculation}))
+        self._connection.ask(Router.retune, build_config(self._settings, {"speculation": speculation}))
 
     def chat(self, counts, **body):
         """Return the message, and add its stats to `counts`."""

@@ -13,6 +13,7 @@ import ray
 
 from benchmarks.tiny_model import save_tiny_model
 from rayspec import Engine, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.tools.figures import cpu_name
 from rayspec.workers.target import Sampled
 
@@ -39,7 +40,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         Engine(save_tiny_model(folder), "none", scheduler={"max_running": RUNNING}, progress=False) as engine,
     ):
-        (worker,), _ = engine._connection.ask("workers")
+        (worker,), _ = engine._connection.ask(Router.workers)
         ray.get(worker.__ray_call__.remote(slow_down), timeout=60)
         prompts = [[10 + n, *range(10, 42)] for n in range(RUNNING)]
         engine.generate(prompts, SamplingParams(max_tokens=TOKENS, ignore_eos=True, temperature=0))

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from rayspec import Engine, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.config.settings import build_config
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.tools.figures import cpu_name
@@ -66,10 +67,10 @@ def main():
         for prompt in read_prompts(Path(sys.argv[1]), 8):
             streams.append(stream.seconds())
             for name, length, most in ("plain", 0, 24), ("default", None, 64):
-                connection.ask("retune", build_config({"speculation": {"length": length, "suffix": False}}))
-                connection.ask("timelines")
+                connection.ask(Router.retune, build_config({"speculation": {"length": length, "suffix": False}}))
+                connection.ask(Router.timelines)
                 stats = engine.chat(prompt, SamplingParams(temperature=0, max_tokens=most))[0].stats
-                count_rounds(connection.ask("timelines")[0], parts[name])
+                count_rounds(connection.ask(Router.timelines)[0], parts[name])
                 if length == 0:
                     *_, last = engine.stream(prompt, SamplingParams(temperature=0, max_tokens=most))
                     tokens.append(1 / stats.tokens_per_second)

@@ -16,9 +16,9 @@ import ray
 
 from benchmarks.tiny_model import save_tiny_model
 from rayspec import Engine
-from rayspec.actors.replica.coordinator import PollResult
+from rayspec.actors.replica.messages import Adoption, PollResult
 from rayspec.actors.router.messages import Submission
-from rayspec.actors.router.replica_supervisor import Supervisor
+from rayspec.actors.router.replica_supervisor import ReplicaSupervisor
 from rayspec.protocol import EngineOutput, EngineRequest, Sampling, decode, encode, encode_outputs
 from rayspec.scheduler.capacity import CapacityReport
 from rayspec.scheduler.totals import Totals
@@ -34,15 +34,15 @@ class Coordinators:
     def __init__(self):
         self.ids, self.commands, self.rounds, self.encoded, self.counts = {}, {}, {}, {}, [0, 0, 0]
 
-    async def adopt(self, replica, life, traced):
+    async def adopt(self, replica, incarnation_id, is_traced):
         self.ids[replica], self.commands[replica], self.rounds[replica] = [], 0, self._round()
-        return [], self._room(replica)
+        return Adoption([], self._room(replica))
 
-    async def command(self, replica, life, stops, give_back, starts, saved_kv):
-        self.ids[replica] += [each.id for each in decode(starts)]
+    async def command(self, replica, incarnation_id, command):
+        self.ids[replica] += [each.id for each in decode(command.starts)]
         self.commands[replica] += 1
 
-    async def poll(self, replica, life):
+    async def poll(self, replica, incarnation_id):
         """Wait for the next round. The tokens of all the rounds since the last poll come in one output."""
         while self._round() == self.rounds[replica]:
             await asyncio.sleep(ROUND_SECONDS - time.monotonic() % ROUND_SECONDS)
@@ -71,9 +71,12 @@ def stand_in(router, coordinators, replicas):
             name: SimpleNamespace(remote=functools.partial(getattr(coordinators, name).remote, number))
             for name in ("adopt", "command", "poll")
         }
-        supervisor = router._replicas.supervisors[number] = Supervisor(router._shared, number, False)
-        supervisor.actor = SimpleNamespace(handle=SimpleNamespace(**methods), name="", stop=lambda: None)
-        supervisor.loaded, supervisor.holds = True, router._shared.wanted
+        supervisor = ReplicaSupervisor(router._state, number, prefill_only=False)
+        supervisor.take_over(
+            SimpleNamespace(handle=SimpleNamespace(**methods), group=SimpleNamespace(name=""), stop=lambda: None)
+        )
+        supervisor.models = router._state.wanted
+        router._replicas.supervisors[number] = supervisor
         router._replicas._supervise(supervisor)
     router._replicas.remove(real.id)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import threading
 import weakref
@@ -14,6 +13,7 @@ from rayspec.actors.client.connection import Connection
 from rayspec.actors.client.engine_handle import EngineHandle
 from rayspec.actors.client.launch import attach, launch, stop
 from rayspec.actors.replica.status import ReplicaInfo
+from rayspec.actors.router.actor import Router
 from rayspec.config.parsing import read_settings
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, merge, model_settings
@@ -23,8 +23,6 @@ from rayspec.frontend.messages.conversation import Conversation
 from rayspec.frontend.outputs import Output
 from rayspec.frontend.prompts import Prompt, samples_of, split_conversations, split_prompts
 from rayspec.protocol import EngineRequest
-
-logger = logging.getLogger("rayspec")
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -77,15 +75,18 @@ class Engine:
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
         """Complete one prompt or many, and return the answers in order. Text is used as it is."""
-        return self._connection.answers(self._requests(split_prompts(prompts), params))
+        requests = self._requests(split_prompts(prompts), params)
+        return self._connection.answers(requests)
 
     def chat(self, messages: Conversation | Iterable[Conversation], params: Params = None) -> list[Output]:
         """Answer one conversation or many, through the model's chat template."""
-        return self._connection.answers(self._requests(split_conversations(messages), params))
+        requests = self._requests(split_conversations(messages), params)
+        return self._connection.answers(requests)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Output, None, None]:
         """Yield the answer to a text, token ids or a conversation in pieces. Closing the iterator aborts it."""
-        return (piece for _, piece in self._connection.pieces(self._requests(split_prompts([prompt]), params)))
+        requests = self._requests(split_prompts([prompt]), params)
+        return (piece for _, piece in self._connection.pieces(requests))
 
     async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Output]:
         requests = await self._arequests(split_prompts, prompts, params)
@@ -138,20 +139,15 @@ class Engine:
         self._live.controls.remove_adapter(name)
 
     def replicas(self) -> list[ReplicaInfo]:
-        return self._live.ask("status").replicas
+        return self._live.ask(Router.status).replicas
 
     def add_replica(self) -> int:
         """Start one more replica while serving. Returns its id once it is up."""
-        timeouts = self._connection.handle.timeouts
-        seconds = 2 * (timeouts.placement + timeouts.job) + timeouts.load
-        replica, warnings = self._live.ask("add_replica", seconds=seconds)
-        for warning in warnings:
-            logger.warning("Replica %d: %s", replica, warning)
-        return replica
+        return self._live.controls.add_replica()
 
     def remove_replica(self, replica: int | None = None) -> int:
         """Move a replica's requests to the others and stop it. By default the least busy goes. Returns its id."""
-        return self._live.ask("remove_replica", replica)
+        return self._live.controls.remove_replica(replica)
 
     def close(self) -> None:
         """Stop the engine, or only disconnect if it has a name. Also runs at exit."""
@@ -204,15 +200,28 @@ class Engine:
             cancelled.set()
 
     def _requests(self, prompts: list[Any], params: Params) -> list[EngineRequest]:
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
-            raise RequestError(f"Give one SamplingParams, or a list with one for each of the {len(prompts)} prompts.")
-        distinct = {id(one): one for one in each}
-        prepared = {key: self._encoder.prepare(one) for key, one in distinct.items()}
-        for name in {one.lora for one in distinct.values()}:
-            self._live.controls.require_adapter(name)
+        params_by_prompt = _params_for_each(params, len(prompts))
+
+        # Preparing may compile a grammar, so it is done once for all the prompts that share a `SamplingParams`.
+        distinct_params = {id(prompt_params): prompt_params for prompt_params in params_by_prompt}
+        prepared = {key: self._encoder.prepare(value) for key, value in distinct_params.items()}
+        for adapter_name in {value.lora for value in distinct_params.values()}:
+            self._live.controls.require_adapter(adapter_name)
+
         requests = []
-        for prompt, one in zip(prompts, each, strict=True):
-            request = self._encoder.request_for(prompt, prepared[id(one)])
-            requests += samples_of(request, one.n)
+        for prompt, prompt_params in zip(prompts, params_by_prompt, strict=True):
+            request = self._encoder.request_for(prompt, prepared[id(prompt_params)])
+            requests += samples_of(request, prompt_params.n)
         return requests
+
+
+def _params_for_each(params: Params, num_prompts: int) -> list[SamplingParams]:
+    if isinstance(params, Sequence):
+        params_by_prompt = list(params)
+    else:
+        params_by_prompt = [params or SamplingParams()] * num_prompts
+
+    has_right_types = all(isinstance(value, SamplingParams) for value in params_by_prompt)
+    if len(params_by_prompt) != num_prompts or not has_right_types:
+        raise RequestError(f"Give one SamplingParams, or a list with one for each of the {num_prompts} prompts.")
+    return params_by_prompt

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import ray
 
-from rayspec.actors.client.launch import launch
+from rayspec.actors.client.launch import launch_target_actor
 from rayspec.actors.replica.sequences import DraftActor, TargetActor
+from rayspec.cluster.calls import Handle, remote
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Model, build_config, model_settings
 from rayspec.errors import ConfigError, RequestError
@@ -43,27 +44,36 @@ class ModelActors:
         **settings: Any,
     ) -> None:
         config = build_config(settings, model_settings(target, draft))
-        if unused := set(settings) - _SECTIONS:
+        unused_sections = set(settings) - _SECTIONS
+        if unused_sections:
             raise ConfigError(
-                f"ModelActors has no scheduler, so {min(unused)} has no effect. Remove it, or use Engine."
+                f"ModelActors has no scheduler, so {min(unused_sections)} has no effect. Remove it, or use Engine."
             )
-        lookup = config.draft_model if config.draft_model in LOOKUPS else None
-        if lookup and PROPOSERS[lookup].learns:
-            raise ConfigError(f"{lookup} drafts from finished answers, which ModelActors does not see. Use Engine.")
+        lookup = None
+        if config.draft_model in LOOKUPS:
+            lookup = config.draft_model
+            if PROPOSERS[lookup].learns:
+                raise ConfigError(f"{lookup} drafts from finished answers, which ModelActors does not see. Use Engine.")
+
         with contextlib.ExitStack() as undo:
-            handle = launch(config, address, progress, undo, owner=TargetActor)
-            self._encoder = handle.encoder
+            target_actor, self._encoder = launch_target_actor(config, address, progress, undo)
             undo.callback(self._encoder.grammars.close)
-            self.target: Any = handle.actor
-            group, blocks = self.target.group.remote(), self.target.blocks.remote()
-            self.draft: Any = ray.remote(DraftActor).options(num_cpus=0).remote(group, blocks, lookup)
-            undo.callback(lambda actor: ray.is_initialized() and ray.kill(actor), self.draft)
+
+            group = remote(target_actor, TargetActor.group)
+            num_blocks = remote(target_actor, TargetActor.num_blocks)
+            draft_actor = ray.remote(DraftActor).options(num_cpus=0).remote(group, num_blocks, lookup)
+            undo.callback(_kill, draft_actor)
+
+            # Users call these two in Ray's own way, as in `target.verify.remote(...)`.
+            self.target: Any = target_actor
+            self.draft: Any = draft_actor
             self._finalizer = weakref.finalize(self, undo.pop_all().close)
 
     def sequence(self, prompt: Prompt, params: SamplingParams | None = None) -> TokenSequence:
         """Start a sequence from a text, token ids or a conversation."""
         params = params or SamplingParams()
-        if unused := _ENGINE_ONLY & set(params.model_dump(exclude_defaults=True)):
+        unused = _ENGINE_ONLY & set(params.model_dump(exclude_defaults=True))
+        if unused:
             raise RequestError(f"The actors deal in token ids alone and cannot honour {min(unused)}. Use Engine.")
         request = self._encoder.make_request(self._encoder.encode(prompt), params)
         return TokenSequence(request.id, request.prompt, request.sampling, request.max_tokens)
@@ -80,3 +90,8 @@ class ModelActors:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _kill(actor: Handle[DraftActor]) -> None:
+    if ray.is_initialized():
+        ray.kill(actor)

@@ -11,6 +11,7 @@ import ray
 import torch
 
 from rayspec import Engine, EngineError, RequestError, ResourceError, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.frontend.outputs import join
 from tests.support import tiny
 from tests.support.rig import Rig, answer
@@ -38,7 +39,7 @@ def plain(models):
 
 
 def idle(engine):
-    status = engine._connection.ask("status")
+    status = engine._connection.ask(Router.status)
     return not (status.running or status.waiting or status.target_cache_usage or status.draft_cache_usage)
 
 
@@ -171,18 +172,18 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(tmp
 
 
 def test_a_client_whose_poll_times_out_harms_no_other_and_loses_nothing(engine, plain, monkeypatch):
-    router, wait, timeouts = engine._connection.ask("pid"), ray.wait, []
+    router, wait, timeouts = engine._connection.ask(Router.pid), ray.wait, []
 
     def late_once(calls, **options):
         return wait(calls, **options) if timeouts else (timeouts.append(0) or [], calls)
 
     monkeypatch.setattr(ray, "wait", late_once)
     assert [answer(each) for each in engine.generate(PROMPTS, PARAMS)] == plain[:3]
-    assert timeouts and engine._connection.ask("pid") == router
+    assert timeouts and engine._connection.ask(Router.pid) == router
 
 
 def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_step(engine):
-    (rank,), _ = engine._connection.ask("workers")
+    (rank,), _ = engine._connection.ask(Router.workers)
 
     def watch(worker):
         from rayspec.sampling import logits_processors
@@ -202,9 +203,9 @@ def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_step(
 @pytest.mark.parametrize("victim", ["worker", "router"])
 def test_a_stream_outlives_a_process_that_is_killed(engine, victim):
     (expected,) = engine.generate("the", LONG)
-    (rank,), _ = engine._connection.ask("workers")
+    (rank,), _ = engine._connection.ask(Router.workers)
     worker = psutil.Process(ray.get(rank.pid.remote()))
-    router = psutil.Process(engine._connection.ask("pid"))
+    router = psutil.Process(engine._connection.ask(Router.pid))
     stream = engine.stream("the", LONG)
     first = next(stream)
     if victim == "worker":
@@ -238,7 +239,7 @@ def test_an_exception_in_a_step_is_logged_with_the_workers_traceback(engine, pla
 
         actor._worker.step = planted_bug
 
-    (rank,), _ = engine._connection.ask("workers")
+    (rank,), _ = engine._connection.ask(Router.workers)
     ray.get(rank.__ray_call__.remote(plant_bug))
     assert answer(engine.generate(PROMPTS[0], PARAMS)[0]) == plain[0]
     eventually(lambda: "in planted_bug" in caplog.text and "KeyError: 3" in caplog.text)

@@ -3,23 +3,63 @@
 import asyncio
 import functools
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Generic
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rayspec.cluster.calls import Actor_co, Handle
 from rayspec.cluster.ray_internals import actor_id, actor_is_dead
 from rayspec.errors import ResourceError
 
-_PREFIX = "rayspec"
-_NAMESPACE = "rayspec-actors"
+Bundle = dict[str, float]
+
+_NAME_PREFIX = "rayspec"
+_ACTOR_NAMESPACE = "rayspec-actors"
+# A group that a driver has made, and not an actor, has this in its name in place of an actor's id.
+_NO_ACTOR = "None"
+
+
+@dataclass(slots=True, frozen=True)
+class NamedGroup:
+    """A placement group, with the name that says who made it."""
+
+    name: str
+    reservation: PlacementGroup
+
+    @property
+    def maker_id(self) -> str:
+        """The id of the actor that made the group."""
+        return self.name.split("/")[1]
+
+    def actor_options(self, resources: Bundle) -> dict[str, Any]:
+        """The options of a `DetachedActor` that takes these resources from the group's first bundle."""
+        options = in_bundle(self.reservation, 0, resources)
+        return options | {"name": self.name, "namespace": _ACTOR_NAMESPACE, "lifetime": "detached"}
+
+
+@dataclass(slots=True, frozen=True, eq=False)
+class DetachedActor(Generic[Actor_co]):
+    """An actor that outlives a restart of the actor that started it, which can then find it by its name.
+
+    It lives in a placement group of the same name, and ends with that group.
+    """
+
+    handle: Handle[Actor_co]
+    group: NamedGroup
+
+    def stop(self) -> None:
+        """End the actor, the other actors in its group, and the actors in the groups that it made."""
+        ray.kill(self.handle)
+        remove_placement_group(self.group.reservation)
+        sweep(dying=[actor_id(self.handle)])
 
 
 async def reserve(
-    bundles: list[dict[str, float]], strategy: str, seconds: float, name: str = "", lifetime: str | None = None
+    bundles: list[Bundle], strategy: str, seconds: float, name: str = "", lifetime: str | None = None
 ) -> PlacementGroup:
     """Reserve devices. While the group is pending, Ray's autoscaler sees it as a demand for nodes."""
     reservation = placement_group(bundles, strategy, name or _new_name(), lifetime)
@@ -38,79 +78,67 @@ async def reserve(
     return reservation
 
 
-def in_bundle(reservation: PlacementGroup, index: int, bundle: dict[str, float]) -> dict[str, Any]:
-    """The options of an actor that takes these resources of one of a group's bundles."""
-    strategy = PlacementGroupSchedulingStrategy(reservation, index)
+async def reserve_for_detached_actor(bundles: list[Bundle], strategy: str, seconds: float) -> NamedGroup:
+    """Reserve the group of a `DetachedActor`."""
+    # Ray removes a group once its job has ended and its maker has died, even if the maker is then restarted. That
+    # suits every engine but a named one, which outlives its job.
+    lifetime = None
+    if ray.get_runtime_context().get_actor_name():
+        lifetime = "detached"
+    name = _new_name()
+    reservation = await reserve(bundles, strategy, seconds, name, lifetime)
+    return NamedGroup(name, reservation)
+
+
+def in_bundle(reservation: PlacementGroup, index: int, resources: Bundle) -> dict[str, Any]:
+    """The options of an actor that takes these resources from one of a group's bundles."""
     return {
-        "num_cpus": bundle["CPU"],
-        "num_gpus": bundle.get("GPU", 0),
-        "scheduling_strategy": strategy,
+        "num_cpus": resources["CPU"],
+        "num_gpus": resources.get("GPU", 0),
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation, index),
         "enable_task_events": False,  # Ray's store would keep a record of every step and every poll.
     }
 
 
-@dataclass(slots=True, frozen=True, eq=False)
-class DetachedActor:
-    """An actor that outlives a restart of the one that started it, which can then find it by its name.
-
-    It lives in a placement group of that name, and ends with it.
-    """
-
-    name: str
-    handle: Any
-    reservation: PlacementGroup
-
-    @classmethod
-    async def start(
-        cls,
-        create: Callable[[dict[str, Any], PlacementGroup], Any],
-        bundles: list[dict[str, float]],
-        takes: dict[str, float],
-        strategy: str,
-        seconds: float,
-    ) -> Self:
-        """Reserve a group, and call `create` with the options of an actor that `takes` from its first bundle."""
-        # Ray removes a group once its job has ended and its maker has died, even if that is restarted. That suits
-        # every engine but a named one, which outlives its job.
-        lifetime = "detached" if ray.get_runtime_context().get_actor_name() else None
-        reservation = await reserve(bundles, strategy, seconds, name := _new_name(), lifetime)
-        options = in_bundle(reservation, 0, takes) | {"name": name, "namespace": _NAMESPACE, "lifetime": "detached"}
-        return cls(name, create(options, reservation), reservation)
-
-    def stop(self) -> None:
-        """End the actor, the others in its group, and those in the groups that it made."""
-        ray.kill(self.handle)
-        remove_placement_group(self.reservation)
-        sweep([actor_id(self.handle)])
-
-
 def sweep(dying: Collection[str] = ()) -> None:
-    """Remove the groups of dead actors, and of those with these ids. That kills the workers in them."""
-    is_dead = functools.cache(lambda maker: maker in dying or (maker != "None" and actor_is_dead(maker)))
-    for _, maker, reservation in _reservations():
-        if is_dead(maker):
-            remove_placement_group(reservation)
+    """Remove the groups that dead actors, or those with the `dying` ids, have made. That kills the workers in them."""
+
+    @functools.cache
+    def is_dead(maker_id: str) -> bool:
+        if maker_id == _NO_ACTOR:
+            return False
+        return maker_id in dying or actor_is_dead(maker_id)
+
+    for group in _rayspec_groups():
+        if is_dead(group.maker_id):
+            remove_placement_group(group.reservation)
 
 
-def find_lasting_actors(names: Collection[str]) -> dict[str, DetachedActor]:
-    """After a restart, return those of this actor's lasting actors that have these names. The others are ended."""
-    found, own = {}, ray.get_runtime_context().get_actor_id()
-    alive = {each["name"] for each in ray.util.list_named_actors(all_namespaces=True)}
-    for name, maker, reservation in _reservations():
-        if maker == own and name in names and name in alive:
-            found[name] = DetachedActor(name, ray.get_actor(name, _NAMESPACE), reservation)
-        elif maker == own:
-            remove_placement_group(reservation)
+def find_detached_actors(names: Collection[str]) -> dict[str, DetachedActor[Any]]:
+    """After a restart, find this actor's detached actors that have these names, and end all its others."""
+    own_id = ray.get_runtime_context().get_actor_id()
+    living_names = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
+
+    found: dict[str, DetachedActor[Any]] = {}
+    for group in _rayspec_groups():
+        if group.maker_id != own_id:
+            continue
+        if group.name in names and group.name in living_names:
+            handle = ray.get_actor(group.name, _ACTOR_NAMESPACE)
+            found[group.name] = DetachedActor(handle, group)
+        else:
+            remove_placement_group(group.reservation)
     return found
 
 
 def _new_name() -> str:
-    return f"{_PREFIX}/{ray.get_runtime_context().get_actor_id()}/{uuid.uuid4().hex}"
+    maker_id = ray.get_runtime_context().get_actor_id() or _NO_ACTOR
+    return f"{_NAME_PREFIX}/{maker_id}/{uuid.uuid4().hex}"
 
 
-def _reservations() -> Iterator[tuple[str, str, PlacementGroup]]:
-    """Yield each of rayspec's groups, after its name and the id of the actor that made it."""
+def _rayspec_groups() -> Iterator[NamedGroup]:
+    """Yield the cluster's placement groups that rayspec has made and not yet removed."""
     for group_id, group in placement_group_table().items():
-        prefix, _, rest = group["name"].partition("/")
-        if prefix == _PREFIX and group["state"] != "REMOVED":
-            yield group["name"], rest.partition("/")[0], PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
+        if group["name"].startswith(f"{_NAME_PREFIX}/") and group["state"] != "REMOVED":
+            reservation = PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
+            yield NamedGroup(group["name"], reservation)

@@ -19,12 +19,16 @@ from rayspec.protocol import decode, encode
 logger = logging.getLogger("rayspec")
 
 Method = Callable[[bytes], bytes]
-_HEAD = struct.Struct("<BQ")  # the method, or in an answer whether it failed; and the length of what follows
+
+# A call starts with the index of its method, and then the length of its payload.
+_CALL_HEADER = struct.Struct("<BQ")
+# An answer starts with whether the call failed, and then the length of its payload.
+_ANSWER_HEADER = struct.Struct("<?Q")
 _ACCEPT_SECONDS = 60
 
 
 def listen(methods: Sequence[Method], prepare_thread: Callable[[], None] = lambda: None) -> str | None:
-    """Serve one connection on a thread, a call at a time and in order.
+    """Serve one connection on a thread, one call at a time and in order. This is the worker's end of the socket.
 
     Returns the socket's path, or None if the socket cannot be made.
     """
@@ -35,89 +39,113 @@ def listen(methods: Sequence[Method], prepare_thread: Callable[[], None] = lambd
         logger.info("The socket for steps cannot be made, so steps go as Ray calls.", exc_info=True)
         os.rmdir(os.path.dirname(path))
         return None
-    threading.Thread(
-        target=_serve, args=(server, path, methods, prepare_thread), name="rayspec-steps", daemon=True
-    ).start()
+
+    def serve() -> None:
+        prepare_thread()
+        try:
+            with _accept_one(server, path) as connection:
+                _answer_calls(connection, methods)
+        except OSError:
+            logger.info("The socket for steps has closed.", exc_info=True)
+
+    threading.Thread(target=serve, name="rayspec-steps", daemon=True).start()
     return path
 
 
-def _serve(server: socket.socket, path: str, methods: Sequence[Method], prepare_thread: Callable[[], None]) -> None:
-    prepare_thread()
+def _accept_one(server: socket.socket, path: str) -> socket.socket:
+    """Wait for the coordinator to connect, and then remove the socket's folder, so that nothing else can."""
     try:
-        try:
-            server.settimeout(_ACCEPT_SECONDS)
-            connection, _ = server.accept()
-        finally:
-            server.close()
-            shutil.rmtree(os.path.dirname(path))
-        with connection, connection.makefile("rb") as calls:
-            while len(head := calls.read(_HEAD.size)) == _HEAD.size:  # it ends with the coordinator
-                method, length = _HEAD.unpack(head)
-                failed, answer = _answer(methods[method], calls.read(length))
-                connection.sendall(_HEAD.pack(failed, len(answer)) + answer)
-    except OSError:
-        logger.info("The socket for steps has closed.", exc_info=True)
+        server.settimeout(_ACCEPT_SECONDS)
+        connection, _ = server.accept()
+        return connection
+    finally:
+        server.close()
+        shutil.rmtree(os.path.dirname(path))
 
 
-def _answer(method: Method, payload: bytes) -> tuple[bool, bytes]:
-    """Call a method, and return whether it failed, and then its answer or its exception with the traceback."""
-    try:
-        return False, method(payload)
-    except Exception as error:
-        logger.exception("A call of this worker failed.")
-        texts = repr(error), traceback.format_exc()
-        return True, encode([text.encode(errors="replace") for text in texts])
+def _answer_calls(connection: socket.socket, methods: Sequence[Method]) -> None:
+    """Answer calls until the coordinator closes the connection or ends."""
+    with connection.makefile("rb") as incoming:
+        while True:
+            header = incoming.read(_CALL_HEADER.size)
+            if len(header) < _CALL_HEADER.size:
+                return
+            method_index, length = _CALL_HEADER.unpack(header)
+            payload = incoming.read(length)
+
+            try:
+                answer = methods[method_index](payload)
+                has_failed = False
+            except Exception as error:
+                logger.exception("A call of this worker failed.")
+                answer = _encode_failure(error)
+                has_failed = True
+            connection.sendall(_ANSWER_HEADER.pack(has_failed, len(answer)) + answer)
 
 
-def _failure_of(answer: bytes) -> EngineError:
+def _encode_failure(error: Exception) -> bytes:
+    """Encode the exception that is being handled, with its traceback."""
+    texts = [repr(error), traceback.format_exc()]
+    return encode([text.encode(errors="replace") for text in texts])
+
+
+def _decode_failure(answer: bytes) -> EngineError:
     """Rebuild a worker's exception. The worker's traceback is a note, which a log shows and a client does not see."""
-    cause, workers_traceback = decode(answer)
+    cause, worker_traceback = decode(answer)
     error = actor_failed("running the model", cause.decode())
-    error.add_note(workers_traceback.decode())
+    error.add_note(worker_traceback.decode())
     return error
 
 
 class Channel:
-    """The coordinator's end of the socket to a worker. It has no time limits: the caller sets them."""
+    """The coordinator's end of the socket to a worker. It has no time limits, so its caller must set them."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        self._waiting: deque[asyncio.Future[bytes]] = deque()
-        self._reading = asyncio.create_task(self._read(reader))
+        self._unanswered: deque[asyncio.Future[bytes]] = deque()
+        self._reading = asyncio.create_task(self._read_answers(reader))
 
     @classmethod
     async def connect(cls, path: str) -> "Channel | None":
         """Connect to a worker's socket. Returns None if there is no such socket here, as on another node."""
         try:
-            return cls(*await asyncio.open_unix_connection(path))
+            reader, writer = await asyncio.open_unix_connection(path)
         except OSError:
             logger.debug("The worker's socket is out of reach, so its steps go as Ray calls.", exc_info=True)
             return None
+        return cls(reader, writer)
 
-    def call(self, method: int, payload: bytes) -> asyncio.Future[bytes]:
+    def call(self, method_index: int, payload: bytes) -> asyncio.Future[bytes]:
+        """Call one of the methods that the worker gave to `listen`."""
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         if self._writer.is_closing():
             answer.set_exception(actor_died("running the model"))
         else:
-            self._writer.write(_HEAD.pack(method, len(payload)) + payload)
-            self._waiting.append(answer)
+            self._writer.write(_CALL_HEADER.pack(method_index, len(payload)) + payload)
+            self._unanswered.append(answer)
         return answer
 
     def close(self) -> None:
         self._writer.close()
 
-    async def _read(self, reader: asyncio.StreamReader) -> None:
+    async def _read_answers(self, reader: asyncio.StreamReader) -> None:
         try:
             while True:
-                failed, length = _HEAD.unpack(await reader.readexactly(_HEAD.size))
-                data, answer = await reader.readexactly(length), self._waiting.popleft()
-                if failed and not answer.done():
-                    answer.set_exception(_failure_of(data))
-                elif not answer.done():
-                    answer.set_result(data)
+                header = await reader.readexactly(_ANSWER_HEADER.size)
+                has_failed, length = _ANSWER_HEADER.unpack(header)
+                payload = await reader.readexactly(length)
+
+                answer = self._unanswered.popleft()
+                if answer.cancelled():
+                    continue
+                if has_failed:
+                    answer.set_exception(_decode_failure(payload))
+                else:
+                    answer.set_result(payload)
         except (OSError, EOFError):
             logger.debug("A worker's socket has closed.", exc_info=True)
+
         self._writer.close()
-        for answer in self._waiting:
-            if not answer.done():
+        for answer in self._unanswered:
+            if not answer.cancelled():
                 answer.set_exception(actor_died("running the model"))

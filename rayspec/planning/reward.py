@@ -55,6 +55,19 @@ def plan_reward_model(config: Config, models: Models, device: str, num_threads: 
     )
 
 
+def reward_fingerprint_parts(config: Config) -> list[object]:
+    """Return the reward's settings and the name of its function, which go into the fingerprint in this order."""
+    settings = None
+    if config.reward.on:
+        settings = config.reward.model_dump(exclude={"model", "function"})
+
+    function = config.reward.function
+    if callable(function):
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        function = f"{function.__module__}:{name}"
+    return [settings, function]
+
+
 def reward_warnings(config: Config) -> list[str]:
     """Return what the user must be told when the engine starts."""
     if config.reward.on:

@@ -17,7 +17,7 @@ target, params = {"model": sys.argv[1], "device": "cpu"}, SamplingParams(seed=1,
 with Engine(target, autoscaling=bounds, timeouts={"placement": 120}, scheduler={"max_running": 1}) as engine:
     first = engine.generate("the", params)[0].token_ids
     eventually(lambda: not (engine.replicas() or workers()), 120)
-    assert engine._connection.ask("status").state == "idle"
+    assert engine._connection.ask(Router.status).state == "idle"
     assert engine.generate("the", params)[0].token_ids == first
 
     async def load():

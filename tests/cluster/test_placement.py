@@ -9,6 +9,7 @@ import ray
 from rayspec import ResourceError
 from rayspec.actors.replica.worker_group import WorkerGroup
 from rayspec.actors.router.pool_supervisor import PoolSupervisor
+from rayspec.actors.worker.messages import WorkerLocation
 from rayspec.cluster import session as cluster
 from rayspec.cluster.ray_internals import free_resources_by_node
 from rayspec.cluster.session import free_nodes
@@ -37,7 +38,9 @@ def test_four_ranks_share_a_node_and_the_drafter_takes_the_fifth_gpu():
         asyncio.run(group.start())
         actors = [*group.ranks, group.drafter]
         locations = ray.get([actor.location.remote() for actor in actors])
-        assert locations == [(large.node_id, gpu) for gpu in "0123"] + [(small.node_id, "0")]
+        assert locations == [WorkerLocation(large.node_id, gpu) for gpu in "0123"] + [
+            WorkerLocation(small.node_id, "0")
+        ]
         seen = [each.__ray_call__.remote(lambda own: (os.environ["CUDA_VISIBLE_DEVICES"], own._gpu)) for each in actors]
         assert ray.get(seen) == [("0,1,2,3", rank) for rank in range(4)] + [("0", None)]
         group.stop()
@@ -52,11 +55,11 @@ def test_the_pool_takes_the_cheaper_kind_of_gpu_and_the_ranks_do_not():
     gpus = [{"num_cpus": 1, "num_gpus": 1, "resources": {f"accelerator_type:{kind}": 1}} for kind in kinds]
     with nodes({"num_cpus": 0}, *gpus) as (_, (_, cheap, dear, _)):
         topology = plan_topology(config, Models(target, Drafter(draft, PLAIN), 151669), free_nodes(), embedded=False)
-        shared = SimpleNamespace(config=config, wanted=ModelState(topology))
-        group, drafter = WorkerGroup(config, topology), PoolSupervisor(shared, None)
+        router = SimpleNamespace(config=config, wanted=ModelState(topology), vocabulary=None, store=None)
+        group, drafter = WorkerGroup(config, topology), PoolSupervisor(router, None)
         asyncio.run(group.start())
         with contextlib.suppress(ResourceError):  # the GPU is only counted
-            asyncio.run(drafter.place())
+            asyncio.run(drafter.start_actor())
         assert [node_of(group.ranks[0]), node_of(drafter.actor.handle)] == [dear.node_id, cheap.node_id]
 
 

@@ -19,7 +19,7 @@ def test_a_replica_without_a_compiler_or_on_torchs_kernels_is_refused(cluster, t
         assert f"{model} (run through transformers) with drafter ngram, on cpu because" in capsys.readouterr().err
         handle = engine._connection.handle
         fingerprint_parts = ray.get(
-            handle.actor.__ray_call__.remote(lambda router: router._shared.committed.fingerprint_parts)
+            handle.actor.__ray_call__.remote(lambda router: router._state.committed.fingerprint_parts)
         )
 
         @ray.remote(num_cpus=0, runtime_env={"env_vars": {"CC": "missing", "XDG_CACHE_HOME": str(tmp_path)}})
@@ -29,7 +29,8 @@ def test_a_replica_without_a_compiler_or_on_torchs_kernels_is_refused(cluster, t
                 group = WorkerGroup(build_config(), dataclasses.replace(handle.topology, target=target))
                 loader = ModelLoader(group, build_config(), handle.encoder.vocabulary)
                 try:
-                    await loader.place()
+                    await group.start()
+                    await loader.estimate_blocks()
                     await loader.warm_up(await loader.load(fingerprint_parts), fingerprint_parts)
                 finally:
                     group.stop()

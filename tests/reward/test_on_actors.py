@@ -6,6 +6,7 @@ import pytest
 import ray
 
 from rayspec import Engine, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.api.service import Service
 from rayspec.batch.job import BatchJob
 from rayspec.config.settings import build_config
@@ -32,7 +33,7 @@ def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
     with Engine(models.target, models.good, reward=STEPS | {"model": tmp_path}, progress=False) as engine:
         (calm,) = engine.chat(CHAT, params)
         assert answer(calm) == answer(expected) and calm.lossy and 0 < calm.stats.drafter_tokens < 400
-        (rank,), _ = engine._connection.ask("workers")
+        (rank,), _ = engine._connection.ask(Router.workers)
         for actor in rank, engine._connection.handle.actor:
             stream = engine.stream(CHAT, params)
             first = next(stream)

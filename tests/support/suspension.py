@@ -19,10 +19,12 @@ def suspended_client(engine, seconds):
 
     def silence(router):
         queue = router._output_queues._queues.get(client_id)
-        return queue.missed if queue else None
+        return queue.num_missed_checks if queue else None
 
     def skip_to(missed):
-        in_router(engine, lambda router: setattr(router._output_queues.queue_of(client_id), "missed", missed))
+        in_router(
+            engine, lambda router: setattr(router._output_queues.queue_of(client_id), "num_missed_checks", missed)
+        )
 
     with client._changed:
         eventually(lambda: in_router(engine, silence) >= 2)  # The client's last poll has arrived.

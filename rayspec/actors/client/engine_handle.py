@@ -1,8 +1,9 @@
 """A running engine, as its clients know it."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from rayspec.actors.router.actor import Router
+from rayspec.cluster.calls import Handle
 from rayspec.cluster.weight_store import WeightStore
 from rayspec.config.settings import TimeoutsConfig
 from rayspec.frontend.prompts import PromptEncoder
@@ -12,16 +13,20 @@ from rayspec.planning.topology import Topology
 
 @dataclass(slots=True, frozen=True)
 class EngineHandle:
-    """All that a process needs to use an engine. It can be pickled."""
+    """All that a process needs in order to use an engine. It can be pickled."""
 
-    actor: Any
+    actor: Handle[Router]
     encoder: PromptEncoder
     model: str
     sampling_defaults: dict[str, float]
-    capacity: int  # the requests that can run at once
+    # This many requests can run at once.
+    capacity: int
     topology: Topology
     timeouts: TimeoutsConfig
-    fingerprint: str  # of the weights that it started with
-    summary: str  # for a log
+    # This is the fingerprint of the weights that the engine started with.
+    fingerprint: str
+    # This describes the engine in one line, for a log.
+    summary: str
     store: WeightStore
-    manifests: dict[str, TensorManifest]  # of the target and the draft model
+    # These list the tensors of the models, under the keys "target" and "draft".
+    manifests: dict[str, TensorManifest]

@@ -1,18 +1,22 @@
 """Named engines, which outlive the program that starts them."""
 
+import dataclasses
 import pickle
 from typing import Any
 
 import ray
 
-from rayspec.actors.router.actor import NAMESPACE
-from rayspec.cluster.calls import result
+from rayspec.actors.client.engine_handle import EngineHandle
+from rayspec.actors.router.actor import Router
+from rayspec.actors.router.messages import Publication
+from rayspec.actors.router.persistence import NAMESPACE
+from rayspec.cluster.calls import Handle, remote, result
 from rayspec.errors import ConfigError, EngineError
 from rayspec.protocol.version import __version__
 
 
 def claim(name: str, embedded: bool) -> dict[str, Any]:
-    """The actor options that give an engine this name."""
+    """Check that a new engine can have this name, and return the actor options that give it the name."""
     if not isinstance(name, str) or not name:
         raise ConfigError(f"An engine's name must be a non-empty string (got {name!r}).")
     if embedded:
@@ -25,32 +29,39 @@ def claim(name: str, embedded: bool) -> dict[str, Any]:
     return {"name": name, "namespace": NAMESPACE, "lifetime": "detached"}
 
 
-def publish(actor: Any, handle: object, seconds: float) -> None:
-    result(actor.publish.remote(__version__, pickle.dumps(handle)), seconds, "taking its name")
+def publish(handle: EngineHandle, seconds: float) -> None:
+    """Let other programs connect to this engine."""
+    # The actor's handle is left out, because each program gets its own handle from Ray, by the engine's name.
+    without_actor = dataclasses.replace(handle, actor=Handle())
+    publication = Publication(__version__, pickle.dumps(without_actor))
+    result(remote(handle.actor, Router.publish, publication), seconds, "taking its name")
 
 
-def actor_of(name: str) -> Any:
+def actor_of(name: str) -> Handle[Router]:
     try:
         return ray.get_actor(name, NAMESPACE)
     except ValueError:
-        others = f"Running: {', '.join(names())}." if names() else "Check the address."
-        raise EngineError(
-            f"No engine is named {name!r} on this cluster. {others} Engine(name=...) starts one."
-        ) from None
+        running = names()
+        hint = "Check the address."
+        if running:
+            hint = f"Running: {', '.join(running)}."
+        raise EngineError(f"No engine is named {name!r} on this cluster. {hint} Engine(name=...) starts one.") from None
 
 
 def is_ready(name: str, seconds: float) -> bool:
     """Whether the named engine has finished its start."""
-    return result(actor_of(name).is_published.remote(), seconds, "answering")
+    return result(remote(actor_of(name), Router.is_published), seconds, "answering")
 
 
-def look_up(name: str, seconds: float) -> tuple[Any, Any]:
-    """The named engine's actor and what it published. Waits for one that is still loading."""
+def look_up(name: str, seconds: float) -> EngineHandle:
+    """Return the named engine's handle. If the engine is still loading, wait up to `seconds` for it."""
     actor = actor_of(name)
-    version, published = result(actor.published.remote(), seconds, "loading")
+    publication = result(remote(actor, Router.publication), seconds, "loading")
+    version = publication.rayspec_version
     if version != __version__:
         raise EngineError(f"The engine {name!r} runs rayspec {version}, and this is {__version__}. Install the same.")
-    return actor, pickle.loads(published)
+    handle: EngineHandle = pickle.loads(publication.engine_handle)
+    return dataclasses.replace(handle, actor=actor)
 
 
 def names() -> list[str]:

@@ -1,11 +1,14 @@
 """Loads a replica's models into its workers, sizes their caches, and replaces or frees them later."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+from rayspec.actors.replica.messages import Loaded
 from rayspec.actors.replica.pending_load import PendingLoad
-from rayspec.actors.replica.worker_group import WorkerGroup
-from rayspec.cluster.calls import results
+from rayspec.actors.replica.worker_group import WorkerGroup, WorkerHandle
+from rayspec.actors.worker.actor import WorkerActor
+from rayspec.actors.worker.messages import LoadReport, Rendezvous
+from rayspec.cluster.calls import Call, await_result, await_results, remote
 from rayspec.cluster.weight_store import WeightStore
 from rayspec.config.settings import Config
 from rayspec.errors import EngineError
@@ -14,230 +17,330 @@ from rayspec.models.specs.plan import ModelPlan
 from rayspec.planning.fingerprint import FingerprintParts, require_same
 from rayspec.planning.kv_sizing import Memory, adapter_room, replica_blocks, require_adapter_room, require_room
 from rayspec.planning.model_state import plans_by_role
+from rayspec.planning.reward import drafter_decides_tokens
 from rayspec.planning.topology import Topology
 from rayspec.protocol import BLOCK_SIZE, Vocabulary, encode
 
-_OTHERS = "the engine's earlier replicas"
+_OTHER_REPLICAS = "the engine's earlier replicas"
 
 
 @dataclass(slots=True, frozen=True)
-class Loaded:
-    max_model_len: int
-    kv_cache_tokens: int
-    kernels: str
-    warnings: tuple[str, ...]
-    fingerprint_parts: FingerprintParts
-    manifests: dict[str, TensorManifest] = field(default_factory=dict)  # of the target and the draft model
+class _Shard:
+    """One rank of one model, and the worker that runs it."""
+
+    role: str
+    plan: ModelPlan
+    rank: int
+    worker: WorkerHandle
 
 
 class ModelLoader:
-    """Drives the `ModelHost` of each of a group's workers. A start is `place`, `load` and `warm_up`, in that order."""
+    """Drives the `ModelHost` of each worker in a group.
+
+    Once the group has started its workers, call `estimate_blocks`, `load` and `warm_up`, in that order.
+    """
 
     def __init__(
         self, group: WorkerGroup, config: Config, vocabulary: Vocabulary, store: WeightStore | None = None
     ) -> None:
-        self.blocks = 0  # in the target's KV cache
-        self.asleep = False
-        self._group, self._config, self._vocabulary, self._store = group, config, vocabulary, store
-        self._adapters: dict[int, str] = {}  # that the ranks hold
-        self._draft_blocks: int | None = None  # that fit on a dedicated drafter's GPU, if its cache may be the smaller
-        self._fitting: int | None = None  # the blocks that fit, as measured
-        self._loading: tuple[
-            FingerprintParts, list[tuple[str, list[str]]]
-        ]  # the identity before loading, and each report
-        self._adapter_room: dict[str, int] = {}  # the bytes for adapters in each memory, by its name
-        self._skips_drafter = False  # while a reload leaves out a dedicated drafter that is down
+        # This is the size of the target's KV cache.
+        self.num_blocks = 0
+
+        self._group = group
+        self._config = config
+        self._timeouts = config.timeouts
+        self._vocabulary = vocabulary
+        self._store = store
+        self._is_asleep = False
+        # This is true while a reload leaves out a dedicated drafter that is down.
+        self._skips_drafter = False
+
+        # This many of the target's blocks fit, if that has been measured, as it is on a GPU.
+        self._num_measured_blocks: int | None = None
+        # This many blocks fit on a dedicated drafter's GPU, if its cache may be smaller than the target's.
+        self._num_draft_blocks: int | None = None
+
+        # Loading leaves these for `warm_up`. There is a report for each shard.
+        self._parts_before_loading: FingerprintParts = {}
+        self._load_reports: list[LoadReport] = []
+
+        # These are the files of the loaded adapters, by the adapters' numbers.
+        self._adapters: dict[int, str] = {}
+        # These are the bytes that adapters may take in each memory, by the memory's name.
+        self._adapter_room: dict[str, int] = {}
 
     @property
-    def _own_draft(self) -> ModelPlan | None:
-        """The draft model to load. There is none with a pool, whose actors the router loads."""
-        return None if self._group.topology.pool or self._skips_drafter else self._group.topology.draft
+    def loaded_topology(self) -> Topology | None:
+        """The models that the workers have loaded. There are none while the engine sleeps."""
+        if self._is_asleep:
+            return None
+        return self._group.topology
 
-    async def place(self) -> int:
-        """Start the actors and estimate the cache's size. Fails before any weights are fetched if they cannot fit."""
-        await self._group.start()
-        self.blocks = self._size(await self._memories())
-        return self.blocks
+    # Starting
+
+    async def estimate_blocks(self) -> int:
+        """Estimate the size of the KV cache. This fails before any weights are fetched if they cannot fit."""
+        self.num_blocks = self._count_blocks(await self._free_memories())
+        return self.num_blocks
 
     async def load(self, expected: FingerprintParts | None = None) -> int:
-        """Load and check the models, unless they differ from `expected`, the identity of the engine's other replicas.
+        """Load the models, unless they differ from `expected`, which the engine's other replicas have.
 
-        Returns the blocks that fit. On a GPU they are measured; elsewhere they are `blocks`, and already allocated.
+        Returns the blocks that fit. On a GPU they are measured. Elsewhere they are `num_blocks`, and are allocated.
         """
-        timeouts = self._config.timeouts
         await self._load_models(expected or {})
-        actors = list(dict.fromkeys(actor for actor, _, _ in self._placements()))
-        memories = await results([each.measure.remote() for each in actors], timeouts.load, "measuring the memory")
-        if memories[0]:
-            self._fitting = self._size([memories[actors.index(actor)] for actor, _, _ in self._placements()])
-        return self._fitting or self.blocks
 
-    async def warm_up(self, blocks: int, expected: FingerprintParts | None = None) -> Loaded:
-        """Allocate the caches, and on a GPU capture every graph. After that the group can serve."""
-        group = self._group
-        topology, (before, reports), self.blocks = group.topology, self._loading, blocks
-        require_room(blocks, self._fitting or blocks)
-        roles = [(actor, "target") for actor in group.ranks] + [(group.reward, "reward")] * bool(group.reward)
-        roles += [(group.drafter, "drafter")] * bool(self._own_draft)
-        await self._allocate(list(dict.fromkeys(actor for actor, _ in roles)))
-        fingerprint_parts = await self._identify(
-            {role: kernels for role, (kernels, _) in zip(roles, reports, strict=True)}
-        )
-        require_same(before, fingerprint_parts, "The model that was loaded", "the one that was there before loading")
-        require_same(expected or {}, fingerprint_parts, "This replica", _OTHERS)
-        if not self._adapter_room:  # Only now are all the caches unused, which `adapter_room` counts on.
-            self._adapter_room = adapter_room(self._housed(await self._memories()), blocks, topology.sharing)
-        cache_tokens = self.blocks * BLOCK_SIZE
-        warnings = [*topology.warnings, *dict.fromkeys(warning for _, some in reports for warning in some)]
-        if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
-            warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
-        return Loaded(
-            min(topology.target.max_positions, cache_tokens),
-            cache_tokens,
-            reports[0][0],
-            tuple(warnings),
+        shards = self._shards()
+        workers = _workers_of(shards)
+        calls = [remote(worker, WorkerActor.measure) for worker in workers]
+        measured = await await_results(calls, self._timeouts.load, "measuring the memory")
+        memory_of = {worker: memory for worker, memory in zip(workers, measured, strict=True) if memory}
+        if not memory_of:
+            return self.num_blocks
+        self._num_measured_blocks = self._count_blocks([memory_of[shard.worker] for shard in shards])
+        return self._num_measured_blocks
+
+    async def warm_up(self, num_blocks: int, expected: FingerprintParts | None = None) -> Loaded:
+        """Allocate the KV caches, and on a GPU capture every graph. After that the group can serve."""
+        topology = self._group.topology
+        self.num_blocks = num_blocks
+        require_room(num_blocks, self._num_measured_blocks or num_blocks)
+        await self._allocate(_workers_of(self._shards()))
+
+        fingerprint_parts = await self._identify(self._load_reports)
+        require_same(
+            self._parts_before_loading,
             fingerprint_parts,
+            "The model that was loaded",
+            "the one that was there before loading",
         )
+        require_same(expected or {}, fingerprint_parts, "This replica", _OTHER_REPLICAS)
+
+        if not self._adapter_room:
+            # `adapter_room` counts on all the caches being unused, which is true only after the first load.
+            shard_memories = self._with_shards(await self._free_memories())
+            self._adapter_room = adapter_room(shard_memories, num_blocks, topology.sharing)
+
+        cache_tokens = num_blocks * BLOCK_SIZE
+        return Loaded(
+            max_model_len=min(topology.target.max_positions, cache_tokens),
+            kv_cache_tokens=cache_tokens,
+            kernels=self._load_reports[0].kernels,
+            warnings=self._warnings(cache_tokens),
+            fingerprint_parts=fingerprint_parts,
+        )
+
+    async def manifests(self) -> dict[str, TensorManifest]:
+        """List the tensors of the target, and of the draft model if this replica loads one."""
+        group = self._group
+        calls = {"target": remote(group.ranks[0], WorkerActor.manifest, "target")}
+        drafter = self._draft_shard()
+        if drafter:
+            calls["draft"] = remote(drafter.worker, WorkerActor.manifest, "drafter")
+        manifests = await group.await_setup(list(calls.values()))
+        return dict(zip(calls, manifests, strict=True))
+
+    # Changing
+
+    async def check(self, load: PendingLoad, skip_drafter: bool) -> None:
+        """Raise if the workers could not load this. Nothing is freed, so the replica can go on after a refusal."""
+        assert self._store
+        async with self._group.loading_lock:
+            for role, plan in load.plans.items():
+                if role == "drafter" and skip_drafter:
+                    continue
+                workers = [shard.worker for shard in self._shards() if shard.role == role]
+                calls = [remote(worker, WorkerActor.check_model, self._store, role, plan) for worker in workers]
+                await await_results(calls, self._timeouts.load, "checking the weights")
+            if load.new_adapters:
+                await self._check_adapters(load, self._store)
 
     async def reload(
         self, topology: Topology | None, expected: FingerprintParts, skip_drafter: bool
     ) -> FingerprintParts:
-        """Replace the models that differ from this topology's, or with none free them all. No step may be running.
+        """Replace the models that differ from this topology's, or with None free them all. No step may be running.
 
         A dedicated drafter that is skipped gets its new model from `replace_drafter`.
         """
-        group, timeouts, self._skips_drafter = self._group, self._config.timeouts, skip_drafter
+        previous = self.loaded_topology
+        if topology is None or previous is None or topology.target != previous.target:
+            self._adapters = {}  # The adapters are freed with the target.
+
+        plans = {}
+        self._is_asleep = topology is None
+        if topology:
+            self._group.topology = topology
+            plans = plans_by_role(topology)
+
+        self._skips_drafter = skip_drafter
         try:
-            same_target = topology and not self.asleep and topology.target == group.topology.target
-            group.topology, self.asleep = topology or group.topology, topology is None
-            self._adapters = self._adapters if same_target else {}
-            plans = plans_by_role(topology) if topology else {}
-            actors = dict.fromkeys(actor for actor, _, _ in self._placements())
-            await results([each.keep.remote(plans) for each in actors], timeouts.load, "freeing the models")
-            if self.asleep:
+            calls = [remote(worker, WorkerActor.keep, plans) for worker in _workers_of(self._shards())]
+            await await_results(calls, self._timeouts.load, "freeing the models")
+            if self._is_asleep:
                 return {}
             await self._load_models(expected)
-            return (await self.warm_up(self.blocks, expected)).fingerprint_parts
+            loaded = await self.warm_up(self.num_blocks, expected)
+            return loaded.fingerprint_parts
         finally:
             self._skips_drafter = False
 
-    async def check(self, load: PendingLoad, skip_drafter: bool) -> None:
-        """Raise if the workers could not load this. Nothing is freed, so the replica can go on after a refusal."""
+    async def load_adapters(self, files: dict[int, str]) -> None:
+        """Have the ranks load these adapters and free all others, between two steps."""
+        if files == self._adapters:
+            return
         group = self._group
-        actors = {"target": group.ranks, "drafter": [], "reward": [group.reward]}
-        if self._own_draft and not skip_drafter:
-            actors["drafter"] = [group.drafter]
-        async with group.busy:
-            for role, plan in load.plans.items():
-                calls = [actor.check_model.remote(self._store, role, plan) for actor in actors[role]]
-                await results(calls, self._config.timeouts.load, "checking the weights")
-            if load.adapters:
-                await self._check_adapters(load)
-
-    async def hold_adapters(self, files: dict[int, str]) -> None:
-        """Have the ranks hold these adapters, between two steps."""
-        if files != self._adapters:
-            await self._fetch(self._group.ranks, [*files.values()])
-            calls = [self._group.call(each, "hold_adapters", encode(files)) for each in self._group.ranks]
-            await results(calls, self._config.timeouts.job, "loading an adapter")
-            self._adapters = files
-
-    async def manifests(self) -> dict[str, TensorManifest]:
-        group = self._group
-        calls = {"target": group.ranks[0].manifest.remote("target")}
-        calls |= {"draft": group.drafter.manifest.remote("drafter")} if self._own_draft else {}
-        return dict(zip(calls, await group.ask([*calls.values()]), strict=True))
+        await self._fetch(group.ranks, list(files.values()))
+        calls = [group.call_in_order(rank, WorkerActor.load_adapters, encode(files)) for rank in group.ranks]
+        await await_results(calls, self._timeouts.job, "loading an adapter")
+        self._adapters = files
 
     async def replace_drafter(self) -> None:
         """Start and load a dedicated drafter in place of one that has failed."""
-        async with self._group.busy:
-            if self.asleep:
+        async with self._group.loading_lock:
+            if self._is_asleep:
                 raise EngineError("The engine is asleep.")
             await self._group.restart_drafter()
             await self._fetch_updates()
-            await results(self._load_drafter(), self._config.timeouts.load, "loading the drafter")
-            await self._allocate([self._group.drafter])
-            await self._group.open_channels([self._group.drafter])
 
-    async def _check_adapters(self, load: PendingLoad) -> None:
+            drafter = self._draft_shard()
+            assert drafter
+            await await_result(self._load_drafter(drafter), self._timeouts.load, "loading the drafter")
+            await self._allocate([drafter.worker])
+            await self._group.open_channels([drafter.worker])
+
+    def _shards(self) -> list[_Shard]:
+        """Each rank of each model that this replica loads."""
         group = self._group
-        memories = await group.ask([each.memory.remote(load.target.device) for each in group.ranks])
-        require_adapter_room(memories, self._adapter_room, load.added_bytes, load.held_bytes, group.topology.sharing)
-        await self._fetch(group.ranks, load.adapters)
-        call = group.ranks[0].check_embeddings.remote(self._store, load.target, load.adapters)
-        await results([call], self._config.timeouts.load, "checking an adapter")
+        topology = group.topology
+        shards = [_Shard("target", topology.target, rank, worker) for rank, worker in enumerate(group.ranks)]
+        drafter = self._draft_shard()
+        if drafter:
+            shards.append(drafter)
+        if topology.reward and group.reward:
+            shards.append(_Shard("reward", topology.reward, 0, group.reward))
+        return shards
+
+    def _draft_shard(self) -> _Shard | None:
+        """The draft model to load. There is none with a pool, whose actors the router loads."""
+        topology = self._group.topology
+        if topology.draft is None or topology.pool or self._skips_drafter:
+            return None
+        assert self._group.drafter
+        return _Shard("drafter", topology.draft, 0, self._group.drafter)
 
     async def _load_models(self, expected: FingerprintParts) -> None:
-        """Load the models that the workers do not hold yet."""
-        group, topology, timeouts = self._group, self._group.topology, self._config.timeouts
-        await self._fetch_updates()
-        before = await self._identify({})
-        require_same(expected, before, "This replica", _OTHERS)
-        (rendezvous,) = await group.ask([group.ranks[0].rendezvous.remote(topology.one_node)])
-        calls = [
-            actor.load_target.remote(
-                topology.target, self._vocabulary, self.blocks, rank, rendezvous, topology.one_node, timeouts.job
-            )
-            for rank, actor in enumerate(group.ranks)
-        ]
-        if group.reward:
-            reward = self._config.reward
-            calls.append(
-                group.reward.load_reward.remote(topology.reward or reward.function, self.blocks, reward.delimiter)
-            )
-        self._loading = before, await results(calls + self._load_drafter(), timeouts.load, "loading the models")
-
-    async def _fetch_updates(self) -> None:
-        """Bring updated weights to every node, since a head and its target read each other's."""
-        plans = filter(None, (self._group.topology.target, self._own_draft))
-        actors = [actor for actor, _, _ in self._placements()]
-        await self._fetch(actors, [path for plan in plans for path in plan.spec.updates])
-
-    async def _fetch(self, actors: list[Any], paths: list[str]) -> None:
-        calls = [each.fetch.remote(self._store, paths) for each in dict.fromkeys(actors) if self._store]
-        await results(calls, self._config.timeouts.load, "fetching weights from the head")
-
-    def _placements(self) -> list[tuple[Any, ModelPlan, int]]:
-        """Each rank of each model, with its actor."""
+        """Load the models that the workers do not have yet."""
         group = self._group
-        placements = [(actor, group.topology.target, rank) for rank, actor in enumerate(group.ranks)]
-        placements += [(group.drafter, self._own_draft, 0)] if self._own_draft else []
-        return placements + ([(group.reward, group.topology.reward, 0)] if group.topology.reward else [])
+        await self._fetch_updates()
+        self._parts_before_loading = await self._identify(reports=None)
+        require_same(expected, self._parts_before_loading, "This replica", _OTHER_REPLICAS)
 
-    def _size(self, memories: list[Memory]) -> int:
-        """Count the target's blocks, given the memory of each of the `_placements`."""
-        blocks, self._draft_blocks = replica_blocks(self._config, self._group.topology, self._housed(memories))
-        return blocks
+        is_one_node = group.topology.one_node
+        (address,) = await group.await_setup([remote(group.ranks[0], WorkerActor.rendezvous_address, is_one_node)])
+        rendezvous = Rendezvous(address, is_one_node, self._timeouts.job)
 
-    async def _memories(self) -> list[Memory]:
-        return await self._group.ask([actor.memory.remote(plan.device) for actor, plan, _ in self._placements()])
+        shards = self._shards()
+        calls = [self._load_shard(shard, rendezvous) for shard in shards]
+        if group.reward and self._config.reward.function:
+            calls.append(remote(group.reward, WorkerActor.load_reward_function, self._config.reward.function))
+        reports = await await_results(calls, self._timeouts.load, "loading the models")
+        self._load_reports = reports[: len(shards)]
 
-    def _housed(self, memories: list[Memory]) -> list[tuple[Memory, ModelPlan, int]]:
-        """The `_placements`, with each one's memory in place of its actor."""
-        return [(memory, plan, rank) for memory, (_, plan, rank) in zip(memories, self._placements(), strict=True)]
+    def _load_shard(self, shard: _Shard, rendezvous: Rendezvous) -> Call[LoadReport]:
+        if shard.role == "drafter":
+            return self._load_drafter(shard)
+        if shard.role == "reward":
+            delimiter = self._config.reward.delimiter
+            return remote(shard.worker, WorkerActor.load_reward_model, shard.plan, self.num_blocks, delimiter)
+        return remote(
+            shard.worker, WorkerActor.load_target, shard.plan, self._vocabulary, self.num_blocks, shard.rank, rendezvous
+        )
 
-    def _blocks_of(self, actor: Any) -> int:
-        if actor is self._group.drafter and self._draft_blocks:
-            return min(self.blocks, self._draft_blocks)
-        return self.blocks
+    def _load_drafter(self, shard: _Shard) -> Call[LoadReport]:
+        num_blocks = self._blocks_of(shard.worker)
+        return remote(shard.worker, WorkerActor.load_draft, shard.plan, self._vocabulary, num_blocks)
 
-    async def _allocate(self, actors: list[Any]) -> None:
-        calls = [each.allocate.remote(self._blocks_of(each), self.blocks) for each in actors]
-        await results(calls, self._config.timeouts.load, "warming up")
+    async def _allocate(self, workers: list[WorkerHandle]) -> None:
+        calls = []
+        for worker in workers:
+            num_blocks = self._blocks_of(worker)
+            calls.append(remote(worker, WorkerActor.allocate, num_blocks=num_blocks, num_slots=self.num_blocks))
+        await await_results(calls, self._timeouts.load, "warming up")
 
-    async def _identify(self, kernels: dict[tuple[Any, str], str]) -> FingerprintParts:
-        """Identify the models that decide tokens. The drafter is one only under a reward. All ranks must agree."""
-        group, topology = self._group, self._group.topology
-        models = [(actor, "target", topology.target) for actor in group.ranks]
-        models += [(group.drafter, "drafter", topology.draft)] if topology.draft and self._config.reward.on else []
-        models += [(group.reward, "reward", topology.reward)] if topology.reward else []
-        calls = [actor.identify.remote(plan, role, kernels.get((actor, role))) for actor, role, plan in models]
+    async def _identify(self, reports: list[LoadReport] | None) -> FingerprintParts:
+        """Identify the files of the models that decide tokens, and given the shards' `reports`, their arithmetic too.
+
+        All ranks must agree. The drafter decides tokens only under a reward.
+        """
+        calls = []
+        for index, shard in enumerate(self._shards()):
+            if shard.role == "drafter" and not drafter_decides_tokens(self._config):
+                continue
+            kernels = reports[index].kernels if reports else None
+            calls.append(remote(shard.worker, WorkerActor.identify, shard.plan, shard.role, kernels))
+
         fingerprint_parts: FingerprintParts = {}
-        for found in await results(calls, self._config.timeouts.load, "fetching and identifying the weights"):
-            require_same(fingerprint_parts, found, "One rank", "another")
-            fingerprint_parts |= found
+        for parts in await await_results(calls, self._timeouts.load, "fetching and identifying the weights"):
+            require_same(fingerprint_parts, parts, "One rank", "another")
+            fingerprint_parts |= parts
         return fingerprint_parts
 
-    def _load_drafter(self) -> list[Any]:
-        plan, actor = self._own_draft, self._group.drafter
-        return [actor.load_draft.remote(plan, self._vocabulary, self._blocks_of(actor))] if plan else []
+    def _warnings(self, cache_tokens: int) -> tuple[str, ...]:
+        topology = self._group.topology
+        warnings = list(topology.warnings)
+        for report in self._load_reports:
+            warnings += report.warnings
+        if cache_tokens < topology.target.max_positions and not self._config.target.kv_cache_tokens:
+            warnings.append(f"Free memory limits the context to {cache_tokens} tokens. See target.kv_cache_tokens.")
+        return tuple(dict.fromkeys(warnings))
+
+    async def _check_adapters(self, load: PendingLoad, store: WeightStore) -> None:
+        group = self._group
+        memories = await group.await_setup(
+            [remote(rank, WorkerActor.memory, load.target.device) for rank in group.ranks]
+        )
+        require_adapter_room(
+            memories, self._adapter_room, load.new_adapter_bytes, load.loaded_adapter_bytes, group.topology.sharing
+        )
+        await self._fetch(group.ranks, load.new_adapters)
+        call = remote(group.ranks[0], WorkerActor.check_embeddings, store, load.target, load.new_adapters)
+        await await_result(call, self._timeouts.load, "checking an adapter")
+
+    async def _fetch_updates(self) -> None:
+        """Bring all updated weights to every node, since a draft head and its target read each other's."""
+        shards = self._shards()
+        paths: list[str] = []
+        for shard in shards:
+            if shard.rank == 0:
+                paths += shard.plan.spec.updates
+        await self._fetch(_workers_of(shards), paths)
+
+    async def _fetch(self, workers: list[WorkerHandle], paths: list[str]) -> None:
+        if self._store:
+            calls = [remote(worker, WorkerActor.fetch, self._store, paths) for worker in workers]
+            await await_results(calls, self._timeouts.load, "fetching weights from the head")
+
+    async def _free_memories(self) -> list[Memory]:
+        """The free memory of each shard's device."""
+        calls = [remote(shard.worker, WorkerActor.memory, shard.plan.device) for shard in self._shards()]
+        return await self._group.await_setup(calls)
+
+    def _count_blocks(self, memories: list[Memory]) -> int:
+        """Count the target's blocks that fit, given each shard's memory. Also size a dedicated drafter's cache."""
+        shard_memories = self._with_shards(memories)
+        num_blocks, self._num_draft_blocks = replica_blocks(self._config, self._group.topology, shard_memories)
+        return num_blocks
+
+    def _with_shards(self, memories: list[Memory]) -> list[tuple[Memory, ModelPlan, int]]:
+        """Pair each shard's memory with the shard's model and rank."""
+        return [(memory, shard.plan, shard.rank) for memory, shard in zip(memories, self._shards(), strict=True)]
+
+    def _blocks_of(self, worker: WorkerHandle) -> int:
+        if worker is self._group.drafter and self._num_draft_blocks:
+            return min(self.num_blocks, self._num_draft_blocks)
+        return self.num_blocks
+
+
+def _workers_of(shards: Iterable[_Shard]) -> list[WorkerHandle]:
+    """The shards' workers, each once. The first rank also runs a colocated drafter."""
+    return list(dict.fromkeys(shard.worker for shard in shards))

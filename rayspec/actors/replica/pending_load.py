@@ -1,4 +1,4 @@
-"""What a change of an engine would have its workers load. They check it before they free anything."""
+"""What a change of an engine would have its workers load. The workers check it before they free anything."""
 
 import os
 from dataclasses import dataclass
@@ -6,30 +6,42 @@ from dataclasses import dataclass
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.planning.model_state import ModelState, plans_by_role
 
-_STORED_BYTES = 4  # An adapter's file holds float32, and the workers hold the model's dtype.
+# An adapter's file holds float32, and the workers convert that to the model's dtype.
+_STORED_ELEMENT_BYTES = 4
 
 
 @dataclass(slots=True, frozen=True)
 class PendingLoad:
-    plans: dict[str, ModelPlan]  # The models that would be loaded, by their roles.
+    # These are the models that would be loaded, by their roles.
+    plans: dict[str, ModelPlan]
     target: ModelPlan
-    adapters: list[str]  # The files of the adapters that would be added.
-    added_bytes: int  # The most memory that those adapters would take on one rank.
-    held_bytes: int  # The most memory that the other adapters take on one rank.
+    # These are the files of the adapters that would be added.
+    new_adapters: list[str]
+    # These are the most bytes that the new adapters would take on one rank, and that the loaded adapters take.
+    new_adapter_bytes: int
+    loaded_adapter_bytes: int
 
     @classmethod
     def between(cls, before: ModelState, wanted: ModelState) -> "PendingLoad":
-        """Compare two states. Call it on the head, which has the adapters' files."""
+        """Compare two states. Call this on the head node, which has the adapters' files."""
         plans = plans_by_role(wanted.topology)
-        wakes = before.asleep and not wanted.asleep
-        if not wakes:
-            earlier = plans_by_role(before.topology)
-            plans = {role: plan for role, plan in plans.items() if plan != earlier[role]}
+        is_waking = before.asleep and not wanted.asleep
+        if not is_waking:
+            loaded_plans = plans_by_role(before.topology)
+            plans = {role: plan for role, plan in plans.items() if plan != loaded_plans[role]}
+
         target = wanted.topology.target
-        held = list(before.adapters.values())
-        added = [path for path in wanted.adapters.values() if path not in held]
-        return cls(plans, target, added, added_bytes=_memory_of(added, target), held_bytes=_memory_of(held, target))
+        loaded_adapters = list(before.adapters.values())
+        new_adapters = [path for path in wanted.adapters.values() if path not in loaded_adapters]
+        return cls(
+            plans=plans,
+            target=target,
+            new_adapters=new_adapters,
+            new_adapter_bytes=_memory_of(new_adapters, target),
+            loaded_adapter_bytes=_memory_of(loaded_adapters, target),
+        )
 
 
 def _memory_of(adapters: list[str], target: ModelPlan) -> int:
-    return sum(map(os.path.getsize, adapters)) * target.spec.element_bytes // _STORED_BYTES
+    file_bytes = sum(os.path.getsize(path) for path in adapters)
+    return file_bytes * target.spec.element_bytes // _STORED_ELEMENT_BYTES

@@ -6,7 +6,7 @@ from rayspec.scheduler.totals import Totals
 
 
 @dataclass(slots=True, frozen=True)
-class Load:
+class ReplicaLoad:
     """One replica's load: its requests, its use of the KV caches, and whether it drafts."""
 
     running: int = 0
@@ -14,22 +14,31 @@ class Load:
     target_cache_usage: float = 0.0
     draft_cache_usage: float = 0.0
     swap_bytes: int = 0
-    draft_error: str | None = None  # why it decodes without its drafter
-    drafting_off: str | None = None  # why it makes no drafts: one of `OFF_REASONS`
+    # This is the failure because of which the replica decodes without its drafter.
+    draft_error: str | None = None
+    # If the replica makes no drafts, this is the reason, which is one of `OFF_REASONS`.
+    drafting_off: str | None = None
 
 
 @dataclass(slots=True, frozen=True)
 class ReplicaInfo:
+    """One replica, as `Engine.replicas()` and `/health` show it."""
+
     id: int
-    role: str  # decode or prefill
-    state: str  # starting, up, degraded (its drafter is down) or recovering
+    # The role is decode or prefill.
+    role: str
+    # The state is starting, up, degraded (the replica's drafter is down) or recovering.
+    state: str
     requests: int
     restarts: int
-    error: str | None  # why it is degraded or recovering
+    # This says why the replica is degraded or recovering.
+    error: str | None
 
 
 @dataclass(slots=True, frozen=True)
 class Status:
+    """The whole engine. Requests and bytes are summed over the replicas, and the caches' usage is their mean."""
+
     replicas: list[ReplicaInfo]
     running: int
     paused: int
@@ -40,27 +49,41 @@ class Status:
     predicted_work: float
     replays: int
     totals: Totals
-    drafting_off: list[str]  # the reason of each replica that makes no drafts
-    drafters_down: int = 0  # the actors of the pool that have failed, and are not back yet
+    # This has the reason of each replica that makes no drafts.
+    drafting_off: list[str]
+    # This counts the actors of the draft pool that have failed and are not back yet.
+    drafters_down: int = 0
     weights_version: int = 0
-    halt: str | None = None  # paused or asleep
+    # This is "paused" or "asleep" if the engine's user has halted it.
+    halt: str | None = None
 
     @property
     def state(self) -> str:
-        """The engine's health.
+        """The engine's health, which is one of these:
 
-        It is ok, degraded (it serves with less than it should have), idle (it has scaled to zero, or is on its way up
-        from there) or recovering (requests wait). Its user may also have it paused or asleep.
+        - ok: it serves, and nothing has failed.
+        - degraded: it serves, with fewer replicas or drafters than it should have.
+        - idle: it has scaled to zero, or is on its way up from there.
+        - recovering: no replica can decode, so requests wait.
+        - paused or asleep: its user has halted it.
         """
         if self.halt:
             return self.halt
-        states = {each.state for each in self.replicas if each.role == "decode"}
-        if not states & {"up", "degraded"}:
-            return "recovering" if "recovering" in states else "idle"
-        failed = self.drafters_down or any(each.state in ("degraded", "recovering") for each in self.replicas)
-        return "degraded" if failed else "ok"
+
+        decode_states = {replica.state for replica in self.replicas if replica.role == "decode"}
+        if "up" not in decode_states and "degraded" not in decode_states:
+            return "recovering" if "recovering" in decode_states else "idle"
+
+        if self.drafters_down or any(replica.state in ("degraded", "recovering") for replica in self.replicas):
+            return "degraded"
+        return "ok"
 
     @property
     def error(self) -> str | None:
-        causes = [each.error for each in self.replicas if each.error]
-        return f"No replica is up yet. {causes[0] if causes else ''}".strip() if self.state == "recovering" else None
+        """Why the engine cannot serve, if it is recovering."""
+        if self.state != "recovering":
+            return None
+        for replica in self.replicas:
+            if replica.error:
+                return f"No replica is up yet. {replica.error}"
+        return "No replica is up yet."

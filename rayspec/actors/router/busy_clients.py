@@ -14,30 +14,36 @@ class BusyClients:
     """
 
     def __init__(self, saved: dict[str, int], save: Callable[[dict[str, int]], None]) -> None:
-        """`saved` is what an earlier run of the router last gave to `save`."""
-        self._epochs, self._save = dict(saved), save
+        """`saved` is what an earlier incarnation of the router last gave to `save`."""
+        self._epochs = dict(saved)
+        self._save = save
         self._awaited = dict(saved)
         self._all_back = asyncio.Event()
 
-    def add(self, client: str, epoch: int) -> None:
+    def add(self, client_id: str, epoch: int) -> None:
         """Note that a client has sent requests. Only its first after an idle time costs a write."""
-        if self._epochs.get(client) != epoch:
-            self._epochs[client] = epoch
+        if self._epochs.get(client_id) != epoch:
+            self._epochs[client_id] = epoch
             self._save(self._epochs)
-        if epoch > self._awaited.get(client, epoch):  # in the same epoch, it has not yet noticed the restart
-            del self._awaited[client]
+
+        # An awaited client that is still in the same epoch has not yet noticed the restart.
+        if client_id in self._awaited and epoch > self._awaited[client_id]:
+            del self._awaited[client_id]
             if not self._awaited:
                 self._all_back.set()
 
-    def keep_only(self, clients: Collection[str]) -> None:
+    def keep_only(self, client_ids: Collection[str]) -> None:
         """Drop the other clients, unless they are still awaited."""
-        kept = {each: epoch for each, epoch in self._epochs.items() if each in clients or each in self._awaited}
+        kept = {}
+        for client_id, epoch in self._epochs.items():
+            if client_id in client_ids or client_id in self._awaited:
+                kept[client_id] = epoch
         if kept != self._epochs:
             self._epochs = kept
             self._save(kept)
 
     async def await_return(self, seconds: float) -> None:
-        """Wait until the earlier run's clients have sent their requests again, or give up on them after this long."""
+        """Wait up to this long for the clients from before the restart to send their requests again."""
         if self._awaited:
             await wait_for_event(self._all_back, seconds)
         self._awaited.clear()

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-_REMEMBERED = 256
+_MAX_ENTRIES = 256
 
 
 @dataclass(slots=True, frozen=True)
@@ -17,10 +17,10 @@ class CommittedVersion:
 @dataclass(slots=True)
 class ChangeLog:
     # A client repeats a change whose answer a crash has lost. Its id shows that the change has been made already.
-    change_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    change_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_ENTRIES))
     # An answer that began on one of these earlier versions may go on, because every update since came in a pause
     # that kept the running answers.
-    kept_versions: deque[CommittedVersion] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    kept_versions: deque[CommittedVersion] = field(default_factory=lambda: deque(maxlen=_MAX_ENTRIES))
 
     def note_update(self, replaced: CommittedVersion, keeps_answers: bool) -> None:
         if keeps_answers:

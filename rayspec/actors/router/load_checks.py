@@ -1,13 +1,14 @@
-"""Asks an engine's workers whether they could load a change, so that one that they refuse costs no replica."""
+"""Asks an engine's workers whether they could load a change, so that a change that they refuse costs no replica."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable
 
+from rayspec.actors.replica.coordinator import Coordinator
 from rayspec.actors.replica.pending_load import PendingLoad
 from rayspec.actors.router.replica_set import ReplicaSet
 from rayspec.actors.router.state import RouterState
-from rayspec.cluster.calls import WorkerLost, results
+from rayspec.cluster.calls import WorkerLost, await_result, remote
 from rayspec.errors import EngineError
 from rayspec.models.lora.saved_embeddings import has_saved_embeddings
 from rayspec.planning.model_state import ModelState
@@ -15,25 +16,30 @@ from rayspec.planning.model_state import ModelState
 logger = logging.getLogger("rayspec")
 
 
-async def require_loadable(shared: RouterState, replicas: ReplicaSet, wanted: ModelState) -> None:
-    """Raise the error of any worker that could not go from the committed state to `wanted`."""
-    load = PendingLoad.between(shared.committed, wanted)
-    if not (load.plans or load.adapters):
+async def require_loadable(router: RouterState, replicas: ReplicaSet, wanted: ModelState) -> None:
+    """Raise the error of any worker that could not go from the committed models to `wanted`."""
+    load = PendingLoad.between(router.committed, wanted)
+    if not load.plans and not load.new_adapters:
         return
-    seconds = shared.config.timeouts.load
-    checks = [_answered(each.call("check_load", load, seconds=seconds)) for each in replicas.up]
-    if not any(await asyncio.gather(*checks)) and any(map(has_saved_embeddings, load.adapters)):
+    seconds = router.config.timeouts.load
+
+    checks = []
+    for replica in replicas.up:
+        call = remote(replica.coordinator, Coordinator.check_load, load)
+        checks.append(_was_answered(replica.await_call(call, seconds)))
+    was_checked = any(await asyncio.gather(*checks))
+    if not was_checked and any(has_saved_embeddings(adapter) for adapter in load.new_adapters):
         raise EngineError(
             "The adapter was saved with embeddings, and no replica is up to compare them with the model's. "
             "Load it again once the engine answers requests."
         )
-    if plan := load.plans.get("drafter"):
-        actors = [each.actor.handle for each in replicas.pool if each.actor and each.loaded]
-        calls = [actor.check_model.remote(shared.store, "drafter", plan) for actor in actors]
-        await asyncio.gather(*(_answered(results([call], seconds, "checking the drafter")) for call in calls))
+
+    if "drafter" in load.plans:
+        calls = replicas.pool.check_model(load.plans["drafter"])
+        await asyncio.gather(*[_was_answered(await_result(call, seconds, "checking the drafter")) for call in calls])
 
 
-async def _answered(check: Awaitable[object]) -> bool:
+async def _was_answered(check: Awaitable[object]) -> bool:
     """Await a check. An actor that is lost meanwhile refuses nothing, because it is rebuilt in any case."""
     try:
         await check

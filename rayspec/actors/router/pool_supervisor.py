@@ -1,100 +1,99 @@
 """Keeps one actor of the draft pool alive, inside the router."""
 
 import logging
-import time
 from collections.abc import Callable
-from typing import Any
 
 import ray
 
-from rayspec.actors.router.base_supervisor import BaseSupervisor
+from rayspec.actors.router.actor_supervisor import ActorSupervisor
 from rayspec.actors.router.state import RouterState
 from rayspec.actors.worker.pool_actor import PoolActor
-from rayspec.cluster.calls import results
-from rayspec.cluster.placement_groups import DetachedActor
-from rayspec.cluster.tasks import back_off
+from rayspec.cluster.calls import Handle, await_result, remote
+from rayspec.cluster.placement_groups import DetachedActor, reserve_for_detached_actor
 from rayspec.errors import RayspecError
 from rayspec.models.specs.manifest import TensorManifest
-from rayspec.planning.kv_sizing import pool_blocks
 from rayspec.planning.model_state import ModelState
+from rayspec.scheduler.engine_core import Failure
 
 logger = logging.getLogger("rayspec")
 
 _HEALTH_CHECK_SECONDS = 1.0
-_HEALTHY_SECONDS = 60  # an actor that lasted so long is replaced without a pause
-_THREADS = 1000  # Ray starts them as calls need them; each replica's draft step holds one
+_HEALTHY_SECONDS = 60
+# Each replica's draft step takes a thread of the actor while it waits. Ray starts threads only as calls need them.
+_MAX_THREADS = 1000
 
 
-class PoolSupervisor(BaseSupervisor):
+class PoolSupervisor(ActorSupervisor[PoolActor]):
     """Supervises one `PoolActor`."""
 
-    def __init__(self, shared: RouterState, changed: Callable[[], None]) -> None:
-        """`changed` is called when the actor has come up or gone down."""
-        super().__init__(shared)
-        self.replicas: list[int] = []  # those that it serves
-        self._config, self._changed = shared.config, changed
-        self._blocks = 0
+    def __init__(self, router: RouterState, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the actor has come up or gone down."""
+        super().__init__(router, _HEALTHY_SECONDS)
+        # These are the replicas that the actor serves.
+        self.replica_ids: list[int] = []
+        self._on_change = on_change
 
-    async def place(self) -> None:
-        """Reserve the device, and size the KV cache. Fails before any weights are fetched if they cannot fit."""
-        config, topology, timeouts = self._config, self._shared.wanted.topology, self._config.timeouts
-        assert topology.draft and topology.draft_bundle
-        actor, bundle = ray.remote(max_concurrency=_THREADS)(PoolActor), topology.draft_bundle
+    @property
+    def handle(self) -> Handle[PoolActor]:
+        assert self.actor
+        return self.actor.handle
 
-        def create(options: dict[str, Any], _: object) -> Any:
-            return actor.options(**options).remote(timeouts.job)
+    async def start_actor(self) -> None:
+        """Reserve the device, and size the KV cache. This fails before any weights are fetched if they cannot fit."""
+        router = self._router
+        topology = router.wanted.topology
+        bundle = topology.draft_bundle
+        assert bundle
+        group = await reserve_for_detached_actor([bundle], "PACK", self._timeouts.placement)
 
-        self.actor = await DetachedActor.start(create, [bundle], bundle, "PACK", timeouts.placement)
-        memory = await self._call("memory", timeouts.job, topology.draft.device)
-        self._blocks = pool_blocks(config, memory, topology.draft, topology.pool, topology.sharing)
+        actor_class = ray.remote(max_concurrency=_MAX_THREADS)(PoolActor).options(**group.actor_options(bundle))
+        handle = actor_class.remote(router.config, topology, router.vocabulary, router.store)
+        self.actor = DetachedActor(handle, group)
+        await await_result(remote(self.handle, PoolActor.size_cache), self._timeouts.job, "drafting")
 
-    async def load(self) -> tuple[str, ...]:
-        """Load the model, and return the warnings."""
-        state = self.holds = await self._shared.awake()
-        plan, seconds = state.topology.draft, self._config.timeouts.load
-        assert plan is not None
-        await self._call("fetch", seconds, self._shared.store, plan.spec.updates)
-        _, warnings = await self._call("load_draft", seconds, plan, self._shared.vocabulary, self._blocks)
-        if memory := await self._call("measure", seconds):
-            self._blocks = pool_blocks(self._config, memory, plan, state.topology.pool)
-        await self._call("allocate", seconds, self._blocks, self._blocks)
-        self.loaded, self.error = True, None
-        self._changed()
-        return tuple(warnings)
-
-    async def supervise(self) -> None:
-        pauses = back_off()
-        while True:
-            since, was_up = time.monotonic(), self.loaded
-            try:
-                while self.loaded:
-                    await self._call("check", self._config.timeouts.stall, self.replicas)
-                    await self._catch_up()
-                    await self._shared.next_change(_HEALTH_CHECK_SECONDS)
-                await self._shared.next_change(next(pauses))
-                await self._shared.awake()
-                await self.place()
-                await self.load()
-                logger.info("A draft actor of the pool is up.")
-            except RayspecError as error:
-                logger.warning("A draft actor of the pool failed: %s", error, exc_info=True)
-                pauses = back_off() if was_up and time.monotonic() - since > _HEALTHY_SECONDS else pauses
-                self.error, self.failures = str(error), self.failures + 1
-                self.stop()
-                self._changed()
-
-    def stop(self) -> None:
-        actor, self.actor, self.loaded, self.holds = self.actor, None, False, None
-        if actor:
-            actor.stop()
+    async def load(self) -> list[str]:
+        """Load the draft model, and return the warnings."""
+        await self._router.wait_until_awake()
+        self.models = self._router.wanted
+        warnings = await self._load(self.models)
+        self.is_loaded = True
+        self.error = None
+        self._on_change()
+        return warnings
 
     async def manifest(self) -> TensorManifest:
-        return await self._call("manifest", self._config.timeouts.job, "drafter")
+        return await await_result(remote(self.handle, PoolActor.manifest, "drafter"), self._timeouts.job, "drafting")
 
-    async def _hold(self, state: ModelState) -> None:
-        plan, shared = None if state.asleep else state.topology.draft, self._shared
-        await self._call("hold", self._config.timeouts.load, plan, shared.vocabulary, shared.store)
+    async def start(self) -> None:
+        await self.start_actor()
+        await self.load()
+        logger.info("A draft actor of the pool is up.")
 
-    async def _call(self, method: str, seconds: float, *arguments: object) -> Any:
-        assert self.actor
-        return (await results([getattr(self.actor.handle, method).remote(*arguments)], seconds, "drafting"))[0]
+    async def check(self) -> Failure:
+        """Check the actor's health each second, and have it follow the wanted models."""
+        try:
+            while True:
+                call = remote(self.handle, PoolActor.check_health, self.replica_ids)
+                await await_result(call, self._timeouts.stall, "drafting")
+                await self._load_wanted_models()
+                await self._router.wanted_changed.wait(_HEALTH_CHECK_SECONDS)
+        except RayspecError as error:
+            logger.warning("A draft actor of the pool failed: %s", error, exc_info=True)
+            return Failure(str(error))
+
+    def stop(self, failure: Failure) -> None:
+        self._record_failure(failure.cause)
+        self.kill()
+        self._on_change()
+
+    def note_failed_start(self, error: RayspecError) -> None:
+        logger.warning("A draft actor of the pool failed: %s", error, exc_info=error)
+        self.stop(Failure(str(error)))
+
+    async def _reload(self, models: ModelState) -> None:
+        await self._load(models)
+
+    async def _load(self, models: ModelState) -> list[str]:
+        plan = None if models.asleep else models.topology.draft
+        seconds = self._timeouts.load + self._timeouts.job
+        return await await_result(remote(self.handle, PoolActor.load, plan), seconds, "drafting")

@@ -1,236 +1,272 @@
-"""The router's replicas and its draft pool: which there are, and finding them again after a restart."""
+"""The router's replicas: starting them, adding and removing some, and finding them again after a restart."""
 
 import asyncio
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
-from rayspec.actors.replica.model_loader import Loaded
-from rayspec.actors.router.base_supervisor import BaseSupervisor
-from rayspec.actors.router.change_log import ChangeLog
-from rayspec.actors.router.pool_supervisor import PoolSupervisor
-from rayspec.actors.router.replica_supervisor import Supervisor
-from rayspec.actors.router.state import RouterState, new_recording
-from rayspec.cluster.placement_groups import find_lasting_actors
+from rayspec.actors.replica.coordinator import Coordinator
+from rayspec.actors.replica.messages import Loaded
+from rayspec.actors.replica.status import Status
+from rayspec.actors.router.actor_supervisor import ActorSupervisor
+from rayspec.actors.router.draft_pool import DraftPool, SavedPoolActor
+from rayspec.actors.router.messages import AddedReplica
+from rayspec.actors.router.replica_supervisor import ReplicaSupervisor
+from rayspec.actors.router.state import RouterState
+from rayspec.cluster.calls import remote
+from rayspec.cluster.placement_groups import find_detached_actors
 from rayspec.cluster.tasks import Tasks
 from rayspec.errors import ConfigError
-from rayspec.models.specs.manifest import TensorManifest
-from rayspec.planning.model_state import ModelState
-from rayspec.router.draft_pool import assign_drafters
-from rayspec.scheduler.totals import Totals
 
-ENGINE_TRACE = "engine"  # the recording that lasts as long as the engine
-
+# A restarted router waits this long for its replicas, so that requests can go back to the replicas that had them.
 _ADOPTION_SECONDS = 2.0
 
 
 @dataclass(slots=True, frozen=True)
-class Snapshot:
-    """What a restarted router needs of its replicas. An actor that is not up has no name here."""
+class SavedReplica:
+    id: int
+    prefill_only: bool
+    num_restarts: int
+    # A replica that was not loaded has no name here, and is started anew.
+    coordinator_name: str | None
 
-    blocks: int
-    state: ModelState
-    paused: bool
-    keeps_answers: bool
-    change_log: ChangeLog
-    traced: bool
-    retired: Totals
-    replays: int
+
+@dataclass(slots=True, frozen=True)
+class SavedReplicaSet:
+    """What a restarted router needs in order to find its actors again."""
+
     next_id: int
-    replicas: dict[int, tuple[bool, int, str | None]]  # by id: whether it only prefills, its restarts and its name
-    pool: list[tuple[str | None, list[int]]]  # each draft actor's name, and the replicas that it serves
+    replicas: list[SavedReplica]
+    pool_actors: list[SavedPoolActor]
 
 
 class ReplicaSet:
-    def __init__(self, shared: RouterState, tasks: Tasks) -> None:
-        self.supervisors: dict[int, Supervisor] = {}
-        self.pool: list[PoolSupervisor] = []
-        self._shared, self._tasks, self._pool_size = shared, tasks, shared.wanted.topology.pool
-        self._supervision: dict[BaseSupervisor, asyncio.Task[None]] = {}
+    def __init__(self, router: RouterState, tasks: Tasks) -> None:
+        self.supervisors: dict[int, ReplicaSupervisor] = {}
+        self.pool = DraftPool(router, tasks, self.supervisors)
+        self._router = router
+        self._tasks = tasks
+        # A replica that is being added has no entry here until it has started.
+        self._supervision: dict[int, asyncio.Task[None]] = {}
         self._next_id = 0
 
     @property
-    def up(self) -> list[Supervisor]:
-        return [each for each in self.supervisors.values() if each.up]
+    def up(self) -> list[ReplicaSupervisor]:
+        return [replica for replica in self.supervisors.values() if replica.is_up]
 
     @property
-    def decoding(self) -> list[Supervisor]:
-        return [each for each in self.supervisors.values() if not each.prefill_only and each in self._supervision]
+    def decoding(self) -> list[ReplicaSupervisor]:
+        """The decode replicas that are being kept alive, whether or not they are up."""
+        return [replica for replica in self._supervised if not replica.prefill_only]
 
     @property
-    def all_supervisors(self) -> list[BaseSupervisor]:
-        return [*self.supervisors.values(), *self.pool]
+    def all_supervisors(self) -> list[ActorSupervisor[Any]]:
+        """The supervisors of the replicas and of the pool's actors."""
+        return [*self.supervisors.values(), *self.pool.supervisors]
+
+    # Starting and stopping
 
     async def place(self) -> None:
-        config = self._shared.config
-        supervisors = [self._new(n < config.prefill_replicas) for n in range(config.prefill_replicas + config.replicas)]
-        self.pool = [self._new_drafter() for _ in range(min(self._pool_size, config.replicas))]
-        self._shared.blocks = min(await asyncio.gather(*(each.place() for each in supervisors)))
-        await asyncio.gather(*(each.place() for each in self.pool))  # last, so that none splits a replica's node
+        """Start every worker, and estimate the size of the KV caches."""
+        config = self._router.config
+        for _ in range(config.prefill_replicas):
+            self._new_replica(prefill_only=True)
+        for _ in range(config.replicas):
+            self._new_replica(prefill_only=False)
+
+        replicas = self.supervisors.values()
+        await asyncio.gather(*[replica.start_workers() for replica in replicas])
+        estimates = await asyncio.gather(*[replica.estimate_blocks() for replica in replicas])
+        self._router.num_blocks = min(estimates)
+        # The pool's actors are placed last, so that none of them takes a device on a node that a replica needs whole.
+        await self.pool.start_actors(config.replicas)
 
     async def load(self) -> Loaded:
-        async def load_replicas() -> list[Loaded]:
-            self._shared.blocks = min(await asyncio.gather(*(each.load() for each in self.supervisors.values())))
-            return await asyncio.gather(*(each.warm_up() for each in self.supervisors.values()))
+        """Load the models everywhere, and begin to supervise."""
+        replicas = list(self.supervisors.values())
+        reports, pool_warnings = await asyncio.gather(self._load_replicas(), self.pool.load())
+        await asyncio.gather(*[replica.send_pool_actor() for replica in replicas])
 
-        loaded, drafters = await asyncio.gather(load_replicas(), asyncio.gather(*(each.load() for each in self.pool)))
-        await asyncio.gather(*(each.name_drafter() for each in self.supervisors.values()))
-        manifests: dict[str, TensorManifest] = await [*self.supervisors.values()][-1].call(
-            "manifests", seconds=self._shared.config.timeouts.job
-        )
-        manifests |= {"draft": await self.pool[0].manifest()} if self.pool else {}
+        # The last replica decodes, so it has the draft model unless the pool does.
+        decoder = replicas[-1]
+        call = remote(decoder.coordinator, Coordinator.manifests)
+        manifests = await decoder.await_call(call, self._router.config.timeouts.job)
+        manifests |= await self.pool.manifests()
         self._supervise_all()
-        warnings = [warning for some in (*(each.warnings for each in loaded), *drafters) for warning in some]
-        return dataclasses.replace(loaded[-1], warnings=tuple(dict.fromkeys(warnings)), manifests=manifests)
 
-    async def add(self) -> tuple[int, tuple[str, ...]]:
-        """Start one more replica. Returns its id and its warnings, once it serves."""
-        if self._shared.committed.asleep:
+        warnings: list[str] = []
+        for report in reports:
+            warnings += report.warnings
+        warnings += pool_warnings
+        return dataclasses.replace(reports[-1], warnings=tuple(dict.fromkeys(warnings)), manifests=manifests)
+
+    def kill(self) -> None:
+        for replica in self.supervisors.values():
+            replica.kill()
+        self.pool.kill()
+
+    # Scaling
+
+    async def add(self) -> AddedReplica:
+        """Start one more replica, and return once it serves."""
+        if self._router.committed.asleep:
             raise ConfigError("The engine is asleep. Wake it before you add a replica.")
-        supervisor = self._new(prefill_only=False)
-        self._assign_drafters()
+        replica = self._new_replica(prefill_only=False)
+        self.pool.assign()
         try:
-            loaded = await supervisor.build()
+            loaded = await replica.build()
         except BaseException:
-            self.supervisors.pop(supervisor.id, None)
+            self.supervisors.pop(replica.id, None)
             raise
-        self._grow_by(supervisor)
-        return supervisor.id, loaded.warnings
+        self._grow_by(replica)
+        return AddedReplica(replica.id, loaded.warnings)
 
     def remove(self, replica_id: int | None) -> int:
-        """Stop a replica that is not the last to decode. With no id, the most dispensable goes."""
-        supervisor = self._most_dispensable() if replica_id is None else self.supervisors.get(replica_id)
-        if supervisor is None or supervisor not in self._supervision:
-            ids = [each.id for each in self.supervisors.values() if each in self._supervision]
+        """Stop a replica that is not the last to decode, and return its id. With no id, the most dispensable goes."""
+        if replica_id is None:
+            replica = self._most_dispensable()
+        else:
+            replica = self.supervisors.get(replica_id)
+
+        if replica is None or replica.id not in self._supervision:
+            ids = [supervised.id for supervised in self._supervised]
             raise ConfigError(f"There is no replica {replica_id!r} to remove. The ids are {ids}.")
-        if self.decoding == [supervisor]:
+        if self.decoding == [replica]:
             raise ConfigError("This is the last replica that decodes. Add another first, or close the engine.")
-        self._shrink_by(supervisor)
-        return supervisor.id
+        self._shrink_by(replica)
+        return replica.id
 
     def scale(self, step: int) -> None:
         """Start a replica in the background if `step` is 1, or stop one if it is -1."""
         if step > 0:
-            self._grow_by(self._new(prefill_only=False))
-        elif step < 0 and (supervisor := self._most_dispensable()):
-            self._shrink_by(supervisor)
+            self._grow_by(self._new_replica(prefill_only=False))
+        elif step < 0:
+            replica = self._most_dispensable()
+            if replica:
+                self._shrink_by(replica)
 
-    def stop(self) -> None:
-        for supervisor in self.supervisors.values():
-            supervisor.stop()
-        for drafter in self.pool:
-            drafter.stop()
+    # Status
 
-    def snapshot(self) -> Snapshot:
-        shared = self._shared
-        replicas = {
-            each.id: (each.prefill_only, each.restarts, each.actor.name if each.actor and each.loaded else None)
-            for each in self.supervisors.values()
-            if each in self._supervision
-        }
-        pool = [(each.actor.name if each.actor and each.loaded else None, each.replicas) for each in self.pool]
-        # A pause that still waits for requests is not saved, or they would be held when they are sent again.
-        paused = shared.paused and not shared.dispatcher.num_unheld
-        return Snapshot(
-            blocks=shared.blocks,
-            state=shared.committed,
-            paused=paused,
-            keeps_answers=shared.keeps_answers,
-            change_log=shared.change_log,
-            traced=ENGINE_TRACE in shared.recordings,
-            retired=shared.retired,
-            replays=shared.dispatcher.replays,
-            next_id=self._next_id,
-            replicas=replicas,
-            pool=pool,
+    async def status(self) -> Status:
+        """Ask every replica for its load, and sum those up."""
+        router = self._router
+        replicas = list(self.supervisors.values())
+        loads = await asyncio.gather(*[replica.report_load() for replica in replicas])
+
+        totals = router.retired_totals.copy()
+        for replica in self.supervisors.values():
+            totals.add(replica.totals)
+
+        halt = None
+        if router.committed.asleep:
+            halt = "asleep"
+        elif router.is_paused:
+            halt = "paused"
+
+        num_running = sum(load.running for load in loads)
+        num_paused = sum(load.paused for load in loads)
+        num_replicas = max(1, len(loads))
+        return Status(
+            replicas=[replica.info() for replica in replicas],
+            running=num_running,
+            paused=num_paused,
+            waiting=max(0, router.dispatcher.num_undeferred - num_running - num_paused),
+            target_cache_usage=sum(load.target_cache_usage for load in loads) / num_replicas,
+            draft_cache_usage=sum(load.draft_cache_usage for load in loads) / num_replicas,
+            swap_bytes=sum(load.swap_bytes for load in loads),
+            predicted_work=router.dispatcher.work,
+            replays=router.dispatcher.replays,
+            totals=totals,
+            drafting_off=[load.drafting_off for load in loads if load.drafting_off],
+            drafters_down=self.pool.num_down,
+            weights_version=router.committed.versions["target"],
+            halt=halt,
         )
 
-    async def resume(self, saved: Snapshot) -> None:
-        """Take over the replicas and the draft actors of an earlier run of the router, and rebuild the lost ones."""
-        shared, self._next_id = self._shared, saved.next_id
-        shared.blocks, shared.committed, shared.wanted = saved.blocks, saved.state, saved.state
-        shared.paused = saved.paused
-        shared.keeps_answers = saved.keeps_answers
-        shared.change_log = saved.change_log
-        shared.recordings |= {ENGINE_TRACE: new_recording()} if saved.traced else {}
-        shared.retired, shared.dispatcher.replays = saved.retired, saved.replays
-        names = [name for _, _, name in saved.replicas.values()] + [name for name, _ in saved.pool]
-        actors = find_lasting_actors([name for name in names if name])
-        for name, replicas in saved.pool:
-            self.pool.append(drafter := self._new_drafter())
-            drafter.actor, drafter.loaded, drafter.replicas = actors.get(name or ""), name in actors, replicas
-        for replica_id, (prefill_only, restarts, name) in saved.replicas.items():
-            supervisor = self._new(prefill_only, replica_id)
-            supervisor.actor, supervisor.loaded, supervisor.restarts = actors.get(name or ""), name in actors, restarts
-            supervisor.error = None if name in actors else "It was down when the router was restarted."
+    # Restarts of the router
+
+    def snapshot(self) -> SavedReplicaSet:
+        replicas = [
+            SavedReplica(replica.id, replica.prefill_only, replica.num_restarts, replica.name_if_loaded)
+            for replica in self._supervised
+        ]
+        return SavedReplicaSet(self._next_id, replicas, self.pool.snapshot())
+
+    async def restore(self, saved: SavedReplicaSet) -> None:
+        """Take over the actors of an earlier incarnation of the router, and rebuild those that were lost."""
+        names = [replica.coordinator_name for replica in saved.replicas]
+        names += [actor.name for actor in saved.pool_actors]
+        living = find_detached_actors([name for name in names if name])
+
+        self._next_id = saved.next_id
+        self.pool.restore(saved.pool_actors, living)
+        for saved_replica in saved.replicas:
+            replica = ReplicaSupervisor(self._router, saved_replica.id, saved_replica.prefill_only)
+            replica.num_restarts = saved_replica.num_restarts
+            if saved_replica.coordinator_name in living:
+                replica.take_over(living[saved_replica.coordinator_name])
+            else:
+                replica.error = "It was down when the router was restarted."
+            self.supervisors[replica.id] = replica
         self._supervise_all()
-        for _ in range(int(_ADOPTION_SECONDS / 0.02)):  # so that requests can go back to the replicas that had them
-            if any(each.loaded and not each.up for each in self.supervisors.values()):
-                await asyncio.sleep(0.02)
 
-    def _new(self, prefill_only: bool, replica_id: int | None = None) -> Supervisor:
-        if replica_id is None:
-            replica_id, self._next_id = self._next_id, self._next_id + 1
-        supervisor = self.supervisors[replica_id] = Supervisor(self._shared, replica_id, prefill_only)
-        return supervisor
+        def are_all_adopted() -> bool:
+            return all(replica.is_up for replica in self.supervisors.values() if replica.is_loaded)
 
-    def _new_drafter(self) -> PoolSupervisor:
-        return PoolSupervisor(self._shared, self._assign_drafters)
+        await self._router.progress.wait_until(are_all_adopted, _ADOPTION_SECONDS)
 
-    def _most_dispensable(self) -> Supervisor | None:
-        """A decode replica that is down, or else the least busy."""
-        replicas = self._shared.dispatcher.replicas
-        return min(
-            self.decoding, key=lambda each: (each.up, replicas[each.id].work if each.up else 0, -each.id), default=None
-        )
+    @property
+    def _supervised(self) -> list[ReplicaSupervisor]:
+        return [replica for replica in self.supervisors.values() if replica.id in self._supervision]
 
-    def _grow_by(self, supervisor: Supervisor) -> None:
-        """Keep one more decode replica alive. The first brings back the prefill replicas."""
-        others = [self._new(True) for _ in range(0 if self.decoding else self._shared.config.prefill_replicas)]
-        for each in supervisor, *others:
-            self._supervise(each)
-        self._resize_pool()
+    def _new_replica(self, prefill_only: bool) -> ReplicaSupervisor:
+        replica = ReplicaSupervisor(self._router, self._next_id, prefill_only)
+        self.supervisors[replica.id] = replica
+        self._next_id += 1
+        return replica
 
-    def _shrink_by(self, supervisor: Supervisor) -> None:
-        """Stop a replica. The last that decodes takes the prefill replicas with it."""
-        last = self.decoding == [supervisor]
-        for each in [each for each in self.supervisors.values() if each is supervisor or (last and each.prefill_only)]:
-            self._supervision.pop(each).cancel()
-            self.supervisors.pop(each.id).stop()
-        self._resize_pool()
+    async def _load_replicas(self) -> list[Loaded]:
+        """Load every replica, and then give each the smallest cache that any of them has room for."""
+        replicas = self.supervisors.values()
+        fitting_blocks = await asyncio.gather(*[replica.load() for replica in replicas])
+        self._router.num_blocks = min(fitting_blocks)
+        return await asyncio.gather(*[replica.warm_up() for replica in replicas])
 
-    def _resize_pool(self) -> None:
-        """Have no more draft actors than replicas that use them."""
-        wanted = min(self._pool_size, len(self.decoding))
-        while len(self.pool) < wanted:
-            self.pool.append(drafter := self._new_drafter())
-            self._supervise(drafter)
-        while len(self.pool) > wanted:
-            drafter = min(self.pool, key=lambda each: len(self.supervisors.keys() & each.replicas))
-            self.pool.remove(drafter)
-            self._supervision.pop(drafter).cancel()
-            drafter.stop()
-        self._assign_drafters()
+    def _most_dispensable(self) -> ReplicaSupervisor | None:
+        """A decode replica that is down, or else the least busy one. Among equals it is the newest."""
 
-    def _assign_drafters(self) -> None:
-        replicas = [each for each in self.supervisors.values() if not each.prefill_only]
-        before = {replica: index for index, each in enumerate(self.pool) for replica in each.replicas}
-        up = [index for index, each in enumerate(self.pool) if each.loaded]
-        assigned = assign_drafters([each.id for each in replicas], up, before)
-        for index, drafter in enumerate(self.pool):
-            drafter.replicas = [replica for replica, chosen in assigned.items() if chosen == index]
-        for supervisor in replicas:
-            actor = self.pool[assigned[supervisor.id]].actor if supervisor.id in assigned else None
-            if actor != supervisor.drafter:
-                supervisor.drafter = actor
-                self._tasks.spawn(supervisor.name_drafter())
-        self._shared.save()
+        def importance(replica: ReplicaSupervisor) -> tuple[bool, float, int]:
+            work = 0.0
+            if replica.is_up:
+                work = self._router.dispatcher.replicas[replica.id].work
+            return replica.is_up, work, -replica.id
+
+        return min(self.decoding, key=importance, default=None)
+
+    def _grow_by(self, replica: ReplicaSupervisor) -> None:
+        """Keep one more decode replica alive. The first one brings back the prefill replicas."""
+        is_first = not self.decoding
+        self._supervise(replica)
+        if is_first:
+            for _ in range(self._router.config.prefill_replicas):
+                self._supervise(self._new_replica(prefill_only=True))
+        self.pool.resize(len(self.decoding))
+
+    def _shrink_by(self, replica: ReplicaSupervisor) -> None:
+        """Stop a replica. The last one that decodes takes the prefill replicas with it."""
+        leaving = [replica]
+        if self.decoding == [replica]:
+            leaving = self._supervised
+        for supervisor in leaving:
+            self._supervision.pop(supervisor.id).cancel()
+            del self.supervisors[supervisor.id]
+            supervisor.kill()
+        self.pool.resize(len(self.decoding))
 
     def _supervise_all(self) -> None:
-        for supervisor in self.supervisors.values():
-            self._supervise(supervisor)
-        for drafter in self.pool:
-            self._supervise(drafter)
-        self._assign_drafters()
+        for replica in self.supervisors.values():
+            self._supervise(replica)
+        self.pool.supervise()
 
-    def _supervise(self, supervisor: BaseSupervisor) -> None:
-        self._supervision[supervisor] = self._tasks.spawn(supervisor.supervise())
+    def _supervise(self, replica: ReplicaSupervisor) -> None:
+        self._supervision[replica.id] = self._tasks.spawn(replica.supervise())

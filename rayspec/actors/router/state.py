@@ -1,61 +1,60 @@
 """What the parts of a router share."""
 
-import asyncio
 import uuid
-from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rayspec.actors.router.change_log import ChangeLog
+from rayspec.actors.router.recordings import Recordings
 from rayspec.cluster.logs import LogBuffer
-from rayspec.cluster.tasks import wait_for_event
+from rayspec.cluster.tasks import Condition
 from rayspec.cluster.weight_store import WeightStore
 from rayspec.config.settings import Config
 from rayspec.planning.model_state import ModelState
 from rayspec.protocol import Vocabulary
 from rayspec.router.dispatcher import Dispatcher
-from rayspec.scheduler.timeline import Interval
 from rayspec.scheduler.totals import Totals
-
-_RECORDED_STEPS = 100_000
-
-Recording = defaultdict[int, deque[Interval]]  # by replica, over all its lives
-
-
-def new_recording() -> Recording:
-    return defaultdict(lambda: deque(maxlen=_RECORDED_STEPS))
 
 
 @dataclass(slots=True)
 class RouterState:
     config: Config
     vocabulary: Vocabulary
-    dispatcher: Dispatcher
-    flush: Callable[[], None]  # to call after each use of the dispatcher
-    save: Callable[[], None]  # to call whenever the snapshot has changed
-    log: LogBuffer
     store: WeightStore
-    committed: ModelState  # what requests run on
-    wanted: ModelState  # what the replicas are to hold; it differs only during a change
-    paused: bool = False
-    keeps_answers: bool = False  # The pause lets unfinished answers go on under new weights.
+    dispatcher: Dispatcher
+    log: LogBuffer
+
+    # Call this after each use of the dispatcher. It passes on the dispatcher's commands and outputs.
+    flush: Callable[[], None]
+    # Call this after each change that a restarted router must know of.
+    save: Callable[[], None]
+
+    # Requests run on the committed models.
+    committed: ModelState
+    # The replicas are to load the wanted models. These differ from the committed ones only during a change.
+    wanted: ModelState
     change_log: ChangeLog = field(default_factory=ChangeLog)
-    life: str = field(default_factory=lambda: uuid.uuid4().hex)  # names this run of the router
-    blocks: int = 0  # the same in every replica, so that any can take any request
-    retired: Totals = field(default_factory=Totals)  # of coordinators that are gone
-    recordings: dict[str, Recording] = field(default_factory=dict)  # the traces that are being taken
-    _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def want(self, state: ModelState) -> None:
-        self._changed.set()
-        self.wanted, self._changed = state, asyncio.Event()
+    is_paused: bool = False
+    # This is true in a pause that lets unfinished answers go on under new weights.
+    keeps_answers: bool = False
 
-    async def next_change(self, seconds: float | None = None) -> None:
-        """Wait until something else is wanted, or for this long."""
-        await wait_for_event(self._changed, seconds)
+    # Each start or restart of the router has a new incarnation id.
+    incarnation_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # Every replica's KV cache has this size, so that any replica can take any request.
+    num_blocks: int = 0
+    # These are the totals of the coordinators that are gone.
+    retired_totals: Totals = field(default_factory=Totals)
+    recordings: Recordings = field(default_factory=Recordings)
 
-    async def awake(self) -> ModelState:
-        """Wait while the engine sleeps, and return what is wanted then."""
-        while self.wanted.asleep:
-            await self.next_change()
-        return self.wanted
+    wanted_changed: Condition = field(default_factory=Condition)
+    # This is notified when requests have moved or ended, and when a supervised actor has loaded, failed or gone.
+    progress: Condition = field(default_factory=Condition)
+
+    def want(self, models: ModelState) -> None:
+        """Have every supervisor bring its actor to these models."""
+        self.wanted = models
+        self.wanted_changed.notify()
+
+    async def wait_until_awake(self) -> None:
+        await self.wanted_changed.wait_until(lambda: not self.wanted.asleep)

@@ -1,8 +1,8 @@
-"""Pauses an engine and changes what its replicas hold, inside the router.
+"""Pauses an engine, and changes the models and adapters that its replicas have loaded, inside the router.
 
-A change makes a new `ModelState`, and each supervisor brings its replica to that. It is committed once one replica
-holds it and no other that is up holds anything else. Until then no request runs on it, and a restarted router would go
-back to the one before.
+A change makes a new `ModelState`, and each supervisor brings its replica to that state. The change is committed once
+one replica has loaded it, and no replica that is up has anything else. Until then no request runs on the new state,
+and a restarted router would go back to the one before.
 """
 
 import asyncio
@@ -12,121 +12,103 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from rayspec.actors.router.base_supervisor import BaseSupervisor
-from rayspec.actors.router.change_log import CommittedVersion
+from rayspec.actors.router.actor_supervisor import ActorSupervisor
 from rayspec.actors.router.load_checks import require_loadable
+from rayspec.actors.router.messages import AdapterUpdate, WeightUpdate
 from rayspec.actors.router.replica_set import ReplicaSet
 from rayspec.actors.router.state import RouterState
-from rayspec.cluster.calls import logging_failure
-from rayspec.errors import EngineError, RequestError
-from rayspec.models.hub.digests import fingerprint_of
-from rayspec.planning.model_state import ModelState, unknown_adapter
-from rayspec.protocol import EngineRequest, WeightVersion
-from rayspec.router.dispatcher import Superseded, Versions
+from rayspec.actors.router.weight_versions import WeightVersions
+from rayspec.cluster.calls import Result, logging_failure
+from rayspec.errors import EngineError
+from rayspec.planning.model_state import ModelState
+from rayspec.planning.reward import drafter_decides_tokens
 
 logger = logging.getLogger("rayspec")
 
-_POLL_SECONDS = 0.01
-_ATTEMPTS = 2  # of each replica: in place, and then rebuilt
+# Each replica has two attempts to load a change: one in place, and one after it has been rebuilt.
+_LOAD_ATTEMPTS = 2
 
 
-def _stamp_of(version: CommittedVersion, adapter_digest: str) -> WeightVersion:
-    fingerprint = version.fingerprint
-    if adapter_digest:
-        fingerprint = fingerprint_of(fingerprint, adapter_digest)
-    return WeightVersion(version.number, fingerprint, adapter_digest)
+class UpdateManager:
+    """Carries out the calls of the clients' `Controls`."""
 
+    def __init__(self, router: RouterState, replicas: ReplicaSet, versions: WeightVersions) -> None:
+        self._router = router
+        self._replicas = replicas
+        self._versions = versions
+        self._dispatcher = router.dispatcher
+        self._timeouts = router.config.timeouts
 
-class UpdateManager(Versions):
-    """Carries out the calls of the clients' `Controls`, and tells the dispatcher which weights a request gets."""
-
-    def __init__(self, shared: RouterState, replicas: ReplicaSet, front_end: tuple[object, ...]) -> None:
-        """`front_end` is what decides tokens besides the replicas, for the fingerprint."""
-        self._shared, self._replicas, self._dispatcher = shared, replicas, shared.dispatcher
-        self._front_end = front_end
-        self._fingerprint: tuple[dict[str, str] | None, str] = None, ""  # an identity, and its cached fingerprint
-        self._turn = asyncio.Lock()
-        self._running: set[asyncio.Task[Any]] = set()
-        self._reloading: ModelState | None = None  # the aim of a running change that loads or frees models
-        self._warned = False  # that requests are waiting for a resume or a wake
+        self._change_lock = asyncio.Lock()
+        self._unfinished_changes: set[asyncio.Task[Any]] = set()
+        # While a change loads or frees models, this is the state that it leads to.
+        self._reloading_to: ModelState | None = None
+        self._has_warned_of_pause = False
 
     @property
     def refuses_requests(self) -> bool:
         """Whether the engine sleeps or is about to. If it is paused too, new requests wait instead."""
-        shared = self._shared
-        return not shared.paused and (shared.committed.asleep or bool(self._reloading and self._reloading.asleep))
+        if self._router.is_paused:
+            return False
+        is_falling_asleep = self._reloading_to is not None and self._reloading_to.asleep
+        return self._router.committed.asleep or is_falling_asleep
 
     @property
     def can_free_adapters(self) -> bool:
         """Whether an adapter has lost its name and its last request, and no other change is under way."""
-        state = self._shared.committed
-        if self._running or set(state.adapters) == set(state.names.values()):
-            return False
-        return self._without_unused_adapters(state).adapters != state.adapters
-
-    def bind(self, request: EngineRequest, began_on: WeightVersion | None) -> None:
-        """Look up a request's adapter. A call that has tokens keeps its adapter, even if the name has moved since."""
-        state = self._shared.committed
-        if began_on and not self._may_continue(began_on):
-            raise Superseded("The weights were updated while its client was out of reach.")
-        if request.lora is None:
-            return
-        if request.adapter_digest:
-            number = state.number_of(request.adapter_digest)
-            if number is None or number not in self._shared.wanted.adapters:
-                raise Superseded("Its adapter was replaced or removed while its client was out of reach.")
-        else:
-            number = state.names.get(request.lora)
-            if number is None:
-                raise RequestError(f"lora: {unknown_adapter(request.lora, state.names)}")
-        request.adapter = number
-        request.adapter_digest = state.digest_of(number)
-
-    def weight_version(self, request: EngineRequest) -> WeightVersion:
-        return _stamp_of(self._version, request.adapter_digest)
+        return not self._unfinished_changes and self._has_unused_adapters()
 
     async def pause(self, mode: str) -> None:
-        if mode == "wait":  # in turn, since requests that a drafter's update has taken back would pass for finished
-            await self._in_turn(self._drain_and_pause())
+        """Hold new requests back. The present ones finish ("wait"), end ("abort"), or are held back too ("keep")."""
+        if mode == "wait":
+            # This waits for its turn, since requests that a drafter's update has taken back would pass for finished.
+            await self._in_turn(self._pause_after_draining())
             return
+
         if mode == "keep":
             self._dispatcher.hold_all()
         else:
             for request_id in list(self._dispatcher.requests):
                 self._dispatcher.abort(request_id)
-        self._shared.paused = True
-        self._shared.keeps_answers = mode == "keep"
-        self.settle()
+        self._router.is_paused = True
+        self._router.keeps_answers = mode == "keep"
+        self.update_admission()
 
-    async def resume(self) -> None:
-        self._shared.paused = False
-        self._shared.keeps_answers = False
-        self.settle()
+    def resume(self) -> None:
+        self._router.is_paused = False
+        self._router.keeps_answers = False
+        self.update_admission()
 
     async def set_asleep(self, asleep: bool) -> None:
-        await self._in_turn(self._change(lambda state: dataclasses.replace(state, asleep=asleep), drains=asleep))
+        def edit(models: ModelState) -> ModelState:
+            return dataclasses.replace(models, asleep=asleep)
 
-    async def update(self, model: str, files: list[str], whole: bool, version: int | None, change_id: str) -> int:
-        """Load new weights, and return their version. A call that is repeated with the same id changes nothing."""
-        changes_answers = model == "target" or self._shared.config.reward.on
+        await self._in_turn(self._change(edit, finishes_requests=asleep))
 
-        def updated(state: ModelState) -> ModelState:
-            return state.updated(model, files, whole, version)
+    async def update_weights(self, update: WeightUpdate) -> int:
+        """Load new weights, and return their version."""
+        changes_answers = update.model == "target" or drafter_decides_tokens(self._router.config)
+
+        def edit(models: ModelState) -> ModelState:
+            return models.updated(update.model, update.files, update.is_whole, update.version)
 
         async def change() -> int:
-            await self._change(updated, change_id, files, drains=changes_answers)
-            return self._shared.committed.versions[model]
+            await self._change(edit, update.change_id, update.files, finishes_requests=changes_answers)
+            return self._router.committed.versions[update.model]
 
         return await self._in_turn(change())
 
-    async def set_adapter(self, name: str, file: str | None, change_id: str) -> None:
-        """Give the name to the adapter in this file, or with no file remove it. Then free the unused adapters."""
+    async def update_adapter(self, update: AdapterUpdate) -> None:
+        """Add, replace or remove an adapter, and then free the adapters that are unused."""
+
+        def edit(models: ModelState) -> ModelState:
+            if update.file:
+                return models.with_adapter(update.name, update.file)
+            return models.without_name(update.name)
 
         async def change() -> None:
-            if file:
-                await self._change(lambda state: state.with_adapter(name, file), change_id, [file])
-            else:
-                await self._change(lambda state: state.without_name(name), change_id)
+            new_files = [update.file] if update.file else []
+            await self._change(edit, update.change_id, new_files)
             await self._free_unused_adapters()
 
         await self._in_turn(change())
@@ -136,158 +118,179 @@ class UpdateManager(Versions):
         with logging_failure("The adapters that are no longer used could not be freed.", logging.WARNING):
             await self._in_turn(self._free_unused_adapters())
 
-    def settle(self) -> None:
-        """Hold new requests or release them, as the engine's state now asks, and save that state."""
-        shared = self._shared
-        if shared.paused or shared.committed.asleep or self._reloading:
+    def update_admission(self) -> None:
+        """Hold new requests back or release them, as the engine's state now asks, and save that state."""
+        router = self._router
+        if router.is_paused or router.committed.asleep or self._reloading_to:
             self._dispatcher.holds = True
         else:
             self._dispatcher.release()
-            self._warned = False
-        shared.flush()
-        shared.save()
+            self._has_warned_of_pause = False
+        router.flush()
+        router.save()
 
-    def expire(self) -> None:
-        """End the requests that have been held for too long."""
-        timeouts, now = self._shared.config.timeouts, time.monotonic()
-        waits = {request_id: now - each.since for request_id, each in self._dispatcher.held.items()}
-        if not (self._warned or self._reloading) and max(waits.values(), default=0) > timeouts.stall:
-            logger.warning("%d requests wait for the engine's resume() or wake().", len(waits))
-            self._warned = True
-        for request_id in (request_id for request_id, seconds in waits.items() if seconds > timeouts.pause):
-            error = f"The engine has been paused for {timeouts.pause:g} s. Resume it, or raise timeouts.pause."
-            self._dispatcher.abort(request_id, error)
+    def expire_requests(self) -> None:
+        """End the requests that have been held back for too long, and warn once of a pause that may be forgotten."""
+        now = time.monotonic()
+        seconds_held = {request_id: now - request.since for request_id, request in self._dispatcher.held.items()}
 
-    async def _in_turn(self, change: Coroutine[Any, Any, Any]) -> Any:
-        """Make one change at a time, to its end even if its caller hangs up."""
+        is_long_pause = max(seconds_held.values(), default=0) > self._timeouts.stall and not self._reloading_to
+        if is_long_pause and not self._has_warned_of_pause:
+            logger.warning("%d requests wait for the engine's resume() or wake().", len(seconds_held))
+            self._has_warned_of_pause = True
 
-        async def run() -> Any:
-            async with self._turn:
+        limit = self._timeouts.pause
+        for request_id, seconds in seconds_held.items():
+            if seconds > limit:
+                error = f"The engine has been paused for {limit:g} s. Resume it, or raise timeouts.pause."
+                self._dispatcher.abort(request_id, error)
+
+    async def _in_turn(self, change: Coroutine[Any, Any, Result]) -> Result:
+        """Make one change at a time, and make it to its end even if its caller hangs up."""
+
+        async def run() -> Result:
+            async with self._change_lock:
                 return await change
 
-        self._running.add(task := asyncio.create_task(run()))
-        task.add_done_callback(self._running.discard)
+        task = asyncio.create_task(run())
+        self._unfinished_changes.add(task)
+        task.add_done_callback(self._unfinished_changes.discard)
         return await asyncio.shield(task)
 
-    async def _drain_and_pause(self) -> None:
-        shared = self._shared
-        was_paused, shared.paused = shared.paused, True
-        self.settle()
+    async def _pause_after_draining(self) -> None:
+        router = self._router
+        was_paused = router.is_paused
+        router.is_paused = True
+        self.update_admission()
         try:
             await self._drain()
         except EngineError:
-            shared.paused &= was_paused
+            if not was_paused:
+                router.is_paused = False
             raise
         finally:
-            self.settle()
+            self.update_admission()
 
-    @property
-    def _version(self) -> CommittedVersion:
-        """The committed weights."""
-        state = self._shared.committed
-        if self._fingerprint[0] != state.fingerprint_parts:
-            self._fingerprint = dict(state.fingerprint_parts), fingerprint_of(state.fingerprint_parts, *self._front_end)
-        return CommittedVersion(state.versions["target"], self._fingerprint[1])
+    def _has_unused_adapters(self) -> bool:
+        models = self._router.committed
+        if set(models.adapters) == set(models.names.values()):
+            return False  # Every adapter has a name, so the requests need not be searched.
+        return self._without_unused_adapters(models).adapters != models.adapters
 
-    def _may_continue(self, began_on: WeightVersion) -> bool:
-        """Whether an answer with this stamp may go on under the committed weights."""
-        versions = [self._version, *self._shared.change_log.kept_versions]
-        return any(_stamp_of(version, began_on.adapter_digest) == began_on for version in versions)
-
-    def _without_unused_adapters(self, state: ModelState) -> ModelState:
-        in_use = {each.source.adapter_digest for each in self._dispatcher.requests.values()}
-        return state.without_unused(in_use)
+    def _without_unused_adapters(self, models: ModelState) -> ModelState:
+        digests_in_use = {request.source.adapter_digest for request in self._dispatcher.requests.values()}
+        return models.without_unused(digests_in_use)
 
     async def _free_unused_adapters(self) -> None:
-        state = self._shared.committed
-        if self._without_unused_adapters(state).adapters != state.adapters:
+        if self._has_unused_adapters():
             await self._change(self._without_unused_adapters)
 
     async def _change(
         self,
-        changed: Callable[[ModelState], ModelState],
+        edit: Callable[[ModelState], ModelState],
         change_id: str | None = None,
-        files: Sequence[str] = (),
-        drains: bool = False,
+        new_files: Sequence[str] = (),
+        finishes_requests: bool = False,
     ) -> None:
-        """Commit the state that `changed` makes of the present one, and delete the files that are then unused.
+        """Commit the state that `edit` makes of the present one, and delete the files that are then unused.
 
-        `files` are those that the caller has just stored. If models must be loaded or freed, new requests are held.
-        Running ones finish first if the change `drains`, and are otherwise taken back until it is over.
+        `new_files` are the files that the caller has just stored. If models must be loaded or freed, new requests are
+        held back. The running requests then finish first if `finishes_requests`, or else are taken back meanwhile.
         """
-        shared = self._shared
-        before = shared.committed
-        version_before = self._version
+        router = self._router
+        before = router.committed
+        version_before = self._versions.committed
         try:
-            if change_id in shared.change_log.change_ids:
+            if change_id in router.change_log.change_ids:
                 return
-            wanted = changed(before)
-            if (wanted.topology, wanted.asleep) != (before.topology, before.asleep):
-                self._reloading = wanted
-                self.settle()
-                if not drains:
+            wanted = edit(before)
+
+            if wanted.topology != before.topology or wanted.asleep != before.asleep:
+                self._reloading_to = wanted
+                self.update_admission()
+                if not finishes_requests:
                     self._dispatcher.hold_all()
-                    shared.flush()
+                    router.flush()
                 await self._drain()
-            await require_loadable(shared, self._replicas, wanted)
-            keeps_answers = shared.keeps_answers  # A `resume` during the loading must not undo this.
-            await self._switch(before, wanted)
+            await require_loadable(router, self._replicas, wanted)
+
+            keeps_answers = router.keeps_answers  # A `resume` during the loading must not undo this.
+            await self._commit_or_roll_back(before, wanted)
             if change_id:
-                shared.change_log.change_ids.append(change_id)
-            if self._version != version_before:
-                shared.change_log.note_update(version_before, keeps_answers)
+                router.change_log.change_ids.append(change_id)
+            if self._versions.committed != version_before:
+                router.change_log.note_update(version_before, keeps_answers)
         finally:
-            self._reloading = None
-            self.settle()
-            unused = {*before.files, *files} - shared.committed.files
-            asyncio.get_running_loop().run_in_executor(None, shared.store.delete, unused)  # about a second for 4 GB
+            self._reloading_to = None
+            self.update_admission()
+            unused_files = {*before.files, *new_files} - router.committed.files
+            # Deleting 4 GB takes about a second, so it is done on a thread.
+            asyncio.get_running_loop().run_in_executor(None, router.store.delete, unused_files)
 
     async def _drain(self) -> None:
-        """Wait until every request has finished or is held."""
-        dispatcher, seconds = self._dispatcher, self._shared.config.timeouts.pause
-        deadline = time.monotonic() + seconds
-        while running := dispatcher.num_unheld:
-            if not dispatcher.holds:
-                raise EngineError("The engine was resumed before its requests had finished. Pause it again.")
-            if time.monotonic() > deadline:
-                raise EngineError(
-                    f"{running} requests have not finished in {seconds:g} s, and nothing was changed. "
-                    'Call pause("keep") or pause("abort") first, or raise timeouts.pause.'
-                )
-            await asyncio.sleep(_POLL_SECONDS)
+        """Wait until every request has finished or is held back."""
+        dispatcher = self._dispatcher
+        seconds = self._timeouts.pause
+        await self._router.progress.wait_until(lambda: not (dispatcher.num_unheld and dispatcher.holds), seconds)
 
-    async def _switch(self, before: ModelState, wanted: ModelState) -> None:
-        """Bring the replicas to `wanted` and commit it, or else bring them back to `before` and raise."""
-        shared = self._shared
-        shared.want(wanted)
-        cause = await self._await_loading(new_drafter=wanted.topology.draft != before.topology.draft)
-        if cause is None:
-            shared.committed = wanted
+        if not dispatcher.num_unheld:
             return
-        shared.want(before)
-        while not all(each.is_settled for each in self._replicas.up):  # their calls' time limits bound this
-            await asyncio.sleep(_POLL_SECONDS)
-        outcome = "sleeps on" if before.asleep else f"goes back to version {before.versions['target']}"
+        if not dispatcher.holds:
+            raise EngineError("The engine was resumed before its requests had finished. Pause it again.")
+        raise EngineError(
+            f"{dispatcher.num_unheld} requests have not finished in {seconds:g} s, and nothing was changed. "
+            'Call pause("keep") or pause("abort") first, or raise timeouts.pause.'
+        )
+
+    async def _commit_or_roll_back(self, before: ModelState, wanted: ModelState) -> None:
+        """Bring the replicas to `wanted` and commit it, or else bring them back to `before` and raise."""
+        router = self._router
+        router.want(wanted)
+        cause = await self._await_loading(has_new_drafter=wanted.topology.draft != before.topology.draft)
+        if cause is None:
+            router.committed = wanted
+            return
+
+        router.want(before)
+        # The time limits of the supervisors' calls bound this wait.
+        await router.progress.wait_until(lambda: all(replica.is_settled for replica in self._replicas.up))
+        if before.asleep:
+            outcome = "sleeps on"
+        else:
+            outcome = f"goes back to version {before.versions['target']}"
         raise EngineError(f"The change failed, and the engine {outcome}. {cause}")
 
-    async def _await_loading(self, new_drafter: bool) -> str | None:
-        """Wait until the wanted state can be committed, or return why it cannot.
+    async def _await_loading(self, has_new_drafter: bool) -> str | None:
+        """Wait until the wanted state can be committed, or return why it cannot."""
+        earlier_failures = {supervisor: supervisor.num_failures for supervisor in self._replicas.all_supervisors}
 
-        Unless the engine is to sleep, a decode replica must have loaded it, and for a new drafter so must an actor of
-        the pool. An engine that has scaled to zero has neither, and waits for none.
+        def can_commit() -> bool:
+            are_all_settled = all(supervisor.is_settled for supervisor in self._replicas.all_supervisors)
+            return are_all_settled and not self._groups_that_must_still_load(has_new_drafter)
+
+        def is_out_of_attempts(supervisor: ActorSupervisor[Any]) -> bool:
+            return supervisor.num_failures - earlier_failures.get(supervisor, 0) >= _LOAD_ATTEMPTS
+
+        def failure_cause() -> str | None:
+            for group in self._groups_that_must_still_load(has_new_drafter):
+                if all(is_out_of_attempts(supervisor) for supervisor in group):
+                    return group[0].error or "See Ray's logs."
+            return None
+
+        await self._router.progress.wait_until(lambda: can_commit() or failure_cause(), self._timeouts.load)
+        if can_commit():
+            return None
+        return failure_cause() or "The replicas did not load in time. Raise timeouts.load."
+
+    def _groups_that_must_still_load(self, has_new_drafter: bool) -> list[Sequence[ActorSupervisor[Any]]]:
+        """The groups of actors of which one must load the wanted state before it is committed, and none has yet.
+
+        The decode replicas are one group, and for a new drafter the pool's actors are another. An engine that is to
+        sleep, or that has scaled to zero, waits for neither.
         """
-        shared, replicas = self._shared, self._replicas
-        earlier = {each: each.failures for each in replicas.all_supervisors}
-        deadline = time.monotonic() + shared.config.timeouts.load
-        while True:
-            kinds: list[Sequence[BaseSupervisor]] = [replicas.decoding, replicas.pool if new_drafter else []]
-            required = [] if shared.wanted.asleep else [kind for kind in kinds if kind]
-            lacking = [kind for kind in required if not any(each.holds_wanted for each in kind)]
-            if not lacking and all(each.is_settled for each in replicas.all_supervisors):
-                return None
-            for kind in lacking:
-                if all(each.failures - earlier.get(each, 0) >= _ATTEMPTS for each in kind):
-                    return kind[0].error or "See Ray's logs."
-            if time.monotonic() > deadline:
-                return "The replicas did not load in time. Raise timeouts.load."
-            await asyncio.sleep(_POLL_SECONDS)
+        if self._router.wanted.asleep:
+            return []
+        groups: list[Sequence[ActorSupervisor[Any]]] = [self._replicas.decoding]
+        if has_new_drafter:
+            groups.append(self._replicas.pool.supervisors)
+        return [group for group in groups if group and not any(supervisor.has_wanted_models for supervisor in group)]

@@ -10,10 +10,12 @@ import socket
 import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import ray
 
+from rayspec.actors.worker.messages import LoadReport, Rendezvous, WorkerLocation
 from rayspec.actors.worker.numa import pin_rank
 from rayspec.actors.worker.starting_folders import require_unchanged
 from rayspec.cluster.imports import import_quickly
@@ -42,218 +44,276 @@ if TYPE_CHECKING:
     from rayspec.workers.warm_up import WarmUp
 
 
+@dataclass(slots=True)
+class _LoadedModel:
+    """What a worker knows of one of its models."""
+
+    plan: ModelPlan
+    report: LoadReport
+    sampler: "Sampler | None"
+    # Only a model that runs through graphs, as on a GPU, has a warm-up.
+    warm_up: "WarmUp | None"
+    # This is the digest of the model's files, as those were once the model had been loaded.
+    digest: str | None = None
+    is_allocated: bool = False
+
+
+@dataclass(slots=True, frozen=True)
+class _TargetRank:
+    """This worker's place among the target's ranks. It is kept over reloads, because ranks can join only once."""
+
+    kernels: "Kernels"
+    warnings: list[str]
+    ranks: "Ranks"
+
+
 class ModelHost:
-    """Holds a target rank, a drafter or both, or a reward.
+    """Loads a rank of the target, a drafter or both, or a reward. Each model goes by its role.
 
     To start it, call `fetch`, then `load_...` for each of its models, then `measure`, and then `allocate`. To load
-    other weights, call `keep`, and then `fetch`, `load_...` and `allocate` again. They skip the models that it holds.
+    other weights, call `keep`, and then `fetch`, `load_...` and `allocate` again. Those skip the models that were kept.
     """
-
-    _worker: Worker
-    _reward: Reward
-    _host_blocks: "HostBlocks"
-    _target: "ModelRunner"
-    _ranks: tuple["Kernels", list[str], "Ranks"]  # and warnings; kept over reloads, since ranks can join only once
 
     def __init__(self) -> None:
         log_to_stderr("info")
-        self._plans: dict[str, ModelPlan] = {}  # by role, of the models that it holds
-        self._reports: dict[str, tuple[str, list[str]]] = {}  # their kernels' names, and warnings
-        self._digests: dict[str, str] = {}  # of their files, as those were when they had been loaded
-        self._store: WeightStore | None = None  # `ModelActors` has none, because it never loads twice
-        self._samplers: dict[str, Sampler] = {}
-        self._unallocated: set[str] = set()
-        self._audited: set[tuple[str, bool]] = set()  # each role that is checked, and whether with adapters' kernels
+        self._models: dict[str, _LoadedModel] = {}
+        self._target: ModelRunner | None = None
         self._drafter: DraftModelProposer | None = None
-        self._warm_ups: dict[str, WarmUp] = {}  # by role, for the models that have graphs
-        self._gpu: int | None = None  # its index among the visible ones, once `see` has chosen those
+        self._reward: Reward | None = None
+        self._target_rank: _TargetRank | None = None
 
-    def location(self) -> tuple[str, str | None]:
-        """The node and the GPU that Ray has given this worker."""
-        return ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
+        # The first call of `allocate` makes these two.
+        self._worker: Worker | None = None
+        self._host_blocks: HostBlocks | None = None
 
-    def see(self, gpus: list[str]) -> None:
-        """Make its node's ranks' GPUs visible, in the ranks' order, before CUDA starts.
+        # `ModelActors` has no weight store, because it never loads twice.
+        self._store: WeightStore | None = None
+        # These are the roles whose kernels have been checked, each with whether that included the adapters' kernels.
+        self._checked_kernels: set[tuple[str, bool]] = set()
+        # This is the index of the worker's own GPU among the visible ones, once `set_visible_gpus` has chosen those.
+        self._gpu: int | None = None
 
-        Ray shows an actor its own GPU alone, and NCCL needs its peers for direct transfers.
+    @property
+    def _samplers(self) -> list["Sampler"]:
+        models = list(self._models.values())  # Another thread may be loading a model.
+        return [model.sampler for model in models if model.sampler]
+
+    # Devices
+
+    def location(self) -> WorkerLocation:
+        node_id = ray.get_runtime_context().get_node_id()
+        gpu_ids = ray.get_gpu_ids()
+        if not gpu_ids:
+            return WorkerLocation(node_id, gpu_id="")
+        return WorkerLocation(node_id, gpu_id=str(gpu_ids[0]))
+
+    def set_visible_gpus(self, gpu_ids: list[str]) -> None:
+        """Make the GPUs of all the ranks on this node visible, in the ranks' order, before CUDA starts.
+
+        Ray shows an actor only its own GPU, and NCCL needs to see its peers for direct transfers.
         """
-        self._gpu, os.environ["CUDA_VISIBLE_DEVICES"] = gpus.index(str(self.location()[1])), ",".join(gpus)
+        self._gpu = gpu_ids.index(self.location().gpu_id)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
 
     def memory(self, device: str) -> Memory:
-        """Report the device's free memory, which importing torch lowers."""
+        """Report the device's free memory. torch is imported first, because importing it takes memory."""
         import_quickly("rayspec.workers.loading")
         if device == "cpu":
             return Memory(_node_name(), free_host_bytes())
         import torch
 
         self._use_own_gpu()
-        return Memory(_gpu_name(), torch.cuda.mem_get_info()[0])
+        free_bytes, _ = torch.cuda.mem_get_info()
+        return Memory(_gpu_name(), free_bytes)
 
-    def rendezvous(self, one_node: bool) -> str:
-        """Where the ranks meet. torch's TCP store listens on every interface, so one node uses a file."""
-        if one_node:
+    def rendezvous_address(self, is_one_node: bool) -> str:
+        """Choose where the ranks meet. torch's TCP store listens on every interface, so one node uses a file."""
+        if is_one_node:
             context = ray.get_runtime_context()
             return f"file://{context.get_temp_dir()}/{context.get_session_name()}/ranks-{uuid.uuid4().hex}"
         with socket.socket() as probe:
             probe.bind((ray.util.get_node_ip_address(), 0))
-            return "tcp://{}:{}".format(*probe.getsockname())
+            host, port = probe.getsockname()
+        return f"tcp://{host}:{port}"
 
-    def load_target(
-        self,
-        plan: ModelPlan,
-        vocabulary: Vocabulary,
-        blocks: int,
-        rank: int,
-        rendezvous: str,
-        one_node: bool,
-        seconds: float,
-    ) -> tuple[str, list[str]]:
-        """Load one rank of the target. Returns the kernels' name, and warnings."""
-        from rayspec.models.distributed.collectives import Ranks
-        from rayspec.models.distributed.shared_memory import fastest_ranks
-        from rayspec.workers.loading import load_target, target_warm_up
-
-        if not hasattr(self, "_ranks"):
-            if one_node and plan.device == "cpu":
-                pin_rank(rank, plan.ranks, plan.threads)
-            (kernels, warnings), ranks = self._kernels(plan), Ranks(rank, plan.ranks)
-            ranks.join(rendezvous, plan.device, seconds)
-            if kernels.asynchronous:
-                ranks.verify(kernels.device)
-            self._ranks = kernels, warnings, fastest_ranks(ranks, kernels, seconds)
-        if "target" not in self._plans:
-            kernels, warnings, ranks = self._ranks
-            with self._reading("target", plan):
-                self._target = load_target(plan, kernels, _first_blocks(kernels, blocks), vocabulary, ranks)
-            self._samplers["target"] = self._target.sampler
-            self._loaded("target", plan, target_warm_up(self._target), warnings)
-        if rank == 0:
-            load_token_table(vocabulary)
-        return self._reports["target"]
-
-    def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, blocks: int) -> tuple[str, list[str]]:
-        from rayspec.sampling.sampler import Sampler
-        from rayspec.workers.loading import drafter_warm_up, load_drafter
-
-        if "drafter" not in self._plans:
-            kernels, warnings = self._kernels(plan)
-            sampler = self._samplers["drafter"] = Sampler(kernels, vocabulary)
-            with self._reading("drafter", plan):
-                drafter = load_drafter(plan, sampler, _first_blocks(kernels, blocks), vocabulary)
-            self._drafter = drafter
-            self._loaded("drafter", plan, drafter_warm_up(drafter, plan.max_sequences), warnings)
-        load_token_table(vocabulary)
-        return self._reports["drafter"]
-
-    def load_reward(
-        self, source: ModelPlan | RewardFunction | str, blocks: int, delimiter: str
-    ) -> tuple[str, list[str]]:
-        if not isinstance(source, ModelPlan):
-            self._reward = getattr(self, "_reward", None) or FunctionReward(source)
-            return "", []
-        from rayspec.reward.model import ModelReward
-
-        if "reward" not in self._plans:
-            kernels, warnings = self._kernels(source)
-            with self._reading("reward", source):
-                reward = ModelReward(source, kernels, _first_blocks(kernels, blocks), delimiter)
-            self._reward = reward
-            self._loaded("reward", source, reward.warm_up, warnings)
-        return self._reports["reward"]
-
-    def keep(self, plans: Mapping[str, ModelPlan | None]) -> None:
-        """Free every model but those with these plans, which are by role. The lookup proposers keep their history."""
-        if not (freed := [role for role, plan in self._plans.items() if plan != plans.get(role)]):
-            return
-        import torch
-
-        for role in freed:
-            for by_role in self._plans, self._digests, self._samplers, self._warm_ups:
-                by_role.pop(role, None)
-        if "target" in freed:
-            del self._target, self._worker.target
-        if "drafter" in freed:
-            self._drafter = self._worker.drafter = None
-        if "reward" in freed:
-            del self._reward
-        self._host_blocks.by_block, self._host_blocks.by_hybrid_block = [], []
-        gc.unfreeze()
-        gc.collect()
-        torch.cuda.empty_cache()
+    # Loading and freeing
 
     def fetch(self, store: WeightStore, paths: Collection[str]) -> None:
         """Bring these files of the engine's store to this node, and use that store to check what is loaded next."""
         self._store = store
         store.fetch(paths)
 
+    def load_target(
+        self, plan: ModelPlan, vocabulary: Vocabulary, num_blocks: int, rank: int, rendezvous: Rendezvous
+    ) -> LoadReport:
+        """Load one rank of the target."""
+        from rayspec.workers.loading import load_target, target_warm_up
+
+        if self._target_rank is None:
+            self._target_rank = self._join_ranks(plan, rank, rendezvous)
+        if "target" not in self._models:
+            kernels = self._target_rank.kernels
+            with self._checking_folders("target", plan):
+                target = load_target(
+                    plan, kernels, _initial_blocks(kernels, num_blocks), vocabulary, self._target_rank.ranks
+                )
+            self._target = target
+            self._add_model("target", plan, target_warm_up(target), self._target_rank.warnings, target.sampler)
+        if rank == 0:
+            load_token_table(vocabulary)
+        return self._models["target"].report
+
+    def load_draft(self, plan: ModelPlan, vocabulary: Vocabulary, num_blocks: int) -> LoadReport:
+        from rayspec.sampling.sampler import Sampler
+        from rayspec.workers.loading import drafter_warm_up, load_drafter
+
+        if "drafter" not in self._models:
+            kernels, warnings = self._kernels(plan)
+            sampler = Sampler(kernels, vocabulary)
+            with self._checking_folders("drafter", plan):
+                drafter = load_drafter(plan, sampler, _initial_blocks(kernels, num_blocks), vocabulary)
+            self._drafter = drafter
+            self._add_model("drafter", plan, drafter_warm_up(drafter, plan.max_sequences), warnings, sampler)
+        load_token_table(vocabulary)
+        return self._models["drafter"].report
+
+    def load_reward_model(self, plan: ModelPlan, num_blocks: int, delimiter: str) -> LoadReport:
+        from rayspec.reward.model import ModelReward
+
+        if "reward" not in self._models:
+            kernels, warnings = self._kernels(plan)
+            with self._checking_folders("reward", plan):
+                reward = ModelReward(plan, kernels, _initial_blocks(kernels, num_blocks), delimiter)
+            self._reward = reward
+            self._add_model("reward", plan, reward.warm_up, warnings, sampler=None)
+        return self._models["reward"].report
+
+    def load_reward_function(self, function: RewardFunction | str) -> LoadReport:
+        if self._reward is None:
+            self._reward = FunctionReward(function)
+        return LoadReport()
+
+    def measure(self) -> Memory | None:
+        """Report the memory that the models' busiest step leaves free.
+
+        Returns None if the models have no graphs. Such models were given their caches as they loaded.
+        """
+        warm_ups = [model.warm_up for model in self._models.values() if model.warm_up]
+        if not warm_ups:
+            return None
+        from rayspec.workers.warm_up import spare_bytes
+
+        return Memory(_gpu_name(), spare_bytes(warm_ups), measured=True)
+
+    def allocate(self, num_blocks: int, num_slots: int) -> None:
+        """Give each newly loaded model its KV cache, capture its graphs, and make the worker ready for steps."""
+        from rayspec.workers.host_blocks import HostBlocks
+
+        for role, model in self._models.items():
+            if model.warm_up and not model.is_allocated:
+                if role == "target":
+                    model.warm_up.resize(num_blocks, model.plan.hybrid_blocks_for(num_blocks))
+                else:
+                    model.warm_up.resize(num_blocks)
+                model.warm_up.capture()
+            model.is_allocated = True
+
+        if self._worker is None:
+            self._worker = Worker(num_slots, num_slots * BLOCK_SIZE, self._clock)
+        if self._target:
+            self._worker.target = self._target
+        if self._drafter:
+            self._drafter.start_cache(num_blocks, num_slots)
+            self._worker.drafter = self._drafter
+
+        if self._host_blocks is None:
+            self._host_blocks = HostBlocks()
+        self._register_caches(self._host_blocks)
+
+        # Without this, each full collection would walk all that was imported, in the middle of a round.
+        gc.freeze()
+
+    def keep(self, plans: Mapping[str, ModelPlan | None]) -> None:
+        """Free every model whose plan is not the one given for its role. The lookup proposers keep their history."""
+        freed_roles = [role for role, model in self._models.items() if model.plan != plans.get(role)]
+        if not freed_roles:
+            return
+        import torch
+
+        assert self._worker and self._host_blocks
+        for role in freed_roles:
+            del self._models[role]
+        if "target" in freed_roles:
+            self._target = None
+            del self._worker.target
+        if "drafter" in freed_roles:
+            self._drafter = None
+            self._worker.drafter = None
+        if "reward" in freed_roles:
+            self._reward = None
+        self._host_blocks.by_block = []
+        self._host_blocks.by_hybrid_block = []
+
+        gc.unfreeze()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    # Checking and identifying
+
     def check_model(self, store: WeightStore, role: str, plan: ModelPlan) -> None:
-        """Raise unless this node has the right files for a model. What it holds stays as it is."""
+        """Raise unless this node has the right files for a model. The loaded models stay as they are."""
         require_unchanged(store, role, plan)
         store.fetch(plan.spec.updates)
 
     def check_embeddings(self, store: WeightStore, target: ModelPlan, adapters: Collection[str]) -> None:
         """Raise if one of these adapters was saved with other embeddings than the target's."""
-        for adapter in filter(has_saved_embeddings, adapters):
-            self.check_model(store, "target", target)
-            require_models_own(adapter, target.spec)
+        for adapter in adapters:
+            if has_saved_embeddings(adapter):
+                self.check_model(store, "target", target)
+                require_models_own(adapter, target.spec)
 
     def manifest(self, role: str) -> TensorManifest:
+        """List the tensors of a loaded model, so that a client can check new weights against them."""
         from rayspec.models.loading.build import manifest_of
 
-        return manifest_of(self._plans[role].spec, self._target.model.adapters if role == "target" else None)
-
-    def measure(self) -> Memory | None:
-        """Report the memory that its models' busiest step leaves. None if they got their caches as they loaded."""
-        if not self._warm_ups:
-            return None
-        from rayspec.workers.warm_up import spare_bytes
-
-        return Memory(_gpu_name(), spare_bytes(list(self._warm_ups.values())), measured=True)
-
-    def allocate(self, blocks: int, slots: int) -> None:
-        """Give its models caches of `blocks` if they have none yet, and capture their graphs."""
-        fresh = self._unallocated
-        self._unallocated = set()
-        for role, warm_up in self._warm_ups.items():
-            if role in fresh:
-                warm_up.resize(blocks, *[self._plans[role].hybrid_blocks_for(blocks)] if role == "target" else [])
-                warm_up.capture()
-        if not hasattr(self, "_worker"):
-            from rayspec.workers.host_blocks import HostBlocks
-
-            self._worker, self._host_blocks = Worker(slots, slots * BLOCK_SIZE, self._clock), HostBlocks()
-        host = self._host_blocks
-        host.by_block, host.by_hybrid_block = [], []
-        if "target" in self._plans:
-            self._worker.target, caches = self._target, self._target.model.caches
-            host.by_block += caches.by_block()
-            (host.by_hybrid_block if self._plans["target"].hybrid_cache else host.by_block).extend(
-                caches.by_hybrid_block()
-            )
-        if self._drafter:
-            self._drafter.start_cache(blocks, slots)
-            self._worker.drafter = self._drafter
-            host.by_block += self._drafter.paged_tensors()
-        gc.freeze()  # see `Coordinator.serve`
+        adapters = None
+        if role == "target" and self._target:
+            adapters = self._target.model.adapters
+        return manifest_of(self._models[role].plan.spec, adapters)
 
     def identify(self, plan: ModelPlan, role: str, kernels: str | None) -> FingerprintParts:
-        """Identify the model's files on this node, and given `kernels` its arithmetic too. May download the files."""
+        """Identify a model's files on this node, which may download them. Given `kernels`, identify its arithmetic."""
         from rayspec.models.loading.build import arithmetic_of
 
-        digest = self._digests.get(role) or model_digest(plan.spec)
-        if role in self._plans:  # The files of a model that stays loaded may change, since they are not read again.
-            self._digests[role] = digest
-        canary = self._warm_ups[role].digest if kernels and role in self._warm_ups else ""
-        return identity_of(role, digest, arithmetic_of(plan, kernels) if kernels else "", canary)
+        model = self._models.get(role)
+        if model is None:
+            digest = model_digest(plan.spec)
+        else:
+            # The files of a model that stays loaded may change, since they are not read again.
+            model.digest = model.digest or model_digest(plan.spec)
+            digest = model.digest
 
-    @contextlib.contextmanager
-    def _reading(self, role: str, plan: ModelPlan) -> Iterator[None]:
-        """Check a model's folders before it is loaded, and again afterwards, since a trainer may write at any time."""
-        if self._store:
-            require_unchanged(self._store, role, plan)
-        yield
-        if self._store:
-            require_unchanged(self._store, role, plan)
+        arithmetic = ""
+        canary = ""
+        if kernels:
+            arithmetic = arithmetic_of(plan, kernels)
+            if model and model.warm_up:
+                canary = model.warm_up.digest
+        return identity_of(role, digest, arithmetic, canary)
+
+    def _join_ranks(self, plan: ModelPlan, rank: int, rendezvous: Rendezvous) -> _TargetRank:
+        from rayspec.models.distributed.collectives import Ranks
+        from rayspec.models.distributed.shared_memory import fastest_ranks
+
+        if rendezvous.is_one_node and plan.device == "cpu":
+            pin_rank(rank, plan.ranks, plan.threads)
+        kernels, warnings = self._kernels(plan)
+
+        ranks = Ranks(rank, plan.ranks)
+        ranks.join(rendezvous.address, plan.device, rendezvous.timeout_seconds)
+        if kernels.asynchronous:
+            ranks.verify(kernels.device)
+        return _TargetRank(kernels, warnings, fastest_ranks(ranks, kernels, rendezvous.timeout_seconds))
 
     def _kernels(self, plan: ModelPlan) -> tuple["Kernels", list[str]]:
         from rayspec.models.loading.build import kernels_for
@@ -262,36 +322,72 @@ class ModelHost:
             self._use_own_gpu()
         return kernels_for(plan)
 
-    def _loaded(self, role: str, plan: ModelPlan, warm_up: "WarmUp", warnings: list[str]) -> None:
-        self._plans[role], self._reports[role] = plan, (warm_up.model.kernels.name, warnings)
-        self._unallocated.add(role)
-        if warm_up.model.kernels.graph_rows:
-            self._warm_ups[role] = warm_up
-            if (kind := (role, plan.adapters_in_graphs)) not in self._audited:  # other weights take the same kernels
-                warm_up.check()
-                self._audited.add(kind)
+    @contextlib.contextmanager
+    def _checking_folders(self, role: str, plan: ModelPlan) -> Iterator[None]:
+        """Check a model's folders before it is loaded, and again afterwards, since a trainer may write at any time."""
+        if self._store:
+            require_unchanged(self._store, role, plan)
+        yield
+        if self._store:
+            require_unchanged(self._store, role, plan)
+
+    def _add_model(
+        self, role: str, plan: ModelPlan, warm_up: "WarmUp", warnings: list[str], sampler: "Sampler | None"
+    ) -> None:
+        """Record a model that has just been loaded. If it runs through graphs, check its kernels first."""
+        kernels = warm_up.model.kernels
+        model = _LoadedModel(plan, LoadReport(kernels.name, warnings), sampler, warm_up=None)
+        self._models[role] = model
+        if not kernels.graph_rows:
+            return
+
+        model.warm_up = warm_up
+        # Other weights for the same role run on the same kernels, so one check is enough.
+        kernel_set = (role, plan.adapters_in_graphs)
+        if kernel_set not in self._checked_kernels:
+            warm_up.check()
+            self._checked_kernels.add(kernel_set)
+
+    def _register_caches(self, host_blocks: "HostBlocks") -> None:
+        """List the tensors that must be copied when a request's KV is swapped or sent to another replica."""
+        host_blocks.by_block = []
+        host_blocks.by_hybrid_block = []
+        if self._target:
+            caches = self._target.model.caches
+            host_blocks.by_block += caches.by_block()
+            if self._models["target"].plan.hybrid_cache:
+                host_blocks.by_hybrid_block += caches.by_hybrid_block()
+            else:
+                host_blocks.by_block += caches.by_hybrid_block()
+        if self._drafter:
+            host_blocks.by_block += self._drafter.paged_tensors()
 
     def _use_own_gpu(self) -> None:
-        if problem := local_gpu_problem():
+        problem = local_gpu_problem()
+        if problem:
             raise ResourceError(
                 f"The GPU of {_node_name()} cannot be used: {problem}. Correct that, or set target.device=cpu."
             )
         self._set_device()
 
     def _set_device(self) -> None:
-        """Each thread has a current device of its own."""
+        """Make the worker's own GPU the current device. Each thread has a current device of its own."""
         if self._gpu is not None:
             import torch
 
             torch.cuda.set_device(self._gpu)
 
     def _clock(self) -> tuple[float, float]:
-        return time.time(), sum(each.kernels.seconds for each in self._samplers.values())
+        """The time of day, and the seconds that the models have spent in their kernels so far."""
+        kernel_seconds = sum(sampler.kernels.seconds for sampler in self._samplers)
+        return time.time(), kernel_seconds
 
 
-def _first_blocks(kernels: "Kernels", blocks: int) -> int:
-    """A model with graphs gets its cache only once its other needs have been measured."""
-    return 1 if kernels.graph_rows else blocks
+def _initial_blocks(kernels: "Kernels", num_blocks: int) -> int:
+    """The KV blocks to load a model with. One with graphs gets its cache only once its other needs are measured."""
+    if kernels.graph_rows:
+        return 1
+    return num_blocks
 
 
 def _node_name() -> str:
@@ -299,4 +395,5 @@ def _node_name() -> str:
 
 
 def _gpu_name() -> str:
-    return f"GPU {','.join(map(str, ray.get_gpu_ids()))} of {_node_name()}"
+    gpu_ids = ",".join(str(gpu_id) for gpu_id in ray.get_gpu_ids())
+    return f"GPU {gpu_ids} of {_node_name()}"

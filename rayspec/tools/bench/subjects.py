@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from rayspec.actors.router.actor import Router
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.engine import Engine
@@ -49,7 +50,7 @@ class EngineSubject(Subject):
         self.topology = engine._connection.handle.topology
 
     def retune(self, config: Config) -> None:
-        self._engine._connection.ask("retune", config)
+        self._engine._connection.ask(Router.retune, config)
 
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer:
         pieces = [(piece, time.perf_counter()) async for piece in self._engine.astream(messages, params)]
@@ -59,10 +60,10 @@ class EngineSubject(Subject):
 
     def peak_swap_bytes(self) -> int:
         """The most swap space that a replica has used since the last `retune`."""
-        return self._engine._connection.ask("status").totals.peak_swap_bytes
+        return self._engine._connection.ask(Router.status).totals.peak_swap_bytes
 
     def timeline(self) -> list[Interval]:
-        return [each for timeline in self._engine._connection.ask("timelines").values() for each in timeline]
+        return [each for timeline in self._engine._connection.ask(Router.timelines).values() for each in timeline]
 
 
 class ServerSubject(Subject):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.actors.client.connection import Connection
+from rayspec.actors.router.actor import Router
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
@@ -135,7 +136,7 @@ def _take_turns(
             params = SamplingParams(max_tokens=1, reward_threshold=threshold, cache_salt=salt)
             asyncio.run(_answer_all(connection, plan, group, params, date))
     for variant in due:
-        connection.ask("retune", variant.tuning(plan.share_prompts))
+        connection.ask(Router.retune, variant.tuning(plan.share_prompts))
         params = variant.params(plan.params).model_copy(
             update={"cache_salt": salt if plan.share_prompts else uuid.uuid4().hex}
         )

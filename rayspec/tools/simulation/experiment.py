@@ -15,6 +15,7 @@ from rayspec.planning.kv_sizing import with_swap
 from rayspec.protocol import BLOCK_SIZE, EngineOutput, EngineRequest, Sampling
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.router.replica import Replica
+from rayspec.scheduler.engine_core import EngineCore
 from rayspec.scheduler.executors import build_executor
 from rayspec.speculation.proposers import PROPOSERS
 from rayspec.tools.simulation.hardware import Hardware
@@ -144,7 +145,7 @@ def _site(config: Config, hardware: Hardware, world: World, number: int, random:
     clock, replica = DeviceClock(), Replica(number, hardware.blocks * BLOCK_SIZE, limits.max_running, prefill_only)
     generator = default_rng(random.getrandbits(64))
     workers = simulated_workers(profile, limits, placement == "dedicated", clock, generator, hardware.draft_blocks)
-    return Site(replica, executor, workers, clock, profile.target.overhead, connector)
+    return Site(replica, EngineCore(executor), workers, clock, profile.target.overhead, connector)
 
 
 def _pool_site(hardware: Hardware, random: Random) -> PoolSite:

@@ -51,7 +51,7 @@ def row_of(variant: str, ranks: int, outcomes: list[Outcome]) -> Row:
     The longest pause and the peak of swap space, which is one replica's, are the largest of any seed.
     """
     sites = outcomes[0].sites
-    targets, drafters = ranks * len(sites), sum(site.dedicated for site in sites) + len(outcomes[0].pool)
+    targets, drafters = ranks * len(sites), sum(site.has_dedicated_drafter for site in sites) + len(outcomes[0].pool)
     row: Row = {"variant": variant, "replicas": len(sites), "target_devices": targets, "draft_devices": drafters}
     row["replicas_per_drafter"] = sum(bool(site.pool) for site in sites) / drafters if outcomes[0].pool else None
     figures = [_figures(outcome, targets + drafters) for outcome in outcomes]

@@ -3,11 +3,13 @@
 import signal
 from dataclasses import dataclass
 from random import Random
-from typing import Any
 
 import psutil
 
-from rayspec.cluster.calls import result
+from rayspec.actors.replica.coordinator import Coordinator
+from rayspec.actors.router.actor import Router
+from rayspec.actors.worker.actor import WorkerActor
+from rayspec.cluster.calls import remote, result
 from rayspec.engine import Engine
 
 _ASK_SECONDS = 60
@@ -43,14 +45,22 @@ def inject(engine: Engine, fault: Fault, random: Random) -> psutil.Process | Non
         engine.remove_replica(replica)
         engine.add_replica()
         return None
-    coordinator = engine._connection.ask("coordinators")[replica]
-    ranks, drafter = _ask(coordinator.workers.remote())
-    others = {"drafter": drafter, "coordinator": coordinator, "router": engine._connection.handle.actor}
-    actor = others.get(fault.victim) or random.choice(ranks)
-    process = psutil.Process(_ask(actor.pid.remote()))
+    process = psutil.Process(_pid_of(engine, fault.victim, replica, random))
     process.send_signal(signal.SIGKILL if fault.action == "killed" else signal.SIGSTOP)
     return process
 
 
-def _ask(call: Any) -> Any:
-    return result(call, _ASK_SECONDS, "being found")
+def _pid_of(engine: Engine, victim: str, replica_id: int, random: Random) -> int:
+    if victim == "router":
+        return engine._connection.ask(Router.pid)
+
+    coordinator = engine._connection.ask(Router.coordinators)[replica_id]
+    if victim == "coordinator":
+        return result(remote(coordinator, Coordinator.pid), _ASK_SECONDS, "being found")
+
+    ranks, drafter = result(remote(coordinator, Coordinator.workers), _ASK_SECONDS, "being found")
+    if victim == "drafter" and drafter:
+        worker = drafter
+    else:
+        worker = random.choice(ranks)
+    return result(remote(worker, WorkerActor.pid), _ASK_SECONDS, "being found")

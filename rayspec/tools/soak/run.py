@@ -17,7 +17,8 @@ from typing import Any
 import psutil
 import ray
 
-from rayspec.cluster.calls import result, results
+from rayspec.actors.router.actor import Router
+from rayspec.cluster.calls import await_result, result
 from rayspec.cluster.session import Cluster
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import build_config
@@ -60,7 +61,7 @@ def soak(settings: dict[str, Any], minutes: float, faults: int, clients: int, se
             run = Soak(engine, list(build_config(settings).lora), folder, seed)
             findings = asyncio.run(run.run(60 * minutes, faults, clients))
             idle = _wait_until(lambda: _holds_nothing(engine), 30)
-            totals = engine._connection.ask("status").totals
+            totals = engine._connection.ask(Router.status).totals
         freed = _wait_until(lambda: _devices(ray.available_resources()) == _devices(resources), 30)
     _print(findings)
     print(
@@ -123,7 +124,7 @@ class Soak:
         self._traffic.going = False
         self._remote.stop.remote()
         await asyncio.wait_for(asyncio.gather(*tasks), _RECOVERY_SECONDS)
-        (remote_counts,) = await results([remote_run], _RECOVERY_SECONDS, "finishing its requests")
+        remote_counts = await await_result(remote_run, _RECOVERY_SECONDS, "finishing its requests")
         ray.kill(self._remote)
         self._findings.outcomes = self._traffic.counts + remote_counts
         return self._findings
@@ -173,13 +174,13 @@ def _break_and_recover(engine: Engine, fault: Fault, random: Random) -> None:
 
 
 def _holds_nothing(engine: Engine) -> bool:
-    status = engine._connection.ask("status")
+    status = engine._connection.ask(Router.status)
     return not (status.target_cache_usage or status.swap_bytes)
 
 
 def _is_healthy(engine: Engine) -> bool:
     try:
-        status = engine._connection.ask("status")
+        status = engine._connection.ask(Router.status)
     except EngineError:
         logger.debug("The router is restarting.", exc_info=True)
         return False

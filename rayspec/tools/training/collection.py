@@ -6,7 +6,9 @@ import logging
 from typing import Any
 
 from rayspec.actors.client.connection import Connection
-from rayspec.cluster.calls import result
+from rayspec.actors.router.actor import Router
+from rayspec.actors.worker.actor import WorkerActor
+from rayspec.cluster.calls import remote, result
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
 from rayspec.errors import RequestError
@@ -94,6 +96,8 @@ def _example(index: int, source: str, output: Output) -> Example:
 
 
 def read_states(connection: Connection, example: Example, aux_layers: tuple[int, ...], draft: bool) -> dict[str, Any]:
-    ranks, _ = connection.ask("workers")
-    calls = [rank.states.remote(example.tokens, example.prompt_length, aux_layers, draft) for rank in ranks]
+    ranks, _ = connection.ask(Router.workers)
+    calls = []
+    for rank in ranks:
+        calls.append(remote(rank, WorkerActor.hidden_states, example.tokens, example.prompt_length, aux_layers, draft))
     return result(calls, connection.handle.timeouts.job, "reading hidden states")[0]

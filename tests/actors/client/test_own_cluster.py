@@ -69,14 +69,14 @@ def test_a_named_engine_outlives_its_driver_and_is_served_by_serve_run(head, mod
 import os, sys, pytest, ray
 from rayspec import *
 def worker_ids(engine):
-    return ray.get([each.pid.remote() for each in engine._connection.ask("workers")[0]])
+    return ray.get([each.pid.remote() for each in engine._connection.ask(Router.workers)[0]])
 with pytest.raises(EngineError, match="Running: kept"):
     Engine.connect("other")
 with Engine.connect("kept") as engine:
     with pytest.raises(ConfigError, match="Use Engine.connect"):
         Engine(sys.argv[1], name="kept")
     workers = worker_ids(engine)
-    os.kill(engine._connection.ask("pid"), 9)
+    os.kill(engine._connection.ask(Router.pid), 9)
     print(engine.generate("the", SamplingParams(temperature=0, max_tokens=16))[0].token_ids)
     assert worker_ids(engine) == workers
     engine.shutdown()

@@ -1,8 +1,11 @@
+"""A coordinator, with the real scheduler and with fake workers in its own process."""
+
 import asyncio
 from random import Random
-from unittest.mock import AsyncMock, Mock
+from types import SimpleNamespace
 
 from rayspec.actors.replica.coordinator import Coordinator
+from rayspec.actors.replica.messages import Command, ReplicaSetup
 from rayspec.config.settings import build_config
 from rayspec.protocol import encode
 from rayspec.scheduler.limits import Limits
@@ -10,52 +13,95 @@ from tests.scheduler.test_scheduler import request
 from tests.support.fake_models import executor_for, fake_workers
 
 
-def test_a_colocated_draft_error_under_a_reward_names_the_requests_of_its_step(monkeypatch):
-    """Or a request that causes it would have the replica rebuilt without end."""
+class LocalGroup:
+    """Stands in for a `WorkerGroup`. Without workers, no step ever ends."""
+
+    replica_id = 0
+    topology = SimpleNamespace(placement="colocated")
+
+    def __init__(self, workers=None):
+        self._workers = workers
+
+    def send(self, role, step):
+        return [step]
+
+    async def receive(self, role, calls, seconds):
+        if self._workers is None:
+            await asyncio.Event().wait()
+        return self._workers.target.step(calls[0])
+
+
+class SlowConnector:
+    """Stands in for a `WorkerConnector` whose fetches end only when the test lets them."""
+
+    def __init__(self):
+        self.has_arrived = asyncio.Event()
+        self.discarded = []
+
+    async def fetch(self, request_id, parts, seconds):
+        return await self.has_arrived.wait()
+
+    def discard(self, request_id):
+        self.discarded.append(request_id)
+
+    def take_copies(self):
+        return []
+
+    def take_sent(self):
+        return {}
+
+
+def running_coordinator(settings, executor, group, connector):
+    setup = ReplicaSetup(0, build_config(settings), topology=None, vocabulary=None, store=None, router_actor_id="")
+    coordinator = Coordinator(setup, reservation=None)
+    coordinator._group = group
+    coordinator._connector = connector
+    coordinator._run(executor)
+    return coordinator
+
+
+def command(starts=(), stops=(), saved_kv=None):
+    return Command(list(stops), [], encode([request(name) for name in starts]), saved_kv or {})
+
+
+def test_a_colocated_draft_error_under_a_reward_names_the_requests_of_its_step():
+    """Otherwise a request that causes the error would have the replica rebuilt without end."""
     executor = executor_for(Limits(64, 100, 100), length=3)
     workers = fake_workers(executor, Random(0))
     workers.drafter.drafter.runner.draft = lambda _: 1 / 0
 
-    async def receive(role, calls, seconds):
-        return calls[0]
-
-    group = Mock(send=lambda role, step: [workers.target.step(step)], receive=receive)
-    monkeypatch.setattr("rayspec.actors.replica.coordinator.WorkerGroup", lambda *_: group)
-
-    async def run():
-        coordinator = Coordinator(build_config({"reward": {"model": "target"}}), Mock(), Mock(), None, 0, "", None)
-        coordinator._executor, coordinator._sent["target"] = executor, asyncio.Queue()
-        executor.deliver = coordinator._deliver
-        coordinator._admit([request("a")])
-        await asyncio.wait_for(coordinator._receive("target"), 30)
-        return coordinator._failure
-
-    assert asyncio.run(run()).running == ["a"]
-
-
-def test_a_kv_fetch_holds_up_no_abort_and_no_other_request(monkeypatch):
-    monkeypatch.setattr("rayspec.actors.replica.coordinator.WorkerGroup", Mock())
-
-    async def run():
-        arrived = asyncio.Event()
-        coordinator = Coordinator(build_config(), Mock(), Mock(), None, 0, "", None)
-        coordinator._executor = executor_for(Limits(64, 100, 100), length=3)
-        coordinator._executor.deliver = Mock()
-
-        async def fetch(*_):
-            return await arrived.wait()
-
-        connector = coordinator._connector = Mock(fetch=AsyncMock(side_effect=fetch))
-        admitted = coordinator._executor.scheduler.requests
-        starts = encode([request(name) for name in ("aborted", "moved", "running")])
+    async def poll_until_failure():
+        settings = {"reward": {"model": "target"}}
+        coordinator = running_coordinator(settings, executor, LocalGroup(workers), SlowConnector())
         async with asyncio.timeout(30):
-            await coordinator.command("", [], [], starts, {"aborted": ["kv"], "moved": ["kv"]})
+            await coordinator.command("", command(starts=["a"]))
+            while True:
+                poll = await coordinator.poll("")
+                if poll.failure:
+                    return poll.failure
+
+    assert asyncio.run(poll_until_failure()).request_ids == ["a"]
+
+
+def test_a_kv_fetch_holds_up_no_abort_and_no_other_request():
+    executor = executor_for(Limits(64, 100, 100), length=3)
+    admitted = executor.scheduler.requests
+
+    async def run():
+        connector = SlowConnector()
+        coordinator = running_coordinator({}, executor, LocalGroup(), connector)
+        saved_kv = {"aborted": ["kv"], "moved": ["kv"]}
+        async with asyncio.timeout(30):
+            await coordinator.command("", command(starts=["aborted", "moved", "running"], saved_kv=saved_kv))
             assert list(admitted) == ["running"]
-            await coordinator.command("", ["aborted", "running"], [], encode([]), {})
+
+            await coordinator.command("", command(stops=["aborted", "running"]))
             assert list(admitted) == []
-            arrived.set()
-            await asyncio.gather(*coordinator._tasks._running)
+
+            connector.has_arrived.set()
+            while not admitted:
+                await asyncio.sleep(0)
         assert list(admitted) == ["moved"]
-        connector.discard.assert_called_once_with("aborted")
+        assert connector.discarded == ["aborted"]
 
     asyncio.run(run())

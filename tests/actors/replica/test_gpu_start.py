@@ -12,8 +12,9 @@ import torch
 from rayspec import ConfigError, EngineError, ResourceError
 from rayspec.actors.replica import worker_group as groups
 from rayspec.actors.replica.model_loader import ModelLoader
-from rayspec.actors.replica.worker_group import WorkerGroup, in_gpu_order
+from rayspec.actors.replica.worker_group import WorkerGroup
 from rayspec.actors.worker.actor import WorkerActor
+from rayspec.actors.worker.messages import Rendezvous, WorkerLocation
 from rayspec.cluster.step_socket import Channel
 from rayspec.config.settings import build_config
 from rayspec.frontend.pairing import read_pair
@@ -23,6 +24,7 @@ from rayspec.planning.nodes import Node
 from rayspec.planning.topology import plan_topology
 from rayspec.protocol import BLOCK_SIZE
 from tests.deploy.sizing import topology_on
+from tests.support.local_handle import LocalHandle
 from tests.support.mock_gpu import MockGpuActor, WrongActivation
 from tests.support.rig import Rig, answer
 from tests.workers.test_exactness import PARAMS, PROMPTS
@@ -30,18 +32,39 @@ from tests.workers.test_exactness import PARAMS, PROMPTS
 QWEN = {"target.model": "qwen3-32b", "draft.model": "qwen3-1.7b", "target.tensor_parallel": 4}
 
 
+class RankAt:
+    """Stands in for a worker on one GPU of a node."""
+
+    def __init__(self, node_id, gpu_id):
+        self.place = WorkerLocation(node_id, gpu_id)
+        self.visible_gpus = None
+
+    async def location(self):
+        return self.place
+
+    async def set_visible_gpus(self, gpu_ids):
+        self.visible_gpus = gpu_ids
+
+
 def test_ranks_are_in_gpu_order_and_those_of_a_node_see_one_list():
-    order, visible = in_gpu_order([("b", "10"), ("a", "1"), ("b", "2"), ("a", "0")])
-    assert order == [2, 0, 3, 1] and visible == [["2", "10"]] * 2 + [["0", "1"]] * 2
+    ranks = [RankAt("b", "10"), RankAt("a", "1"), RankAt("b", "2"), RankAt("a", "0")]
+    group = WorkerGroup(build_config(), topology=None)
+    group.ranks = [LocalHandle(rank) for rank in ranks]
+
+    asyncio.run(group._order_ranks_by_gpu())
+
+    ordered = [handle.actor for handle in group.ranks]
+    assert ordered == [ranks[2], ranks[0], ranks[3], ranks[1]]
+    assert [rank.visible_gpus for rank in ordered] == [["2", "10"], ["2", "10"], ["0", "1"], ["0", "1"]]
 
 
 def test_a_rank_uses_its_own_gpu_on_the_thread_that_runs_steps(monkeypatch):
     actor, chosen = WorkerActor(), []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
-    monkeypatch.setattr(actor, "location", lambda: ("node", "5"))
+    monkeypatch.setattr(actor, "location", lambda: WorkerLocation("node", "5"))
     monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: chosen.append((threading.get_ident(), gpu)))
     actor.step = lambda _: repr(chosen == [(threading.get_ident(), 1)]).encode()
-    actor.see(["4", "5", "7"])
+    actor.set_visible_gpus(["4", "5", "7"])
 
     async def step():
         channel = await Channel.connect(actor.open_channel())
@@ -66,11 +89,11 @@ def test_a_dedicated_drafters_gpu_does_not_limit_the_targets_cache():
     group = WorkerGroup(config, topology_on(config, [Node(9, 5)]))
     group.ranks, group.drafter = [*"0123"], "drafter"
     loader = ModelLoader(group, config, None)
-    loader.blocks = loader._size([Memory(str(n), 60 << 30, measured=True) for n in range(5)])
+    loader.num_blocks = loader._count_blocks([Memory(str(n), 60 << 30, measured=True) for n in range(5)])
     tokens = [loader._blocks_of(actor) * BLOCK_SIZE for actor in ("0", "drafter")]
     assert tokens == pytest.approx([0.85 * (60 << 30) / (size << 10) for size in (64, 112)], rel=0.001)
     with pytest.raises(ResourceError, match="does not fit: 0 has no room for a KV cache"):
-        loader._size([Memory(str(n), 1000 if n == 0 else 60 << 30, measured=True) for n in range(5)])
+        loader._count_blocks([Memory(str(n), 1000 if n == 0 else 60 << 30, measured=True) for n in range(5)])
 
 
 @pytest.mark.parametrize("gpus", [0, 5])
@@ -96,7 +119,8 @@ def two_ranks(cluster, models, monkeypatch):
     pair = read_pair(config)
     group = WorkerGroup(config, plan_topology(config, pair.models, [Node(2, 0)], True))
     loader = ModelLoader(group, config, pair.vocabulary)
-    asyncio.run(loader.place())
+    asyncio.run(group.start())
+    asyncio.run(loader.estimate_blocks())
     yield group, loader
     group.stop()
 
@@ -104,7 +128,7 @@ def two_ranks(cluster, models, monkeypatch):
 @pytest.mark.slow
 def test_two_ranks_measure_their_memory_and_verify_tokens_that_the_host_has_not_seen(two_ranks, models):
     group, loader = two_ranks
-    estimate, blocks = loader.blocks, asyncio.run(loader.load())
+    estimate, blocks = loader.num_blocks, asyncio.run(loader.load())
     loaded = asyncio.run(loader.warm_up(blocks))
     assert 9 < blocks < estimate and loaded.fingerprint_parts["the target's states for the canary prompt"]
 
@@ -123,9 +147,11 @@ def test_two_ranks_measure_their_memory_and_verify_tokens_that_the_host_has_not_
 def test_when_one_ranks_check_fails_every_rank_stops_with_its_cause(two_ranks):
     group, loader = two_ranks
     ray.get(group.ranks[1].__ray_call__.remote(lambda actor: setattr(actor, "kernels_class", WrongActivation)))
-    rendezvous, plan = ray.get(group.ranks[0].rendezvous.remote(True)), group.topology.target
+    address = ray.get(group.ranks[0].rendezvous_address.remote(True))
+    rendezvous = Rendezvous(address, is_one_node=True, timeout_seconds=120)
+    plan = group.topology.target
     calls = [
-        actor.load_target.remote(plan, loader._vocabulary, 9, rank, rendezvous, True, 120)
+        actor.load_target.remote(plan, loader._vocabulary, 9, rank, rendezvous)
         for rank, actor in enumerate(group.ranks)
     ]
     for call in calls:

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rayspec import Engine, ModelError, RequestError, ResourceError
+from rayspec.actors.router.actor import Router
 from rayspec.models.lora.saved_embeddings import require_models_own
 from rayspec.planning.kv_sizing import Memory, adapter_room, require_adapter_room
 from tests.actors.worker.test_starting_folders import CHANGED, NORM, PARAMS, PROMPT, SETTINGS, answer_of, ask, overwrite
@@ -89,7 +90,7 @@ def test_adapters_are_checked_against_the_present_weights_and_the_free_memory(mo
             room = coordinator._loader._adapter_room
             room.update(dict.fromkeys(room, 100_000))
 
-        ray.get(engine._connection.ask("coordinators")[0].__ray_call__.remote(leave_little_room), timeout=60)
+        ray.get(engine._connection.ask(Router.coordinators)[0].__ray_call__.remote(leave_little_room), timeout=60)
         engine.add_lora("small", save_adapter(models.good, tmp_path / "small", r=1))
         with pytest.raises(ResourceError, match=r"The adapter needs.*kv_cache_tokens"):
             engine.add_lora("large", save_adapter(models.good, tmp_path / "large", r=64))

@@ -2,6 +2,7 @@ import pytest
 import ray
 
 from rayspec import Engine
+from rayspec.actors.router.actor import Router
 from tests.actors.router.test_recovery import PARAMS, PROMPTS, SETTINGS, disturbed, whole
 from tests.support.nodes import node_of, nodes
 from tests.support.rig import Rig, answer
@@ -15,7 +16,7 @@ def test_streams_go_on_when_a_node_is_removed_and_its_replica_returns_on_a_new_o
         Engine(models.target, replicas=2, **SETTINGS) as engine,
     ):
         assert node_of(engine._connection.handle.actor) == started[0].node_id
-        coordinators = list(engine._connection.ask("coordinators").values())
+        coordinators = list(engine._connection.ask(Router.coordinators).values())
         ranks = [ray.get(each.workers.remote())[0][0] for each in coordinators]
         assert {*map(node_of, ranks)} == {node.node_id for node in started[1:]}
         assert [*map(node_of, coordinators)] == [*map(node_of, ranks)]
@@ -37,7 +38,7 @@ def test_a_pool_on_another_node_serves_two_replicas_and_its_loss_costs_no_reques
         Engine(target, draft, replicas=2, speculation={"policy": "constant"}, **SETTINGS) as engine,
     ):
         assert all(each.stats.accepted_tokens > 20 for each in engine.generate([PROMPTS[3]] * 2, PARAMS[3]))
-        (lost,) = (node for node in started if node.node_id == node_of(engine._connection.ask("workers")[1]))
+        (lost,) = (node for node in started if node.node_id == node_of(engine._connection.ask(Router.workers)[1]))
         outputs = disturbed(engine, lambda: cluster.remove_node(lost, allow_graceful=False), "stream")
         assert [answer(each) for each in outputs] == plain and not any(each.stats.replays for each in outputs)
         eventually(lambda: [each.state for each in engine.replicas()] == ["degraded"] * 2, 60)

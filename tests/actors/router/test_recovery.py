@@ -12,6 +12,7 @@ import pytest
 import ray
 
 from rayspec import ConfigError, Engine, EngineError, ModelError, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.frontend.outputs import join
 from rayspec.tools.soak.faults import Fault, inject
 from tests.support import tiny
@@ -101,7 +102,7 @@ def test_two_replicas(models, plain):
 
 
 def worker_ids(engine):
-    groups = ray.get([each.workers.remote() for each in engine._connection.ask("coordinators").values()])
+    groups = ray.get([each.workers.remote() for each in engine._connection.ask(Router.coordinators).values()])
     return ray.get([each.pid.remote() for ranks, drafter in groups for each in (*ranks, drafter) if each])
 
 
@@ -110,10 +111,10 @@ def test_streams_and_replicas_outlive_the_router(models, plain):
         workers, generated = worker_ids(engine), 0
         for action, when in ("killed", "stream"), ("killed", "prompt"), ("paused", "stream"):
             survive(engine, plain, Fault("router", action), when)
-            before, generated = generated, engine._connection.ask("status").totals.generated_tokens
+            before, generated = generated, engine._connection.ask(Router.status).totals.generated_tokens
             assert generated - before >= sum(len(tokens) for tokens, *_ in plain)
 
-        router = psutil.Process(engine._connection.ask("pid"))  # with no request, nothing restarts it
+        router = psutil.Process(engine._connection.ask(Router.pid))  # with no request, nothing restarts it
         router.suspend()
         time.sleep(2 * SETTINGS["timeouts"]["stall"])
         router.resume()
@@ -156,7 +157,7 @@ def test_paused_requests_are_swapped_to_host_memory_and_their_answers_stay(model
     settings = {"target.kv_cache_tokens": 256, "scheduler.swap_space": 0.01, "routing.head_start": 8} | layout
     with Engine(models.target, "ngram", scheduler={"max_running": 2}, progress=False, **settings) as engine:
         alone = [answer(engine.generate(prompt, params)[0]) for prompt in prompts]
-        outputs, status = engine.generate(prompts, params), engine._connection.ask("status")
+        outputs, status = engine.generate(prompts, params), engine._connection.ask(Router.status)
         assert [answer(each) for each in outputs] == alone
         assert status.totals.peak_swap_bytes > 0 == status.swap_bytes == status.replays
 
@@ -182,7 +183,7 @@ def test_a_replica_that_cannot_start_or_has_other_weights_says_why_and_comes_bac
         eventually(lambda: whole(engine), 90)
         after = engine.generate([repeating], PARAMS[3])[0]
         assert (after.token_ids, after.fingerprint) == (before.token_ids, before.fingerprint)
-        drafted = engine._connection.ask("status").totals.drafted_tokens
+        drafted = engine._connection.ask(Router.status).totals.drafted_tokens
         assert drafted == before.stats.drafted_tokens + after.stats.drafted_tokens > after.stats.drafted_tokens
     steps = [each["name"] for each in json.loads(trace.read_text())["traceEvents"]]
     assert (steps.count("prompt"), steps.count("verify")) == (2, before.stats.rounds + after.stats.rounds)

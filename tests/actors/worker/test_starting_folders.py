@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rayspec import Engine, EngineError, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.cluster.ray_internals import internal_kv
 from rayspec.tools.soak.faults import Fault, inject
 from tests.actors.router.test_recovery import whole
@@ -98,7 +99,7 @@ def test_a_folder_that_is_overwritten_during_an_update_is_refused(versions, tmp_
     folder = shutil.copytree(versions[0], tmp_path / "target")
     with Engine(folder, **SETTINGS) as engine:
         write = functools.partial(shutil.copyfile, f"{versions[1]}/model.safetensors", folder / "model.safetensors")
-        in_the_next_load(engine._connection.ask("workers")[0][0], write)
+        in_the_next_load(engine._connection.ask(Router.workers)[0][0], write)
         with pytest.raises(EngineError, match=CHANGED):
             engine.update_weights(NORM)
         assert engine.replicas()[0].state != "up"  # Version 0 is gone too, so the rollback is refused as well.

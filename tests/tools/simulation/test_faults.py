@@ -15,6 +15,7 @@ from rayspec.router.online import OnlinePredictor
 from rayspec.router.placement import Routing
 from rayspec.router.policies import ROUTING_POLICIES
 from rayspec.router.replica import Replica
+from rayspec.scheduler.engine_core import EngineCore
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.control.policies import POLICIES
 from rayspec.tools.simulation.workers import DeviceClock
@@ -90,7 +91,7 @@ class FaultyWorld(World):
         self.connectors.append(connector)
         workers.target.target.predict = self.limits.predictor and (lambda _: self.random.uniform(0, 50))
         replica = Replica(number, 999, self.limits.max_running, number < self.prefill_replicas)
-        site = Site(replica, executor, workers, clock, 0.001, connector, self.pool)
+        site = Site(replica, EngineCore(executor), workers, clock, 0.001, connector, self.pool)
         self.attach(site)
         self.open(site)
 
@@ -121,7 +122,7 @@ class FaultyWorld(World):
     def lose(self, site, running, hang=False):
         """A replica that hangs is silent for a while before the watchdog finds it."""
         number, noticed = site.replica.id, self.now + hang
-        site.free_at = [float("inf")] * 2
+        site.target_free_at = site.drafter_free_at = float("inf")
         self.sites[number] = silent = copy.copy(site)
         silent.workers = None
         self.at(noticed, lambda: self.sites.get(number) is silent and self.notice(number, running))
@@ -139,7 +140,7 @@ class FaultyWorld(World):
         elif site.workers and self.sites.get(site.replica.id) is site and not site.executor.controller.drafter_up:
             if site.pool:
                 self.attach(site)
-            elif site.dedicated:
+            elif site.has_dedicated_drafter:
                 site.workers.drafter = fake_drafter(self.limits, site.clock, self.random, 0.7)
             site.executor.restart_drafter()
 
@@ -147,9 +148,9 @@ class FaultyWorld(World):
         super()._run_commands()
         self.seen["given back"] += any(each.leaving for each in self.dispatcher.replicas.values())
 
-    def _advance(self, site):
+    def _send_steps(self, site):
         if site.workers:
-            super()._advance(site)
+            super()._send_steps(site)
 
     def _report(self, site):
         if site.workers:

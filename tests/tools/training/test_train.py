@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from rayspec import ConfigError, Engine, ModelError, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.heads.length import length_loss
 from rayspec.models.loading.description import describe
@@ -164,9 +165,9 @@ def test_the_head_is_exact_and_as_good_across_a_prefill_and_decode_split(trained
     with Engine(
         {"model": target, "tensor_parallel": ranks}, draft, prefill_replicas=1, progress=False, **settings
     ) as engine:
-        engine._connection.ask("timelines")
+        engine._connection.ask(Router.timelines)
         split = engine.chat(chats, params)
-        prefill, decode = engine._connection.ask("timelines").values()
+        prefill, decode = engine._connection.ask(Router.timelines).values()
         engine.remove_replica(0)
         joined = engine.chat(chats, params)
     assert [answer(each) for each in split] == [answer(each) for each in joined]

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rayspec import ConfigError, Engine, SamplingParams
+from rayspec.actors.router.actor import Router
 from rayspec.models.loading.description import describe
 from tests.models.test_decoder import edit_tensors
 from tests.support import eagle, tiny
@@ -80,7 +81,7 @@ def test_a_draft_head_drafts_after_an_update_as_after_a_fresh_start(tmp_path, ki
 def test_sleep_gives_back_the_memory_of_the_weights_and_updates_take_no_more():
     with Engine(SMALL, SMALL, progress=False) as engine:
         (first,) = engine.generate("Hello", PARAMS)
-        rank = psutil.Process(ray.get(engine._connection.ask("workers")[0][0].pid.remote()))
+        rank = psutil.Process(ray.get(engine._connection.ask(Router.workers)[0][0].pid.remote()))
         awake = rank.memory_full_info().uss
         engine.sleep()
         assert awake - rank.memory_full_info().uss > 300e6

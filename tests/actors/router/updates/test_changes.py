@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rayspec import ConfigError, Engine, EngineError, ModelError, RequestError
+from rayspec.actors.router.actor import Router
 from rayspec.frontend.outputs import gather
 from tests.support.adapters import peft_logits, save_adapter
 from tests.support.changes import (
@@ -91,9 +92,9 @@ def test_without_a_pause_an_answer_has_one_version_and_a_later_request_waits_for
         assert future.result(60).weights_spans == [(0, 1500)]
         engine.pause()
         later = thread.submit(ask, engine)
-        eventually(lambda: engine._connection.ask("status").waiting)
+        eventually(lambda: engine._connection.ask(Router.status).waiting)
         engine.update_weights(folders[2])
-        assert not later.done() and engine._connection.ask("status").state == "paused"
+        assert not later.done() and engine._connection.ask(Router.status).state == "paused"
         engine.resume()
         assert answer(later.result(60)) == answers[2]
 
@@ -119,7 +120,7 @@ def test_a_request_that_comes_while_the_engine_falls_asleep_is_refused(engine):
 
 
 def test_a_pause_waits_for_the_answers_that_a_drafters_update_has_taken_back(engine, folders):
-    in_the_next_load(engine._connection.ask("workers")[0][0], lambda: time.sleep(1))
+    in_the_next_load(engine._connection.ask(Router.workers)[0][0], lambda: time.sleep(1))
     with ThreadPoolExecutor(1) as thread, streaming(engine, MEDIUM) as (_, future):
         thread.submit(engine.update_weights, folders[0], "draft")
         eventually(lambda: holds_requests(engine))
@@ -162,9 +163,9 @@ def test_a_removed_adapter_is_freed_when_its_last_request_ends(engine, folders, 
     engine.add_lora("a", save_adapter(folders[0], tmp_path))
     with streaming(engine, LONG.model_copy(update={"lora": "a"})):
         engine.remove_lora("a")
-        assert in_router(engine, lambda router: len(router._shared.committed.adapters)) == 1
+        assert in_router(engine, lambda router: len(router._state.committed.adapters)) == 1
     assert keeps_files(engine, 2)
-    assert in_router(engine, lambda router: router._shared.committed.adapters) == {}
+    assert in_router(engine, lambda router: router._state.committed.adapters) == {}
 
 
 def during_a_large_call(engine, control, **changes):

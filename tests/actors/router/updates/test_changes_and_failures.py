@@ -11,6 +11,7 @@ import pytest
 import ray
 
 from rayspec import Engine, EngineError
+from rayspec.actors.router.actor import Router
 from rayspec.tools.soak.faults import Fault, inject
 from tests.actors.router.test_recovery import whole
 from tests.support import tiny
@@ -76,19 +77,19 @@ def test_a_crash_at_any_point_leaves_one_version_and_a_rebuilt_replica_needs_no_
             ((found, version),) = {(str(answer(each)), each.weights_version) for each in outputs}
             return found, version
 
-        in_the_next_load(engine._connection.ask("workers")[0][0], lambda: os._exit(1))
+        in_the_next_load(engine._connection.ask(Router.workers)[0][0], lambda: os._exit(1))
         engine.update_weights(copy := shutil.copytree(folders[1], tmp_path / "copy"))
         shutil.rmtree(copy), shutil.rmtree(adapter)
         assert everywhere() == (str(answers[1]), 1) and sum(each.restarts for each in engine.replicas()) == 1
         adapted = everywhere(lora="a")
 
-        router = engine._connection.ask("pid")
-        in_the_next_load(engine._connection.ask("workers")[0][0], lambda: os.kill(router, signal.SIGKILL))
+        router = engine._connection.ask(Router.pid)
+        in_the_next_load(engine._connection.ask(Router.workers)[0][0], lambda: os.kill(router, signal.SIGKILL))
         assert engine.update_weights(folders[2]) == 2
-        assert everywhere() == (str(answers[2]), 2) and engine._connection.ask("pid") != router
+        assert everywhere() == (str(answers[2]), 2) and engine._connection.ask(Router.pid) != router
 
         engine.remove_replica()
-        in_the_next_load(engine._connection.ask("workers")[0][0], lambda: os._exit(1))
+        in_the_next_load(engine._connection.ask(Router.workers)[0][0], lambda: os._exit(1))
         assert engine.update_weights(folders[1], version=1) == 1
         assert everywhere(lora="a") == adapted
 
@@ -105,8 +106,8 @@ def test_a_restart_of_the_router_cuts_no_wait_short_and_costs_no_kept_answer_its
     first, second = (save_adapter(folders[0], tmp_path / str(seed), seed) for seed in (1, 2))
     with Engine(folders[0], lora={"a": first}, **SETTINGS) as engine, ThreadPoolExecutor(1) as thread:
         for change in engine.pause, lambda: engine.update_weights(folders[1]):
-            router = engine._connection.ask("pid")
-            rank = psutil.Process(ray.get(engine._connection.ask("workers")[0][0].pid.remote()))
+            router = engine._connection.ask(Router.pid)
+            rank = psutil.Process(ray.get(engine._connection.ask(Router.workers)[0][0].pid.remote()))
             with streaming(engine, MEDIUM) as (_, future):
                 rank.suspend()  # so that the answer cannot end before the crash
                 try:
@@ -131,8 +132,8 @@ def test_a_restart_of_the_router_cuts_no_wait_short_and_costs_no_kept_answer_its
 @pytest.mark.slow
 def test_an_update_after_a_restart_of_the_router_waits_for_the_answer_of_a_late_client(folders):
     with Engine(folders[0], **SETTINGS) as engine, ThreadPoolExecutor(1) as thread:
-        router = engine._connection.ask("pid")
-        rank = psutil.Process(ray.get(engine._connection.ask("workers")[0][0].pid.remote()))
+        router = engine._connection.ask(Router.pid)
+        rank = psutil.Process(ray.get(engine._connection.ask(Router.workers)[0][0].pid.remote()))
         with streaming(engine, MEDIUM) as (_, future):
             with engine._connection._client._changed:  # without which the client cannot send its requests again
                 rank.suspend()
@@ -148,7 +149,7 @@ def test_an_update_after_a_restart_of_the_router_waits_for_the_answer_of_a_late_
 def test_the_answer_of_a_client_that_is_too_late_for_that_update_is_aborted(folders):
     with Engine(folders[0], **SETTINGS) as engine, streaming(engine) as (_, future):
         with engine._connection._client._changed:
-            os.kill(engine._connection.ask("pid"), signal.SIGKILL)
+            os.kill(engine._connection.ask(Router.pid), signal.SIGKILL)
             assert engine.update_weights(folders[1]) == 1
         output = future.result(60)
     assert output.finish_reason == "abort"
@@ -158,13 +159,13 @@ def test_the_answer_of_a_client_that_is_too_late_for_that_update_is_aborted(fold
 @pytest.mark.slow
 def test_a_change_whose_answer_a_crash_of_the_router_has_lost_succeeds_once(folders, tmp_path):
     def crash_after_the_next_change(router):
-        in_turn = router._changes._in_turn
+        in_turn = router._updates._in_turn
 
         async def crash(change):
             await in_turn(change)
             os._exit(1)
 
-        router._changes._in_turn = crash
+        router._updates._in_turn = crash
 
     with Engine(folders[0], lora={"a": save_adapter(folders[0], tmp_path)}, **SETTINGS) as engine:
         in_router(engine, crash_after_the_next_change)
