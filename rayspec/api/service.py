@@ -228,7 +228,7 @@ class Service:
             revisions.append(_STOPS_IN_CONTENT)
 
         (token_ids,) = tokenize_prompts(self._tokenizer, [rendered.prompt.text], params, options)
-        prepared_params = self._encoder.prepare(params, rendered.logits_processors)
+        prepared_params = self._encoder.prepare(params, rendered.rules)
         engine_request = self._encoder.make_request(token_ids, prepared_params, source=chat.messages)
         engine_request.continues_prompt = chat.continues
         engine_request.reasoning_tags = thinking

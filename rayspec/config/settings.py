@@ -24,7 +24,7 @@ from rayspec.errors import ConfigError
 from rayspec.protocol import MAX_TREE_SIZE, Guidance, PassCost, ProposerSpec
 from rayspec.reward.function import RewardFunction
 from rayspec.router.autoscaling import Autoscaler
-from rayspec.router.placement import Routing
+from rayspec.router.settings import Routing
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.control.policies.policy import Speculation
 from rayspec.speculation.proposers import LOOKUPS

@@ -11,7 +11,7 @@ from rayspec.frontend.messages.conversation import Chat, Tool
 from rayspec.frontend.parsers.answers import AnswerFormat
 from rayspec.frontend.prompts import PromptEncoder
 from rayspec.frontend.structured_output.grammars import InvalidGrammarError
-from rayspec.frontend.structured_output.lark import Lark
+from rayspec.frontend.structured_output.lark import LarkBuilder
 from rayspec.frontend.structured_output.schemas.faults import find_faults
 from rayspec.frontend.structured_output.schemas.formats import with_exact_formats
 from rayspec.frontend.structured_output.schemas.overlap import ProofBudget
@@ -51,10 +51,12 @@ class CallGrammar:
         if schema is not None and strict_answer:
             schema = _strict_answer(schema, self._budget)
         grammar = self._grammar(tools, schema)
+
         is_tightened = False
         if strict_answer or any(tool.strict for tool in tools):
             lenient_tools = [dataclasses.replace(tool, strict=None) for tool in given_tools]
             is_tightened = grammar != self._grammar(lenient_tools, self._chat.schema)
+
         try:
             self._encoder.grammars.compile("grammar", grammar)
         except InvalidGrammarError:
@@ -77,15 +79,18 @@ class CallGrammar:
         compiler = self._encoder.grammars
         if schema is not None:
             compiler.compile("json", schema)
+
+        # Dropping a keyword changes its schema in place.
         tools = copy.deepcopy(tools)
         failing = [tool for tool, _ in self._failing(tools)]
         schemas = [tool.parameters or {} for tool in failing]
-        all_faults = find_faults(schemas, compiler.problems_of, self._format.bare_strings)
+        all_faults = find_faults(schemas, compiler.find_errors, self._format.bare_strings)
         for tool, faults in zip(failing, all_faults, strict=True):
             for fault in faults:
-                if tool.strict or not fault.is_dispensable:
+                if tool.strict or not fault.is_droppable:
                     raise _tool_error(tool, fault.error)
                 fault.drop()
+
         for tool, problem in self._failing(failing):
             raise RequestError(f"tools: cannot use the parameters of {tool.name!r:.80} ({problem}). Correct them.")
         return self._grammar(tools, schema)
@@ -95,21 +100,24 @@ class CallGrammar:
         grammars = []
         for tool in tools:
             lark = self._lark()
-            grammars.append(lark.grammar(self._format.call(lark, tool)))
-        problems = self._encoder.grammars.problems_of(grammars)
-        return [(tool, problems[each]) for tool, each in zip(tools, grammars, strict=True) if each in problems]
+            grammars.append(lark.build(self._format.call_grammar(lark, tool)))
+
+        errors = self._encoder.grammars.find_errors(grammars)
+        return [(tool, errors[grammar]) for tool, grammar in zip(tools, grammars, strict=True) if grammar in errors]
 
     def _grammar(self, tools: list[Tool], schema: Schema | None) -> str:
         lark = self._lark()
-        without_calls = None
+        single_call = self._answer.single_call
         if self._chat.tool_choice.mode == "required":
-            without_calls = ""
+            start = self._format.constrained_answer_grammar(lark, tools, single_call, alternative=None)
         elif schema is not None:
-            without_calls = lark.json(schema)
-        return lark.grammar(self._format.answer(lark, tools, self._answer.single_call, without_calls))
+            start = self._format.constrained_answer_grammar(lark, tools, single_call, alternative=lark.json(schema))
+        else:
+            start = self._format.free_answer_grammar(lark, tools, single_call)
+        return lark.build(start)
 
-    def _lark(self) -> Lark:
-        return Lark(self._encoder.tokenizer.backend_tokenizer, self._encoder.vocabulary)
+    def _lark(self) -> LarkBuilder:
+        return LarkBuilder(self._encoder.tokenizer.backend_tokenizer, self._encoder.vocabulary)
 
 
 def _strict_answer(schema: Schema, budget: ProofBudget) -> Schema:

@@ -27,12 +27,13 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
 
 def stop_if_cancelled() -> None:
     """Raise `Cancelled` if the client has hung up. Call it between the parts of work that grows with the request."""
-    if (event := _cancelled.get()) and event.is_set():
+    event = _cancelled.get()
+    if event is not None and event.is_set():
         raise Cancelled("The client hung up.")
 
 
 def wait_unless_cancelled(wait: Callable[[float], bool], seconds: float) -> bool:
-    """Call `wait` with a short timeout until it returns True. False if that takes over `seconds`."""
+    """Call `wait` with a short timeout until it returns True. Returns False if that takes over `seconds`."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         stop_if_cancelled()

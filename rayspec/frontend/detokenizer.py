@@ -10,9 +10,12 @@ from rayspec.protocol import EngineOutput, EngineRequest, Stats
 
 logger = logging.getLogger("rayspec")
 
-_CONTEXT_TOKENS = 4  # of the prompt: a token's leading space can depend on what precedes it
+# A token's leading space can depend on the tokens before it, so decoding starts with this many of the prompt's tokens.
+_CONTEXT_TOKENS = 4
+# Decoded text ends with this character if its tokens end in the middle of a character.
 _UNFINISHED = "\ufffd"
-_MARKS = range(0xD800, 0xE000)  # surrogates, which neither decoded text nor a stop string can hold
+# Marks are surrogates, because neither decoded text nor a stop string can contain a surrogate.
+_MARKS = range(0xD800, 0xE000)
 
 
 class Detokenizer:
@@ -24,7 +27,7 @@ class Detokenizer:
         if tokenizer.decode(context, skip_special).endswith(_UNFINISHED):
             context = []
         self._stream = DecodeStream(context, skip_special)
-        self._undecoded: list[int] = []  # tokens that end inside a character
+        self._undecoded: list[int] = []  # These tokens end in the middle of a character.
 
     @classmethod
     def of_answer(cls, tokenizer: Tokenizer, request: EngineRequest) -> "Detokenizer":
@@ -35,7 +38,7 @@ class Detokenizer:
         self._undecoded.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
-        except Exception:  # tokenizers raises nothing narrower when a token rewrites text already given out
+        except Exception:  # tokenizers raises nothing narrower when a token rewrites text that it has given out.
             logger.debug("Token %d rewrites earlier text, so it is decoded by itself.", token, exc_info=True)
             self._stream = DecodeStream([], self._skip_special)
             piece = self._tokenizer.decode(self._undecoded, self._skip_special)
@@ -45,8 +48,11 @@ class Detokenizer:
 
     def flush(self) -> str:
         """Return the text of the tokens that are held back because they end inside a character."""
-        undecoded, self._undecoded = self._undecoded, []
-        return self._tokenizer.decode(undecoded, self._skip_special) if undecoded else ""
+        if not self._undecoded:
+            return ""
+        text = self._tokenizer.decode(self._undecoded, self._skip_special)
+        self._undecoded = []
+        return text
 
 
 class TextStream:
@@ -65,17 +71,18 @@ class TextStream:
         self._stops = request.stop
         self._include_stop = request.include_stop_str_in_output
         self._longest_stop = max(map(len, self._stops), default=0)
-        self._marks: dict[int, str] = {}  # from a mark's code point to its special token's text
+        self._marks: dict[int, str] = {}  # This maps a mark's code point to its special token's text.
         self._content_finder: ContentFinder | None = None
         if request.stop and request.reasoning_tags:
             self._content_finder = ContentFinder(request.reasoning_tags)
-        self._passed = ""  # Unsent text that can be no part of a stop string. It comes before `_unsent`.
+        self._passed = ""  # This unsent text can be no part of a stop string. It comes before `_unsent`.
         self._unsent = ""
-        self.stop_string: str | None = None  # the one that was found
+        self.stop_string: str | None = None  # This is the stop string that was found.
 
     def push(self, token: int, may_stop: bool) -> bool:
         """Add a token. Returns True if it completes a stop string."""
-        return self._add(self._detokenizer.step(token) or self._mark(token), may_stop, final=False)
+        text = self._detokenizer.step(token) or self._mark(token)
+        return self._add(text, may_stop, final=False)
 
     def finish(self, may_stop: bool) -> bool:
         """End the answer. Returns True if text that could have opened the reasoning now completes a stop string."""
@@ -87,11 +94,16 @@ class TextStream:
         """Return the new text that is safe to show."""
         if final:
             self._unsent += self._detokenizer.flush()
-        cut = len(self._unsent) if final else self._possible_stop_start()
+            cut = len(self._unsent)
+        else:
+            cut = self._possible_stop_start()
+
         text = self._passed + self._unsent[:cut]
         self._passed = ""
         self._unsent = self._unsent[cut:]
-        return text.translate(dict.fromkeys(self._marks)) if self._marks else text
+        if self._marks:
+            text = text.translate(dict.fromkeys(self._marks))  # Mapping a character to None deletes it.
+        return text
 
     def _add(self, text: str, may_stop: bool, final: bool) -> bool:
         if self._content_finder is None:
@@ -105,38 +117,56 @@ class TextStream:
         return False
 
     def _add_content(self, text: str, may_stop: bool) -> bool:
-        known = len(self._unsent)
+        """Add text in which stop strings count. If the text completes one, cut the text there and return True."""
+        num_searched = len(self._unsent)
         self._unsent += text
-        if not (may_stop and self._stops):
+        if not may_stop:
             return False
-        found = [(self._unsent.find(stop, max(0, known - len(stop) + 1)), len(stop)) for stop in self._stops]
-        ends = [(start + length, start) for start, length in found if start >= 0]
-        if ends:
-            end, start = min(ends)
-            self.stop_string = self._unsent[start:end].translate(self._marks)
-            self._unsent = self._unsent[:start] + self.stop_string * self._include_stop
-        return bool(ends)
+
+        matches = []
+        for stop in self._stops:
+            start = self._unsent.find(stop, max(0, num_searched - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if not matches:
+            return False
+
+        # The stop string that ends first wins, and among those the longest.
+        end, start = min(matches)
+        self.stop_string = self._unsent[start:end].translate(self._marks)
+        self._unsent = self._unsent[:start]
+        if self._include_stop:
+            self._unsent += self.stop_string
+        return True
 
     def _possible_stop_start(self) -> int:
-        for start in range(max(0, len(self._unsent) - self._longest_stop + 1), len(self._unsent)):
+        """Return the index from which the unsent text could still grow into a stop string."""
+        earliest = max(0, len(self._unsent) - self._longest_stop + 1)
+        for start in range(earliest, len(self._unsent)):
             tail = self._unsent[start:]
             if any(stop.startswith(tail) for stop in self._stops):
                 return start
         return len(self._unsent)
 
     def _mark(self, token: int) -> str:
-        """The mark for a token that added no text, if it is a special token that a stop string spells."""
-        if not (self._stops and self._skip_special) or self._tokenizer.decode([token], True):
+        """Return the mark for a token that added no text, if it is a special token that a stop string spells."""
+        if not self._stops or not self._skip_special:
             return ""
-        special = self._tokenizer.decode([token], False)
-        if known := next((code for code, text in self._marks.items() if text == special), None):
-            return chr(known)
-        spelling = [stop for stop in self._stops if special and special in stop]
-        if not spelling or len(self._stops) > len(_MARKS):  # each mark adds a stop string, so this bounds both
+        if self._tokenizer.decode([token], skip_special_tokens=True):
+            return ""
+
+        special = self._tokenizer.decode([token], skip_special_tokens=False)
+        for code, text in self._marks.items():
+            if text == special:
+                return chr(code)
+
+        # Each mark adds a stop string, so a limit on the stop strings also keeps the marks within their range.
+        spelling_stops = [stop for stop in self._stops if special and special in stop]
+        if not spelling_stops or len(self._stops) > len(_MARKS):
             return ""
         code = _MARKS[len(self._marks)]
         self._marks[code] = special
-        self._stops = self._stops + [stop.replace(special, chr(code)) for stop in spelling]
+        self._stops = self._stops + [stop.replace(special, chr(code)) for stop in spelling_stops]
         return chr(code)
 
 
@@ -153,13 +183,14 @@ class OutputProcessor:
 
     def process(self, output: EngineOutput) -> bool:
         """Complete the output in place. Returns True if that ends a request which the engine is still running."""
-        running = output.finish_reason is None
+        was_running = output.finish_reason is None
         count = self._push(output)
         if self._text.stop_string is not None:
             self._cut(output, count)
         output.text = self._text.take(final=output.finish_reason is not None)
-        output.stats = output.stats if output.finish_reason else None
-        return running and output.finish_reason is not None
+        if not output.finish_reason:
+            output.stats = None
+        return was_running and output.finish_reason is not None
 
     def _push(self, output: EngineOutput) -> int:
         """Add the output's tokens to the text, up to one that completes a stop string. Returns their number."""
@@ -179,11 +210,20 @@ class OutputProcessor:
     def _may_stop(self) -> bool:
         return self.num_tokens > self._request.sampling.min_tokens
 
-    def _cut(self, output: EngineOutput, count: int) -> None:
-        output.finish_reason, output.error, output.stats = "stop", None, output.stats or Stats()
-        output.stop_string, output.stats.generated_tokens = self._text.stop_string, self.num_tokens
-        # The tokens past the cut count as rejected. The first token is never a draft's, nor a round's.
-        output.stats.rounds = min(output.stats.rounds, self.num_tokens - 1)
-        output.stats.accepted_tokens = min(output.stats.accepted_tokens, self.num_tokens - 1)
-        output.stats.drafter_tokens -= (len(output.token_ids) - count) * bool(output.drafter_tokens)
-        output.token_ids, output.logprobs = output.token_ids[:count], output.logprobs and output.logprobs[:count]
+    def _cut(self, output: EngineOutput, num_kept: int) -> None:
+        """Make an output the last, and drop its tokens after the stop string."""
+        stats = output.stats or Stats()
+        stats.generated_tokens = self.num_tokens
+        # The tokens past the cut count as rejected. The first token comes from the prefill, and not from a round.
+        stats.rounds = min(stats.rounds, self.num_tokens - 1)
+        stats.accepted_tokens = min(stats.accepted_tokens, self.num_tokens - 1)
+        if output.drafter_tokens:
+            stats.drafter_tokens -= len(output.token_ids) - num_kept
+
+        output.stats = stats
+        output.finish_reason = "stop"
+        output.stop_string = self._text.stop_string
+        output.error = None
+        output.token_ids = output.token_ids[:num_kept]
+        if output.logprobs:
+            output.logprobs = output.logprobs[:num_kept]

@@ -16,80 +16,105 @@ class Output:
 
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # stop, length, or abort after `pause("abort")`
+    finish_reason: str | None  # It is "stop" or "length", or "abort" after `pause("abort")`.
     seed: int
     stats: Stats | None
     prompt_token_ids: list[int]
     logprobs: list[Logprob] | None = None
-    prompt_logprobs: list[Logprob] | None = None  # of every prompt token but the first
-    lossy: bool = False  # reward-guided, and so not the target's own answer
-    fingerprint: str = ""  # of all that decides the tokens besides the request
-    stop_string: str | None = None  # the one that ended the answer, if any did
-    index: int = 0  # among the samples of its prompt
-    weights_version: int = 0  # of the weights that made its last token
-    weights_spans: list[tuple[int, int]] = field(default_factory=list)  # (version, number of tokens), in order
+    prompt_logprobs: list[Logprob] | None = None  # Every prompt token but the first has one.
+    lossy: bool = False  # The answer is reward-guided, and so is not the target's own.
+    fingerprint: str = ""  # This identifies all that decides the tokens, besides the request.
+    stop_string: str | None = None  # This stop string ended the answer.
+    index: int = 0  # This is the answer's place among the samples of its prompt.
+    weights_version: int = 0  # These weights made the last token.
+    # Each span is a version of the weights and the number of tokens that it made, in order.
+    weights_spans: list[tuple[int, int]] = field(default_factory=list)
 
 
 def error_of(output: EngineOutput) -> EngineError:
-    return (DeadEndError if output.bad_request else EngineError)(output.error)
+    if output.bad_request:
+        return DeadEndError(output.error)
+    return EngineError(output.error)
 
 
 def piece_of(request: EngineRequest, output: EngineOutput) -> Output:
+    """Turn one of the engine's outputs into a piece of the answer, or raise the output's error."""
     if output.error:
         raise error_of(output)
+
     weight_version = output.weight_version or WeightVersion(0, "")
     fingerprint = weight_version.fingerprint
     if fingerprint and request.template_date:
         fingerprint = fingerprint_of(fingerprint, request.template_date)
+
+    weights_spans = []
+    if output.token_ids:
+        weights_spans.append((weight_version.version, len(output.token_ids)))
+
     return Output(
-        output.text,
-        output.token_ids,
-        output.finish_reason,
-        request.sampling.seed,
-        output.stats,
-        request.prompt,
-        output.logprobs,
-        output.prompt_logprobs,
-        request.guidance is not None,
-        fingerprint,
-        output.stop_string,
-        request.index,
-        weight_version.version,
-        [(weight_version.version, len(output.token_ids))] if output.token_ids else [],
+        text=output.text,
+        token_ids=output.token_ids,
+        finish_reason=output.finish_reason,
+        seed=request.sampling.seed,
+        stats=output.stats,
+        prompt_token_ids=request.prompt,
+        logprobs=output.logprobs,
+        prompt_logprobs=output.prompt_logprobs,
+        lossy=request.guidance is not None,
+        fingerprint=fingerprint,
+        stop_string=output.stop_string,
+        index=request.index,
+        weights_version=weight_version.version,
+        weights_spans=weights_spans,
     )
 
 
 def join(pieces: Sequence[Output]) -> Output:
-    """Join an answer's pieces. If several weights made them, its fingerprint is one that no single engine has."""
-    first, last = pieces[0], pieces[-1]
-    made = [piece for piece in pieces if piece.token_ids] or [last]
-    fingerprints = _spans(made, lambda piece: piece.fingerprint)
+    """Join an answer's pieces. If several weights made them, the answer has a fingerprint that no single engine has."""
+    first = pieces[0]
+    last = pieces[-1]
+    with_tokens = [piece for piece in pieces if piece.token_ids]
+    last_made = with_tokens[-1] if with_tokens else last
+
+    fingerprint = last_made.fingerprint
+    fingerprint_spans = _spans(with_tokens, lambda piece: piece.fingerprint)
+    if len(fingerprint_spans) > 1:
+        fingerprint = fingerprint_of(fingerprint_spans)
+
+    logprobs = None
+    if first.logprobs is not None:
+        logprobs = [logprob for piece in pieces for logprob in piece.logprobs or []]
+
     return Output(
-        "".join(piece.text for piece in pieces),
-        [token for piece in pieces for token in piece.token_ids],
-        last.finish_reason,
-        last.seed,
-        last.stats,
-        last.prompt_token_ids,
-        None if first.logprobs is None else [each for piece in pieces for each in piece.logprobs or []],
-        first.prompt_logprobs,
-        first.lossy,
-        made[0].fingerprint if len(fingerprints) == 1 else fingerprint_of(fingerprints),
-        last.stop_string,
-        last.index,
-        made[-1].weights_version,
-        [span for span in _spans(made, lambda piece: piece.weights_version) if span[1]],
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        finish_reason=last.finish_reason,
+        seed=last.seed,
+        stats=last.stats,
+        prompt_token_ids=last.prompt_token_ids,
+        logprobs=logprobs,
+        prompt_logprobs=first.prompt_logprobs,
+        lossy=first.lossy,
+        fingerprint=fingerprint,
+        stop_string=last.stop_string,
+        index=last.index,
+        weights_version=last_made.weights_version,
+        weights_spans=_spans(with_tokens, lambda piece: piece.weights_version),
     )
 
 
-def _spans(pieces: Sequence[Output], key: Callable[[Output], Any]) -> list[tuple[Any, int]]:
-    """For each run of pieces with an equal key, return that key and their number of tokens."""
-    return [(value, sum(len(each.token_ids) for each in run)) for value, run in itertools.groupby(pieces, key)]
-
-
 def gather(count: int, pieces: Iterable[tuple[int, Output]]) -> list[Output]:
-    """Join the interleaved pieces of `count` answers, each of which comes with its answer's index."""
+    """Join the interleaved pieces of `count` answers. Each piece comes with its answer's index."""
     answers: list[list[Output]] = [[] for _ in range(count)]
     for index, piece in pieces:
         answers[index].append(piece)
     return [join(answer) for answer in answers]
+
+
+def _spans(pieces: Sequence[Output], key: Callable[[Output], Any]) -> list[tuple[Any, int]]:
+    """For each run of pieces with an equal key, return that key and the run's number of tokens."""
+    spans = []
+    for value, run in itertools.groupby(pieces, key):
+        num_tokens = sum(len(piece.token_ids) for piece in run)
+        spans.append((value, num_tokens))
+    return spans

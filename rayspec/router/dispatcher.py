@@ -1,7 +1,14 @@
 """Follows each request from replica to replica, and keeps its tokens.
 
-A request's tokens depend only on its prompt, settings and seed. So to move it is to start it elsewhere with the
+A request's tokens depend only on its prompt, settings and seed. So to move a request is to start it elsewhere with the
 tokens that the client already has.
+
+A request is always in exactly one of four states, and passes through them in this order:
+
+1. Paused, while the engine is paused, asleep or loading weights. Most requests skip this state.
+2. Deferred, while its call has a full window of other requests under way. Only large calls have a window.
+3. Queued, until a replica can start it.
+4. On a replica. The request is queued again if the replica passes it on or is lost.
 """
 
 import dataclasses
@@ -9,56 +16,32 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from rayspec.errors import EngineError, RequestError
+from rayspec.errors import RequestError
 from rayspec.protocol import EngineOutput, EngineRequest, Stats, WeightVersion, attempt_id, request_id_of
-from rayspec.router.placement import Placement, Routing
-from rayspec.router.replica import Replica, Routed, prefixes_of
+from rayspec.router.length_prediction import Predictor
+from rayspec.router.placement import Assignment, Placement
+from rayspec.router.prefixes import hash_prefixes
+from rayspec.router.rebalancing import rebalance
+from rayspec.router.replica import Replica
+from rayspec.router.request import RoutedRequest
+from rayspec.router.settings import Routing
+from rayspec.router.versions import Superseded, Versions
 from rayspec.router.windows import Window, Windows
-from rayspec.scheduler.capacity import CapacityReport, Demand
-from rayspec.scheduler.table import ROUND_STATS
+from rayspec.scheduler.capacity import CapacityReport
 
 logger = logging.getLogger("rayspec")
-
-_PROGRESS_TOKENS = 16  # new tokens after which a request's crash count is reset
-_SUMMED_STATS = (*ROUND_STATS, "preemptions")
-
-
-class Predictor(Protocol):
-    def predict(self, request: EngineRequest) -> float:
-        """Predict the length of the answer, in tokens."""
-
-    def observe(self, request: EngineRequest, cut: bool) -> None:
-        """Learn from a finished request. If `cut`, its answer was truncated and would have been longer."""
-
-
-class Superseded(EngineError):
-    """The weights or the adapter that an answer began on have been replaced, so the answer cannot go on."""
-
-
-class Versions:
-    """Says which weights a request gets. This base class is for an engine whose weights never change."""
-
-    def bind(self, request: EngineRequest, began_on: WeightVersion | None) -> None:
-        """Look up the adapter of a request that is about to be queued. Raises RequestError if there is none.
-
-        `began_on` identifies the weights of the request's earlier tokens. Raises Superseded if it cannot go on.
-        """
-
-    def weight_version(self, request: EngineRequest) -> WeightVersion | None:
-        """Identify the weights that the request would run on now."""
-        return None
 
 
 @dataclass(slots=True)
 class Commands:
-    """The requests that one replica is to stop, to give back if they still wait, and to start, in that order."""
+    """The attempts that one replica is to stop, to give back if they still wait, and to start, in that order."""
 
     stops: list[str] = field(default_factory=list)
     give_back: list[str] = field(default_factory=list)
     starts: list[EngineRequest] = field(default_factory=list)
-    saved_kv: dict[str, Any] = field(default_factory=dict)  # by request in `starts`: where its KV is
+    saved_kv: dict[str, Any] = field(default_factory=dict)  # This says where the KV of some attempts in `starts` is.
 
 
 class Dispatcher:
@@ -68,45 +51,51 @@ class Dispatcher:
     """
 
     def __init__(self, routing: Routing, predictor: Predictor, clock: Callable[[], float]) -> None:
-        self.requests: dict[str, Routed] = {}
-        self.replicas: dict[int, Replica] = {}  # those that are up
-        self.replays = 0
+        self.requests: dict[str, RoutedRequest] = {}
+        self.replicas: dict[int, Replica] = {}  # Only the replicas that are up are here.
+        self.paused: dict[str, RoutedRequest] = {}  # These requests wait for `resume`.
+        self.is_admission_paused = False
         self.versions = Versions()
-        self.held: dict[str, Routed] = {}  # the requests that wait for `release`
-        self.holds = False  # whether new requests go to `held`, and not to the queue
-        self._homes: dict[str, int] = {}  # for requests that are expected back, the replicas that had them
-        self._placement = Placement(self.replicas)
-        self._windows = Windows()
-        self._suspects: dict[str, Routed] = {}  # those that wait to run in isolation
+        self.num_replays = 0
+
+        self._routing = routing
+        self._predictor = predictor
         self._clock = clock
-        self._attempts = itertools.count()
+        self._windows = Windows()
+        self._placement = Placement(self.replicas, routing)
+        self._attempt_numbers = itertools.count()
+        self._last_admitted: RoutedRequest | None = None
+        self._last_serving_time = clock()  # A decode replica was last known to be up at this time.
+        # These replicas ran these requests for an earlier router. The clients are expected to send the requests again.
+        self._former_replica_ids: dict[str, int] = {}
+
+        # These three collect what has happened since the last `take_commands` or `take_outputs`.
         self._commands: dict[int, Commands] = {}
         self._outputs: list[EngineOutput] = []
-        self._reported: list[Replica] = []  # those that have reported since the last `take_commands`
-        self._served = clock()  # when a replica that decodes was last known to be up
-        self._last_admitted: Routed | None = None
-        self.tune(routing, predictor)
+        self._reporting_replicas: list[Replica] = []
 
     def tune(self, routing: Routing, predictor: Predictor) -> None:
-        self._routing, self._predictor = routing, predictor
+        """Switch to these settings and this predictor."""
+        self._routing = routing
+        self._predictor = predictor
         self._placement.tune(routing)
 
     @property
     def work(self) -> float:
         """The predicted work that is outstanding in the whole engine, in output tokens."""
-        queued = self._placement.begun.work + self._placement.new.work
-        queued += sum(each.remaining for each in self._suspects.values())
-        return sum(each.work for each in self.replicas.values()) + queued
+        return sum(replica.work for replica in self.replicas.values()) + self._placement.queue.work
 
     @property
-    def num_unheld(self) -> int:
-        """The requests that are deferred, queued or on a replica."""
-        return len(self.requests) - len(self.held)
+    def num_unpaused(self) -> int:
+        """The number of requests that are deferred, queued or on a replica."""
+        return len(self.requests) - len(self.paused)
 
     @property
     def num_undeferred(self) -> int:
-        """The requests other than those that wait for a place in their call's window."""
+        """The number of requests that are paused, queued or on a replica."""
         return len(self.requests) - self._windows.num_deferred
+
+    # Calls from the clients
 
     def add_call(
         self, sources: list[EngineRequest], window_size: int | None, began_on: WeightVersion | None = None
@@ -119,138 +108,180 @@ class Dispatcher:
             self.add(source, window, began_on)
 
     def add(self, source: EngineRequest, window: Window | None = None, began_on: WeightVersion | None = None) -> None:
-        """Queue a request, or hold it while `holds` is set."""
-        predicted, head_start, now = self._predictor.predict(source), self._routing.head_start, self._clock()
-        request = self.requests[source.id] = Routed(source, [], predicted, now - source.age, now, head_start, since=now)
-        request.home = self._homes.pop(source.id, None)
-        request.window = window
-        request.began_on = began_on
-        if self.holds:
-            self.held[source.id] = request
+        """Add a request. While admission is paused, the request waits for `resume`."""
+        predicted_length = self._predictor.predict(source)
+        now = self._clock()
+        request = RoutedRequest(
+            source=source,
+            predicted_length=predicted_length,
+            head_start=self._routing.head_start,
+            arrival_time=now - source.age,
+            last_token_time=now,
+            since=now,
+            window=window,
+            began_on=began_on,
+            preferred_replica_id=self._former_replica_ids.pop(source.id, None),
+        )
+        self.requests[source.id] = request
+
+        if self.is_admission_paused:
+            self.paused[source.id] = request
         else:
-            self._admit(request)
-
-    def hold_all(self) -> None:
-        """Take every request back from its replica, to go on from its tokens after `release`."""
-        self.holds = True
-        for request in [each for each in self.requests.values() if each.source.id not in self.held]:
-            self._withdraw(request)
-            request.source.kv_source = request.saved_kv = None  # it may be of other weights by then
-            self.held[request.source.id], request.since = request, self._clock()
-
-    def release(self) -> None:
-        """Queue the held requests, and stop holding new ones."""
-        held, self.held, self.holds = self.held, {}, False
-        for request in held.values():
             self._admit(request)
 
     def abort(self, request_id: str, error: str | None = None, bad_request: bool = False) -> None:
         """Stop a request, and make its last output at once."""
-        if request := self.requests.get(request_id):
-            stats = Stats(prompt_tokens=len(request.source.prompt), generated_tokens=len(request.source.output))
-            _complete_stats(stats, request)
-            self.forget(request_id)
-            reason = "error" if error else "abort"
-            output = EngineOutput(request_id, finish_reason=reason, error=error, bad_request=bad_request, stats=stats)
-            if not request.source.output:  # or its client has the stamp of its last tokens
-                output.weight_version = self.versions.weight_version(request.source)
-            self._outputs.append(output)
+        request = self.requests.get(request_id)
+        if request is None:
+            return
+        self.forget(request_id)
+
+        source = request.source
+        stats = Stats(prompt_tokens=len(source.prompt), generated_tokens=len(source.output))
+        request.stats.add_to(stats)
+        reason = "error" if error else "abort"
+        output = EngineOutput(request_id, finish_reason=reason, error=error, bad_request=bad_request, stats=stats)
+        if not source.output:  # Otherwise the client already has the weight version of the request's last tokens.
+            output.weight_version = self.versions.weight_version(source)
+        self._outputs.append(output)
 
     def forget(self, request_id: str) -> None:
         """Stop a request, with no last output."""
-        self._withdraw(self.requests.pop(request_id))
-        self.held.pop(request_id, None)
+        request = self.requests.pop(request_id)
+        self._withdraw(request)
+        self.paused.pop(request_id, None)
 
     def end_at(self, request_id: str, length: int) -> None:
         """Stop a request whose answer turned out to end after `length` tokens."""
-        if request := self.requests.get(request_id):
-            del request.source.output[length:]
-            self._predictor.observe(request.source, cut=False)
-            self.abort(request_id)
+        request = self.requests.get(request_id)
+        if request is None:
+            return
+        del request.source.output[length:]
+        self._predictor.observe(request.source, cut=False)
+        self.abort(request_id)
+
+    # Pausing the engine
+
+    def pause_admission(self) -> None:
+        """Make new requests wait for `resume`. The present requests go on."""
+        self.is_admission_paused = True
+
+    def pause_all(self) -> None:
+        """Pause admission and take every request back, to go on from its tokens after `resume`."""
+        self.pause_admission()
+        for request_id, request in self.requests.items():
+            if request_id in self.paused:
+                continue
+            self._withdraw(request)
+            request.forget_saved_kv()  # The weights that made the KV may have been replaced by the time of `resume`.
+            request.since = self._clock()
+            self.paused[request_id] = request
+
+    def resume(self) -> None:
+        """Admit the paused requests, and admit new requests from now on."""
+        paused_requests = list(self.paused.values())
+        self.paused = {}
+        self.is_admission_paused = False
+        for request in paused_requests:
+            self._admit(request)
+
+    # News of the replicas
+
+    def replica_up(self, replica: Replica, capacity: CapacityReport, dropped: Collection[str] = ()) -> None:
+        """Add a replica. `dropped` are the attempts that it ran for an earlier router, whose KV it may still have."""
+        self.replicas[replica.id] = replica
+        for attempt in dropped:
+            self._former_replica_ids[request_id_of(attempt)] = replica.id
+        self.receive(replica.id, [], capacity)
 
     def receive(
         self,
         replica_id: int,
         outputs: list[EngineOutput],
-        room: CapacityReport | None,
+        capacity: CapacityReport | None,
         saved_kv: Mapping[str, Any] | None = None,
     ) -> None:
-        """Take a replica's report. `saved_kv` says where the KV of the requests that it passes on is."""
-        if replica := self.replicas.get(replica_id):
-            now = self._clock()
-            for output in outputs:
-                if request := replica.requests.get(output.request_id):
-                    self._take(replica, request, output, now, saved_kv)
-            if room:
-                replica.note_report(room)
-                self._placement.note_change(replica)
-                self._reported.append(replica)
+        """Take a replica's outputs and capacity report. `saved_kv` locates the KV of the attempts that it passes on."""
+        replica = self.replicas.get(replica_id)
+        if replica is None:
+            return
 
-    def replica_up(self, replica: Replica, room: CapacityReport, dropped: Collection[str] = ()) -> None:
-        """Add a replica. `dropped` are the attempts that it ran for an earlier router, whose KV it may still have."""
-        self.replicas[replica.id] = replica
-        self._homes.update((request_id_of(attempt), replica.id) for attempt in dropped)
-        self.receive(replica.id, [], room)
+        now = self._clock()
+        for output in outputs:
+            request = replica.requests.get(output.request_id)
+            if request is not None:
+                self._process_output(replica, request, output, now, saved_kv)
+
+        if capacity is not None:
+            replica.note_report(capacity)
+            self._placement.note_report(replica)
+            self._reporting_replicas.append(replica)
 
     def replica_lost(self, replica_id: int, cause: str, running: Collection[str] | None = None) -> None:
-        """Move a replica's requests elsewhere, and count a crash for those that were in the failed step.
+        """Replay a replica's requests elsewhere, and count a crash for the requests that were in the failed step.
 
-        `running` holds that step's attempts. If they are unknown it is None, and all are blamed but those that
-        were waiting. To drain a replica, give an empty one.
+        `running` holds that step's attempts. If it is None, the attempts are unknown, and every request that was not
+        waiting is blamed. To drain a replica, pass an empty collection.
         """
         replica = self.replicas.pop(replica_id, None)
         if replica is None:
             return
         if not replica.prefill_only:
-            self._served = self._clock()
+            self._last_serving_time = self._clock()
+        if running is None:
+            running = replica.requests.keys() - replica.waiting.keys()
+
         for request in list(replica.requests.values()):
-            was_running = request.attempt not in replica.waiting if running is None else request.attempt in running
-            if was_running:
-                request.crash_count, request.crashed_at = request.crash_count + 1, len(request.source.output)
-            self._move(request)
+            if request.attempt in running:
+                request.note_crash()
+            self._replay(request)
             if request.crash_count > self._routing.max_replays:
-                times = f"{request.crash_count} times in a row"
-                self.abort(request.source.id, f"A worker failed {times} while it ran this request. {cause}")
+                error = f"A worker failed {request.crash_count} times in a row while it ran this request. {cause}"
+                self.abort(request.source.id, error)
         self._commands.pop(replica_id, None)
 
     def expire(self, cause: str) -> None:
-        """End the requests that have waited too long with no replica up."""
-        seconds, now = self._routing.recovery_seconds, self._clock()
-        if now - self._served <= seconds or any(not each.prefill_only for each in self.replicas.values()):
+        """End the requests that have waited too long while no decode replica is up."""
+        if any(not replica.prefill_only for replica in self.replicas.values()):
             return
-        for request in [each for each in self.requests.values() if now - each.since > seconds]:
-            if request.source.id not in self.held:
-                self.abort(request.source.id, f"No replica could take this request for {seconds:g} s. {cause}")
+        now = self._clock()
+        max_seconds = self._routing.recovery_seconds
+        if now - self._last_serving_time <= max_seconds:
+            return
+
+        for request_id, request in list(self.requests.items()):
+            if now - request.since > max_seconds and request_id not in self.paused:
+                self.abort(request_id, f"No replica could take this request for {max_seconds:g} s. {cause}")
+
+    # The results
 
     def take_commands(self) -> dict[int, Commands]:
         """Place the requests that can start now, and return what each replica is to do."""
         now = self._clock()
-        for request in self._windows.take_ready():
-            if not request.source.output:  # The time that it was deferred must not put it ahead of other callers.
-                request.arrived = request.last_token = now
-            self._queue(request)
-        if self._suspects:
-            self._isolate(now)
-        for request, replica, need in self._placement.place(now):
-            self._start(request, replica, need, now)
-        for donor in self._reported:
-            if donor.id in self.replicas and (leaving := self._placement.rebalance(donor, now)):
-                donor.leaving = {each.attempt: each for each in leaving}
-                self._commands_for(donor).give_back += donor.leaving
-        commands, self._commands, self._reported = self._commands, {}, []
+        self._queue_deferred_requests(now)
+        self._isolate_next_suspect(now)
+        for assignment in self._placement.place(now):
+            self._start(assignment, now)
+        self._rebalance(now)
+
+        commands = self._commands
+        self._commands = {}
         for replica_id in commands:
-            self.replicas[replica_id].commands += 1
+            self.replicas[replica_id].num_commands_sent += 1
         return commands
 
     def take_outputs(self) -> list[EngineOutput]:
-        outputs, self._outputs = self._outputs, []
+        outputs = self._outputs
+        self._outputs = []
         return outputs
 
-    def _admit(self, request: Routed) -> None:
-        """Queue a request that is new or was held, once its adapter and its prefixes are known."""
-        source, last = request.source, self._last_admitted
+    # The way to a replica
+
+    def _admit(self, request: RoutedRequest) -> None:
+        """Defer or queue a request that is new or was paused, once its adapter and its prefixes are known."""
+        source = request.source
         try:
-            if not request.is_bound:  # A request that `hold_all` took back keeps its adapter, whatever its name now is.
+            if not request.is_bound:  # A request that `pause_all` took back keeps its adapter, even if the name moved.
                 self.versions.bind(source, request.began_on)
         except RequestError as error:
             self.abort(source.id, str(error), bad_request=True)
@@ -260,118 +291,169 @@ class Dispatcher:
             self.abort(source.id)
             return
         request.is_bound = True
-        if last and source.group and (last.source.group, last.source.cache_key) == (source.group, source.cache_key):
-            request.prefixes, last.next_sibling = last.prefixes, request  # a prompt's samples come in a row
-        elif self._routing.prefix_cache:
-            request.prefixes = prefixes_of(source)
+
+        # The samples of one prompt arrive one after another.
+        previous = self._last_admitted
         self._last_admitted = request
-        if request.window:
+        if previous is not None and _are_siblings(previous.source, source):
+            request.prefix_hashes = previous.prefix_hashes
+            previous.next_sibling = request
+        elif self._routing.prefix_cache:
+            request.prefix_hashes = hash_prefixes(source)
+
+        if request.window is None:
+            self._enqueue(request)
+        else:
             self._windows.defer(request, request.window)
-        else:
-            self._queue(request)
 
-    def _isolate(self, now: float) -> None:
-        """Run a request that was in two crashes in a row by itself, so that the next shows whether it is the cause."""
-        decoding = [each for each in self.replicas.values() if not each.prefill_only]
-        if decoding and not any(each.isolated for each in decoding):
-            chosen = min(decoding, key=lambda each: len(each.requests))
-            for request in list(chosen.requests.values()):
-                self._move(request)
-            suspect = self._suspects.pop(next(iter(self._suspects)))
-            self._start(suspect, chosen, suspect.need(suspect.length), now)
+    def _queue_deferred_requests(self, now: float) -> None:
+        for request in self._windows.take_ready():
+            if not request.source.output:  # The time that it was deferred must not put it ahead of other callers.
+                request.arrival_time = now
+                request.last_token_time = now
+            self._enqueue(request)
 
-    def _start(self, request: Routed, replica: Replica, need: Demand, now: float) -> None:
-        """Send a request to a replica, as a new attempt that goes on from its tokens so far."""
-        source, commands = request.source, self._commands_for(replica)
-        self._placement.discard(request)
-        request.replica, request.attempt = replica, attempt_id(source.id, next(self._attempts))
-        request.since, request.home, request.weight_version = now, None, self.versions.weight_version(source)
-        if sibling := request.next_sibling:  # so that they share their prefill and their suffix history
-            sibling.home, request.next_sibling = replica.id, None
-        request.prompt_work = self._routing.prompt_weight * need.prefill_tokens
-        replica.add(request, need)
-        attempt = dataclasses.replace(source, id=request.attempt, output=list(source.output))
-        attempt.prefill_only, attempt.head_start = replica.prefill_only, request.head_start
-        attempt.predicted = request.remaining if self._routing.policy == "predicted" else None
-        attempt.age, attempt.silence = now - request.arrived, now - request.last_token
-        commands.starts.append(attempt)
-        if request.saved_kv is not None:
-            commands.saved_kv[attempt.id] = request.saved_kv
-        source.kv_source = request.saved_kv = None
-
-    def _take(
-        self, replica: Replica, request: Routed, output: EngineOutput, now: float, saved_kv: Mapping[str, Any] | None
-    ) -> None:
-        """Keep an output's tokens, and pass it on. A request that the replica has given up is queued again."""
-        source, reason = request.source, output.finish_reason
-        output.request_id = source.id
-        if output.token_ids:
-            source.output += output.token_ids
-            request.last_token, request.prompt_work = now, 0.0
-        if output.drafter_tokens is not None and (output.token_ids or reason != "returned"):
-            request.steps, request.drafter_tokens = request.steps + 1, request.drafter_tokens + output.drafter_tokens
-        if output.remaining is not None:
-            request.predicted = len(source.output) + output.remaining
-        if request.crash_count and len(source.output) >= request.crashed_at + _PROGRESS_TOKENS:
-            request.crash_count = 0
-        replica.reweigh(request)
-        if output.stats:
-            _complete_stats(output.stats, request)
-        if reason:
-            self._recall(request, running=False)
-        if reason in ("transfer", "returned"):
-            if reason == "transfer":
-                source.kv_source, request.saved_kv = request.attempt, (saved_kv or {}).get(request.attempt)
-            request.earlier = output.stats if source.output else None
-            output.finish_reason = None
-            self._queue(request)
-        elif reason:
-            del self.requests[source.id]
-            self._windows.discard(request)
-            if reason in ("stop", "length"):
-                self._predictor.observe(source, cut=reason == "length")
-        if output.finish_reason or output.token_ids:
-            output.weight_version, request.weight_version = request.weight_version, None
-            self._outputs.append(output)
-
-    def _queue(self, request: Routed) -> None:
+    def _enqueue(self, request: RoutedRequest) -> None:
         request.since = self._clock()
-        if request.suspect:
-            self._suspects[request.source.id] = request
-        else:
-            self._placement.add(request)
+        self._placement.add(request)
 
-    def _move(self, request: Routed) -> None:
-        """Take a request from its replica, and queue it to be replayed."""
-        self._recall(request)
-        self._queue(request)
-        logger.info("Request %s is replayed after %d tokens.", request.source.id, len(request.source.output))
-        request.replays += 1
-        self.replays += 1
+    def _isolate_next_suspect(self, now: float) -> None:
+        """Run a suspect by itself, so that another crash shows whether the suspect is the cause."""
+        suspects = self._placement.queue.suspects
+        if not suspects:
+            return
+        replica = self._placement.replica_to_isolate()
+        if replica is None:
+            return
 
-    def _withdraw(self, request: Routed) -> None:
-        """Take a request from wherever it is: its replica, or a queue."""
-        self._recall(request)
-        self._placement.discard(request)
-        self._suspects.pop(request.source.id, None)
-        self._windows.discard(request)
+        for request in list(replica.requests.values()):
+            self._replay(request)
+        suspect = suspects.first()
+        self._start(Assignment(suspect, replica, suspect.demand(suspect.num_tokens)), now)
 
-    def _recall(self, request: Routed, running: bool = True) -> None:
-        """Take a request from its replica, if it has one. Unless it has ended there, the replica is told to stop it."""
-        if replica := request.replica:
-            replica.remove(request)
-            request.replica = None
-            if running:
-                self._commands_for(replica).stops.append(request.attempt)
+    def _start(self, assignment: Assignment, now: float) -> None:
+        """Send a request to a replica, as a new attempt that goes on from the request's tokens so far."""
+        request = assignment.request
+        replica = assignment.replica
+        self._placement.queue.discard(request)
+
+        request.replica = replica
+        request.attempt = attempt_id(request.source.id, next(self._attempt_numbers))
+        request.since = now
+        request.preferred_replica_id = None
+        request.unsent_weight_version = self.versions.weight_version(request.source)
+        request.prefill_work = self._routing.prompt_weight * assignment.demand.prefill_tokens
+        replica.add(request, assignment.demand)
+
+        # The prompt's next sample follows, so that the samples share their prefill and their suffix history.
+        if request.next_sibling is not None:
+            request.next_sibling.preferred_replica_id = replica.id
+            request.next_sibling = None
+
+        commands = self._commands_for(replica)
+        commands.starts.append(self._make_attempt(request, replica, now))
+        if request.saved_kv is not None:
+            commands.saved_kv[request.attempt] = request.saved_kv
+        request.forget_saved_kv()
+
+    def _make_attempt(self, request: RoutedRequest, replica: Replica, now: float) -> EngineRequest:
+        """Return the copy of a request that its replica is sent."""
+        attempt = dataclasses.replace(request.source, id=request.attempt, output=list(request.source.output))
+        attempt.prefill_only = replica.prefill_only
+        attempt.head_start = request.head_start
+        attempt.predicted = request.remaining if self._routing.orders_by_length else None
+        attempt.age = now - request.arrival_time
+        attempt.silence = now - request.last_token_time
+        return attempt
 
     def _commands_for(self, replica: Replica) -> Commands:
-        return self._commands.setdefault(replica.id, Commands())
+        if replica.id not in self._commands:
+            self._commands[replica.id] = Commands()
+        return self._commands[replica.id]
+
+    # The way back from a replica
+
+    def _process_output(
+        self,
+        replica: Replica,
+        request: RoutedRequest,
+        output: EngineOutput,
+        now: float,
+        saved_kv: Mapping[str, Any] | None,
+    ) -> None:
+        """Keep an output's tokens, and pass the output on to the client."""
+        output.request_id = request.source.id
+        request.note_output(output, now)
+        replica.update_work(request)
+        if output.stats is not None:
+            request.stats.add_to(output.stats)
+
+        if output.finish_reason:
+            replica.remove(request)
+            request.replica = None
+            if output.finish_reason in ("transfer", "returned"):
+                self._pass_on(request, output, saved_kv)
+            else:
+                self._finish(request, output.finish_reason)
+
+        if output.token_ids or output.finish_reason:
+            output.weight_version = request.unsent_weight_version
+            request.unsent_weight_version = None
+            self._outputs.append(output)
+
+    def _pass_on(self, request: RoutedRequest, output: EngineOutput, saved_kv: Mapping[str, Any] | None) -> None:
+        """Queue a request that its replica has given up, with its KV ("transfer") or without it ("returned")."""
+        if output.finish_reason == "transfer":
+            request.source.kv_source = request.attempt
+            request.saved_kv = saved_kv.get(request.attempt) if saved_kv else None
+        request.stats.earlier_attempts = output.stats if request.source.output else None
+        output.finish_reason = None  # For the client, the request goes on.
+        self._enqueue(request)
+
+    def _finish(self, request: RoutedRequest, finish_reason: str) -> None:
+        del self.requests[request.source.id]
+        self._windows.discard(request)
+        if finish_reason in ("stop", "length"):
+            self._predictor.observe(request.source, cut=finish_reason == "length")
+
+    def _rebalance(self, now: float) -> None:
+        """Ask the replicas that have just reported to give back waiting requests that other replicas could start."""
+        for donor in self._reporting_replicas:
+            has_waiting_requests = donor.id in self.replicas and donor.waiting and donor.is_up_to_date
+            if not has_waiting_requests or self._placement.has_requests_for(donor):
+                continue
+
+            leaving = rebalance(donor, self.replicas.values(), now)
+            if leaving:
+                donor.leaving = {request.attempt: request for request in leaving}
+                self._commands_for(donor).give_back.extend(donor.leaving)
+        self._reporting_replicas.clear()
+
+    def _replay(self, request: RoutedRequest) -> None:
+        """Take a request from its replica, and queue it to be computed again from its tokens."""
+        self._stop_attempt(request)
+        self._enqueue(request)
+        logger.info("Request %s is replayed after %d tokens.", request.source.id, len(request.source.output))
+        request.stats.num_replays += 1
+        self.num_replays += 1
+
+    def _withdraw(self, request: RoutedRequest) -> None:
+        """Take a request from its replica, from the queue, or from its window."""
+        self._stop_attempt(request)
+        self._placement.queue.discard(request)
+        self._windows.discard(request)
+
+    def _stop_attempt(self, request: RoutedRequest) -> None:
+        """If a request is on a replica, tell that replica to stop the request."""
+        replica = request.replica
+        if replica is not None:
+            replica.remove(request)
+            request.replica = None
+            self._commands_for(replica).stops.append(request.attempt)
 
 
-def _complete_stats(stats: Stats, request: Routed) -> None:
-    """Add what only the router knows to a replica's stats."""
-    stats.replays, stats.steps, stats.drafter_tokens = request.replays, request.steps, request.drafter_tokens
-    if before := request.earlier:
-        stats.cached_tokens, stats.queue_seconds = before.cached_tokens, before.queue_seconds
-        for name in _SUMMED_STATS:
-            setattr(stats, name, getattr(stats, name) + getattr(before, name))
+def _are_siblings(first: EngineRequest, second: EngineRequest) -> bool:
+    """Return whether two requests are samples of one prompt, and may share that prompt's KV."""
+    if not second.group:
+        return False
+    return first.group == second.group and first.cache_key == second.cache_key

@@ -1,157 +1,183 @@
 """Decides which waiting request goes to which replica, and when."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rayspec.router.policies import ROUTING_POLICIES
-from rayspec.router.queue import Queue
-from rayspec.router.replica import Replica, Routed
-from rayspec.scheduler.capacity import Demand
-from rayspec.scheduler.policy import length_delay
+from rayspec.router.queue import WaitingQueue
+from rayspec.router.replica import Replica
+from rayspec.router.request import RoutedRequest
+from rayspec.router.settings import Routing
+from rayspec.scheduler.capacity import Demand, Fit
 
-_WINDOW = 16  # the first requests of the queue, among which a replica may choose one whose prefix it has
-_WORTH_WAITING = 256  # the further cached tokens for which a request waits for a full replica
-_PASSES = 4  # times for each replica that it lets another request go first; after that it goes anywhere
-_PREFILL_AHEAD = 8  # one in so many of the decode replicas' rows has its next request prefilled before it is free
-_SETTLE_SECONDS = 0.25  # a request is not moved again sooner than this
+# A request waits for a full replica if that replica has at least this many more of the request's tokens cached.
+_CACHED_TOKENS_WORTH_WAITING = 256
+# Meanwhile another request may overtake it, if that request is among the first this many in the queue.
+_OVERTAKING_DEPTH = 16
+# A request is overtaken at most this many times for each replica. After that, the request goes to any replica.
+_OVERTAKES_PER_REPLICA = 4
 
-Start = tuple[Routed, Replica, Demand]
+# One extra request is prefilled for every this many that are decoding, so that it is ready when a row becomes free.
+_DECODING_PER_EXTRA_PREFILL = 8
 
 
-@dataclass(slots=True, frozen=True)
-class Routing:
-    """The `routing` settings."""
+@dataclass(slots=True)
+class Assignment:
+    """A request that can start on a replica, and what the request needs of that replica."""
 
-    policy: str = "predicted"
-    prompt_weight: float = 0.25  # a prompt token's cost, in output tokens
-    max_replays: int = 3
-    recovery_seconds: float = 600  # how long a request waits for a replica
-    prefix_cache: bool = True
-    ageing: float = 2.0
-    head_start: int = 0
-    max_pause: float = 10.0
+    request: RoutedRequest
+    replica: Replica
+    demand: Demand
 
 
 class Placement:
-    """Holds the waiting requests, and gives each to a replica once one can start it soon.
+    """Keeps the waiting requests, and gives each request to a replica once a replica can start it soon."""
 
-    Streams that have begun go first. New requests follow by priority, and then by their arrival, each moved back by
-    its predicted length under the `predicted` policy.
-    """
-
-    def __init__(self, replicas: dict[int, Replica]) -> None:
-        self.begun = Queue(lambda request: (request.last_token,))
-        self.new = Queue(self._key)
+    def __init__(self, replicas: dict[int, Replica], routing: Routing) -> None:
+        self.queue = WaitingQueue()
         self._replicas = replicas
-        self._changed: set[int] = set()  # the replicas that may have room for the first request
+        self._ids_to_try: set[int] = set()  # Only these replicas may have become able to take a waiting request.
+        self.tune(routing)
 
     def tune(self, routing: Routing) -> None:
-        self._routing, self._choose = routing, ROUTING_POLICIES[routing.policy](routing.prompt_weight)
+        self._routing = routing
+        self._choose = ROUTING_POLICIES[routing.policy](routing.prompt_weight)
 
-    def add(self, request: Routed) -> None:
-        (self.begun if request.source.output else self.new).add(request)
-        self._changed.update(self._replicas)
+    def add(self, request: RoutedRequest) -> None:
+        self.queue.add(request, self._routing)
+        if not request.is_suspect:
+            self._ids_to_try.update(self._replicas)
 
-    def discard(self, request: Routed) -> None:
-        self.begun.discard(request)
-        self.new.discard(request)
+    def note_report(self, replica: Replica) -> None:
+        self._ids_to_try.add(replica.id)
 
-    def note_change(self, replica: Replica) -> None:
-        self._changed.add(replica.id)
+    def place(self, now: float) -> Iterator[Assignment]:
+        """Yield each request that can start, with its replica. The caller must start it before taking the next.
 
-    def place(self, now: float) -> Iterator[Start]:
-        """Yield each request that can start, with its replica. The caller must start it before taking the next."""
-        changed = [self._replicas[each] for each in sorted(self._changed) if each in self._replicas]
-        self._changed = set()
-        decoders = [each for each in changed if not (each.prefill_only or each.isolated)]
-        while self.begun and (found := self._first_fit(self.begun, decoders, now)):
-            yield found
-        if prefillers := [each for each in self._replicas.values() if each.prefill_only]:
-            while self.new and self._decoders_have_room(prefillers):
-                if not (found := self._first_fit(self.new, prefillers, now)):
-                    break
-                yield found
-        elif not self.begun:
-            while self.new and (found := self._first_fit(self.new, decoders, now)):
-                yield found
-
-    def rebalance(self, donor: Replica, now: float) -> list[Routed]:
-        """Choose requests that wait on this replica, and that another could start at once. That one is their home."""
-        if not (donor.waiting and donor.up_to_date) or self.begun or (self.new and not self._prefills_elsewhere(donor)):
-            return []
-        takers = [
-            each
-            for each in self._replicas.values()
-            if each.prefill_only == donor.prefill_only and each.room.rows > 0
-            if each.up_to_date and not (each.waiting or each.isolated)
-        ]
-        expected = {each.home for replica in self._replicas.values() for each in replica.leaving.values()}
-        if not (takers := [each for each in takers if each.id not in expected]):
-            return []
-        taker, chosen = max(takers, key=lambda each: each.room.rows), list[Routed]()
-        tokens = taker.room.tokens
-        for request in sorted(donor.waiting.values(), key=lambda each: (each.source.priority, each.arrived)):
-            if len(chosen) < taker.room.rows and request.length < tokens and now - request.since >= _SETTLE_SECONDS:
-                request.home, tokens = taker.id, tokens - request.length
-                chosen.append(request)
-        return chosen
-
-    def _prefills_elsewhere(self, replica: Replica) -> bool:
-        return not replica.prefill_only and any(each.prefill_only for each in self._replicas.values())
-
-    def _first_fit(self, queue: Queue, replicas: list[Replica], now: float) -> Start | None:
-        """Choose the next request to start, and its replica.
-
-        That is the queue's first, unless a full replica has its prefix and one of the next few can take its place.
+        Streams that have begun go first. New requests wait behind them, unless prefill replicas can take the new ones.
         """
-        (first,) = queue.first(1)
-        if not (found := self._best_replica(first, replicas, now)):
-            return None
-        if queue is self.new and len(queue) > 1 and self._would_wait(first, found[1]):
-            for request in queue.first(_WINDOW)[1:]:
-                if request.source.priority != first.source.priority:
-                    break
-                if (other := self._best_replica(request, replicas, now)) and not self._would_wait(request, other[1]):
-                    first.passed += 1
-                    return other
-        return found
+        queue = self.queue
+        decode_replicas = self._take_decode_replicas_to_try()
+        while queue.begun:
+            assignment = self._assign(queue.begun.first(), decode_replicas, now)
+            if assignment is None:
+                break
+            yield assignment
 
-    def _best_replica(self, request: Routed, replicas: list[Replica], now: float) -> Start | None:
-        """Choose the request's home if that can take it, and otherwise by the policy among those that fit it best."""
-        overdue = bool(request.source.output) and now - request.last_token > self._routing.max_pause / 2
-        best, needs = math.inf, dict[Replica, Demand]()
-        for replica in replicas:
-            fit = replica.room.fit(need := request.need(replica.uncached(request), overdue))
-            if fit is not None and replica.id == request.home:
-                return request, replica, need
-            if fit is not None and fit <= best:
-                best, needs = fit, (needs if fit == best else {})
-                needs[replica] = need
-        if not needs:
-            return None
-        chosen = self._choose(request, list(needs))
-        return request, chosen, needs[chosen]
+        prefill_replicas = [replica for replica in self._replicas.values() if replica.prefill_only]
+        if not prefill_replicas and queue.begun:
+            return
 
-    def _would_wait(self, request: Routed, offered: Replica) -> bool:
-        """Whether the request should let another go first, because a different replica has much more of it cached."""
-        if self._routing.policy != "predicted" or request.passed >= _PASSES * len(self._replicas):
+        while queue.new:
+            if not prefill_replicas:
+                assignment = self._assign_next_new(decode_replicas, now)
+            elif self._can_decode_another(prefill_replicas):
+                assignment = self._assign_next_new(prefill_replicas, now)
+            else:
+                break
+
+            if assignment is None:
+                break
+            yield assignment
+
+    def replica_to_isolate(self) -> Replica | None:
+        """Choose the replica on which the next suspect is to run by itself. Only one suspect runs at a time."""
+        decode_replicas = [replica for replica in self._replicas.values() if not replica.prefill_only]
+        if any(replica.is_isolated for replica in decode_replicas):
+            return None
+        return min(decode_replicas, key=lambda replica: len(replica.requests), default=None)
+
+    def has_requests_for(self, replica: Replica) -> bool:
+        """Return whether the queue has requests that would fill a free row on a replica of this kind."""
+        if self.queue.begun:
+            return True
+        if not self.queue.new:
             return False
-        most = offered.uncached(request) - _WORTH_WAITING
-        peers = (each for each in self._replicas.values() if each.prefill_only == offered.prefill_only)
-        return most >= 0 and any(each.uncached(request) <= most for each in peers)
+        has_prefill_replicas = any(other.prefill_only for other in self._replicas.values())
+        return replica.prefill_only or not has_prefill_replicas
 
-    def _decoders_have_room(self, prefillers: list[Replica]) -> bool:
-        """Whether one more request could go on to a decode replica soon after its prefill."""
-        (first,), decoders = self.new.first(1), [each for each in self._replicas.values() if not each.prefill_only]
-        on_their_way = len(self.begun) + sum(len(each.requests) for each in prefillers)
-        need = first.need(first.length)
-        running = sum(min(len(each.requests), each.max_running) for each in decoders)
-        ahead = max(len(prefillers), running // _PREFILL_AHEAD) if decoders else 0
-        return on_their_way < ahead + sum(each.room.openings(need) for each in decoders)
+    def _take_decode_replicas_to_try(self) -> list[Replica]:
+        replicas = []
+        for replica_id in sorted(self._ids_to_try):
+            replica = self._replicas.get(replica_id)
+            if replica is not None and not replica.prefill_only and not replica.is_isolated:
+                replicas.append(replica)
+        self._ids_to_try.clear()
+        return replicas
 
-    def _key(self, request: Routed) -> tuple[float, ...]:
-        routing = self._routing
-        most = routing.max_pause if request.head_start else math.inf
-        delay = length_delay(request.remaining, routing.ageing, most) if routing.policy == "predicted" else 0.0
-        return request.source.priority, request.arrived + delay
+    def _assign_next_new(self, replicas: list[Replica], now: float) -> Assignment | None:
+        """Choose the next new request to start, and its replica.
+
+        That is the first new request, unless a full replica has its prefix and one of the next few can take its place.
+        """
+        lane = self.queue.new
+        first = lane.first()
+        assignment = self._assign(first, replicas, now)
+        if assignment is None or len(lane) == 1 or not self._is_better_off_waiting(assignment):
+            return assignment
+
+        for request in lane.first_few(_OVERTAKING_DEPTH)[1:]:
+            if request.source.priority != first.source.priority:
+                break
+            overtaking = self._assign(request, replicas, now)
+            if overtaking is not None and not self._is_better_off_waiting(overtaking):
+                first.times_overtaken += 1
+                return overtaking
+        return assignment
+
+    def _assign(self, request: RoutedRequest, replicas: list[Replica], now: float) -> Assignment | None:
+        """Choose a request's replica, or return None if no replica can take the request.
+
+        The preferred replica wins if it can take the request. Otherwise the policy chooses among the best fits.
+        """
+        silent_seconds = now - request.last_token_time
+        is_overdue = bool(request.source.output) and silent_seconds > self._routing.max_pause / 2
+
+        best_fit: Fit | None = None
+        demands: dict[Replica, Demand] = {}  # The keys are the replicas that have the best fit.
+        for replica in replicas:
+            demand = request.demand(replica.num_uncached(request), is_overdue)
+            fit = replica.capacity.fit(demand)
+            if fit is None:
+                continue
+            if replica.id == request.preferred_replica_id:
+                return Assignment(request, replica, demand)
+
+            if best_fit is None or fit < best_fit:
+                best_fit = fit
+                demands = {}
+            if fit == best_fit:
+                demands[replica] = demand
+
+        if not demands:
+            return None
+        chosen = self._choose(request, list(demands))
+        return Assignment(request, chosen, demands[chosen])
+
+    def _is_better_off_waiting(self, offer: Assignment) -> bool:
+        """Return whether a request should refuse an offer, because another replica has much more of it cached."""
+        request = offer.request
+        max_overtakes = _OVERTAKES_PER_REPLICA * len(self._replicas)
+        if self._routing.policy != "predicted" or request.times_overtaken >= max_overtakes:
+            return False
+
+        max_uncached = offer.replica.num_uncached(request) - _CACHED_TOKENS_WORTH_WAITING
+        if max_uncached < 0:
+            return False
+        peers = [replica for replica in self._replicas.values() if replica.prefill_only == offer.replica.prefill_only]
+        return any(replica.num_uncached(request) <= max_uncached for replica in peers)
+
+    def _can_decode_another(self, prefill_replicas: list[Replica]) -> bool:
+        """Return whether one more request could go on to a decode replica soon after its prefill."""
+        decode_replicas = [replica for replica in self._replicas.values() if not replica.prefill_only]
+        if not decode_replicas:
+            return False
+
+        first = self.queue.new.first()
+        demand = first.demand(first.num_tokens)
+        num_openings = sum(replica.capacity.openings(demand) for replica in decode_replicas)
+        num_decoding = sum(min(len(replica.requests), replica.max_running) for replica in decode_replicas)
+        num_extra = max(len(prefill_replicas), num_decoding // _DECODING_PER_EXTRA_PREFILL)
+
+        num_prefilling = sum(len(replica.requests) for replica in prefill_replicas)
+        return num_prefilling + len(self.queue.begun) < num_openings + num_extra

@@ -79,7 +79,7 @@ class Admission:
         is_idle = self._table.num_pending[order] == 0
         return order[(is_swapped | is_beyond_batch) & is_idle]
 
-    def room(self) -> CapacityReport:
+    def capacity_report(self) -> CapacityReport:
         """Report what the replica can take now. Call this once for each report to the router."""
         limits = self._limits
         order = self._policy.order()

@@ -92,7 +92,7 @@ class EngineCore:
         return request_ids
 
     def capacity(self) -> CapacityReport:
-        capacity = self.scheduler.admission.room()
+        capacity = self.scheduler.admission.capacity_report()
         capacity.commands = self._num_commands
         return capacity
 

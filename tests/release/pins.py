@@ -87,7 +87,7 @@ def run_rig(pin, folder, drafts_for_itself):
         return answers_of(pin.requests, rig.generate(prompts, params))
 
     adapters = rig.target.model.adapters
-    adapters.hold({1: factors_file(adapter_for(model, folder / "adapter"), adapters.shapes)})
+    adapters.load_only({1: factors_file(adapter_for(model, folder / "adapter"), adapters.shapes)})
     requests = []
     for prompt, own_params in zip(prompts, params, strict=True):
         request = rig.encoder.make_request(rig.encoder.encode(prompt), own_params, prompt)

@@ -3,10 +3,11 @@ import pytest
 from rayspec.errors import RequestError
 from rayspec.frontend.prompts import samples_of
 from rayspec.protocol import EngineOutput, EngineRequest, Sampling, Stats
-from rayspec.router.dispatcher import Dispatcher, Versions
+from rayspec.router.dispatcher import Dispatcher
 from rayspec.router.draft_pool import assign_drafters
-from rayspec.router.placement import Routing
 from rayspec.router.replica import Replica
+from rayspec.router.settings import Routing
+from rayspec.router.versions import Versions
 from rayspec.scheduler.capacity import CapacityReport
 
 

@@ -43,10 +43,10 @@ def test_a_pause_that_waits_lets_the_whole_call_run():
     add_call(made, count=3, window=1)
     made.holds = True
     for name in "012":
-        assert made.num_unheld == 3 - int(name)
+        assert made.num_unpaused == 3 - int(name)
         assert started(made) == {0: [name]}
         finish(made, name)
-    assert made.num_unheld == 0
+    assert made.num_unpaused == 0
 
 
 def test_a_pause_that_keeps_holds_the_whole_call_and_its_window_applies_afterwards():
@@ -55,7 +55,7 @@ def test_a_pause_that_keeps_holds_the_whole_call_and_its_window_applies_afterwar
     started(made)
     made.hold_all()
     assert started(made) == {}
-    assert made.num_unheld == 0
+    assert made.num_unpaused == 0
     made.release()
     assert started(made) == {0: ["0", "1"]}
 

@@ -120,7 +120,7 @@ def test_only_requests_that_do_not_run_are_given_back_and_a_paused_one_takes_its
     (replica := Replica()).add("paused", 100)
     replica.run(20).add("running", 100)
     replica.add("waiting", 100)
-    assert replica.run(4).scheduler.admission.room().halted == ["paused", "waiting"]
+    assert replica.run(4).scheduler.admission.capacity_report().halted == ["paused", "waiting"]
     replica.scheduler.give_back(list(replica.requests))
     reasons = {name: each.finish_reason for name, each in replica.run().ended.items()}
     assert reasons == {"paused": "transfer", "waiting": "returned", "running": "length"}

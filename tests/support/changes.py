@@ -36,7 +36,7 @@ def keeps_files(engine, count):
 
 def holds_requests(engine):
     """Whether a pause or a change has begun."""
-    return in_router(engine, lambda router: router._dispatcher.holds)
+    return in_router(engine, lambda router: router._dispatcher.is_admission_paused)
 
 
 @contextlib.contextmanager

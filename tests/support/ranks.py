@@ -52,7 +52,7 @@ if __name__ == "__main__":
     for plan, adapter in zip(plans, adapters or [None] * len(plans), strict=True):
         one, other = (load_decoder(plan, kernels, 8, ranks) for ranks in (gloo, shared))
         for each in (one, other) if adapter else ():
-            each.adapters.hold({7: adapter})
+            each.adapters.load_only({7: adapter})
         results.append(
             [logits_of(each, tokens, chunk, 7 * bool(adapter)) for each in (one, other) for chunk in (len(tokens), 7)]
         )

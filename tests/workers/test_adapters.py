@@ -25,7 +25,7 @@ def files(models, tmp_path_factory):
 
 
 def run(rig, files, adapters):
-    rig.workers.target.target.model.adapters.hold(files)
+    rig.workers.target.target.model.adapters.load_only(files)
     requests = (rig.encoder.make_request(PROMPT, PARAMS) for _ in adapters)
     bound = [dataclasses.replace(e, adapter=n, adapter_digest="a" * n) for e, n in zip(requests, adapters, strict=True)]
     return [*map(join, rig.run(bound))]

@@ -33,7 +33,7 @@ def on_mock_gpu(target, draft, length=4, kernels=MockGpuKernels, plan=None, **op
     base = ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, POSITIONS, max_sequences=30)
     actor.kernels_class, vocabulary = kernels, rig.encoder.vocabulary
     own = dataclasses.replace(base, drafter=reads, **plan or {"learns_lengths": True})
-    actor.load_target(own, vocabulary, BLOCKS, 0, "", False, 9)
+    actor.load_target(own, vocabulary, BLOCKS, 0, Rendezvous("", False, 9))
     actor.load_draft(dataclasses.replace(base, spec=drafter.spec, drafter=drafter), vocabulary, BLOCKS)
     actor.allocate(rig.scheduler.limits.blocks, BLOCKS)
     rig.actor, rig.waits, step = actor, [], actor._worker.step
@@ -185,7 +185,7 @@ def test_weights_with_a_nan_stop_the_start(models, tmp_path):
 def test_a_model_run_through_transformers_is_refused_if_it_depends_on_the_batch(tmp_path):
     actor, rig = MockGpuActor(), Rig(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
     actor.kernels_class, plan = RowsMatter, ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, 64)
-    actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, "", False, 9)
+    actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, Rendezvous("", False, 9))
     with pytest.raises(EngineError, match=r"would depend on the batch. It runs through transformers.*kernels=torch"):
         actor.allocate(BLOCKS, BLOCKS)
 
@@ -225,7 +225,7 @@ def test_a_worker_loads_other_weights_and_captures_their_graphs_without_a_second
     monkeypatch.setattr(WarmUp, "check", None)
     actor.keep(plans)
     assert old() is None
-    actor.load_target(plans["target"], vocabulary, BLOCKS, 0, "", False, 9)
+    actor.load_target(plans["target"], vocabulary, BLOCKS, 0, Rendezvous("", False, 9))
     actor.allocate(BLOCKS, BLOCKS)
     del actor._worker.step  # which counts the captures
     captures = actor.stream.captures

@@ -30,7 +30,7 @@ from rayspec.planning.model_state import ModelState
 from rayspec.planning.roofline import first_estimate
 from rayspec.protocol import decode, encode_outputs
 from rayspec.router.dispatcher import Dispatcher
-from rayspec.router.online import OnlinePredictor
+from rayspec.router.online_predictor import OnlinePredictor
 from rayspec.scheduler.timeline import Interval
 
 logger = logging.getLogger("rayspec")
@@ -336,7 +336,7 @@ class Router:
 
     def _autoscale(self) -> None:
         dispatcher = self._dispatcher
-        is_halted = dispatcher.holds and not dispatcher.num_unheld
+        is_halted = dispatcher.is_admission_paused and not dispatcher.num_unpaused
         if self._autoscaler is None or is_halted:
             return
         work = max(dispatcher.work, dispatcher.num_undeferred)
@@ -354,11 +354,11 @@ class Router:
             models=state.committed,
             change_log=state.change_log,
             # A pause that still waits for requests is not saved, or it would hold them back when they are sent again.
-            is_paused=state.is_paused and not self._dispatcher.num_unheld,
+            is_paused=state.is_paused and not self._dispatcher.num_unpaused,
             keeps_answers=state.keeps_answers,
             has_engine_trace=state.recordings.has(ENGINE_TRACE),
             retired_totals=state.retired_totals,
-            num_replays=self._dispatcher.replays,
+            num_replays=self._dispatcher.num_replays,
             publication=self._publication,
         )
         self._storage.write_snapshot(snapshot)
@@ -378,7 +378,7 @@ class Router:
         state.retired_totals = snapshot.retired_totals
         if snapshot.has_engine_trace:
             state.recordings.start(ENGINE_TRACE)
-        self._dispatcher.replays = snapshot.num_replays
+        self._dispatcher.num_replays = snapshot.num_replays
         self._publication = snapshot.publication
         if snapshot.publication:
             self._is_published.set()

@@ -175,7 +175,7 @@ class ReplicaSet:
             draft_cache_usage=sum(load.draft_cache_usage for load in loads) / num_replicas,
             swap_bytes=sum(load.swap_bytes for load in loads),
             predicted_work=router.dispatcher.work,
-            replays=router.dispatcher.replays,
+            replays=router.dispatcher.num_replays,
             totals=totals,
             drafting_off=[load.drafting_off for load in loads if load.drafting_off],
             drafters_down=self.pool.num_down,

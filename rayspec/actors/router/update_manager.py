@@ -66,7 +66,7 @@ class UpdateManager:
             return
 
         if mode == "keep":
-            self._dispatcher.hold_all()
+            self._dispatcher.pause_all()
         else:
             for request_id in list(self._dispatcher.requests):
                 self._dispatcher.abort(request_id)
@@ -119,28 +119,28 @@ class UpdateManager:
             await self._in_turn(self._free_unused_adapters())
 
     def update_admission(self) -> None:
-        """Hold new requests back or release them, as the engine's state now asks, and save that state."""
+        """Pause or resume the admission of requests, as the engine's state now asks, and save that state."""
         router = self._router
         if router.is_paused or router.committed.asleep or self._reloading_to:
-            self._dispatcher.holds = True
+            self._dispatcher.pause_admission()
         else:
-            self._dispatcher.release()
+            self._dispatcher.resume()
             self._has_warned_of_pause = False
         router.flush()
         router.save()
 
     def expire_requests(self) -> None:
-        """End the requests that have been held back for too long, and warn once of a pause that may be forgotten."""
+        """End the requests that have been paused for too long, and warn once of a pause that may be forgotten."""
         now = time.monotonic()
-        seconds_held = {request_id: now - request.since for request_id, request in self._dispatcher.held.items()}
+        seconds_paused = {request_id: now - request.since for request_id, request in self._dispatcher.paused.items()}
 
-        is_long_pause = max(seconds_held.values(), default=0) > self._timeouts.stall and not self._reloading_to
+        is_long_pause = max(seconds_paused.values(), default=0) > self._timeouts.stall and not self._reloading_to
         if is_long_pause and not self._has_warned_of_pause:
-            logger.warning("%d requests wait for the engine's resume() or wake().", len(seconds_held))
+            logger.warning("%d requests wait for the engine's resume() or wake().", len(seconds_paused))
             self._has_warned_of_pause = True
 
         limit = self._timeouts.pause
-        for request_id, seconds in seconds_held.items():
+        for request_id, seconds in seconds_paused.items():
             if seconds > limit:
                 error = f"The engine has been paused for {limit:g} s. Resume it, or raise timeouts.pause."
                 self._dispatcher.abort(request_id, error)
@@ -209,7 +209,7 @@ class UpdateManager:
                 self._reloading_to = wanted
                 self.update_admission()
                 if not finishes_requests:
-                    self._dispatcher.hold_all()
+                    self._dispatcher.pause_all()
                     router.flush()
                 await self._drain()
             await require_loadable(router, self._replicas, wanted)
@@ -228,17 +228,19 @@ class UpdateManager:
             asyncio.get_running_loop().run_in_executor(None, router.store.delete, unused_files)
 
     async def _drain(self) -> None:
-        """Wait until every request has finished or is held back."""
+        """Wait until every request has finished or is paused."""
         dispatcher = self._dispatcher
         seconds = self._timeouts.pause
-        await self._router.progress.wait_until(lambda: not (dispatcher.num_unheld and dispatcher.holds), seconds)
+        await self._router.progress.wait_until(
+            lambda: not (dispatcher.num_unpaused and dispatcher.is_admission_paused), seconds
+        )
 
-        if not dispatcher.num_unheld:
+        if not dispatcher.num_unpaused:
             return
-        if not dispatcher.holds:
+        if not dispatcher.is_admission_paused:
             raise EngineError("The engine was resumed before its requests had finished. Pause it again.")
         raise EngineError(
-            f"{dispatcher.num_unheld} requests have not finished in {seconds:g} s, and nothing was changed. "
+            f"{dispatcher.num_unpaused} requests have not finished in {seconds:g} s, and nothing was changed. "
             'Call pause("keep") or pause("abort") first, or raise timeouts.pause.'
         )
 

@@ -7,7 +7,7 @@ from rayspec.models.hub.digests import fingerprint_of
 from rayspec.planning.fingerprint import FingerprintParts
 from rayspec.planning.model_state import unknown_adapter
 from rayspec.protocol import EngineRequest, WeightVersion
-from rayspec.router.dispatcher import Superseded, Versions
+from rayspec.router.versions import Superseded, Versions
 
 
 class WeightVersions(Versions):

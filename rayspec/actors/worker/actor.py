@@ -63,7 +63,7 @@ class WorkerActor(ModelHost):
     def load_adapters(self, files: bytes) -> bytes:
         """Load the adapters in these files, which come by their numbers, and free all other adapters."""
         assert self._target
-        self._target.model.adapters.hold(decode(files))
+        self._target.model.adapters.load_only(decode(files))
         return b""
 
     # Copies of KV to and from host memory. These also go through the socket, to stay in order with the steps.

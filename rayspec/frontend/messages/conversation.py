@@ -3,11 +3,12 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayspec.errors import RequestError
 
-Message = Mapping[str, Any]  # as in OpenAI's chat API, which is also what chat templates read
+# A message has the form of OpenAI's chat API, which is also the form that chat templates read.
+Message = Mapping[str, Any]
 Conversation = Sequence[Message]
 
 
@@ -15,19 +16,30 @@ Conversation = Sequence[Message]
 class Tool:
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None  # a JSON schema
+    parameters: dict[str, Any] | None = None  # This is a JSON schema.
     strict: bool | None = None
 
     def definition(self) -> dict[str, Any]:
-        """The tool as chat templates take it."""
-        keys = ("name", "description", "parameters", "strict")
-        return {"type": "function", "function": {k: v for k in keys if (v := getattr(self, k)) is not None}}
+        """Return the tool as chat templates take it."""
+        fields = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.parameters,
+            "strict": self.strict,
+        }
+        function = {key: value for key, value in fields.items() if value is not None}
+        return {"type": "function", "function": function}
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Any  # They are an object, or a string that should be JSON.
 
 
 @dataclass(slots=True, frozen=True)
 class ToolChoice:
-    mode: str = "auto"  # none, auto or required
-    names: frozenset[str] | None = None  # the only tools that may be called; the prompt still shows all
+    mode: str = "auto"  # It is "none", "auto" or "required".
+    names: frozenset[str] | None = None  # Only these tools may be called, though the prompt shows all the tools.
     parallel: bool = True
 
 
@@ -36,7 +48,7 @@ class Reasoning:
     """Asks that the reasoning be returned apart from the content."""
 
     effort: str | None = None
-    budget: int | None = None  # tokens
+    budget: int | None = None  # The reasoning may have this many tokens.
     included: bool = True
 
 
@@ -47,16 +59,18 @@ class Chat:
     messages: Conversation
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    schema: dict[str, Any] | None = None  # of an answer that is not a call
+    schema: dict[str, Any] | None = None  # An answer that is not a call must match this schema.
     reasoning: Reasoning | None = None
     verbosity: str = "medium"
-    continues: bool = False  # the answer goes on from the last message
+    continues: bool = False  # The answer goes on from the last message.
     template_options: Mapping[str, Any] = field(default_factory=dict)
-    date: datetime.date | None = None  # for a template that prints today's
+    date: datetime.date | None = None  # A template that prints today's date prints this date.
 
 
 def is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and all(isinstance(each, Mapping) for each in prompt)
+    if not isinstance(prompt, Sequence) or len(prompt) == 0:
+        return False
+    return all(isinstance(message, Mapping) for message in prompt)
 
 
 def require_conversation(messages: Any) -> Conversation:
@@ -66,10 +80,12 @@ def require_conversation(messages: Any) -> Conversation:
 
 
 def content_of(message: Message) -> str:
-    """A message's text. A call may come without any, and so may a tool's result."""
+    """Return a message's text. A tool call may come without text, and so may a tool's result."""
     content = message.get("content")
-    if isinstance(content, str) or (content is None and message["role"] in ("assistant", "tool")):
-        return content or ""
+    if isinstance(content, str):
+        return content
+    if content is None and message["role"] in ("assistant", "tool"):
+        return ""
     if not isinstance(content, list):
         raise RequestError(
             f"The content of a {message['role']!r:.40} message must be a string or a list of text parts."
@@ -78,7 +94,9 @@ def content_of(message: Message) -> str:
 
 
 def text_of(part: object) -> str:
-    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+    text = part
+    if isinstance(part, Mapping):
+        text = part.get("text", part.get("refusal"))
     if not isinstance(text, str):
         raise RequestError(
             'A message holds a part that is not text. Give only text parts, like {"type": "text", "text": "Hello"}: '
@@ -87,22 +105,28 @@ def text_of(part: object) -> str:
     return text
 
 
-def calls_of(message: Message) -> list[tuple[str, Any]]:
-    """The name and the arguments of each of a message's tool calls."""
+def calls_of(message: Message) -> list[ToolCall]:
+    """Return a message's tool calls. A call's name and arguments may be under "function", or in the call itself."""
+    calls = []
     try:
-        functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
-        return [(str(function["name"]), function.get("arguments") or {}) for function in functions]
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            calls.append(ToolCall(str(function["name"]), function.get("arguments") or {}))
     except (TypeError, LookupError, AttributeError):
         raise RequestError('messages: each tool call needs a "function" with a "name" and "arguments".') from None
+    return calls
 
 
-def with_calls(message: Message, calls: list[tuple[str, Any]]) -> Message:
-    """The message with other names and arguments in its tool calls."""
+def with_calls(message: Message, calls: list[ToolCall]) -> Message:
+    """Return a copy of a message whose tool calls have these names and arguments, and keep their other keys."""
     if not calls:
         return message
-    functions = ({"name": name, "arguments": arguments} for name, arguments in calls)
-    replaced = [
-        {**call, "function": function} if "function" in call else {**call, **function}
-        for call, function in zip(message["tool_calls"], functions, strict=True)
-    ]
+
+    replaced = []
+    for original, call in zip(message["tool_calls"], calls, strict=True):
+        function = {"name": call.name, "arguments": call.arguments}
+        if "function" in original:
+            replaced.append({**original, "function": function})
+        else:
+            replaced.append({**original, **function})
     return {**message, "tool_calls": replaced}

@@ -10,8 +10,16 @@ from typing import Any
 
 from rayspec.errors import RequestError
 from rayspec.frontend.cancellation import stop_if_cancelled
-from rayspec.frontend.messages.conversation import Conversation, Message, Tool, calls_of, content_of, with_calls
-from rayspec.frontend.parsers.tools import recognise
+from rayspec.frontend.messages.conversation import (
+    Conversation,
+    Message,
+    Tool,
+    ToolCall,
+    calls_of,
+    content_of,
+    with_calls,
+)
+from rayspec.frontend.parsers.tools import detect_tool_format
 from rayspec.frontend.parsers.tools.hermes import Hermes
 from rayspec.frontend.parsers.tools.tool_format import ToolFormat
 from rayspec.frontend.templates import template_dates
@@ -19,7 +27,10 @@ from rayspec.frontend.templates.history import rewrites
 
 REASONING_KEYS = ("reasoning_content", "reasoning")
 
-_MARK = re.compile(r"rayspec(\d+)mark(\d+)x")  # stands for a text of a message: its content, or a call's arguments
+# A mark stands for one text of a message, which is its content or a call's arguments. It has the message's index.
+_MARK = re.compile(r"rayspec(\d+)mark(\d+)x")
+
+# These sample messages show what a template can do. The probe is a word that no template contains.
 _PROBE = "rayspecprobe"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _TOOLS = [Tool(_PROBE, "A tool.", _PARAMETERS).definition()]
@@ -38,6 +49,8 @@ class ChatPrompt:
 
 
 class ChatTemplate:
+    """A model's chat template."""
+
     def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
         """A template that prints today's date prints `date`, if there is one."""
         self.date = date
@@ -49,7 +62,7 @@ class ChatTemplate:
 
     @property
     def prints_date(self) -> bool:
-        """Whether it reads the date at all. Some templates do, and yet print it only in some prompts."""
+        """Whether the template reads the date at all. Some templates print the date only in some prompts."""
         return "strftime_now" in self.source
 
     @cached_property
@@ -60,7 +73,7 @@ class ChatTemplate:
     @cached_property
     def tool_format(self) -> ToolFormat | None:
         """The format in which the template writes tool calls, if it is one that rayspec knows."""
-        return recognise(self.tool_sample)
+        return detect_tool_format(self.tool_sample)
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -68,7 +81,7 @@ class ChatTemplate:
 
     @cached_property
     def shows_reasoning(self) -> bool:
-        """Whether it reads a message's reasoning from a key of its own."""
+        """Whether the template reads a message's reasoning from a key of its own."""
         answer = {"role": "assistant", "content": "Hi", **dict.fromkeys(REASONING_KEYS, _PROBE)}
         return _PROBE in self._probe([_QUESTION, answer])
 
@@ -86,11 +99,14 @@ class ChatTemplate:
                 "This model has no chat template. Give it a plain prompt (on the command line: --raw), "
                 "or a template with --chat-template or target.chat_template."
             )
+
         date = date or self.date or template_dates.today()
         options = {"add_generation_prompt": True, **options}
         rewritten, text = self._render_whole(messages, self._with_date(options, date), tool_format, knows_tools)
         if not self.prints_date or date == self.date:
             return ChatPrompt(text)
+
+        # The prompt shows the date only if another date gives another text.
         distant_options = self._with_date(options, template_dates.distant_date(date))
         if self._probe(rewritten, **distant_options) == text:
             return ChatPrompt(text)
@@ -105,47 +121,58 @@ class ChatTemplate:
     def _render_whole(
         self, messages: Conversation, options: Mapping[str, Any], tool_format: ToolFormat | None, knows_tools: bool
     ) -> tuple[Conversation, str]:
-        """Rewrite a conversation as little as the template needs to show all of it. Returns that and its text.
+        """Rewrite a conversation as little as the template needs to show all of it. Returns the rewrite and its text.
 
-        A template can refuse a message, or leave it out silently. The second shows when marks stand in for the texts.
+        A template can refuse a message, or leave it out silently. To detect silent losses, the template also renders a
+        copy of the conversation in which a mark stands in for each text.
         """
         messages = [{**message, "content": content_of(message)} for message in messages]
         tool_format = tool_format or self.tool_format or Hermes()
         if knows_tools:
             for message in messages:
-                calls_of(message)  # refuses a malformed call before the format takes it apart
-            messages = tool_format.history(messages)
-        marked, problem, tried = [*map(_marked, range(len(messages)), messages)], None, []
+                calls_of(message)  # This refuses a malformed call before the format takes the call apart.
+            messages = tool_format.adapt_history(messages)
+        marked = [_marked(index, message) for index, message in enumerate(messages)]
+
+        problem: RequestError | None = None
+        tried: list[Conversation] = []
         for rewrite in rewrites(tool_format, knows_tools):
             stop_if_cancelled()
-            if (shape := rewrite(marked)) in tried:
+            rewritten_marks = rewrite(marked)
+            if rewritten_marks in tried:
                 continue
-            tried.append(shape)
+            tried.append(rewritten_marks)
+
             try:
                 rewritten = rewrite(messages)
                 text = self._apply(rewritten, options)
             except RequestError as error:
                 problem = problem or error
                 continue
-            if (lost := self._first_lost(shape, options)) is None:
+
+            lost = self._first_lost(rewritten_marks, options)
+            if lost is None:
                 return rewritten, text
             problem = RequestError(
                 f"messages: the model's chat template leaves out message {lost}, whose role is "
                 f"{messages[lost]['role']!r:.40}. Use the roles system, user, assistant and tool, or another template."
             )
-        assert problem
+
+        assert problem is not None
         raise problem
 
     def _first_lost(self, marked: Conversation, options: Mapping[str, Any]) -> int | None:
-        """The index of the first message of which the template leaves something out."""
+        """Return the index of the first message of which the template leaves something out."""
         try:
             text = self._apply(marked, {**options, "continue_final_message": False})
-        except RequestError:  # it needs the true texts, so nothing can be told
-            return None
-        lost = set(_MARK.findall(str(marked))) - set(_MARK.findall(text))
-        return min((int(index) for index, _ in lost), default=None)
+        except RequestError:
+            return None  # The template needs the true texts, so the marks can tell nothing.
+
+        lost_marks = set(_MARK.findall(str(marked))) - set(_MARK.findall(text))
+        return min((int(index) for index, _ in lost_marks), default=None)
 
     def _probe(self, messages: Conversation, /, **options: Any) -> str:
+        """Render messages, and return an empty text if the template refuses them."""
         with contextlib.suppress(RequestError):
             return self._apply(messages, options)
         return ""
@@ -153,16 +180,20 @@ class ChatTemplate:
     def _apply(self, messages: Conversation, options: Mapping[str, Any]) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, **{**options, "tokenize": False})
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"The model's chat template refused these messages: {error!s:.500}") from error
 
 
 def _marked(index: int, message: Message) -> Message:
-    """The message with a mark for each of its texts. Its other keys are kept, except for its reasoning."""
+    """Return a message with a mark in place of each of its texts. Its reasoning is dropped, and its other keys stay."""
     calls = []
-    for number, (name, arguments) in enumerate(calls_of(message), 1):
+    for number, call in enumerate(calls_of(message), 1):
         mark = f"rayspec{index}mark{number}x"
-        calls.append((name, {"a": mark} if isinstance(arguments, Mapping) else mark))
-    content = f"rayspec{index}mark0x" if message["content"].strip() else ""
-    kept = {key: value for key, value in with_calls(message, calls).items() if key not in REASONING_KEYS}
-    return kept | {"content": content}
+        if isinstance(call.arguments, Mapping):
+            calls.append(ToolCall(call.name, {"a": mark}))
+        else:
+            calls.append(ToolCall(call.name, mark))
+
+    marked = {key: value for key, value in with_calls(message, calls).items() if key not in REASONING_KEYS}
+    marked["content"] = f"rayspec{index}mark0x" if message["content"].strip() else ""
+    return marked

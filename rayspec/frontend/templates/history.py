@@ -1,5 +1,6 @@
 """Rewrites a conversation into what a chat template can show, with nothing left out."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -13,55 +14,94 @@ _SYSTEM_ROLES = ("system", "developer")
 
 
 def rewrites(tool_format: ToolFormat, knows_tools: bool) -> Iterator[Rewrite]:
-    """Yield the ways to rewrite a conversation, from the one that changes least to the one that changes most."""
+    """Yield the ways to rewrite a conversation, from the way that changes least to the way that changes most."""
+    calls_as_text = functools.partial(_calls_as_text, tool_format)
+    calls_and_results_as_text = functools.partial(_calls_and_results_as_text, tool_format)
 
-    def spell_calls(messages: Conversation) -> Conversation:
-        return [_with_calls_in_text(message, tool_format) for message in messages]
+    tool_rewrites: list[Rewrite] = [calls_and_results_as_text]
+    if knows_tools:
+        tool_rewrites = [_unchanged, calls_as_text, calls_and_results_as_text]
+    system_rewrites: list[Rewrite] = [_unchanged, _one_system_message, _no_system_message]
+    turn_rewrites: list[Rewrite] = [_unchanged, _alternating_turns]
 
-    def spell_all(messages: Conversation) -> Conversation:
-        return [*map(result_from_user, spell_calls(messages))]
-
-    def combined(tools: Rewrite, system: Rewrite, turns: Rewrite) -> Rewrite:
-        return lambda messages: turns(system(tools(messages)))
-
-    for_tools: list[Rewrite] = [list, spell_calls, spell_all] if knows_tools else [spell_all]
-    for_system: list[Rewrite] = [list, _one_system_message, _no_system_message]
-    for_turns: list[Rewrite] = [list, _alternating]
-    return itertools.starmap(combined, itertools.product(for_tools, for_system, for_turns))
+    for steps in itertools.product(tool_rewrites, system_rewrites, turn_rewrites):
+        yield functools.partial(_apply_in_order, steps)
 
 
 def with_instructions(messages: Conversation, instructions: list[str]) -> Conversation:
-    """Add paragraphs to the system message, or put one first that holds them."""
+    """Add paragraphs to the system message. If there is no system message, they become one."""
     if not instructions:
         return messages
-    own = [content_of(messages[0])] if messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, *instructions])}, *messages[len(own) :]]
+    if messages[0]["role"] == "system":
+        instructions = [content_of(messages[0]), *instructions]
+        messages = messages[1:]
+    return [{"role": "system", "content": "\n\n".join(instructions)}, *messages]
 
 
-def _with_calls_in_text(message: Message, tool_format: ToolFormat) -> Message:
-    if not (calls := calls_of(message)):
-        return message
-    text = f"{message['content']}\n{tool_format.spell(calls)}".lstrip()
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+def _apply_in_order(steps: tuple[Rewrite, ...], messages: Conversation) -> Conversation:
+    for step in steps:
+        messages = step(messages)
+    return messages
+
+
+def _unchanged(messages: Conversation) -> Conversation:
+    return list(messages)
+
+
+def _calls_as_text(tool_format: ToolFormat, messages: Conversation) -> Conversation:
+    """Move each message's tool calls into its content, written as the model would write them."""
+    rewritten = []
+    for message in messages:
+        calls = calls_of(message)
+        if not calls:
+            rewritten.append(message)
+            continue
+        without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+        without_calls["content"] = f"{message['content']}\n{tool_format.spell(calls)}".lstrip()
+        rewritten.append(without_calls)
+    return rewritten
+
+
+def _calls_and_results_as_text(tool_format: ToolFormat, messages: Conversation) -> Conversation:
+    return [result_from_user(message) for message in _calls_as_text(tool_format, messages)]
 
 
 def _one_system_message(messages: Conversation) -> Conversation:
-    """Join the system messages at the start. Later ones stay in their places, as the user's."""
-    leading = [*itertools.takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages)]
-    return [*[_joined(leading, "system")] * bool(leading), *_no_system_message(messages[len(leading) :])]
+    """Join the system messages at the start. Later system messages stay in their places, and become the user's."""
+    leading = list(itertools.takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    rest = _no_system_message(messages[len(leading) :])
+    if not leading:
+        return rest
+    return [_joined(leading, "system"), *rest]
 
 
 def _no_system_message(messages: Conversation) -> Conversation:
-    return [{**each, "role": "user"} if each["role"] in _SYSTEM_ROLES else each for each in messages]
+    rewritten: list[Message] = []
+    for message in messages:
+        if message["role"] in _SYSTEM_ROLES:
+            rewritten.append({**message, "role": "user"})
+        else:
+            rewritten.append(message)
+    return rewritten
 
 
-def _alternating(messages: Conversation) -> Conversation:
-    """Join the neighbours that one side has written, unless they are tool calls or their results."""
-    merged: list[Message] = []
-    for role, run in itertools.groupby(messages, lambda each: not each.get("tool_calls") and each["role"]):
+def _alternating_turns(messages: Conversation) -> Conversation:
+    """Join the neighbouring messages that one side has written, unless they are tool calls or their results."""
+    rewritten: list[Message] = []
+    for role, run in itertools.groupby(messages, _joinable_role):
         neighbours = list(run)
-        merged += [_joined(neighbours, role)] if role in ("user", "assistant") and neighbours[1:] else neighbours
-    return merged
+        if role is not None and len(neighbours) > 1:
+            rewritten.append(_joined(neighbours, role))
+        else:
+            rewritten.extend(neighbours)
+    return rewritten
+
+
+def _joinable_role(message: Message) -> str | None:
+    """Return a message's role, or None if the message must stay apart from its neighbours."""
+    if message.get("tool_calls") or message["role"] not in ("user", "assistant"):
+        return None
+    return message["role"]
 
 
 def _joined(messages: Conversation, role: str) -> Message:

@@ -11,29 +11,43 @@ from rayspec.frontend.templates.chat_template import ChatTemplate
 
 def use_template(tokenizer: Any, path: str) -> None:
     """Give the tokenizer the template in a Jinja file, or in a JSON file such as tokenizer_config.json."""
+    text = _read_text(path)
+    tokenizer.chat_template = _template_in(text, path)
+
+    try:
+        ChatTemplate(tokenizer).prompt([{"role": "user", "content": "Hello"}], options={})
+    except RequestError as error:
+        cause = error.__cause__ or "it does not show the message"
+        raise ConfigError(f"{path} cannot render a chat of one message ({cause!s:.300}). Correct it.") from None
+
+
+def _read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            template = open_text(file, path).read()
+            return open_text(file, path).read()
     except OSError as error:
         raise ConfigError(f"Cannot read the chat template {path!s:.200}: {error.strerror}. Give a file.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
-    if template.lstrip().startswith("```"):
+
+
+def _template_in(text: str, path: str) -> Any:
+    """Return the Jinja source in a file's text. If the file has several templates, return their sources by name."""
+    if text.lstrip().startswith("```"):
         raise ConfigError(f"{path} starts with a Markdown fence, which would go into every prompt. Remove the fences.")
+
     try:
-        template = json.loads(template)
+        template = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if re.search(r"""["']chat_template["']\s*:""", template):  # as Jinja, it would render, with the JSON around it
+        # Broken JSON is still valid Jinja, and would render with the JSON around the prompt.
+        if re.search(r"""["']chat_template["']\s*:""", text):
             raise ConfigError(f"{path} is not valid JSON ({error}). Correct it, or give the Jinja alone.") from None
+        template = text
+
     if isinstance(template, dict):
         template = template.get("chat_template")
-    if isinstance(template, list) and all(isinstance(each, dict) for each in template):
-        template = {each.get("name"): each.get("template") for each in template}
+    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+        template = {entry.get("name"): entry.get("template") for entry in template}
     if not template:
         raise ConfigError(f"{path} holds no chat template. Give Jinja, or JSON with the key chat_template.")
-    tokenizer.chat_template = template
-    try:
-        ChatTemplate(tokenizer).prompt([{"role": "user", "content": "Hello"}], {})
-    except RequestError as error:
-        cause = error.__cause__ or "it does not show the message"
-        raise ConfigError(f"{path} cannot render a chat of one message ({cause!s:.300}). Correct it.") from None
+    return template

@@ -89,7 +89,7 @@ class Adapters:
             adaptable.terms = LowRank(weight.inputs, output_sizes, self._dtype, weight.data.device)
         return adaptable.terms
 
-    def hold(self, files: dict[int, str]) -> None:
+    def load_only(self, files: dict[int, str]) -> None:
         """Load these adapters, and unload all others. Each adapter's number maps to a file of `PeftAdapter.factors`."""
         for adapter_id in self._files.keys() - files.keys():
             self._unload(adapter_id)

@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from rayspec.protocol import EngineOutput, EngineRequest
-from rayspec.router.dispatcher import Dispatcher, Predictor
-from rayspec.router.placement import Routing
+from rayspec.router.dispatcher import Dispatcher
+from rayspec.router.length_prediction import Predictor
 from rayspec.router.replica import Replica
+from rayspec.router.settings import Routing
 from rayspec.scheduler.engine_core import EngineCore
 from rayspec.scheduler.executors.executor import Executor, PendingStep
 from rayspec.tools.simulation.transfers import TimedConnector

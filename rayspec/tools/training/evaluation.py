@@ -9,7 +9,7 @@ import numpy
 
 from rayspec.models.heads.length import LengthHead
 from rayspec.protocol import EngineRequest, Sampling
-from rayspec.router.online import OnlinePredictor
+from rayspec.router.online_predictor import OnlinePredictor
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.lengths import States
 from rayspec.workers.online_probe import STRIDE, OnlineProbe

@@ -11,8 +11,8 @@ from rayspec.cluster.placement_groups import DetachedActor
 from rayspec.config.settings import build_config
 from rayspec.planning.model_state import ModelState
 from rayspec.router.dispatcher import Dispatcher
-from rayspec.router.online import OnlinePredictor
-from rayspec.router.placement import Routing
+from rayspec.router.online_predictor import OnlinePredictor
+from rayspec.router.settings import Routing
 from rayspec.scheduler.capacity import CapacityReport
 from tests.support.local_handle import LocalHandle
 

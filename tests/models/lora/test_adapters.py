@@ -35,7 +35,7 @@ def decoder_of(model, kernels=None):
 
 
 def adapted_logits(decoder, adapter):
-    decoder.adapters.hold({2: factors_file(adapter, decoder.adapters.shapes)})
+    decoder.adapters.load_only({2: factors_file(adapter, decoder.adapters.shapes)})
     return ranks.logits_of(decoder, TOKENS, 16, adapter=2)
 
 
@@ -81,7 +81,7 @@ def test_a_number_that_is_used_again_keeps_nothing_of_its_last_adapter(cases):
     (model, narrow, theirs), (_, wide, _) = cases[len(FAMILIES) :][:2]
     adapted_logits(decoder := decoder_of(model), wide)
     torch.testing.assert_close(adapted_logits(decoder, narrow), theirs, atol=1e-3, rtol=0)
-    decoder.adapters.hold({})
+    decoder.adapters.load_only({})
     assert torch.equal(ranks.logits_of(decoder, TOKENS, 16, adapter=2), ranks.logits_of(decoder, TOKENS, 16))
 
 

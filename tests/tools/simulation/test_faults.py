@@ -11,10 +11,10 @@ import pytest
 from rayspec.protocol import NO_SLOTS
 from rayspec.router.autoscaling import Autoscaler
 from rayspec.router.dispatcher import Dispatcher
-from rayspec.router.online import OnlinePredictor
-from rayspec.router.placement import Routing
+from rayspec.router.online_predictor import OnlinePredictor
 from rayspec.router.policies import ROUTING_POLICIES
 from rayspec.router.replica import Replica
+from rayspec.router.settings import Routing
 from rayspec.scheduler.engine_core import EngineCore
 from rayspec.scheduler.limits import Limits
 from rayspec.speculation.control.policies import POLICIES
@@ -201,7 +201,7 @@ def run_schedule(seed):
         assert_all_free(site.executor, site.workers)
         assert not site.connector.saved, "host memory leaked"
     return world.seen + Counter(
-        replayed=world.dispatcher.replays, imported=sum(each.loads for each in world.connectors)
+        replayed=world.dispatcher.num_replays, imported=sum(each.loads for each in world.connectors)
     )
 
 

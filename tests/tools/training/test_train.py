@@ -16,7 +16,7 @@ from rayspec.models.loading.description import describe
 from rayspec.models.loading.eagle_config import default_aux_layers
 from rayspec.models.specs.length_file import find_length_head
 from rayspec.protocol import DraftBudget, DraftStep, EngineRequest, NewRequest, Sampling, Spans, TableUpdate
-from rayspec.router.online import OnlinePredictor
+from rayspec.router.online_predictor import OnlinePredictor
 from rayspec.tools.training import joint, loop
 from rayspec.tools.training.block_network import BLOCK, DSparkNetwork
 from rayspec.tools.training.examples import read_shards

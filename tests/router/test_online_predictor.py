@@ -1,7 +1,7 @@
 import pytest
 
 from rayspec.protocol import EngineRequest, Sampling
-from rayspec.router.online import OnlinePredictor
+from rayspec.router.online_predictor import OnlinePredictor
 
 
 def request(caller, prompt, length=0):
