@@ -1,43 +1,61 @@
+"""`python -m rayspec.gpucheck` checks and times the kernels on the first GPU, or in Triton's interpreter."""
+
 import sys
+from functools import partial
 
 import torch
 
 from rayspec.gpucheck.interpreter import use_interpreter
 from rayspec.gpucheck.report import Report
 
-_SECONDS = 360  # after which a GPU starts nothing more, so that the whole takes under 8 minutes
+# On a GPU, nothing starts after this many seconds, so that the whole run takes under 8 minutes.
+_LAST_START_SECONDS = 360
 
 
 def main() -> int:
     if sys.argv[1:]:
         sys.exit("python -m rayspec.gpucheck takes no arguments. It checks and times the kernels on the first GPU.")
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    if device.type == "cpu":
+
+    device = torch.device("cuda", 0)
+    if not torch.cuda.is_available():
+        device = torch.device("cpu")
         use_interpreter()
-    from rayspec.gpucheck import kernel_checks, model_checks, timings
+    # These modules import triton, which must come after `use_interpreter`.
+    from rayspec.gpucheck import kernel_checks, model_checks
 
-    report, skipped = Report(device), 0
+    report = Report(device)
+    checks = [*kernel_checks.checks(device), *model_checks.checks(device)]
+    checks.append(("the timings ran", partial(_write_timings, report, device)))
 
-    def is_late() -> bool:
-        return device.type == "cuda" and report.seconds > _SECONDS
-
-    def measure() -> None:
-        for line in timings.run(device):
-            report.write(line)
-            if is_late():
-                return report.write("The other timings were skipped for lack of time.")
-        return None
-
-    for name, check in *kernel_checks.checks(device), *model_checks.checks(device), ("the timings ran", measure):
-        if is_late():
-            skipped += 1
+    num_skipped = 0
+    for name, check in checks:
+        if _is_out_of_time(report, device):
+            num_skipped += 1
             report.write(f"skipped {name}: out of time. Run this again, as the compiled kernels are kept.")
         else:
             report.run(name, check)
-    report.write(f"{report.failures} failed{f', {skipped} skipped' * bool(skipped)}, in {report.seconds:.0f} s")
+
+    summary = f"{report.failures} failed"
+    if num_skipped:
+        summary += f", {num_skipped} skipped"
+    report.write(f"{summary}, in {report.seconds:.0f} s")
     if report.path:
         print(f"The report is in {report.path}.")
-    return int(report.failures + skipped > 0)
+    return 1 if report.failures or num_skipped else 0
+
+
+def _write_timings(report: Report, device: torch.device) -> None:
+    from rayspec.gpucheck import timings
+
+    for line in timings.run(device):
+        report.write(line)
+        if _is_out_of_time(report, device):
+            report.write("The other timings were skipped for lack of time.")
+            return
+
+
+def _is_out_of_time(report: Report, device: torch.device) -> bool:
+    return device.type == "cuda" and report.seconds > _LAST_START_SECONDS
 
 
 sys.exit(main())

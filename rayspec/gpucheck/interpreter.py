@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_STEP = 16  # the inputs that a tensor core sums before it adds them to the rest
+# A tensor core sums this many inputs before it adds them to the total.
+_STEP = 16
 _BINARY = {"shr.u32": np.right_shift, "shl.b32": np.left_shift, "and.b32": np.bitwise_and, "mul.lo.u32": np.multiply}
 
 
@@ -20,9 +21,11 @@ def use_interpreter() -> None:
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    plain_cast = InterpreterBuilder.cast_impl
+    plain_binary = InterpreterBuilder.binary_op
 
-    patch_language, patched = interpreter._patch_lang, set()
+    patch_language = interpreter._patch_lang
+    patched = set()
 
     def patch_once(function: Any) -> Any:
         """The interpreter patches its language anew for each call of a function, which takes most of its time."""
@@ -45,42 +48,74 @@ def use_interpreter() -> None:
 
     def binary(builder: Any, left: Any, right: Any, operation: Any) -> Any:
         result = plain_binary(builder, widened(left), widened(right), operation)
-        return cast(builder, result, tl.bfloat16) if left.dtype.scalar == tl.bfloat16 else result
+        if left.dtype.scalar == tl.bfloat16:
+            return cast(builder, result, tl.bfloat16)
+        return result
 
     def dot(_: Any, a: Any, b: Any, sums: Any, *_precisions: Any) -> Any:
         # The interpreter's own dot calls OpenBLAS, whose order of summation depends on the shape and on a row's place.
-        left, right = (np.ascontiguousarray(widened(each).data, np.float64) for each in (a, b))
+        left = np.ascontiguousarray(widened(a).data, np.float64)
+        right = np.ascontiguousarray(widened(b).data, np.float64)
         total = sums.data
         for first in range(0, len(right), _STEP):
-            total = (total + left[:, first : first + _STEP] @ right[first : first + _STEP]).astype(total.dtype)
+            product = left[:, first : first + _STEP] @ right[first : first + _STEP]
+            total = (total + product).astype(total.dtype)
         return TensorHandle(total, sums.dtype.scalar)
 
     def inline_asm(_: Any, code: str, _constraints: str, inputs: list[Any], outputs: list[Any], *_rest: Any) -> Any:
-        (words,) = (np.ascontiguousarray(each.data) for each in inputs)
+        (packed,) = inputs
+        words = np.ascontiguousarray(packed.data)
         registers = _run_ptx(code, {f"${len(outputs)}": words.view(np.uint32)})
         return SimpleNamespace(get_result=lambda n: TensorHandle(registers[f"${n}"].view(words.dtype), tl.int16))
 
-    interpreter._patch_lang, builder = patch_once, interpreter.interpreter_builder
+    interpreter._patch_lang = patch_once
+    builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    np.seterr(all="ignore")  # as on a GPU, where masked lanes compute with infinities
-    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast, binary
-    InterpreterBuilder.create_dot, InterpreterBuilder.create_inline_asm = dot, inline_asm
+    np.seterr(all="ignore")  # As on a GPU, masked lanes may compute with infinities.
+    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.binary_op = binary
+    InterpreterBuilder.create_dot = dot
+    InterpreterBuilder.create_inline_asm = inline_asm
 
 
 def _run_ptx(code: str, registers: dict[str, Any]) -> dict[str, Any]:
     """Run the instructions with which quantised weights are unpacked."""
     for instruction, result, operands in re.findall(r"(\S+) (\$\d), ([^;]+);", code):
-        a, b, *rest = (registers[each] if "$" in each else np.uint32(int(each, 0)) for each in operands.split(", "))
+        values = [_operand(text, registers) for text in operands.split(", ")]
         if instruction in _BINARY:
-            registers[result] = _BINARY[instruction](a, b)
-        elif instruction == "prmt.b32":  # each selector picks a byte of a, and with its fourth bit, spreads its sign
-            picked = [(a >> 8 * (rest[0] >> 4 * n & 3) & 255, rest[0] >> 4 * n & 8) for n in range(4)]
-            parts = [(byte // 128 * 255 if spreads else byte) << 8 * n for n, (byte, spreads) in enumerate(picked)]
-            registers[result] = np.bitwise_or.reduce(parts)
+            registers[result] = _BINARY[instruction](*values)
+        elif instruction == "prmt.b32":
+            source, _, selectors = values
+            registers[result] = _permute_bytes(source, selectors)
         elif instruction == "lop3.b32":
-            c, table = rest
-            terms = [(a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in range(8)]
-            registers[result] = np.bitwise_or.reduce([term for n, term in enumerate(terms) if table >> n & 1])
+            registers[result] = _logic_of_three(*values)
         else:
             raise NotImplementedError(instruction)
     return registers
+
+
+def _operand(text: str, registers: dict[str, Any]) -> Any:
+    if text.startswith("$"):
+        return registers[text]
+    return np.uint32(int(text, 0))
+
+
+def _permute_bytes(source: Any, selectors: Any) -> Any:
+    """Fill each byte from a 4-bit selector, whose low bits pick a source byte and whose high bit spreads its sign."""
+    result = np.zeros_like(source)
+    for index in range(4):
+        selector = selectors >> 4 * index
+        byte = (source >> 8 * (selector & 3)) & 255
+        if selector & 8:
+            byte = byte // 128 * 255
+        result |= byte << 8 * index
+    return result
+
+
+def _logic_of_three(a: Any, b: Any, c: Any, truth_table: Any) -> Any:
+    """Apply a truth table to each bit. Its bit n is the result where the bits of a, b and c spell the number n."""
+    terms = []
+    for n in range(8):
+        if truth_table >> n & 1:
+            terms.append((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c))
+    return np.bitwise_or.reduce(terms)

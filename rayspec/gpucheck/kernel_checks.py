@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from rayspec.gpucheck.models import kernels_on, random_matrix
 from rayspec.gpucheck.report import Check
 from rayspec.kernels.gpu.launcher import TritonKernels
-from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, SamplingMetadata
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, Kernels, SamplingMetadata
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import Trial, disagreements
 from rayspec.kernels.quantized import BITS
@@ -19,26 +20,67 @@ from rayspec.kernels.reference import ReferenceKernels
 from rayspec.protocol import blocks_for
 
 
+@dataclass(frozen=True)
+class _Sizes:
+    """The sizes at which the kernels are checked."""
+
+    bfloat16_trial: Trial
+    matmul_shape: tuple[int, int]
+    matmul_row_counts: Sequence[int]
+    attention_heads: tuple[int, int, int]  # These are the heads, the KV heads and the head size.
+    context: int
+    prefill_rows: int
+    vocab_size: int
+
+
+_STORAGES = ("plain", *BITS)
+_GPU_SIZES = _Sizes(
+    bfloat16_trial=Trial(
+        torch.bfloat16, _STORAGES, heads=16, kv_heads=8, head_size=128, context=5000, recurrent=(2, 4, 128, 128)
+    ),
+    matmul_shape=(2560, 4096),
+    matmul_row_counts=range(1, 2049),
+    attention_heads=(32, 8, 128),
+    context=5000,
+    prefill_rows=2048,
+    vocab_size=151_669,
+)
+_INTERPRETER_SIZES = _Sizes(
+    bfloat16_trial=Trial(
+        torch.bfloat16, _STORAGES, heads=2, kv_heads=1, head_size=16, context=50, experts=False, recurrent=None
+    ),
+    matmul_shape=(72, 1024),
+    matmul_row_counts=(1, 17, 40, 100, 130),
+    attention_heads=(3, 1, 16),
+    context=600,
+    prefill_rows=60,
+    vocab_size=3001,
+)
+
+
 def checks(device: torch.device) -> Iterator[Check]:
-    on_gpu, kernels = device.type == "cuda", kernels_on(device)
-    large = (16, 8, 128, 5000) if on_gpu else (2, 1, 16, 50)
+    sizes = _GPU_SIZES if device.type == "cuda" else _INTERPRETER_SIZES
+    kernels = kernels_on(device)
+
     trials = [
         Trial(torch.float16, context=300),
-        Trial(torch.bfloat16, ("plain", *BITS), *large, experts=on_gpu, recurrent=(2, 4, 128, 128) if on_gpu else None),
+        sizes.bfloat16_trial,
         Trial(torch.float32, ("plain",), context=50, experts=False, recurrent=None),
     ]
     for trial in trials:
         yield f"each kernel matches its reference in {trial.dtype}", partial(_parity, device, trial)
-    counts = range(1, 2049) if on_gpu else (1, 17, 40, 100, 130)
-    size = (2560, 4096) if on_gpu else (72, 1024)
+
+    row_counts = list(sizes.matmul_row_counts)
     for dtype, quant_type in itertools.product((torch.bfloat16, torch.float16), ("", *BITS)):
-        name = f"{quant_type or 'dense'} matmul in {dtype}: the same bits for 1 to {counts[-1]} rows"
-        yield name, partial(matmul_bits, TritonKernels(device), dtype, quant_type, size, [*counts])
-    shape, context, rows = ((32, 8, 128), 5000, 2048) if on_gpu else ((3, 1, 16), 600, 60)
-    for reach in AttentionParameters(), AttentionParameters(window=context // 5):
-        name = f"attention to {min(context, reach.window)} of {context} positions: the same bits in any chunks"
-        yield name, partial(attention_bits, kernels, shape, context, rows, reach)
-    yield "ranks that sample their own logits agree with one", partial(_shards, kernels, 151_669 if on_gpu else 3001)
+        name = f"{quant_type or 'dense'} matmul in {dtype}: the same bits for 1 to {row_counts[-1]} rows"
+        yield name, partial(matmul_bits, TritonKernels(device), dtype, quant_type, sizes.matmul_shape, row_counts)
+
+    context = sizes.context
+    for parameters in AttentionParameters(), AttentionParameters(window=context // 5):
+        name = f"attention to {min(context, parameters.window)} of {context} positions: the same bits in any chunks"
+        yield name, partial(attention_bits, kernels, sizes.attention_heads, context, sizes.prefill_rows, parameters)
+
+    yield "ranks that sample their own logits agree with one", partial(_shards, kernels, sizes.vocab_size)
     yield "a NaN is not lost", partial(_nan, kernels)
 
 
@@ -48,95 +90,132 @@ def _parity(device: torch.device, trial: Trial) -> str | None:
 
 
 def matmul_bits(
-    kernels: TritonKernels, dtype: torch.dtype, quant_type: str, shape: tuple[int, int], counts: list[int]
+    kernels: TritonKernels, dtype: torch.dtype, quant_type: str, shape: tuple[int, int], row_counts: list[int]
 ) -> str | None:
-    (outputs, inputs), random = shape, partial(torch.randn, device=kernels.device)
-    weight = kernels.weight(random_matrix(quant_type, shape, dtype, kernels.device))
-    x = random(counts[-1], inputs).to(dtype)
-    kernels.linear(weight, x, whole := random(len(x), outputs))
-    ReferenceKernels(kernels.device).linear(kernels.as_reference(weight), x.float(), expected := whole.clone())
-    if (gap := float((whole - expected).abs().max() / expected.abs().max())) > 0.01 or math.isnan(gap):
+    """Multiply the most rows, and then check that fewer rows give the same bits."""
+    num_outputs, num_inputs = shape
+    device = kernels.device
+    weight = kernels.weight(random_matrix(quant_type, shape, dtype, device))
+    x = torch.randn(row_counts[-1], num_inputs, device=device).to(dtype)
+
+    whole = torch.randn(len(x), num_outputs, device=device)
+    kernels.linear(weight, x, whole)
+    expected = whole.clone()
+    ReferenceKernels(device).linear(kernels.as_reference(weight), x.float(), expected)
+    gap = float((whole - expected).abs().max() / expected.abs().max())
+    if gap > 0.01 or math.isnan(gap):
         return f"it differs from the reference by {gap:.3f} of the largest value"
-    for rows in counts:  # the last rows, so that each also changes its place in a tile
-        kernels.linear(weight, x[-rows:], out := whole.new_empty(rows, outputs))
-        if not torch.equal(out, whole[-rows:]):
-            return f"{rows} rows give other bits than {len(x)}"
+
+    # Taking the last rows also changes each row's place in its tile.
+    for num_rows in row_counts:
+        out = whole.new_empty(num_rows, num_outputs)
+        kernels.linear(weight, x[-num_rows:], out)
+        if not torch.equal(out, whole[-num_rows:]):
+            return f"{num_rows} rows give other bits than {len(x)}"
     return None
 
 
 def attention_bits(
-    kernels: TritonKernels, shape: tuple[int, int, int], context: int, rows: int, reach: AttentionParameters
+    kernels: TritonKernels, shape: tuple[int, int, int], context: int, rows: int, parameters: AttentionParameters
 ) -> str | None:
     """Attend for a context's last rows as one prefill, and again in smaller chunks, down to single rows."""
-    (heads, kv_heads, size), device = shape, kernels.device
-    cache = kernels.kv_cache(1, blocks_for(context), kv_heads, size, torch.float16).layer(0)
-    cache.keys.normal_(), cache.values.normal_()
-    qkv, table = torch.randn(rows, (heads + 2 * kv_heads) * size, device=device), torch.randperm(len(cache.keys))
+    num_heads, num_kv_heads, head_size = shape
+    device = kernels.device
+    cache = kernels.kv_cache(1, blocks_for(context), num_kv_heads, head_size, torch.float16).layer(0)
+    cache.keys.normal_()
+    cache.values.normal_()
+    qkv = torch.randn(rows, (num_heads + 2 * num_kv_heads) * head_size, device=device)
+    table = torch.randperm(len(cache.keys)).to(device, torch.int32)
 
-    def attend(first: int, end: int, reference: bool = False) -> Tensor:
-        offsets, out = torch.arange(end - first), qkv.new_empty(end - first, heads * size).half()
-        fields = offsets + context - rows + first, 0 * offsets, 0 * offsets, offsets, table
-        layout = AttentionMetadata(*(each.to(device, torch.int32) for each in fields))
-        (ReferenceKernels(device) if reference else kernels).attention(qkv[first:end], cache, layout, reach, out)
+    def attend(back_end: Kernels, first: int, end: int) -> Tensor:
+        offsets = torch.arange(end - first, dtype=torch.int32, device=device)
+        zeros = torch.zeros_like(offsets)
+        positions = offsets + (context - rows + first)
+        metadata = AttentionMetadata(positions, tree_masks=zeros, table_starts=zeros, offsets=offsets, tables=table)
+        out = qkv.new_empty(end - first, num_heads * head_size, dtype=torch.float16)
+        back_end.attention(qkv[first:end], cache, metadata, parameters, out)
         return out
 
-    whole = attend(0, rows)
-    if not (whole - attend(0, rows, reference=True)).abs().max() < 0.005:
+    whole = attend(kernels, 0, rows)
+    gap = (whole - attend(ReferenceKernels(device), 0, rows)).abs().max()
+    if gap >= 0.005 or gap.isnan():
         return "it differs from the reference"
+
     for first, end in itertools.pairwise([0, 1, 6, 6 + kernels.max_tree_rows, rows - 1, rows]):
-        if not torch.equal(attend(first, end), whole[first:end]):
+        if not torch.equal(attend(kernels, first, end), whole[first:end]):
             return f"a chunk of {end - first} rows gives other bits than one of {rows}"
     return None
 
 
 def sample_in_shards(kernels: TritonKernels, logits: Tensor, draws: Tensor, ranks: int) -> list[list[int]]:
-    """Return each rank's tokens. The ranks run in turns, again and again, until each gather has all its parts."""
-    gathered: list[Tensor] = []
+    """Return each rank's tokens. The ranks run one after another, and each such round completes one more gather."""
+    shards = logits.tensor_split(ranks, 1)
+    completed_gathers: list[Tensor] = []
     while True:
-        sent: list[list[Tensor]] = []
-        results, first = [], 0
-
-        def gather(own: Tensor, sent: list[list[Tensor]] = sent) -> Tensor:
-            sent[-1].append(own.clone())
-            return gathered[len(sent[-1]) - 1] if len(sent[-1]) <= len(gathered) else own[None]
-
-        for shard in logits.tensor_split(ranks, 1):
-            sent.append([])
+        gathers = [_ReplayedGather(completed_gathers) for _ in shards]
+        results = []
+        first_token = 0
+        for shard, gather in zip(shards, gathers, strict=True):
+            tokens = draws.new_empty(len(draws))
             kernels.sample_shards(
-                shard.clone(memory_format=torch.contiguous_format),
-                first,
-                draws,
-                gather,
-                tokens := draws.new_empty(len(draws)),
+                shard.clone(memory_format=torch.contiguous_format), first_token, draws, gather, tokens
             )
             results.append(tokens.tolist())
-            first += shard.shape[1]
-        if len(gathered) == len(sent[0]):
+            first_token += shard.shape[1]
+
+        index = len(completed_gathers)
+        if index == len(gathers[0].sent):
             return results
-        gathered.append(torch.stack([each[len(gathered)] for each in sent]))
+        completed_gathers.append(torch.stack([gather.sent[index] for gather in gathers]))
+
+
+class _ReplayedGather:
+    """One rank's gather. It answers with the gathers that are complete, and after those with the rank's own part."""
+
+    def __init__(self, completed: list[Tensor]) -> None:
+        self.sent: list[Tensor] = []
+        self._completed = completed
+
+    def __call__(self, own: Tensor) -> Tensor:
+        index = len(self.sent)
+        self.sent.append(own.clone())
+        if index < len(self._completed):
+            return self._completed[index]
+        return own[None]
 
 
 def _shards(kernels: TritonKernels, width: int) -> str | None:
     settings = [(0.0, 0, 1.0, -math.inf), (1.0, 0, 1.0, -2.0), (0.7, 20, 0.8, -math.inf), (3.0, 128, 0.95, -math.inf)]
     logits = 3 * torch.randn(2 * len(settings), width, device=kernels.device)
-    logits[len(settings) :].round_().clamp_(max=4)  # ties, far more of them than a rank can list
+    # The second half of the rows has far more ties than a rank can list.
+    logits[len(settings) :].round_().clamp_(max=4)
     draws = [SamplingMetadata(*settings[row % len(settings)], noise_key(3, row)) for row in range(len(logits))]
+
     expected = ReferenceKernels(kernels.device).sample(logits.clone(), draws)
-    found = [kernels.sample(logits.clone(), draws), *sample_in_shards(kernels, logits, kernels.draws(draws), 3)]
-    return None if found == [expected] * 4 else f"the tokens are {found}, and the reference's {expected}"
+    found = [kernels.sample(logits.clone(), draws), *sample_in_shards(kernels, logits, kernels.draws(draws), ranks=3)]
+    if any(tokens != expected for tokens in found):
+        return f"the tokens are {found}, and the reference's {expected}"
+    return None
 
 
 def _nan(kernels: TritonKernels) -> str | None:
     """Follow one NaN through a float16 matmul, the KV cache, attention and the sampler."""
-    device, zero = kernels.device, torch.zeros(1, dtype=torch.int32, device=kernels.device)
-    (x := torch.ones(1, 64, device=device))[0, 3] = math.nan
-    kernels.linear(kernels.weight(torch.ones(3 * 16, 64).half()), x, qkv := x.new_empty(1, 3 * 16))
-    cache, layout = (
-        kernels.kv_cache(1, 1, 1, 16, torch.float16).layer(0),
-        AttentionMetadata(zero, zero, zero, zero, zero),
-    )
-    kernels.rope_and_store(qkv, x.new_ones(1, 16), cache, layout)
-    kernels.attention(torch.ones_like(qkv), cache, layout, AttentionParameters(), out := x.new_empty(1, 16).half())
-    (logits := x.new_zeros(2, 99))[:, 7] = out[0, 0]
+    head_size = 16
+    x = torch.ones(1, 64, device=kernels.device)
+    x[0, 3] = math.nan
+    qkv = x.new_empty(1, 3 * head_size)
+    kernels.linear(kernels.weight(torch.ones(3 * head_size, 64).half()), x, qkv)
+
+    zero = torch.zeros(1, dtype=torch.int32, device=kernels.device)
+    metadata = AttentionMetadata(zero, zero, zero, zero, zero)
+    cache = kernels.kv_cache(layers=1, blocks=1, kv_heads=1, head_size=head_size, dtype=torch.float16).layer(0)
+    kernels.rope_and_store(qkv, x.new_ones(1, head_size), cache, metadata)
+    attended = x.new_empty(1, head_size, dtype=torch.float16)
+    kernels.attention(torch.ones_like(qkv), cache, metadata, AttentionParameters(), attended)
+
+    logits = x.new_zeros(2, 99)
+    logits[:, 7] = attended[0, 0]
     tokens = kernels.sample(logits, [SamplingMetadata(temperature, 5, 0.9, -math.inf, 1) for temperature in (0, 1)])
-    return None if tokens == [-1, -1] else f"it gave the tokens {tokens}"
+    if tokens != [-1, -1]:
+        return f"it gave the tokens {tokens}"
+    return None

@@ -11,11 +11,14 @@ from rayspec.gpucheck.interpreter import use_interpreter
 def main(rendezvous: str, rank: int) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
-    if device.type == "cuda":
+    if torch.cuda.is_available():
+        device = torch.device("cuda", rank)
         torch.cuda.set_device(device)
     else:
+        device = torch.device("cpu")
         use_interpreter()
+
+    # These modules import triton, which must come after `use_interpreter`.
     from rayspec.gpucheck.models import kernels_on, random_decoder, small_models
     from rayspec.models.distributed.collectives import DeviceRanks
     from rayspec.protocol import Vocabulary
@@ -30,7 +33,7 @@ def main(rendezvous: str, rank: int) -> None:
     warm_up = target_warm_up(ModelRunner(model, Sampler(ranks.kernels, Vocabulary("", ()))))
     warm_up.check()
     warm_up.capture()
-    os._exit(0)  # NCCL can hang at exit while graphs hold its communicator
+    os._exit(0)  # NCCL can hang in an ordinary exit while graphs hold its communicator.
 
 
 if __name__ == "__main__":

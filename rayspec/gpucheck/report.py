@@ -14,7 +14,8 @@ from rayspec.protocol.version import __version__
 
 logger = logging.getLogger("rayspec")
 
-Check = tuple[str, Callable[[], str | None]]  # its name, and a function that returns the problem, if there is one
+# A check is a name, and a function that returns the problem that it finds, or None.
+Check = tuple[str, Callable[[], str | None]]
 
 
 class Report:
@@ -42,12 +43,16 @@ class Report:
         torch.manual_seed(0)
         try:
             problem = check()
-        except Exception as error:  # the other checks should still run
+        except Exception as error:  # The other checks should still run.
             logger.exception("The check raised an error")
             problem = one_line(error, 1000)
-        self.failures += bool(problem)
+
         name += f" ({self.seconds - began:.0f} s)"
-        self.write(f"FAILED {name}: {problem}" if problem else f"ok     {name}")
+        if problem:
+            self.failures += 1
+            self.write(f"FAILED {name}: {problem}")
+        else:
+            self.write(f"ok     {name}")
 
     def write(self, line: str) -> None:
         """Add a line at once, so that the report survives a crash."""

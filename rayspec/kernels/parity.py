@@ -16,6 +16,7 @@ from rayspec.kernels.interface import (
     Kernels,
     KVCache,
     SamplingMetadata,
+    Weight,
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
@@ -25,8 +26,12 @@ from rayspec.protocol import BLOCK_SIZE, blocks_for
 
 logger = logging.getLogger("rayspec")
 
-_TREE = (0, 0, 0b1, 0b1, 0b101, 0b1010)  # as skips: the parents of the rows after the first are 0, 0, 1, 2 and 4
-_PATH = [35, 37, 39, 40]  # the rows from that tree's root to its last node
+# The rows of the attention trials are a prefill, then a tree, and then one decoding row.
+_PREFILL_ROWS = 35
+# These are the tree's masks. The parents of the rows after the root are the rows 0, 0, 1, 2 and 4.
+_TREE = (0, 0, 0b1, 0b1, 0b101, 0b1010)
+# These rows lead from the tree's root to its last node.
+_PATH = [_PREFILL_ROWS + row for row in (0, 2, 4, 5)]
 
 
 @dataclass(slots=True, frozen=True)
@@ -40,14 +45,15 @@ class Trial:
     head_size: int = 24
     context: int = 300
     experts: bool = True
-    recurrent: tuple[int, int, int, int] | None = (2, 4, 12, 40)  # see `RecurrentState.shape`
+    recurrent: tuple[int, int, int, int] | None = (2, 4, 12, 40)  # These are the fields of `RecurrentShape`.
 
 
 class _Inputs:
     """Makes random inputs that are the same for every back end."""
 
     def __init__(self, kernels: Kernels, trial: Trial) -> None:
-        self.kernels, self.trial = kernels, trial
+        self.kernels = kernels
+        self.trial = trial
         self.generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int) -> Tensor:
@@ -59,220 +65,312 @@ class _Inputs:
     def blank(self, *shape: int) -> Tensor:
         return torch.full(shape, math.nan, device=self.kernels.device)
 
-    def matrix(self, storage: str, outputs: int, inputs: int) -> Tensor | Quantized:
+    def qkv(self, rows: int) -> Tensor:
+        trial = self.trial
+        return self.normal(rows, (trial.heads + 2 * trial.kv_heads) * trial.head_size)
+
+    def weight(self, storage: str, outputs: int, inputs: int) -> Weight:
+        """Make a weight with a bias. The storage "drafter" is a dense matrix that the back end quantises itself."""
+        matrix: Tensor | Quantized
         if storage in ("plain", "drafter"):
-            return (self.normal(outputs, inputs) / inputs**0.5).to(self.trial.dtype)
-        if not storage.startswith("int4"):
-            size, values = FP4_GROUP if storage == "fp4" else 128, self.below(2 ** BITS[storage], outputs, inputs - 32)
-            scales = self.normal(outputs, inputs // size) / 99 / inputs**0.5
-            scales = (self.below(4, *scales.shape) + 118).byte() if storage == "fp4" else scales
-            values[(values & 127 == 127) & (storage == "fp8")] = 1  # in place of NaN
-            return Quantized(values.byte(), scales, None, torch.arange(inputs - 32) // size, storage, self.trial.dtype)
-        groups = (
-            torch.arange(inputs)
-            if storage == "int4"
-            else torch.randperm(inputs, generator=self.generator)[: inputs - 5]
-        ) // 128
-        scales = (self.normal(outputs, inputs // 128) / 6 / inputs**0.5).to(self.trial.dtype)
-        return Quantized(
-            self.below(16, outputs, len(groups)).byte(), scales, self.below(16, *scales.shape).byte(), groups
-        )
+            matrix = (self.normal(outputs, inputs) / inputs**0.5).to(self.trial.dtype)
+        elif storage.startswith("int4"):
+            matrix = self._int4_matrix(outputs, inputs, is_reordered=storage != "int4")
+        else:
+            matrix = self._scaled_matrix(storage, outputs, inputs)
+        return self.kernels.weight(matrix, bias=self.normal(outputs), int8=storage == "drafter")
 
     def paged(self) -> tuple[Tensor, KVCache, AttentionMetadata]:
         """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""
-        trial, device = self.trial, self.kernels.device
-        runs = [(0, 35), (trial.context - len(_TREE), len(_TREE)), (trial.context // 2, 1)]
-        each = blocks_for(max(trial.context, 35))
-        tables = torch.randperm(3 * each, generator=self.generator)
+        trial = self.trial
+        device = self.kernels.device
         dtype = torch.float32 if trial.dtype == torch.float32 else torch.float16
-        cache = self.kernels.kv_cache(1, 3 * each, trial.kv_heads, trial.head_size, dtype).layer(0)
+
+        # Each sequence has a first position and a number of rows.
+        sequences = [(0, _PREFILL_ROWS), (trial.context - len(_TREE), len(_TREE)), (trial.context // 2, 1)]
+        table_length = blocks_for(max(trial.context, _PREFILL_ROWS))
+        tables = torch.randperm(len(sequences) * table_length, generator=self.generator)
+        cache = self.kernels.kv_cache(1, len(tables), trial.kv_heads, trial.head_size, dtype).layer(0)
         cache.keys.fill_(math.nan)
         cache.values.fill_(math.nan)
-        for number, (start, _) in enumerate(runs):
+
+        rows = []
+        for number, (start, num_rows) in enumerate(sequences):
+            table_start = number * table_length
+            rows += [(start + offset, table_start, offset) for offset in range(num_rows)]
+
             earlier = torch.arange(start)
-            blocks, slots = tables[number * each + earlier // BLOCK_SIZE].to(device), (earlier % BLOCK_SIZE).to(device)
+            blocks = tables[table_start + earlier // BLOCK_SIZE].to(device)
+            slots = (earlier % BLOCK_SIZE).to(device)
             cache.keys[blocks, :, :, slots] = self.normal(start, trial.kv_heads, trial.head_size).to(dtype)
             cache.values[blocks, :, slots] = self.normal(start, trial.kv_heads, cache.values.shape[-1]).to(dtype)
-        rows = [(start + n, number * each, n) for number, (start, count) in enumerate(runs) for n in range(count)]
-        positions, starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
-        tree_masks = torch.tensor([0] * 35 + [*_TREE, 0], dtype=torch.int32, device=device)
-        positions[35:-1] -= torch.tensor([mask.bit_count() for mask in _TREE], device=device)
-        layout = AttentionMetadata(positions, tree_masks, starts, offsets, tables.int().to(device))
-        return self.normal(len(rows), (trial.heads + 2 * trial.kv_heads) * trial.head_size), cache, layout
+
+        positions, table_starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
+        tree_masks = torch.tensor([0] * _PREFILL_ROWS + [*_TREE, 0], dtype=torch.int32, device=device)
+        positions[_PREFILL_ROWS:-1] -= torch.tensor([mask.bit_count() for mask in _TREE], device=device)
+        metadata = AttentionMetadata(positions, tree_masks, table_starts, offsets, tables.int().to(device))
+        return self.qkv(len(rows)), cache, metadata
+
+    def _int4_matrix(self, outputs: int, inputs: int, is_reordered: bool) -> Quantized:
+        """Make a matrix with zero points. If it is reordered, its groups are shuffled, and some are not full."""
+        columns = torch.arange(inputs)
+        if is_reordered:
+            columns = torch.randperm(inputs, generator=self.generator)[: inputs - 5]
+        scales = (self.normal(outputs, inputs // 128) / 6 / inputs**0.5).to(self.trial.dtype)
+        values = self.below(16, outputs, len(columns)).byte()
+        zeros = self.below(16, *scales.shape).byte()
+        return Quantized(values, scales, zeros, columns // 128)
+
+    def _scaled_matrix(self, quant_type: str, outputs: int, inputs: int) -> Quantized:
+        """Make a matrix without zero points, whose last block is not full."""
+        group_size = FP4_GROUP if quant_type == "fp4" else 128
+        width = inputs - 32
+        values = self.below(2 ** BITS[quant_type], outputs, width)
+        if quant_type == "fp8":
+            values[values & 127 == 127] = 1  # These codes would be NaN.
+
+        scales = self.normal(outputs, inputs // group_size) / 99 / inputs**0.5
+        if quant_type == "fp4":
+            scales = (self.below(4, *scales.shape) + 118).byte()  # These scales are biased exponents.
+        groups = torch.arange(width) // group_size
+        return Quantized(values.byte(), scales, None, groups, quant_type, self.trial.dtype)
 
 
+# Each case below runs one operation, and returns the tensors that are to match the reference kernel's.
 Results = list[Tensor]
 
 
 def _linear(given: _Inputs) -> Results:
     results = []
     for storage in given.trial.storages:
-        weight = given.kernels.weight(given.matrix(storage, 72, 1152), given.normal(72), int8=storage == "drafter")
-        x, outs = given.normal(70, weight.inputs), [given.blank(rows, 72) for rows in (70, 40, 3)]
+        weight = given.weight(storage, outputs=72, inputs=1152)
+        x = given.normal(70, weight.inputs)
+        outs = [given.blank(rows, 72) for rows in (70, 40, 3)]
         for out in outs:
             given.kernels.linear(weight, x[: len(out)], out)
-        if given.kernels.invariant and not all(torch.equal(out, outs[0][: len(out)]) for out in outs):
+
+        whole = outs[0]
+        if given.kernels.invariant and not all(torch.equal(out, whole[: len(out)]) for out in outs):
             raise ArithmeticError(f"a row's result with {storage} weights changes with the batch")
-        results.append(outs[0])
+        results.append(whole)
     return results
 
 
 def random_terms(inputs: int, widths: Sequence[int], dtype: torch.dtype, device: torch.device) -> LowRank:
-    """Adapters 1 and 3, of ranks that fill no tile evenly. The latter leaves the second part alone."""
-    terms, generator = LowRank(inputs, widths, dtype, device), torch.Generator().manual_seed(0)
+    """Make the adapters 1 and 3, with ranks that fill no tile evenly. Adapter 3 leaves the second part alone."""
+    terms = LowRank(inputs, widths, dtype, device)
+    generator = torch.Generator().manual_seed(0)
 
     def factor(rows: int, columns: int) -> Tensor:
         return torch.randn(rows, columns, generator=generator) / rows**0.5
 
-    for adapter, rank, skipped in (1, 5, None), (3, 40, 1):
-        parts = (part for part in range(len(widths)) if part != skipped)
+    for adapter, rank, skipped_part in (1, 5, None), (3, 40, 1):
+        parts = [part for part in range(len(widths)) if part != skipped_part]
         terms.put(adapter, {part: (factor(inputs, rank), factor(rank, widths[part])) for part in parts})
     return terms
 
 
 def _add_low_rank(given: _Inputs) -> Results:
     terms = random_terms(300, (150, 20, 33), given.trial.dtype, given.kernels.device)
-    x, adapters, before = given.normal(37, 300), given.below(4, 37).int(), given.normal(37, 203)
-    outs = [before[first:].clone() for first in (0, 30)]
-    for out in outs:
-        given.kernels.add_low_rank(terms, x[-len(out) :].clone(), adapters[-len(out) :].clone(), out)
-    if not torch.equal(outs[0][adapters == 0], before[adapters == 0]):
+    x = given.normal(37, 300)
+    adapters = given.below(4, 37).int()
+    before = given.normal(37, 203)
+
+    whole = before.clone()
+    given.kernels.add_low_rank(terms, x.clone(), adapters.clone(), whole)
+    last_rows = before[30:].clone()
+    given.kernels.add_low_rank(terms, x[30:].clone(), adapters[30:].clone(), last_rows)
+
+    if not torch.equal(whole[adapters == 0], before[adapters == 0]):
         raise ArithmeticError("a row without an adapter has changed")
-    if given.kernels.invariant and not torch.equal(outs[0][30:], outs[1]):
+    if given.kernels.invariant and not torch.equal(whole[30:], last_rows):
         raise ArithmeticError("a row's result changes with the batch")
-    return outs
+    return [whole, last_rows]
 
 
 def _expert_linear(given: _Inputs) -> Results:
+    num_experts = 4
     results = []
     for storage in given.trial.storages:
-        weight = given.kernels.weight(given.matrix(storage, 4 * 64, 256), given.normal(256), int8=storage == "drafter")
-        for rows in 30, 60:  # each row for both its choices, and then a row for each
-            results.append(given.blank(60, 50))
-            given.kernels.expert_linear(
-                weight, 4, given.normal(rows, weight.inputs), given.below(3, 30, 2).int(), results[-1]
-            )
+        weight = given.weight(storage, outputs=num_experts * 64, inputs=256)
+        # First one row of x serves both of its choices, and then each choice has its own row.
+        for rows in 30, 60:
+            x = given.normal(rows, weight.inputs)
+            chosen = given.below(3, 30, 2).int()
+            out = given.blank(60, 50)
+            given.kernels.expert_linear(weight, num_experts, x, chosen, out)
+            results.append(out)
     return results
 
 
 def _route(given: _Inputs) -> Results:
     results = []
     for normalise in False, True:
-        results += [given.below(1, 5, 3).int(), given.blank(5, 3)]
-        given.kernels.route(given.normal(5, 11), normalise, given.normal(11) if normalise else None, *results[-2:])
+        chosen = given.below(1, 5, 3).int()
+        shares = given.blank(5, 3)
+        logits = given.normal(5, 11)
+        scales = given.normal(11) if normalise else None
+        given.kernels.route(logits, normalise, scales, chosen, shares)
+        results += [chosen, shares]
     return results
 
 
 def _mix(given: _Inputs) -> Results:
-    outs = [given.blank(2, 70), given.blank(2, 70)]
-    for shared, out in zip(((None, None), (given.normal(2, 70), given.normal(2, 1))), outs, strict=True):
-        given.kernels.mix(given.normal(6, 70), given.normal(2, 3), *shared, out)
-    return outs
+    shared_expert = given.normal(2, 70)
+    gates = given.normal(2, 1)
+    without_shared = given.blank(2, 70)
+    with_shared = given.blank(2, 70)
+    given.kernels.mix(given.normal(6, 70), given.normal(2, 3), None, None, without_shared)
+    given.kernels.mix(given.normal(6, 70), given.normal(2, 3), shared_expert, gates, with_shared)
+    return [without_shared, with_shared]
 
 
 def _add_and_norm(given: _Inputs) -> Results:
-    residual, outs = given.normal(3, 75), [given.blank(3, 75), given.blank(3, 75)]
-    for update, out in zip((None, given.normal(3, 75)), outs, strict=True):
-        given.kernels.add_and_norm(residual, update, given.normal(75), 1e-5, out)
+    residual = given.normal(3, 75)
+    update = given.normal(3, 75)
+    only_normed = given.blank(3, 75)
+    added_and_normed = given.blank(3, 75)
+    given.kernels.add_and_norm(residual, None, given.normal(75), 1e-5, only_normed)
+    given.kernels.add_and_norm(residual, update, given.normal(75), 1e-5, added_and_normed)
     given.kernels.add_and_norm(residual, given.normal(3, 75), None, 1e-5, residual)
-    return [residual, *outs]
+    return [residual, only_normed, added_and_normed]
 
 
 def _norm_heads(given: _Inputs) -> Results:
     trial = given.trial
-    qkv = given.normal(3, (trial.heads + 2 * trial.kv_heads) * trial.head_size)
+    qkv = given.qkv(3)
     given.kernels.norm_heads(qkv, given.normal(trial.heads + trial.kv_heads, trial.head_size), 1e-6)
     return [qkv]
 
 
 def _activate(given: _Inputs) -> Results:
+    width = 1030
     results = []
     for activation in SILU, GELU, SIGMOID, Activation(1.702, shift=1, limit=7):
-        gate, up = 4 * given.normal(3, 2 * 1030), 4 * given.normal(3, 1033)
-        given.kernels.activate(gate[:, 1030:], up[:, :1030], activation, out := given.blank(3, 1030))
+        # Both inputs are some columns of a wider matrix.
+        gate = (4 * given.normal(3, 2 * width))[:, width:]
+        up = (4 * given.normal(3, width + 3))[:, :width]
+        out = given.blank(3, width)
+        given.kernels.activate(gate, up, activation, out)
         results.append(out)
     return results
 
 
 def _rescale(given: _Inputs) -> Results:
-    results = [40 * given.normal(3, 1030), 40 * given.normal(3, 1030)]
-    for cap, x in zip((0, 30), results, strict=True):
+    results = []
+    for cap in 0, 30:
+        x = 40 * given.normal(3, 1030)
         given.kernels.rescale(0.7, cap, x)
+        results.append(x)
     return results
 
 
 def _rope_and_store(given: _Inputs) -> Results:
-    trial, results = given.trial, []
-    for rotated, borrowed in (trial.head_size, False), (trial.head_size // 4, False), (0, False), (4, True):
-        qkv, cache, layout = given.paged()
-        qkv = qkv[:, : trial.heads * trial.head_size].contiguous() if borrowed else qkv
+    trial = given.trial
+    results = []
+    for rotary_dim, borrowed in (trial.head_size, False), (trial.head_size // 4, False), (0, False), (4, True):
+        qkv, cache, metadata = given.paged()
+        if borrowed:
+            qkv = qkv[:, : trial.heads * trial.head_size].contiguous()
         cache = KVCache(cache.keys, cache.values, borrowed)
-        given.kernels.rope_and_store(qkv, given.normal(trial.context + 35, rotated), cache, layout)
+        rotations = given.normal(trial.context + _PREFILL_ROWS, rotary_dim)
+        given.kernels.rope_and_store(qkv, rotations, cache, metadata)
         results += [qkv, cache.keys, cache.values[..., : trial.head_size]]
     return results
 
 
 def _delta_rule(given: _Inputs) -> Results:
-    """Two sequences run whole, and then in passes whose last rows are wrong and are rolled back."""
+    """Run two sequences whole, and then in passes whose last rows are wrong and are rolled back."""
     assert given.trial.recurrent
-    state, heads = given.kernels.recurrent_state(1, 5, *given.trial.recurrent).layer(0), given.trial.recurrent[1]
-    for each in state.tensors()[:3]:
-        each.fill_(math.nan)
-    channels, width = state.inputs.shape[-1], heads * given.trial.recurrent[3]
-    weights = DeltaWeights(given.normal(4, channels), -given.normal(heads).exp() / 4, given.normal(heads))
-    qkv, gates = given.normal(2, 30, channels + 16), 3 * given.normal(2, 30, 2 * heads)
+    _, num_heads, _, value_size = given.trial.recurrent
+    width = num_heads * value_size
+    state = given.kernels.recurrent_state(1, 5, *given.trial.recurrent).layer(0)
+    for tensor in state.tensors():
+        if tensor.is_floating_point():
+            tensor.fill_(math.nan)
 
-    def run(pages: list[int], start: int, settled: int, right: int, end: int) -> Tensor:
-        offsets, out = torch.arange(end - start).repeat(2), given.blank(2 * (end - start), width)
-        tables = torch.tensor([[page, settled, end] for page in pages]).flatten()
-        fields = offsets + start, 0 * offsets, torch.tensor([0, 3]).repeat_interleave(end - start), offsets, tables
-        own = torch.cat([qkv[:, start:right], -qkv[:, right:end]], dim=1).flatten(0, 1)
-        layout = AttentionMetadata(*(each.to(given.kernels.device, torch.int32) for each in fields))
-        given.kernels.delta_rule(own, gates[:, start:end].flatten(0, 1).contiguous(), weights, state, layout, out)
-        return out.view(2, -1, width)[:, : right - start]
+    channels = state.inputs.shape[-1]
+    weights = DeltaWeights(given.normal(4, channels), -given.normal(num_heads).exp() / 4, given.normal(num_heads))
+    qkv = given.normal(2, 30, channels + 16)
+    gates = 3 * given.normal(2, 30, 2 * num_heads)
 
-    whole = run([3, 1], 0, 30, 30, 30)
-    parts = (0, 0, 1, 3), (1, 1, 2, 2), (2, 4, 6, 25), (6, 5, 25, 26), (25, 27, 30, 30)
-    pieces = torch.cat([run([0, 4], *part) for part in parts], dim=1)
+    def run(state_slots: list[int], start: int, settled: int, first_wrong: int, end: int) -> Tensor:
+        """Run both sequences from `start` to `end`, and return the results of the rows before `first_wrong`."""
+        num_rows = end - start
+        offsets = torch.arange(num_rows).repeat(2)
+        table_starts = torch.tensor([0, 3]).repeat_interleave(num_rows)
+        tables = torch.tensor([[slot, settled, end] for slot in state_slots]).flatten()
+        fields = (offsets + start, torch.zeros_like(offsets), table_starts, offsets, tables)
+        metadata = AttentionMetadata(*(field.to(given.kernels.device, torch.int32) for field in fields))
+
+        pass_qkv = torch.cat([qkv[:, start:first_wrong], -qkv[:, first_wrong:end]], dim=1).flatten(0, 1)
+        pass_gates = gates[:, start:end].flatten(0, 1).contiguous()
+        out = given.blank(2 * num_rows, width)
+        given.kernels.delta_rule(pass_qkv, pass_gates, weights, state, metadata, out)
+        return out.view(2, -1, width)[:, : first_wrong - start]
+
+    whole = run([3, 1], start=0, settled=30, first_wrong=30, end=30)
+    passes = [(0, 0, 1, 3), (1, 1, 2, 2), (2, 4, 6, 25), (6, 5, 25, 26), (25, 27, 30, 30)]
+    pieces = torch.cat([run([0, 4], *positions) for positions in passes], dim=1)
     if given.kernels.invariant and not torch.equal(pieces, whole):
         raise ArithmeticError("a row's result changes with the chunks, or after a rollback")
     return [whole, pieces, state.matrices[[3, 1]]]
 
 
 def _attention(given: _Inputs) -> Results:
-    (qkv, cache, layout), trial, results = given.paged(), given.trial, []
-    rotations = given.normal(trial.context + 35, trial.head_size).clamp(-1, 1)
-    ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, layout)
-    scored = AttentionParameters(window=20, scale=0.3, cap=2.5, sinks=given.normal(trial.heads))
-    for reach in AttentionParameters(), scored, AttentionParameters(window=2), AttentionParameters(lowest=1):
-        given.kernels.attention(qkv, cache, layout, reach, out := given.blank(len(qkv), trial.heads * trial.head_size))
-        results.append(out[layout.positions >= reach.lowest])
-        if given.kernels.invariant and not torch.equal(out[_PATH], _attend_as_chain(given, qkv, cache, layout, reach)):
-            raise ArithmeticError("a path through a tree gives other results than a chain of its tokens")
-    queries = qkv[:, : out.shape[1]].contiguous()
-    given.kernels.attention(
-        queries, KVCache(cache.keys, cache.values, True), layout, AttentionParameters(), out := given.blank(*out.shape)
-    )
+    trial = given.trial
+    width = trial.heads * trial.head_size
+    qkv, cache, metadata = given.paged()
+    rotations = given.normal(trial.context + _PREFILL_ROWS, trial.head_size).clamp(-1, 1)
+    ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, metadata)
+
+    results = []
+    for parameters in (
+        AttentionParameters(),
+        AttentionParameters(window=20, scale=0.3, cap=2.5, sinks=given.normal(trial.heads)),
+        AttentionParameters(window=2),
+        AttentionParameters(lowest=1),
+    ):
+        out = given.blank(len(qkv), width)
+        given.kernels.attention(qkv, cache, metadata, parameters, out)
+        results.append(out[metadata.positions >= parameters.lowest])
+        if given.kernels.invariant:
+            as_chain = _attend_as_chain(given, qkv, cache, metadata, parameters)
+            if not torch.equal(out[_PATH], as_chain):
+                raise ArithmeticError("a path through a tree gives other results than a chain of its tokens")
+
+    # A layer that borrows another layer's cache has only queries.
+    queries = qkv[:, :width].contiguous()
+    borrowed_cache = KVCache(cache.keys, cache.values, borrowed=True)
+    out = given.blank(len(qkv), width)
+    given.kernels.attention(queries, borrowed_cache, metadata, AttentionParameters(), out)
     return [*results, out]
 
 
 def _attend_as_chain(
-    given: _Inputs, qkv: Tensor, cache: KVCache, layout: AttentionMetadata, reach: AttentionParameters
+    given: _Inputs, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters
 ) -> Tensor:
-    """Run the rows of `_PATH` alone, on a copy of the cache in which they have the slots of their positions."""
-    positions, starts, offsets = layout.positions[_PATH], layout.table_starts[_PATH], layout.offsets[: len(_PATH)]
-    own = positions[0] + layout.offsets[_PATH]
-    slots = (
-        layout.tables[starts + each // BLOCK_SIZE].long() * BLOCK_SIZE + each % BLOCK_SIZE for each in (own, positions)
-    )
-    given.kernels.move_slots(copy := KVCache(cache.keys[None].clone(), cache.values[None].clone()), *slots)
+    """Run the rows of `_PATH` alone, on a copy of the cache in which those rows have the slots of their positions."""
+    positions = metadata.positions[_PATH]
+    table_starts = metadata.table_starts[_PATH]
+
+    def cache_slots(sequence_slots: Tensor) -> Tensor:
+        blocks = metadata.tables[table_starts + sequence_slots // BLOCK_SIZE].long()
+        return blocks * BLOCK_SIZE + sequence_slots % BLOCK_SIZE
+
+    copy = KVCache(cache.keys[None].clone(), cache.values[None].clone())
+    tree_slots = positions[0] + metadata.offsets[_PATH]
+    given.kernels.move_slots(copy, sources=cache_slots(tree_slots), destinations=cache_slots(positions))
+
+    offsets = metadata.offsets[: len(_PATH)]
+    chain = AttentionMetadata(positions, torch.zeros_like(offsets), table_starts, offsets, metadata.tables)
     out = given.blank(len(_PATH), given.trial.heads * given.trial.head_size)
-    chain = AttentionMetadata(positions, 0 * offsets, starts, offsets, layout.tables)
-    given.kernels.attention(qkv[_PATH], copy.layer(0), chain, reach, out)
+    given.kernels.attention(qkv[_PATH], copy.layer(0), chain, parameters, out)
     return out
 
 
 def _sample_into(given: _Inputs) -> Results:
+    # Each entry is a temperature, a top-k, a top-p and the logarithm of a min-p. The last row allows no token.
     settings = [
         (0, 0, 1, -math.inf),
         (1, 0, 1, -math.inf),
@@ -281,23 +379,28 @@ def _sample_into(given: _Inputs) -> Results:
         (1, 0, 1, -math.inf),
     ]
     logits = 3 * given.normal(len(settings), 5000)
-    logits[:, ::7], logits[-1] = -math.inf, -math.inf
-    tokens = given.kernels.sample(
-        logits, [SamplingMetadata(*each, noise_key(5, row)) for row, each in enumerate(settings)]
-    )
-    return [torch.tensor(tokens), logits[:-1].view(torch.int32)]  # the noisy scores, bit for bit
+    logits[:, ::7] = -math.inf
+    logits[-1] = -math.inf
+    draws = [SamplingMetadata(*setting, noise_key(5, row)) for row, setting in enumerate(settings)]
+    tokens = given.kernels.sample(logits, draws)
+
+    # Sampling leaves the noisy scores in the logits. As integers, they are compared bit for bit.
+    return [torch.tensor(tokens), logits[:-1].view(torch.int32)]
 
 
 def _summarise_into(given: _Inputs) -> Results:
     logits = 3 * given.normal(3, 5000)
     logits[:, ::7] = -math.inf
-    given.kernels.summarise_into(logits, out := given.blank(3, 3))
+    out = given.blank(3, 3)
+    given.kernels.summarise_into(logits, out)
     return [out]
 
 
 def _likeliest(given: _Inputs) -> Results:
     scores = 3 * given.normal(4, 5001)
-    scores[:, ::7], scores[2, 3:], scores[3] = -math.inf, -math.inf, -math.inf
+    scores[:, ::7] = -math.inf
+    scores[2, 3:] = -math.inf
+    scores[3] = -math.inf
     return list(given.kernels.likeliest(scores, 4))
 
 
@@ -319,27 +422,38 @@ _CASES = (
 
 def disagreements(kernels: Kernels, trial: Trial) -> dict[str, str | None]:
     """Compare each operation with its reference, and return what is wrong with it, or None, by name."""
-    cases = _CASES + _EXPERT_CASES * trial.experts + (_delta_rule,) * bool(trial.recurrent)
+    cases = list(_CASES)
+    if trial.experts:
+        cases += _EXPERT_CASES
+    if trial.recurrent:
+        cases.append(_delta_rule)
     return {case.__name__.lstrip("_"): _disagreement(case, kernels, trial) for case in cases}
 
 
 def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: Trial) -> str | None:
     expected = case(_Inputs(ReferenceKernels(kernels.device, kernels.activations), trial))
-    tolerance = {
-        torch.float32: 5e-3 if "drafter" in trial.storages else 1e-4,
-        torch.float16: 1e-2,
-        torch.bfloat16: 5e-2,
-    }[trial.dtype]
     try:
-        for ours, theirs in zip(case(_Inputs(kernels, trial)), expected, strict=True):
-            slack = tolerance if ours.is_floating_point() else 0
-            torch.testing.assert_close(ours, theirs, atol=slack, rtol=slack, equal_nan=True)
-    except Exception as error:  # a compiler or a driver can raise anything
+        found = case(_Inputs(kernels, trial))
+        for ours, theirs in zip(found, expected, strict=True):
+            tolerance = _tolerance(trial) if ours.is_floating_point() else 0
+            torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance, equal_nan=True)
+    except Exception as error:  # A compiler or a driver can raise anything.
         logger.info("A kernel has failed its check.", exc_info=True)
         return one_line(error)
     return None
 
 
+def _tolerance(trial: Trial) -> float:
+    if trial.dtype == torch.bfloat16:
+        return 5e-2
+    if trial.dtype == torch.float16:
+        return 1e-2
+    # A drafter's weights are multiplied in fewer bits than float32 has.
+    if "drafter" in trial.storages:
+        return 5e-3
+    return 1e-4
+
+
 def one_line(error: Exception, length: int = 300) -> str:
-    """Describe the error of a failed check, which may be a compiler's pages."""
+    """Describe the error of a failed check, whose message may be pages of a compiler's output."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:length]

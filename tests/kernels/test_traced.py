@@ -193,7 +193,7 @@ def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(
         each for variant, each in binaries.items() if variant.name == "matmul" and each.given["BLOCK_M"] == 16
     ):
         weights = each.given["BLOCK_N"] * each.given["BLOCK_K"] / (32 * each.given["num_warps"])  # of one thread
-        assert 1 < len(each.inner_loop) / weights <= (6.5 if each.given["CODING"] == "int8" else 5.5)
+        assert 1 < len(each.inner_loop) / weights <= (6.5 if each.given["QUANT_TYPE"] == "int8" else 5.5)
         assert not any(re.search(r"\bSTS", text) for text in each.inner_loop)
 
 

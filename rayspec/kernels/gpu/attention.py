@@ -16,24 +16,30 @@ from rayspec.kernels.gpu.rounding import rounded
 from rayspec.kernels.gpu.rowwise import capped
 from rayspec.protocol import MAX_TREE_SIZE
 
-SKIP_BITS = tl.constexpr(MAX_TREE_SIZE)
+TREE_MASK_BITS = tl.constexpr(MAX_TREE_SIZE)
+# A stripe has this many consecutive positions, and then the next stripe has as many.
 SPAN = tl.constexpr(256)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _slots_of(wanted, position, skipped):
-    """The slots in which a row at `position` sees the `wanted` positions."""
-    slot = position + count_bits(skipped)
-    slots = wanted
-    for back in range(SKIP_BITS, 0, -1):  # each skipped slot puts off those from it on
-        slots += (((skipped >> (back - 1) & 1) != 0) & (slots >= slot - back)).to(tl.int32)
+def _slots_of(wanted_positions, position, tree_mask):
+    """Return the slots in which a tree's row at `position` sees the wanted positions."""
+    own_slot = position + count_bits(tree_mask)
+    slots = wanted_positions
+    # Each hidden slot moves the positions from that slot on to the next slot.
+    for back in range(TREE_MASK_BITS, 0, -1):
+        is_hidden = (tree_mask >> (back - 1) & 1) != 0
+        slots += (is_hidden & (slots >= own_slot - back)).to(tl.int32)
     return slots
 
 
 @triton.jit
-def _homes(cache, slots, wanted, SHAPE: tl.constexpr):
-    """The index of each slot's block and head in the cache."""
+def _head_blocks(cache, slots, wanted, SHAPE: tl.constexpr):
+    """Return each slot's index into the cache's first two dimensions, which are blocks and KV heads.
+
+    `cache` has the keys, the values, the sequence's block table and the KV head.
+    """
     _, _, table, kv_head = cache
     return tl.load(table + slots // SLOTS, wanted, other=0) * SHAPE.kv_heads + kv_head
 
@@ -41,34 +47,39 @@ def _homes(cache, slots, wanted, SHAPE: tl.constexpr):
 @triton.jit
 def _load_keys(cache, slots, wanted, SHAPE: tl.constexpr):
     d = tl.arange(0, SHAPE.block_d)[:, None]
-    firsts = cache[0] + _homes(cache, slots, wanted, SHAPE).to(tl.int64) * (SHAPE.size * SLOTS) + slots % SLOTS
-    return tl.load(firsts[None, :] + d * SLOTS, wanted[None, :] & (d < SHAPE.size), other=0.0)
+    keys, _, _, _ = cache
+    head_blocks = _head_blocks(cache, slots, wanted, SHAPE)
+    starts = keys + head_blocks.to(tl.int64) * (SHAPE.size * SLOTS) + slots % SLOTS
+    return tl.load(starts[None, :] + d * SLOTS, wanted[None, :] & (d < SHAPE.size), other=0.0)
 
 
 @triton.jit
 def _load_values(cache, slots, wanted, SHAPE: tl.constexpr):
     d = tl.arange(0, SHAPE.block_d)[None, :]
-    firsts = cache[1] + (_homes(cache, slots, wanted, SHAPE) * SLOTS + slots % SLOTS).to(tl.int64) * SHAPE.value_width
-    return tl.load(firsts[:, None] + d, wanted[:, None] & (d < SHAPE.size), other=0.0)
+    _, values, _, _ = cache
+    head_blocks = _head_blocks(cache, slots, wanted, SHAPE)
+    starts = values + (head_blocks * SLOTS + slots % SLOTS).to(tl.int64) * SHAPE.value_width
+    return tl.load(starts[:, None] + d, wanted[:, None] & (d < SHAPE.size), other=0.0)
 
 
 @triton.jit
-def _no_softmax(QUERIES: tl.constexpr, BLOCK_D: tl.constexpr):
-    """The state of an online softmax before its first position: the peak, the mass and the weighted values."""
+def _empty_softmax(QUERIES: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Return the state of an online softmax before its first position: the peak, the mass and the weighted values."""
     peak = tl.full((QUERIES,), -float("inf"), tl.float32)
     return peak, tl.zeros_like(peak), tl.zeros((QUERIES, BLOCK_D), tl.float32)
 
 
 @triton.jit
 def _sum_weights(weights):
-    """Sum each row's weights, which are at most one, as integers: then the order, which a tile sets, cannot matter."""
+    """Sum each row's weights as integers, so that the order of the sum, which depends on the tile, cannot matter."""
+    # A weight is at most one. So the mantissa of one plus the weight is the weight in units of 2 ** -23.
     units = (weights + 1).to(tl.int32, bitcast=True) - 0x3F800000
     return tl.sum(units, 1).to(tl.float32) * (1 / 8388608)
 
 
 @triton.jit
 def _scores(queries, cache, slots, wanted, scale, SHAPE: tl.constexpr):
-    """The scores in powers of two: `scale` includes log2(e)."""
+    """Return the scores as powers of two. `scale` includes the factor log2(e)."""
     scores = tl.dot(queries, _load_keys(cache, slots, wanted, SHAPE), input_precision="ieee") * scale
     if SHAPE.cap > 0:
         scores = capped(scores, SHAPE.cap * LOG2_E)
@@ -80,46 +91,53 @@ def _add_tile(scores, cache, slots, has_value, peak, mass, total, SHAPE: tl.cons
     """Take one step of the online softmax. A query whose scores are all -inf keeps its bits."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    weights, kept = tl.exp2(scores - base[:, None]), tl.where(new_peak == peak, 1.0, tl.exp2(peak - base))
-    mass, value = mass * kept + _sum_weights(weights), _load_values(cache, slots, has_value, SHAPE)
+    weights = tl.exp2(scores - base[:, None])
+    kept = tl.where(new_peak == peak, 1.0, tl.exp2(peak - base))
+    mass = mass * kept + _sum_weights(weights)
+    value = _load_values(cache, slots, has_value, SHAPE)
     return new_peak, mass, tl.dot(weights.to(value.dtype), value, total * kept[:, None], input_precision="ieee")
 
 
 @triton.jit
-def _merge(peak, mass, total, its_peak, its_mass, its_total):
-    new_peak = tl.maximum(peak, its_peak)
+def _merge(peak, mass, total, other_peak, other_mass, other_total):
+    """Merge the states of two online softmaxes."""
+    new_peak = tl.maximum(peak, other_peak)
     base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    kept, added = tl.where(new_peak == peak, 1.0, tl.exp2(peak - base)), tl.exp2(its_peak - base)
-    return new_peak, mass * kept + its_mass * added, total * kept[:, None] + its_total * added[:, None]
+    kept = tl.where(new_peak == peak, 1.0, tl.exp2(peak - base))
+    added = tl.exp2(other_peak - base)
+    return new_peak, mass * kept + other_mass * added, total * kept[:, None] + other_total * added[:, None]
 
 
 @triton.jit
 def _store_result(out, sinks, row, head, live, peak, mass, total, SHAPE: tl.constexpr):
+    """Finish a softmax, and store the weighted mean of the values."""
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + head, live, other=0.0) * LOG2_E - peak)
-    d, result = tl.arange(0, SHAPE.block_d)[None, :], total * tl.div_rn(1.0, tl.where(mass == 0, 1.0, mass))[:, None]
+    d = tl.arange(0, SHAPE.block_d)[None, :]
+    result = total * tl.div_rn(1.0, tl.where(mass == 0, 1.0, mass))[:, None]
     places = out + (row * SHAPE.heads + head).to(tl.int64)[:, None] * SHAPE.size + d
     tl.store(places, rounded(result, out), live[:, None] & (d < SHAPE.size))
 
 
 @triton.jit
-def _turns_before(tile, stripe, SHAPE: tl.constexpr):
+def _tiles_before(tile, stripe, SHAPE: tl.constexpr):
     """Count a stripe's tiles that come before this tile of the context."""
-    EACH: tl.constexpr = SPAN.value // SHAPE.block_kv
-    rest = tile % (EACH * SHAPE.stripes) - stripe * EACH
-    return tile // (EACH * SHAPE.stripes) * EACH + tl.minimum(tl.maximum(rest, 0), EACH)
+    TILES_PER_SPAN: tl.constexpr = SPAN.value // SHAPE.block_kv
+    rest = tile % (TILES_PER_SPAN * SHAPE.stripes) - stripe * TILES_PER_SPAN
+    return tile // (TILES_PER_SPAN * SHAPE.stripes) * TILES_PER_SPAN + tl.minimum(tl.maximum(rest, 0), TILES_PER_SPAN)
 
 
 @triton.jit
 def _start_of(turn, stripe, SHAPE: tl.constexpr):
-    """The first position in one of a stripe's tiles."""
-    EACH: tl.constexpr = SPAN.value // SHAPE.block_kv
-    return ((turn // EACH * SHAPE.stripes + stripe) * EACH + turn % EACH) * SHAPE.block_kv
+    """Return the first position of a stripe's tile. `turn` counts only that stripe's tiles."""
+    TILES_PER_SPAN: tl.constexpr = SPAN.value // SHAPE.block_kv
+    span = turn // TILES_PER_SPAN * SHAPE.stripes + stripe
+    return (span * TILES_PER_SPAN + turn % TILES_PER_SPAN) * SHAPE.block_kv
 
 
 @triton.jit
 def _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q: tl.constexpr, SHAPE: tl.constexpr):
-    """Each query's row and head, and whether it is one: a tile ends with its sequence."""
+    """Return each query's row and head, and whether the query is live. The queries past the sequence's end are not."""
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     step = tl.arange(0, BLOCK_Q) // GROUP
     live = (step < BLOCK_Q // GROUP) & (first_row + step < end_row)
@@ -136,22 +154,29 @@ def _load_queries(qkv, keys, row, head, live, SHAPE: tl.constexpr):
 
 @triton.jit
 def _context_of(position, live, window, lowest, SHAPE: tl.constexpr):
-    """Each query's first position, the end of all their positions, and the range of tiles that holds those."""
-    earliest, end = tl.maximum(lowest, position + 1 - window), tl.max(position, 0) + 1
-    return earliest, end, tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv, tl.cdiv(end, SHAPE.block_kv)
+    """Return each query's earliest visible position, the end of all visible positions, and the range of their tiles."""
+    earliest = tl.maximum(lowest, position + 1 - window)
+    end = tl.max(position, 0) + 1
+    first_tile = tl.min(tl.where(live, earliest, end), 0) // SHAPE.block_kv
+    end_tile = tl.cdiv(end, SHAPE.block_kv)
+    return earliest, end, first_tile, end_tile
 
 
 @triton.jit
 def _attend_chain(queries, cache, earliest, position, end, low, high, stripe, scale, SHAPE: tl.constexpr):
     """Take the softmax over a stripe's part of the tiles `low` to `high`, whose slots are their positions."""
-    peak, mass, total = _no_softmax(queries.shape[0], SHAPE.block_d)
-    seen_from, seen_to = tl.max(earliest, 0), tl.min(tl.where(position < 0, end, position), 0)  # by all the queries
+    peak, mass, total = _empty_softmax(queries.shape[0], SHAPE.block_d)
+
+    # All the queries see the positions from `seen_from` to `seen_to`.
+    seen_from = tl.max(earliest, 0)
+    seen_to = tl.min(tl.where(position < 0, end, position), 0)
     # The blocks before this position may have gone to another request, whose values could be NaN.
     lowest = tl.min(tl.where(position < 0, end, earliest), 0)
-    for turn in range(_turns_before(low, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
+
+    for turn in range(_tiles_before(low, stripe, SHAPE), _tiles_before(high, stripe, SHAPE)):
         start = _start_of(turn, stripe, SHAPE)
         p = start + tl.arange(0, SHAPE.block_kv)
-        # Whole blocks of keys are loaded, which keeps the loads wide. The scores of stale ones are replaced.
+        # Whole blocks of keys are loaded, which keeps the loads wide. The scores of stale keys are replaced.
         scores = _scores(queries, cache, p, p // SLOTS * SLOTS < end, scale, SHAPE)
         if SHAPE.masks_every_tile or (start < seen_from) | (start + SHAPE.block_kv - 1 > seen_to):
             visible = (p[None, :] <= position[:, None]) & (p[None, :] >= earliest[:, None])
@@ -162,7 +187,7 @@ def _attend_chain(queries, cache, earliest, position, end, low, high, stripe, sc
 
 @triton.jit
 def _split_end(offsets, rows, SPLIT_ROWS: tl.constexpr):
-    """The end of the last sequence that lies wholly in the first SPLIT_ROWS rows."""
+    """Return the end of the last sequence that lies wholly in the first SPLIT_ROWS rows."""
     return tl.minimum(rows, SPLIT_ROWS - tl.load(offsets + SPLIT_ROWS, rows > SPLIT_ROWS, other=0))
 
 
@@ -191,34 +216,46 @@ def attend_split(
     Every program numbers those pieces of work in the same way, and takes its share. So the grid needs no host data.
     """
     TILE_ROWS: tl.constexpr = BLOCK_Q // (SHAPE.heads // SHAPE.kv_heads)
-    kv_head, end_row, every = tl.program_id(1), _split_end(offsets, rows, SPLIT_ROWS), tl.arange(0, SPLIT_ROWS)
-    firsts = tl.load(positions + every, every < end_row, other=-1)
-    leads = (firsts >= 0) & (tl.load(offsets + every, every < end_row, other=0) % TILE_ROWS == 0)
-    reach = firsts + count_bits(tl.load(tree_masks + every, every < end_row, other=0)) + TILE_ROWS
-    pieces = tl.where(leads, tl.minimum(SHAPE.stripes, tl.cdiv(reach, SPAN)), 0)
+    kv_head = tl.program_id(1)
+    end_row = _split_end(offsets, rows, SPLIT_ROWS)
+    all_rows = tl.arange(0, SPLIT_ROWS)
+
+    # A tile of queries starts at every TILE_ROWS rows of a sequence, and has a piece of work for each of its stripes.
+    row_positions = tl.load(positions + all_rows, all_rows < end_row, other=-1)
+    starts_tile = (row_positions >= 0) & (tl.load(offsets + all_rows, all_rows < end_row, other=0) % TILE_ROWS == 0)
+    num_slots = row_positions + count_bits(tl.load(tree_masks + all_rows, all_rows < end_row, other=0)) + TILE_ROWS
+    pieces = tl.where(starts_tile, tl.minimum(SHAPE.stripes, tl.cdiv(num_slots, SPAN)), 0)
     ends = tl.cumsum(pieces, 0)
+
     for piece in range(tl.program_id(0), tl.max(ends, 0), tl.num_programs(0)):
         first_row = tl.sum((ends <= piece).to(tl.int32), 0)
         stripe = piece - tl.max(tl.where(ends <= piece, ends, 0), 0)
         row, head, live = _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q, SHAPE)
-        position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
+        position = tl.load(positions + row, live, other=-1)
+        queries = _load_queries(qkv, keys, row, head, live, SHAPE)
         earliest, end, low, high = _context_of(position, live, window, lowest, SHAPE)
-        forked = high  # the tiles from here on may hold a tree's branches
+
+        # The tiles from `forked` on may hold a tree's branches. The tiles before that are a plain chain.
+        forked = high
         if tl.max(tl.load(tree_masks + row, live, other=0), 0) > 0:
             first_slot = tl.load(positions + first_row) + count_bits(tl.load(tree_masks + first_row))
-            forked = tl.maximum(low, tl.minimum(high, (first_slot - SKIP_BITS) // SHAPE.block_kv))
+            forked = tl.maximum(low, tl.minimum(high, (first_slot - TREE_MASK_BITS) // SHAPE.block_kv))
         cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
         peak, mass, total = _attend_chain(queries, cache, earliest, position, end, low, forked, stripe, scale, SHAPE)
-        for turn in range(_turns_before(forked, stripe, SHAPE), _turns_before(high, stripe, SHAPE)):
+
+        for turn in range(_tiles_before(forked, stripe, SHAPE), _tiles_before(high, stripe, SHAPE)):
             # Each row has the tile to itself, with its ancestors at their positions.
             for own_row in tl.range(first_row, tl.max(tl.where(live, row, 0), 0) + 1, num_stages=1):
-                p, own = _start_of(turn, stripe, SHAPE) + tl.arange(0, SHAPE.block_kv), tl.load(positions + own_row)
+                p = _start_of(turn, stripe, SHAPE) + tl.arange(0, SHAPE.block_kv)
+                own = tl.load(positions + own_row)
                 slots = _slots_of(p, own, tl.load(tree_masks + own_row))
                 present = (p <= own) & (p >= lowest) & (p > own - window)
                 visible = (row == own_row)[:, None] & present[None, :] & (p[None, :] >= earliest[:, None])
                 scores = tl.where(visible, _scores(queries, cache, slots, present, scale, SHAPE), -float("inf"))
                 peak, mass, total = _add_tile(scores, cache, slots, present, peak, mass, total, SHAPE)
-        place, d = (row * SHAPE.heads + head) * SHAPE.stripes + stripe, tl.arange(0, SHAPE.block_d)[None, :]
+
+        place = (row * SHAPE.heads + head) * SHAPE.stripes + stripe
+        d = tl.arange(0, SHAPE.block_d)[None, :]
         tl.store(partials + place[:, None] * SHAPE.size + d, total, live[:, None] & (d < SHAPE.size))
         tl.store(statistics + 2 * place, peak, live)
         tl.store(statistics + 2 * place + 1, mass, live)
@@ -237,16 +274,21 @@ def join_stripes(
     SPLIT_ROWS: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ):
-    row, head = tl.program_id(0), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    """Merge the stripes that `attend_split` has computed, in order."""
+    row = tl.program_id(0)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     if row < _split_end(offsets, rows, SPLIT_ROWS):
-        d, real = tl.arange(0, SHAPE.block_d)[None, :], head < SHAPE.heads
-        peak, mass, total = _no_softmax(BLOCK_H, SHAPE.block_d)
+        d = tl.arange(0, SHAPE.block_d)[None, :]
+        real = head < SHAPE.heads
+        peak, mass, total = _empty_softmax(BLOCK_H, SHAPE.block_d)
         for stripe in tl.range(tl.minimum(SHAPE.stripes, (tl.load(positions + row) + SPAN) // SPAN), num_stages=4):
             place = (row * SHAPE.heads + head) * SHAPE.stripes + stripe
-            its_peak = tl.load(statistics + 2 * place, real, other=0.0)
-            its_mass = tl.load(statistics + 2 * place + 1, real, other=0.0)
-            its_total = tl.load(partials + place[:, None] * SHAPE.size + d, real[:, None] & (d < SHAPE.size), other=0.0)
-            peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
+            other_peak = tl.load(statistics + 2 * place, real, other=0.0)
+            other_mass = tl.load(statistics + 2 * place + 1, real, other=0.0)
+            other_total = tl.load(
+                partials + place[:, None] * SHAPE.size + d, real[:, None] & (d < SHAPE.size), other=0.0
+            )
+            peak, mass, total = _merge(peak, mass, total, other_peak, other_mass, other_total)
         _store_result(out, sinks, row, head, real, peak, mass, total, SHAPE)
 
 
@@ -274,19 +316,23 @@ def attend_prefill(
     A program takes a fixed range of rows, one sequence at a time. The last rows, which have most to read, start first.
     """
     TILE_ROWS: tl.constexpr = BLOCK_Q // (SHAPE.heads // SHAPE.kv_heads)
-    kv_head, start = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_ROWS
-    first_row, end_row = tl.maximum(start, _split_end(offsets, rows, SPLIT_ROWS)), tl.minimum(start + TILE_ROWS, rows)
+    kv_head = tl.program_id(0)
+    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_ROWS
+    first_row = tl.maximum(start, _split_end(offsets, rows, SPLIT_ROWS))
+    end_row = tl.minimum(start + TILE_ROWS, rows)
     while first_row < end_row:
         row, head, live = _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q, SHAPE)
-        position, queries = tl.load(positions + row, live, other=-1), _load_queries(qkv, keys, row, head, live, SHAPE)
+        position = tl.load(positions + row, live, other=-1)
+        queries = _load_queries(qkv, keys, row, head, live, SHAPE)
         earliest, end, low, high = _context_of(position, live, window, lowest, SHAPE)
         cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
         next_row = tl.max(tl.where(live, row, 0), 0) + 1
-        peak, mass, total = _no_softmax(BLOCK_Q, SHAPE.block_d)
+
+        peak, mass, total = _empty_softmax(BLOCK_Q, SHAPE.block_d)
         for stripe in range(tl.minimum(SHAPE.stripes, tl.cdiv(end, SPAN))):
-            its_peak, its_mass, its_total = _attend_chain(
+            other_peak, other_mass, other_total = _attend_chain(
                 queries, cache, earliest, position, end, low, high, stripe, scale, SHAPE
             )
-            peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
+            peak, mass, total = _merge(peak, mass, total, other_peak, other_mass, other_total)
         _store_result(out, sinks, row, head, live, peak, mass, total, SHAPE)
         first_row = next_row

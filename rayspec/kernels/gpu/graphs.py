@@ -19,26 +19,31 @@ class Replayed:
     """Keeps a graph for each padded number of rows. See `Kernels.replayed`."""
 
     def __init__(self, kernels: Kernels, function: Callable[..., Sequence[Tensor]]) -> None:
-        self._kernels, self._function = kernels, function
+        self._kernels = kernels
+        self._function = function
         self._graphs: dict[int, _Graph] = {}
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        rows = len(inputs[0])
-        if (size := self._kernels.padded(rows)) not in self._kernels.graph_rows or not self._kernels.captures:
+        num_rows = len(inputs[0])
+        padded_rows = self._kernels.padded(num_rows)
+        if padded_rows not in self._kernels.graph_rows or not self._kernels.captures:
             return self._function(*inputs)
-        if size not in self._graphs:
-            self._graphs[size] = self._capture([each.new_zeros(size, *each.shape[1:]) for each in inputs])
-        graph = self._graphs[size]
-        for fixed, given in zip(graph.inputs, inputs, strict=True):
-            fixed[:rows] = given
-            if rows < size:
-                fixed[rows:].zero_()
+
+        if padded_rows not in self._graphs:
+            graph_inputs = [tensor.new_zeros(padded_rows, *tensor.shape[1:]) for tensor in inputs]
+            self._graphs[padded_rows] = self._capture(graph_inputs)
+        graph = self._graphs[padded_rows]
+
+        for graph_input, given in zip(graph.inputs, inputs, strict=True):
+            graph_input[:num_rows] = given
+            if num_rows < padded_rows:
+                graph_input[num_rows:].zero_()
         graph.replay()
-        return [each[:rows].clone() for each in graph.outputs]
+        return [output[:num_rows].clone() for output in graph.outputs]
 
     def _capture(self, inputs: list[Tensor]) -> _Graph:
         # The outputs are made outside the capture, or another graph's temporaries could lie in their memory.
-        outputs = [each.clone() for each in self._function(*inputs)]
+        outputs = [output.clone() for output in self._function(*inputs)]
 
         def steps() -> None:
             for output, result in zip(outputs, self._function(*inputs), strict=True):

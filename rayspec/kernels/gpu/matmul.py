@@ -27,7 +27,7 @@ def _add_block(
     height,
     BLOCK_K: tl.constexpr,
     EVEN: tl.constexpr,
-    CODING: tl.constexpr,
+    QUANT_TYPE: tl.constexpr,
 ):
     """Add the products over one block of inputs, for rows m of x and n of the weight, to total [len(n), len(m)]."""
     k = block * BLOCK_K + tl.arange(0, BLOCK_K)
@@ -36,7 +36,7 @@ def _add_block(
     else:
         values = tl.load(x + m[None, :] * width + k[:, None], (k < width)[:, None], other=0.0)
     if groups is not None:
-        tile = unpacked(weight, groups, block * height + n, CODING, values.dtype, BLOCK_K)
+        tile = unpacked(weight, groups, block * height + n, QUANT_TYPE, values.dtype, BLOCK_K)
     elif EVEN:
         tile = tl.load(weight + n[:, None] * width + k[None, :])
     else:
@@ -46,6 +46,7 @@ def _add_block(
 
 @triton.jit
 def _finish(total, row_scales, bias, n):
+    """Apply the scales of the weight's rows n, and add their bias."""
     if row_scales is not None:
         total *= tl.load(row_scales + n)[:, None]
     if bias is not None:
@@ -70,7 +71,7 @@ def matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN: tl.constexpr,
-    CODING: tl.constexpr,
+    QUANT_TYPE: tl.constexpr,
 ):
     """Compute one tile of x @ weight^T, in spans of `span` blocks.
 
@@ -79,8 +80,12 @@ def matmul(
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     # Beyond the edges, the last row is read again. That keeps masks out of the loop.
-    own_m, own_n, blocks = tl.minimum(m, rows - 1), tl.minimum(n, outputs - 1), tl.cdiv(width, BLOCK_K)
-    part, total = tl.program_id(2), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    read_m = tl.minimum(m, rows - 1)
+    read_n = tl.minimum(n, outputs - 1)
+    blocks = tl.cdiv(width, BLOCK_K)
+    part = tl.program_id(2)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+
     # If a loop might have no turn, ptxas sets the accumulator's registers while a product is in flight, and then
     # waits for every `wgmma` instruction (its warning C7515). So each loop is told that it has at least one turn.
     if ONE_SPAN:
@@ -89,25 +94,35 @@ def matmul(
         tl.assume(count > 0)
         for index in range(count):
             block = first + index
-            total = _add_block(total, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN, CODING)
-    else:  # one flat loop, so that the loads run ahead across the ends of spans
-        current, end = tl.zeros_like(total), span
+            total = _add_block(
+                total, x, weight, groups, read_m, read_n, block, width, outputs, BLOCK_K, EVEN, QUANT_TYPE
+            )
+    else:
+        # This is one flat loop, so that the loads run ahead across the ends of spans.
+        current = tl.zeros_like(total)
+        end = span
         tl.assume(blocks > 0)
         for block in range(blocks):
-            current = _add_block(current, x, weight, groups, own_m, own_n, block, width, outputs, BLOCK_K, EVEN, CODING)
+            current = _add_block(
+                current, x, weight, groups, read_m, read_n, block, width, outputs, BLOCK_K, EVEN, QUANT_TYPE
+            )
             if block + 1 == end:
-                total, current, end = total + current, tl.zeros_like(total), tl.minimum(end + span, blocks)
-    total = rounded(_finish(total, row_scales, bias, own_n), out)
-    tl.store(
-        out + (part * rows + m[None, :]) * outputs + n[:, None], total, (n < outputs)[:, None] & (m < rows)[None, :]
-    )
+                total += current
+                current = tl.zeros_like(total)
+                end = tl.minimum(end + span, blocks)
+
+    total = rounded(_finish(total, row_scales, bias, read_n), out)
+    places = out + (part * rows + m[None, :]) * outputs + n[:, None]
+    tl.store(places, total, (n < outputs)[:, None] & (m < rows)[None, :])
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
 def add_partials(partials, row_scales, bias, out, rows, outputs, parts, BLOCK_N: tl.constexpr):
     """Add up matrices [parts, rows, outputs] in order."""
-    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    wanted, total = n < outputs, tl.zeros((BLOCK_N, 1), tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    wanted = n < outputs
+    total = tl.zeros((BLOCK_N, 1), tl.float32)
     for part in range(parts):
         total += tl.load(partials + (part * rows + row) * outputs + n, wanted, other=0.0).to(tl.float32)[:, None]
     total = rounded(_finish(total, row_scales, bias, tl.minimum(n, outputs - 1)), out)
@@ -117,7 +132,8 @@ def add_partials(partials, row_scales, bias, out, rows, outputs, parts, BLOCK_N:
 @triton.jit
 def arrange_inputs(x, order, out, inputs, width, BLOCK: tl.constexpr):
     """Round x to the type of `out`, and put its columns in a quantised weight's `order`, if there is one."""
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = column if order is None else tl.load(order + column, column < width, other=-1)
     values = tl.load(x + row * inputs + source, (source >= 0) & (source < inputs), other=0.0)
     tl.store(out + row * width + column, rounded(values.to(tl.float32), out), column < width)
@@ -126,16 +142,17 @@ def arrange_inputs(x, order, out, inputs, width, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["pairs"])
 def list_members(chosen, members, counts, pairs, BLOCK: tl.constexpr):
     """List, for each expert, the (row, choice) pairs that go to it."""
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        mine = (tl.load(chosen + pair, pair < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(members + expert * pairs + count + tl.cumsum(mine, 0) - 1, pair, mine > 0)
-        count += tl.sum(mine, 0)
+        is_member = (tl.load(chosen + pair, pair < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(members + expert * pairs + count + tl.cumsum(is_member, 0) - 1, pair, is_member > 0)
+        count += tl.sum(is_member, 0)
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["pairs", "pairs_a_row"])
+@triton.jit(do_not_specialize=["pairs", "pairs_per_row"])
 def grouped_matmul(
     x,
     weight,
@@ -146,7 +163,7 @@ def grouped_matmul(
     counts,
     out,
     pairs,
-    pairs_a_row,
+    pairs_per_row,
     outputs,
     width,
     stride,
@@ -155,16 +172,20 @@ def grouped_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN: tl.constexpr,
-    CODING: tl.constexpr,
+    QUANT_TYPE: tl.constexpr,
 ):
     """Multiply an expert's rows by some of its columns. The programs on the first axis take turns at its rows."""
-    column, expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
-    n, count = expert.to(tl.int64) * stride + tl.minimum(column, outputs - 1), tl.load(counts + expert)
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    expert = tl.program_id(2)
+    n = expert.to(tl.int64) * stride + tl.minimum(column, outputs - 1)
+    count = tl.load(counts + expert)
     for first in range(tl.program_id(0) * BLOCK_M, count, tl.num_programs(0) * BLOCK_M):
         member = first + tl.arange(0, BLOCK_M)
         pair = tl.load(members + expert * pairs + tl.minimum(member, count - 1))
-        m, total = (pair // pairs_a_row).to(tl.int64), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        m = (pair // pairs_per_row).to(tl.int64)
+        total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for block in range(tl.cdiv(width, BLOCK_K)):
-            total = _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K, EVEN, CODING)
-        places, wanted = pair.to(tl.int64)[None, :] * outputs + column[:, None], (column < outputs)[:, None]
+            total = _add_block(total, x, weight, groups, m, n, block, width, height, BLOCK_K, EVEN, QUANT_TYPE)
+        places = pair.to(tl.int64)[None, :] * outputs + column[:, None]
+        wanted = (column < outputs)[:, None]
         tl.store(out + places, rounded(_finish(total, row_scales, bias, n), out), wanted & (member < count)[None, :])

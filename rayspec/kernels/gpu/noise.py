@@ -27,6 +27,11 @@ def _logarithm(x):
 
 @triton.jit
 def gumbel(key, tokens):
+    """Return the noise of these tokens at the position that `key` stands for."""
     bits = _mix(_mix(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * (1 / 2147483648), 1 - 1 / 16777216)
-    return -_logarithm(tl.where(uniform < 0.25, _log_ratio(tl.div_rn(uniform, 2 - uniform)), -_logarithm(1 - uniform)))
+
+    # For a small number, 1 - uniform would lose its digits, so -log(1 - uniform) comes from a series.
+    is_small = uniform < 0.25
+    exponential = tl.where(is_small, _log_ratio(tl.div_rn(uniform, 2 - uniform)), -_logarithm(1 - uniform))
+    return -_logarithm(exponential)

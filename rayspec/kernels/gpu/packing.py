@@ -19,23 +19,34 @@ from torch.nn import functional
 from rayspec.kernels.interface import Weight
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
 
-_BASES = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 1024}  # float32 is unpacked as float16
-_FP4_GROUPS = 4  # in a block
+# In each of these types, the last bit of this number's mantissa is worth one. A float32 weight is unpacked as float16.
+_BASES = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 1024}
+_FP4_GROUPS_PER_BLOCK = 4
 
 
 def block_size(weight: Weight) -> int:
-    return weight.group_size * (_FP4_GROUPS if weight.quant_type == "fp4" else 1)
+    """Return the number of inputs in a block, or 0 if the weight has no groups."""
+    if weight.quant_type == "fp4":
+        return weight.group_size * _FP4_GROUPS_PER_BLOCK
+    return weight.group_size
 
 
 def unpacking_code(quant_type: str, dtype: torch.dtype = torch.bfloat16) -> str:
-    """The PTX that turns two words, in the last register, into a pair of floats for each of their codes."""
-    if quant_type == "int4":  # 0xEA is the truth table of (a & b) | c
-        base = int(torch.tensor(_BASES[dtype], dtype=dtype).view(torch.int16)) * 0x10001
-        steps = [f"shr.u32 $n, $4, {4 * n}; lop3.b32 $n, $n, 0x000F000F, {base:#x}, 0xEA;" for n in range(4)]
-    elif quant_type == "fp4":  # the product has one copy of the code at the sign, and another at the exponent's end
+    """Return the PTX that turns two words, in the last register, into a pair of floats for each of their codes.
+
+    Step n writes the output register n, which its text calls $n.
+    """
+    if quant_type == "int4":
+        base_bits = int(torch.tensor(_BASES[dtype], dtype=dtype).view(torch.int16))
+        two_bases = base_bits * 0x10001
+        # 0xEA is the truth table of (a & b) | c.
+        steps = [f"shr.u32 $n, $4, {4 * n}; lop3.b32 $n, $n, 0x000F000F, {two_bases:#x}, 0xEA;" for n in range(4)]
+    elif quant_type == "fp4":
+        # The product has one copy of the code at the sign, and another copy at the exponent's end.
         spread = "and.b32 $n, $n, 0x000F000F; mul.lo.u32 $n, $n, 0x1040; and.b32 $n, $n, 0x81C081C0;"
         steps = [f"shr.u32 $n, $4, {4 * n}; {spread}" for n in range(4)]
-    else:  # prmt widens a byte of each word with its sign
+    else:
+        # prmt widens a byte of each word with its sign.
         spread = "shl.b32 $n, $n, 4; and.b32 $n, $n, 0x87F087F0;"
         steps = [f"prmt.b32 $n, $2, 0, {order}; {spread}" for order in ("0xA280", "0xB391")]
     return " ".join(step.replace("$n", f"${n}") for n, step in enumerate(steps))
@@ -43,28 +54,48 @@ def unpacking_code(quant_type: str, dtype: torch.dtype = torch.bfloat16) -> str:
 
 def pack(matrix: Quantized) -> tuple[Tensor, Tensor]:
     """Return the words, and the scales with any zero points, of a matrix with equal groups."""
-    values, scales, outputs = matrix.values, matrix.scales[..., None], len(matrix.values)
+    values = matrix.values
+    num_outputs = len(values)
+
+    # The scales become [outputs, blocks, the numbers of a block].
+    scales = matrix.scales[..., None]
     if matrix.quant_type == "fp4":
-        missing = -scales.shape[1] % _FP4_GROUPS
-        values = functional.pad(values, (0, missing * FP4_GROUP))
-        scales = functional.pad(matrix.scales, (0, missing)).view(outputs, -1, _FP4_GROUPS)
+        num_missing_groups = -scales.shape[1] % _FP4_GROUPS_PER_BLOCK
+        values = functional.pad(values, (0, num_missing_groups * FP4_GROUP))
+        scales = functional.pad(matrix.scales, (0, num_missing_groups))
+        scales = scales.view(num_outputs, -1, _FP4_GROUPS_PER_BLOCK)
     if matrix.zeros is not None:
-        scales = torch.stack([matrix.scales, matrix.zeros.to(scales.dtype) + _BASES[scales.dtype]], dim=2)
-    blocks = scales.shape[1]
-    halves = values.reshape(outputs, blocks, 2, 8 // BITS[matrix.quant_type], -1)
-    pairs = halves[:, :, :, 0] | halves[:, :, :, 1] << 4 if BITS[matrix.quant_type] == 4 else halves[:, :, :, 0]
-    words = pairs.permute(1, 0, 3, 2).flatten().view(torch.int16).view(blocks, outputs, -1)
-    return words, scales.transpose(0, 1).contiguous()
+        zeros = matrix.zeros.to(scales.dtype) + _BASES[scales.dtype]
+        scales = torch.stack([matrix.scales, zeros], dim=2)
+    num_blocks = scales.shape[1]
+
+    # The codes become [outputs, blocks, the two bytes of a word, the codes of a byte, words].
+    codes_per_byte = 8 // BITS[matrix.quant_type]
+    codes = values.reshape(num_outputs, num_blocks, 2, codes_per_byte, -1)
+    packed_bytes = codes[:, :, :, 0]
+    if codes_per_byte == 2:
+        packed_bytes = packed_bytes | (codes[:, :, :, 1] << 4)
+
+    words = packed_bytes.permute(1, 0, 3, 2).flatten().view(torch.int16)
+    return words.view(num_blocks, num_outputs, -1), scales.transpose(0, 1).contiguous()
 
 
 def unpack(weight: Weight) -> Quantized:
-    """The inverse of `pack`."""
+    """Undo `pack`."""
     assert weight.scales is not None
-    pairs = weight.data.flatten().view(torch.uint8).view(*weight.data.shape, 2).permute(1, 0, 3, 2)
-    values = torch.stack([pairs & 15, pairs >> 4], dim=3) if BITS[weight.quant_type] == 4 else pairs
-    scales, zeros = weight.scales.transpose(0, 1), None
+    packed_bytes = weight.data.flatten().view(torch.uint8).view(*weight.data.shape, 2)
+    codes = packed_bytes.permute(1, 0, 3, 2)
+    if BITS[weight.quant_type] == 4:
+        codes = torch.stack([codes & 15, codes >> 4], dim=3)
+    values = codes.flatten(1)[:, : weight.width]
+
+    scales = weight.scales.transpose(0, 1)
+    zeros = None
     if weight.quant_type == "int4":
-        scales, zeros = scales[..., :1], (scales[..., 1] - _BASES[scales.dtype]).byte()
+        zeros = (scales[..., 1] - _BASES[scales.dtype]).byte()
+        scales = scales[..., :1]
+    num_groups = weight.width // weight.group_size
+    scales = scales.flatten(1)[:, :num_groups]
+
     groups = torch.arange(weight.width) // weight.group_size
-    scales = scales.flatten(1)[:, : weight.width // weight.group_size]
-    return Quantized(values.flatten(1)[:, : weight.width], scales, zeros, groups, weight.quant_type, weight.dtype)
+    return Quantized(values, scales, zeros, groups, weight.quant_type, weight.dtype)

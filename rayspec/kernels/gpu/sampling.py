@@ -14,9 +14,25 @@ import triton.language as tl
 from rayspec.kernels.gpu.noise import gumbel
 
 BUCKET = tl.constexpr(32)
-# A row's `limits`, and its `totals`
-PEAK, FLOOR, LIMITS = (tl.constexpr(each) for each in range(3))
-LISTED, MASS, BEST, TOTALS = (tl.constexpr(each) for each in range(4))
+
+# These are the columns of `limits`: a row's highest logit, and the lowest logit that the row keeps.
+PEAK = tl.constexpr(0)
+FLOOR = tl.constexpr(1)
+LIMITS = tl.constexpr(2)
+
+# These are the columns of `totals`: the length of a row's list, the row's mass, and its best score and token.
+LISTED = tl.constexpr(0)
+MASS = tl.constexpr(1)
+BEST = tl.constexpr(2)
+TOTALS = tl.constexpr(3)
+
+# These are the columns of `draws`, which are the fields of `SamplingMetadata`.
+_TEMPERATURE = tl.constexpr(0)
+_TOP_K = tl.constexpr(1)
+_TOP_P = tl.constexpr(2)
+_LOG_MIN_P = tl.constexpr(3)
+_NOISE_KEY = tl.constexpr(4)
+_FIELDS = tl.constexpr(5)
 
 # The logits may be any rows of a matrix, so no variant may count on their alignment.
 kernel = triton.jit(do_not_specialize=["logits", "draws", "out", "width", "count", "first_token", "ranks"])
@@ -24,17 +40,21 @@ kernel = triton.jit(do_not_specialize=["logits", "draws", "out", "width", "count
 
 @triton.jit
 def _field(draws, index):
-    return tl.load(draws + tl.program_id(0) * 5 + index).to(tl.float64, bitcast=True)
+    return tl.load(draws + tl.program_id(0) * _FIELDS + index).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def _draw(draws):
-    """The temperature, top-k and top-p of this program's row."""
-    return _field(draws, 0).to(tl.float32), tl.minimum(_field(draws, 1), 1e9).to(tl.int64), _field(draws, 2)
+def _sampling_params(draws):
+    """Return the temperature, top-k and top-p of this program's row."""
+    temperature = _field(draws, _TEMPERATURE).to(tl.float32)
+    top_k = tl.minimum(_field(draws, _TOP_K), 1e9).to(tl.int64)
+    top_p = _field(draws, _TOP_P)
+    return temperature, top_k, top_p
 
 
 @triton.jit
 def _slice(logits, width, BLOCK: tl.constexpr):
+    """Return the columns, the addresses and the values of this program's slice."""
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places = logits + tl.program_id(0).to(tl.int64) * width + columns
     return columns, places, tl.load(places, columns < width, other=-float("inf"))
@@ -49,13 +69,14 @@ def _key_of(value):
 
 @triton.jit
 def _value_of(key):
+    """Undo `_key_of`."""
     bits = (key - 0x80000000).to(tl.int32)
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _mass(values, peak, temperature):
-    """Each logit's probability over the likeliest's, in units of 2 ** -40."""
+    """Return each logit's probability over the likeliest's, in units of 2 ** -40."""
     return (tl.exp(tl.div_rn(values - peak, temperature)) * 1099511627776.0).to(tl.int64)
 
 
@@ -65,18 +86,19 @@ def _amounts_from(floors, values, copies, count, peak, temperature, BLOCK: tl.co
     sums = tl.zeros((floors.shape[0], BLOCK), tl.int64)
     for first in tl.range(0, count, BLOCK, num_stages=3):
         index = first + tl.arange(0, BLOCK)
-        some, amounts = tl.load(values + index, index < count, other=-float("inf")), (index < count).to(tl.int64)
+        chunk = tl.load(values + index, index < count, other=-float("inf"))
+        amounts = (index < count).to(tl.int64)
         if copies is not None:
             amounts = tl.load(copies + index, index < count, other=0.0).to(tl.int64)
         if peak is not None:
-            amounts *= _mass(some, peak, temperature)
-        sums += tl.where(some[None, :] >= floors[:, None], amounts[None, :], 0)
+            amounts *= _mass(chunk, peak, temperature)
+        sums += tl.where(chunk[None, :] >= floors[:, None], amounts[None, :], 0)
     return tl.sum(sums, 1)
 
 
 @triton.jit
 def _radix_select(wanted, values, copies, count, peak, temperature, BITS: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest floor of BITS bits that keeps the `wanted` amount, or -inf. Each turn finds four more of its bits."""
+    """Return the highest floor of BITS bits that keeps the `wanted` amount, or -inf. Each turn finds four bits."""
     key = tl.zeros((), tl.int64)
     for found in range(4, BITS + 1, 4):
         keys = key + (tl.arange(0, 16).to(tl.int64) << (32 - found))
@@ -96,7 +118,8 @@ def _highest(values, count, BLOCK: tl.constexpr):
 
 @kernel
 def find_peaks(logits, draws, peaks, width, BLOCK: tl.constexpr):
-    if _field(draws, 0) > 0:
+    """Write the highest logit of each bucket, unless the row is greedy."""
+    if _field(draws, _TEMPERATURE) > 0:
         _, _, values = _slice(logits, width, BLOCK)
         first = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (BLOCK // BUCKET)
         tl.store(peaks + first + tl.arange(0, BLOCK // BUCKET), tl.max(tl.reshape(values, BUCKET, BLOCK // BUCKET), 0))
@@ -106,13 +129,16 @@ def find_peaks(logits, draws, peaks, width, BLOCK: tl.constexpr):
 def bound_floor(peaks, draws, limits, totals, count, BLOCK: tl.constexpr):
     """Write the row's peak, and a floor that is no higher than the true one. Clear its totals."""
     row = tl.program_id(0)
-    temperature, top_k, top_p = _draw(draws)
+    temperature, top_k, top_p = _sampling_params(draws)
     tl.store(totals + row * TOTALS + tl.arange(0, 4), 0, tl.arange(0, 4) < TOTALS)
     if temperature > 0:
-        peak, floor = _highest(peaks + row * count, count, BLOCK), -float("inf")
-        if top_k > 0:  # at least k logits are as high as the k-th peak
+        peak = _highest(peaks + row * count, count, BLOCK)
+        floor = -float("inf")
+        if top_k > 0:
+            # At least k logits are as high as the k-th peak.
             floor = _radix_select(top_k, peaks + row * count, None, count, None, None, 16, BLOCK)
-        elif top_p < 1:  # all that is under this weighs less, together, than what top-p drops
+        elif top_p < 1:
+            # Together, the logits under this floor weigh less than what top-p drops.
             floor = peak + temperature * tl.log((1 - top_p).to(tl.float32) / (2 * BUCKET * count))
         tl.store(limits + row * LIMITS + PEAK, peak)
         tl.store(limits + row * LIMITS + FLOOR, floor)
@@ -122,7 +148,7 @@ def bound_floor(peaks, draws, limits, totals, count, BLOCK: tl.constexpr):
 def collect(logits, draws, limits, totals, listed, width, BLOCK: tl.constexpr):
     """List the logits from the floor up, in any order. For top-p alone, also sum the mass of the whole row."""
     row = tl.program_id(0).to(tl.int64)
-    temperature, top_k, top_p = _draw(draws)
+    temperature, top_k, top_p = _sampling_params(draws)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
         _, _, values = _slice(logits, width, BLOCK)
         kept = ((values >= tl.load(limits + row * LIMITS + FLOOR)) & (values > -float("inf"))).to(tl.int32)
@@ -139,21 +165,26 @@ def shortlist(listed, draws, limits, totals, out, width, SIZE: tl.constexpr, BLO
 
     The k-th comes last, and stands for all that tie with it. A row without top-k has only its peak.
     """
-    row, last = tl.program_id(0).to(tl.int64), SIZE - 1
-    temperature, top_k, _ = _draw(draws)
-    values, copies = out + row * SIZE, out + (tl.num_programs(0) + row) * SIZE
+    row = tl.program_id(0).to(tl.int64)
+    last = SIZE - 1
+    temperature, top_k, _ = _sampling_params(draws)
+    values = out + row * SIZE
+    copies = out + (tl.num_programs(0) + row) * SIZE
     if temperature > 0:
-        floor, above, ties = tl.load(limits + row * LIMITS + PEAK), 0, 0
+        floor = tl.load(limits + row * LIMITS + PEAK)
+        above = 0
+        ties = 0
         if top_k > 0:
             count = tl.load(totals + row * TOTALS + LISTED).to(tl.int32)
             floor = _radix_select(top_k, listed + row * width, None, count, None, None, 32, BLOCK)
             for first in range(0, count, BLOCK):
                 index = first + tl.arange(0, BLOCK)
-                some = tl.load(listed + row * width + index, index < count, other=-float("inf"))
-                higher = (some > floor).to(tl.int32)
-                tl.store(values + above + tl.cumsum(higher, 0) - 1, some, higher > 0)
+                chunk = tl.load(listed + row * width + index, index < count, other=-float("inf"))
+                higher = (chunk > floor).to(tl.int32)
+                tl.store(values + above + tl.cumsum(higher, 0) - 1, chunk, higher > 0)
                 above += tl.sum(higher, 0)
-                ties += tl.sum(((some == floor) & (index < count)).to(tl.int32), 0)
+                ties += tl.sum(((chunk == floor) & (index < count)).to(tl.int32), 0)
+
         place = tl.arange(0, SIZE)
         tl.store(values + place, tl.where(place == last, floor, -float("inf")), place >= above)
         tl.store(copies + place, tl.where(place == last, ties, (place < above).to(tl.int32)).to(tl.float32))
@@ -163,15 +194,20 @@ def shortlist(listed, draws, limits, totals, out, width, SIZE: tl.constexpr, BLO
 def select_floor(listed, copies, draws, limits, totals, width, BLOCK: tl.constexpr):
     """Write the lowest logit that top-k and top-p keep. With `copies`, the list is the ranks' shortlists."""
     row = tl.program_id(0).to(tl.int64)
-    temperature, top_k, top_p = _draw(draws)
+    temperature, top_k, top_p = _sampling_params(draws)
     if temperature > 0:
         listed += row * width
         if copies is None:
-            count, peak = tl.load(totals + row * TOTALS + LISTED).to(tl.int32), tl.load(limits + row * LIMITS + PEAK)
+            count = tl.load(totals + row * TOTALS + LISTED).to(tl.int32)
+            peak = tl.load(limits + row * LIMITS + PEAK)
         else:
-            copies, count, peak = copies + row * width, width, _highest(listed, width, BLOCK)
+            copies = copies + row * width
+            count = width
+            peak = _highest(listed, width, BLOCK)
             tl.store(limits + row * LIMITS + PEAK, peak)
-        floor, mass = -float("inf"), tl.load(totals + row * TOTALS + MASS)
+
+        floor = -float("inf")
+        mass = tl.load(totals + row * TOTALS + MASS)
         if top_k > 0:
             floor = _radix_select(top_k, listed, copies, count, None, None, 32, BLOCK)
         if top_p < 1:
@@ -186,18 +222,24 @@ def select_floor(listed, copies, draws, limits, totals, width, BLOCK: tl.constex
 @kernel
 def perturb(logits, draws, limits, totals, width, first_token, BLOCK: tl.constexpr):
     """Replace the logits with noisy scores. The row's best is one integer, ordered by score and then by lower id."""
-    row, temperature = tl.program_id(0), _field(draws, 0).to(tl.float32)
+    row = tl.program_id(0)
+    temperature = _field(draws, _TEMPERATURE).to(tl.float32)
     columns, places, scores = _slice(logits, width, BLOCK)
-    faults = scores != scores
+    is_nan = scores != scores
     if temperature > 0:
         kept = scores >= tl.load(limits + row * LIMITS + FLOOR)
         scaled = tl.div_rn(scores - tl.load(limits + row * LIMITS + PEAK), temperature)
-        kept &= scaled >= _field(draws, 3).to(tl.float32)
-        faults, scores = scaled != scaled, tl.full((BLOCK,), -float("inf"), tl.float32)
+        kept &= scaled >= _field(draws, _LOG_MIN_P).to(tl.float32)
+        is_nan = scaled != scaled
+        scores = tl.full((BLOCK,), -float("inf"), tl.float32)
         if tl.max(kept.to(tl.int32), 0) > 0:
-            scores = tl.where(kept, scaled + gumbel(tl.load(draws + row * 5 + 4), first_token + columns), scores)
+            scores = tl.where(
+                kept, scaled + gumbel(tl.load(draws + row * _FIELDS + _NOISE_KEY), first_token + columns), scores
+            )
         tl.store(places, scores, columns < width)
-    scores = tl.where(faults, float("inf"), scores)
+
+    # A NaN wins with an infinite score, which `choose` then reports as a fault.
+    scores = tl.where(is_nan, float("inf"), scores)
     best = tl.max(scores, 0)
     token = first_token + tl.min(tl.where(scores == best, columns, width), 0)
     tl.atomic_max(totals + row * TOTALS + BEST, (_key_of(best) << 31) + (0x7FFFFFFF - token), sem="relaxed")
@@ -206,17 +248,21 @@ def perturb(logits, draws, limits, totals, width, first_token, BLOCK: tl.constex
 @kernel
 def choose(totals, out, ranks):
     """Write the best token of the ranks' totals [ranks, rows, TOTALS], or -1 if its score is not finite."""
-    row, best = tl.program_id(0), tl.zeros((), tl.int64)
+    row = tl.program_id(0)
+    best = tl.zeros((), tl.int64)
     for rank in range(ranks):
         best = tl.maximum(best, tl.load(totals + (rank * tl.num_programs(0) + row) * TOTALS + BEST))
-    tl.store(out + row, tl.where(tl.abs(_value_of(best >> 31)) < float("inf"), 0x7FFFFFFF - (best & 0x7FFFFFFF), -1))
+    is_finite = tl.abs(_value_of(best >> 31)) < float("inf")
+    token = 0x7FFFFFFF - (best & 0x7FFFFFFF)
+    tl.store(out + row, tl.where(is_finite, token, -1))
 
 
 @kernel
 def summarise_slices(logits, slices, width, BLOCK: tl.constexpr):
     """Write each slice's peak, and the mass and the first moment of its softmax."""
     _, _, values = _slice(logits, width, BLOCK)
-    peak, place = tl.max(values, 0), slices + 3 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
+    peak = tl.max(values, 0)
+    place = slices + 3 * (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1))
     gaps = tl.where(values == -float("inf"), -200.0, tl.maximum(values - peak, -200.0, tl.PropagateNan.ALL))
     tl.store(place, peak)
     tl.store(place + 1, tl.sum(tl.exp(gaps), 0))
@@ -225,10 +271,14 @@ def summarise_slices(logits, slices, width, BLOCK: tl.constexpr):
 
 @kernel
 def summarise(slices, out, count, BLOCK: tl.constexpr):
-    row, index = tl.program_id(0), tl.arange(0, BLOCK)
-    place, inside = slices + 3 * (row * count + index), index < count
+    """Join a row's slices into its peak, the logarithm of its softmax's total, and its entropy."""
+    row = tl.program_id(0)
+    index = tl.arange(0, BLOCK)
+    place = slices + 3 * (row * count + index)
+    inside = index < count
     peaks = tl.load(place, inside, other=-float("inf"))
-    masses, moments = tl.load(place + 1, inside, other=0.0), tl.load(place + 2, inside, other=0.0)
+    masses = tl.load(place + 1, inside, other=0.0)
+    moments = tl.load(place + 2, inside, other=0.0)
     peak = tl.max(peaks, 0)
     gaps = tl.maximum(peaks - peak, -200.0, tl.PropagateNan.ALL)
     total = tl.sum(tl.exp(gaps) * masses, 0)

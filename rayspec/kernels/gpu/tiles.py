@@ -9,14 +9,18 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from rayspec.kernels.gpu.packing import block_size
-from rayspec.kernels.interface import Weight
+from rayspec.kernels.interface import HeadShape, Weight
 
-_BUSY_PROGRAMS = 512  # of the smallest tile, that keep a large GPU's memory busy
+# This many programs of the smallest tile keep a large GPU's memory busy.
+_BUSY_PROGRAMS = 512
 _MULTIPROCESSORS = 132
-_PROGRAMS_A_SEQUENCE = 128
+# The attention of one sequence is spread over about this many programs.
+_PROGRAMS_PER_SEQUENCE = 128
 
 
 class AttentionShape(NamedTuple):
+    """The constants that the attention kernels are compiled for. The first five are the fields of `HeadShape`."""
+
     heads: int
     kv_heads: int
     size: int
@@ -30,69 +34,121 @@ class AttentionShape(NamedTuple):
 
 
 class DeltaShape(NamedTuple):
+    """The constants that the delta rule's kernels are compiled for."""
+
     key_heads: int
     heads: int
     key_size: int
     value_size: int
     channels: int
-    width: int  # of a row after the convolution
+    width: int  # A row has this many columns after the convolution.
+
+
+class _AttentionBlocks(NamedTuple):
+    """The positions and the queries that the attention kernels take at a time."""
+
+    block_kv: int
+    split_queries: int
+    prefill_queries: int
+    split_warps: int
 
 
 def matmul_tiles(weight: Weight, dtype: torch.dtype, rows: int, has_wgmma: bool) -> dict[str, Any]:
     """Choose the tile for this many rows. `has_wgmma` is for Hopper's tensor cores, which read shared memory."""
-    block_k = block_size(weight) or (32 if dtype == torch.float32 else 64)
-    # Half a tile of padding would waste more than a smaller tile does.
-    block_m = min(64, max(16, next_power_of_2(rows))) if rows <= 64 or rows % 128 == 64 else 128
-    if dtype == torch.float32 or (weight.group_size and not has_wgmma):  # their operands take many registers
-        block_m = min(block_m, 32 if dtype == torch.float32 else 64)
-    large = rows > 64 and dtype != torch.float32
+    is_float32 = dtype == torch.float32
+    block_k = block_size(weight)
+    if not block_k:
+        block_k = 32 if is_float32 else 64
+
+    if rows <= 64:
+        block_m = max(16, next_power_of_2(rows))
+    elif rows % 128 == 64:
+        block_m = 64  # Half a tile of padding would waste more than a smaller tile does.
+    else:
+        block_m = 128
+
+    # The operands of these two kinds take many registers.
+    if is_float32:
+        block_m = min(block_m, 32)
+    elif weight.group_size and not has_wgmma:
+        block_m = min(block_m, 64)
+
+    is_large = rows > 64 and not is_float32
+    has_room_to_prefetch = block_m < 64 or (has_wgmma and is_large)
     return {
         "BLOCK_M": block_m,
-        "BLOCK_N": 128 if large else 64,
+        "BLOCK_N": 128 if is_large else 64,
         "BLOCK_K": block_k,
         "EVEN": weight.width % block_k == 0,
-        "CODING": weight.quant_type,
-        "num_warps": 8 if large else 4,
-        "num_stages": 4 if block_m < 64 or (has_wgmma and large) else 3,
+        "QUANT_TYPE": weight.quant_type,
+        "num_warps": 8 if is_large else 4,
+        "num_stages": 4 if has_room_to_prefetch else 3,
     }
 
 
 def span_blocks(weight: Weight, block_k: int) -> int:
-    """The blocks of inputs in each of a weight's spans."""
-    spans = max(1, min(8, _BUSY_PROGRAMS // cdiv(weight.outputs, 64), weight.width // 512))
-    return cdiv(cdiv(weight.width, block_k), spans)
+    """Return how many blocks of inputs each of a weight's spans has."""
+    spans_to_fill_gpu = _BUSY_PROGRAMS // cdiv(weight.outputs, 64)
+    num_spans = max(1, min(8, spans_to_fill_gpu, weight.width // 512))
+    num_blocks = cdiv(weight.width, block_k)
+    return cdiv(num_blocks, num_spans)
 
 
-def spreads_spans(weight: Weight, rows: int, tiles: dict[str, Any]) -> bool:
-    """Whether each span gets programs of its own, as the tiles alone would leave part of the GPU idle."""
-    return rows <= 64 or cdiv(rows, tiles["BLOCK_M"]) * cdiv(weight.outputs, tiles["BLOCK_N"]) < _MULTIPROCESSORS
+def spreads_spans(weight: Weight, rows: int, tile: dict[str, Any]) -> bool:
+    """Return whether each span gets programs of its own, because the tiles alone would leave part of the GPU idle."""
+    num_tiles = cdiv(rows, tile["BLOCK_M"]) * cdiv(weight.outputs, tile["BLOCK_N"])
+    return rows <= 64 or num_tiles < _MULTIPROCESSORS
 
 
 def attention_tiles(
-    shape: tuple[int, int, int, int, int], dtype: torch.dtype, out: torch.dtype, cap: float, has_wgmma: bool
+    heads: HeadShape, dtype: torch.dtype, out_dtype: torch.dtype, cap: float, has_wgmma: bool
 ) -> tuple[AttentionShape, dict[str, int], dict[str, int]]:
-    """Choose the tiles of `attend_split` and of `attend_prefill`, the largest that fit the registers.
+    """Return the shape that both attention kernels take, the tile of `attend_split` and that of `attend_prefill`."""
+    block_d = max(16, next_power_of_2(heads.head_size))
+    group_size = heads.num_heads // heads.num_kv_heads
 
-    `shape` is from `KVCache.shape_for`. On Hopper both need 64 queries, or they would use different instructions.
-    """
-    heads, kv_heads, size, *_ = shape
-    block_d, group = max(16, next_power_of_2(size)), heads // kv_heads
-    if dtype == torch.float32 or block_d > 256:
-        block_kv, queries, warps = 16, (16, 32 if block_d <= 256 else 16), (8, 8)
-    elif block_d > 128:
-        block_kv, queries, warps = 16 if has_wgmma else 32, (64, 64) if has_wgmma else (32, 32), (8, 8)
-    elif has_wgmma:
-        block_kv, queries, warps = 64 if block_d < 128 else 32, (64, 128), (4, 8)
-    else:
-        # Otherwise the indices, the results or a tanh need the registers.
-        has_room = group in ((1, 2, 4) if block_d < 128 else (1, 2, 4, 8, 16)) and out.itemsize == 2 and not cap
-        block_kv = 64 if has_room else 32
-        queries, warps = (32, 128 if block_d < 128 else 64), (4, 8)
-    split, prefill = (  # a third stage would prefetch the block table, which Triton 3.5 cannot compile
-        {"BLOCK_Q": max(block_q, next_power_of_2(group)), "num_warps": num_warps, "num_stages": 2}
-        for block_q, num_warps in zip(queries, warps, strict=True)
+    # With other sizes of group, wider results or a tanh, the indices and the results need more registers.
+    small_groups = (1, 2, 4) if block_d < 128 else (1, 2, 4, 8, 16)
+    has_spare_registers = group_size in small_groups and out_dtype.itemsize == 2 and not cap
+    blocks = _attention_blocks(block_d, dtype, has_wgmma, has_spare_registers)
+
+    shape = AttentionShape(
+        *heads,
+        block_d=block_d,
+        block_kv=blocks.block_kv,
+        stripes=min(64, max(8, _PROGRAMS_PER_SEQUENCE // heads.num_kv_heads)),
+        cap=cap,
+        # At this head size, a branch around the mask makes ptxas serialise the `wgmma` instructions (warning C7513).
+        masks_every_tile=has_wgmma and block_d == 64,
     )
-    stripes = min(64, max(8, _PROGRAMS_A_SEQUENCE // kv_heads))
-    # At this head size, a branch around the mask makes ptxas serialise the `wgmma` instructions (its warning C7513).
-    masks_every_tile = has_wgmma and block_d == 64
-    return AttentionShape(*shape, block_d, block_kv, stripes, cap, masks_every_tile), split, prefill
+    split_tile = _attention_tile(blocks.split_queries, group_size, num_warps=blocks.split_warps)
+    prefill_tile = _attention_tile(blocks.prefill_queries, group_size, num_warps=8)
+    return shape, split_tile, prefill_tile
+
+
+def _attention_blocks(block_d: int, dtype: torch.dtype, has_wgmma: bool, has_spare_registers: bool) -> _AttentionBlocks:
+    """Choose the largest blocks that fit the registers.
+
+    On Hopper, both kernels need at least 64 queries. Otherwise they would use different instructions.
+    """
+    if block_d > 256:
+        return _AttentionBlocks(block_kv=16, split_queries=16, prefill_queries=16, split_warps=8)
+    if dtype == torch.float32:
+        return _AttentionBlocks(block_kv=16, split_queries=16, prefill_queries=32, split_warps=8)
+
+    if has_wgmma:
+        if block_d > 128:
+            return _AttentionBlocks(block_kv=16, split_queries=64, prefill_queries=64, split_warps=8)
+        block_kv = 64 if block_d < 128 else 32
+        return _AttentionBlocks(block_kv, split_queries=64, prefill_queries=128, split_warps=4)
+
+    if block_d > 128:
+        return _AttentionBlocks(block_kv=32, split_queries=32, prefill_queries=32, split_warps=8)
+    block_kv = 64 if has_spare_registers else 32
+    prefill_queries = 128 if block_d < 128 else 64
+    return _AttentionBlocks(block_kv, split_queries=32, prefill_queries=prefill_queries, split_warps=4)
+
+
+def _attention_tile(num_queries: int, group_size: int, num_warps: int) -> dict[str, int]:
+    # A third stage would prefetch the block table, which Triton 3.5 cannot compile.
+    return {"BLOCK_Q": max(num_queries, next_power_of_2(group_size)), "num_warps": num_warps, "num_stages": 2}
