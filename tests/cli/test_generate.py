@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rayspec import RayspecError, SamplingParams
-from rayspec.models.hub.locate import locate, weight_files
+from rayspec.models.hub.sources import locate_source
 from tests.support.commands import Started, invoke, run
 from tests.support.rig import SMALL, Rig
 from tests.support.waiting import eventually
@@ -47,7 +47,7 @@ def test_the_wheel_holds_one_package_and_generates_on_the_native_kernels_outside
 @pytest.mark.parametrize("ending", ["finish", signal.SIGINT, signal.SIGKILL])
 @pytest.mark.slow
 def test_the_embedded_ray_stays_on_loopback_and_leaves_nothing_behind(ending):
-    weight_files(*locate(SMALL)[:2])  # a command that downloads keeps its connection to the hub
+    locate_source(SMALL, None).weight_files()  # A command that downloads keeps its connection to the hub.
     tokens, ranks = (60, 2) if ending == "finish" else (5000, 1)
     arguments = "--target", SMALL, "--raw", "--max-tokens", tokens, "--set", f"target.tensor_parallel={ranks}"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -7,6 +7,7 @@ from tests.support.head import started_head
 PROGRAM = """
 import asyncio, sys, ray
 from rayspec import Engine, SamplingParams
+from rayspec.actors.router.actor import Router
 from tests.support.waiting import eventually
 
 def workers():

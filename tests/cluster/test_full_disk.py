@@ -23,7 +23,8 @@ def test_a_store_without_room_names_the_cause_once(models, tmp_path, monkeypatch
     store.create()
     manifest = manifest_of(plan.spec, load_decoder(plan, NativeKernels(1), 1).adapters)
     topology = SimpleNamespace(target=plan, draft=None)
-    controls = Controls(SimpleNamespace(topology=topology, store=store, manifests={"target": manifest}, model="tiny"))
+    handle = SimpleNamespace(actor=None, topology=topology, store=store, manifests={"target": manifest}, model="tiny")
+    controls = Controls(handle)
     monkeypatch.setattr(controls, "_call", lambda *arguments: None)
     if source == "adapter":
         change = functools.partial(controls.add_adapter, "a", save_adapter(models.target, tmp_path / "adapter"))

@@ -50,7 +50,7 @@ def started(made):
 
 
 def report(made, number, rows, outputs=(), **others):
-    made.receive(number, list(outputs), room(rows, commands=made.replicas[number].commands, **others))
+    made.receive(number, list(outputs), room(rows, commands=made.replicas[number].num_commands_sent, **others))
 
 
 def test_each_policy_places_by_its_own_measure():
@@ -218,7 +218,7 @@ def test_held_requests_go_on_from_their_tokens_and_outlast_the_wait_for_a_replic
     place(made, "running")
     report(made, 0, 0, [EngineOutput(attempt := made.requests["running"].attempt, [7, 8])])
     add(made, "queued")
-    made.hold_all()
+    made.pause_all()
     for name in "late", "cancelled":
         add(made, name)
     assert made.take_commands()[0].stops == [attempt] and made.take_outputs()[0].token_ids == [7, 8]
@@ -229,7 +229,7 @@ def test_held_requests_go_on_from_their_tokens_and_outlast_the_wait_for_a_replic
     made.expire("")
     made.replica_up(Replica(0, 4096, 8), room())
     assert not started(made) and [each.request_id for each in made.take_outputs()] == ["cancelled"]
-    made.release()
+    made.resume()
     starts = made.take_commands()[0].starts
     assert [(each.id.partition("/")[0], each.output) for each in starts] == [
         ("running", [7, 8]),
@@ -253,9 +253,9 @@ def test_a_request_that_is_held_before_its_first_token_keeps_its_adapter(names_a
     made = dispatcher(rows=(8,))
     made.versions = Named(sql=1)
     place(made, "prefilling", lora="sql")
-    made.hold_all()
+    made.pause_all()
     add(made, "late", lora="sql")
     made.versions = Named(**names_after)
-    made.release()
+    made.resume()
     starts = made.take_commands()[0].starts
     assert {each.id.partition("/")[0]: each.adapter for each in starts} == {"prefilling": 1} | late

@@ -41,7 +41,7 @@ def test_a_deferred_request_does_not_go_ahead_of_a_caller_who_has_been_queued():
 def test_a_pause_that_waits_lets_the_whole_call_run():
     made = dispatcher(rows=(8,))
     add_call(made, count=3, window=1)
-    made.holds = True
+    made.pause_admission()
     for name in "012":
         assert made.num_unpaused == 3 - int(name)
         assert started(made) == {0: [name]}
@@ -53,10 +53,10 @@ def test_a_pause_that_keeps_holds_the_whole_call_and_its_window_applies_afterwar
     made = dispatcher(rows=(8,))
     add_call(made, count=5, window=2)
     started(made)
-    made.hold_all()
+    made.pause_all()
     assert started(made) == {}
     assert made.num_unpaused == 0
-    made.release()
+    made.resume()
     assert started(made) == {0: ["0", "1"]}
 
 

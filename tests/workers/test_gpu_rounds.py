@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rayspec import EngineError, SamplingParams
+from rayspec.actors.worker.messages import Rendezvous
 from rayspec.models.heads.length import LengthHead
 from rayspec.models.loading.description import describe
 from rayspec.models.specs.plan import HybridCachePlan, ModelPlan
@@ -220,7 +221,8 @@ def test_a_nan_ends_its_own_request_with_an_error(models, plain):
 def test_a_worker_loads_other_weights_and_captures_their_graphs_without_a_second_check(models, monkeypatch):
     rig, vocabulary = on_mock_gpu(models.target, models.good), encoder(models.target).vocabulary
     actor, expected = rig.actor, Rig(models.junk).generate(PROMPTS[:5], PARAMS[:5])
-    plans, old = dict(actor._plans), weakref.ref(actor._target.model)
+    plans = {role: model.plan for role, model in actor._models.items()}
+    old = weakref.ref(actor._target.model)
     plans["target"] = dataclasses.replace(plans["target"], spec=describe(models.junk).spec)
     monkeypatch.setattr(WarmUp, "check", None)
     actor.keep(plans)

@@ -68,6 +68,7 @@ def test_a_named_engine_outlives_its_driver_and_is_served_by_serve_run(head, mod
     code = """
 import os, sys, pytest, ray
 from rayspec import *
+from rayspec.actors.router.actor import Router
 def worker_ids(engine):
     return ray.get([each.pid.remote() for each in engine._connection.ask(Router.workers)[0]])
 with pytest.raises(EngineError, match="Running: kept"):

@@ -61,7 +61,12 @@ def running_coordinator(settings, executor, group, connector):
 
 
 def command(starts=(), stops=(), saved_kv=None):
-    return Command(list(stops), [], encode([request(name) for name in starts]), saved_kv or {})
+    saved_kv = saved_kv or {}
+    requests = [request(name) for name in starts]
+    for started in requests:
+        if started.id in saved_kv:
+            started.kv_source = "an earlier attempt"
+    return Command(list(stops), [], encode(requests), saved_kv)
 
 
 def test_a_colocated_draft_error_under_a_reward_names_the_requests_of_its_step():

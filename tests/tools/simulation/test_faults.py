@@ -226,8 +226,13 @@ def test_every_request_ends_once_with_the_plain_answer_and_no_block_leaks(schedu
 
 
 def test_a_replay_that_forgets_the_delivered_tokens_is_caught(monkeypatch):
-    move = Dispatcher._move
-    monkeypatch.setattr(Dispatcher, "_move", lambda self, request: (request.source.output.clear(), move(self, request)))
+    replay = Dispatcher._replay
+
+    def replay_from_the_start(dispatcher, request):
+        request.source.output.clear()
+        replay(dispatcher, request)
+
+    monkeypatch.setattr(Dispatcher, "_replay", replay_from_the_start)
     with pytest.raises(AssertionError):
         [run_schedule(seed) for seed in range(50)]
 
