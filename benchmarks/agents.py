@@ -91,7 +91,8 @@ class Server:
     """Answers chat bodies as `rayspec serve` does, under speculation settings that change from one to the next."""
 
     def __init__(self, engine, settings):
-        self._connection, self._settings = engine._connection, settings
+        self._connection = engine._connection
+        self._settings = settings
         self._service = Service(self._connection.handle)
 
     def tune(self, speculation):
@@ -121,11 +122,14 @@ def report(results):
 
 def edits(server):
     """Each turn asks for the whole file again. The variants take turns, each with a cache and a history of its own."""
-    counts, messages, file = {name: Counter() for name in EDIT_VARIANTS}, [], FILE
+    counts = {name: Counter() for name in EDIT_VARIANTS}
+    messages = []
+    file = FILE
     for turn, edit in enumerate(EDITS):
         shown = "" if turn else f"```python\n{FILE}```\n\n"
         messages.append({"role": "user", "content": f"{shown}{edit} Reply with the whole file and nothing else."})
-        answers, now = set(), {name: Counter() for name in EDIT_VARIANTS}
+        answers = set()
+        now = {name: Counter() for name in EDIT_VARIANTS}
         for name, (speculation, predicts) in list(EDIT_VARIANTS.items())[:: -1 if turn % 2 else 1]:
             server.tune(speculation)
             prediction = {"type": "content", "content": file} if predicts else None
@@ -134,7 +138,8 @@ def edits(server):
             counts[name] += now[name]
         (answer,) = answers
         messages.append({"role": "assistant", "content": answer})
-        before, file = file, answer.partition("```python\n")[2].partition("```")[0] or answer
+        before = file
+        file = answer.partition("```python\n")[2].partition("```")[0] or answer
         print(f"Turn {turn + 1} changed {len(set(file.splitlines()) - set(before.splitlines()))} lines.")
         report(now)
     return counts
@@ -142,7 +147,8 @@ def edits(server):
 
 def record_session(server):
     """Run an agent over ten customers' questions, and return each request's messages with its answer."""
-    recorded, salt = [], uuid.uuid4().hex
+    recorded = []
+    salt = uuid.uuid4().hex
     for number, order in enumerate(ORDERS):
         system = {"role": "system", "content": "You are a shop's support agent. Use the tools, and answer politely."}
         messages = [system, {"role": "user", "content": QUESTIONS[number % len(QUESTIONS)].format(order)}]
@@ -160,7 +166,8 @@ def record_session(server):
 
 def session(server):
     """Replay the session under each variant, from an empty history."""
-    recorded, counts = record_session(server), {"without the history": Counter(), "with the history": Counter()}
+    recorded = record_session(server)
+    counts = {"without the history": Counter(), "with the history": Counter()}
     print(f"{sum('tool_calls' in message for _, message in recorded)} of {len(recorded)} answers call a tool.")
     for name, suffix in zip(counts, (False, True), strict=True):
         server.tune({"suffix": suffix})

@@ -22,9 +22,12 @@ LIMIT_SECONDS = 3600
 
 def measure(lines, folder):
     """Seconds in all, seconds from the engine's being ready to the last line, and the peak of all resident sets."""
-    source, results = folder / f"{lines}.jsonl", folder / f"{lines}-results.jsonl"
+    source = folder / f"{lines}.jsonl"
+    results = folder / f"{lines}-results.jsonl"
     source.write_text("".join(json.dumps({"prompt": f"{n:06} plus one is"}) + "\n" for n in range(lines)))
-    command, began, peak = [sys.executable, "-m", "rayspec", "batch", source, results, *SETTINGS], time.time(), 0
+    command = [sys.executable, "-m", "rayspec", "batch", source, results, *SETTINGS]
+    began = time.time()
+    peak = 0
     with subprocess.Popen(["timeout", str(LIMIT_SECONDS), *command], stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("Ready"))
         ready = time.time()

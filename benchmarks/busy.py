@@ -17,17 +17,22 @@ from rayspec.actors.router.actor import Router
 from rayspec.tools.figures import cpu_name
 from rayspec.workers.target import Sampled
 
-RUNNING, TOKENS, STEP_SECONDS = 256, 600, 0.010
+RUNNING = 256
+TOKENS = 600
+STEP_SECONDS = 0.010
 
 
 def slow_down(actor):
     """Runs in the worker's process. Records when each step of a full batch began and ended."""
-    worker, step, actor.steps = actor._worker, actor._worker.step, []
+    worker = actor._worker
+    step = actor._worker.step
+    actor.steps = []
     worker.target.run = lambda _, work: Sampled(10 + work.rows.positions % 300)
     worker.target.predict_lengths = lambda *_: None  # the stand-in has no hidden states
 
     def slow_step(message):
-        began, output = time.perf_counter(), step(message)
+        began = time.perf_counter()
+        output = step(message)
         time.sleep(max(0, began + STEP_SECONDS - time.perf_counter()))
         actor.steps += [(began, time.perf_counter())] * (len(message.slots) == RUNNING)
         return output

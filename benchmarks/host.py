@@ -24,7 +24,10 @@ from rayspec.tools.figures import cpu_name
 from rayspec.tools.simulation.profile import Costs, DraftRates, Profile
 from rayspec.tools.simulation.workers import END, DeviceClock, simulated_workers
 
-RUNNING, WAITING, CONTEXT, ROUNDS = 256, 10_000, 2000, 400
+RUNNING = 256
+WAITING = 10_000
+CONTEXT = 2000
+ROUNDS = 400
 PARTS = ("scheduler", "codec", "worker")  # the worker prepares the target's inputs, accepts and commits
 LIMITS = Limits(60_000, 4096, 4096, RUNNING, prompt_chunk=8192, proposer=PROPOSERS["draft_model"])
 PROFILE = Profile(  # about an 8B target and a 1B drafter on one large GPU
@@ -42,7 +45,8 @@ class Stopwatch:
     """Adds up seconds by part. The time of an inner part is taken from the outer one."""
 
     def __init__(self):
-        self.seconds, self._open = Counter(), [None]
+        self.seconds = Counter()
+        self._open = [None]
 
     @contextlib.contextmanager
     def part(self, name):
@@ -55,7 +59,8 @@ class Stopwatch:
 
     def stand_in(self, model, method, inputs_of):
         """Leave a stand-in's time out, but fill in the pass's inputs as a real model does."""
-        run, workspace = getattr(model, method), Workspace(ReferenceKernels(torch.device("cpu")))
+        run = getattr(model, method)
+        workspace = Workspace(ReferenceKernels(torch.device("cpu")))
 
         def timed(*arguments):
             if inputs := inputs_of(*arguments):
@@ -69,16 +74,21 @@ class Stopwatch:
 
 def time_rounds(speculation):
     """The seconds of each part in each round. Requests end and are replaced throughout."""
-    random, clock, watch = np.random.default_rng(0), DeviceClock(), Stopwatch()
+    random = np.random.default_rng(0)
+    clock = DeviceClock()
+    watch = Stopwatch()
     costs = PROFILE.target.pass_cost(), PROFILE.draft.pass_cost()
     executor = build_executor(LIMITS, speculation, costs, lambda: clock.now)
-    scheduler, worker = executor.scheduler, simulated_workers(PROFILE, LIMITS, False, clock, random).target
+    scheduler = executor.scheduler
+    worker = simulated_workers(PROFILE, LIMITS, False, clock, random).target
     watch.stand_in(worker.target, "run", lambda _, work: work.inputs)
     watch.stand_in(worker.drafter.runner, "prefill", lambda _, slots, inputs, drafting: inputs)
     watch.stand_in(worker.drafter.runner, "draft", lambda burst: None if burst.first else burst.inputs)
     worker._propose = watch.part("proposers")(worker._propose)
     worker.drafter.release = watch.part("proposers")(worker.drafter.release)
-    stem, steps, rounds = random.integers(10, 50_000, 2 * CONTEXT).tolist(), [], []
+    stem = random.integers(10, 50_000, 2 * CONTEXT).tolist()
+    steps = []
+    rounds = []
     while len(rounds) < ROUNDS:
         while len(scheduler.requests) < RUNNING + WAITING:
             length = int(random.integers(200, 1200))  # so that a running request has about `CONTEXT` tokens

@@ -20,7 +20,8 @@ from rayspec.tools.figures import cpu_name, print_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_CAP = 6e9  # bytes, over all the server's processes
-COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETE = "/v1/completions"
+CHAT = "/v1/chat/completions"
 MEBIBYTES_16 = (16 << 20) - 100
 
 
@@ -64,7 +65,8 @@ class Server:
             self.port = probe.getsockname()[1]
         settings = "--target", MODEL, "--draft", MODEL, "--set", "target.kv_cache_tokens=16384"
         self.process = subprocess.Popen([sys.executable, "-m", "rayspec", "serve", "--port", str(self.port), *settings])
-        self.peak, self.arrivals = 0, []
+        self.peak = 0
+        self.arrivals = []
 
     def send(self, route, data, seconds):
         """Send a request and return its status, or hang up after `seconds` and return None."""
@@ -82,7 +84,8 @@ class Server:
         body = {"prompt": "Once upon a time", "max_tokens": 8000, "ignore_eos": True, "stream": True, "seed": 1}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
             connection.request("POST", COMPLETE, json.dumps(body))
-            response, done = connection.getresponse(), threading.Event()
+            response = connection.getresponse()
+            done = threading.Event()
             self.arrivals = [time.monotonic()]
 
             def read():
@@ -139,7 +142,8 @@ def measure(server, route, body, copies):
 
 
 if __name__ == "__main__":
-    server, rows = Server(), []
+    server = Server()
+    rows = []
     try:
         deadline = time.monotonic() + 300
         while server.send("/health", None, 5) != 200:

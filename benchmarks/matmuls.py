@@ -13,7 +13,9 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.tools.figures import cpu_name
 
 SHAPES = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
-LAYERS, ROWS, TURNS = 24, (1, 5, 16, 32, 256), 5
+LAYERS = 24
+ROWS = (1, 5, 16, 32, 256)
+TURNS = 5
 
 
 def one_pass(kernels, weights, rows):
@@ -28,7 +30,9 @@ def seconds(run):
 
 
 def main():
-    threads, matrices, loaded = torch.get_num_threads(), [torch.randn(shape).bfloat16() for shape in SHAPES], {}
+    threads = torch.get_num_threads()
+    matrices = [torch.randn(shape).bfloat16() for shape in SHAPES]
+    loaded = {}
     torch.set_num_threads(1)
     for activations, bits in itertools.product(["float32", "bfloat16"], [16, 12]):
         kernels = NativeKernels(threads, activations=activations, packs=bits == 12)

@@ -82,7 +82,8 @@ def run(measure, path, peers, repeats):
     """Each variant's tokens a second over all repeats, and then in each of them."""
     prompts = read_prompts(path, max(8, measure.at_once))
     if measure.prompt_tokens:
-        tokenizer, others = AutoTokenizer.from_pretrained(DEFAULT_TARGET), read_prompts(path, None)
+        tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
+        others = read_prompts(path, None)
         others = [each for each in others if each not in prompts]
         prompts = [lengthened(each, others, measure.prompt_tokens, tokenizer) for each in prompts]
     variants = parse_variants([*measure.ours, *peers], {"target.kv_cache_tokens": 6144})

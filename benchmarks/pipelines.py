@@ -51,7 +51,8 @@ def data(model, chats):
         rows = rayspec.data.generate(dataset, model, params=params).take_all()
         return [list(row["token_ids"]) for row in sorted(rows, key=lambda row: row["id"])]
 
-    (expected, ours), (found, theirs) = timed(in_one_call), timed(as_dataset)
+    expected, ours = timed(in_one_call)
+    found, theirs = timed(as_dataset)
     print(f"{len(prompts)} prompts: Engine {ours:.1f} s, Ray Data {theirs:.1f} s, ratio {ours / theirs:.2f}")
     print("The tokens are", "equal." if found == expected else "NOT equal.")
 
@@ -59,7 +60,8 @@ def data(model, chats):
 def memory(model, _):
     """The peak of all processes' proportional set sizes, over short prompts that are made as they are read."""
     for rows in 1000, 10_000:
-        peak, done = [0], threading.Event()
+        peak = [0]
+        done = threading.Event()
 
         def watch(peak=peak, done=done):
             while not done.wait(1):
@@ -71,7 +73,8 @@ def memory(model, _):
         dataset = ray.data.range(rows, override_num_blocks=rows // 100).map(
             lambda row: {"prompt": f"{row['id']:05} is"}
         )
-        target, params = {"model": model, "kv_cache_tokens": 4096}, SamplingParams(max_tokens=4)
+        target = {"model": model, "kv_cache_tokens": 4096}
+        params = SamplingParams(max_tokens=4)
         count, seconds = timed(sum, (1 for _ in rayspec.data.generate(dataset, target, params=params).iter_rows()))
         done.set()
         print(f"{count} rows: {seconds:.0f} s, {peak[0] / 1e9:.2f} GB")
@@ -80,10 +83,12 @@ def memory(model, _):
 
 def update(model, _):
     """Each way gets weights that are new to it, and its time ends with their first token."""
-    trained, params = AutoModelForCausalLM.from_pretrained(model), SamplingParams(max_tokens=1)
+    trained = AutoModelForCausalLM.from_pretrained(model)
+    params = SamplingParams(max_tokens=1)
     for parameter in trained.parameters():  # a trainer has changed them, so they are no longer pages of a file
         parameter.data = parameter.data.clone()
-    engine, times = Engine(model, progress=False), defaultdict(list)
+    engine = Engine(model, progress=False)
+    times = defaultdict(list)
 
     def new_program(folder):
         command = "-m", "rayspec", "generate", "A", "--max-tokens", "1", "--target", folder
@@ -118,7 +123,8 @@ def update(model, _):
 
 def rollouts(model, chats):
     """Tokens a second of 8 samples for each of 8 prompts. transformers gets the batch size that suits it best."""
-    chats, params = chats[:8], SamplingParams(n=8, max_tokens=256, seed=0, logprobs=0, logprobs_mode="processed")
+    chats = chats[:8]
+    params = SamplingParams(n=8, max_tokens=256, seed=0, logprobs=0, logprobs_mode="processed")
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     peer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
@@ -142,8 +148,10 @@ def rollouts(model, chats):
     with Engine(model, progress=False) as engine:
         for number, batch in enumerate((1, 2, 8)):
             own = params.model_copy(update={"seed": 8 * number, "cache_salt": str(number)})
-            (outputs, ours), (tokens, seconds) = timed(engine.chat, chats, own), timed(theirs, batch)
-            rate, their_rate = sum(len(each.token_ids) for each in outputs) / ours, tokens / seconds
+            outputs, ours = timed(engine.chat, chats, own)
+            tokens, seconds = timed(theirs, batch)
+            rate = sum(len(each.token_ids) for each in outputs) / ours
+            their_rate = tokens / seconds
             print(f"rayspec {rate:.0f}, transformers in batches of {batch} {their_rate:.0f}: {rate / their_rate:.2f}")
 
 

@@ -30,11 +30,13 @@ class Stream:
 
     def __init__(self, plan):
         with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_name("stream.c"), f"{folder}/stream.so"
+            source = Path(__file__).with_name("stream.c")
+            library = f"{folder}/stream.so"
             subprocess.run(["cc", "-O2", "-fopenmp", "-shared", "-fPIC", source, "-o", library], check=True, timeout=60)
             self._read = ctypes.CDLL(library).stream
         self._read.argtypes = [ctypes.c_int64] * 5
-        self._memory, self._threads = Arena().zeros((plan.weight_bytes(),), torch.uint8).fill_(1), plan.threads
+        self._memory = Arena().zeros((plan.weight_bytes(),), torch.uint8).fill_(1)
+        self._threads = plan.threads
         self._best = min(PATTERNS, key=lambda pattern: statistics.median(self._time(pattern) for _ in range(3)))
 
     def seconds(self):
@@ -60,7 +62,10 @@ def count_rounds(timeline, parts):
 
 
 def main():
-    parts, streams, tokens, sent = {"plain": Counter(), "default": Counter()}, [], [], []
+    parts = {"plain": Counter(), "default": Counter()}
+    streams = []
+    tokens = []
+    sent = []
     with Engine(target={"model": next(iter(sys.argv[2:]), None), "kv_cache_tokens": 4096}) as engine:
         connection = engine._connection
         stream = Stream(connection.handle.topology.target)
@@ -75,7 +80,8 @@ def main():
                     *_, last = engine.stream(prompt, SamplingParams(temperature=0, max_tokens=most))
                     tokens.append(1 / stats.tokens_per_second)
                     sent.append(1 / last.stats.tokens_per_second)
-    streaming, plain = statistics.fmean(streams), statistics.fmean(tokens)
+    streaming = statistics.fmean(streams)
+    plain = statistics.fmean(tokens)
     print(f"{cpu_name()}\nstream {1e3 * streaming:.1f} ms, plain {1e3 * plain:.1f} ms a token: {streaming / plain:.1%}")
     print(f"with each token sent as it comes: {streaming / statistics.fmean(sent):.1%}")
     for name, seconds in parts.items():

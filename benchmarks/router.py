@@ -24,7 +24,9 @@ from rayspec.scheduler.capacity import CapacityReport
 from rayspec.scheduler.totals import Totals
 from rayspec.tools.figures import cpu_name
 
-RUNNING, ROUND_SECONDS, CLIENTS = 256, 0.025, 4
+RUNNING = 256
+ROUND_SECONDS = 0.025
+CLIENTS = 4
 
 
 @ray.remote(num_cpus=0)
@@ -32,7 +34,11 @@ class Coordinators:
     """Stands in for every replica's `Coordinator`. Its methods take the replica's id, and then the real arguments."""
 
     def __init__(self):
-        self.ids, self.commands, self.rounds, self.encoded, self.counts = {}, {}, {}, {}, [0, 0, 0]
+        self.ids = {}
+        self.commands = {}
+        self.rounds = {}
+        self.encoded = {}
+        self.counts = [0, 0, 0]
 
     async def adopt(self, replica, incarnation_id, is_traced):
         self.ids[replica], self.commands[replica], self.rounds[replica] = [], 0, self._round()
@@ -46,14 +52,17 @@ class Coordinators:
         """Wait for the next round. The tokens of all the rounds since the last poll come in one output."""
         while self._round() == self.rounds[replica]:
             await asyncio.sleep(ROUND_SECONDS - time.monotonic() % ROUND_SECONDS)
-        ids, tokens, self.rounds[replica] = self.ids[replica], self._round() - self.rounds[replica], self._round()
+        ids = self.ids[replica]
+        tokens = self._round() - self.rounds[replica]
+        self.rounds[replica] = self._round()
         if (key := (replica, len(ids), tokens)) not in self.encoded:
             self.encoded[key] = encode_outputs([EngineOutput(each, [1000] * tokens) for each in ids])
         self.counts = [old + new for old, new in zip(self.counts, (1, len(ids), len(ids) * tokens), strict=True)]
         return PollResult(self.encoded[key], self._room(replica), {}, None, Totals(), [], [])
 
     async def take_counts(self):
-        counts, self.counts = self.counts, [0, 0, 0]
+        counts = self.counts
+        self.counts = [0, 0, 0]
         return counts
 
     def _round(self):
@@ -105,7 +114,8 @@ async def measure(router, coordinators, replicas, seconds):
     await coordinators.take_counts.remote()
     process.cpu_percent()
     await asyncio.sleep(seconds)
-    busy, (polls, outputs, tokens) = process.cpu_percent(), await coordinators.take_counts.remote()
+    busy = process.cpu_percent()
+    polls, outputs, tokens = await coordinators.take_counts.remote()
     for each in clients:
         each.cancel()
     print(
@@ -120,7 +130,8 @@ def main(sizes=(4, 16, 64), seconds=10):
         model = save_tiny_model(folder)
         for replicas in sizes:
             with Engine(model, "none", scheduler={"max_running": RUNNING}, progress=False) as engine:
-                router, coordinators = engine._connection.handle.actor, Coordinators.remote()
+                router = engine._connection.handle.actor
+                coordinators = Coordinators.remote()
                 ray.get(router.__ray_call__.remote(on_its_loop, stand_in, coordinators, replicas), timeout=60)
                 asyncio.run(measure(router, coordinators, replicas, seconds))
 

@@ -26,7 +26,9 @@ TOPICS = (
     "a library",
     "an owl",
 )
-PROMPTS_A_STEP, SAMPLES, WORDS = 4, 8, 8
+PROMPTS_A_STEP = 4
+SAMPLES = 8
+WORDS = 8
 
 
 def reward(rollout: Output) -> float:
@@ -40,7 +42,8 @@ def loss_of(policy, group: list[Output], advantages: torch.Tensor) -> torch.Tens
     def padded(rows):
         return torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], batch_first=True)
 
-    answers, mask = padded(each.token_ids for each in group), padded([1.0] * len(each.token_ids) for each in group)
+    answers = padded(each.token_ids for each in group)
+    mask = padded([1.0] * len(each.token_ids) for each in group)
     sampled = padded([token.logprob for token in each.logprobs] for each in group)
     tokens = torch.cat([torch.tensor([group[0].prompt_token_ids] * len(group)), answers[:, :-1]], dim=1)
     logits = policy(tokens, logits_to_keep=answers.shape[1]).logits
@@ -75,5 +78,6 @@ with Engine(MODEL, "suffix") as engine:
         engine.update_weights(policy.named_parameters())
 
         digest = hashlib.sha256(str([each.token_ids for each in rollouts]).encode()).hexdigest()[:12]
-        version, example = rollouts[0].weights_version, rollouts[0].text
+        version = rollouts[0].weights_version
+        example = rollouts[0].text
         print(f"version {version}: reward {rewards.mean():.3f}, rollouts {digest}, {example!r:.70}", flush=True)

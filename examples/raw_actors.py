@@ -8,7 +8,8 @@ from rayspec import ModelActors, SamplingParams
 
 with ModelActors(*sys.argv[1:3]) as actors:
     sequence = actors.sequence("def fib(n):", SamplingParams(temperature=0.7, seed=1, max_tokens=48))
-    length, accepted = 4, 0
+    length = 4
+    accepted = 0
     while not sequence.finished:
         drafts = actors.draft.propose.remote([sequence], length)
         (tokens,) = ray.get(actors.target.verify.remote([sequence], drafts), timeout=600)

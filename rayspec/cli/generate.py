@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from rayspec.cli import options
 
 if TYPE_CHECKING:
+    from rayspec.frontend.outputs import Output
     from rayspec.protocol import Stats
 
 
@@ -33,21 +35,47 @@ def generate(
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, lora=lora)
     settings = options.settings_from(config, target, draft, overrides, trace)
-    inputs: list[Any] = [prompt if raw else [{"role": "user", "content": prompt}] for prompt in prompts]
+    inputs: list[Any] = list(prompts)
+    if not raw:
+        inputs = [[{"role": "user", "content": prompt}] for prompt in prompts]
 
     from rayspec.engine import Engine
 
     with Engine(address=address, **settings) as engine:
-        streamed = len(inputs) == 1 and not as_json
-        for output in engine.stream(inputs[0], params) if streamed else engine.generate(inputs, params):
-            if not as_json:
-                print(output.text, end="\n" if output.stats else "", flush=True)
-            if output.stats and as_json:
-                names = ["text", "token_ids", "finish_reason", "seed", "fingerprint", *["lossy"] * output.lossy]
-                fields = {name: getattr(output, name) for name in names}
-                print(json.dumps(fields | {"stats": _as_dict(output.stats)}), flush=True)
-            elif output.stats:
-                print(_summary(output.stats) + (f", seed {output.seed}" if temperature else ""), file=sys.stderr)
+        outputs: Iterable[Output]
+        if len(inputs) == 1 and not as_json:
+            outputs = engine.stream(inputs[0], params)
+        else:
+            outputs = engine.generate(inputs, params)
+
+        for output in outputs:
+            if as_json:
+                _print_json(output)
+            else:
+                _print_text(output, shows_seed=temperature > 0)
+
+
+def _print_text(output: "Output", shows_seed: bool) -> None:
+    """Print a piece of an answer. After the last piece, print a summary to standard error."""
+    if output.stats is None:
+        print(output.text, end="", flush=True)
+        return
+    print(output.text, flush=True)
+
+    summary = _summary(output.stats)
+    if shows_seed:
+        summary += f", seed {output.seed}"
+    print(summary, file=sys.stderr)
+
+
+def _print_json(output: "Output") -> None:
+    assert output.stats is not None
+    names = ["text", "token_ids", "finish_reason", "seed", "fingerprint"]
+    if output.lossy:
+        names.append("lossy")
+    fields = {name: getattr(output, name) for name in names}
+    fields["stats"] = _as_dict(output.stats)
+    print(json.dumps(fields), flush=True)
 
 
 def _as_dict(stats: "Stats") -> dict[str, float]:
@@ -61,9 +89,13 @@ def _summary(stats: "Stats") -> str:
             f"{stats.generated_tokens} tokens, {stats.tokens_per_second:.1f} tokens a second; "
             f"lossy: the drafter wrote {stats.drafter_tokens} of them"
         )
-    return (
+
+    summary = (
         f"{stats.generated_tokens} tokens, {stats.tokens_per_second:.1f} tokens a second, "
         f"acceptance {stats.acceptance:.0%} ({stats.accepted_tokens} of {stats.drafted_tokens} drafted), "
         f"{stats.tokens_per_round:.2f} tokens a round, "
         f"draft {stats.draft_seconds:.1f} s, target {stats.target_seconds:.1f} s"
-    ) + (f", {stats.ahead_hits / stats.ahead_rounds:.0%} of outcomes foreseen" if stats.ahead_rounds else "")
+    )
+    if stats.ahead_rounds:
+        summary += f", {stats.ahead_hits / stats.ahead_rounds:.0%} of outcomes foreseen"
+    return summary

@@ -17,7 +17,8 @@ _DEFAULT_VARIANTS = [
     "colocated: draft.placement=colocated",
     "dedicated: draft.placement=dedicated",
 ]
-_POOL_VARIANT = "pool: draft.placement=pool"  # a default too, for several replicas or if the settings have a pool
+# This variant is a default too, if the settings have several replicas or a pool.
+_POOL_VARIANT = "pool: draft.placement=pool"
 
 
 def simulate(
@@ -55,39 +56,50 @@ def simulate(
     from rayspec.tools.simulation.traffic import read_traffic
     from rayspec.tools.variants import engine_variants
 
-    if bool(profile) == bool(gpu) or (profile and acceptance) or (concurrency and speed != 1):
+    has_one_source_of_costs = bool(profile) != bool(gpu)
+    if not has_one_source_of_costs or (profile and acceptance) or (concurrency and speed != 1):
         raise ConfigError("Give either --profile, or --gpu with its --acceptance; and either --speed or --concurrency.")
     for path, mark in (output, report.FORMAT), (trace, TRACE_FORMAT):
         if path:
             require_replaceable(path, mark)
     if plot:
         require_plot_path(plot, report.FORMAT)
-    arrivals = [dataclasses.replace(each, time=each.time / speed) for each in read_traffic(traffic, limit)]
+
+    arrivals = [dataclasses.replace(arrival, time=arrival.time / speed) for arrival in read_traffic(traffic, limit)]
     load = Load(arrivals, concurrency, correlation)
-    hardware_for: hardware.HardwareFor = (
-        partial(hardware.measured, read_profile(profile))
-        if profile
-        else partial(hardware.estimated, str(gpu), acceptance or 0.75)
-    )
-    rows, timelines = [], dict[str, Any]()
-    counts = options.counts("--replicas", replicas) if replicas else None
-    largest = [f"replicas={max(counts)}", "autoscaling=null"] if counts else []
-    settings = options.settings_from(config, target, draft, [*(overrides or []), *largest])
+    hardware_for: hardware.HardwareFor
+    if profile:
+        hardware_for = partial(hardware.measured, read_profile(profile))
+    else:
+        hardware_for = partial(hardware.estimated, str(gpu), acceptance or 0.75)
+
+    # The settings are checked with the largest number of replicas.
+    overrides = list(overrides or [])
+    counts = None
+    if replicas:
+        counts = options.counts("--replicas", replicas)
+        overrides += [f"replicas={max(counts)}", "autoscaling=null"]
+    settings = options.settings_from(config, target, draft, overrides)
     chosen = engine_variants(variants or _DEFAULT_VARIANTS, settings)
     if not variants:
         common = build_config(settings)
         if common.has_draft_model and (common.replicas > 1 or common.draft.pooled):
             chosen += engine_variants([_POOL_VARIANT], settings)
+
+    rows = []
+    timelines: dict[str, Any] = {}
     for variant in chosen:
         for name, sized in sizes_of(variant, counts):
             print(f"Simulating {name} x {sized.replicas}", file=sys.stderr)
             machine = hardware_for(sized)
-            outcomes = [run_experiment(sized, machine, load, seed, bool(trace) and not seed) for seed in range(seeds)]
+            outcomes = []
+            for seed in range(seeds):
+                is_traced = trace is not None and seed == 0
+                outcomes.append(run_experiment(sized, machine, load, seed, is_traced))
             rows.append(report.row_of(name, machine.profile.ranks, outcomes))
-            timelines |= {
-                f"{name} x {sized.replicas}, replica {site.replica.id}": site.executor.timeline or []
-                for site in outcomes[0].sites
-            }
+            for site in outcomes[0].sites:
+                timelines[f"{name} x {sized.replicas}, replica {site.replica.id}"] = site.executor.timeline or []
+
     report.print_table(rows, machine.profile.source, report.Goal(first_token, per_token))
     if output:
         output.write_text(json.dumps({"format": report.FORMAT, "version": 1, "results": rows}, indent=2) + "\n")

@@ -16,8 +16,9 @@ from rayspec.files.access import require_replaceable
 
 
 def print_rows(columns: Sequence[tuple[str, str, str]], rows: Sequence[Mapping[str, Any]]) -> None:
-    """Print a Markdown table. A column is a heading, a key and a format; one with no value in any row is left out."""
-    shown = [column for column in columns if any(row.get(column[1]) is not None for row in rows)]
+    """Print a Markdown table. A column is a heading, a key and a format. Columns without any value are left out."""
+    filled_keys = {key for row in rows for key, value in row.items() if value is not None}
+    shown = [(heading, key, form) for heading, key, form in columns if key in filled_keys]
     table = Table(*(heading for heading, *_ in shown), box=box.MARKDOWN)
     for row in rows:
         table.add_row(*("" if row.get(key) is None else form.format(row[key]) for _, key, form in shown))
@@ -38,8 +39,25 @@ def save_plot(figure: Any, path: Path, mark: str) -> None:
 
 
 def cpu_name() -> str:
+    """Describe this CPU, as in "AMD EPYC, family 26, AVX-512, 2 cores"."""
     info = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
-    name, family = (re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE) for key in ("model name", "cpu family"))
-    vectors = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
-    details = [f"family {family[1]}"] if family else []
-    return ", ".join([name[1] if name else platform.processor(), *details, vectors, f"{psutil.cpu_count()} cores"])
+    parts = [_cpu_field(info, "model name") or platform.processor()]
+
+    family = _cpu_field(info, "cpu family")
+    if family:
+        parts.append(f"family {family}")
+
+    if "avx512f" in info:
+        parts.append("AVX-512")
+    elif "avx2" in info:
+        parts.append("AVX2")
+    else:
+        parts.append(platform.machine())
+
+    parts.append(f"{psutil.cpu_count()} cores")
+    return ", ".join(parts)
+
+
+def _cpu_field(info: str, key: str) -> str | None:
+    match = re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE)
+    return match[1] if match else None

@@ -11,11 +11,12 @@ from rayspec.errors import ConfigError
 from rayspec.speculation.proposers import LOOKUPS
 
 _TRANSFORMERS_KEYS = ("target.model", "target.dtype", "draft.model", "speculation.length")
-# The settings that can change on a running engine
+# These settings can change on a running engine.
 _TUNABLE: Any = {"speculation": True, "routing": {"policy", "head_start"}, "reward": {"threshold"}}
 
+# These settings apply only to a pool, only to a drafter with a device of its own, and only to a draft model.
 _NEED_A_POOL = ("draft.replicas",)
-_NEED_A_DEVICE = (*_NEED_A_POOL, "draft.accelerator_type", "speculation.overlap")  # of the drafter's own
+_NEED_A_DEVICE = (*_NEED_A_POOL, "draft.accelerator_type", "speculation.overlap")
 _NEED_A_MODEL = (*_NEED_A_DEVICE, "draft.placement", "draft.revision", "speculation.tree")
 
 
@@ -46,7 +47,9 @@ class Variant:
     def params(self, common: SamplingParams) -> SamplingParams:
         """Add this variant's reward threshold, its one per-request setting, to the common sampling parameters."""
         reward = self.config.reward
-        return common.model_copy(update={"reward_threshold": reward.threshold}) if reward.on else common
+        if not reward.on:
+            return common
+        return common.model_copy(update={"reward_threshold": reward.threshold})
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,7 +57,7 @@ class Server:
     """An OpenAI-compatible server that is already running."""
 
     name: str
-    host: str  # its URL
+    host: str  # This is the server's URL.
 
 
 @dataclass(slots=True, frozen=True)
@@ -89,20 +92,25 @@ def parse_variants(texts: list[str], base: dict[str, Any]) -> list[Contender]:
         if words[:1] != ["transformers"]:
             variants.append(Variant(name, _config(base, words)))
             continue
-        for word in (each for each in words[1:] if each.partition("=")[0] not in _TRANSFORMERS_KEYS):
-            raise ConfigError(f"transformers cannot honour {word}. Give it only {', '.join(_TRANSFORMERS_KEYS)}.")
+
+        for word in words[1:]:
+            key, _, _ = word.partition("=")
+            if key not in _TRANSFORMERS_KEYS:
+                raise ConfigError(f"transformers cannot honour {word}. Give it only {', '.join(_TRANSFORMERS_KEYS)}.")
         variants.append(Transformers(name, _config(base, words[1:])))
     return variants
 
 
 def engine_variants(texts: list[str], base: dict[str, Any]) -> list[Variant]:
     """Parse variants as `parse_variants` does, and refuse servers and transformers."""
-    variants = parse_variants(texts, base)
-    for server in (each for each in variants if not isinstance(each, Variant)):
-        raise ConfigError(
-            f"The variant {server.name} is not a rayspec engine, which this command needs. Give settings."
-        )
-    return [each for each in variants if isinstance(each, Variant)]
+    variants = []
+    for contender in parse_variants(texts, base):
+        if not isinstance(contender, Variant):
+            raise ConfigError(
+                f"The variant {contender.name} is not a rayspec engine, which this command needs. Give settings."
+            )
+        variants.append(contender)
+    return variants
 
 
 def require_no_adapters(config: Config) -> None:
@@ -114,10 +122,13 @@ def require_no_adapters(config: Config) -> None:
 
 
 def _config(base: dict[str, Any], words: list[str]) -> Config:
-    """A variant's settings: its own, over the common ones that still apply."""
-    common, own = merge(base), parse_overrides(words)
-    for section, key in (each.split(".") for each in _ruled_out(own)):
-        (common.get(section) or {}).pop(key, None)
+    """Return a variant's own settings, merged over the common settings that still apply."""
+    common = merge(base)
+    own = parse_overrides(words)
+    for setting in _ruled_out(own):
+        section, key = setting.split(".")
+        if common.get(section):
+            common[section].pop(key, None)
     config = build_config(common, own)
     require_no_adapters(config)
     return config

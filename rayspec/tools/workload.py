@@ -20,8 +20,8 @@ class Labelled:
     """A prompt, with where it came from."""
 
     messages: Conversation
-    source: str  # the file's name
-    place: str  # the path and the line
+    source: str  # This is the file's name.
+    place: str  # This is the path and the line.
 
 
 def records_in(path: Path) -> Iterator[tuple[str, Record]]:
@@ -36,7 +36,7 @@ def records_in(path: Path) -> Iterator[tuple[str, Record]]:
 
 def interleave(groups: Iterable[Iterable[T]]) -> list[T]:
     """Take an item from each group in turn, until all are empty."""
-    return [each for row in itertools.zip_longest(*groups) for each in row if each is not None]
+    return [item for row in itertools.zip_longest(*groups) for item in row if item is not None]
 
 
 def read_labelled(path: Path, limit: int | None) -> list[Labelled]:
@@ -44,9 +44,9 @@ def read_labelled(path: Path, limit: int | None) -> list[Labelled]:
     categories: defaultdict[str, list[Labelled]] = defaultdict(list)
     for place, record in records_in(path):
         prompt = record.value.get("prompt")
-        messages = record.value.get(
-            "messages", [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
-        )
+        messages = record.value.get("messages", [])
+        if "messages" not in record.value and isinstance(prompt, str):
+            messages = [{"role": "user", "content": prompt}]
         if not is_conversation(messages):
             problem = record.error or 'no prompt. Give a "prompt" string or a "messages" list'
             raise ConfigError(f"{place}: {problem}.")
@@ -57,4 +57,4 @@ def read_labelled(path: Path, limit: int | None) -> list[Labelled]:
 
 
 def read_prompts(path: Path, limit: int | None) -> list[Conversation]:
-    return [each.messages for each in read_labelled(path, limit)]
+    return [labelled.messages for labelled in read_labelled(path, limit)]

@@ -8,7 +8,7 @@ from rayspec.tools.bench.runner import Measurement, Plan
 from rayspec.tools.estimates import half_width, latency_figures
 from rayspec.tools.figures import cpu_name, print_rows
 from rayspec.tools.simulation.profile import Profile, fit_profile
-from rayspec.tools.variants import Server, Variant
+from rayspec.tools.variants import Contender, Server, Variant
 
 FORMAT = "rayspec-bench"
 FORMAT_VERSION = 1
@@ -44,6 +44,13 @@ _COLUMNS = (
 def summarise(plan: Plan, measurements: list[Measurement]) -> dict[str, Any]:
     """Build the JSON report. Ratios and `same_text` compare with the first variant at the same concurrency."""
     firsts = {measured.concurrency: measured for measured in reversed(measurements)}
+    results = []
+    for measured in measurements:
+        row = _row(measured, first=firsts[measured.concurrency])
+        if plan.rate:
+            row |= _latencies(measured)
+        results.append(row)
+
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -53,13 +60,8 @@ def summarise(plan: Plan, measurements: list[Measurement]) -> dict[str, Any]:
         "repeats": plan.repeats,
         "rate": plan.rate,
         "sampling": plan.params.model_dump(exclude_unset=True),
-        "variants": {
-            v.name: v.host if isinstance(v, Server) else v.config.model_dump(exclude_unset=True) for v in plan.variants
-        },
-        "results": [
-            _row(measured, firsts[measured.concurrency]) | (_latencies(measured) if plan.rate else {})
-            for measured in measurements
-        ],
+        "variants": {variant.name: _description(variant) for variant in plan.variants},
+        "results": results,
     }
 
 
@@ -78,59 +80,91 @@ def profile(measurements: list[Measurement]) -> Profile:
     return fit_profile(timeline, topology.target, topology.draft, topology.draft_bundle is not None, cpu_name())
 
 
+def _description(variant: Contender) -> object:
+    if isinstance(variant, Server):
+        return variant.host
+    return variant.config.model_dump(exclude_unset=True)
+
+
 def _row(measured: Measurement, first: Measurement) -> dict[str, Any]:
-    stats = [answer.stats for answer in measured.answers]
-    ours = measured.variant.config if isinstance(measured.variant, Variant) else None
-    device_seconds = measured.seconds * (ours.replicas + ours.prefill_replicas if ours else 1)
+    all_stats = [answer.stats for answer in measured.answers]
+    guided_tokens = sum(stats.generated_tokens for stats in all_stats if stats.steps)
+    same_texts = [ours.text == theirs.text for ours, theirs in zip(measured.answers, first.answers, strict=True)]
     return {
         "variant": measured.variant.name,
         "concurrency": measured.concurrency,
         "seconds": measured.seconds,
-        "generated_tokens": sum(each.generated_tokens for each in stats),
-        "first_token_seconds": statistics.median(each.first_token_seconds for each in stats),
+        "generated_tokens": _total(measured, "generated_tokens"),
+        "first_token_seconds": statistics.median(stats.first_token_seconds for stats in all_stats),
         "seconds_per_token": _seconds_per_token(measured),
         "decode_ratio": _ratio(_seconds_per_token(first), _seconds_per_token(measured)),
         "throughput": _throughput(measured),
         "throughput_ratio": _ratio(_throughput(measured), _throughput(first)),
-        "tokens_per_round": _ratio(
-            sum(each.generated_tokens - 1 for each in stats), sum(each.rounds for each in stats)
-        ),
-        "acceptance": _ratio(sum(each.accepted_tokens for each in stats), sum(each.drafted_tokens for each in stats)),
-        "ahead_hit_rate": _ratio(sum(each.ahead_hits for each in stats), sum(each.ahead_rounds for each in stats)),
-        "drafter_share": _ratio(
-            sum(each.drafter_tokens for each in stats), sum(each.generated_tokens for each in stats if each.steps)
-        ),
-        "lengths": [[each.prompt_tokens, each.generated_tokens] for each in stats],
-        "draft_seconds": measured.busy_seconds("drafter") if ours else None,
-        "target_seconds": measured.busy_seconds("target") if ours else None,
-        "draft_busy": measured.busy_seconds("drafter") / device_seconds if ours else None,
-        "target_busy": measured.busy_seconds("target") / device_seconds if ours else None,
-        "same_text": statistics.mean(a.text == b.text for a, b in zip(measured.answers, first.answers, strict=True)),
+        "tokens_per_round": _ratio(_num_decoded_tokens(measured), _total(measured, "rounds")),
+        "acceptance": _ratio(_total(measured, "accepted_tokens"), _total(measured, "drafted_tokens")),
+        "ahead_hit_rate": _ratio(_total(measured, "ahead_hits"), _total(measured, "ahead_rounds")),
+        "drafter_share": _ratio(_total(measured, "drafter_tokens"), guided_tokens),
+        "lengths": [[stats.prompt_tokens, stats.generated_tokens] for stats in all_stats],
+        **_busy_times(measured),
+        "same_text": statistics.mean(same_texts),
+    }
+
+
+def _busy_times(measured: Measurement) -> dict[str, float | None]:
+    """Return how long the models worked, and their shares of the time. These are known only for our own engines."""
+    if not isinstance(measured.variant, Variant):
+        return dict.fromkeys(["draft_seconds", "target_seconds", "draft_busy", "target_busy"])
+
+    config = measured.variant.config
+    replica_seconds = measured.seconds * (config.replicas + config.prefill_replicas)
+    draft_seconds = measured.busy_seconds("drafter")
+    target_seconds = measured.busy_seconds("target")
+    return {
+        "draft_seconds": draft_seconds,
+        "target_seconds": target_seconds,
+        "draft_busy": draft_seconds / replica_seconds,
+        "target_busy": target_seconds / replica_seconds,
     }
 
 
 def _latencies(measured: Measurement) -> dict[str, Any]:
-    """The latency figures of each turn, and their means over the turns."""
-    turns = [
-        latency_figures([(each.stats.generated_tokens, each.stats.total_seconds) for each in turn])
-        for turn in measured.turns
-    ]
-    means = {key: statistics.fmean(each[key] for each in turns) for key in turns[0]}
-    intervals = {f"{key}_interval": half_width([each[key] for each in turns]) for key in ("short_p99", "long_p99")}
-    pauses = [each.longest_pause for each in measured.answers if each.longest_pause is not None]
-    peaks = {"longest_pause": max(pauses, default=None), "peak_swap_gb": _ratio(measured.peak_swap_bytes, 1e9)}
-    return means | intervals | peaks | {"turns": turns}
+    """Return the latency figures of each turn, and their means over the turns."""
+    turns = []
+    for answers in measured.turns:
+        lengths_and_seconds = [(answer.stats.generated_tokens, answer.stats.total_seconds) for answer in answers]
+        turns.append(latency_figures(lengths_and_seconds))
+
+    row: dict[str, Any] = {key: statistics.fmean(turn[key] for turn in turns) for key in turns[0]}
+    for key in "short_p99", "long_p99":
+        row[f"{key}_interval"] = half_width([turn[key] for turn in turns])
+
+    pauses = [answer.longest_pause for answer in measured.answers if answer.longest_pause is not None]
+    row["longest_pause"] = max(pauses, default=None)
+    row["peak_swap_gb"] = _ratio(measured.peak_swap_bytes, 1e9)
+    row["turns"] = turns
+    return row
+
+
+def _total(measured: Measurement, field: str) -> Any:
+    """Sum a field of `Stats` over the answers."""
+    return sum(getattr(answer.stats, field) for answer in measured.answers)
+
+
+def _num_decoded_tokens(measured: Measurement) -> int:
+    """Count the tokens after each answer's first token, which comes from the prefill."""
+    return _total(measured, "generated_tokens") - len(measured.answers)
 
 
 def _seconds_per_token(measured: Measurement) -> float | None:
-    stats = [answer.stats for answer in measured.answers]
-    decoding = sum(each.total_seconds - each.first_token_seconds for each in stats)
-    return _ratio(decoding, sum(each.generated_tokens - 1 for each in stats))
+    decoding_seconds = _total(measured, "total_seconds") - _total(measured, "first_token_seconds")
+    return _ratio(decoding_seconds, _num_decoded_tokens(measured))
 
 
 def _throughput(measured: Measurement) -> float:
-    return sum(answer.stats.generated_tokens for answer in measured.answers) / measured.seconds
+    return _total(measured, "generated_tokens") / measured.seconds
 
 
-def _ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above is not None and below else None
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    if numerator is None or not denominator:
+        return None
+    return numerator / denominator

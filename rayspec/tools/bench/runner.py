@@ -27,10 +27,10 @@ class Plan:
     concurrencies: list[int]
     params: SamplingParams
     repeats: int
-    together: bool  # load every variant's models at once
+    together: bool  # Every variant's models are loaded at once.
     address: str | None
-    rate: float | None = None  # requests a second, arriving at random, in place of a fixed number of clients
-    reuses_prefixes: bool = False  # all requests share a cache salt, and so the prefix cache
+    rate: float | None = None  # If it is set, this many requests a second arrive at random.
+    reuses_prefixes: bool = False  # All requests share a cache salt, and so share the prefix cache.
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Measurement:
     peak_swap_bytes: int | None = None
 
     def busy_seconds(self, actor: str) -> float:
-        return sum(each.seconds for each in self.timeline if each.actor == actor)
+        return sum(interval.seconds for interval in self.timeline if interval.actor == actor)
 
 
 def run(plan: Plan) -> list[Measurement]:
@@ -55,22 +55,32 @@ def run(plan: Plan) -> list[Measurement]:
         Measurement(variant, concurrency) for concurrency in plan.concurrencies for variant in plan.variants
     ]
     hosts = {variant.host: variant for variant in plan.variants}
-    for loaded in [hosts] if plan.together else [{host: variant} for host, variant in hosts.items()]:
+    groups = [hosts]
+    if not plan.together:
+        groups = [{host: variant} for host, variant in hosts.items()]
+
+    for group in groups:
         with contextlib.ExitStack() as stack:
-            subjects = {host: _start(variant, plan, stack) for host, variant in loaded.items()}
+            subjects = {host: _start(variant, plan, stack) for host, variant in group.items()}
+            loaded = [measured for measured in measurements if measured.variant.host in subjects]
             for concurrency in plan.concurrencies:
-                rivals = [
-                    measured
-                    for measured in measurements
-                    if measured.concurrency == concurrency and measured.variant.host in subjects
-                ]
-                # With one request at a time, each prompt is a turn of its own.
-                turns = [[prompt] for prompt in plan.prompts] if concurrency == 1 else [plan.prompts]
-                for number, prompts in enumerate(turns * plan.repeats, 1):
-                    print(f"Concurrency {concurrency}: turn {number} of {len(turns) * plan.repeats}", file=sys.stderr)
-                    for measured in rivals if number % 2 else reversed(rivals):
-                        _measure(subjects[measured.variant.host], measured, prompts, plan, number)
+                rivals = [measured for measured in loaded if measured.concurrency == concurrency]
+                _take_turns(plan, subjects, rivals, concurrency)
     return measurements
+
+
+def _take_turns(plan: Plan, subjects: dict[str, Subject], rivals: list[Measurement], concurrency: int) -> None:
+    """Measure the rivals on the same turns. Their order is reversed from each turn to the next."""
+    turns = [plan.prompts]
+    if concurrency == 1:
+        turns = [[prompt] for prompt in plan.prompts]
+    turns *= plan.repeats
+
+    for number, prompts in enumerate(turns, 1):
+        print(f"Concurrency {concurrency}: turn {number} of {len(turns)}", file=sys.stderr)
+        for measured in rivals:
+            _measure(subjects[measured.variant.host], measured, prompts, plan, number)
+        rivals = rivals[::-1]
 
 
 def _start(variant: Contender, plan: Plan, stack: contextlib.ExitStack) -> Subject:
@@ -78,13 +88,15 @@ def _start(variant: Contender, plan: Plan, stack: contextlib.ExitStack) -> Subje
     if isinstance(variant, Server):
         subject = ServerSubject(variant.host)
     elif isinstance(variant, Transformers):
-        from rayspec.tools.bench.assisted import TransformersSubject  # torch takes seconds to import
+        from rayspec.tools.bench.assisted import TransformersSubject  # Importing torch takes seconds.
 
         subject = TransformersSubject(variant.config)
     else:
         settings = variant.config.model_dump(exclude_unset=True)
         subject = EngineSubject(stack.enter_context(Engine(address=plan.address, **settings)))
-    asyncio.run(subject.answer([{"role": "user", "content": "Count to ten."}], SamplingParams(max_tokens=8)))  # warm up
+
+    # The first answer warms the subject up.
+    asyncio.run(subject.answer([{"role": "user", "content": "Count to ten."}], SamplingParams(max_tokens=8)))
     return subject
 
 
@@ -93,25 +105,29 @@ def _measure(subject: Subject, measured: Measurement, prompts: list[Conversation
 
     With a rate, each turn has an order and arrival times of its own, the same for every variant.
     """
-    random, params = Random(turn), plan.params
+    random = Random(turn)
+    params = plan.params
     if isinstance(measured.variant, Variant) and isinstance(subject, EngineSubject):
         params = measured.variant.params(params)
         subject.retune(measured.variant.tuning(plan.reuses_prefixes))
-    prompts = random.sample(prompts, len(prompts)) if plan.rate else prompts
-    arrivals = list(itertools.accumulate(random.expovariate(plan.rate) if plan.rate else 0 for _ in prompts))
+
+    arrivals = [0.0] * len(prompts)
+    if plan.rate:
+        prompts = random.sample(prompts, len(prompts))
+        arrivals = list(itertools.accumulate(random.expovariate(plan.rate) for _ in prompts))
 
     async def send_all() -> list[Answer]:
         slots = asyncio.Semaphore(measured.concurrency)
 
-        async def one(prompt: Conversation, arrival: float) -> Answer:
+        async def send(prompt: Conversation, arrival: float) -> Answer:
             await asyncio.sleep(arrival)
-            salt = "" if plan.reuses_prefixes else uuid.uuid4().hex  # a new one keeps the prefix cache out
+            salt = "" if plan.reuses_prefixes else uuid.uuid4().hex  # A new salt keeps the prefix cache out.
             async with slots:
                 return await subject.answer(prompt, params.model_copy(update={"cache_salt": salt}))
 
-        return await asyncio.gather(*map(one, prompts, arrivals))
+        return await asyncio.gather(*map(send, prompts, arrivals))
 
-    subject.timeline()  # discards the steps of earlier turns
+    subject.timeline()  # This discards the steps of earlier turns.
     began = time.perf_counter()
     measured.turns.append(asyncio.run(send_all()))
     measured.answers += measured.turns[-1]

@@ -28,7 +28,7 @@ _TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=600)
 class Answer:
     text: str
     stats: Stats
-    longest_pause: float | None = None  # between two pieces
+    longest_pause: float | None = None  # This is the longest time between two pieces.
 
 
 class Subject(ABC):
@@ -63,7 +63,8 @@ class EngineSubject(Subject):
         return self._engine._connection.ask(Router.status).totals.peak_swap_bytes
 
     def timeline(self) -> list[Interval]:
-        return [each for timeline in self._engine._connection.ask(Router.timelines).values() for each in timeline]
+        timelines = self._engine._connection.ask(Router.timelines)
+        return [interval for timeline in timelines.values() for interval in timeline]
 
 
 class ServerSubject(Subject):
@@ -93,7 +94,9 @@ class ServerSubject(Subject):
         return {"model": self._model, "messages": messages} | streaming | uncached | params.model_dump(include=fields)
 
     async def _stream(self, session: aiohttp.ClientSession, body: dict[str, Any]) -> Answer:
-        began, stats, text = time.perf_counter(), Stats(), ""
+        began = time.perf_counter()
+        stats = Stats()
+        text = ""
         async with session.post(f"{self._url}/v1/chat/completions", json=body) as response:
             async for line in response.content:
                 if not line.startswith(b"data:") or line.strip().endswith(b"[DONE]"):

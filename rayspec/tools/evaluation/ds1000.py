@@ -25,13 +25,16 @@ class Problem:
     tests: str
 
     def prompt(self, chat: bool) -> Prompt:
-        messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": self.text}]
-        return messages if chat else self.text
+        if not chat:
+            return self.text
+        return [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": self.text}]
 
     def program(self, code: str) -> str:
         """Build the test program for a solution. It raises unless the solution is right."""
-        checks = ["test_execution", *["test_string"] * ("test_string(" in self.tests)]
-        return "\n".join([self.tests, *(f"{check}({code!r})" for check in checks)])
+        lines = [self.tests, f"test_execution({code!r})"]
+        if "test_string(" in self.tests:
+            lines.append(f"test_string({code!r})")
+        return "\n".join(lines)
 
 
 def code_of(answer: str) -> str:
@@ -44,9 +47,16 @@ def read_problems(path: Path) -> list[Problem]:
     problems: dict[int, Problem] = {}
     for place, record in records_in(path):
         metadata = record.value.get("metadata")
-        number, library = map((metadata if isinstance(metadata, dict) else {}).get, ("problem_id", "library"))
-        text, reference, tests = map(record.value.get, ("prompt", "reference_code", "code_context"))
-        if not (isinstance(number, int) and all(isinstance(each, str) for each in (library, text, reference, tests))):
+        if not isinstance(metadata, dict):
+            metadata = {}
+        number = metadata.get("problem_id")
+        library = metadata.get("library")
+        text = record.value.get("prompt")
+        reference = record.value.get("reference_code")
+        tests = record.value.get("code_context")
+
+        has_texts = all(isinstance(value, str) for value in (library, text, reference, tests))
+        if not isinstance(number, int) or not has_texts:
             fields = "prompt, reference_code, code_context, and metadata with problem_id and library"
             raise ConfigError(f"{place}: {record.error or f'not a DS-1000 problem. Give {fields}'}.")
         if number in problems:
@@ -60,6 +70,6 @@ def read_problems(path: Path) -> list[Problem]:
 def shuffled(problems: list[Problem], seed: int) -> list[Problem]:
     """Shuffle the problems, taking from each library in turn, so that any prefix is a sample that covers them all."""
     libraries: defaultdict[str, list[Problem]] = defaultdict(list)
-    for problem in Random(seed).sample(sorted(problems, key=lambda each: each.id), len(problems)):
+    for problem in Random(seed).sample(sorted(problems, key=lambda problem: problem.id), len(problems)):
         libraries[problem.library].append(problem)
     return interleave(libraries[name] for name in sorted(libraries))

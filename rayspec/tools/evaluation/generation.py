@@ -23,7 +23,7 @@ from rayspec.tools.evaluation.journal import Journal
 from rayspec.tools.evaluation.provenance import record_models
 from rayspec.tools.variants import Variant
 
-_TURN_BATCHES = 5  # a turn has this many times as many problems as run at once
+_TURN_BATCHES = 5  # A turn has this many times as many problems as run at once.
 
 
 @dataclass(slots=True, frozen=True)
@@ -32,7 +32,8 @@ class Plan:
     params: SamplingParams
     raw: bool
     concurrency: int
-    share_prompts: bool  # prefill each prompt before the clock starts, once for all the variants of an engine
+    # If this is true, each prompt is prefilled before the clock starts, once for all the variants of an engine.
+    share_prompts: bool
     address: str | None
 
 
@@ -41,8 +42,8 @@ class Answer:
     problem: int
     text: str
     tokens: int
-    drafter_tokens: int | None  # None if it is exact
-    cut: bool  # it ended at the length limit
+    drafter_tokens: int | None  # It is None if the answer is exact.
+    cut: bool  # The answer ended at the length limit.
 
 
 @dataclass(slots=True)
@@ -71,7 +72,7 @@ def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str,
                 for variant in rivals:
                     _adopt_turns_without_fingerprint(connection, plan, variant, groups, journal)
                 for number, group in enumerate(groups):
-                    due = [each for each in rivals if not journal.get_under(fingerprint, _key(plan, each, group))]
+                    due = [rival for rival in rivals if not journal.get_under(fingerprint, _key(plan, rival, group))]
                     if number % 2:
                         due.reverse()
                     for variant, turn in _take_turns(connection, plan, due, group, journal):
@@ -84,12 +85,15 @@ def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str,
 
 
 def _key(plan: Plan, variant: Variant, group: list[Problem]) -> list[object]:
-    settings = [each.model_dump(exclude_defaults=True) for each in (variant.config, plan.params)]
-    return [*settings, plan.raw, plan.concurrency, plan.share_prompts, [(each.id, each.text) for each in group]]
+    """Return what identifies a turn in the journal."""
+    settings = variant.config.model_dump(exclude_defaults=True)
+    params = plan.params.model_dump(exclude_defaults=True)
+    problems = [(problem.id, problem.text) for problem in group]
+    return [settings, params, plan.raw, plan.concurrency, plan.share_prompts, problems]
 
 
 def _turn(stored: dict[str, Any]) -> Turn:
-    return Turn(stored["seconds"], [Answer(**each) for each in stored["answers"]])
+    return Turn(stored["seconds"], [Answer(**fields) for fields in stored["answers"]])
 
 
 def _start(config: Config, plan: Plan, undo: contextlib.ExitStack) -> Connection:
@@ -132,31 +136,38 @@ def _take_turns(
     date = _first_date(journal)
     salt = uuid.uuid4().hex
     if plan.share_prompts:
-        for threshold in (0, 2) if connection.encoder.guidance else (None,):  # the drafter, and the target
+        # Under a reward, a threshold of 0 has the drafter read the prompt, and a threshold of 2 has the target read it.
+        thresholds = [0, 2] if connection.encoder.guidance else [None]
+        for threshold in thresholds:
             params = SamplingParams(max_tokens=1, reward_threshold=threshold, cache_salt=salt)
             asyncio.run(_answer_all(connection, plan, group, params, date))
+
     for variant in due:
         connection.ask(Router.retune, variant.tuning(plan.share_prompts))
-        params = variant.params(plan.params).model_copy(
-            update={"cache_salt": salt if plan.share_prompts else uuid.uuid4().hex}
-        )
+        if not plan.share_prompts:
+            salt = uuid.uuid4().hex
+        params = variant.params(plan.params).model_copy(update={"cache_salt": salt})
+
         began = time.perf_counter()
         outputs = asyncio.run(_answer_all(connection, plan, group, params, date))
-        yield variant, Turn(time.perf_counter() - began, [*map(_answer, group, outputs)])
+        seconds = time.perf_counter() - began
+        yield variant, Turn(seconds, list(map(_answer, group, outputs)))
 
 
 async def _answer_all(
     connection: Connection, plan: Plan, group: list[Problem], params: SamplingParams, date: datetime.date
 ) -> list[Output]:
-    encoder, slots = connection.encoder, asyncio.Semaphore(plan.concurrency)
+    encoder = connection.encoder
+    slots = asyncio.Semaphore(plan.concurrency)
 
-    async def one(problem: Problem) -> Output:
+    async def answer(problem: Problem) -> Output:
         prompt = problem.prompt(chat=not plan.raw)
         async with slots:
             request = encoder.request_for(prompt, params, today=date)
-            return (await connection.aanswers([request]))[0]
+            (output,) = await connection.aanswers([request])
+            return output
 
-    return await asyncio.gather(*map(one, group))
+    return await asyncio.gather(*map(answer, group))
 
 
 def _answer(problem: Problem, output: Output) -> Answer:

@@ -57,7 +57,7 @@ class Journal:
         if not data:
             self._append({"format": FORMAT, "version": FORMAT_VERSION})
             return
-        whole = data[: data.rfind(b"\n") + 1]  # a crash can tear the last line
+        whole = data[: data.rfind(b"\n") + 1]  # A crash can tear the last line.
         try:
             head, *lines = map(json.loads, whole.splitlines())
             if head["format"] != FORMAT or head["version"] > FORMAT_VERSION:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rayspec.tools.estimates import half_width, wilson_interval
 from rayspec.tools.evaluation.ds1000 import Problem
-from rayspec.tools.evaluation.generation import Turn
+from rayspec.tools.evaluation.generation import Answer, Turn
 from rayspec.tools.evaluation.journal import FORMAT
 from rayspec.tools.figures import print_rows, save_plot
 
@@ -30,17 +30,24 @@ _COLUMNS = (
 class Scored:
     name: str
     turns: list[Turn]
-    passes: list[bool]  # for each problem
+    passes: list[bool]  # This says for each problem whether the answer passed.
 
 
 def row_of(scored: Scored, first: Scored, problems: list[Problem]) -> dict[str, Any]:
     """Summarise one variant's results, and compare them with `first`, problem by problem and turn by turn."""
-    answers, theirs = ([answer for turn in each.turns for answer in turn.answers] for each in (scored, first))
-    lossy, tokens = any(each.drafter_tokens is not None for each in answers), sum(each.tokens for each in answers)
+    answers = _answers_of(scored.turns)
+    first_answers = _answers_of(first.turns)
+    lossy = any(answer.drafter_tokens is not None for answer in answers)
+    tokens = sum(answer.tokens for answer in answers)
     pairs = list(zip(scored.passes, first.passes, strict=True))
     libraries: dict[str, list[bool]] = {"all": scored.passes}
     for problem, passed in zip(problems, scored.passes, strict=True):
         libraries.setdefault(problem.library, []).append(passed)
+
+    turn_pairs = zip(scored.turns, first.turns, strict=True)
+    turn_ratios = [_throughput([ours]) / _throughput([theirs]) for ours, theirs in turn_pairs]
+    same_texts = [ours.text == theirs.text for ours, theirs in zip(answers, first_answers, strict=True)]
+    drafter_tokens = sum(answer.drafter_tokens or 0 for answer in answers)
     return {
         "variant": scored.name,
         "kind": "lossy" if lossy else "exact",
@@ -48,17 +55,15 @@ def row_of(scored: Scored, first: Scored, problems: list[Problem]) -> dict[str, 
         "against_first": [pairs.count((True, False)), pairs.count((False, True))],
         "throughput": _throughput(scored.turns),
         "ratio": _throughput(scored.turns) / _throughput(first.turns),
-        "ratio_interval": half_width(
-            [_throughput([a]) / _throughput([b]) for a, b in zip(scored.turns, first.turns, strict=True)]
-        ),
+        "ratio_interval": half_width(turn_ratios),
         "seconds": sum(turn.seconds for turn in scored.turns),
         "tokens": tokens,
-        "drafter_share": sum(each.drafter_tokens or 0 for each in answers) / tokens if lossy else None,
-        "cut": sum(each.cut for each in answers) / len(answers),
-        "same_text": sum(a.text == b.text for a, b in zip(answers, theirs, strict=True)) / len(answers),
+        "drafter_share": drafter_tokens / tokens if lossy else None,
+        "cut": sum(answer.cut for answer in answers) / len(answers),
+        "same_text": sum(same_texts) / len(answers),
         "answers": [
-            {"problem": each.problem, "text": each.text, "passed": passed}
-            for each, passed in zip(answers, scored.passes, strict=True)
+            {"problem": answer.problem, "text": answer.text, "passed": passed}
+            for answer, passed in zip(answers, scored.passes, strict=True)
         ],
     }
 
@@ -81,7 +86,8 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         rate = row["pass_at_1"]["all"]
         share = rate["passed"] / rate["problems"]
         bars = [[100 * max(0, share - rate["low"])], [100 * max(0, rate["high"] - share)]]
-        marker, label = "s" if row["kind"] == "lossy" else "o", f"{row['variant']} ({row['kind']})"
+        marker = "s" if row["kind"] == "lossy" else "o"
+        label = f"{row['variant']} ({row['kind']})"
         axes.errorbar(row["throughput"], 100 * share, bars, marker=marker, linestyle="", capsize=3, label=label)
     axes.set(xscale="log", xlabel="tokens a second", ylabel="pass@1 in %, with 95% intervals", ylim=(-0.5, None))
     axes.xaxis.set_major_formatter("{x:g}")
@@ -91,8 +97,12 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     save_plot(figure, path, FORMAT)
 
 
+def _answers_of(turns: list[Turn]) -> list[Answer]:
+    return [answer for turn in turns for answer in turn.answers]
+
+
 def _throughput(turns: list[Turn]) -> float:
-    return sum(each.tokens for turn in turns for each in turn.answers) / sum(turn.seconds for turn in turns)
+    return sum(answer.tokens for answer in _answers_of(turns)) / sum(turn.seconds for turn in turns)
 
 
 def _rate(passes: list[bool]) -> dict[str, float]:

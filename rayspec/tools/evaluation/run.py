@@ -20,23 +20,30 @@ def evaluate(problems: list[Problem], wanted: int, sandbox: Sandbox, plan: Plan 
     """Generate answers, score them and write the report. Without a plan, only the reference solutions run."""
     require_lasting(folder)
     with contextlib.closing(Journal(folder)) as journal:
-        summary, picture = folder / "results.json", folder / "plot.png"
+        summary = folder / "results.json"
+        picture = folder / "plot.png"
         for path in summary, picture:
             require_replaceable(path, FORMAT)
+
         scorer = Scorer(sandbox, journal)
         problems, skipped = scorer.scorable(problems, wanted)
-        failures = ", ".join(f"{count} of {name}" for name, count in Counter(e.library for e in skipped).most_common())
+        skipped_by_library = Counter(problem.library for problem in skipped)
+        failures = ", ".join(f"{count} of {name}" for name, count in skipped_by_library.most_common())
         print(f"{len(problems)} reference solutions pass. {len(skipped)} fail and are left out: {failures or 'none'}.")
         if not problems:
             raise ConfigError("No problem can be scored. Give --python an environment with the problems' libraries.")
         if plan is None:
             return
+
         scored = []
         for name, turns in generate(plan, problems, journal).items():
             codes = [code_of(answer.text) for turn in turns for answer in turn.answers]
-            scored.append(report.Scored(name, turns, scorer.passes(name, list(zip(problems, codes, strict=True)))))
-        rows = [report.row_of(each, scored[0], problems) for each in scored]
-        facts = {"format": FORMAT, "version": FORMAT_VERSION, "cpu": cpu_name(), "left_out": [e.id for e in skipped]}
+            passes = scorer.passes(name, list(zip(problems, codes, strict=True)))
+            scored.append(report.Scored(name, turns, passes))
+
+        rows = [report.row_of(variant, scored[0], problems) for variant in scored]
+        left_out = [problem.id for problem in skipped]
+        facts = {"format": FORMAT, "version": FORMAT_VERSION, "cpu": cpu_name(), "left_out": left_out}
         summary.write_text(json.dumps(facts | {"results": rows}, indent=2) + "\n")
         report.print_tables(rows)
         report.plot(rows, picture)

@@ -74,7 +74,7 @@ class Sandbox:
                 try:
                     ended = self._watch(process)
                 finally:
-                    process.kill()  # and with it all in its namespace
+                    process.kill()  # This also ends every process in its namespace.
                 report = process.communicate(timeout=_START_SECONDS)[0].decode(errors="replace")
         if ended and "ready\n" not in report and process.returncode > 0:
             raise _no_isolation((report.strip().splitlines() or ["no reason given"])[-1])

@@ -14,7 +14,10 @@ import sys
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MS_BIND = 0x1000
 _MS_REC = 0x4000
-_SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
+_SYS_MOUNT_SETATTR = 442
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_MOUNT_ATTR_RDONLY = 1
 _CLONE_NEWUSER = 0x10000000
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 # The folders of / that a program can read. The last two hold all the libraries of NixOS and of Guix.
@@ -74,13 +77,15 @@ def isolate(size: int) -> None:
     for each in writable_folders:
         _cover(each, size)
     os.chdir(folder)
-    _check(_LIBC.unshare(_CLONE_NEWUSER), "unshare")  # gives up the right to undo any of this
+    _check(_LIBC.unshare(_CLONE_NEWUSER), "unshare")  # This gives up the right to undo the steps above.
     resource.setrlimit(resource.RLIMIT_DATA, (size, size))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 if __name__ == "__main__":
-    program, report, own = sys.stdin.buffer.read(), os.dup(1), os.getpid()
+    program = sys.stdin.buffer.read()
+    report = os.dup(1)
+    own = os.getpid()
     isolate(int(sys.argv.pop()))
     os.write(report, b"ready\n")
     for stream in 0, 1, 2:

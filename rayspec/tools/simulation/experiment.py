@@ -25,25 +25,26 @@ from rayspec.tools.simulation.workers import END, PROMPT, DeviceClock, simulated
 from rayspec.tools.simulation.world import PoolSite, Site, World
 from rayspec.tools.variants import Variant
 
-_POOL_RATIOS = (2, 4, 8)  # the replicas for each draft actor that are tried
+# A pool without a size is tried with one draft actor for every this many replicas.
+_POOL_RATIOS = (2, 4, 8)
 
 
 @dataclass(slots=True, frozen=True)
 class Load:
     arrivals: list[Arrival]
-    concurrency: int | None  # a closed loop of this many clients, in place of the arrival times
-    correlation: float  # of the predicted and the true log length; 1 is an oracle
+    concurrency: int | None  # If it is set, a closed loop of this many clients replaces the arrival times.
+    correlation: float  # The predicted and the true log lengths have this correlation. An oracle has 1.
 
 
 @dataclass(slots=True)
 class Timing:
     """When one request was submitted and answered, in virtual seconds."""
 
-    output: int  # tokens
+    output: int  # The answer has this many tokens.
     submitted: float
     first_token: float = math.nan
-    finished: float = math.nan  # until then, the time of its latest token
-    longest_pause: float = 0.0  # between two of its tokens
+    finished: float = math.nan  # Until the request ends, this is the time of its latest token.
+    longest_pause: float = 0.0  # This is the longest time between two tokens.
 
 
 @dataclass(slots=True)
@@ -57,10 +58,16 @@ class _NoisyPredictor:
     """Predicts lengths as well as possible from a signal that has a given correlation with the true log length."""
 
     def __init__(self, load: Load, random: Random) -> None:
-        logs = [math.log(each.output) for each in load.arrivals]
-        mean, spread, rho = statistics.fmean(logs), statistics.pstdev(logs), load.correlation
+        logs = [math.log(arrival.output) for arrival in load.arrivals]
+        mean = statistics.fmean(logs)
+        spread = statistics.pstdev(logs)
+        rho = load.correlation
         noise = spread * math.sqrt(1 - rho**2)
-        self._lengths = [math.exp(mean + rho * (rho * (each - mean) + random.gauss(0, noise))) for each in logs]
+
+        self._lengths = []
+        for log_length in logs:
+            signal = rho * (log_length - mean) + random.gauss(0, noise)
+            self._lengths.append(math.exp(mean + rho * signal))
 
     def predict(self, request: EngineRequest) -> float:
         return self._lengths[int(request.id)]
@@ -71,7 +78,8 @@ class _NoisyPredictor:
 
 def sizes_of(variant: Variant, counts: list[int] | None) -> Iterator[tuple[str, Config]]:
     """Yield a variant's name and settings for each number of replicas, and for each size of a pool that has none."""
-    config, draft = variant.config, variant.config.draft
+    config = variant.config
+    draft = variant.config.draft
     for count in counts or [config.replicas]:
         sized = config.model_copy(update={"replicas": count, "autoscaling": None})
         if draft.pooled and draft.replicas is None:
@@ -87,29 +95,30 @@ def sizes_of(variant: Variant, counts: list[int] | None) -> Iterator[tuple[str, 
 def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, traced: bool = False) -> Outcome:
     if config.reward.on:
         raise ConfigError("A trace has no text for a reward to score. Remove the reward settings.")
-    longest = max(each.prompt + each.output for each in load.arrivals)
+    longest = max(arrival.prompt + arrival.output for arrival in load.arrivals)
     if longest > hardware.max_positions:
         raise ConfigError(
             f"The trace has a request of {longest} tokens, and a replica holds {hardware.max_positions}. "
             "Raise target.kv_cache_tokens or target.max_model_len."
         )
-    outcome, random = Outcome(), Random(seed)
+    outcome = Outcome()
+    random = Random(seed)
 
     def submit(time: float) -> None:
         number = len(outcome.timings)
         arrival = load.arrivals[number]
         sampling = Sampling(arrival.output, arrival.prompt, stop_token_ids=[END])
         outcome.timings.append(Timing(arrival.output, time))
-        world.submit(
-            time,
-            EngineRequest(str(number), [PROMPT] * arrival.prompt, sampling, hardware.max_positions - arrival.prompt),
-        )
+        max_tokens = hardware.max_positions - arrival.prompt
+        world.submit(time, EngineRequest(str(number), [PROMPT] * arrival.prompt, sampling, max_tokens))
 
     def listen(output: EngineOutput) -> None:
         timing = outcome.timings[int(output.request_id)]
         if math.isnan(timing.first_token):
-            timing.first_token = timing.finished = world.now
-        timing.longest_pause, timing.finished = max(timing.longest_pause, world.now - timing.finished), world.now
+            timing.first_token = world.now
+            timing.finished = world.now
+        timing.longest_pause = max(timing.longest_pause, world.now - timing.finished)
+        timing.finished = world.now
         if output.finish_reason and len(outcome.timings) < len(load.arrivals):
             submit(world.now)
 
@@ -119,10 +128,14 @@ def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, tr
     outcome.pool = [_pool_site(hardware, random) for _ in range(hardware.pool)]
     drafters = assign_drafters(numbers[config.prefill_replicas :], range(hardware.pool), {})
     for number in numbers:
-        outcome.sites.append(_site(config, hardware, world, number, random))
-        outcome.sites[-1].pool = outcome.pool[drafters[number]] if number in drafters else None
-        outcome.sites[-1].executor.timeline = [] if traced else None
-        world.open(outcome.sites[-1])
+        site = _site(config, hardware, world, number, random)
+        if number in drafters:
+            site.pool = outcome.pool[drafters[number]]
+        if traced:
+            site.executor.timeline = []
+        outcome.sites.append(site)
+        world.open(site)
+
     for arrival in load.arrivals[: load.concurrency]:
         submit(0.0 if load.concurrency else arrival.time)
     world.run()
@@ -131,24 +144,38 @@ def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, tr
 
 def _site(config: Config, hardware: Hardware, world: World, number: int, random: Random) -> Site:
     """Build one simulated replica. A trace has no text, so the prefix cache and lookups are off."""
-    profile, positions, prefill_only = hardware.profile, hardware.max_positions, number < config.prefill_replicas
-    draft = profile.draft.pass_cost() if profile.draft and not prefill_only else None
-    proposer = PROPOSERS["draft_model"] if draft else None
-    limits = config.limits(hardware.device, hardware.blocks, positions, positions if draft else 0, proposer)
+    profile = hardware.profile
+    positions = hardware.max_positions
+    prefill_only = number < config.prefill_replicas
+    draft = None
+    proposer = None
+    draft_positions = 0
+    placement = "colocated"
+    if profile.draft and not prefill_only:
+        draft = profile.draft.pass_cost()
+        proposer = PROPOSERS["draft_model"]
+        draft_positions = positions
+        if profile.dedicated:
+            placement = "pool" if hardware.pool else "dedicated"
+
+    limits = config.limits(hardware.device, hardware.blocks, positions, draft_positions, proposer)
     limits = with_swap(limits, config, profile.target.pass_cost(), hardware.token_bytes, math.inf)
-    block_bytes = BLOCK_SIZE * hardware.token_bytes  # on one rank
+    block_bytes = BLOCK_SIZE * hardware.token_bytes  # This is one rank's part of a block.
     limits = dataclasses.replace(limits, prefix_cache=False, block_bytes=block_bytes * profile.ranks)
-    placement = ("pool" if hardware.pool else "dedicated") if draft and profile.dedicated else "colocated"
+
     speculation = dataclasses.replace(config.resolved_speculation(), lookups=())
-    costs, connector = (profile.target.pass_cost(), draft), TimedConnector(block_bytes)
+    costs = (profile.target.pass_cost(), draft)
+    connector = TimedConnector(block_bytes)
     executor = build_executor(limits, speculation, costs, world.clock, placement, connector=connector)
-    clock, replica = DeviceClock(), Replica(number, hardware.blocks * BLOCK_SIZE, limits.max_running, prefill_only)
+    clock = DeviceClock()
+    replica = Replica(number, hardware.blocks * BLOCK_SIZE, limits.max_running, prefill_only)
     generator = default_rng(random.getrandbits(64))
     workers = simulated_workers(profile, limits, placement == "dedicated", clock, generator, hardware.draft_blocks)
     return Site(replica, EngineCore(executor), workers, clock, profile.target.overhead, connector)
 
 
 def _pool_site(hardware: Hardware, random: Random) -> PoolSite:
-    clock, generator = DeviceClock(), default_rng(random.getrandbits(64))
+    clock = DeviceClock()
+    generator = default_rng(random.getrandbits(64))
     worker = simulated_pool_worker(hardware.profile, hardware.pool_blocks, hardware.max_positions, clock, generator)
     return PoolSite(worker, clock)

@@ -57,14 +57,15 @@ class DraftRates(Strict):
         """Make the rates of a calibrated drafter whose confidence follows a beta distribution with this mean."""
         random = np.random.default_rng(0)
         confidences = random.beta(2 * acceptance, 2 * (1 - acceptance), 50_000)
-        bins, accepted = confidence_bins(confidences), random.random(len(confidences)) < confidences
+        bins = confidence_bins(confidences)
+        accepted = random.random(len(confidences)) < confidences
         return cls.of(*(np.bincount(some, minlength=len(CONFIDENCE_BINS)) for some in (bins, bins[accepted])))
 
 
 class Profile(Strict):
     format: Literal["rayspec-profile"] = "rayspec-profile"
     version: Literal[1] = 1
-    source: str  # what was measured or assumed
+    source: str  # This says what was measured or assumed.
     on_cpu: bool
     ranks: Annotated[int, Field(ge=1)]
     dedicated: bool

@@ -51,51 +51,62 @@ def row_of(variant: str, ranks: int, outcomes: list[Outcome]) -> Row:
     The longest pause and the peak of swap space, which is one replica's, are the largest of any seed.
     """
     sites = outcomes[0].sites
-    targets, drafters = ranks * len(sites), sum(site.has_dedicated_drafter for site in sites) + len(outcomes[0].pool)
+    targets = ranks * len(sites)
+    drafters = sum(site.has_dedicated_drafter for site in sites) + len(outcomes[0].pool)
     row: Row = {"variant": variant, "replicas": len(sites), "target_devices": targets, "draft_devices": drafters}
-    row["replicas_per_drafter"] = sum(bool(site.pool) for site in sites) / drafters if outcomes[0].pool else None
-    figures = [_figures(outcome, targets + drafters) for outcome in outcomes]
-    for key in figures[0]:
-        values = [each[key] for each in figures]
-        row |= {key: statistics.fmean(values), f"{key}_interval": half_width(values)}
-    return row | {key: max(each[key] for each in figures) for key in ("longest_pause", "peak_swap_gb")}
+    row["replicas_per_drafter"] = None
+    if outcomes[0].pool:
+        row["replicas_per_drafter"] = sum(site.pool is not None for site in sites) / drafters
+
+    figures_by_seed = [_figures(outcome, targets + drafters) for outcome in outcomes]
+    for key in figures_by_seed[0]:
+        values = [figures[key] for figures in figures_by_seed]
+        is_peak = key in ("longest_pause", "peak_swap_gb")
+        row[key] = max(values) if is_peak else statistics.fmean(values)
+        row[f"{key}_interval"] = half_width(values)
+    return row
 
 
 def print_table(rows: list[Row], source: str, goal: Goal) -> None:
     print_rows(_COLUMNS, rows)
     print(f"Simulated: {source}.")
+
     limits = f"a P99 of {goal.first_token:g} s to the first token and {goal.token:g} s a token"
-    if enough := [row for row in rows if goal.met_by(row)]:
-        best = min(enough, key=lambda row: (_devices(row), row["token_p99"]))
-        print(
-            f"Fewest devices for {limits}: "
-            + "{target_devices} target and {draft_devices} draft ({variant}).".format(**best)
-        )
+    sufficient = [row for row in rows if goal.met_by(row)]
+    if sufficient:
+        best = min(sufficient, key=lambda row: (_devices(row), row["token_p99"]))
+        devices = f"{best['target_devices']} target and {best['draft_devices']} draft"
+        print(f"Fewest devices for {limits}: {devices} ({best['variant']}).")
     else:
         print(f"No row reaches {limits}. Try more --replicas, or change --first-token or --per-token.")
-    for replicas in dict.fromkeys(row["replicas"] for row in rows if (row["replicas_per_drafter"] or 0) > 1):
+
+    shared_pools = [row for row in rows if (row["replicas_per_drafter"] or 0) > 1]
+    for replicas in dict.fromkeys(row["replicas"] for row in shared_pools):
         print(_pool_advice([row for row in rows if row["replicas"] == replicas], goal))
 
 
 def _pool_advice(rows: list[Row], goal: Goal) -> str:
-    """Recommend a pool's size for one number of replicas: the most efficient of those that reach the goal, if any."""
+    """Recommend the most efficient pool for one number of replicas. A pool that reaches the goal comes first."""
 
-    def best(some: list[Row]) -> Row:
-        return max(some, key=lambda row: (goal.met_by(row), row["throughput_per_device"]))
+    def merit(row: Row) -> tuple[bool, float]:
+        return goal.met_by(row), row["throughput_per_device"]
 
-    pool = best([row for row in rows if row["replicas_per_drafter"]])
-    advice = "Best pool for {replicas} replicas: draft.replicas={draft_devices}, or 1 for {replicas_per_drafter:.3g}"
-    advice = f"{advice.format(**pool)} ({pool['variant']})."
-    if others := [row for row in rows if not row["draft_devices"]]:
-        ratio = pool["throughput_per_device"] / (other := best(others))["throughput_per_device"]
-        return f"{advice} For each device it is {ratio:.2f} times as fast as {other['variant']}."
-    return advice
+    pool = max((row for row in rows if row["replicas_per_drafter"]), key=merit)
+    size = f"draft.replicas={pool['draft_devices']}, or 1 for {pool['replicas_per_drafter']:.3g}"
+    advice = f"Best pool for {pool['replicas']} replicas: {size} ({pool['variant']})."
+
+    rival = max((row for row in rows if not row["draft_devices"]), key=merit, default=None)
+    if rival is None:
+        return advice
+    ratio = pool["throughput_per_device"] / rival["throughput_per_device"]
+    return f"{advice} For each device it is {ratio:.2f} times as fast as {rival['variant']}."
 
 
 def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure, by_variant = Figure(figsize=(12, 3.6), layout="constrained"), defaultdict(list)
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    by_variant = defaultdict(list)
     for row in rows:
         by_variant[row["variant"]].append(row)
     panels = {
@@ -105,13 +116,14 @@ def plot(rows: list[Row], path: Path) -> None:
         "long_p99": "Long requests",
     }
     for axes, (key, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        for number, (name, some) in enumerate(by_variant.items()):
-            values, errors = [row[key] for row in some], [row[f"{key}_interval"] or 0 for row in some]
+        for number, (name, variant_rows) in enumerate(by_variant.items()):
+            values = [row[key] for row in variant_rows]
+            errors = [row[f"{key}_interval"] or 0 for row in variant_rows]
             if len(rows) == len(by_variant):
                 axes.bar([number], values, yerr=errors, label=name)
                 axes.set(xticks=[])
             else:
-                axes.errorbar([*map(_devices, some)], values, errors, marker="o", label=name)
+                axes.errorbar([_devices(row) for row in variant_rows], values, errors, marker="o", label=name)
                 axes.set(xlabel="devices", yscale="log")
         axes.set(title=f"{title}, P99", ylabel="seconds")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
@@ -124,17 +136,23 @@ def _devices(row: Row) -> int:
 
 
 def _figures(outcome: Outcome, devices: int) -> dict[str, float]:
-    timings, totals = outcome.timings, [site.executor.scheduler.totals for site in outcome.sites]
-    seconds = max(each.finished for each in timings)
-    throughput = sum(each.output for each in timings) / seconds
+    timings = outcome.timings
+    totals = [site.executor.scheduler.totals for site in outcome.sites]
+    seconds = max(timing.finished for timing in timings)
+    throughput = sum(timing.output for timing in timings) / seconds
+
+    first_token_seconds = [timing.first_token - timing.submitted for timing in timings]
+    token_seconds = [(timing.finished - timing.first_token) / max(1, timing.output - 1) for timing in timings]
+    latencies = [(timing.output, timing.finished - timing.submitted) for timing in timings]
+    num_drafters = len(outcome.pool) or len(totals)
     return {
         "throughput": throughput,
         "throughput_per_device": throughput / devices,
-        "first_token_p99": percentile([each.first_token - each.submitted for each in timings], 99),
-        "token_p99": percentile([(each.finished - each.first_token) / max(1, each.output - 1) for each in timings], 99),
-        **latency_figures([(each.output, each.finished - each.submitted) for each in timings]),
-        "longest_pause": max(each.longest_pause for each in timings),
-        "peak_swap_gb": max(each.peak_swap_bytes for each in totals) / 1e9,
-        "draft_busy": sum(each.draft_seconds for each in totals) / (len(outcome.pool) or len(totals)) / seconds,
-        "target_busy": statistics.fmean(each.verify_seconds for each in totals) / seconds,
+        "first_token_p99": percentile(first_token_seconds, 99),
+        "token_p99": percentile(token_seconds, 99),
+        **latency_figures(latencies),
+        "longest_pause": max(timing.longest_pause for timing in timings),
+        "peak_swap_gb": max(total.peak_swap_bytes for total in totals) / 1e9,
+        "draft_busy": sum(total.draft_seconds for total in totals) / num_drafters / seconds,
+        "target_busy": statistics.fmean(total.verify_seconds for total in totals) / seconds,
     }

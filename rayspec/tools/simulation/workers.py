@@ -21,9 +21,15 @@ from rayspec.workers.pool import PoolWorker
 from rayspec.workers.target import Advance, Sampled, TargetPass
 from rayspec.workers.worker import Worker
 
-PROMPT, WRONG, END = 1, 2, 3  # token ids: of every prompt, of a draft token that will be rejected, and to stop at
-_RUNNER_UP_CHANCE = 0.45  # of being the target's token, when the first choice is not; less for a poor drafter
-_ENTROPY_SCALE = 2.2  # nats of entropy for each nat of the best token's surprise
+# These three token ids stand for any token of a prompt, for a draft token that will be rejected, and for the end.
+PROMPT = 1
+WRONG = 2
+END = 3
+
+# If the drafter's first choice is wrong, its second is right this often. For a poor drafter, the chance is lower.
+_RUNNER_UP_CHANCE = 0.45
+# A distribution has this many nats of entropy for each nat of its best token's surprise.
+_ENTROPY_SCALE = 2.2
 _CONFIDENCES = np.array(CONFIDENCE_BINS, np.float32)
 
 
@@ -63,28 +69,40 @@ class SimulatedDrafter:
     def __init__(
         self, cost: PassCost, rates: DraftRates, clock: DeviceClock, random: np.random.Generator, asynchronous: bool
     ) -> None:
-        self.rates, self.asynchronous = rates, asynchronous
-        self._cost, self._clock, self._random = cost, clock, random
+        self.rates = rates
+        self.asynchronous = asynchronous
+        self._cost = cost
+        self._clock = clock
+        self._random = random
 
     def prefill(self, batch: PersistentBatch, slots: Array, inputs: ForwardBatch, drafting: Array) -> None:
         self._clock.now += self._cost.total_seconds([inputs.shape(len(drafting))])
 
-    def draft(self, burst: MultiStepDraft) -> MultiStepOutput:
-        seconds = self._cost.seconds(len(burst.left), int(burst.inputs.starts.sum()))
-        self._clock.now += (burst.passes - burst.first) * seconds
-        later = (dataclasses.replace(burst.rows, positions=burst.rows.positions + n) for n in range(burst.passes))
-        choices = self._choices(np.concatenate([_tokens(burst.batch, rows) for rows in later]))
-        firsts, runners_up, scores = (each.reshape(burst.passes, -1) for each in choices)
-        runners_up = runners_up if burst.budget.runners_up else np.full(firsts.shape, -1)
-        return MultiStepOutput(
-            firsts, scores, -_ENTROPY_SCALE * np.log(scores), runners_up, firsts.ravel() if burst.is_async else None
-        )
+    def draft(self, multi_step: MultiStepDraft) -> MultiStepOutput:
+        num_passes = multi_step.passes
+        pass_seconds = self._cost.seconds(len(multi_step.left), int(multi_step.inputs.starts.sum()))
+        self._clock.now += (num_passes - multi_step.first) * pass_seconds
+
+        right_tokens = []
+        for step in range(num_passes):
+            rows = dataclasses.replace(multi_step.rows, positions=multi_step.rows.positions + step)
+            right_tokens.append(_tokens(multi_step.batch, rows))
+        choices = self._choices(np.concatenate(right_tokens))
+        tokens, runners_up, scores = (values.reshape(num_passes, -1) for values in choices)
+        if not multi_step.budget.runners_up:
+            runners_up = np.full(tokens.shape, -1)
+
+        output = MultiStepOutput(tokens, scores, -_ENTROPY_SCALE * np.log(scores), runners_up)
+        if multi_step.is_async:
+            output.device_tokens = tokens.ravel()
+        return output
 
     def branch(self, leaves: Leaves) -> Children:
         count = len(leaves.parents)
         if leaves.inputs:
             self._clock.now += self._cost.total_seconds([leaves.inputs.shape(count)])
-        tokens, scores = np.full((count, CHILDREN), -1), np.zeros((count, CHILDREN), np.float32)
+        tokens = np.full((count, CHILDREN), -1)
+        scores = np.zeros((count, CHILDREN), np.float32)
         tokens[:, 0], tokens[:, 1], scores[:, 0] = self._choices(_tokens(leaves.batch, leaves.rows))
         scores[:, 1] = _RUNNER_UP_CHANCE * (1 - scores[:, 0])
         return Children(tokens, scores, -_ENTROPY_SCALE * np.log(scores[:, 0]))
@@ -104,9 +122,13 @@ class SimulatedDrafter:
         confidence, first, second = self._random.random((3, len(right_tokens)))
         edges = np.array(self.rates.shares).cumsum()
         bins = edges[:-1].searchsorted(confidence * edges[-1], "right")
-        right = first < (chances := np.array(self.rates.acceptance)[bins])
-        seconds = np.where(right | (second > np.minimum(_RUNNER_UP_CHANCE, 2 * chances)), WRONG, right_tokens)
-        return np.where(right, right_tokens, WRONG), seconds, _CONFIDENCES[bins]
+        chances = np.array(self.rates.acceptance)[bins]
+
+        first_is_right = first < chances
+        second_is_right = ~first_is_right & (second <= np.minimum(_RUNNER_UP_CHANCE, 2 * chances))
+        first_choices = np.where(first_is_right, right_tokens, WRONG)
+        second_choices = np.where(second_is_right, right_tokens, WRONG)
+        return first_choices, second_choices, _CONFIDENCES[bins]
 
 
 def simulated_workers(
@@ -117,8 +139,12 @@ def simulated_workers(
     random: np.random.Generator,
     draft_blocks: int | None = None,
 ) -> LocalWorkers:
-    target, other = (Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock) for _ in range(2))
-    target.target, drafter = SimulatedTarget(profile.target.pass_cost(), clock), other if dedicated else target
+    target = Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock)
+    target.target = SimulatedTarget(profile.target.pass_cost(), clock)
+    drafter = target
+    if dedicated:
+        drafter = Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock)
+
     if limits.draft_positions and profile.draft and profile.guesses:
         runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random, not profile.on_cpu)
         drafter.drafter = DraftModelProposer(runner, limits.blocks, limits.draft_positions)

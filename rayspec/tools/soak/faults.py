@@ -17,8 +17,8 @@ _ASK_SECONDS = 60
 
 @dataclass(slots=True, frozen=True)
 class Fault:
-    victim: str  # drafter, rank, coordinator, router, prefill rank, replica, client, weights or adapter
-    action: str  # killed, paused, drained, suspended, updated or swapped
+    victim: str  # It is drafter, rank, coordinator, router, prefill rank, replica, client, weights or adapter.
+    action: str  # It is killed, paused, drained, suspended, updated or swapped.
 
     def __str__(self) -> str:
         return f"{self.victim} {self.action}"

@@ -30,7 +30,7 @@ _HANG_UP_SHARE = 0.1
 class Case:
     prompt: str
     params: SamplingParams
-    expected: dict[str, Output] = field(default_factory=dict)  # The undisturbed answer under each fingerprint.
+    expected: dict[str, Output] = field(default_factory=dict)  # These are the undisturbed answers, by fingerprint.
 
 
 def make_cases(count: int, random: Random, adapters: Collection[str] = ()) -> list[Case]:
@@ -58,32 +58,43 @@ class Traffic:
     cases: list[Case]
     random: Random
     counts: Counter[str] = field(default_factory=Counter)
-    longest_pause: float = 0.0  # between two pieces of one stream, since it was last reset
+    longest_pause: float = 0.0  # This is the longest time between two pieces of a stream, since the last reset.
     going: bool = True
 
     async def client(self) -> None:
         while self.going:
             try:
-                self.counts[await self._one(self.random.choice(self.cases))] += 1
+                outcome = await self._send(self.random.choice(self.cases))
+                self.counts[outcome] += 1
             except RayspecError as error:
                 logger.exception("A request was lost.")
                 self.counts[f"lost: {error}"] += 1
 
-    async def _one(self, case: Case) -> str:
-        pieces, last = list[Output](), None
-        hang_up_after = self.random.randint(1, 4) if self.random.random() < _HANG_UP_SHARE else None
+    async def _send(self, case: Case) -> str:
+        """Stream one answer, and return "identical", "hung up" or "altered"."""
+        hang_up_after = None
+        if self.random.random() < _HANG_UP_SHARE:
+            hang_up_after = self.random.randint(1, 4)
+
+        pieces: list[Output] = []
+        last = None
         async with contextlib.aclosing(self.engine.astream(case.prompt, case.params)) as stream:
             async for piece in stream:
                 pieces.append(piece)
                 now = time.monotonic()
-                self.longest_pause, last = max(self.longest_pause, now - (last or now)), now
+                self.longest_pause = max(self.longest_pause, now - (last or now))
+                last = now
                 if len(pieces) == hang_up_after and not piece.finish_reason:
                     break
+
         got = join(pieces)
         expected = case.expected.get(got.fingerprint)
         if expected is None:  # An answer from two versions has a fingerprint of its own.
             return "altered"
         if not got.finish_reason:
-            return "hung up" if got.token_ids == expected.token_ids[: len(got.token_ids)] else "altered"
-        fields = "token_ids", "text", "finish_reason", "logprobs", "prompt_logprobs"
-        return "identical" if all(getattr(got, name) == getattr(expected, name) for name in fields) else "altered"
+            is_prefix = got.token_ids == expected.token_ids[: len(got.token_ids)]
+            return "hung up" if is_prefix else "altered"
+
+        fields = ("token_ids", "text", "finish_reason", "logprobs", "prompt_logprobs")
+        is_identical = all(getattr(got, name) == getattr(expected, name) for name in fields)
+        return "identical" if is_identical else "altered"

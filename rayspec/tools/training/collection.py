@@ -22,9 +22,9 @@ from rayspec.tools.workload import Labelled
 
 logger = logging.getLogger("rayspec")
 
-_SHARD = 256  # prompts
+_SHARD = 256  # A shard has this many prompts.
 _SHARD_BYTES = 2 << 30
-_CONTEXT = 2048  # longer examples cost far more to train on, and teach no more
+_CONTEXT = 2048  # Longer examples cost far more to train on, and teach no more.
 
 
 def collect(

@@ -10,42 +10,59 @@ start as an induction circuit (Olsson et al., arXiv 2209.11895). Each part of th
 A token's code is the start of its whitened embedding.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from rayspec.models.specs.model_spec import Rope
 
-THETA = 1e20  # RoPE then turns only a few dimensions, and the others can match content at any distance
-PAST = 3  # how many of the tokens before a position have their codes in its hidden state
-# A head that copies matches two adjacent tokens. For each head: how far before the row the later of them lies, and
-# whether it fetches the token at the matched position (1) or the target's prediction of the next one (0).
+# With this base, RoPE turns only a few dimensions, and the other dimensions can match content at any distance.
+THETA = 1e20
+# A position's hidden state has the codes of this many tokens before that position.
+PAST = 3
+# A head that copies matches two adjacent tokens. Each entry says how far before the row the later token lies, and
+# whether the head fetches the token at the matched position (1) or the target's prediction of the next token (0).
 _MATCHES = ((0, 0), (1, 0), (2, 0), (0, 1), (1, 1))
-_STILL = 1e-3  # radians a position; RoPE dimensions up to this frequency match content
-_FAST = 0.02  # and those above this one find a distance
-_LARGE = 8.0  # for weights that a norm follows, so that the first steps of training do not wash them out
-_LOOKING_GAIN, _MATCHING_GAIN = 3.0, 1.2  # of the queries' and the keys' norms
-_COPY_LOGIT = 4.0  # what a fetched token's code adds to its logit
+
+# RoPE dimensions that turn by at most `_STILL` radians a position match content. Those above `_FAST` find a distance.
+_STILL = 1e-3
+_FAST = 0.02
+
+# Weights that a norm follows start this large, so that the first steps of training do not wash them out.
+_LARGE = 8.0
+# The norms of the queries and the keys start with these gains, in the first layer and in the second.
+_LOOKING_GAIN = 3.0
+_MATCHING_GAIN = 1.2
+# A fetched token's code adds this much to that token's logit.
+_COPY_LOGIT = 4.0
 
 
 class CopyCircuit:
     """Lays out the hidden state's parts, and sets the weights that fill and read them."""
 
     def __init__(self, hidden: int) -> None:
-        size = self.head_size = min(128, 1 << (hidden // 4).bit_length() - 1)
-        self.heads, self.rope = max(len(_MATCHES), -(-hidden // size)), Rope.plain(size, THETA)
+        # The head size is the largest power of two that is at most a quarter of the hidden size, up to 128.
+        size = min(128, 1 << (hidden // 4).bit_length() - 1)
+        self.head_size = size
+        self.heads = max(len(_MATCHES), math.ceil(hidden / size))
+        self.rope = Rope.plain(size, THETA)
         self._frequencies = torch.tensor(self.rope.frequencies)
-        self._width = int((self._frequencies <= _STILL).sum())  # of a code that is matched
+        self._width = int((self._frequencies <= _STILL).sum())  # A code that is matched has this many dimensions.
+
         sizes = [size, size, *[self._width] * PAST]
         self._own, self._next, *past, self._free = torch.arange(hidden).split([*sizes, hidden - sum(sizes)])
-        self._past = [self._own[: self._width], *past]  # by distance
-        self.input_mask = torch.zeros(hidden).index_fill(0, torch.cat([self._own, self._free]), 1)  # where inputs go
+        self._past = [self._own[: self._width], *past]  # These are in order of distance.
+        input_dimensions = torch.cat([self._own, self._free])
+        self.input_mask = torch.zeros(hidden).index_fill(0, input_dimensions, 1)
 
     @torch.no_grad()
     def read_tokens(self, fc: Tensor, features: Tensor, embedded: Tensor) -> None:
         """Fit `fc` to features [rows, any]. `embedded` has each row's next token, its own, and then those before."""
         following, own, *past = embedded.unbind(1)
-        size, width = self.head_size, self._width
-        codes = torch.cat([own[:, :size], following[:, :size], *(each[:, :width] for each in past)], 1).float()
+        size = self.head_size
+        width = self._width
+        codes = torch.cat([own[:, :size], following[:, :size], *(code[:, :width] for code in past)], 1).float()
         covariance = features.T @ features / len(features)
         fc[: codes.shape[1]] = _ridge(covariance, features.T @ codes / len(features), 0.03).T
         fc *= _LARGE / 2 / ((fc @ covariance) * fc).sum(1, keepdim=True).sqrt().clamp_min(1e-6)
@@ -82,12 +99,13 @@ class CopyCircuit:
     @torch.no_grad()
     def write_logits(self, before_head: Tensor, head: Tensor, embedded: Tensor) -> None:
         """Have a fetched code raise its token's logit. `head` and `embedded` have a row for each token."""
-        head, codes = head.float(), embedded[:, : self.head_size].float()
+        head = head.float()
+        codes = embedded[:, : self.head_size].float()
         fitted = _ridge(head.T @ head, head.T @ (codes - codes.mean(0)), 1e-4)
         before_head[:, self._next] = fitted * _COPY_LOGIT / self.head_size
 
     def blank(self) -> Tensor:
-        """An input that holds no token's code."""
+        """Return an input that holds no token's code."""
         return torch.zeros_like(self.input_mask).index_put((self._free,), torch.randn(len(self._free)))
 
     def _carry(self, attention: nn.ModuleDict, head: int, source: Tensor, destination: Tensor, factor: float) -> None:
@@ -95,7 +113,8 @@ class CopyCircuit:
         values, output = (attention.get_parameter(f"{name}_proj.weight") for name in "vo")
         rows = head * self.head_size + torch.arange(len(source))
         values[rows] = 0
-        values[rows, source], output[destination, rows] = 1, factor
+        values[rows, source] = 1
+        output[destination, rows] = factor
 
 
 def _clear(attention: nn.ModuleDict, gain: float) -> None:

@@ -27,26 +27,31 @@ def train_on_devices(recipe: Recipe, target: ModelSpec, cluster: Cluster, device
     A Ray job's driver is on the head and has no GPU, so even one GPU of a cluster is reached through Ray Train.
     """
     nodes = usable_nodes(cluster.embedded)
-    on_gpus = device_for(device, nodes) == "cuda"
+    kind = device_for(device, nodes)
+    on_gpus = kind == "cuda"
     if recipe.devices == 1 and (cluster.embedded or not on_gpus):
-        _TRAINERS[recipe.fit](recipe, target, torch.device("cuda" if on_gpus else "cpu"), Ranks())
+        _TRAINERS[recipe.fit](recipe, target, torch.device(kind), Ranks())
         return
+
     free = sum(round(node.gpus if on_gpus else node.cpus) for node in nodes)
     if free < recipe.devices:
-        raise ResourceError(
-            f"--devices is {recipe.devices}, and the cluster has {free} {'GPUs' if on_gpus else 'CPUs'} free. Lower it."
-        )
+        unit = "GPUs" if on_gpus else "CPUs"
+        raise ResourceError(f"--devices is {recipe.devices}, and the cluster has {free} {unit} free. Lower it.")
     try:
         from ray.train import BackendConfig, RunConfig, ScalingConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
     except ImportError as error:
         raise ConfigError(f"This needs Ray Train ({error}). Run `pip install 'ray[train]'`.") from None
-    cores = 1 if on_gpus else max(1, min(free // recipe.devices, round(max(node.cpus for node in nodes))))
+
+    cores = 1
+    if not on_gpus:
+        largest_node = round(max(node.cpus for node in nodes))
+        cores = max(1, min(free // recipe.devices, largest_node))
     scratch = recipe.output / f"ray-train-{uuid.uuid4().hex[:8]}"
 
     def work() -> None:
         # The ranks meet through a file: Ray Train's own torch back end listens on every interface.
-        ranks, kind = Ranks(ray.train.get_context().get_world_rank(), recipe.devices), "cuda" if on_gpus else "cpu"
+        ranks = Ranks(ray.train.get_context().get_world_rank(), recipe.devices)
         torch.set_num_threads(cores)
         ranks.join(f"file://{scratch}/ranks", kind, _COLLECTIVE_SECONDS)
         _TRAINERS[recipe.fit](recipe, target, torch.device(kind), ranks)

@@ -1,6 +1,7 @@
-"""How well each predictor does on the held-out prompts."""
+"""How well example predictor does on the held-out prompts."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -14,16 +15,18 @@ from rayspec.tools.training.examples import Example
 from rayspec.tools.training.lengths import States
 from rayspec.workers.online_probe import STRIDE, OnlineProbe
 
-Pairs = Callable[[Example], list[tuple[float, float]]]  # predicted and true lengths
+# A function of this type returns an example's predicted lengths, example with the true length.
+Pairs = Callable[[Example], list[tuple[float, float]]]
 
 
 def baselines(training: list[Example]) -> dict[str, Pairs]:
-    median, online = statistics.median(each.length for each in training), OnlinePredictor()
+    median = statistics.median(example.length for example in training)
+    online = OnlinePredictor()
     for example in training:
         online.observe(_request(example), example.cut)
     return {
-        "median": lambda each: [(median, each.length)],
-        "online": lambda each: [(online.predict(_request(each)), each.length)],
+        "median": lambda example: [(median, example.length)],
+        "online": lambda example: [(online.predict(_request(example)), example.length)],
     }
 
 
@@ -37,40 +40,54 @@ def of_online_probe(training: list[Example], max_tokens: int) -> dict[str, Pairs
     for example in Random(0).sample(training, len(training)):
         seen = numpy.array([1, *range(STRIDE, example.length + 1, STRIDE)])
         probe.learn(features(example, seen), seen, example.length, example.cut)
-    return _static_and_running(
-        "online probe", lambda each, counts: probe.predict(features(each, numpy.array(counts))).tolist(), max_tokens
-    )
+
+    def predict(example: Example, counts: range) -> list[float]:
+        return probe.predict(features(example, numpy.array(counts))).tolist()
+
+    return _static_and_running("online probe", predict, max_tokens)
 
 
 def of_head(name: str, head: LengthHead, states: States, max_tokens: int) -> dict[str, Pairs]:
-    return _static_and_running(name, lambda each, counts: head.predict(states(each), counts), max_tokens)
+    return _static_and_running(name, lambda example, counts: head.predict(states(example), counts), max_tokens)
 
 
 def _static_and_running(
     name: str, predict: Callable[[Example, range], list[float]], max_tokens: int
 ) -> dict[str, Pairs]:
-    """Make two predictors: of the whole length from the first row, and of what remains at each row."""
+    """Make two predictors: of the whole length from the first row, and of what remains at example row."""
 
     def running(example: Example) -> list[tuple[float, float]]:
         counts = range(1, example.length + 1)
         predicted = predict(example, counts)
         return [
-            (min(each, max_tokens - count), example.length - count)
-            for each, count in zip(predicted, counts, strict=True)
+            (min(remaining, max_tokens - count), example.length - count)
+            for remaining, count in zip(predicted, counts, strict=True)
         ]
 
-    return {f"{name}, static": lambda each: [(1 + running(each)[0][0], each.length)], f"{name}, running": running}
+    def static(example: Example) -> list[tuple[float, float]]:
+        remaining_after_first_token, _ = running(example)[0]
+        return [(1 + remaining_after_first_token, example.length)]
+
+    return {f"{name}, static": static, f"{name}, running": running}
 
 
 def score(predictors: dict[str, Pairs], held_out: list[Example], max_tokens: int) -> list[dict[str, Any]]:
-    sources, rows = sorted({each.source for each in held_out}), []
+    sources = sorted({example.source for example in held_out})
+    columns = ["all"]
+    if len(sources) > 1:
+        columns += sources
+
+    rows = []
     for name, predict in predictors.items():
-        pairs = [
-            (each.source, min(predicted, max_tokens), truth) for each in held_out for predicted, truth in predict(each)
-        ]
+        pairs_by_column: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        for example in held_out:
+            pairs = [(min(predicted, max_tokens), truth) for predicted, truth in predict(example)]
+            for column in {"all", example.source}:
+                pairs_by_column[column] += pairs
+
         row: dict[str, Any] = {"predictor": name}
-        for source in ["all", *sources] if len(sources) > 1 else ["all"]:
-            predictions, truths = numpy.array([pair[1:] for pair in pairs if source in ("all", pair[0])]).T
+        for source in columns:
+            predictions, truths = numpy.array(pairs_by_column[source]).T
             row[f"{source} error"] = float(numpy.abs(predictions - truths).mean())
             row[f"{source} rank"] = _rank_correlation(predictions, truths)
         rows.append(row)
@@ -81,10 +98,12 @@ def _rank_correlation(one: Any, other: Any) -> float | None:
     """Spearman's rank correlation, with ties at their mean rank. None if either side is constant."""
     if one.min() == one.max() or other.min() == other.max():
         return None
-    ranks = [
-        sum(numpy.searchsorted(numpy.sort(each), each, side) for side in ("left", "right")) for each in (one, other)
-    ]
-    return float(numpy.corrcoef(ranks)[0, 1])
+    return float(numpy.corrcoef(_doubled_ranks(one), _doubled_ranks(other))[0, 1])
+
+
+def _doubled_ranks(values: Any) -> Any:
+    ordered = numpy.sort(values)
+    return numpy.searchsorted(ordered, values, "left") + numpy.searchsorted(ordered, values, "right")
 
 
 def _request(example: Example) -> EngineRequest:

@@ -22,12 +22,12 @@ class Example:
     Row i of a state belongs to token i; the last token has none.
     """
 
-    index: int  # of the prompt
+    index: int  # This is the prompt's index.
     source: str
     tokens: list[int]
     prompt_length: int
-    cut: bool  # the answer ended at the length limit
-    file: Any = None  # the open shard that has its states
+    cut: bool  # The answer ended at the length limit.
+    file: Any = None  # This open shard has the example's states.
 
     @property
     def length(self) -> int:

@@ -19,30 +19,31 @@ from rayspec.tools.training.recipe import Recipe
 @dataclass(slots=True, frozen=True)
 class Frozen:
     embedding: Tensor
-    whole_head: Tensor  # with the target's factor on its logits
-    target_ids: Tensor  # the draft vocabulary: the commonest tokens of the answers
-    tap_scales: Tensor  # each feature's typical size
-    state_scale: float  # the typical size of the state that the output head reads
-    positions: int  # in the longest example
+    whole_head: Tensor  # This includes the target's factor on its logits.
+    target_ids: Tensor  # The draft vocabulary is the commonest tokens of the answers.
+    tap_scales: Tensor  # This is the typical size of each feature of the auxiliary hidden states.
+    state_scale: float  # This is the typical size of the state that the output head reads.
+    positions: int  # The longest example has this many tokens.
 
     @classmethod
     def of(cls, recipe: Recipe, target: ModelSpec, examples: list[Example]) -> "Frozen":
-        checkpoint, shape = Checkpoint.of(target), (target.vocab_size, target.hidden_size)
-        embedding, head = (
-            checkpoint.read(f"{name}.weight", shape).clone() for name in embedding_names(checkpoint, target)
-        )
-        counts = Counter(token for each in examples for token in each.tokens[each.prompt_length :])
-        ids = torch.tensor(sorted(token for token, _ in counts.most_common(recipe.draft_vocab)))
-        aux_layers = torch.cat([each.state("taps")[each.prompt_length - 1 :] for each in examples[:64]]).float()
+        checkpoint = Checkpoint.of(target)
+        shape = (target.vocab_size, target.hidden_size)
+        embedding_name, head_name = embedding_names(checkpoint, target)
+        embedding = checkpoint.read(f"{embedding_name}.weight", shape).clone()
+        head = checkpoint.read(f"{head_name}.weight", shape)
         norm = checkpoint.read("model.norm.weight", shape[1:]).float() + family_class(target.family).norm_offset
-        longest = max(len(each.tokens) for each in examples)
+
+        counts = Counter(token for example in examples for token in example.tokens[example.prompt_length :])
+        commonest = [token for token, _ in counts.most_common(recipe.draft_vocab)]
+        aux_states = torch.cat([example.state("taps")[example.prompt_length - 1 :] for example in examples[:64]])
         return cls(
-            embedding,
-            head * target.logit_scale,
-            ids,
-            aux_layers.square().mean(0).sqrt() + 1e-4,
-            float(norm.abs().mean()),
-            longest,
+            embedding=embedding,
+            whole_head=head * target.logit_scale,
+            target_ids=torch.tensor(sorted(commonest)),
+            tap_scales=aux_states.float().square().mean(0).sqrt() + 1e-4,
+            state_scale=float(norm.abs().mean()),
+            positions=max(len(example.tokens) for example in examples),
         )
 
     @property

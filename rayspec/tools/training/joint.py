@@ -22,13 +22,15 @@ _RATE = 4e-3
 
 
 def train_jointly(recipe: Recipe, target: ModelSpec, device: torch.device, ranks: Ranks) -> None:
-    examples = [each for each in read_shards(recipe.states) if not each.held_out]
+    examples = [example for example in read_shards(recipe.states) if not example.held_out]
     torch.manual_seed(recipe.seed)
-    network, length_head = build_network(recipe, target, examples).to(device), LengthHead(target.hidden_size).to(device)
+    network = build_network(recipe, target, examples).to(device)
+    length_head = LengthHead(target.hidden_size).to(device)
 
     def loss_of(example: Example, batch: list[Example]) -> Tensor:
         divergence, length_error = _losses(network, length_head, example)
-        return divergence / sum(each.length for each in batch) + _LENGTH_WEIGHT * length_error / len(batch)
+        num_batch_tokens = sum(member.length for member in batch)
+        return divergence / num_batch_tokens + _LENGTH_WEIGHT * length_error / len(batch)
 
     def save() -> None:
         network.save(recipe.output, default_aux_layers(target.layers))
@@ -54,9 +56,10 @@ def _losses(network: EagleNetwork, length_head: LengthHead, example: Example) ->
     divergence = states[0].new_zeros(())
     for step, state in enumerate(states):
         logits = network.logits(state[:-1]).float()
-        divergence = divergence + _STEP_DECAY**step * functional.cross_entropy(
-            logits, teacher[step + 1 :], reduction="sum"
-        )
-    generated, remaining = (each.to(device) for each in example.progress())
+        cross_entropy = functional.cross_entropy(logits, teacher[step + 1 :], reduction="sum")
+        divergence = divergence + _STEP_DECAY**step * cross_entropy
+
+    generated, remaining = (counts.to(device) for counts in example.progress())
     errors = length_loss(length_head(states[0], generated), remaining, torch.tensor(example.cut, device=device))
-    return divergence, (errors[0] + errors.mean()) / 2  # the first row gives the static prediction
+    # The first row predicts the whole length, and weighs as much as all the rows together.
+    return divergence, (errors[0] + errors.mean()) / 2

@@ -7,7 +7,8 @@ from torch.nn import functional
 
 def apply_rope(heads: Tensor, rotations: Tensor) -> Tensor:
     """Rotate `heads` [..., rows, head_size] by their rows of the RoPE table, which hold cosines and then sines."""
-    (cosine, sine), (low, high) = rotations.chunk(2, -1), heads.chunk(2, -1)
+    cosine, sine = rotations.chunk(2, -1)
+    low, high = heads.chunk(2, -1)
     return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1)
 
 

@@ -11,32 +11,44 @@ from torch import Tensor
 from rayspec.models.heads.length import LengthHead, length_loss
 from rayspec.tools.training.examples import Example
 
-States = Callable[[Example], Tensor]  # of the answer's rows
+# A function of this type returns the hidden states of an answer's rows.
+States = Callable[[Example], Tensor]
 
-_BATCH = 32  # examples
-_ROWS = 7  # sampled from each example, beside its first
-_PATIENCE = 8  # validation checks without a gain, after which training stops
+_BATCH = 32  # A batch has this many examples.
+_ROWS = 7  # This many rows are sampled from each example, besides its first row.
+_PATIENCE = 8  # Training stops after this many validation checks without a gain.
 _CHECK_STEPS = 20
 
 
 def fit_length_head(examples: list[Example], states: States, seed: int) -> LengthHead:
     """Train a length head on stored states, with early stopping on an eighth of the examples."""
     torch.manual_seed(seed)
-    random, validation = Random(seed), examples[::8][:512]
-    training = [each for index, each in enumerate(examples) if index % 8] or validation
+    random = Random(seed)
+    validation = examples[::8][:512]
+    training = [example for index, example in enumerate(examples) if index % 8] or validation
     validation_rows = _rows(validation * 4, states, random)
     head = LengthHead(validation_rows[0].shape[1])
     head.standardise(_rows(training[:1024], states, random)[0])
     optimizer = torch.optim.AdamW(head.parameters(), 5e-4, weight_decay=0.1)
-    best, lowest, waited = copy.deepcopy(head), math.inf, 0
+
+    best = copy.deepcopy(head)
+    lowest = math.inf
+    waited = 0
     while waited < _PATIENCE:
         for _ in range(_CHECK_STEPS):
-            _loss(head.train(), *_rows(random.choices(training, k=_BATCH), states, random)).backward()
+            batch_rows = _rows(random.choices(training, k=_BATCH), states, random)
+            _loss(head.train(), *batch_rows).backward()
             optimizer.step()
             optimizer.zero_grad()
         with torch.no_grad():
             loss = float(_loss(head.eval(), *validation_rows))
-        best, lowest, waited = (copy.deepcopy(head), loss, 0) if loss < lowest - 1e-3 else (best, lowest, waited + 1)
+
+        if loss < lowest - 1e-3:
+            best = copy.deepcopy(head)
+            lowest = loss
+            waited = 0
+        else:
+            waited += 1
     return best.eval()
 
 
@@ -48,9 +60,9 @@ def _rows(examples: list[Example], states: States, random: Random) -> tuple[Tens
     parts = []
     for example in examples:
         rows = [0, *random.choices(range(example.length), k=_ROWS)]
-        parts.append(
-            (states(example)[rows], *(each[rows] for each in example.progress()), torch.full((len(rows),), example.cut))
-        )
+        generated, remaining = example.progress()
+        cut = torch.full((len(rows),), example.cut)
+        parts.append((states(example)[rows], generated[rows], remaining[rows], cut))
     return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
 

@@ -17,10 +17,11 @@ from rayspec.models.distributed.collectives import Ranks
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.recipe import Recipe
 
-_BATCH = 8  # examples
+_BATCH = 8  # A batch has this many examples for every 20,000 in the data.
 _SAVE_SECONDS = 60
 
-Loss = Callable[[Example, list[Example]], Tensor]  # an example's part of its batch's loss
+# A function of this type returns an example's part of its batch's loss.
+Loss = Callable[[Example, list[Example]], Tensor]
 
 
 def run_steps(
@@ -33,7 +34,8 @@ def run_steps(
     save: Callable[[], None],
 ) -> None:
     """Train the modules, from the last checkpoint if there is one. The first module is the drafter."""
-    optimizers, device = _optimizers(modules), next(modules.parameters()).device
+    optimizers = _optimizers(modules)
+    device = next(modules.parameters()).device
     parts: list[Any] = [modules, *optimizers]
     path = recipe.checkpoint
     done = 0
@@ -41,13 +43,15 @@ def run_steps(
         done, states = torch.load(path, device, weights_only=True)
         for part, state in zip(parts, states, strict=True):
             part.load_state_dict(state)
-    batches, saved = _batches(examples, recipe), time.monotonic()
+
+    batches = _batches(examples, recipe)
+    saved = time.monotonic()
     with progress_bar("Training", len(batches), done, "step") as bar:
         bar.disable = ranks.rank > 0
         for step in range(done, len(batches)):
             torch.manual_seed(recipe.seed + step * ranks.size + ranks.rank)
             loss = _backward(modules, loss_of, batches[step], ranks)
-            _update(modules, optimizers, rate * min((step + 1) / 20, 1, 1.5 * (1 - step / len(batches))))
+            _update(modules, optimizers, rate * _rate_factor(step, len(batches)))
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
             if ranks.rank == 0 and time.monotonic() - saved > _SAVE_SECONDS:
@@ -61,7 +65,9 @@ def run_steps(
 
 def precision(device: torch.device) -> torch.dtype:
     """The dtype of training's matmuls: bfloat16 where the device has instructions for it."""
-    return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.float32
 
 
 def autocast(device: torch.device) -> torch.autocast:
@@ -73,35 +79,49 @@ class _WithoutBfloat16(TorchFunctionMode):
     """Keeps Muon's matmuls in float32. In bfloat16 they take seconds each on a CPU without the instructions."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
+        if function is Tensor.bfloat16:
+            return args[0].clone()
+        return function(*args, **kwargs or {})
+
+
+def _rate_factor(step: int, num_steps: int) -> float:
+    """Warm the learning rate up over 20 steps, and let it fall to zero over the last two thirds of the steps."""
+    warm_up = (step + 1) / 20
+    decay = 1.5 * (1 - step / num_steps)
+    return min(warm_up, 1, decay)
 
 
 def _optimizers(modules: nn.ModuleList) -> list[torch.optim.Optimizer]:
     """Muon for the drafter's matrices, and AdamW for the rest. A group's `share` scales its learning rate."""
     own = list(modules[0].parameters())
-    groups = [{"params": [each for each in own if each.dim() != 2], "weight_decay": 0.0, "share": 1.0}]
+    matrices = [parameter for parameter in own if parameter.dim() == 2]
+    others = [parameter for parameter in own if parameter.dim() != 2]
+    groups = [{"params": others, "weight_decay": 0.0, "share": 1.0}]
     groups += [{"params": list(head.parameters()), "weight_decay": 1.0, "share": 0.25} for head in modules[1:]]
-    matrices = [each for each in own if each.dim() == 2]
     return [torch.optim.Muon(matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(groups)]
 
 
 def _batches(examples: list[Example], recipe: Recipe) -> list[list[Example]]:
     random = Random(recipe.seed)
-    order = [each for _ in range(recipe.epochs) for each in random.sample(examples, len(examples))]
+    order = [example for _ in range(recipe.epochs) for example in random.sample(examples, len(examples))]
     size = _BATCH * math.ceil(len(examples) / 20_000)
     return [order[first : first + size] for first in range(0, len(order), size)]
 
 
 def _backward(modules: nn.Module, loss_of: Loss, batch: list[Example], ranks: Ranks) -> float:
-    device, total = next(modules.parameters()).device, 0.0
+    device = next(modules.parameters()).device
+    total = 0.0
     for example in batch[ranks.rank :: ranks.size]:
         with autocast(device):
             loss = loss_of(example, batch)
         loss.backward()
         total += float(loss.detach())
-    for parameter in modules.parameters() if ranks.size > 1 else []:
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        dist.all_reduce(parameter.grad)
+
+    if ranks.size > 1:
+        for parameter in modules.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad)
     return total * ranks.size
 
 

@@ -17,8 +17,9 @@ _FEATURE_DROPOUT = 0.1
 
 
 def head_spec(target: ModelSpec) -> ModelSpec:
-    """The shape of a new head: the target's, with one plain layer and unscaled RoPE."""
-    like, inner = target.attention, max(each.mlp_size for each in target.stack) or 3 * target.hidden_size
+    """Return the shape of a new head, which is the target's shape with one plain layer and unscaled RoPE."""
+    like = target.attention
+    inner = max(layer.mlp_size for layer in target.stack) or 3 * target.hidden_size
     rope = Rope.plain(like.head_size)
     layer = LayerSpec(Attention(like.heads, like.kv_heads, like.head_size, rope), min(inner, 4 * target.hidden_size))
     sizes = target.hidden_size, target.vocab_size, target.max_positions
@@ -28,11 +29,10 @@ def head_spec(target: ModelSpec) -> ModelSpec:
 class _Layer(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        hidden, inner = spec.hidden_size, spec.stack[0].mlp_size
-        queries, keys = (
-            spec.attention.heads * spec.attention.head_size,
-            spec.attention.kv_heads * spec.attention.head_size,
-        )
+        hidden = spec.hidden_size
+        inner = spec.stack[0].mlp_size
+        queries = spec.attention.heads * spec.attention.head_size
+        keys = spec.attention.kv_heads * spec.attention.head_size
         attention = {
             "q": (2 * hidden, queries),
             "k": (2 * hidden, keys),
@@ -40,13 +40,15 @@ class _Layer(nn.Module):
             "o": (queries, hidden),
         }
         mlp = {"gate": (hidden, inner), "up": (hidden, inner), "down": (inner, hidden)}
-        self.self_attn, self.mlp = (
-            nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
-            for shapes in (attention, mlp)
-        )
-        self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = (
-            nn.RMSNorm(hidden, spec.norm_epsilon) for _ in range(3)
-        )
+        self.self_attn = _projections(attention)
+        self.mlp = _projections(mlp)
+        self.input_layernorm = nn.RMSNorm(hidden, spec.norm_epsilon)
+        self.hidden_norm = nn.RMSNorm(hidden, spec.norm_epsilon)
+        self.post_attention_layernorm = nn.RMSNorm(hidden, spec.norm_epsilon)
+
+
+def _projections(shapes: dict[str, tuple[int, int]]) -> nn.ModuleDict:
+    return nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
 
 
 class EagleNetwork(nn.Module):
@@ -55,7 +57,7 @@ class EagleNetwork(nn.Module):
     embedding: Tensor
     head: Tensor
     target_ids: Tensor
-    tap_scales: Tensor  # each feature's typical size; it ends up inside fc
+    tap_scales: Tensor  # This is each feature's typical size. `save` folds it into fc.
     rope_table: Tensor
 
     def __init__(
@@ -77,25 +79,43 @@ class EagleNetwork(nn.Module):
         further step it reads the next true token and its own last state. It attends to the first step's keys up to
         row i, and to its own keys of the later steps.
         """
-        device, first, projections = self.head.device, example.prompt_length - 1, self.midlayer.self_attn
+        device = self.head.device
+        first = example.prompt_length - 1
+        projections = self.midlayer.self_attn
         tokens = torch.tensor(example.tokens[1:], device=device)
-        aux_layers = example.state("taps").to(device) / self.tap_scales
-        state = self.fc(functional.dropout(aux_layers, _FEATURE_DROPOUT, self.training)).float()
+        aux_states = example.state("taps").to(device) / self.tap_scales
+        state = self.fc(functional.dropout(aux_states, _FEATURE_DROPOUT, self.training)).float()
+
+        # The first step's keys and values cover the whole example. Only the answer's rows have queries.
         positions = torch.arange(len(tokens), device=device)
-        both = self._joined(tokens, state)
-        keys, values = self._heads(projections["k_proj"](both), positions), self._heads(projections["v_proj"](both))
-        masked = positions[first:, None] < positions
-        both, state, own = both[first:], state[first:], list[tuple[Tensor, Tensor]]()
+        inputs = self._joined(tokens, state)
+        keys = self._heads(projections["k_proj"](inputs), positions)
+        values = self._heads(projections["v_proj"](inputs))
+        is_future = positions[first:, None] < positions
+        inputs = inputs[first:]
+        state = state[first:]
+
+        own_keys: list[Tensor] = []
+        own_values: list[Tensor] = []
         for step in range(min(steps, example.length)):
-            rows, here = example.length - step, positions[first + step :]
-            if step:
-                both, state = self._joined(tokens[first + step :], state[:rows]), state[:rows]
-                own.append((self._heads(projections["k_proj"](both), here), self._heads(projections["v_proj"](both))))
-            queries = self._heads(projections["q_proj"](both), here) * self.spec.attention.head_size**-0.5
-            scores = [(queries @ keys.mT).masked_fill(masked[:rows], -torch.inf)]
-            scores += [(queries * key[..., :rows, :]).sum(-1, keepdim=True) for key, _ in own]
-            shared, *mine = torch.cat(scores, -1).softmax(-1).split([len(tokens), *[1] * len(own)], -1)
-            attended = shared @ values + sum(w * value[..., :rows, :] for w, (_, value) in zip(mine, own, strict=True))
+            num_rows = example.length - step
+            step_positions = positions[first + step :]
+            if step > 0:
+                state = state[:num_rows]
+                inputs = self._joined(tokens[first + step :], state)
+                own_keys.append(self._heads(projections["k_proj"](inputs), step_positions))
+                own_values.append(self._heads(projections["v_proj"](inputs)))
+
+            queries = self._heads(projections["q_proj"](inputs), step_positions) * self.spec.attention.head_size**-0.5
+            scores = [(queries @ keys.mT).masked_fill(is_future[:num_rows], -torch.inf)]
+            scores += [(queries * key[..., :num_rows, :]).sum(-1, keepdim=True) for key in own_keys]
+            weights = torch.cat(scores, -1).softmax(-1)
+            shared_weights, *own_weights = weights.split([len(tokens)] + [1] * len(own_keys), -1)
+
+            own_terms = [
+                weight * value[..., :num_rows, :] for weight, value in zip(own_weights, own_values, strict=True)
+            ]
+            attended = shared_weights @ values + sum(own_terms)
             state = self._feed_forward(state + projections["o_proj"](attended.permute(2, 0, 1, 3).flatten(1)))
             yield state
 
@@ -103,7 +123,8 @@ class EagleNetwork(nn.Module):
         return functional.linear(self.norm(state), self.head)
 
     def save(self, folder: Path, aux_layers: tuple[int, ...]) -> None:
-        spec, ids = self.spec, self.target_ids.cpu()
+        spec = self.spec
+        ids = self.target_ids.cpu()
         tensors = self.state_dict() | {
             "fc.weight": self.fc.weight / self.tap_scales,
             "lm_head.weight": self.head,
@@ -125,21 +146,22 @@ class EagleNetwork(nn.Module):
             "max_position_embeddings": spec.max_positions,
             "vocab_size": spec.vocab_size,
             "draft_vocab_size": len(ids),
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in aux_layers]},
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in aux_layers]},
         }
         save_drafter(folder, config, tensors)
 
     def _joined(self, tokens: Tensor, state: Tensor) -> Tensor:
-        """The attention's input [rows, 2 * hidden]: each token's embedding beside its state, both normed."""
-        return torch.cat(
-            [self.midlayer.input_layernorm(self.embedding[tokens].float()), self.midlayer.hidden_norm(state)], 1
-        )
+        """Return the attention's input [rows, 2 * hidden]: each token's embedding beside its state, both normed."""
+        embedded = self.midlayer.input_layernorm(self.embedding[tokens].float())
+        return torch.cat([embedded, self.midlayer.hidden_norm(state)], 1)
 
     def _heads(self, projected: Tensor, positions: Tensor | None = None) -> Tensor:
         """Split a projection into [kv_heads, heads of each, rows, head_size], and rotate it if there are positions."""
         attention = self.spec.attention
         heads = projected.view(len(projected), attention.kv_heads, -1, attention.head_size).permute(1, 2, 0, 3)
-        return heads if positions is None else apply_rope(heads, self.rope_table[positions])
+        if positions is None:
+            return heads
+        return apply_rope(heads, self.rope_table[positions])
 
     def _feed_forward(self, state: Tensor) -> Tensor:
         return state + gated_mlp(self.midlayer.mlp, self.midlayer.post_attention_layernorm(state))

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 class Recipe:
     output: Path
     target: str
-    fit: str  # joint, dspark, length or probe
+    fit: str  # It is "joint", "dspark", "length" or "probe".
     max_tokens: int
     temperature: float
     seed: int

@@ -47,6 +47,7 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
         raise ConfigError("--fit length reads an EAGLE-3 head's state. Name the head with --draft, or use --fit probe.")
     if target.fallback and recipe.last_file:
         raise ModelError(f"{target.source} runs through transformers, which gives a head no features. Use --fit probe.")
+
     prompts = Random(recipe.seed).sample(prompts, len(prompts))
     recipe.claim(prompts, head)
     with contextlib.ExitStack() as undo:
@@ -55,32 +56,39 @@ def train(recipe: Recipe, prompts: list[Labelled], settings: dict[str, Any], add
         aux_layers = default_aux_layers(target.layers) if recipe.last_file else ()
         collect(recipe, prompts, config, address, aux_layers, target.hidden_size)
         examples = read_shards(recipe.states)
-        training, held_out = ([each for each in examples if each.held_out == side] for side in (False, True))
+        training = [example for example in examples if not example.held_out]
+        held_out = [example for example in examples if example.held_out]
         if not (training and held_out):
             raise ConfigError("Too few different prompts were answered to hold some out. Give more.")
         if recipe.last_file and not recipe.last_file.exists():
             train_on_devices(recipe, target, cluster, config.target.device)
+
         report: dict[str, Any] = {"version": 1, "trained_on": len(training), "held_out": len(held_out)}
         predictors = evaluation.baselines(training) | evaluation.of_online_probe(training, recipe.max_tokens)
-        for reads, name in [("target", "probe"), ("draft", "length head")] if head else [("target", "probe")]:
-            predictors |= _fit_alone(recipe, training, reads, name)
+        predictors |= _fit_alone(recipe, training, reads="target", name="probe")
+        if head:
+            predictors |= _fit_alone(recipe, training, reads="draft", name="length head")
         if recipe.last_file:
             report["tokens_a_round"], states = _try_head(recipe, held_out, settings, address)
         if recipe.fit == "joint":
             joint = LengthHead.load(str(recipe.output / FILES["draft"]), torch.device("cpu"))
-            predictors |= evaluation.of_head("joint head", joint, lambda each: states[each.index], recipe.max_tokens)
-    _report(recipe, report | {"lengths": evaluation.score(predictors, held_out, recipe.max_tokens)})
-    lines = (
-        json.dumps({"messages": prompts[each.index].messages, "category": each.source}) + "\n" for each in held_out
-    )
+            predictors |= evaluation.of_head(
+                "joint head", joint, lambda example: states[example.index], recipe.max_tokens
+            )
+
+    report["lengths"] = evaluation.score(predictors, held_out, recipe.max_tokens)
+    _report(recipe, report)
+    lines = []
+    for example in held_out:
+        lines.append(json.dumps({"messages": prompts[example.index].messages, "category": example.source}) + "\n")
     (recipe.output / "held_out.jsonl").write_text("".join(lines))
 
 
 def _fit_alone(recipe: Recipe, training: list[Example], reads: str, name: str) -> dict[str, evaluation.Pairs]:
     """Fit and save a length head on the `target` or the `draft` states, and return its predictors."""
-    head = fit_length_head(training, lambda each: each.state(reads), recipe.seed)
+    head = fit_length_head(training, lambda example: example.state(reads), recipe.seed)
     head.save(recipe.output / FILES[reads], reads, recipe.target)
-    return evaluation.of_head(name, head, lambda each: each.state(reads), recipe.max_tokens)
+    return evaluation.of_head(name, head, lambda example: example.state(reads), recipe.max_tokens)
 
 
 def _try_head(
@@ -98,16 +106,18 @@ def _try_head(
         params = SamplingParams(
             max_tokens=min(128, recipe.max_tokens), temperature=recipe.temperature, seed=recipe.seed
         )
-        requests = [
-            connection.encoder.make_request(e.tokens[: e.prompt_length], params) for e in held_out[:_DRAFTED_PROMPTS]
-        ]
-        stats = [each.stats for each in connection.answers(requests) if each.stats]
-        states = {
-            each.index: read_states(connection, each, (), draft=True)["draft"]
-            for each in held_out
-            if recipe.fit == "joint"
-        }
-    return sum(each.generated_tokens - 1 for each in stats) / max(1, sum(each.rounds for each in stats)), states
+        prompts = [example.tokens[: example.prompt_length] for example in held_out[:_DRAFTED_PROMPTS]]
+        requests = [connection.encoder.make_request(prompt, params) for prompt in prompts]
+        all_stats = [output.stats for output in connection.answers(requests) if output.stats]
+
+        states = {}
+        if recipe.fit == "joint":
+            for example in held_out:
+                states[example.index] = read_states(connection, example, (), draft=True)["draft"]
+
+    num_decoded_tokens = sum(stats.generated_tokens - 1 for stats in all_stats)
+    num_rounds = sum(stats.rounds for stats in all_stats)
+    return num_decoded_tokens / max(1, num_rounds), states
 
 
 def _report(recipe: Recipe, report: dict[str, Any]) -> None:
