@@ -92,7 +92,8 @@ def test_the_callers_event_loop_runs_while_a_request_is_prepared(engine, plain, 
 
 
 def test_a_whole_answer_is_not_passed_on_round_by_round(engine, monkeypatch):
-    client, pieces = engine._connection._client, []
+    client = engine._connection._client
+    pieces = []
     deliver = client._deliver
     monkeypatch.setattr(client, "_deliver", lambda output: (pieces.append(output), deliver(output)))
     (output,) = engine.generate("the", LONG)
@@ -100,7 +101,8 @@ def test_a_whole_answer_is_not_passed_on_round_by_round(engine, monkeypatch):
 
 
 def test_leaving_a_stream_aborts_its_request(engine, monkeypatch):
-    aborted, abort = [], engine._connection._client.abort
+    aborted = []
+    abort = engine._connection._client.abort
     monkeypatch.setattr(engine._connection._client, "abort", lambda ids: (aborted.extend(ids), abort(ids)))
     stream = engine.stream("the", LONG)
     next(stream)
@@ -172,7 +174,9 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(tmp
 
 
 def test_a_client_whose_poll_times_out_harms_no_other_and_loses_nothing(engine, plain, monkeypatch):
-    router, wait, timeouts = engine._connection.ask(Router.pid), ray.wait, []
+    router = engine._connection.ask(Router.pid)
+    wait = ray.wait
+    timeouts = []
 
     def late_once(calls, **options):
         return wait(calls, **options) if timeouts else (timeouts.append(0) or [], calls)
@@ -188,7 +192,8 @@ def test_a_grammar_is_compiled_before_its_request_is_admitted_and_not_in_a_step(
     def watch(worker):
         from rayspec.sampling import logits_processors
 
-        original, worker.threads = logits_processors.LogitsProcessors, []
+        original = logits_processors.LogitsProcessors
+        worker.threads = []
         logits_processors.LogitsProcessors = lambda *each: (
             worker.threads.append(threading.current_thread().name) or original(*each)
         )
@@ -251,7 +256,8 @@ def test_the_fingerprint_follows_what_decides_the_tokens(engine, models, tmp_pat
         with Engine({"model": model, **target}, draft, progress=False) as other:
             return other.generate("a", PARAMS)[0].fingerprint
 
-    ours, copy = next(engine.stream("a", PARAMS)).fingerprint, shutil.copytree(models.target, tmp_path / "copy")
+    ours = next(engine.stream("a", PARAMS)).fingerprint
+    copy = shutil.copytree(models.target, tmp_path / "copy")
     assert fingerprint(copy, threads=1, kv_cache_tokens=64) == ours
     tiny.edit_json(copy / "generation_config.json", eos_token_id=[2, 3])
     assert len({ours, fingerprint(copy), fingerprint(models.target, tensor_parallel=2)}) == 3

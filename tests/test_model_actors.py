@@ -11,7 +11,8 @@ def test_a_loop_of_ones_own_gives_the_plain_answer_even_as_caches_are_evicted(cl
     prompts = ["the quick brown fox", "def fib(n):", "1, 2, 3"]
     params = SamplingParams(seed=2, max_tokens=50, repetition_penalty=1.2)
     with ModelActors({"model": models.target, "kv_cache_tokens": 144}, models.good, progress=False) as actors:
-        sequences, accepted = [actors.sequence(prompt, params) for prompt in prompts], 0
+        sequences = [actors.sequence(prompt, params) for prompt in prompts]
+        accepted = 0
         while going := sorted((each for each in sequences if not each.finished), key=lambda e: len(e.output))[:2]:
             runs = ray.get(actors.target.verify.remote(going, actors.draft.propose.remote(going, 4)))
             for sequence, run in zip(going, runs, strict=True):
@@ -63,7 +64,8 @@ def test_a_call_that_failed_can_be_made_again(cluster, models):
 @pytest.mark.slow
 def test_a_windowed_target_keeps_all_its_tokens_and_a_recurrent_one_is_refused(cluster, tmp_path):
     windowed, recurrent = (tiny.save(tiny.model(**SHAPES[name]), tmp_path / name) for name in ("mistral", "qwen3_5"))
-    prompt, params = list(range(3, 300)), SamplingParams(seed=2, max_tokens=3)
+    prompt = list(range(3, 300))
+    params = SamplingParams(seed=2, max_tokens=3)
     expected = Rig(windowed).generate([prompt], params)[0].token_ids
     with ModelActors({"model": windowed}, "ngram", progress=False) as actors:
         assert ray.get(actors.target.verify.remote([actors.sequence(prompt, params)], [expected[:2]])) == [expected]

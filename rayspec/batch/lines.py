@@ -192,7 +192,7 @@ def body_of(record: Record) -> Json:
 
 
 def has_envelope(line: Mapping[str, Any]) -> bool:
-    """Whether a line is in OpenAI's batch format. Beside a prompt, `body` is a column of the data set's own."""
+    """Return whether a line is in OpenAI's batch format. Beside a prompt, `body` is a column of the data set's own."""
     return "body" in line and "prompt" not in line and "messages" not in line
 
 
@@ -226,7 +226,7 @@ def _implied_url(body: Json) -> str:
 
 
 def _is_request_field(key: str, value: Any) -> bool:
-    """Whether a plain line's key belongs to its request. A `prediction` that is no text is often a data set's score."""
+    """Return whether a plain line's key belongs to its request. A `prediction` that is not text is often a score."""
     if key == "prediction" and value is not None:
         return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
     return key in REQUEST_FIELDS

@@ -78,7 +78,7 @@ def _require_no_schema_struct(row: Json, place: str) -> None:
 
 
 def _has_object_at(value: Any, keys: list[str]) -> bool:
-    """Whether following these keys from a value, through every item of each list, leads to an object."""
+    """Return whether following these keys from a value, through every item of each list, leads to an object."""
     if isinstance(value, list):
         return any(_has_object_at(item, keys) for item in value)
     if not isinstance(value, dict):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ray
 from ray.util.placement_group import remove_placement_group
 
-from rayspec.cluster.placement_groups import reserve, sweep
+from rayspec.cluster.placement_groups import remove_orphaned_groups, reserve
 from rayspec.cluster.session import free_nodes
 from rayspec.config.settings import Config
 from rayspec.errors import ResourceError
@@ -61,7 +61,7 @@ def await_topology(config: Config, models: Models, embedded: bool) -> tuple[Topo
 
 def usable_nodes(embedded: bool) -> list[Node]:
     """Return the free devices of each node, without the GPUs that rayspec cannot use."""
-    sweep()
+    remove_orphaned_groups()
     nodes = free_nodes()
     if embedded and any(node.gpus for node in nodes):
         problem = local_gpu_problem()

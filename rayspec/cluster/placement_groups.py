@@ -36,7 +36,7 @@ class NamedGroup:
         return self.name.split("/")[1]
 
     def actor_options(self, resources: Bundle) -> dict[str, Any]:
-        """The options of a `DetachedActor` that takes these resources from the group's first bundle."""
+        """Return the options of a `DetachedActor` that takes these resources from the group's first bundle."""
         options = in_bundle(self.reservation, 0, resources)
         return options | {"name": self.name, "namespace": _ACTOR_NAMESPACE, "lifetime": "detached"}
 
@@ -55,7 +55,7 @@ class DetachedActor(Generic[Actor_co]):
         """End the actor, the other actors in its group, and the actors in the groups that it made."""
         ray.kill(self.handle)
         remove_placement_group(self.group.reservation)
-        sweep(dying=[actor_id(self.handle)])
+        remove_orphaned_groups(dying=[actor_id(self.handle)])
 
 
 async def reserve(
@@ -91,7 +91,7 @@ async def reserve_for_detached_actor(bundles: list[Bundle], strategy: str, secon
 
 
 def in_bundle(reservation: PlacementGroup, index: int, resources: Bundle) -> dict[str, Any]:
-    """The options of an actor that takes these resources from one of a group's bundles."""
+    """Return the options of an actor that takes these resources from one of a group's bundles."""
     return {
         "num_cpus": resources["CPU"],
         "num_gpus": resources.get("GPU", 0),
@@ -100,7 +100,7 @@ def in_bundle(reservation: PlacementGroup, index: int, resources: Bundle) -> dic
     }
 
 
-def sweep(dying: Collection[str] = ()) -> None:
+def remove_orphaned_groups(dying: Collection[str] = ()) -> None:
     """Remove the groups that dead actors, or those with the `dying` ids, have made. That kills the workers in them."""
 
     @functools.cache

@@ -46,7 +46,7 @@ def actor_id(actor: Any) -> str:
 
 
 def actor_is_dead(actor_id: str) -> bool:
-    """Whether an actor has ended for good. Ray's public state API would need the dashboard."""
+    """Return whether an actor has ended for good. Ray's public state API would need the dashboard."""
     return state.actors(actor_id).get("State", "DEAD") == "DEAD"
 
 
@@ -121,11 +121,11 @@ class ProxyConnection:
 
     @staticmethod
     def carries(receive: object) -> bool:
-        """Whether the request with this ASGI `receive` came through the proxy."""
+        """Return whether the request with this ASGI `receive` came through the proxy."""
         return hasattr(receive, "_receive_asgi_messages")
 
     async def is_blocked(self) -> bool:
-        """Whether the proxy has to wait for the client to read before it can write more."""
+        """Return whether the proxy has to wait for the client to read before it can write more."""
         paused = await self._apply(lambda connection: connection.flow.write_paused)
         return any(paused)
 

@@ -12,7 +12,7 @@ _ENCODING_BYTES = 4  # `json.detect_encoding` reads this many bytes.
 _MARK_BYTES = 1000  # A file that rayspec wrote names its format within this many bytes.
 
 
-def open_text(file: IO[bytes], name: object = None, *, errors: str = "strict") -> io.TextIOWrapper:
+def open_text(file: IO[bytes], *, errors: str = "strict") -> io.TextIOWrapper:
     """Read a seekable file as UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and with any line ends."""
     encoding = json.detect_encoding(file.read(_ENCODING_BYTES))
     file.seek(0)

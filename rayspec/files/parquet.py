@@ -17,7 +17,7 @@ _BUFFER_BYTES = 1 << 20
 
 
 def is_parquet(file: IO[bytes]) -> bool:
-    """Whether a file starts as Parquet does. The file's name cannot tell, since the file may be a pipe's copy."""
+    """Return whether a file starts as Parquet does. Its name cannot tell, since the file may be a pipe's copy."""
     file.seek(0)
     return file.read(4) == b"PAR1"
 

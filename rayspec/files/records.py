@@ -58,7 +58,7 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
 
 
 def is_missing(value: object) -> bool:
-    """Whether a field has no value. pandas and numpy write a missing value as NaN."""
+    """Return whether a field has no value. pandas and numpy write a missing value as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 

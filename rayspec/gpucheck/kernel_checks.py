@@ -147,7 +147,7 @@ def attention_bits(
     return None
 
 
-def sample_in_shards(kernels: TritonKernels, logits: Tensor, draws: Tensor, ranks: int) -> list[list[int]]:
+def sample_in_shards(kernels: TritonKernels, logits: Tensor, metadata: Tensor, ranks: int) -> list[list[int]]:
     """Return each rank's tokens. The ranks run one after another, and each such round completes one more gather."""
     shards = logits.tensor_split(ranks, 1)
     completed_gathers: list[Tensor] = []
@@ -156,9 +156,9 @@ def sample_in_shards(kernels: TritonKernels, logits: Tensor, draws: Tensor, rank
         results = []
         first_token = 0
         for shard, gather in zip(shards, gathers, strict=True):
-            tokens = draws.new_empty(len(draws))
+            tokens = metadata.new_empty(len(metadata))
             kernels.sample_shards(
-                shard.clone(memory_format=torch.contiguous_format), first_token, draws, gather, tokens
+                shard.clone(memory_format=torch.contiguous_format), first_token, metadata, gather, tokens
             )
             results.append(tokens.tolist())
             first_token += shard.shape[1]
@@ -189,10 +189,13 @@ def _shards(kernels: TritonKernels, width: int) -> str | None:
     logits = 3 * torch.randn(2 * len(settings), width, device=kernels.device)
     # The second half of the rows has far more ties than a rank can list.
     logits[len(settings) :].round_().clamp_(max=4)
-    draws = [SamplingMetadata(*settings[row % len(settings)], noise_key(3, row)) for row in range(len(logits))]
+    metadata = [SamplingMetadata(*settings[row % len(settings)], noise_key(3, row)) for row in range(len(logits))]
 
-    expected = ReferenceKernels(kernels.device).sample(logits.clone(), draws)
-    found = [kernels.sample(logits.clone(), draws), *sample_in_shards(kernels, logits, kernels.draws(draws), ranks=3)]
+    expected = ReferenceKernels(kernels.device).sample(logits.clone(), metadata)
+    found = [
+        kernels.sample(logits.clone(), metadata),
+        *sample_in_shards(kernels, logits, kernels.pack_sampling_metadata(metadata), ranks=3),
+    ]
     if any(tokens != expected for tokens in found):
         return f"the tokens are {found}, and the reference's {expected}"
     return None

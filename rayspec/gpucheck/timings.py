@@ -212,11 +212,11 @@ def _sampling_cases(model: Decoder, rows: int) -> Iterator[_Case]:
     scores = logits.clone()
     tokens = logits.new_empty(rows, dtype=torch.int64)
 
-    def sample(draws: Tensor) -> None:
+    def sample(metadata: Tensor) -> None:
         # Sampling overwrites its input, so each run makes that input anew.
         torch.mul(logits, 3, out=scores)
-        kernels.sample_into(scores, draws, tokens)
+        kernels.sample_into(scores, metadata, tokens)
 
     for name, top_k, top_p in ("sampling", 0, 1.0), ("top-k with top-p", 20, 0.9), ("top-p", 0, 0.9):
-        draws = kernels.draws([SamplingMetadata(0.7, top_k, top_p, -math.inf, 1)] * rows)
-        yield _Case(name, logits.nbytes, partial(sample, draws), lambda: logits.softmax(1).multinomial(1))
+        metadata = kernels.pack_sampling_metadata([SamplingMetadata(0.7, top_k, top_p, -math.inf, 1)] * rows)
+        yield _Case(name, logits.nbytes, partial(sample, metadata), lambda: logits.softmax(1).multinomial(1))

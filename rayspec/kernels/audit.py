@@ -150,18 +150,18 @@ class Audit:
             tokens.random_(2)
         elif name == "sample_into":
             logits, _, out = randomised
-            return [logits, self._draws(_TRUNCATIONS, len(logits)), out]
+            return [logits, self._sampling_metadata(_TRUNCATIONS, len(logits)), out]
         elif name == "sample_shards":
             logits, *_, out = randomised
-            return [logits, 0, self._draws(_SHARDED_TRUNCATIONS, len(logits)), _gather_from_one_rank, out]
+            return [logits, 0, self._sampling_metadata(_SHARDED_TRUNCATIONS, len(logits)), _gather_from_one_rank, out]
         return randomised
 
-    def _draws(self, truncations: list[tuple[float, int, float, float]], num_rows: int) -> Tensor:
+    def _sampling_metadata(self, truncations: list[tuple[float, int, float, float]], num_rows: int) -> Tensor:
         metadata = []
         for row in range(num_rows):
             truncation = truncations[row % len(truncations)]
             metadata.append(SamplingMetadata(*truncation, key=noise_key(0, row)))
-        return self._kernels.draws(metadata)
+        return self._kernels.pack_sampling_metadata(metadata)
 
     def _for_reference(self, value: Any) -> Any:
         if isinstance(value, Weight):

@@ -482,25 +482,25 @@ class Kernels(ABC):
 
     # Sampling
 
-    def draws(self, draws: Sequence[SamplingMetadata]) -> Tensor:
+    def pack_sampling_metadata(self, metadata: Sequence[SamplingMetadata]) -> Tensor:
         """Pack each row's sampling metadata into the int64 tensor [rows, 5] that `sample_into` takes."""
         pack = PACKED_SAMPLING_METADATA.pack
-        packed = b"".join(pack(row.temperature, row.top_k, row.top_p, row.log_min_p, row.key) for row in draws)
+        packed = b"".join(pack(row.temperature, row.top_k, row.top_p, row.log_min_p, row.key) for row in metadata)
         fields = torch.frombuffer(bytearray(packed), dtype=torch.int64)
         return self.stream.upload(fields.view(-1, SAMPLING_METADATA_FIELDS))
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[int]:
+    def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[int]:
         """Sample each row's token, as `sample_into` does, and wait for the result."""
-        token_ids = torch.empty(len(draws), dtype=torch.int64, device=self.device)
-        self.sample_into(logits, self.draws(draws), token_ids)
+        token_ids = torch.empty(len(metadata), dtype=torch.int64, device=self.device)
+        self.sample_into(logits, self.pack_sampling_metadata(metadata), token_ids)
         return token_ids.tolist()
 
     @abstractmethod
-    def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+    def sample_into(self, logits: Tensor, metadata: Tensor, out: Tensor) -> None:
         """Sample each row's token, or write -1 if no score is finite. The noisy scores are left in `logits`."""
 
     def sample_shards(
-        self, logits: Tensor, first_token: int, draws: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor
+        self, logits: Tensor, first_token: int, metadata: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor
     ) -> None:
         """Sample as `sample_into` would from whole rows, on a rank that has only the columns from `first_token` on.
 

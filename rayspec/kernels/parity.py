@@ -381,8 +381,8 @@ def _sample_into(given: _Inputs) -> Results:
     logits = 3 * given.normal(len(settings), 5000)
     logits[:, ::7] = -math.inf
     logits[-1] = -math.inf
-    draws = [SamplingMetadata(*setting, noise_key(5, row)) for row, setting in enumerate(settings)]
-    tokens = given.kernels.sample(logits, draws)
+    metadata = [SamplingMetadata(*setting, noise_key(5, row)) for row, setting in enumerate(settings)]
+    tokens = given.kernels.sample(logits, metadata)
 
     # Sampling leaves the noisy scores in the logits. As integers, they are compared bit for bit.
     return [torch.tensor(tokens), logits[:-1].view(torch.int32)]

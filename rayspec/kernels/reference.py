@@ -150,8 +150,8 @@ class ReferenceKernels(Kernels):
 
     # Sampling
 
-    def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        all_fields = PACKED_SAMPLING_METADATA.iter_unpack(draws.cpu().numpy().tobytes())
+    def sample_into(self, logits: Tensor, metadata: Tensor, out: Tensor) -> None:
+        all_fields = PACKED_SAMPLING_METADATA.iter_unpack(metadata.cpu().numpy().tobytes())
         for row, fields in zip(logits, all_fields, strict=True):
             sampling = SamplingMetadata(*fields)
             if sampling.temperature > 0:

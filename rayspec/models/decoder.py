@@ -67,9 +67,9 @@ class Decoder(PagedModel):
     def logits(self, hidden: Tensor) -> Tensor | None:
         return self.ranks.gather_columns(self._local_logits(hidden), self._vocab_size_by_rank)
 
-    def sample_shards(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
+    def sample_shards(self, hidden: Tensor, sampling_metadata: Tensor, out: Tensor) -> None:
         first_token_id = self.shard.vocabulary.start
-        self.kernels.sample_shards(self._local_logits(hidden), first_token_id, draws, self.ranks.stack, out)
+        self.kernels.sample_shards(self._local_logits(hidden), first_token_id, sampling_metadata, self.ranks.stack, out)
 
     def _local_logits(self, hidden_states: Tensor) -> Tensor:
         """Compute the logits of this rank's part of the vocabulary."""

@@ -131,7 +131,9 @@ class RankPass:
 
     inputs: ForwardBatch  # The inputs of the pass.
     logit_rows: Array  # The rows of the pass that need logits. The rows to sample from come first.
-    sampling_metadata: Array  # [rows to sample from, 5] The settings and the noise of each row. See `draws_at`.
+    sampling_metadata: (
+        Array  # [rows to sample from, 5] The settings and the noise of each row. See `sampling_metadata_at`.
+    )
     sampling_mode: int  # How the ranks turn hidden states into tokens. It is a `SamplingMode`.
 
 

@@ -64,9 +64,9 @@ class Replica:
 
         if self.leaving and capacity.commands == self.num_commands_sent:
             self.leaving = {}
-        for attempt in capacity.resumed:
+        for attempt in capacity.stopped_waiting:
             self.waiting.pop(attempt, None)
-        for attempt in capacity.halted:
+        for attempt in capacity.began_waiting:
             if attempt in self.requests:
                 self.waiting[attempt] = self.requests[attempt]
 

@@ -27,13 +27,13 @@ class Sampler:
         self.kernels = kernels
         self.logits_processors = LogitsProcessorCache(vocabulary)
 
-    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, sampling_metadata: Tensor) -> Tensor:
         """Sample a token for each row of `logits` [rows, vocabulary]. A row that allows no token gets -1.
 
-        `draws` is the rows' sampling metadata, from `draws_at`. The logits are overwritten with the noisy scores.
+        `sampling_metadata` comes from `sampling_metadata_at`. The logits are overwritten with the noisy scores.
         """
-        tokens = draws.new_empty(len(logits))
-        self.kernels.sample_into(logits, draws, tokens)
+        tokens = sampling_metadata.new_empty(len(logits))
+        self.kernels.sample_into(logits, sampling_metadata, tokens)
         return tokens
 
     def adjust(
@@ -91,7 +91,7 @@ class Sampler:
         return HostRow(sampling, int(rows.positions[sample_row]), history, processors)
 
 
-def draws_at(batch: PersistentBatch, slots: Array, positions: Array) -> Array:
+def sampling_metadata_at(batch: PersistentBatch, slots: Array, positions: Array) -> Array:
     """Pack the `SamplingMetadata` of these requests at these positions, as `Kernels.sample_into` takes it.
 
     The result is int64 [rows, 5]. Four columns hold the bits of float64 values: the temperature, top-k, top-p and the

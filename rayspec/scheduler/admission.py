@@ -50,7 +50,7 @@ class Admission:
         self._clock = clock
         self._num_admitted_since_report = 0
         self._mean_admitted_per_report = 0.0
-        self._halted_ids: set[str] = set()  # These requests did not run, as of the last report.
+        self._waiting_ids: set[str] = set()  # These requests did not run, as of the last report.
 
     def admit(self) -> int | None:
         """Start the first waiting request and return its slot, unless another request would have to make way."""
@@ -102,7 +102,7 @@ class Admission:
         )
         if report.pauses > 0 and len(order):
             self._report_pausable(report, order)
-        self._report_halted(report, order)
+        self._report_waiting(report, order)
         return report
 
     # Starting requests
@@ -201,10 +201,10 @@ class Admission:
         num_blocks_gained = self._num_blocks_for_pausing(order) - num_blocks_without_pausing
         report.swap_tokens = BLOCK_SIZE * min(num_swappable_blocks, num_blocks_gained)
 
-    def _report_halted(self, report: CapacityReport, order: Array) -> None:
+    def _report_waiting(self, report: CapacityReport, order: Array) -> None:
         """Fill in which requests have begun or stopped waiting since the last report."""
-        halted_ids = {self._table.requests[slot].id for slot in self.paused_slots(order).tolist()}
-        halted_ids.update(request.id for request in self._waiting if request.was_passed_over)
-        report.halted = sorted(halted_ids - self._halted_ids)
-        report.resumed = sorted(self._halted_ids - halted_ids)
-        self._halted_ids = halted_ids
+        waiting_ids = {self._table.requests[slot].id for slot in self.paused_slots(order).tolist()}
+        waiting_ids.update(request.id for request in self._waiting if request.was_passed_over)
+        report.began_waiting = sorted(waiting_ids - self._waiting_ids)
+        report.stopped_waiting = sorted(self._waiting_ids - waiting_ids)
+        self._waiting_ids = waiting_ids

@@ -37,8 +37,9 @@ class CapacityReport:
     pauses: int = 0  # The replica may admit this many requests by pausing others.
     pausable: list[PriorityClass] = field(default_factory=list)  # The running requests' classes, from first to last.
     swap_tokens: int = 0  # Pausing requests can add this much to `tokens`.
-    halted: list[str] = field(default_factory=list)  # The requests that have begun to wait since the last report.
-    resumed: list[str] = field(default_factory=list)  # The requests that have stopped waiting since the last report.
+    # Since the last report, these requests have been paused or passed over, and these have run again.
+    began_waiting: list[str] = field(default_factory=list)
+    stopped_waiting: list[str] = field(default_factory=list)
     commands: int = 0  # The replica had carried out this many of the router's commands when it made the report.
 
     def fit(self, demand: Demand) -> Fit | None:

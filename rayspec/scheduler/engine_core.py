@@ -65,7 +65,7 @@ class EngineCore:
             self._deferred[request.id] = request
 
     def is_deferred(self, request_id: str) -> bool:
-        """Whether a request still waits for `admit`. It does not if it was stopped meanwhile."""
+        """Return whether a request still waits for `admit`. It does not if it was stopped meanwhile."""
         return request_id in self._deferred
 
     def admit(self, request_id: str) -> None:

@@ -29,7 +29,7 @@ class MemoryPool:
         self._choose_victim = choose_victim
 
     def has_room(self, expected_bytes: int) -> bool:
-        """Whether a new request of this size would fit, once the other requests have reached their expected sizes."""
+        """Return whether a new request of this size would fit, once the other requests reach their expected sizes."""
         if expected_bytes <= self._small_share_bytes:
             return True
         promised_bytes = sum(max(share.num_bytes, share.expected_bytes) for share in self.shares)

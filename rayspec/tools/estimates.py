@@ -26,7 +26,7 @@ def half_width(values: Sequence[float]) -> float | None:
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% Wilson interval of a proportion, which stays valid near 0 and 1."""
+    """Return the 95% Wilson interval of a proportion, which stays valid near 0 and 1."""
     z = 1.96
     share = successes / trials
     centre = share + z**2 / (2 * trials)

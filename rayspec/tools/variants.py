@@ -34,7 +34,7 @@ class Variant:
         return f"{self.config.model_dump_json(exclude=_TUNABLE)} {moves_drafter}"
 
     def tuning(self, shares_salt: bool) -> Config:
-        """The settings to give the running engine before this variant's turn.
+        """Return the settings to give the running engine before this variant's turn.
 
         If all turns share a cache salt, the suffix history is off by default. Otherwise the variant would draft from
         the other variants' answers to the same prompts.
@@ -135,7 +135,7 @@ def _config(base: dict[str, Any], words: list[str]) -> Config:
 
 
 def _ruled_out(own: dict[str, Any]) -> tuple[str, ...]:
-    """The settings that a variant leaves no use for, by removing or moving the draft model."""
+    """Return the settings that a variant leaves no use for, by removing or moving the draft model."""
     match own:
         case {"draft": {"model": model}} if model in ("none", *LOOKUPS):
             return _NEED_A_MODEL

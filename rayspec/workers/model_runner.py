@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, HiddenStates, PersistentBatch, RankPass, decode, encode
-from rayspec.sampling.sampler import Sampler, draws_at
+from rayspec.sampling.sampler import Sampler, sampling_metadata_at
 from rayspec.workers.host_sampling import HostSampling
 from rayspec.workers.length_readout import LengthPredictor, LengthReadout, readout_for
 from rayspec.workers.target import Advance, Sampled, TargetPass
@@ -84,7 +84,7 @@ class ModelRunner:
         rank_pass = RankPass(
             inputs=work.inputs,
             logit_rows=np.concatenate([work.sample_at, query_rows]),
-            sampling_metadata=draws_at(batch, work.rows.slots, work.rows.positions),
+            sampling_metadata=sampling_metadata_at(batch, work.rows.slots, work.rows.positions),
             sampling_mode=int(self._sampling_mode(batch, work)),
         )
         self._tell_other_ranks(rank_pass)

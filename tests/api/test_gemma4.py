@@ -24,7 +24,8 @@ def scripted():
 
 
 def test_an_answer_comes_back_as_it_was_written_and_the_turn_stays_open(scripted):
-    body, text = {"messages": HELLO, "tools": TOOLS, "reasoning_effort": "high"}, f"{THOUGHT}Wait.{CALL}"
+    body = {"messages": HELLO, "tools": TOOLS, "reasoning_effort": "high"}
+    text = f"{THOUGHT}Wait.{CALL}"
     message = scripted.whole(CHAT, body, text + "<|tool_response>")["choices"][0]["message"]
     later = body | {"messages": [*HELLO, message, {"role": "tool", "content": "Cold"}]}
     assert scripted.prompt(CHAT, later) == f"{scripted.prompt(CHAT, body)}{text}{RESULT}<|channel>thought\n"
@@ -98,7 +99,8 @@ NUMBERS = {"type": "object", "properties": {key: {"type": "integer"} for key in 
 )
 def test_the_grammar_allows_the_values_that_jsonschema_does(schema, special):
     parameters = {"properties": {"x:y": schema}, "required": ["x:y"], "$defs": {"node": NODE}}
-    scripted, validator = Scripted("gemma4", special), jsonschema.Draft202012Validator(parameters)
+    scripted = Scripted("gemma4", special)
+    validator = jsonschema.Draft202012Validator(parameters)
     allowed = [v for v in VALUES if scripted.allows(CHAT, strict(parameters), Gemma4().spell([("f", {"x:y": v})]))]
     assert allowed == [value for value in VALUES if validator.is_valid({"x:y": value})] != []
 

@@ -10,11 +10,14 @@ from tests.support import tiny
 from tests.support.chats import Scripted, save_model, tokenizer_with
 from tests.support.rig import Rig
 
-CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
+CHAT = "/v1/chat/completions"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"function": {"name": name}} for name in ("time", "date")]
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"enum": [{"a": 1}, {"b": 2}]}}}
-ANALYSIS, FINAL, NEXT = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|><|start|>assistant"
+ANALYSIS = "<|channel|>analysis<|message|>"
+FINAL = "<|channel|>final<|message|>"
+NEXT = "<|end|><|start|>assistant"
 ANSWER = f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes.<|return|>"
 SPLIT = {"role": "assistant", "content": "Yes.", "reasoning": "Hm.", "reasoning_content": "Hm."}
 
@@ -46,7 +49,8 @@ def after_hello(scripted, *messages):
 
 @pytest.mark.parametrize("special", [True, False])
 def test_a_chat_is_split_without_being_asked_and_ends_at_return(special):
-    scripted, text = Scripted("harmony", special), ANSWER + "Never sent."
+    scripted = Scripted("harmony", special)
+    text = ANSWER + "Never sent."
     assert scripted.whole(CHAT, {"messages": HELLO}, text)["choices"][0]["message"] == SPLIT
     hidden = scripted.whole(CHAT, {"messages": HELLO, "include_reasoning": False}, text)
     assert hidden["choices"][0]["message"] == {"role": "assistant", "content": "Yes."}
@@ -141,7 +145,8 @@ def test_a_continued_message_goes_on_as_text(scripted):
 @pytest.mark.parametrize("special", [True, None])
 def test_a_strict_tool_allows_text_or_a_preamble_and_a_valid_call_under_any_header(special):
     body = {"messages": HELLO, "tools": [{"function": {"name": "time", "strict": True}}]}
-    scripted, preamble = Scripted("harmony", special), f"<|channel|>commentary<|message|>Wait.{NEXT}"
+    scripted = Scripted("harmony", special)
+    preamble = f"<|channel|>commentary<|message|>Wait.{NEXT}"
     assert scripted.allows(CHAT, body, f"{FINAL}Just <text>")
     for header in " to=functions.time<|channel|>commentary", "<|channel|>commentary to=functions.time":
         for kind in "", " json", "<|constrain|>json", " <|constrain|>json":
@@ -154,7 +159,8 @@ def test_a_strict_tool_allows_text_or_a_preamble_and_a_valid_call_under_any_head
 @pytest.fixture(scope="module")
 def rigs(tmp_path_factory):
     """Plain decoding, and speculation. "analysis" and the other words of a header take several tokens."""
-    folder, tokenizer = tmp_path_factory.mktemp("harmony"), tokenizer_with("harmony", True)
+    folder = tmp_path_factory.mktemp("harmony")
+    tokenizer = tokenizer_with("harmony", True)
     target = save_model(folder / "target", "harmony", True)
     draft = tiny.save(tiny.blurred(tiny.model(vocab_size=len(tokenizer))), folder / "draft", with_tokenizer=tokenizer)
     return Rig(target), Rig(target, draft, 6)
@@ -181,7 +187,8 @@ def test_a_constraint_holds_in_the_message_after_the_reasoning_or_without_any(ri
     body = {"messages": HELLO, "seed": 3, "n": 3, "max_tokens": 120, "thinking_token_budget": 5} | fields
     plain, drafted = (rig.respond(CHAT, body | thinking(rig, 60 if thinks else -60)) for rig in rigs)
     for choice, other in zip(plain["choices"], drafted["choices"], strict=True):
-        message, calls = choice["message"], choice["message"].get("tool_calls")
+        message = choice["message"]
+        calls = choice["message"].get("tool_calls")
         assert re.fullmatch(pattern, calls[0]["function"]["name"] if calls else message["content"])
         assert (message["content"], message.get("reasoning")) == (
             other["message"]["content"],
@@ -201,7 +208,8 @@ def test_under_a_budget_the_model_cannot_open_a_second_analysis(scripted):
 
 
 def test_an_answer_that_owes_its_json_cannot_end_while_it_thinks(rigs):
-    rig, body = rigs[0], {"messages": HELLO, "seed": 1, "thinking_token_budget": 2, "response_format": SCHEMA}
+    rig = rigs[0]
+    body = {"messages": HELLO, "seed": 1, "thinking_token_budget": 2, "response_format": SCHEMA}
     ends = dict.fromkeys(rig.encoder.tokenizer.convert_tokens_to_ids(["<|call|>", "<|return|>"]), 100)
     message = rig.respond(CHAT, body | {"logit_bias": thinking(rig, 60)["logit_bias"] | ends})["choices"][0]["message"]
     assert message["reasoning"] == "anan" and json.loads(message["content"]) in ({"a": 1}, {"b": 2})

@@ -19,11 +19,15 @@ from rayspec.protocol import Stats
 from tests.support.chats import Scripted, save_model
 from tests.support.rig import Rig
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-RESPONSES_EVENT, MESSAGES_EVENT = TypeAdapter(ResponseStreamEvent), TypeAdapter(RawMessageStreamEvent)
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+RESPONSES_EVENT = TypeAdapter(ResponseStreamEvent)
+MESSAGES_EVENT = TypeAdapter(RawMessageStreamEvent)
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 4}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "Look it up.", "parameters": PARAMETERS}
-OSLO, SCHEMA = {"city": "Oslo"}, {"type": "boolean"}
+OSLO = {"city": "Oslo"}
+SCHEMA = {"type": "boolean"}
 ANSWER = (
     '<think>\nHm, so.\n</think>\n\nLet me look.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
     '</tool_call>\n<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>'
@@ -140,7 +144,8 @@ def scripted():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_one_conversation_is_the_same_request_in_every_protocol(template, variant):
     scripted = Scripted(template, True)
-    common, made = {"seed": 7, "temperature": 0.5, "top_p": 0.9, "max_tokens": 50}, []
+    common = {"seed": 7, "temperature": 0.5, "top_p": 0.9, "max_tokens": 50}
+    made = []
     for (route, body), own in zip(BODIES.items(), variant, strict=True):
         (request,) = scripted.service.routes[route](body | own | common).requests
         request.id = ""
@@ -151,13 +156,15 @@ def test_one_conversation_is_the_same_request_in_every_protocol(template, varian
 
 def from_chat(scripted, streamed, answer):
     if streamed:
-        state, body = ChatCompletionStreamState(), THINKING[CHAT] | {"stream_options": {"include_usage": True}}
+        state = ChatCompletionStreamState()
+        body = THINKING[CHAT] | {"stream_options": {"include_usage": True}}
         for event in scripted.events(CHAT, body, answer):
             state.handle_chunk(ChatCompletionChunk.model_validate(event))
         response = state.get_final_completion()
     else:
         response = ChatCompletion.model_validate(scripted.whole(CHAT, THINKING[CHAT], answer))
-    message, usage = response.choices[0].message, response.usage
+    message = response.choices[0].message
+    usage = response.usage
     assert response.choices[0].finish_reason == "tool_calls" and message.reasoning == message.reasoning_content
     calls = [json.loads(each.function.arguments) for each in message.tool_calls]
     counts = usage.prompt_tokens, usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens
@@ -178,7 +185,8 @@ def from_responses(scripted, streamed, answer):
             assert len(deltas) > 1 and "".join(deltas) == (getattr(item, "arguments", "") or item.content[0].text)
     else:
         response = Response.model_validate(scripted.whole(RESPONSES, THINKING[RESPONSES], answer))
-    (reasoning, _, *calls), usage = response.output, response.usage
+    reasoning, _, *calls = response.output
+    usage = response.usage
     assert response.status == "completed" and len({each.call_id for each in calls}) == len(calls)
     counts = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.reasoning_tokens
     return [reasoning.content[0].text, response.output_text, *(json.loads(each.arguments) for each in calls)], counts
@@ -186,13 +194,15 @@ def from_responses(scripted, streamed, answer):
 
 def from_messages(scripted, streamed, answer):
     if streamed:
-        message, buffers = None, {}
+        message = None
+        buffers = {}
         for event in map(MESSAGES_EVENT.validate_python, scripted.events(MESSAGES, THINKING[MESSAGES], answer)):
             message = accumulate_event(event=event, current_snapshot=message, json_bufs=buffers)
         assert event.type == "message_stop"
     else:
         message = Message.model_validate(scripted.whole(MESSAGES, THINKING[MESSAGES], answer))
-    (thinking, text, *calls), usage = message.content, message.usage
+    thinking, text, *calls = message.content
+    usage = message.usage
     assert message.stop_reason == "tool_use"
     counts = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.thinking_tokens
     return [thinking.thinking, text.text, *(each.input for each in calls)], counts

@@ -17,7 +17,8 @@ THOUGHT = "<think>\nHm.\n</think>\n\nYes."
 @pytest.fixture(scope="module", params=[True, None], ids=["tags are tokens", "tags are text"])
 def rigs(request, tmp_path_factory):
     """Plain decoding, and then ways of speculating."""
-    folder, tokenizer = tmp_path_factory.mktemp("thinks"), tokenizer_with("always thinks", request.param)
+    folder = tmp_path_factory.mktemp("thinks")
+    tokenizer = tokenizer_with("always thinks", request.param)
     target = save_model(folder / "target", "always thinks", request.param)
     draft = tiny.save(tiny.blurred(tiny.model(vocab_size=len(tokenizer))), folder / "draft", with_tokenizer=tokenizer)
     return [
@@ -33,7 +34,8 @@ def test_a_budget_ends_the_reasoning_exactly_and_the_grammar_begins_after_it(rig
     body = {"messages": HELLO, "seed": 3, "n": 4, "max_tokens": 60, "response_format": SCHEMA, "return_token_ids": True}
     bias = {"logit_bias": {str(each): -100 for each in range(331, len(rigs[0]().encoder.tokenizer)) if each != 332}}
     plain, *others = (rig().respond(CHAT, body | bias | {"thinking_token_budget": budget}) for rig in rigs)
-    tokenizer, counts = rigs[0]().encoder.tokenizer, []
+    tokenizer = rigs[0]().encoder.tokenizer
+    counts = []
     for choice in plain["choices"]:
         tokens = choice["token_ids"]
         end = next(n for n in range(60) if tokenizer.decode(tokens[n:]).startswith("</think>"))
@@ -90,7 +92,8 @@ def test_a_chat_is_split_only_if_the_server_or_the_request_asks(special):
     ],
 )
 def test_an_effort_steers_the_template_or_else_sets_a_budget(template, fields, ending, budget):
-    scripted, body = Scripted(template), {"messages": HELLO} | fields
+    scripted = Scripted(template)
+    body = {"messages": HELLO} | fields
     logits_processors = scripted.service.chat(body).requests[0].sampling.logits_processors
     assert (
         scripted.prompt(CHAT, body).endswith(ending)

@@ -92,7 +92,8 @@ def test_any_way_of_saving_the_file_asks_for_the_same_results(batch, tmp_path):
 
 @pytest.mark.slow
 def test_a_rerun_repairs_a_torn_line_and_answers_a_corrected_one_on_a_store_too(batch):
-    source, output = "memory://batch/in.jsonl", "memory://batch/out.jsonl"
+    source = "memory://batch/in.jsonl"
+    output = "memory://batch/out.jsonl"
     first = batch(CLEAN + '{"custom_id": "late"}', output, source)
     store = fsspec.filesystem("memory")
     store.pipe(output, store.cat(output)[:-40])
@@ -143,7 +144,8 @@ def test_a_file_with_nothing_to_answer_is_refused_before_loading(batch, tmp_path
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_undisturbed_results(batch, models, tmp_path):
     lines = "".join(json.dumps({"prompt": f"line {n}", "max_tokens": 40}) + "\n" for n in range(200))
-    expected, output = answers(batch(lines)), tmp_path / "killed.jsonl"
+    expected = answers(batch(lines))
+    output = tmp_path / "killed.jsonl"
     arguments = tmp_path / "in.jsonl", output, "--target", models.target, "--set", "scheduler.max_running=2"
     with Started("batch", *arguments, stderr=subprocess.DEVNULL) as command:
         eventually(lambda: output.exists() and output.stat().st_size > 5000, 120)
@@ -188,7 +190,8 @@ def test_the_shapes_of_data_sets_and_their_stray_columns(batch, tmp_path, caplog
 
 
 def test_a_run_with_other_weights_is_refused_and_changes_nothing(cluster, tmp_path):
-    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source = tmp_path / "in.jsonl"
+    output = tmp_path / "out.jsonl"
 
     def run(seed, content):
         source.write_text(content)

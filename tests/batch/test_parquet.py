@@ -44,11 +44,9 @@ def read(path):
 
 
 def test_a_table_gets_the_answers_of_its_json_lines_in_order_and_is_resumed(batch, tmp_path, models):
-    source, output, lines = (
-        tmp_path / "in.parquet",
-        tmp_path / "out.parquet",
-        tmp_path / "lines.parquet.unfinished.jsonl",
-    )
+    source = tmp_path / "in.parquet"
+    output = tmp_path / "out.parquet"
+    lines = tmp_path / "lines.parquet.unfinished.jsonl"
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
     batch(tmp_path / "in.jsonl", lines)
     expected = sorted(map(json.loads, lines.read_text().splitlines()), key=lambda each: each["line"])
@@ -57,7 +55,8 @@ def test_a_table_gets_the_answers_of_its_json_lines_in_order_and_is_resumed(batc
     assert batch(source, output) == "2 answered, 1 failed, 0 done before"
     parquet.write_table(table_of(RECORDS), source, compression="zstd")
     assert batch(source, output) == "1 answered, 1 failed, 2 done before"
-    rows, choices = read(output), [each["response"]["body"].get("choices") for each in expected]
+    rows = read(output)
+    choices = [each["response"]["body"].get("choices") for each in expected]
     assert [json.loads(row["result"])["response"]["body"].get("choices") for row in rows] == choices
     assert [row["text"] for row in rows] == [
         choices[0][0]["text"],

@@ -27,7 +27,8 @@ def test_importing_and_help_load_neither_torch_nor_ray():
 
 
 def test_the_wheel_holds_one_package_and_generates_on_the_native_kernels_outside_the_checkout(models, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     assert run("-m", "build", "--wheel", "--no-isolation", source, program=[sys.executable]).returncode == 0
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")

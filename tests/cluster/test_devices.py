@@ -57,7 +57,7 @@ def test_only_nvidias_gpus_count(kind, usable):
 
 @pytest.mark.parametrize(("cuda", "reason"), [(None, "is not a CUDA build"), ("13.0", "a driver for CUDA 13.0")])
 def test_a_gpu_that_this_torch_cannot_use_leaves_the_cpu_and_says_why(choose, monkeypatch, cuda, reason):
-    monkeypatch.setattr(devices, "sweep", lambda: None)
+    monkeypatch.setattr(devices, "remove_orphaned_groups", lambda: None)
     monkeypatch.setattr(devices, "free_nodes", lambda: [Node(2, 1)])
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda is None)  # as with AMD's build

@@ -56,7 +56,8 @@ def test_the_pool_takes_the_cheaper_kind_of_gpu_and_the_ranks_do_not():
     with nodes({"num_cpus": 0}, *gpus) as (_, (_, cheap, dear, _)):
         topology = plan_topology(config, Models(target, Drafter(draft, PLAIN), 151669), free_nodes(), embedded=False)
         router = SimpleNamespace(config=config, wanted=ModelState(topology), vocabulary=None, store=None)
-        group, drafter = WorkerGroup(config, topology), PoolSupervisor(router, None)
+        group = WorkerGroup(config, topology)
+        drafter = PoolSupervisor(router, None)
         asyncio.run(group.start())
         with contextlib.suppress(ResourceError):  # the GPU is only counted
             asyncio.run(drafter.start_actor())

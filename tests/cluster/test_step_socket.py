@@ -36,7 +36,8 @@ def test_a_failed_call_brings_the_workers_traceback_which_is_no_part_of_its_mess
 def test_answers_keep_their_order_through_failures_until_the_worker_goes():
     async def use(path):
         assert os.stat(os.path.dirname(path)).st_mode & 0o077 == 0
-        channel, large = await Channel.connect(path), b"x" * 5_000_000
+        channel = await Channel.connect(path)
+        large = b"x" * 5_000_000
         calls = [channel.call(*each) for each in [(0, b"a"), (0, b"b"), (1, b"?"), (0, large), (2, b""), (0, b"c")]]
         calls.pop(1).cancel()
         first, failed, third, *lost = await asyncio.gather(*calls, return_exceptions=True)

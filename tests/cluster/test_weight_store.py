@@ -31,7 +31,8 @@ def files_in(folder):
 
 
 def test_files_of_several_parts_go_to_the_head_and_on_to_a_node_and_are_deleted_on_both(tmp_path):
-    head, node = WeightStore(tmp_path / "head/store", 60), Elsewhere(tmp_path / "elsewhere/store", 60)
+    head = WeightStore(tmp_path / "head/store", 60)
+    node = Elsewhere(tmp_path / "elsewhere/store", 60)
     head.create()
     contents = [Random(n).randbytes(size) for n, size in enumerate((weight_store._CHUNK_BYTES + 5, 9, 9, 9))]
 
@@ -40,7 +41,8 @@ def test_files_of_several_parts_go_to_the_head_and_on_to_a_node_and_are_deleted_
             (path := (folder if number else tmp_path) / str(number)).write_bytes(content)
             yield path
 
-    paths, expected = node.put("change", written), {hashlib.sha256(each).hexdigest(): each for each in contents}
+    paths = node.put("change", written)
+    expected = {hashlib.sha256(each).hexdigest(): each for each in contents}
     assert [Path(each).name for each in paths] == list(expected) and (tmp_path / "0").exists()
     assert (files_in(head.folder), files_in(node.folder)) == (expected, {})
     node.fetch(paths)

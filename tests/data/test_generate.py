@@ -28,7 +28,9 @@ def rows_of(dataset):
 
 def test_rows_gain_their_answers_whatever_their_blocks_and_a_bad_row_stops_nothing(models):
     prompts = [f"the fox {n} " * (n % 7 + 1) for n in range(150)]
-    prompts[3], prompts[70], prompts[149] = None, "", "long " * 999
+    prompts[3] = None
+    prompts[70] = ""
+    prompts[149] = "long " * 999
     table = pa.table({"id": range(150), "prompt": prompts, "day": [datetime.date(2026, 1, 2)] * 150})
     rows = rows_of(rayspec.data.generate(ray.data.from_arrow(table).repartition(23), models.target, params=PARAMS))
     assert [{name: row[name] for name in table.column_names} for row in rows] == table.to_pylist()

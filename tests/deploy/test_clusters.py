@@ -68,7 +68,8 @@ def check_devices(config, autoscaling):
 def check_kuberay(cluster, config):
     assert cluster.ray_version == PINS["ray"]
     assert cluster.auth_options.mode == "token"
-    head, workers = cluster.head_group_spec, cluster.worker_group_specs
+    head = cluster.head_group_spec
+    workers = cluster.worker_group_specs
     assert ports(head).items() >= {"gcs-server": 6379, "dashboard": 8265}.items()
     for group in head, *workers:
         assert group.container.image == head.container.image

@@ -21,7 +21,9 @@ def test_an_actor_file_holds_its_full_context_on_the_devices_that_it_names(path)
     assert needs, "The first line must name the devices, like '# Needs 1 GPU of 24 GB.'"
     assert f"| `{path.name}` | {needs['devices']} |" in (path.parent / "README.md").read_text()
 
-    config, gpus, gb = build_config(read_settings(path)), int(needs["gpus"] or 0), int(needs["gb"])
+    config = build_config(read_settings(path))
+    gpus = int(needs["gpus"] or 0)
+    gb = int(needs["gb"])
     topology = topology_on(config, [Node(8, gpus)])
     assert topology.target.device == ("cuda" if gpus else "cpu")
     tokens = cache_tokens(config, topology, GPU_FREE_BYTES[gb] if gpus else gb * 10**9)

@@ -67,9 +67,11 @@ def test_the_python_api_keeps_a_call_that_the_template_would_drop(template):
     ],
 )
 def test_the_format_is_the_templates_own_and_a_call_comes_back_as_it_was_written(template, name):
-    scripted, body = Scripted(template), {"messages": HELLO, "tools": TOOLS}
+    scripted = Scripted(template)
+    body = {"messages": HELLO, "tools": TOOLS}
     tool_format = scripted.service.renderer.tool_format
-    first, text = scripted.prompt(CHAT, body), tool_format.spell([("weather", {"city": "Oslo", "days": [1, 2]})])
+    first = scripted.prompt(CHAT, body)
+    text = tool_format.spell([("weather", {"city": "Oslo", "days": [1, 2]})])
     assert tool_format.name == name and "You can use" not in first
     message = scripted.whole(CHAT, body, text)["choices"][0]["message"]
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Cold"}
@@ -125,7 +127,8 @@ def test_beside_tools_the_prompt_shows_the_answers_schema():
 
 @pytest.mark.parametrize(("template", "gap"), [("qwen3", "\n\n"), ("smollm3", "\n")])
 def test_reasoning_that_is_sent_back_stands_as_it_was_written(template, gap):
-    scripted, text = Scripted(template, reasoning="auto"), f"<think>\nHm.\n</think>{gap}Yes."
+    scripted = Scripted(template, reasoning="auto")
+    text = f"<think>\nHm.\n</think>{gap}Yes."
     message = scripted.whole(CHAT, {"messages": HELLO}, text)["choices"][0]["message"]
     for key in "reasoning", "reasoning_content":
         later = [*HELLO, {"role": "assistant", "content": "Yes.", key: message[key]}, *HELLO]
@@ -136,7 +139,8 @@ def test_the_date_can_be_fixed_for_a_request_or_an_engine():
     assert (
         Scripted("smollm3").prompt(CHAT, {"messages": HELLO, "template_date": "2001-02-03"}).startswith("03 February")
     )
-    own, date = encoder_with("smollm3"), build_config({"target.template_date": "2004-05-06"}).target.template_date
+    own = encoder_with("smollm3")
+    date = build_config({"target.template_date": "2004-05-06"}).target.template_date
     encoder = PromptEncoder(own.tokenizer, own.vocab_size, own.vocabulary, 512, date=date)
     tokens = service_of(encoder).chat({"messages": HELLO}).requests[0].prompt
     assert tokens == encoder.encode(HELLO) and own.tokenizer.decode(tokens).startswith("06 May 2004")

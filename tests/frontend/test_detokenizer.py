@@ -12,7 +12,8 @@ TEXT = st.text("ab, é你🙂\n", max_size=30)
 
 
 def pieces(tokens, group, tokenizer=TOKENIZER, prompt=(50,), **options):
-    stream, out = TextStream(tokenizer, EngineRequest("a", list(prompt), Sampling(0, 1), 99, **options)), []
+    stream = TextStream(tokenizer, EngineRequest("a", list(prompt), Sampling(0, 1), 99, **options))
+    out = []
     for count, token in enumerate(tokens, 1):
         if stream.push(token, may_stop=True):
             break
@@ -59,9 +60,11 @@ def test_a_stop_string_may_spell_a_special_token(stops, options, text, group):
 
 @pytest.mark.parametrize("overrun", [0, 1, 5])
 def test_an_answer_ends_at_its_stop_string_however_far_the_engine_ran_on(overrun):
-    tokens, request = TOKENIZER.encode("a,b,a\nb,a,b,a,b").ids, EngineRequest("a", [50], Sampling(0, 1), 99, ["\nb"])
+    tokens = TOKENIZER.encode("a,b,a\nb,a,b,a,b").ids
+    request = EngineRequest("a", [50], Sampling(0, 1), 99, ["\nb"])
     length = len(TOKENIZER.encode("a,b,a\nb").ids)
-    first, last = EngineOutput("a", tokens[:2]), EngineOutput("a", tokens[2 : length + overrun])
+    first = EngineOutput("a", tokens[:2])
+    last = EngineOutput("a", tokens[2 : length + overrun])
     last.stats = Stats(rounds=length + overrun - 1, accepted_tokens=length + overrun - 1)
     processor = OutputProcessor(TOKENIZER, request)
     assert [processor.process(first), processor.process(last)] == [False, True]

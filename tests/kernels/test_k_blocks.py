@@ -45,11 +45,9 @@ def test_every_operation_matches_its_reference_with_bfloat16_activations(flags):
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_bfloat16_products_have_the_same_bits_on_every_instruction_set_and_in_any_batch(flags, packs, threads):
-    matrix, x, kernels = (
-        torch.randn(77, 1101).bfloat16(),
-        torch.randn(70, 1101),
-        NativeKernels(threads, flags, "bfloat16", packs),
-    )
+    matrix = torch.randn(77, 1101).bfloat16()
+    x = torch.randn(70, 1101)
+    kernels = NativeKernels(threads, flags, "bfloat16", packs)
     expected = in_the_documented_order(matrix, x)
     for rows in *range(1, 27), 32, 33, 49, 67:
         assert torch.equal(linear(kernels, matrix, x[3 : 3 + rows]), expected[3 : 3 + rows])
@@ -58,8 +56,11 @@ def test_bfloat16_products_have_the_same_bits_on_every_instruction_set_and_in_an
 def test_subnormal_numbers_count_as_zero(flags):
     if flags == BUILDS.get("portable", "none"):
         pytest.skip("without fused multiply-adds, a subnormal product is flushed before it is added")
-    matrix, x = (torch.randn(40, 96) * 2.0**-62).bfloat16(), torch.randn(9, 96) * 2.0**-63
-    x[:3], matrix[:3], x[3, ::2] = 2.0**60, 2.0**-130, 2.0**-128
+    matrix = (torch.randn(40, 96) * 2.0**-62).bfloat16()
+    x = torch.randn(9, 96) * 2.0**-63
+    x[:3] = 2.0**60
+    matrix[:3] = 2.0**-130
+    x[3, ::2] = 2.0**-128
     found = linear(NativeKernels(1, flags, "bfloat16"), matrix, x)
     assert torch.equal(found, in_the_documented_order(matrix, x)) and found.any() and not found[:3, :3].any()
     assert (torch.tensor(2.0**-100) * 2.0**-30).item() > 0, "the thread's own arithmetic has changed"
@@ -68,7 +69,9 @@ def test_subnormal_numbers_count_as_zero(flags):
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 def test_a_long_prompt_goes_in_k_tiles_and_row_tiles_that_change_no_bit(flags, activations, packs):
-    matrix, x, bias = torch.randn(40, 4100).bfloat16(), torch.randn(600, 4100), torch.randn(40)
+    matrix = torch.randn(40, 4100).bfloat16()
+    x = torch.randn(600, 4100)
+    bias = torch.randn(40)
     kernels = NativeKernels(2, flags, activations, packs)
     whole = linear(kernels, matrix, x, bias)
     for rows in range(1, 15):
@@ -79,7 +82,8 @@ def test_a_long_prompt_goes_in_k_tiles_and_row_tiles_that_change_no_bit(flags, a
 def test_packing_keeps_every_bit_pattern(flags, activations):
     matrix = torch.randn(2100, 4001).bfloat16()
     matrix.view(torch.int16).view(-1)[torch.randperm(matrix.numel())[:65536]] = torch.arange(-32768, 32768).short()
-    kernels, out = NativeKernels(2, flags, activations, True), torch.empty(matrix.shape)
+    kernels = NativeKernels(2, flags, activations, True)
+    out = torch.empty(matrix.shape)
     kernels.embed(weight := kernels.weight(matrix), torch.arange(len(matrix)).int(), 0, out)
     assert weight.packing and torch.equal(bits(out) >> 16, matrix.view(torch.int16).int())
 
@@ -87,12 +91,12 @@ def test_packing_keeps_every_bit_pattern(flags, activations):
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 def test_packing_changes_no_product(flags, activations):
     matrix = torch.randn(333, 301) * 2.0 ** torch.arange(333).div(32, rounding_mode="floor")[:, None]
-    matrix.view(-1)[::211], matrix.view(-1)[5::499], matrix[7, 64:100] = 0, 1e9, -1e-9
-    packed, plain, x = (
-        NativeKernels(2, flags, activations, True),
-        NativeKernels(2, flags, activations, False),
-        torch.randn(41, 301),
-    )
+    matrix.view(-1)[::211] = 0
+    matrix.view(-1)[5::499] = 1e9
+    matrix[7, 64:100] = -1e-9
+    packed = NativeKernels(2, flags, activations, True)
+    plain = NativeKernels(2, flags, activations, False)
+    x = torch.randn(41, 301)
     matrix = matrix.bfloat16()
     assert packed.weight(matrix).packing and not plain.weight(matrix).packing
     for rows in *range(1, 14), 41:

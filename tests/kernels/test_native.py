@@ -55,7 +55,8 @@ def linear(kernels, matrix, x, bias=None, int8=False):
 def test_linear_matches_its_reference_and_ignores_the_batch(native, storage):
     int8 = storage == "int8"
     matrix = torch.randn(333, 301).to(torch.bfloat16 if int8 else getattr(torch, storage))
-    x, bias = torch.randn(41, 301), torch.randn(333)
+    x = torch.randn(41, 301)
+    bias = torch.randn(333)
     whole = linear(native, matrix, x, bias, int8)
     torch.testing.assert_close(whole, linear(REFERENCE, matrix, x, bias, int8), atol=4e-3 if int8 else 2e-4, rtol=1e-4)
     for rows in range(1, 27):
@@ -63,13 +64,15 @@ def test_linear_matches_its_reference_and_ignores_the_batch(native, storage):
 
 
 def test_integer_sums_cannot_overflow(native):
-    matrix, x = torch.ones(3, 20_001).bfloat16(), torch.tensor([[5.0], [-5], [0]]).expand(3, 20_001).contiguous()
+    matrix = torch.ones(3, 20_001).bfloat16()
+    x = torch.tensor([[5.0], [-5], [0]]).expand(3, 20_001).contiguous()
     torch.testing.assert_close(linear(native, matrix, x, int8=True), x @ matrix.float().T, atol=0, rtol=1e-4)
 
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_embed_reads_packed_rows_and_zeroes_other_ranks_tokens(native, int8):
-    matrix, tokens = torch.randn(70, 19).bfloat16(), torch.arange(95, 175, dtype=torch.int32)
+    matrix = torch.randn(70, 19).bfloat16()
+    tokens = torch.arange(95, 175, dtype=torch.int32)
     ours, theirs = torch.full((2, 80, 19), math.nan)
     native.embed(native.weight(matrix, int8=int8), tokens, 100, ours)
     REFERENCE.embed(REFERENCE.weight(matrix, int8=int8), tokens, 100, theirs)
@@ -84,7 +87,9 @@ def summaries(kernels, logits):
 
 
 def rowwise(kernels, x, update, weight):
-    residual, normed, gated = x.clone(), torch.empty_like(x), torch.empty(len(x), x.shape[1] // 2)
+    residual = x.clone()
+    normed = torch.empty_like(x)
+    gated = torch.empty(len(x), x.shape[1] // 2)
     kernels.add_and_norm(residual, update, weight, 1e-5, normed)
     kernels.activate(*(x * 30).chunk(2, 1), SILU, gated)
     return residual, normed, gated
@@ -111,17 +116,15 @@ def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHO
     result = torch.empty(len(qkv), heads * size)
     for step in range(math.ceil(max(lengths) / chunk)):
         rows = positions // chunk == step
-        layout, some, out = (
-            AttentionMetadata(
-                positions[rows].int(),
-                0 * positions[rows].int(),
-                8 * sequence[rows].int(),
-                positions[rows].int() % chunk,
-                tables,
-            ),
-            qkv[rows],
-            result[rows],
+        layout = AttentionMetadata(
+            positions[rows].int(),
+            0 * positions[rows].int(),
+            8 * sequence[rows].int(),
+            positions[rows].int() % chunk,
+            tables,
         )
+        some = qkv[rows]
+        out = result[rows]
         kernels.rope_and_store(some, rotations, cache, layout)
         kernels.attention(some, cache, layout, reach, out)
         result[rows] = out
@@ -152,7 +155,8 @@ def test_half_precision_cache_rounds_and_saturates_like_torch(native):
     values = torch.cat(
         [torch.randn(58) * 10.0 ** torch.linspace(-9, 5, 58), torch.tensor([1e9, -1e9, 0, 2049, 2051, 6e-5])]
     )
-    zero, rotations = torch.zeros(1, dtype=torch.int32), torch.ones(1, 64)
+    zero = torch.zeros(1, dtype=torch.int32)
+    rotations = torch.ones(1, 64)
     caches = [kernels.kv_cache(1, 1, 1, 64, torch.float16).layer(0) for kernels in (native, REFERENCE)]
     for kernels, cache in zip((native, REFERENCE), caches, strict=True):
         kernels.rope_and_store(values.repeat(3)[None], rotations, cache, AttentionMetadata(*[zero] * 5))
@@ -162,7 +166,9 @@ def test_half_precision_cache_rounds_and_saturates_like_torch(native):
 @pytest.mark.parametrize("build", [name for name in BUILDS if name != "portable"])
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
-    matrix, x, qkv = torch.randn(500, 300).bfloat16(), torch.randn(30, 300), torch.randn(90, 15 * 64)
+    matrix = torch.randn(500, 300).bfloat16()
+    x = torch.randn(30, 300)
+    qkv = torch.randn(90, 15 * 64)
 
     def everything(kernels):
         tensors = [linear(kernels, matrix, x, int8=int8) for int8 in (False, True)]
@@ -187,12 +193,13 @@ def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
 def test_sample_gives_the_reference_tokens_and_noise_bits(native, draw):
     logits = (torch.randn(20, 1003) * 3).round(decimals=1)  # with ties
     logits[:, 7] = -math.inf
-    draws = [
+    metadata = [
         SamplingMetadata(*draw[:3], math.log(draw[3]) if draw[3] else -math.inf, noise_key(-5, row))
         for row in range(20)
     ]
-    ours, theirs = logits.clone(), logits.clone()
-    assert native.sample(ours, draws) == REFERENCE.sample(theirs, draws)
+    ours = logits.clone()
+    theirs = logits.clone()
+    assert native.sample(ours, metadata) == REFERENCE.sample(theirs, metadata)
     assert torch.equal(ours, theirs)
 
 

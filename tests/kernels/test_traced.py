@@ -119,7 +119,8 @@ def test_the_dense_prefill_loop_does_not_wait_for_each_product():
 
 @pytest.mark.parametrize("architecture", [89, 90])
 def test_all_tiles_of_an_operation_sum_their_inputs_in_one_order(architecture):
-    name, kinds = "llama-3.3-70b-awq", {}
+    name = "llama-3.3-70b-awq"
+    kinds = {}
     for variant in served(name, architecture):
         binary = compiled(variant, architecture)
         if steps := set(re.findall(r"(mma\.sync|wgmma\.mma_async)\S*?m\d+n\d+(k\d+)", binary.ptx)):
@@ -131,7 +132,9 @@ def test_all_tiles_of_an_operation_sum_their_inputs_in_one_order(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
-    kernels, nibbles, order = TracingKernels(architecture), empty(2560, 5120, dtype=torch.uint8), torch.arange(5120)
+    kernels = TracingKernels(architecture)
+    nibbles = empty(2560, 5120, dtype=torch.uint8)
+    order = torch.arange(5120)
     weights = [kernels.weight(empty(2560, 5120, dtype=dtype), empty(2560)) for dtype in (torch.bfloat16, torch.float32)]
     weights.append(kernels.weight(empty(2560, 5120), int8=True))
     for dtype, groups in (torch.bfloat16, order.flip(0) // 128), (torch.float16, order // 32):
@@ -145,7 +148,8 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
         (9, 3, 64, torch.float16),
         (4, 2, 128, torch.float32),
     ):
-        qkv, cache = empty(600, (heads + 2 * kv_heads) * size), kernels.kv_cache(1, 8, kv_heads, size, dtype).layer(0)
+        qkv = empty(600, (heads + 2 * kv_heads) * size)
+        cache = kernels.kv_cache(1, 8, kv_heads, size, dtype).layer(0)
         kernels.attention(
             qkv,
             cache,
@@ -161,7 +165,8 @@ def test_the_other_kernels_and_types_compile_and_do_not_spill(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(architecture):
-    kernels, layout = TracingKernels(architecture), AttentionMetadata(*[empty(600, dtype=torch.int32)] * 5)
+    kernels = TracingKernels(architecture)
+    layout = AttentionMetadata(*[empty(600, dtype=torch.int32)] * 5)
     for quant_type, rows in itertools.product(("fp4", "fp8", "int8"), (5, 64, 128, 2048)):
         weight = kernels.weight(
             random_matrix(quant_type, (5760, 2880 if quant_type == "fp4" else 5120), torch.bfloat16, META), empty(5760)
@@ -173,16 +178,12 @@ def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(
         (64, 8, 64, 64, AttentionParameters(128, sinks=empty(64))),
         (32, 16, 128, 96, AttentionParameters(cap=50.0)),
     ):
-        qkv, cache = (
-            empty(600, (heads + 2 * kv_heads) * size),
-            kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0),
-        )
+        qkv = empty(600, (heads + 2 * kv_heads) * size)
+        cache = kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0)
         kernels.rope_and_store(qkv, empty(99, rotated), cache, layout)
         kernels.attention(qkv, cache, layout, reach, empty(600, heads * size, dtype=torch.bfloat16))
-    state, weights = (
-        kernels.recurrent_state(1, 4, 16, 32, 128, 128).layer(0),
-        DeltaWeights(empty(4, 8192), empty(32), empty(32)),
-    )
+    state = kernels.recurrent_state(1, 4, 16, 32, 128, 128).layer(0)
+    weights = DeltaWeights(empty(4, 8192), empty(32), empty(32))
     kernels.delta_rule(empty(600, 12288), empty(600, 64), weights, state, layout, empty(600, 4096))
     kernels.activate(*empty(5, 8192).chunk(2, 1), GELU, empty(5, 4096))
     kernels.rescale(1, 30, empty(5, 262144))
@@ -201,14 +202,10 @@ def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 2, 256), (8, 1, 512)])
 def test_attention_with_the_widest_heads_fits_the_shared_memory(architecture, heads, kv_heads, size):
-    kernels, layout = (
-        TracingKernels(architecture),
-        AttentionMetadata(*[torch.empty(600, dtype=torch.int32, device=META)] * 5),
-    )
-    cache, qkv = (
-        kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0),
-        torch.empty(600, (heads + 2 * kv_heads) * size, device=META),
-    )
+    kernels = TracingKernels(architecture)
+    layout = AttentionMetadata(*[torch.empty(600, dtype=torch.int32, device=META)] * 5)
+    cache = kernels.kv_cache(1, 8, kv_heads, size, torch.float16).layer(0)
+    qkv = torch.empty(600, (heads + 2 * kv_heads) * size, device=META)
     kernels.attention(qkv, cache, layout, AttentionParameters(), qkv.new_empty(600, heads * size, dtype=torch.bfloat16))
     assert (
         max(compiled(each, architecture).shared_bytes for each in variants(kernels.stream.take()))
@@ -222,6 +219,7 @@ def test_the_kernels_of_adapters_compile_and_do_not_spill(architecture):
     kernels = TracingKernels(architecture)
     for dtype, rows in itertools.product((torch.bfloat16, torch.float16, torch.float32), (5, 2048)):
         for inputs, widths, out in (5120, (2048, 256, 256), torch.float32), (6400, (5120,), dtype):
-            terms, adapters = LowRank(inputs, widths, dtype, META), empty(rows, dtype=torch.int32)
+            terms = LowRank(inputs, widths, dtype, META)
+            adapters = empty(rows, dtype=torch.int32)
             kernels.add_low_rank(terms, empty(rows, inputs, dtype=dtype), adapters, empty(rows, sum(widths), dtype=out))
     assert {each.name for each in assert_all_fit(variants(kernels.stream.take()), architecture)} == {"shrink", "expand"}

@@ -9,7 +9,8 @@ FIRST = np.array([0])
 
 
 def test_a_row_rolled_back_into_a_shared_block_gives_that_block_up():
-    cache, hashes = FullAttentionCache(8, 2), extend_hashes([], "", np.arange(40, dtype=np.int32))
+    cache = FullAttentionCache(8, 2)
+    hashes = extend_hashes([], "", np.arange(40, dtype=np.int32))
     cache.allocate(FIRST, np.array([40]))
     cache.publish(0, hashes)
     assert cache.share_prefix(1, hashes) == 32

@@ -4,7 +4,9 @@ from rayspec.kv_cache.sliding_window import SlidingWindowCache
 
 
 def test_a_shared_page_is_freed_once_when_two_rows_leave_it_in_one_step():
-    cache, rows, hashes = SlidingWindowCache(20, 2, hybrid_blocks=20, window=9, chunk=64), np.arange(2), [b"prefix"]
+    cache = SlidingWindowCache(20, 2, hybrid_blocks=20, window=9, chunk=64)
+    rows = np.arange(2)
+    hashes = [b"prefix"]
     cache.allocate(rows[:1], np.array([16]))
     cache.prepare(rows[:1], np.array([0]), np.array([16]))
     cache.publish(0, hashes)

@@ -39,7 +39,8 @@ class Asked(RandomTensors):
 )
 @pytest.mark.slow
 def test_each_of_four_ranks_gets_its_quarter(name, shapes, gigabytes):
-    spec, config = describe(str(MODELS / name)).spec, AutoConfig.from_pretrained(MODELS / name)
+    spec = describe(str(MODELS / name)).spec
+    config = AutoConfig.from_pretrained(MODELS / name)
     with META:
         expected = {
             key: tuple(each.shape) for key, each in AutoModelForCausalLM.from_config(config).state_dict().items()

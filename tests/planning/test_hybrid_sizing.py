@@ -19,10 +19,8 @@ FREE = 20 << 30  # beside the weights
 
 def planned(family, *settings, **shape):
     """transformers' default configs have the shapes of gpt-oss-120b, Qwen3.5-9B and Gemma 2 2B."""
-    spec, config = (
-        spec_of(family, AutoConfig.for_model(family, **shape), "bfloat16"),
-        build_config(parse_overrides(settings)),
-    )
+    spec = spec_of(family, AutoConfig.for_model(family, **shape), "bfloat16")
+    config = build_config(parse_overrides(settings))
     plan = plan_topology(config, Models(spec, None, spec.vocab_size), [Node(8, 1)], False).target
     blocks = cache_blocks(config, [(Memory("GPU", FREE, measured=True), plan, 0)])
     return plan, with_hybrid_blocks(config.limits("cuda", blocks, plan.max_positions, 0), plan)

@@ -67,7 +67,8 @@ def test_the_drafters_placement_follows_the_settings_and_the_spare_gpus(spare, a
 
 
 def test_the_cost_model_takes_a_pool_only_where_it_keeps_up():
-    target, draft = PassCost(0.025, 2e-4, 1e-7, 0), PassCost(0.005, 3e-5, 1e-7, 0)
+    target = PassCost(0.025, 2e-4, 1e-7, 0)
+    draft = PassCost(0.005, 3e-5, 1e-7, 0)
     assert count_drafters(target, draft, 2, [0, 1], 16, 500) == 1
     assert count_drafters(target, draft, 64, [0, 1], 16, 500) == 0
     assert count_drafters(target, PassCost(0.001, 1e-9, 0, 0), 4, [1, 2, 3, 4], 64, 500) == 1

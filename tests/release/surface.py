@@ -75,7 +75,8 @@ def _signature(name, function):
 
 def _fields(prefix, model):
     for name, field in model.model_fields.items():
-        key, kinds = prefix + (field.alias or name), list(_parts(field.annotation))
+        key = prefix + (field.alias or name)
+        kinds = list(_parts(field.annotation))
         sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
         plain = not (sections or field.is_required())
         yield key

@@ -22,8 +22,11 @@ PARAMS = [SamplingParams(max_tokens=50, seed=n, **_SETTINGS[n % 3]) for n in ran
 
 def loop(models, prompt, params, function, threshold, draft_positions=512):
     """The tokens, and how many of them the drafter wrote."""
-    target, drafter = Rig(models.target), Rig(models.good)
-    decode, tokens, drafted = target.encoder.tokenizer.decode, [], 0
+    target = Rig(models.target)
+    drafter = Rig(models.good)
+    decode = target.encoder.tokenizer.decode
+    tokens = []
+    drafted = 0
     while len(tokens) < params.max_tokens and tokens[-1:] != [tiny.END]:
         longest = min(STEPS["longest_step"], params.max_tokens - len(tokens))
         asked = params.model_copy(update={"max_tokens": longest, "stop": (STEPS["delimiter"],)})
@@ -36,7 +39,8 @@ def loop(models, prompt, params, function, threshold, draft_positions=512):
             scored = target.one(prompt + tokens + step, max_tokens=0, prompt_logprobs=0).prompt_logprobs[-len(step) :]
             reward = math.exp(statistics.fmean(each.logprob for each in scored))
         if reward >= threshold and len(prompt + tokens) + longest - 1 <= draft_positions:
-            tokens, drafted = tokens + step, drafted + len(step)
+            tokens = tokens + step
+            drafted = drafted + len(step)
         else:
             tokens += target.generate([prompt + tokens], asked)[0].token_ids
     return tokens, drafted

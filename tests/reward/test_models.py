@@ -41,7 +41,8 @@ def test_rewards_match_transformers_in_any_batch_and_from_any_cache(models, tmp_
 
 def test_after_a_gpus_start_up_the_rewards_are_the_same(models, tmp_path):
     TinyRewardModel("qwen", tmp_path)
-    items, reward = [RewardItem("one", "Why?", STEPS)], load(models, tmp_path, 1, MockGpuKernels())
+    items = [RewardItem("one", "Why?", STEPS)]
+    reward = load(models, tmp_path, 1, MockGpuKernels())
     reward.warm_up.check()
     reward.warm_up.resize(60)
     reward.warm_up.capture()

@@ -21,7 +21,8 @@ STEPS = {"delimiter": "e", "longest_step": 6, "threshold": 0.5}
 
 
 def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
-    oracle, params = TinyRewardModel("skywork", tmp_path), SamplingParams(seed=1, max_tokens=400, ignore_eos=True)
+    oracle = TinyRewardModel("skywork", tmp_path)
+    params = SamplingParams(seed=1, max_tokens=400, ignore_eos=True)
     problems = set()
 
     def plain_reward(problem, steps):
@@ -52,7 +53,8 @@ def test_a_reward_model_guides_and_a_crash_changes_nothing(models, tmp_path):
 
 
 def test_a_batch_is_labelled_and_is_not_resumed_under_another_reward(models, tmp_path):
-    source, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source = tmp_path / "in.jsonl"
+    results = tmp_path / "out.jsonl"
     source.write_text('{"prompt": "the", "max_tokens": 20, "ignore_eos": true}')
 
     def run(threshold):

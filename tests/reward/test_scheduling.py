@@ -35,15 +35,20 @@ def run_schedule(seed):
     """The drafter is always right, so whoever writes a step, the answer is the plain one."""
     random = Random(seed)
     limits = Limits(random.choice([7, 12, 60]), 110, 110, 8, random.choice([5, 16, 20, 64]), proposer=PLAIN)
-    limits, connector = dataclasses.replace(limits, swap_blocks=random.choice([0, 20])), FakeConnector()
+    limits = dataclasses.replace(limits, swap_blocks=random.choice([0, 20]))
+    connector = FakeConnector()
     rule = RewardGuided(decode, target_scores=(judges := random.random() < 0.7))
     limits = dataclasses.replace(limits, hybrid_blocks=0 if judges else random.choice([0, 3, 9]))  # of recurrent state
     placement = random.choice(["colocated", "dedicated"])
     executor = executor_for(limits, float, placement, rule, connector, length=random.choice([0, 3]))
-    workers, stems = fake_workers(executor, random), [random.choices(range(VOCABULARY), k=40) for _ in range(3)]
+    workers = fake_workers(executor, random)
+    stems = [random.choices(range(VOCABULARY), k=40) for _ in range(3)]
     workers.reward = lambda items: [Score(random.random()) for _ in items]
-    connector.executor, connector.target = executor, workers.target.target
-    requests, queues, answers = [], defaultdict(list), defaultdict(list)
+    connector.executor = executor
+    connector.target = workers.target.target
+    requests = []
+    queues = defaultdict(list)
+    answers = defaultdict(list)
     for number in range(10):
         prompt = random.choice(stems)[: random.choice([1, 16, 16, 19, 32, 35])]
         guidance = Guidance(random.choice([0, 0.2, 0.6]), random.choice(["\n", "never"]), random.choice([4, 20]))
@@ -72,9 +77,12 @@ def test_every_schedule_gives_the_plain_answer_and_frees_its_blocks():
 
 
 def test_no_block_is_shared_while_its_last_token_waits_for_a_step_to_be_scored():
-    limits, guidance = Limits(64, 200, 200, prompt_chunk=64, proposer=PLAIN), Guidance(0.1, "never", 64)
+    limits = Limits(64, 200, 200, prompt_chunk=64, proposer=PLAIN)
+    guidance = Guidance(0.1, "never", 64)
     executor = executor_for(limits, rule=RewardGuided(decode, True), length=0)
-    workers, steps, later = fake_workers(executor, Random(0)), [], EngineRequest("c", [7] * 19, Sampling(1, 19), 4)
+    workers = fake_workers(executor, Random(0))
+    steps = []
+    later = EngineRequest("c", [7] * 19, Sampling(1, 19), 4)
     executor.add(EngineRequest("a", [5] * 5, Sampling(1, 5), 70, guidance=guidance))  # its step spends the budget
     executor.add(EngineRequest("b", [7] * 16, Sampling(1, 16), 70, guidance=guidance))
     while (executor.table.num_rule_tokens > 0).sum() < 2:
@@ -87,7 +95,8 @@ def test_no_block_is_shared_while_its_last_token_waits_for_a_step_to_be_scored()
 
 def test_a_request_is_not_given_back_in_the_middle_of_a_reasoning_step():
     executor = executor_for(Limits(4, 64, 10, proposer=PLAIN), rule=RewardGuided(decode, True), length=0)
-    workers, steps = fake_workers(executor, Random(0)), []
+    workers = fake_workers(executor, Random(0))
+    steps = []
     for name in "ab":  # the target writes every step, and the second request is preempted in its first
         guidance = Guidance(2, "never", 40)
         executor.add(EngineRequest(name, [5] * 20, Sampling(1, 20), 40, cache_salt=name, guidance=guidance))

@@ -71,7 +71,8 @@ def test_max_tokens_caps_a_prediction_and_running_predictions_replace_it():
 
 
 def test_a_cached_prefix_outweighs_a_little_more_work():
-    made, long = dispatcher(), range(2000)
+    made = dispatcher()
+    long = range(2000)
     assert [place(made, "a", 50, long), place(made, "b", 10)] == [0, 1]
     made.receive(0, [EngineOutput(made.requests["a"].attempt, [7])], None)
     assert [place(made, "same", 10, long), place(made, "other", 10, range(1, 2000))] == [0, 1]
@@ -128,7 +129,8 @@ def test_a_free_row_is_used_before_any_request_is_paused():
 
 
 def test_a_request_waits_a_while_for_the_replica_with_its_prefix_if_others_can_use_the_room():
-    made, long = dispatcher(rows=[1, 0]), range(2000)
+    made = dispatcher(rows=[1, 0])
+    long = range(2000)
     assert place(made, "first", 10, long) == 0
     for number in range(-1, 12):
         add(made, str(number), 10, long if number < 0 else [1])
@@ -146,9 +148,10 @@ def test_a_replica_with_a_free_row_takes_over_a_paused_request_with_its_kv():
     now = [0.0]
     made = dispatcher(rows=[2, 0], clock=lambda: now[0])
     assert [place(made, name) for name in "ab"] == [0, 0]
-    now[0], attempt = 1.0, made.requests["b"].attempt
+    now[0] = 1.0
+    attempt = made.requests["b"].attempt
     report(made, 1, 1)
-    report(made, 0, -1, [EngineOutput(attempt, [7])], halted=[attempt])
+    report(made, 0, -1, [EngineOutput(attempt, [7])], began_waiting=[attempt])
     assert made.take_commands()[0].give_back == [attempt]
     given = EngineOutput(attempt, finish_reason="transfer", stats=Stats(rounds=3))
     made.receive(0, [given], room(0, commands=3), {attempt: "its KV"})
@@ -164,7 +167,7 @@ def test_only_running_requests_are_blamed_when_a_coordinator_dies():
     for name in "running", "paused", "queued":
         add(made, name)
     made.take_commands()
-    report(made, 0, 0, halted=[made.requests["paused"].attempt])
+    report(made, 0, 0, began_waiting=[made.requests["paused"].attempt])
     made.replica_lost(0, "Killed.")
     assert {name: each.crash_count for name, each in made.requests.items()} == {"running": 1, "paused": 0, "queued": 0}
 
@@ -196,9 +199,11 @@ def test_replicas_are_spread_over_the_pool_and_move_only_when_they_must():
 
 
 def test_an_answer_that_the_front_end_cuts_is_stopped_and_learnt_at_its_real_length():
-    made, learnt = dispatcher(), []
+    made = dispatcher()
+    learnt = []
     made._predictor.observe = lambda request, cut: learnt.append((len(request.output), cut))
-    replica, attempt = place(made, "a", 50), made.requests["a"].attempt
+    replica = place(made, "a", 50)
+    attempt = made.requests["a"].attempt
     made.receive(replica, [EngineOutput(attempt, [7] * 9)], None)
     made.end_at("a", 4)
     assert (learnt, made.take_commands()[replica].stops, made.requests) == ([(4, False)], [attempt], {})

@@ -43,8 +43,11 @@ def test_masks_that_overrun_a_steps_budget_are_deferred_and_no_answer_changes(mo
     prompts = ["the fox " * n for n in range(1, 13)]
     expected = Rig(models.target, models.good, **options).generate(prompts, params)
 
-    rig, masks, most = Rig(models.target, models.good, **options), [], []
-    forbidden, verify = Grammar.forbidden, rig.target.run
+    rig = Rig(models.target, models.good, **options)
+    masks = []
+    most = []
+    forbidden = Grammar.forbidden
+    verify = rig.target.run
     monkeypatch.setattr(sampling, "_MASK_SECONDS", 0)
     monkeypatch.setattr(Grammar, "forbidden", lambda *arguments: masks.append(0) or forbidden(*arguments))
     rig.target.run = lambda *work: (masks.clear(), verify(*work), most.append(len(masks)))[1]
@@ -55,7 +58,8 @@ def test_allowed_tokens_and_bad_words(models):
     rig = Rig(models.target, models.good)
     a, b = rig.encoder.tokenizer.convert_tokens_to_ids(["X", "Y"])
     options = {"allowed_token_ids": [a, b], "temperature": 9, "max_tokens": 60}
-    free, limited = rig.one("the", **options), rig.one("the", bad_words=["XX", "YYY"], **options)
+    free = rig.one("the", **options)
+    limited = rig.one("the", bad_words=["XX", "YYY"], **options)
     assert set(free.text) == set(limited.text) == {"X", "Y"} and tiny.END not in free.token_ids
     assert "XX" in free.text and not re.search("XX|YYY", limited.text)
 

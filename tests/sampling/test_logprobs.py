@@ -32,7 +32,8 @@ PARAMS = [SamplingParams(seed=1, max_tokens=20, logprobs=5, logprobs_mode="proce
 
 def test_they_are_those_of_the_distribution_that_was_sampled_from(tmp_path):
     folder = tiny.save(tiny.model(), tmp_path, torch.float32)
-    model, rig = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False), Rig(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    rig = Rig(folder)
     for output, params, (_, processors) in zip(rig.generate([PROMPT] * len(CASES), PARAMS), PARAMS, CASES, strict=True):
         tokens = torch.tensor([PROMPT + output.token_ids])
         for position, found in enumerate(output.logprobs, len(PROMPT)):

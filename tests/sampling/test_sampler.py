@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarpe
 from rayspec import EngineError
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.protocol import NewRequest, PersistentBatch, Sampling, TableUpdate, Vocabulary
-from rayspec.sampling.sampler import Sampler, draws_at
+from rayspec.sampling.sampler import Sampler, sampling_metadata_at
 from tests.support import tiny
 from tests.support.rig import Rig
 
@@ -34,8 +34,8 @@ def test_truncation_keeps_what_transformers_keeps():
         expected = warper(None, expected)
     batch = PersistentBatch(1)
     batch.apply(TableUpdate(added=[NewRequest(0, Sampling(1, 0, 0.8, 60, 0.85, 0.03), 9)]))
-    draws = torch.from_numpy(draws_at(batch, np.zeros(8, int), np.arange(8)))
-    Sampler(NativeKernels(1), Vocabulary("", ())).sample(logits, draws)
+    sampling_metadata = torch.from_numpy(sampling_metadata_at(batch, np.zeros(8, int), np.arange(8)))
+    Sampler(NativeKernels(1), Vocabulary("", ())).sample(logits, sampling_metadata)
     assert torch.equal(logits.isfinite(), expected.isfinite())
 
 

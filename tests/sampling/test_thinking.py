@@ -29,7 +29,8 @@ def test_an_end_tag_is_found_wherever_the_chunks_are_cut(tokenizer):
 
 
 def test_a_growing_output_is_not_decoded_again(tokenizer):
-    tracker, chunks = tracker_of(tokenizer), 5
+    tracker = tracker_of(tokenizer)
+    chunks = 5
     output = np.random.default_rng(0).integers(10, 200, chunks * thinking._CHUNK_TOKENS, np.int32)
     thinking._decode_chunk.cache_clear()
     for length in range(0, len(output) + 1, 64):

@@ -14,12 +14,19 @@ from tests.support.fake_models import FakeConnector, executor_for, fake_workers,
 
 class Replica:
     def __init__(self, blocks=256, max_running=1, **limits):
-        self.clock, self.connector = DeviceClock(), FakeConnector()
+        self.clock = DeviceClock()
+        self.connector = FakeConnector()
         limits = Limits(blocks, 900, max_running=max_running, prefix_cache=False, **limits)
         self.executor = executor_for(limits, lambda: self.clock.now, connector=self.connector, length=0)
-        self.scheduler, self.workers = self.executor.scheduler, fake_workers(self.executor, Random(0), 1, self.clock)
-        self.connector.executor, self.connector.target = self.executor, self.workers.target.target
-        self.requests, self.tokens, self.times, self.ended, self.rows = {}, defaultdict(list), defaultdict(list), {}, 0
+        self.scheduler = self.executor.scheduler
+        self.workers = fake_workers(self.executor, Random(0), 1, self.clock)
+        self.connector.executor = self.executor
+        self.connector.target = self.workers.target.target
+        self.requests = {}
+        self.tokens = defaultdict(list)
+        self.times = defaultdict(list)
+        self.ended = {}
+        self.rows = 0
         self._steps = []
 
     def add(self, name, max_tokens, length=20, head_start=8, **options):
@@ -73,7 +80,8 @@ def test_below_saturation_nothing_is_paused():
 
 
 def test_the_running_predictor_orders_what_follows_the_head_start():
-    replica, lengths = Replica(max_pause=100), {20: 30, 21: 10, 22: 20}
+    replica = Replica(max_pause=100)
+    lengths = {20: 30, 21: 10, 22: 20}
     replica.workers.target.target.predict = lengths.get
     for prompt in lengths:
         replica.add(str(prompt), 40, prompt, head_start=1, predicted=1)
@@ -120,7 +128,7 @@ def test_only_requests_that_do_not_run_are_given_back_and_a_paused_one_takes_its
     (replica := Replica()).add("paused", 100)
     replica.run(20).add("running", 100)
     replica.add("waiting", 100)
-    assert replica.run(4).scheduler.admission.capacity_report().halted == ["paused", "waiting"]
+    assert replica.run(4).scheduler.admission.capacity_report().began_waiting == ["paused", "waiting"]
     replica.scheduler.give_back(list(replica.requests))
     reasons = {name: each.finish_reason for name, each in replica.run().ended.items()}
     assert reasons == {"paused": "transfer", "waiting": "returned", "running": "length"}

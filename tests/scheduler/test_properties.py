@@ -65,7 +65,8 @@ def random_executor(random, clock, connector, state):
 
 def random_requests(random, capacity):
     stems = [[random.randrange(VOCABULARY) for _ in range(70 if capacity <= 110 else 170)] for _ in range(2)]
-    requests, head_start = [], random.choice([0, 2, 10])
+    requests = []
+    head_start = random.choice([0, 2, 10])
     for number in range(random.randint(3, 14)):
         prompt = random.choice(stems)[
             : random.choice([1, 16, 17, 32, 33, 60] if capacity <= 110 else [1, 33, 60, 130, 170])
@@ -78,7 +79,8 @@ def random_requests(random, capacity):
         sampling.prompt_logprobs = random.choice([None, None, None, 0])
         max_tokens = random.randint(0, min(50, capacity - len(prompt)))
         requests.append(EngineRequest(str(number), prompt, sampling, max_tokens, priority=random.choice([0, 0, 1])))
-        requests[-1].head_start, requests[-1].predicted = head_start, random.choice([None, random.uniform(1, 50)])
+        requests[-1].head_start = head_start
+        requests[-1].predicted = random.choice([None, random.uniform(1, 50)])
     return requests
 
 
@@ -110,16 +112,22 @@ def check_window_blocks(scheduler):
 
 def run_schedule(seed, state=None):
     random = Random(seed)
-    clock, connector = DeviceClock(), FakeConnector()
+    clock = DeviceClock()
+    connector = FakeConnector()
     executor = connector.executor = random_executor(random, lambda: clock.now, connector, state)
-    scheduler, workers = executor.scheduler, fake_workers(executor, random, accuracy=random.choice([0, 0.7, 1]))
-    requests, connector.target = random_requests(random, scheduler.limits.max_positions), workers.target.target
-    arrivals, outputs, seen = list(requests), defaultdict(list), Counter()
+    scheduler = executor.scheduler
+    workers = fake_workers(executor, random, accuracy=random.choice([0, 0.7, 1]))
+    requests = random_requests(random, scheduler.limits.max_positions)
+    connector.target = workers.target.target
+    arrivals = list(requests)
+    outputs = defaultdict(list)
+    seen = Counter()
     queues = {"drafter": [], "target": []}  # each worker runs its steps in order, at any time before it answers
     draft_errors = record_errors(workers.drafter.drafter)
 
     for _ in range(20_000 if state else 5000):
-        roll, busy = random.random(), [queue for queue in queues.values() if queue]
+        roll = random.random()
+        busy = [queue for queue in queues.values() if queue]
         assert busy or not scheduler.requests, "requests are left, but no step runs"
         if arrivals and (roll < 0.25 or not busy):
             executor.add(arrivals.pop(0))
@@ -134,7 +142,8 @@ def run_schedule(seed, state=None):
                 connector.catch_up(pending)
                 assert sum(len(blocks) for blocks, _ in connector.saved.values()) <= scheduler.limits.swap_blocks
                 assert len(pending.slots) <= scheduler.limits.max_running
-            output, clock.now = workers.run(pending), clock.now + random.choice([0.01, 0.03])
+            output = workers.run(pending)
+            clock.now = clock.now + random.choice([0.01, 0.03])
             if draft_errors:
                 raise draft_errors[0]
             executor.complete(pending, None if pending.role == "drafter" and roll > 0.96 else output)
@@ -161,7 +170,8 @@ def run_schedule(seed, state=None):
     assert_all_free(executor, workers)
     connector.catch_up()
     assert not connector.saved, "host memory leaked"
-    totals, seen["swapped in"] = scheduler.totals, connector.loads
+    totals = scheduler.totals
+    seen["swapped in"] = connector.loads
     seen.update({"foreseen": totals.ahead_hits, "unforeseen": totals.ahead_rounds - totals.ahead_hits})
     seen["restored"] += workers.target.target.hybrid_blocks.restored
     seen["moved"] += workers.target.target.moves
@@ -171,11 +181,9 @@ def run_schedule(seed, state=None):
 
 def check_answer(request, outputs, seen):
     assert [bool(output.finish_reason) for output in outputs] == [False] * (len(outputs) - 1) + [True]
-    tokens, expected, last = (
-        [token for output in outputs for token in output.token_ids],
-        plain_decoding(request),
-        outputs[-1],
-    )
+    tokens = [token for output in outputs for token in output.token_ids]
+    expected = plain_decoding(request)
+    last = outputs[-1]
     if last.finish_reason in ("abort", "error"):
         assert tokens == expected[: len(tokens)]
     else:
@@ -193,10 +201,8 @@ def check_answer(request, outputs, seen):
 def test_every_schedule_gives_the_plain_answer_once_and_frees_its_blocks(schedules):
     seen = sum(map(run_schedule, range(schedules)), Counter())
     assert not seen["overlap in none"]
-    endings, overlaps = (
-        ["stop", "length", "abort", "error"],
-        ["overlap in batches", "overlap in ahead", "overlap in auto"],
-    )
+    endings = ["stop", "length", "abort", "error"]
+    overlaps = ["overlap in batches", "overlap in ahead", "overlap in auto"]
     for situation in (
         *endings,
         *overlaps,

@@ -33,7 +33,10 @@ def test_lower_priority_values_go_first_then_arrival():
 
 
 def news_after_each_step(executor):
-    workers, scheduler, news, steps = fake_workers(executor, Random(0)), executor.scheduler, [], []
+    workers = fake_workers(executor, Random(0))
+    scheduler = executor.scheduler
+    news = []
+    steps = []
     while scheduler.requests:
         steps += executor.next_steps()
         executor.complete(pending := steps.pop(0), workers.run(pending))
@@ -70,7 +73,9 @@ def test_only_the_younger_request_is_preempted():
 @pytest.mark.parametrize("taken_after", [10, 16, 20, 30])
 def test_prompt_logprobs_are_whole_when_a_request_is_preempted_before_they_are_taken(taken_after):
     executor = executor_for(Limits(4, 64, prompt_chunk=8, prefix_cache=False), length=0)
-    workers, steps, scored = fake_workers(executor, Random(0)), [], request("young", 20, 30)
+    workers = fake_workers(executor, Random(0))
+    steps = []
+    scored = request("young", 20, 30)
     scored.sampling.prompt_logprobs = 0
     executor.add(request("old", 20, 20))
     executor.add(scored)
@@ -98,7 +103,8 @@ def test_a_preempted_requests_tokens_are_not_held_back():
 
 @pytest.mark.parametrize(("predictor", "tokens"), [("target", 1), ("draft", 3)])
 def test_a_transfer_moves_the_kv_of_every_token_but_the_last(predictor, tokens):
-    connector, limits = Mock(), Limits(8, 100, predictor=predictor)
+    connector = Mock()
+    limits = Limits(8, 100, predictor=predictor)
     prefill, decode = (executor_for(limits, connector=connector, length=0) for _ in range(2))
     prefill.add(request("a", 32, prefill_only=True))
     output = [token for each in fake_workers(prefill, Random(0)).run_all(prefill) for token in each.token_ids]
@@ -142,7 +148,9 @@ def test_requests_with_one_prompt_share_its_prefill_within_a_step():
 
 def test_a_colocated_round_is_one_message_that_holds_only_what_the_worker_lacks():
     executor = executor_for(Limits(64, 200, 200), length=3)
-    workers, sent, steps = fake_workers(executor, Random(0)), [], []
+    workers = fake_workers(executor, Random(0))
+    sent = []
+    steps = []
     executor.add(request("a", 20, 101))
     while steps := steps + executor.next_steps():
         sent.append((len(steps), steps[0].message.update))

@@ -119,7 +119,8 @@ def test_each_request_has_a_line_with_its_counts_and_without_its_text(server):
 
 def test_an_answer_that_was_hung_up_on_is_logged_with_its_tokens_so_far(server):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2**63, "ignore_eos": True}
-    before, connection = server.metric("generation_tokens_total"), HTTPConnection(server.url.removeprefix("http://"))
+    before = server.metric("generation_tokens_total")
+    connection = HTTPConnection(server.url.removeprefix("http://"))
     connection.request("POST", "/v1/messages", json.dumps(body), {"x-api-key": KEY, "x-request-id": "left"})
     eventually(lambda: server.metric("generation_tokens_total") > before + 300)
     connection.close()

@@ -43,7 +43,8 @@ def chat(server, **fields):
 
 
 def test_the_model_field_chooses_an_adapter_in_every_protocol(server, adapter, roomy):
-    base, adapted = chat(server), chat(server, model="sql.v1")
+    base = chat(server)
+    adapted = chat(server, model="sql.v1")
     text = adapted["choices"][0]["message"]["content"]
     assert (
         text != base["choices"][0]["message"]["content"] and adapted["system_fingerprint"] != base["system_fingerprint"]

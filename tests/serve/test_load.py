@@ -89,7 +89,8 @@ def test_streams_and_health_through_failures_and_sigterm(server):
     def rest(first, chunks):
         return first + "".join(each.choices[0].text for each in chunks)
 
-    expected, started = rest(*stream(800)), stream(800)
+    expected = rest(*stream(800))
+    started = stream(800)
     os.kill(*server.pids("WorkerActor"), signal.SIGKILL)
     assert eventually(lambda: json.loads(server.request("/health")[2]).get("error"))["type"] == "server_error"
     assert (server.metric("healthy"), server.metric("replicas", state="recovering")) == (0, 1)

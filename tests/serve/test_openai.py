@@ -55,7 +55,8 @@ def test_a_chat_gives_the_plain_answer_and_reports_its_draft_tokens(server, plai
     extra = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1, "min_tokens": 30}
     response = chat(server, messages=parts, max_completion_tokens=30, user="x", stop=None, extra_body=extra | IDS)
     expected = plain.one(CHAT, temperature=1, seed=4, max_tokens=30, **extra)
-    (choice,), usage = response.choices, response.usage
+    (choice,) = response.choices
+    usage = response.usage
     assert (choice.message.content, choice.token_ids, choice.finish_reason) == (
         expected.text,
         expected.token_ids,
@@ -106,7 +107,8 @@ def test_echo_scores_a_prompt_as_lm_eval_expects_cold_and_cached(server, plain):
     for _ in range(2):
         response = complete(server, prompts, echo=True, logprobs=1, max_tokens=1, temperature=0)
         for prompt, choice in zip(prompts, response.choices, strict=True):
-            expected, got = plain.one(prompt, max_tokens=1, logprobs=1, prompt_logprobs=1), choice.logprobs
+            expected = plain.one(prompt, max_tokens=1, logprobs=1, prompt_logprobs=1)
+            got = choice.logprobs
             assert got.token_logprobs == [
                 None,
                 *(each.logprob for each in expected.prompt_logprobs + expected.logprobs),

@@ -21,8 +21,11 @@ def request_of(body, hung_up):
 
 def test_preparing_counts_in_the_queue_lets_small_requests_pass_and_ends_at_a_hang_up():
     async def scenario():
-        gate, hung_up, started = Gate(4), asyncio.Event(), []
-        preparer, large = Preparer(gate), b'{"a": "%s"}' % (b"x" * 100_000)
+        gate = Gate(4)
+        hung_up = asyncio.Event()
+        started = []
+        preparer = Preparer(gate)
+        large = b'{"a": "%s"}' % (b"x" * 100_000)
 
         def endless(_):
             started.append(0)

@@ -58,10 +58,8 @@ def test_the_manuals_example(number):
 
 
 def test_openai_chat_streamed(server):
-    messages, tools = (
-        [*QUESTION],
-        [{"type": "function", "function": FUNCTION | {"parameters": PARAMETERS, "strict": True}}],
-    )
+    messages = [*QUESTION]
+    tools = [{"type": "function", "function": FUNCTION | {"parameters": PARAMETERS, "strict": True}}]
 
     def turn():
         options = {"temperature": 0, "stream_options": {"include_usage": True}}
@@ -81,7 +79,8 @@ def test_openai_chat_streamed(server):
 
 
 def test_openai_responses_streamed(server):
-    items, tools = [*QUESTION], [{"type": "function", **FUNCTION, "parameters": PARAMETERS}]
+    items = [*QUESTION]
+    tools = [{"type": "function", **FUNCTION, "parameters": PARAMETERS}]
 
     def turn():
         with server.client.responses.stream(model="granite", input=items, tools=tools, temperature=0) as stream:
@@ -96,7 +95,8 @@ def test_openai_responses_streamed(server):
 def test_anthropic_streamed():
     from anthropic import Anthropic
 
-    messages, options = [*QUESTION], {"tools": [FUNCTION | {"input_schema": PARAMETERS}], "max_tokens": 200}
+    messages = [*QUESTION]
+    options = {"tools": [FUNCTION | {"input_schema": PARAMETERS}], "max_tokens": 200}
 
     def turn():
         greedy = {"temperature": 0}

@@ -27,22 +27,28 @@ def run(executor, workers):
 
 def test_a_token_budget_keeps_the_likeliest_tokens_of_the_whole_batch():
     drafts = Drafts.empty(3, 3)
-    drafts.scores[:], drafts.counts[:] = [[0.99, 0.99, 0.15], [0.55, 0.93, 0.93], [0.75, 0.45, 0.99]], [3, 3, 2]
+    drafts.scores[:] = [[0.99, 0.99, 0.15], [0.55, 0.93, 0.93], [0.75, 0.45, 0.99]]
+    drafts.counts[:] = [3, 3, 2]
     kept = [select(drafts, DraftBudget(**BUDGET, max_verified=n), 3, False).tolist() for n in (1, 3, 5, 7, 20)]
     assert kept == [[1, 0, 0], [2, 0, 1], [2, 2, 1], [2, 3, 2], [3, 3, 2]]
 
 
 def test_a_lookups_first_tokens_are_kept_at_their_discount():
-    lookups, budget = Drafts.empty(1, 6), DraftBudget(**BUDGET, row_price=0.5)
-    lookups.scores[:], lookups.counts[:] = 0.45, 6
+    lookups = Drafts.empty(1, 6)
+    budget = DraftBudget(**BUDGET, row_price=0.5)
+    lookups.scores[:] = 0.45
+    lookups.counts[:] = 6
     assert worthwhile(lookups, budget, None)[0].counts == [0]
     budget.discounts[:4] = 0.49, 0.45, 0.42, 0.3
     assert worthwhile(lookups, budget, None)[0].counts == [3]
 
 
 def test_a_sibling_has_a_rate_of_its_own_and_counts_only_if_its_parent_was_accepted():
-    tree, budget = Drafts.empty(1, 5), DraftBudget(chances=np.array([CONFIDENCE_BINS, np.square(CONFIDENCE_BINS)]))
-    tree.tokens[0], tree.parents[0], tree.counts[0] = [10, 20, 21, 11, 22], [-1, -1, 1, 0, 1], 5
+    tree = Drafts.empty(1, 5)
+    budget = DraftBudget(chances=np.array([CONFIDENCE_BINS, np.square(CONFIDENCE_BINS)]))
+    tree.tokens[0] = [10, 20, 21, 11, 22]
+    tree.parents[0] = [-1, -1, 1, 0, 1]
+    tree.counts[0] = 5
     tree.scores[0] = [0.55, 0.65**2, 0.99, 0.15, 0.05**2]
     assert np.allclose(path_chances(tree, budget), [[0.55, 0.65**2, 0.65**2 * 0.99, 0.55 * 0.15, (0.65 * 0.05) ** 2]])
     counted = acceptance_stats(tree, budget, np.array([[-1, 21, 7, -1, -1, 20]]))
@@ -55,8 +61,10 @@ def test_a_sibling_has_a_rate_of_its_own_and_counts_only_if_its_parent_was_accep
 def test_any_proposer_may_return_trees_even_with_a_token_twice(monkeypatch, wrong_by):
     def with_a_sibling_first(self, request, propose=DraftModelProposer.propose):
         proposal = propose(self, dataclasses.replace(request, max_tokens=np.maximum(request.max_tokens - 1, 1)))
-        chain, tree = proposal.drafts, Drafts.empty(len(request.slots), proposal.drafts.width + 1)
-        tree.tokens[:, 0], tree.tokens[:, 1:] = (chain.tokens[:, 0] + wrong_by) % VOCABULARY, chain.tokens
+        chain = proposal.drafts
+        tree = Drafts.empty(len(request.slots), proposal.drafts.width + 1)
+        tree.tokens[:, 0] = (chain.tokens[:, 0] + wrong_by) % VOCABULARY
+        tree.tokens[:, 1:] = chain.tokens
         tree.parents[:, 1], tree.counts, proposal.drafts = -1, np.minimum(chain.counts + 1, request.max_tokens), tree
         tree.scores[:, 1:] = 0.99
         return proposal

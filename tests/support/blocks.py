@@ -6,7 +6,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
-H, VOCABULARY, RANK, MASK = 72, 331, 5, 330
+H = 72
+VOCABULARY = 331
+RANK = 5
+MASK = 330
 _LAYERS = {
     "hidden_size": H,
     "intermediate_size": 50,
@@ -47,7 +50,8 @@ class BlockDrafter:
 
     def __init__(self, folder, layout):
         config, self.meaning = LAYOUTS[layout]
-        self.folder, self.aux_layers = str(folder), self.meaning.get("taps", _OPTIONS["target_layer_ids"])
+        self.folder = str(folder)
+        self.aux_layers = self.meaning.get("taps", _OPTIONS["target_layer_ids"])
         layers = _LAYERS | {"layer_types": config["layer_types"], "target_layer_ids": self.aux_layers}
         self.body = MuseGlimmerAssistantModel(MuseGlimmerAssistantConfig(**layers)).eval().requires_grad_(False)
         for each in self.body.parameters():
@@ -73,7 +77,8 @@ class BlockDrafter:
     @torch.no_grad()
     def expected(self, target, tokens, drafted):
         """The logits that each of the `drafted` tokens came from, and their confidences if it has a head for those."""
-        weights, count = self.weights, len(tokens) - 1
+        weights = self.weights
+        count = len(tokens) - 1
         hidden = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         embedding = weights.get("embed_tokens.weight", target.get_input_embeddings().weight)
         back = (count + torch.arange(5))[:, None] - torch.arange(count + 5)

@@ -57,7 +57,9 @@ def body_for(route, random):
     def some(values):
         return [pick(values) for _ in range(random.randrange(1, 4))]
 
-    ids, words, flag = [0, 1, 2, 58, 59, 330], ["X", "XX", " ", "e", "<|im_end|>", "你"], [True, False]
+    ids = [0, 1, 2, 58, 59, 330]
+    words = ["X", "XX", " ", "e", "<|im_end|>", "你"]
+    flag = [True, False]
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": pick(["{}", "", "{", {"a": 1}])}}
     tool = {"type": "function", "function": {"name": "f", "parameters": pick(_SCHEMAS), "strict": pick(flag)}}
     turns = [
@@ -140,7 +142,8 @@ def body_for(route, random):
         "output_config": {"format": {"type": "json_schema", "schema": pick(_SCHEMAS)}},
         "context_management": {"edits": [{"keep": "all"}]},
     }
-    prompt, limit = pick([pick(_TEXTS), "the", some(ids), [some(ids), "a"]]), {"max_tokens": pick([0, 1, 5, 5])}
+    prompt = pick([pick(_TEXTS), "the", some(ids), [some(ids), "a"]])
+    limit = {"max_tokens": pick([0, 1, 5, 5])}
     needed, optional = {
         "/v1/completions": ({"prompt": prompt} | limit, generation | {"echo": True, "logprobs": pick([0, 100])}),
         "/v1/chat/completions": ({"messages": some(turns)} | limit, generation | chat | {"logprobs": True}),

@@ -7,7 +7,12 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
-H, HEADS, KV, SIZE, INNER, VOCABULARY = 72, 4, 2, 18, 50, 331
+H = 72
+HEADS = 4
+KV = 2
+SIZE = 18
+INNER = 50
+VOCABULARY = 331
 TARGET = {"num_hidden_layers": 8}
 LAYER = {
     "model_type": "llama",
@@ -55,8 +60,10 @@ LAYOUTS = {
 
 
 def save_head(folder, layout):
-    (config, meaning), folder = LAYOUTS[layout], Path(folder)
-    prefix, ids = meaning.get("prefix", "midlayer"), torch.randperm(VOCABULARY)[:200].sort().values
+    config, meaning = LAYOUTS[layout]
+    folder = Path(folder)
+    prefix = meaning.get("prefix", "midlayer")
+    ids = torch.randperm(VOCABULARY)[:200].sort().values
     matrices = {
         "q_proj": (HEADS * SIZE, 2 * H),
         "k_proj": (KV * SIZE, 2 * H),
@@ -115,7 +122,8 @@ def plain_logits(target, weights, meaning, tokens, drafts):
     features = [hidden[layer][0] for layer in meaning.get("taps", [2, 4, 5])]
     features = torch.cat([norm(f, f"fc_norm.{n}") if meaning.get("each") else f for n, f in enumerate(features)], -1)
     states = linear(norm(features, "input_norm") if meaning.get("all") else features, "fc").bfloat16().float()
-    embedding, results = weights.get("embed_tokens.weight", target.model.embed_tokens.weight), []
+    embedding = weights.get("embed_tokens.weight", target.model.embed_tokens.weight)
+    results = []
     for count in range(len(drafts) + 1):
         normed = norm(states, f"{prefix}.hidden_norm")
         x = torch.cat([norm(embedding[tokens[1:] + drafts[:count]], f"{prefix}.input_layernorm"), normed], -1)

@@ -62,7 +62,9 @@ class FakeCache:
 
     def run(self, inputs):
         """Write all, and then read every slot that a row sees, as attention would. Returns those slots, row by row."""
-        cache, views, (sequences, offsets) = self.blocks.reshape(-1, 2), [], flat_index(inputs.counts)
+        cache = self.blocks.reshape(-1, 2)
+        views = []
+        sequences, offsets = flat_index(inputs.counts)
         tree_masks = 0 * offsets if inputs.tree_masks is None else inputs.tree_masks
         for sequence, offset, skipped in zip(sequences, offsets, tree_masks.tolist(), strict=True):
             own = inputs.starts[sequence] + offset
@@ -82,7 +84,11 @@ class FakeConnector:
     """Its copies wait for the target's next step, as real ones go behind the steps that are in flight."""
 
     def __init__(self):
-        self.target, self.executor, self.saved, self.sent, self.loads = None, None, {}, {}, 0
+        self.target = None
+        self.executor = None
+        self.saved = {}
+        self.sent = {}
+        self.loads = 0
         self._pending = []
 
     def save(self, request_id, blocks, hybrid_blocks):
@@ -120,8 +126,11 @@ class FakeConnector:
 
 class FakeTarget:
     def __init__(self, limits, clock):
-        self.cache, self.clock, self.predict = FakeCache(limits.blocks, limits.max_positions), clock, None
-        self.hybrid_blocks, self.moves = fake_pages(limits), 0
+        self.cache = FakeCache(limits.blocks, limits.max_positions)
+        self.clock = clock
+        self.predict = None
+        self.hybrid_blocks = fake_pages(limits)
+        self.moves = 0
 
     def run(self, batch, work):
         self.clock.now += 0.03
@@ -129,7 +138,8 @@ class FakeTarget:
             for tokens in work.inputs.token_ids, batch.tokens.data:
                 ours = (tokens < 0) & (tokens >= -len(work.device_tokens))
                 tokens[ours] = work.device_tokens[-1 - tokens[ours]]
-        self.inputs, held = work.inputs, self.cache.run(work.inputs)
+        self.inputs = work.inputs
+        held = self.cache.run(work.inputs)
         self.hybrid_blocks.run(work.inputs, [each[:, 1] for each in held])
         for row, at in enumerate(work.sample_at):
             assert held[at][:, 0].tolist() == history(batch, work.rows, row), "a row's history is not its context"
@@ -139,7 +149,8 @@ class FakeTarget:
         return Sampled(tokens, query_logprobs=[Logprob(query.token, -1.0, {}) for query in work.queries])
 
     def move(self, sources, destinations):
-        cache, slots = self.cache.blocks.reshape(-1, 2), self.inputs.cache_slots()
+        cache = self.cache.blocks.reshape(-1, 2)
+        slots = self.inputs.cache_slots()
         cache[slots[destinations]] = cache[slots[sources]]
         self.hybrid_blocks.move(self.inputs, sources, destinations)
         self.moves += len(sources)
@@ -154,7 +165,9 @@ class FakeTarget:
 class FakeDrafter:
     def __init__(self, limits, clock, random, accuracy):
         self.cache = FakeCache(limits.blocks, limits.draft_positions)
-        self.clock, self.random, self.accuracy = clock, random, accuracy
+        self.clock = clock
+        self.random = random
+        self.accuracy = accuracy
         self.asynchronous = random.random() < 0.3
 
     def copy_blocks(self, copies):
@@ -174,7 +187,8 @@ class FakeDrafter:
         self.held = [self.held[index] for index in indices]
 
     def draft(self, burst):
-        inputs, shape = burst.inputs, (burst.passes, len(burst.left))
+        inputs = burst.inputs
+        shape = (burst.passes, len(burst.left))
         output = MultiStepOutput(np.zeros(shape, int), np.zeros(shape), np.zeros(shape), np.full(shape, -1))
         for number in range(burst.passes):
             going = number < burst.left
@@ -192,14 +206,16 @@ class FakeDrafter:
                 right = next_token(self.held[row][-1, 1], burst.batch.seeds[burst.rows.slots[row]])
                 other = self.random.randrange(VOCABULARY)
                 first, second = (right, other) if self.random.random() < self.accuracy else (other, right)
-                output.tokens[number, row], output.scores[number, row] = first, self.random.random() ** 0.3
+                output.tokens[number, row] = first
+                output.scores[number, row] = self.random.random() ** 0.3
                 output.entropies[number, row] = self.random.random()
                 output.runners_up[number, row] = second if second != first and burst.budget.runners_up else -1
         output.device_tokens = output.tokens.ravel() if burst.is_async else None
         return output
 
     def branch(self, leaves):
-        count, held = len(leaves.parents), self.held
+        count = len(leaves.parents)
+        held = self.held
         if leaves.inputs:
             self.clock.now += 0.002
             self.held = self.held + (held := self.cache.run(leaves.inputs))
@@ -213,7 +229,8 @@ class FakeDrafter:
             right = next_token(held[row][-1, 1], leaves.batch.seeds[leaves.rows.slots[row]])
             tokens = self.random.sample([each for each in range(VOCABULARY) if each != right], CHILDREN)
             tokens.insert(0 if self.random.random() < self.accuracy else self.random.randint(1, CHILDREN), right)
-            children.tokens[row], children.entropies[row] = tokens[:CHILDREN], self.random.random()
+            children.tokens[row] = tokens[:CHILDREN]
+            children.entropies[row] = self.random.random()
             children.scores[row] = self.random.random() ** 0.3 * 0.4 ** np.arange(CHILDREN)
         return children
 
@@ -229,7 +246,9 @@ class FakePool:
     """Stands in for a worker, and drafts on a pool's worker as one of its clients."""
 
     def __init__(self, pool, client):
-        self.pool, self.client, self.drafter = pool, client, pool._worker.drafter
+        self.pool = pool
+        self.client = client
+        self.drafter = pool._worker.drafter
 
     def draft(self, step):
         return self.pool.draft([(self.client, step)])[0]
@@ -245,9 +264,11 @@ def fake_pool(limits, clock, random, accuracy):
 
 def fake_workers(executor, random, accuracy=1, clock=None):
     """Workers in the places that the executor expects them."""
-    limits, clock = executor.scheduler.limits, clock or DeviceClock()
+    limits = executor.scheduler.limits
+    clock = clock or DeviceClock()
     target = Worker(limits.num_slots, limits.blocks * BLOCK_SIZE, clock)
-    target.target, colocated = FakeTarget(limits, clock), executor.draft_mirror is executor.scheduler.target_mirror
+    target.target = FakeTarget(limits, clock)
+    colocated = executor.draft_mirror is executor.scheduler.target_mirror
     if isinstance(executor, PoolExecutor):
         return LocalWorkers(target, FakePool(fake_pool(limits, clock, random, accuracy), "only"))
     return LocalWorkers(target, fake_drafter(limits, clock, random, accuracy, target if colocated else None))

@@ -78,7 +78,9 @@ def _autoscaling(worker, port):
 def started_head(worker=None):
     """With a `worker` node type, the head has no CPU, and Ray's autoscaler starts such nodes as local processes."""
     with tempfile.TemporaryDirectory(prefix="head-", dir="/tmp") as folder:  # a socket's path must be short
-        port, dashboard, agent = free_port(), free_port(), free_port()
+        port = free_port()
+        dashboard = free_port()
+        agent = free_port()
         env = loopback_environment(Path(folder)) | {
             "RAY_AUTH_MODE": "token",
             "RAY_ADDRESS": f"127.0.0.1:{port}",

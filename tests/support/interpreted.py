@@ -21,18 +21,21 @@ from rayspec.kernels.parity import Trial, disagreements  # noqa: E402
 from rayspec.kernels.reference import ReferenceKernels  # noqa: E402
 
 CPU = torch.device("cpu")
-kernels, reference = kernels_on(CPU), ReferenceKernels(CPU)
+kernels = kernels_on(CPU)
+reference = ReferenceKernels(CPU)
 
 
 def assert_samples_as_the_reference(logits, settings):
-    draws, expected = [SamplingMetadata(*each, noise_key(1, row)) for row, each in enumerate(settings)], logits.clone()
-    assert kernels.sample(logits, draws) == reference.sample(expected, draws)
+    sampling_metadata = [SamplingMetadata(*each, noise_key(1, row)) for row, each in enumerate(settings)]
+    expected = logits.clone()
+    assert kernels.sample(logits, sampling_metadata) == reference.sample(expected, sampling_metadata)
     assert torch.equal(logits, expected)
 
 
 def top_k_with_top_p_reads_a_row_at_most_6_times():
     """Counts every float that any program loads, lists and peaks included."""
-    loaded, load = [], InterpreterBuilder.create_masked_load
+    loaded = []
+    load = InterpreterBuilder.create_masked_load
 
     def counted(builder, pointers, mask, *rest):
         loaded.append(int(mask.data.sum()))
@@ -47,7 +50,8 @@ def top_k_with_top_p_reads_a_row_at_most_6_times():
 
 
 def the_sampler_keeps_what_the_reference_keeps():
-    width, none = 2100, -math.inf
+    width = 2100
+    none = -math.inf
     settings = [(1, 1, 1, none), (1, 3000, 0.5, none), (9, 500, 0.99, -1), (0.01, 0, 0.5, none), (2, 0, 1e-9, none)]
     rows = [
         torch.randn(width),
@@ -74,14 +78,17 @@ def stripes_take_turns_at_a_long_context():
 
 
 def every_tile_gives_the_same_bits():
-    kernels.graph_rows, kernels.has_wgmma = (), True
+    kernels.graph_rows = ()
+    kernels.has_wgmma = True
     for quant_type in "", "int4":  # the most rows have one program for all spans
         assert kernel_checks.matmul_bits(kernels, torch.bfloat16, quant_type, (1400, 1152), [1, 33, 192, 1536]) is None
 
 
 def one_tile_serves_every_number_of_rows():
-    single, handle = TritonKernels(CPU, one_tile=True), defaultdict(set)
-    single.max_tree_rows, launch = 8, single._launch
+    single = TritonKernels(CPU, one_tile=True)
+    handle = defaultdict(set)
+    single.max_tree_rows = 8
+    launch = single._launch
 
     def recorded(kernel, grid, *arguments, **options):
         handle[kernel.__name__].add(tuple(size for name, size in options.items() if name.startswith("BLOCK_")))

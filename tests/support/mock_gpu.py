@@ -46,7 +46,11 @@ class Graph(TorchDispatchMode):
 class MockStream(Stream):
     def __init__(self):
         super().__init__(torch.device("cpu"))
-        self.waits, self.captures, self.fetched_bytes, self.graph, self._fetching = 0, 0, 0, None, []
+        self.waits = 0
+        self.captures = 0
+        self.fetched_bytes = 0
+        self.graph = None
+        self._fetching = []
 
     def upload(self, values):
         assert not self.graph
@@ -67,7 +71,8 @@ class MockStream(Stream):
         self.captures += 1
         with Graph() as self.graph:
             steps()
-        graph, self.graph = self.graph, None
+        graph = self.graph
+        self.graph = None
         return graph.replay
 
     def take_peak_bytes(self):
@@ -96,7 +101,8 @@ class MockGpuKernels(NativeKernels):
 
     def __init__(self, stream=None):
         super().__init__(1)
-        self.stream, self._plain = stream or MockStream(), NativeKernels(1)
+        self.stream = stream or MockStream()
+        self._plain = NativeKernels(1)
         self._originals = {}
 
     def weight(self, matrix, bias=None, *, int8=False):
@@ -114,7 +120,9 @@ class MockGpuKernels(NativeKernels):
     def replayed(self, function):
         return Replayed(self, function)
 
-    call, accept_into, likeliest = opaque(NativeKernels.call), opaque(Kernels.accept_into), Kernels.likeliest
+    call = opaque(NativeKernels.call)
+    accept_into = opaque(Kernels.accept_into)
+    likeliest = Kernels.likeliest
 
     @opaque
     def add_and_norm(self, residual, update, *rest):
@@ -151,7 +159,8 @@ def without_padding(layout):
 class MockGpuActor(WorkerActor):
     def __init__(self):
         super().__init__()
-        self.stream, self.kernels_class = MockStream(), MockGpuKernels
+        self.stream = MockStream()
+        self.kernels_class = MockGpuKernels
 
     def _kernels(self, plan):
         return self.kernels_class(self.stream), []

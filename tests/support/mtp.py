@@ -27,11 +27,13 @@ class WithMtp:
     def __init__(self, folder, name="qwen3_5"):
         self.folder = tiny.save(tiny.model(**SHAPES[name]), folder, torch.float32)
         self.target = AutoModelForCausalLM.from_pretrained(self.folder, attn_implementation="eager")
-        body, config = self.target.model, copy.deepcopy(self.target.config)
+        body = self.target.model
+        config = copy.deepcopy(self.target.config)
         self.head = MtpLayer(config, type(body.layers[1]), type(body.norm), 1).eval().requires_grad_(False)
         for each in self.head.parameters():
             each.copy_(torch.randn_like(each) * (0.3 if each.dim() == 1 else each.shape[-1] ** -0.5))
-        path, text = Path(folder) / "model.safetensors", json.loads((Path(folder) / "config.json").read_text())
+        path = Path(folder) / "model.safetensors"
+        text = json.loads((Path(folder) / "config.json").read_text())
         tensors = {
             name.replace("model.", "model.language_model."): each.clone() for name, each in load_file(path).items()
         }
@@ -48,7 +50,8 @@ class WithMtp:
     @torch.no_grad()
     def expected(self, tokens, drafted):
         """The logits that each of the `drafted` tokens came from."""
-        body, results = self.target.model, []
+        body = self.target.model
+        results = []
         states = body(torch.tensor([tokens[:-1]])).last_hidden_state.bfloat16().float()
         for count in range(len(drafted)):
             embedded = body.embed_tokens(torch.tensor([tokens[1:] + drafted[:count]]))

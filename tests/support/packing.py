@@ -28,17 +28,20 @@ def save_quantized(model, folder, layout, group_size=32, reordered=False):
     """Saves a random 4-bit model, and beside it the same one as plain float32. Returns both folders."""
     folder = Path(folder)
     plain, packed = (Path(tiny.save(model, folder / name, torch.float32)) for name in ("plain", "packed"))
-    tensors, stored = load_file(plain / "model.safetensors"), {}
+    tensors = load_file(plain / "model.safetensors")
+    stored = {}
     for name, tensor in list(tensors.items()):
         if not name.endswith("_proj.weight"):
             stored[name] = tensor
             continue
-        (outputs, inputs), prefix = tensor.shape, name.removesuffix(".weight")
+        outputs, inputs = tensor.shape
+        prefix = name.removesuffix(".weight")
         size = group_size if group_size > 0 else inputs
         groups = (
             torch.randperm(inputs, generator=torch.Generator().manual_seed(0)) if reordered else torch.arange(inputs)
         ) // size
-        values, zeros = torch.randint(16, (inputs, outputs)), torch.randint(5, 11, (inputs // size, outputs))
+        values = torch.randint(16, (inputs, outputs))
+        zeros = torch.randint(5, 11, (inputs // size, outputs))
         scales = (0.01 + torch.rand(zeros.shape) / 50).half()
         tensors[name] = ((values - zeros[groups]) * scales[groups].float()).T.contiguous()
         stored[f"{prefix}.scales"] = scales
@@ -81,7 +84,8 @@ def _scaled(name, shape, kind, block, asymmetric=False, reordered=False, scale_n
     scales = (
         (1 + torch.rand(-(-shape[0] // rows), -(-shape[1] // columns))) / (60 if kind == "int4" else 900)
     ).bfloat16()
-    bits, zeros = 4 if kind == "int4" else 8, torch.randint(-2, 3, scales.shape) * asymmetric
+    bits = 4 if kind == "int4" else 8
+    zeros = torch.randint(-2, 3, scales.shape) * asymmetric
     codes = torch.randint(-(1 << bits - 1), 1 << bits - 1, shape)
     codes = (
         (torch.randn(shape) * 70 * (torch.rand(shape) > 0.1) + torch.randn(shape) / 99).to(torch.float8_e4m3fn)
@@ -137,7 +141,8 @@ SCALED = {  # the config, the kind of code, the block (0 is all), and options
 def _rewrite(model, folder, scheme, quantise):
     """Save a model twice. `quantise(name, tensor)` gives what stands for a tensor and its new values, or None."""
     plain, packed = (Path(tiny.save(model, Path(folder) / name, torch.float32)) for name in ("plain", "packed"))
-    tensors, stored = {name: each.clone() for name, each in load_file(plain / "model.safetensors").items()}, {}
+    tensors = {name: each.clone() for name, each in load_file(plain / "model.safetensors").items()}
+    stored = {}
     for name, tensor in tensors.items():
         own, tensors[name] = quantise(name, tensor) or ({name: tensor}, tensor)
         stored |= own

@@ -30,7 +30,8 @@ def logits_of(decoder, tokens, chunk, adapter=0):
 def run_ranks(folder, plans, tokens, adapters=None):
     """Returns each model's logits: whole and in chunks, through gloo and through shared memory."""
     (folder / "work").write_bytes(pickle.dumps((plans, tokens, adapters)))
-    environment, size = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, plans[0].ranks
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    size = plans[0].ranks
     processes = [subprocess.Popen([sys.executable, __file__, folder, str(r)], env=environment) for r in range(size)]
     try:
         assert [process.wait(240) for process in processes] == [0] * size
@@ -41,13 +42,16 @@ def run_ranks(folder, plans, tokens, adapters=None):
 
 
 if __name__ == "__main__":
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    folder = Path(sys.argv[1])
+    rank = int(sys.argv[2])
     torch.set_num_threads(1)
     collectives._REDUCE_SCATTER_ELEMENTS = 1000  # so that a whole prompt and its chunks take different ways of summing
     plans, tokens, adapters = pickle.loads((folder / "work").read_bytes())
-    gloo, kernels = Ranks(rank, plans[0].ranks), NativeKernels(1)
+    gloo = Ranks(rank, plans[0].ranks)
+    kernels = NativeKernels(1)
     gloo.join(f"file://{folder}/store", "cpu", 120)
-    shared, results = fastest_ranks(gloo, kernels, 120), []
+    shared = fastest_ranks(gloo, kernels, 120)
+    results = []
     assert shared.in_kernels
     for plan, adapter in zip(plans, adapters or [None] * len(plans), strict=True):
         one, other = (load_decoder(plan, kernels, 8, ranks) for ranks in (gloo, shared))

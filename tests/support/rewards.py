@@ -17,19 +17,24 @@ def arbitrary(problem, steps):
 
 class TinyRewardModel:
     def __init__(self, layout, folder):
-        self.layout, self.folder = layout, Path(folder)
+        self.layout = layout
+        self.folder = Path(folder)
         self.tokenizer = tiny.tokenizer(tiny.CORPUS[::-1][:2])  # not the target's
         self.tokenizer.add_special_tokens({"bos_token": "<|endoftext|>", "extra_special_tokens": ["<extra_0>"]})
         self.body = tiny.model(3, "qwen2", vocab_size=340, max_position_embeddings=1024)
         if layout == "skywork":
-            prefix, architecture, self.head = "v_head.summary", "Qwen2ForPrmModel", nn.Linear(72, 1)
+            prefix = "v_head.summary"
+            architecture = "Qwen2ForPrmModel"
+            self.head = nn.Linear(72, 1)
         else:
-            prefix, architecture = "score", "Qwen2ForProcessRewardModel"
+            prefix = "score"
+            architecture = "Qwen2ForProcessRewardModel"
             self.head = nn.Sequential(nn.Linear(72, 72), nn.ReLU(), nn.Linear(72, 2))
         for parameter in self.head.parameters():
             parameter.data *= 3
         tiny.save(self.body, folder, torch.float32, self.tokenizer)
-        weights, config = self.folder / "model.safetensors", self.folder / "config.json"
+        weights = self.folder / "model.safetensors"
+        config = self.folder / "config.json"
         tensors = load_file(weights) | self.head.state_dict(prefix=f"{prefix}.")
         remote = {"architectures": [architecture], "auto_map": {"AutoConfig": "configuration_qwen2_rm.Qwen2RMConfig"}}
         config.write_text(json.dumps(json.loads(config.read_text()) | remote))

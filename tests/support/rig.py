@@ -89,13 +89,16 @@ class Rig:
         activations="float32",
         **limits,
     ):
-        self.encoder, score, rule = encoder(target), None, None
+        self.encoder = encoder(target)
+        score = None
+        rule = None
         if reward:
             config = RewardConfig(**reward)
             self.encoder = dataclasses.replace(self.encoder, guidance=config.guidance())
             score = config.function and FunctionReward(config.function).score
             rule = RewardGuided(self.encoder.tokenizer.decode, not score)
-        model, vocabulary = decoder(target, "target", False, dtype, activations), self.encoder.vocabulary
+        model = decoder(target, "target", False, dtype, activations)
+        vocabulary = self.encoder.vocabulary
         drafter = drafter_of(draft, target, dtype) if isinstance(draft, str) else None
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
         limits = Limits(**defaults | {"proposer": drafter.proposer if drafter else draft and PLAIN} | limits)
@@ -103,7 +106,8 @@ class Rig:
             hybrid_blocks = 12 if model.spec.recurrent else 60
             limits = dataclasses.replace(limits, hybrid_blocks=hybrid_blocks, window=model.spec.window)
 
-        self.target, self.proposer = ModelRunner(model, Sampler(model.kernels, vocabulary)), None
+        self.target = ModelRunner(model, Sampler(model.kernels, vocabulary))
+        self.proposer = None
         sampler = Sampler(model.kernels, vocabulary)
         if drafter and drafter.proposer != PLAIN:
             plan = ModelPlan(model.spec, DEVICE, 2, self.encoder.vocab_size, POSITIONS, drafter=drafter)
@@ -117,10 +121,12 @@ class Rig:
             self.proposer = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
 
         self.executor = executor_for(limits, rule=rule, **{"length": length} | (speculation or {}))
-        self.scheduler, ticks = self.executor.scheduler, itertools.count()
+        self.scheduler = self.executor.scheduler
+        ticks = itertools.count()
         first, second = (Worker(limits.num_slots, BLOCKS * BLOCK_SIZE, lambda: (next(ticks) / 300, 0.0)) for _ in "ab")
         second = first if self.executor.draft_mirror is self.scheduler.target_mirror else second
-        first.target, second.drafter = self.target, self.proposer
+        first.target = self.target
+        second.drafter = self.proposer
         self.workers = LocalWorkers(first, second, score, encoded=True)
 
     def stream(self, prompts, params):
@@ -138,8 +144,11 @@ class Rig:
 
     def run(self, requests):
         """As over Ray, a request runs on for a step after the one that completes a stop string."""
-        tokenizer, outputs = self.encoder.tokenizer.backend_tokenizer, defaultdict(list)
-        running, steps, ended = {each.id: OutputProcessor(tokenizer, each) for each in requests}, [], []
+        tokenizer = self.encoder.tokenizer.backend_tokenizer
+        outputs = defaultdict(list)
+        running = {each.id: OutputProcessor(tokenizer, each) for each in requests}
+        steps = []
+        ended = []
         for request in requests:
             self.executor.add(request)
         while steps := steps + self.executor.next_steps():

@@ -16,7 +16,8 @@ from tests.support.traced import binder
 @functools.cache
 def compiled(variant, architecture):
     kernel, arguments, options = variant.launch
-    (backend, bind), options = binder(kernel, architecture), options | {"enable_fp_fusion": False}
+    backend, bind = binder(kernel, architecture)
+    options = options | {"enable_fp_fusion": False}
     bound, kinds, rest = bind(*arguments, **options)
     parsed, *source = kernel._pack_args(backend, options, bound, kinds, rest)
     binary = triton.compile(ASTSource(kernel, *source), target=backend.target, options=parsed.__dict__)

@@ -86,7 +86,8 @@ def save(built, folder, dtype=torch.bfloat16, with_tokenizer=None, **options):
 
 def save_with_sentencepiece(folder, **settings):
     """A model whose only tokenizer file is `tokenizer.model`, unless there are settings to save beside it."""
-    trained, text = io.BytesIO(), [*CORPUS, *["Hello world"] * 9]
+    trained = io.BytesIO()
+    text = [*CORPUS, *["Hello world"] * 9]
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(text),
         model_writer=trained,

@@ -39,9 +39,11 @@ from rayspec.workers.online_probe import OnlineProbe
 from rayspec.workers.worker import Worker
 from tests.support.fake_models import PLAIN, executor_for
 
-META, MODELS = torch.device("meta"), Path(__file__).parents[2] / "examples/models"
+META = torch.device("meta")
+MODELS = Path(__file__).parents[2] / "examples/models"
 PAIRS = {"qwen3-32b": "qwen3-1.7b", "llama-3.3-70b-awq": "llama-3.2-1b"}
-BLOCKS, RANKS = 4096, 4
+BLOCKS = 4096
+RANKS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,8 @@ class TracingStream(Stream):
 
     def __init__(self):
         super().__init__(META)
-        self.events, self.capturing = [], False
+        self.events = []
+        self.capturing = False
 
     def note(self, what, detail=None):
         assert not (self.capturing and what in ("upload", "fetch", "wait", "message")), f"a graph cannot {what}"
@@ -84,20 +87,26 @@ class TracingStream(Stream):
 
     def capture(self, steps):
         self.note("capture")
-        first, self.capturing = len(self.events), True
+        first = len(self.events)
+        self.capturing = True
         steps()
-        recorded, self.events[first:], self.capturing = self.events[first:], [], False
+        recorded = self.events[first:]
+        self.events[first:] = []
+        self.capturing = False
         return lambda: self.events.extend(recorded)
 
     def take(self):
-        events, self.events = self.events, []
+        events = self.events
+        self.events = []
         return events
 
 
 class TracingKernels(TritonKernels):
     def __init__(self, architecture, stream=None):
         super().__init__(META)
-        self.has_wgmma, self.stream, self.architecture = architecture == 90, stream or TracingStream(), architecture
+        self.has_wgmma = architecture == 90
+        self.stream = stream or TracingStream()
+        self.architecture = architecture
 
     def _launch(self, kernel, grid, *arguments, **options):
         assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False))
@@ -168,13 +177,16 @@ def requests(vocab_size):
 
 def serve(runner, drafter, vocab_size):
     """Returns each step and its events."""
-    stream, rounds = runner.model.kernels.stream, []
+    stream = runner.model.kernels.stream
+    rounds = []
     speculations = itertools.cycle([{"length": 4}, {"length": 3}, {"policy": "auto"}])
     plans = [*zip(requests(vocab_size), speculations, strict=False)]
     for batch, speculation in *plans, (plans[1][0], {"length": 9, "tree": True}):
         executor = executor_for(Limits(BLOCKS, 8192, 8192, 64, 3000, proposer=PLAIN), **speculation)
         worker = Worker(BLOCKS, BLOCKS * BLOCK_SIZE, lambda: (0.0, 0.0))
-        worker.target, worker.drafter, run = runner, drafter, worker.step
+        worker.target = runner
+        worker.drafter = drafter
+        run = worker.step
         drafter.start_cache(BLOCKS, BLOCKS)
 
         def step(message, run=run):
@@ -194,14 +206,17 @@ def serve(runner, drafter, vocab_size):
 @functools.cache
 def trace(name, architecture, rank=0):
     """The events of one rank's check, of its warm-up, and of each step. Rank 0 has a colocated drafter."""
-    spec, kernels = shortened(name), TracingKernels(architecture)
-    stream, messages = kernels.stream, deque(trace(name, architecture).messages if rank else ())
+    spec = shortened(name)
+    kernels = TracingKernels(architecture)
+    stream = kernels.stream
+    messages = deque(trace(name, architecture).messages if rank else ())
     with (
         mock.patch.object(collectives, "dist", fake_dist(stream, rank, messages)),
         mock.patch.object(Audit, "_compare"),
         mock.patch.object(Audit, "_for_reference"),
     ):
-        sampler, ranks = Sampler(kernels, Vocabulary("", ())), DeviceRanks(rank, RANKS, kernels=kernels)
+        sampler = Sampler(kernels, Vocabulary("", ()))
+        ranks = DeviceRanks(rank, RANKS, kernels=kernels)
         runner = ModelRunner(random_decoder(spec, kernels, 1, ranks), sampler, None, OnlineProbe(spec.hidden_size))
         warm_ups = [target_warm_up(runner)]
         if rank == 0:
@@ -214,7 +229,8 @@ def trace(name, architecture, rank=0):
         for each in warm_ups:
             each.resize(BLOCKS)
             each.capture()
-        warmed, rounds = stream.take(), serve(runner, drafter, spec.vocab_size) if rank == 0 else []
+        warmed = stream.take()
+        rounds = serve(runner, drafter, spec.vocab_size) if rank == 0 else []
         while rank and messages:
             runner.follow()
             rounds.append((None, stream.take()))

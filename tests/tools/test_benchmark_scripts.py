@@ -52,7 +52,8 @@ def test_rounds(models, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.usefixtures("cluster")
 def test_agents_server(models):
-    settings, counts = {"target": models.target, "draft": "ngram"}, Counter()
+    settings = {"target": models.target, "draft": "ngram"}
+    counts = Counter()
     with Engine(**settings, progress=False) as engine:
         server = agents.Server(engine, settings)
         server.tune({"suffix": True})

@@ -17,7 +17,8 @@ MIXED = [1, 0, 2, 1, 3, 3, 0, 2]
 
 @pytest.fixture(scope="module")
 def files(models, tmp_path_factory):
-    root, shapes = tmp_path_factory.mktemp("adapters"), Rig(models.target).target.model.adapters.shapes
+    root = tmp_path_factory.mktemp("adapters")
+    shapes = Rig(models.target).target.model.adapters.shapes
     options = {1: {}, 2: {"r": 33}, 3: {"target_modules": ["v_proj"]}}
     return {
         n: factors_file(save_adapter(models.target, root / str(n), n, 0.02, **e), shapes) for n, e in options.items()

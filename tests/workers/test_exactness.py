@@ -141,7 +141,8 @@ def test_lookup_needs_no_model(models):
 @pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 7, 16])
 def test_any_chunking_cold_and_cached(models, plain, chunk):
     rig = Rig(models.target, models.good, prompt_chunk=chunk)
-    cold, cached = rig.generate(PROMPTS, PARAMS), rig.generate(PROMPTS, PARAMS)
+    cold = rig.generate(PROMPTS, PARAMS)
+    cached = rig.generate(PROMPTS, PARAMS)
     assert [answer(output) for output in cold] == [answer(output) for output in cached] == plain
     assert sum(output.stats.cached_tokens for output in cached) > sum(output.stats.cached_tokens for output in cold)
 
@@ -187,7 +188,8 @@ def test_a_drafted_end_token_ends_nothing(models, plain):
 
 
 def test_a_drafter_with_a_shorter_context_just_stops_drafting(models):
-    prompts, params = [_stem, _stem * 2], SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+    prompts = [_stem, _stem * 2]
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
     expected = Rig(models.target).generate(prompts, params)
     inside, beyond = Rig(models.target, models.good, draft_positions=64).generate(prompts, params)
     assert [answer(inside), answer(beyond)] == [answer(output) for output in expected]
@@ -205,7 +207,9 @@ def test_a_prefix_hit_restores_the_drafters_cache_too(models):
 @pytest.mark.parametrize("drafter", ["good", "junk"], indirect=True)
 def test_samples_follow_the_targets_distribution(models, drafter):
     """The joint law of tokens 2 and 3. Token 1 comes from the prompt pass and proves nothing."""
-    oracle, prompt, seeds = AutoModelForCausalLM.from_pretrained(models.target, dtype=torch.float32), PROMPTS[0], 3000
+    oracle = AutoModelForCausalLM.from_pretrained(models.target, dtype=torch.float32)
+    prompt = PROMPTS[0]
+    seeds = 3000
     paths = {(): 1.0}
     for _ in range(3):
         with torch.no_grad():

@@ -46,7 +46,8 @@ def with_predictions(rig, plain):
     [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in (*NEWER, *SCALED, "mxfp4")],
 )
 def test_drafts_batches_chunks_and_the_prefix_cache_change_no_bit(tmp_path, models, name):
-    plain, recurrent = plain_decoding(model := checkpoint(name, tmp_path)), name.startswith("qwen3_5")
+    plain = plain_decoding(model := checkpoint(name, tmp_path))
+    recurrent = name.startswith("qwen3_5")
     draft = models.junk if recurrent else model
     for options in {"prompt_chunk": 23, "max_running": 3}, {"speculation": {"tree": not recurrent}, "blocks": 30}:
         rig = Rig(model, draft, int8=True, **options)

@@ -29,19 +29,26 @@ PARAMS = [*UNADJUSTED, *PARAMS[3:14], SamplingParams(seed=1, max_tokens=20, bad_
 
 def on_mock_gpu(target, draft, length=4, kernels=MockGpuKernels, plan=None, **options):
     """A rig whose worker has started as an actor does."""
-    rig, actor, drafter = Rig(target, draft, length, **options), MockGpuActor(), drafter_of(draft, target, "auto")
+    rig = Rig(target, draft, length, **options)
+    actor = MockGpuActor()
+    drafter = drafter_of(draft, target, "auto")
     reads = drafter if drafter.proposer.reads_target else None
     base = ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, POSITIONS, max_sequences=30)
-    actor.kernels_class, vocabulary = kernels, rig.encoder.vocabulary
+    actor.kernels_class = kernels
+    vocabulary = rig.encoder.vocabulary
     own = dataclasses.replace(base, drafter=reads, **plan or {"learns_lengths": True})
     actor.load_target(own, vocabulary, BLOCKS, 0, Rendezvous("", False, 9))
     actor.load_draft(dataclasses.replace(base, spec=drafter.spec, drafter=drafter), vocabulary, BLOCKS)
     actor.allocate(rig.scheduler.limits.blocks, BLOCKS)
-    rig.actor, rig.waits, step = actor, [], actor._worker.step
-    rig.workers, captures = LocalWorkers(actor._worker, actor._worker, encoded=True), actor.stream.captures
+    rig.actor = actor
+    rig.waits = []
+    step = actor._worker.step
+    rig.workers = LocalWorkers(actor._worker, actor._worker, encoded=True)
+    captures = actor.stream.captures
 
     def counted(message):
-        before, output = actor.stream.waits, step(message)
+        before = actor.stream.waits
+        output = step(message)
         assert not output.draft_error and actor.stream.captures == captures
         rig.waits.append(actor.stream.waits - before)
         return output
@@ -88,14 +95,14 @@ def test_a_round_waits_once_and_drafts_what_the_cpu_would_with_penalties_too(mod
 
 @pytest.mark.parametrize("tree", [False, True])
 def test_a_colocated_heads_states_stay_on_the_device(tmp_path, tree):
-    target, head = tiny.save(tiny.model(**eagle.TARGET), tmp_path / "target", torch.float32), str(tmp_path / "head")
+    target = tiny.save(tiny.model(**eagle.TARGET), tmp_path / "target", torch.float32)
+    head = str(tmp_path / "head")
     allowed = eagle.save_head(tmp_path / "head", "specforge")["t2d"].nonzero().flatten().tolist()[5:8]
     options = {"speculation": {"tree": tree}, "prompt_chunk": 100}
-    rig, cpu = on_mock_gpu(target, head, plan={"learns_lengths": False}, **options), Rig(target, head, **options)
-    before, params = (
-        rig.actor.stream.fetched_bytes,
-        SamplingParams(seed=1, temperature=5, allowed_token_ids=allowed, max_tokens=20),
-    )
+    rig = on_mock_gpu(target, head, plan={"learns_lengths": False}, **options)
+    cpu = Rig(target, head, **options)
+    before = rig.actor.stream.fetched_bytes
+    params = SamplingParams(seed=1, temperature=5, allowed_token_ids=allowed, max_tokens=20)
     (found,), (expected,) = (each.generate([list(range(3, 300))], params) for each in (rig, cpu))
     assert answer(found) == answer(expected) and found.stats.accepted_tokens == expected.stats.accepted_tokens > 0
     assert rig.actor.stream.fetched_bytes - before < 297 * rig.target.model.spec.hidden_size
@@ -106,15 +113,17 @@ def test_a_colocated_heads_states_stay_on_the_device(tmp_path, tree):
 @pytest.mark.parametrize("options", [{"temperature": 9}, FEW])
 def test_the_newer_heads_draft_what_the_cpu_would_in_one_wait(tmp_path, name, options):
     if name == "mtp":
-        target, head, hybrid_cache = WithMtp(tmp_path).folder, name, HybridCachePlan(12, 12, 1)
+        target = WithMtp(tmp_path).folder
+        head = name
+        hybrid_cache = HybridCachePlan(12, 12, 1)
     else:
         target = tiny.save(tiny.model(**eagle.TARGET, **SHAPES["mistral"]), tmp_path / "target", torch.float32)
-        head, hybrid_cache = blocks.BlockDrafter(tmp_path / "head", name).folder, HybridCachePlan(60, 60, 1)
-    rig, cpu = (
-        on_mock_gpu(target, head, plan={"hybrid_cache": hybrid_cache}, prompt_chunk=100),
-        Rig(target, head, prompt_chunk=100),
-    )
-    prompts, params = [list(range(3, 300)), [5], list(range(3, 70))] * 2, SamplingParams(seed=1, **options)
+        head = blocks.BlockDrafter(tmp_path / "head", name).folder
+        hybrid_cache = HybridCachePlan(60, 60, 1)
+    rig = on_mock_gpu(target, head, plan={"hybrid_cache": hybrid_cache}, prompt_chunk=100)
+    cpu = Rig(target, head, prompt_chunk=100)
+    prompts = [list(range(3, 300)), [5], list(range(3, 70))] * 2
+    params = SamplingParams(seed=1, **options)
     found, expected = (
         [(answer(e), e.stats.accepted_tokens) for e in each.generate(prompts, params)] for each in (rig, cpu)
     )
@@ -125,7 +134,8 @@ def test_a_length_head_reads_the_last_accepted_row_in_the_same_wait(models, tmp_
     head = LengthHead(tiny.model().config.hidden_size)
     head.save(tmp_path / "lengths", "target", "any")
     rig = on_mock_gpu(models.target, models.good, plan={"length_head": str(tmp_path / "lengths")})
-    runner, gaps = rig.actor._target, []
+    runner = rig.actor._target
+    gaps = []
     predict = runner.predict_lengths
 
     def checked(batch, advance):
@@ -184,8 +194,10 @@ def test_weights_with_a_nan_stop_the_start(models, tmp_path):
 
 
 def test_a_model_run_through_transformers_is_refused_if_it_depends_on_the_batch(tmp_path):
-    actor, rig = MockGpuActor(), Rig(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
-    actor.kernels_class, plan = RowsMatter, ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, 64)
+    actor = MockGpuActor()
+    rig = Rig(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
+    actor.kernels_class = RowsMatter
+    plan = ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, 64)
     actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, Rendezvous("", False, 9))
     with pytest.raises(EngineError, match=r"would depend on the batch. It runs through transformers.*kernels=torch"):
         actor.allocate(BLOCKS, BLOCKS)
@@ -203,7 +215,8 @@ def test_a_nan_ends_its_own_request_with_an_error(models, plain):
     store = rig.actor._target.model.caches.full[0].values
 
     def poison(message, step=rig.actor._worker.step):
-        output, batch = step(message), rig.actor._worker.batch
+        output = step(message)
+        batch = rig.actor._worker.batch
         for slot in (slot for slot, row in batch.rows.items() if row.sampling.seed == PARAMS[1].seed):
             store[:, batch.block_tables.data[slot, 0]] = math.nan
         return output
@@ -219,8 +232,10 @@ def test_a_nan_ends_its_own_request_with_an_error(models, plain):
 
 
 def test_a_worker_loads_other_weights_and_captures_their_graphs_without_a_second_check(models, monkeypatch):
-    rig, vocabulary = on_mock_gpu(models.target, models.good), encoder(models.target).vocabulary
-    actor, expected = rig.actor, Rig(models.junk).generate(PROMPTS[:5], PARAMS[:5])
+    rig = on_mock_gpu(models.target, models.good)
+    vocabulary = encoder(models.target).vocabulary
+    actor = rig.actor
+    expected = Rig(models.junk).generate(PROMPTS[:5], PARAMS[:5])
     plans = {role: model.plan for role, model in actor._models.items()}
     old = weakref.ref(actor._target.model)
     plans["target"] = dataclasses.replace(plans["target"], spec=describe(models.junk).spec)

@@ -9,7 +9,8 @@ from rayspec.workers.target import Advance
 
 def answer(probe, state, length, stopped=True, caller=""):
     """Give the probe one answer, five tokens a round. Returns its prediction after the first token."""
-    batch, predictions = SimpleNamespace(rows={0: SimpleNamespace(caller=caller)}), []
+    batch = SimpleNamespace(rows={0: SimpleNamespace(caller=caller)})
+    predictions = []
     counts = [*range(1, length, 5), length]
     for before, count in zip([0, *counts], counts, strict=False):
         columns = 0, 0, count, count - before, stopped and count == length, count == length
@@ -20,7 +21,8 @@ def answer(probe, state, length, stopped=True, caller=""):
 
 @pytest.mark.parametrize("width", [32, 1200])
 def test_it_learns_lengths_from_hidden_states_while_serving(width):
-    random, probe = np.random.default_rng(0), OnlineProbe(width)
+    random = np.random.default_rng(0)
+    probe = OnlineProbe(width)
     kinds = dict(zip((10, 200), random.standard_normal((2, width), np.float32), strict=True))
 
     def state(length):
@@ -32,7 +34,8 @@ def test_it_learns_lengths_from_hidden_states_while_serving(width):
 
 
 def test_an_answer_that_is_cut_off_is_not_taken_for_a_short_one():
-    probe, state = OnlineProbe(8), np.ones(8, np.float32)
+    probe = OnlineProbe(8)
+    state = np.ones(8, np.float32)
     learnt = [answer(probe, state, 100) for _ in range(33)][-1]
     assert [answer(probe, state, 5, stopped=False) for _ in range(32)][-1] == pytest.approx(learnt)
 

@@ -10,7 +10,8 @@ def test_a_full_pool_drafts_for_those_that_fit_and_evicts_none_of_them():
     limits = Limits(64, 200, 200, proposer=PLAIN, prefix_cache=False)
     pool = fake_pool(Limits(16, 200, 200), DeviceClock(), Random(0), accuracy=1)  # for two of these requests
     executors = {name: executor_for(limits, placement="pool", length=3) for name in "abc"}
-    workers, rows = {name: fake_workers(each, Random(0)) for name, each in executors.items()}, 0
+    workers = {name: fake_workers(each, Random(0)) for name, each in executors.items()}
+    rows = 0
     for name, executor in executors.items():
         executor.add(request(name, 70, 21))
     while any(each.scheduler.requests for each in executors.values()):

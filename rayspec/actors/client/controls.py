@@ -97,7 +97,7 @@ class Controls:
         self._adapters = {}
 
     def adapters(self) -> dict[str, str]:
-        """The digest of each adapter, by the adapter's name."""
+        """Return the digest of each adapter, by the adapter's name."""
         adapters = self._call(lambda: remote(self._router, Router.adapters), self._handle.timeouts.stall)
         self._adapters = adapters
         return adapters

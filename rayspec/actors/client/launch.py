@@ -23,7 +23,7 @@ from rayspec.actors.router.persistence import RouterSetup, deposit
 from rayspec.cluster.calls import Call, Handle, logging_failure, remote, result
 from rayspec.cluster.imports import import_in_background
 from rayspec.cluster.logs import follow
-from rayspec.cluster.placement_groups import sweep
+from rayspec.cluster.placement_groups import remove_orphaned_groups
 from rayspec.cluster.session import Cluster
 from rayspec.config.settings import Config, TimeoutsConfig
 from rayspec.errors import RayspecError
@@ -145,7 +145,7 @@ def stop(owner: Handle[WorkerOwner]) -> None:
     with logging_failure("The engine did not close by itself, so it is killed."):
         result(remote(owner, WorkerOwner.close), _CLOSE_SECONDS, "closing")
     ray.kill(owner)
-    sweep()
+    remove_orphaned_groups()
 
 
 def _acquire_cluster(address: str | None, undo: contextlib.ExitStack) -> Cluster:

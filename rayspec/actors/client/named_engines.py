@@ -49,7 +49,7 @@ def actor_of(name: str) -> Handle[Router]:
 
 
 def is_ready(name: str, seconds: float) -> bool:
-    """Whether the named engine has finished its start."""
+    """Return whether the named engine has finished its start."""
     return result(remote(actor_of(name), Router.is_published), seconds, "answering")
 
 

@@ -218,7 +218,7 @@ class Coordinator:
         self._core.scheduler.totals.peak_swap_bytes = 0
 
     async def workers(self) -> tuple[list[WorkerHandle], WorkerHandle | None]:
-        """The target's ranks, and the drafter."""
+        """Return the target's ranks, and the drafter."""
         return self._group.ranks, self._group.drafter
 
     async def pid(self) -> int:

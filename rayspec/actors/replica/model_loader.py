@@ -209,7 +209,7 @@ class ModelLoader:
             await self._group.open_channels([drafter.worker])
 
     def _shards(self) -> list[_Shard]:
-        """Each rank of each model that this replica loads."""
+        """Return each rank of each model that this replica loads."""
         group = self._group
         topology = group.topology
         shards = [_Shard("target", topology.target, rank, worker) for rank, worker in enumerate(group.ranks)]
@@ -221,7 +221,7 @@ class ModelLoader:
         return shards
 
     def _draft_shard(self) -> _Shard | None:
-        """The draft model to load. There is none with a pool, whose actors the router loads."""
+        """Return the draft model to load. There is none with a pool, whose actors the router loads."""
         topology = self._group.topology
         if topology.draft is None or topology.pool or self._skips_drafter:
             return None
@@ -321,7 +321,7 @@ class ModelLoader:
             await await_results(calls, self._timeouts.load, "fetching weights from the head")
 
     async def _free_memories(self) -> list[Memory]:
-        """The free memory of each shard's device."""
+        """Return the free memory of each shard's device."""
         calls = [remote(shard.worker, WorkerActor.memory, shard.plan.device) for shard in self._shards()]
         return await self._group.await_setup(calls)
 
@@ -342,5 +342,5 @@ class ModelLoader:
 
 
 def _workers_of(shards: Iterable[_Shard]) -> list[WorkerHandle]:
-    """The shards' workers, each once. The first rank also runs a colocated drafter."""
+    """Return the shards' workers, each once. The first rank also runs a colocated drafter."""
     return list(dict.fromkeys(shard.worker for shard in shards))

@@ -125,7 +125,7 @@ class StepLoop:
                 self.request_report()
 
     def _time_limit(self, role: str) -> float:
-        """The seconds to wait for a step. The limit allows for long prompts, and for the other steps in flight."""
+        """Return the seconds to wait for a step. They allow for long prompts, and for the other steps in flight."""
         if role == "reward":
             return self._timeouts.job
         expected_seconds = 0.0

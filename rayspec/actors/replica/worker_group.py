@@ -119,7 +119,7 @@ class WorkerGroup:
         return await await_results(calls, self._config.timeouts.job, "starting the workers")
 
     async def free_host_bytes(self) -> int:
-        """The free host memory that each rank can count on."""
+        """Return the free host memory that each rank can count on."""
         memories = await self.await_setup([remote(rank, WorkerActor.memory, "cpu") for rank in self.ranks])
         ranks_by_node = Counter(memory.name for memory in memories)
         most_ranks_on_a_node = max(ranks_by_node.values()) * self.topology.sharing

@@ -193,7 +193,7 @@ class Router:
         await self._updates.update_adapter(update)
 
     async def adapters(self) -> dict[str, str]:
-        """The digest of each adapter, by the adapter's name."""
+        """Return the digest of each adapter, by the adapter's name."""
         await self._is_restored.wait()
         models = self._state.committed
         return {name: models.digest_of(number) for name, number in models.names.items()}
@@ -265,7 +265,7 @@ class Router:
         return {replica.id: replica.coordinator for replica in self._replicas.up}
 
     async def workers(self) -> tuple[list[WorkerHandle], WorkerHandle | None]:
-        """The ranks and the drafter of the newest replica."""
+        """Return the ranks and the drafter of the newest replica."""
         if not self._replicas.up:
             raise EngineError("No replica is up. Try again.")
         replica = self._replicas.up[-1]

@@ -233,7 +233,7 @@ class ReplicaSet:
         return await asyncio.gather(*[replica.warm_up() for replica in replicas])
 
     def _most_dispensable(self) -> ReplicaSupervisor | None:
-        """A decode replica that is down, or else the least busy one. Among equals it is the newest."""
+        """Return a decode replica that is down, or else the least busy one. Among equals it is the newest."""
 
         def importance(replica: ReplicaSupervisor) -> tuple[bool, float, int]:
             work = 0.0

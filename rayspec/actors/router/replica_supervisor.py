@@ -14,7 +14,7 @@ from rayspec.actors.router.actor_supervisor import ActorSupervisor
 from rayspec.actors.router.state import RouterState
 from rayspec.actors.worker.pool_actor import PoolActor
 from rayspec.cluster.calls import POLL_SECONDS, Call, Handle, Result, actor_died, await_result, logging_failure, remote
-from rayspec.cluster.placement_groups import DetachedActor, reserve_for_detached_actor, sweep
+from rayspec.cluster.placement_groups import DetachedActor, remove_orphaned_groups, reserve_for_detached_actor
 from rayspec.errors import RayspecError
 from rayspec.planning.fingerprint import FingerprintParts, require_same
 from rayspec.planning.model_state import ModelState
@@ -68,7 +68,7 @@ class ReplicaSupervisor(ActorSupervisor[Coordinator]):
 
     async def start_workers(self) -> None:
         """Reserve the ranks' devices, start the coordinator in the first rank's bundle, and have it start the rest."""
-        sweep()
+        remove_orphaned_groups()
         router = self._router
         topology = self._topology_for(router.wanted)
         bundles = [topology.rank_bundle] * topology.target.ranks

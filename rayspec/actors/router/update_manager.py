@@ -59,7 +59,7 @@ class UpdateManager:
         return not self._unfinished_changes and self._has_unused_adapters()
 
     async def pause(self, mode: str) -> None:
-        """Hold new requests back. The present ones finish ("wait"), end ("abort"), or are held back too ("keep")."""
+        """Make new requests wait. The present requests finish ("wait"), end ("abort"), or wait too ("keep")."""
         if mode == "wait":
             # This waits for its turn, since requests that a drafter's update has taken back would pass for finished.
             await self._in_turn(self._pause_after_draining())
@@ -194,8 +194,8 @@ class UpdateManager:
     ) -> None:
         """Commit the state that `edit` makes of the present one, and delete the files that are then unused.
 
-        `new_files` are the files that the caller has just stored. If models must be loaded or freed, new requests are
-        held back. The running requests then finish first if `finishes_requests`, or else are taken back meanwhile.
+        `new_files` are the files that the caller has just stored. If models must be loaded or freed, new requests
+        wait. The running requests then finish first if `finishes_requests`, and otherwise they wait too.
         """
         router = self._router
         before = router.committed
@@ -285,7 +285,7 @@ class UpdateManager:
         return failure_cause() or "The replicas did not load in time. Raise timeouts.load."
 
     def _groups_that_must_still_load(self, has_new_drafter: bool) -> list[Sequence[ActorSupervisor[Any]]]:
-        """The groups of actors of which one must load the wanted state before it is committed, and none has yet.
+        """Return the groups of actors of which one must load the wanted state before it is committed, and none has yet.
 
         The decode replicas are one group, and for a new drafter the pool's actors are another. An engine that is to
         sleep, or that has scaled to zero, waits for neither.

@@ -52,7 +52,7 @@ class WeightVersions(Versions):
         return _with_adapter(self.committed, request.adapter_digest)
 
     def _may_continue(self, began_on: WeightVersion) -> bool:
-        """Whether an answer that began on these weights may go on under the committed ones."""
+        """Return whether an answer that began on these weights may go on under the committed ones."""
         allowed = [self.committed, *self._router.change_log.kept_versions]
         return any(_with_adapter(version, began_on.adapter_digest) == began_on for version in allowed)
 

@@ -378,13 +378,13 @@ class ModelHost:
             torch.cuda.set_device(self._gpu)
 
     def _clock(self) -> tuple[float, float]:
-        """The time of day, and the seconds that the models have spent in their kernels so far."""
+        """Return the time of day, and the seconds that the models have spent in their kernels so far."""
         kernel_seconds = sum(sampler.kernels.seconds for sampler in self._samplers)
         return time.time(), kernel_seconds
 
 
 def _initial_blocks(kernels: "Kernels", num_blocks: int) -> int:
-    """The KV blocks to load a model with. One with graphs gets its cache only once its other needs are measured."""
+    """Return the KV blocks to load a model with. A model with graphs gets its cache after it has been measured."""
     if kernels.graph_rows:
         return 1
     return num_blocks

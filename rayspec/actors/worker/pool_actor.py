@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from rayspec.actors.worker.actor import WorkerActor
-from rayspec.cluster.placement_groups import sweep
+from rayspec.cluster.placement_groups import remove_orphaned_groups
 from rayspec.cluster.weight_store import WeightStore
 from rayspec.config.settings import Config
 from rayspec.errors import EngineError
@@ -148,7 +148,8 @@ class PoolActor(WorkerActor):
                 return self._queue.get(timeout=_ORPHAN_SECONDS)
             except queue.Empty:
                 if time.monotonic() - self._last_checked > _ORPHAN_SECONDS:
-                    sweep()  # If the router is dead, this removes the actor's own placement group, and so ends it.
+                    # If the router is dead, this removes the actor's own placement group, and so ends the actor.
+                    remove_orphaned_groups()
 
     def _draft_batch(self, pool: PoolWorker, batch: list[_QueuedStep]) -> None:
         """Run the steps as one, and give each step its output or an exception."""

@@ -24,7 +24,7 @@ def require_unchanged(store: WeightStore, role: str, plan: ModelPlan) -> None:
 
 
 def _models_read(role: str, plan: ModelPlan) -> dict[str, ModelSpec]:
-    """The models whose files a plan reads, by their roles."""
+    """Return the models whose files a plan reads, by their roles."""
     models = {role: plan.spec}
     if plan.spec.target:  # A draft head can borrow its target's embedding and output head.
         models["target"] = plan.spec.target

@@ -24,7 +24,7 @@ def use_template(tokenizer: Any, path: str) -> None:
 def _read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            return open_text(file, path).read()
+            return open_text(file).read()
     except OSError as error:
         raise ConfigError(f"Cannot read the chat template {path!s:.200}: {error.strerror}. Give a file.") from None
     except UnicodeError:

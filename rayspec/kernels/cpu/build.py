@@ -86,7 +86,7 @@ def _cpu_features() -> str:
 
 
 def _is_intact(library: Path, checksum_file: Path) -> bool:
-    """Whether the library is in the cache and undamaged. Loading a damaged library can kill the process."""
+    """Return whether the library is in the cache and undamaged. Loading a damaged library can kill the process."""
     if not library.exists() or not checksum_file.exists():
         return False
     return checksum_file.read_bytes() == _checksum(library)

@@ -266,9 +266,9 @@ class NativeKernels(Kernels):
 
     # Sampling
 
-    def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+    def sample_into(self, logits: Tensor, metadata: Tensor, out: Tensor) -> None:
         num_rows, width = logits.shape
-        self.call("sample", logits, draws, out, num_rows, width)
+        self.call("sample", logits, metadata, out, num_rows, width)
 
     def summarise_into(self, logits: Tensor, out: Tensor) -> None:
         num_rows, width = logits.shape

@@ -441,18 +441,18 @@ class TritonKernels(Kernels):
 
     # Sampling
 
-    def sample_into(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+    def sample_into(self, logits: Tensor, metadata: Tensor, out: Tensor) -> None:
         num_rows, width = logits.shape
-        candidates = self._list_candidates(logits, draws)
-        self._select_floor(candidates.listed, None, draws, candidates)
-        self._over_slices(sampling.perturb, logits, draws, candidates.limits, candidates.totals, width, 0)
+        candidates = self._list_candidates(logits, metadata)
+        self._select_floor(candidates.listed, None, metadata, candidates)
+        self._over_slices(sampling.perturb, logits, metadata, candidates.limits, candidates.totals, width, 0)
         self._launch(sampling.choose, (num_rows,), candidates.totals, out, ranks=1, num_warps=1)
 
     def sample_shards(
-        self, logits: Tensor, first_token: int, draws: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor
+        self, logits: Tensor, first_token: int, metadata: Tensor, gather: Callable[[Tensor], Tensor], out: Tensor
     ) -> None:
         num_rows, width = logits.shape
-        candidates = self._list_candidates(logits, draws)
+        candidates = self._list_candidates(logits, metadata)
 
         # The ranks exchange their shortlists, from which each rank finds the same floor.
         shortlist = logits.new_empty(2, num_rows, self.max_shard_top_k)
@@ -460,7 +460,7 @@ class TritonKernels(Kernels):
             sampling.shortlist,
             (num_rows,),
             candidates.listed,
-            draws,
+            metadata,
             candidates.limits,
             candidates.totals,
             shortlist,
@@ -471,10 +471,10 @@ class TritonKernels(Kernels):
         )
         shortlists = gather(shortlist)  # [ranks, 2, rows, size]
         listed, copies = shortlists.permute(1, 2, 0, 3).contiguous().flatten(2)
-        self._select_floor(listed, copies, draws, candidates)
+        self._select_floor(listed, copies, metadata, candidates)
 
         # Each rank finds its best token, and the best of those wins.
-        self._over_slices(sampling.perturb, logits, draws, candidates.limits, candidates.totals, width, first_token)
+        self._over_slices(sampling.perturb, logits, metadata, candidates.limits, candidates.totals, width, first_token)
         all_totals = gather(candidates.totals)
         self._launch(sampling.choose, (num_rows,), all_totals, out, ranks=len(all_totals), num_warps=1)
 
@@ -517,23 +517,23 @@ class TritonKernels(Kernels):
         sizes = (num_rows, num_outputs, len(partials))
         self._launch(matmul.add_partials, _by_columns(out), partials, row_scales, bias, out, *sizes, BLOCK_N=_COLUMNS)
 
-    def _list_candidates(self, logits: Tensor, draws: Tensor) -> _Candidates:
+    def _list_candidates(self, logits: Tensor, metadata: Tensor) -> _Candidates:
         num_rows, width = logits.shape
         num_peaks = cdiv(width, self.slice_width) * self.slice_width // sampling.BUCKET.value
         peaks = logits.new_empty(num_rows, num_peaks)
         limits = logits.new_empty(num_rows, sampling.LIMITS.value)
-        totals = draws.new_empty(num_rows, sampling.TOTALS.value)
+        totals = metadata.new_empty(num_rows, sampling.TOTALS.value)
         listed = torch.empty_like(logits)
 
-        self._over_slices(sampling.find_peaks, logits, draws, peaks, width)
-        tensors = (peaks, draws, limits, totals)
+        self._over_slices(sampling.find_peaks, logits, metadata, peaks, width)
+        tensors = (peaks, metadata, limits, totals)
         self._launch(sampling.bound_floor, (num_rows,), *tensors, num_peaks, BLOCK=_SELECTION_BLOCK, num_warps=8)
-        self._over_slices(sampling.collect, logits, draws, limits, totals, listed, width)
+        self._over_slices(sampling.collect, logits, metadata, limits, totals, listed, width)
         return _Candidates(limits, totals, listed)
 
-    def _select_floor(self, listed: Tensor, copies: Tensor | None, draws: Tensor, candidates: _Candidates) -> None:
+    def _select_floor(self, listed: Tensor, copies: Tensor | None, metadata: Tensor, candidates: _Candidates) -> None:
         num_rows, width = listed.shape
-        tensors = (listed, copies, draws, candidates.limits, candidates.totals)
+        tensors = (listed, copies, metadata, candidates.limits, candidates.totals)
         self._launch(sampling.select_floor, (num_rows,), *tensors, width, BLOCK=_SELECTION_BLOCK, num_warps=8)
 
     def _over_slices(self, kernel: Any, logits: Tensor, *arguments: Any) -> None:

@@ -26,7 +26,7 @@ MASS = tl.constexpr(1)
 BEST = tl.constexpr(2)
 TOTALS = tl.constexpr(3)
 
-# These are the columns of `draws`, which are the fields of `SamplingMetadata`.
+# These are the columns of `metadata`, which are the fields of `SamplingMetadata`.
 _TEMPERATURE = tl.constexpr(0)
 _TOP_K = tl.constexpr(1)
 _TOP_P = tl.constexpr(2)
@@ -35,20 +35,20 @@ _NOISE_KEY = tl.constexpr(4)
 _FIELDS = tl.constexpr(5)
 
 # The logits may be any rows of a matrix, so no variant may count on their alignment.
-kernel = triton.jit(do_not_specialize=["logits", "draws", "out", "width", "count", "first_token", "ranks"])
+kernel = triton.jit(do_not_specialize=["logits", "metadata", "out", "width", "count", "first_token", "ranks"])
 
 
 @triton.jit
-def _field(draws, index):
-    return tl.load(draws + tl.program_id(0) * _FIELDS + index).to(tl.float64, bitcast=True)
+def _field(metadata, index):
+    return tl.load(metadata + tl.program_id(0) * _FIELDS + index).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def _sampling_params(draws):
+def _sampling_params(metadata):
     """Return the temperature, top-k and top-p of this program's row."""
-    temperature = _field(draws, _TEMPERATURE).to(tl.float32)
-    top_k = tl.minimum(_field(draws, _TOP_K), 1e9).to(tl.int64)
-    top_p = _field(draws, _TOP_P)
+    temperature = _field(metadata, _TEMPERATURE).to(tl.float32)
+    top_k = tl.minimum(_field(metadata, _TOP_K), 1e9).to(tl.int64)
+    top_p = _field(metadata, _TOP_P)
     return temperature, top_k, top_p
 
 
@@ -117,19 +117,19 @@ def _highest(values, count, BLOCK: tl.constexpr):
 
 
 @kernel
-def find_peaks(logits, draws, peaks, width, BLOCK: tl.constexpr):
+def find_peaks(logits, metadata, peaks, width, BLOCK: tl.constexpr):
     """Write the highest logit of each bucket, unless the row is greedy."""
-    if _field(draws, _TEMPERATURE) > 0:
+    if _field(metadata, _TEMPERATURE) > 0:
         _, _, values = _slice(logits, width, BLOCK)
         first = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (BLOCK // BUCKET)
         tl.store(peaks + first + tl.arange(0, BLOCK // BUCKET), tl.max(tl.reshape(values, BUCKET, BLOCK // BUCKET), 0))
 
 
 @kernel
-def bound_floor(peaks, draws, limits, totals, count, BLOCK: tl.constexpr):
+def bound_floor(peaks, metadata, limits, totals, count, BLOCK: tl.constexpr):
     """Write the row's peak, and a floor that is no higher than the true one. Clear its totals."""
     row = tl.program_id(0)
-    temperature, top_k, top_p = _sampling_params(draws)
+    temperature, top_k, top_p = _sampling_params(metadata)
     tl.store(totals + row * TOTALS + tl.arange(0, 4), 0, tl.arange(0, 4) < TOTALS)
     if temperature > 0:
         peak = _highest(peaks + row * count, count, BLOCK)
@@ -145,10 +145,10 @@ def bound_floor(peaks, draws, limits, totals, count, BLOCK: tl.constexpr):
 
 
 @kernel
-def collect(logits, draws, limits, totals, listed, width, BLOCK: tl.constexpr):
+def collect(logits, metadata, limits, totals, listed, width, BLOCK: tl.constexpr):
     """List the logits from the floor up, in any order. For top-p alone, also sum the mass of the whole row."""
     row = tl.program_id(0).to(tl.int64)
-    temperature, top_k, top_p = _sampling_params(draws)
+    temperature, top_k, top_p = _sampling_params(metadata)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
         _, _, values = _slice(logits, width, BLOCK)
         kept = ((values >= tl.load(limits + row * LIMITS + FLOOR)) & (values > -float("inf"))).to(tl.int32)
@@ -160,14 +160,14 @@ def collect(logits, draws, limits, totals, listed, width, BLOCK: tl.constexpr):
 
 
 @kernel
-def shortlist(listed, draws, limits, totals, out, width, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def shortlist(listed, metadata, limits, totals, out, width, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """Reduce a rank's list to its top k: `out` [2, rows, SIZE] has logits, and the copies of each.
 
     The k-th comes last, and stands for all that tie with it. A row without top-k has only its peak.
     """
     row = tl.program_id(0).to(tl.int64)
     last = SIZE - 1
-    temperature, top_k, _ = _sampling_params(draws)
+    temperature, top_k, _ = _sampling_params(metadata)
     values = out + row * SIZE
     copies = out + (tl.num_programs(0) + row) * SIZE
     if temperature > 0:
@@ -191,10 +191,10 @@ def shortlist(listed, draws, limits, totals, out, width, SIZE: tl.constexpr, BLO
 
 
 @kernel
-def select_floor(listed, copies, draws, limits, totals, width, BLOCK: tl.constexpr):
+def select_floor(listed, copies, metadata, limits, totals, width, BLOCK: tl.constexpr):
     """Write the lowest logit that top-k and top-p keep. With `copies`, the list is the ranks' shortlists."""
     row = tl.program_id(0).to(tl.int64)
-    temperature, top_k, top_p = _sampling_params(draws)
+    temperature, top_k, top_p = _sampling_params(metadata)
     if temperature > 0:
         listed += row * width
         if copies is None:
@@ -220,21 +220,21 @@ def select_floor(listed, copies, draws, limits, totals, width, BLOCK: tl.constex
 
 
 @kernel
-def perturb(logits, draws, limits, totals, width, first_token, BLOCK: tl.constexpr):
+def perturb(logits, metadata, limits, totals, width, first_token, BLOCK: tl.constexpr):
     """Replace the logits with noisy scores. The row's best is one integer, ordered by score and then by lower id."""
     row = tl.program_id(0)
-    temperature = _field(draws, _TEMPERATURE).to(tl.float32)
+    temperature = _field(metadata, _TEMPERATURE).to(tl.float32)
     columns, places, scores = _slice(logits, width, BLOCK)
     is_nan = scores != scores
     if temperature > 0:
         kept = scores >= tl.load(limits + row * LIMITS + FLOOR)
         scaled = tl.div_rn(scores - tl.load(limits + row * LIMITS + PEAK), temperature)
-        kept &= scaled >= _field(draws, _LOG_MIN_P).to(tl.float32)
+        kept &= scaled >= _field(metadata, _LOG_MIN_P).to(tl.float32)
         is_nan = scaled != scaled
         scores = tl.full((BLOCK,), -float("inf"), tl.float32)
         if tl.max(kept.to(tl.int32), 0) > 0:
             scores = tl.where(
-                kept, scaled + gumbel(tl.load(draws + row * _FIELDS + _NOISE_KEY), first_token + columns), scores
+                kept, scaled + gumbel(tl.load(metadata + row * _FIELDS + _NOISE_KEY), first_token + columns), scores
             )
         tl.store(places, scores, columns < width)
 

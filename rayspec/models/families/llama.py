@@ -42,7 +42,7 @@ class Family:
 
     @classmethod
     def supports(cls, config: HfConfig) -> bool:
-        """Whether the family runs this config of its `model_type`. Any other config is left to transformers."""
+        """Return whether the family runs this config of its `model_type`. Any other config is left to transformers."""
         return config.hidden_act == "silu"
 
     @classmethod

@@ -179,7 +179,7 @@ class PagedModel(ABC):
         self._move_slots(self.caches.full, in_blocks)
         self._move_slots(self.caches.windowed, in_hybrid_blocks)
 
-    def sample_shards(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
+    def sample_shards(self, hidden: Tensor, sampling_metadata: Tensor, out: Tensor) -> None:
         """Sample on every rank without gathering the logits. Only a model with several ranks is asked to do this."""
         raise NotImplementedError
 

@@ -97,7 +97,7 @@ class EagleDecoder(Decoder):
 
 
 def _projector_tensors(spec: ModelSpec, eagle: Eagle) -> list[str]:
-    """The names of the head's tensors that its `Projector` reads, beside the target."""
+    """Return the names of the head's tensors that its `Projector` reads, beside the target."""
     names = ["fc.weight", "fc.bias"]
     if eagle.norm_before_fc:
         names.append("input_norm.weight")

@@ -95,5 +95,5 @@ class Projector:
 
 
 def fc_norm_names(spec: ModelSpec) -> list[str]:
-    """The names of the weights of an EAGLE-3 head's norms, one for each auxiliary hidden state."""
+    """Return the names of the weights of an EAGLE-3 head's norms, one for each auxiliary hidden state."""
     return [f"fc_norm.{index}.weight" for index in range(len(spec.aux_layers))]

@@ -28,7 +28,7 @@ from rayspec.models.weights.loader import Projection, WeightLoader
 
 
 def has_mtp(target: ModelSpec, source: ModelSource) -> bool:
-    """Whether the target has an MTP head. Quantising or fine-tuning may have dropped a head that its config names."""
+    """Return whether the target has an MTP head. Quantising or fine-tuning can drop a head that the config names."""
     if target.mtp_layers != 1:
         return False
 

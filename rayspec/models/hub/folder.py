@@ -41,13 +41,13 @@ def is_eagle_config(config: JsonObject) -> bool:
 
 
 def is_block_config(config: JsonObject) -> bool:
-    """Whether a config is that of a block drafter: DFlash or DSpark."""
+    """Return whether a config is that of a block drafter: DFlash or DSpark."""
     names = _architecture_names(config)
     return "dflash" in names or "dspark" in names
 
 
 def is_draft_head(folder: Path) -> bool:
-    """Whether a folder holds a draft head, which needs no tokenizer. A damaged config is left for loading to report."""
+    """Return whether a folder holds a draft head, which needs no tokenizer. Loading reports a damaged config."""
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
     except (OSError, ValueError):

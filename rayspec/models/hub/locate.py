@@ -115,7 +115,7 @@ def download_weights(location: Location, *, progress: bool = False, check: Heade
 
 
 def _is_local_path(name: str) -> bool:
-    """Whether a name stands for a path on this node, whether or not the path exists."""
+    """Return whether a name stands for a path on this node, whether or not the path exists."""
     if Path(os.path.expanduser(name)).exists():
         return True
     return name.startswith(("/", ".", "~")) or name.count("/") > 1

@@ -136,7 +136,7 @@ def _read_integer(options: JsonObject, key: str, minimum: int) -> int:
 
 
 def _default_target_layers(num_target_layers: int, num_draft_layers: int) -> list[int]:
-    """The target's layers whose outputs a DFlash drafter reads if its config names none.
+    """Return the target's layers whose outputs a DFlash drafter reads if its config names none.
 
     There is one for each layer of the drafter, and they are spread evenly from layer 1 to the third last layer.
     """

@@ -17,7 +17,7 @@ _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 def default_aux_layers(layers: int) -> tuple[int, ...]:
-    """The low, middle and high layers that EAGLE-3 reads of a target with so many layers, unless a config says."""
+    """Return the low, middle and high layers of the target that EAGLE-3 reads, if its config names none."""
     last_layer = layers - 1
     return tuple(max(0, min(last_layer, index)) for index in (2, layers // 2, layers - 3))
 

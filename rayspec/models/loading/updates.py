@@ -112,7 +112,7 @@ class Update:
         return HuggingFaceSource.reopen(str(folder), revision=None).weight_files()
 
     def _is_checkpoint_layout(self, names: set[str]) -> bool:
-        """Whether the model's checkpoint has all these tensors, and no embedding or output head besides them."""
+        """Return whether the model's checkpoint has all these tensors, and no embedding or output head besides them."""
         stored_names = self._manifest.tensors.keys()
         stored_embeddings = stored_names & _TIED_WEIGHTS
         return names <= stored_names and stored_embeddings <= names
@@ -200,17 +200,17 @@ class Update:
             )
 
     def _is_in_other_modality(self, name: str) -> bool:
-        """Whether a tensor belongs to a part of a multimodal model that is not loaded, such as its vision tower."""
+        """Return whether a tensor belongs to a part of a multimodal model that is not loaded, like a vision tower."""
         return self._spec.multimodal and name.startswith("model.") and not name.startswith(_TEXT_PREFIXES)
 
     def _is_foreign(self, name: str) -> bool:
-        """Whether a folder's tensor belongs to a module that loading ignores, such as a value head."""
+        """Return whether a folder's tensor belongs to a module that loading ignores, such as a value head."""
         if name in self._manifest.tensors or self._is_in_decoder(name):
             return False
         return _PEFT_NAME.search(name) is None
 
     def _is_in_decoder(self, name: str) -> bool:
-        """Whether a tensor belongs to the text decoder. All of a draft head's tensors do."""
+        """Return whether a tensor belongs to the text decoder. All of a draft head's tensors do."""
         if self._spec.multimodal:
             return name.startswith(_TEXT_PREFIXES)
         return self._spec.target is not None or name.startswith(DECODER_PREFIXES)

@@ -29,7 +29,7 @@ class _Module:
         return self.projections[0].outputs, self.projections[0].inputs
 
     def local_rows(self) -> Tensor:
-        """The indices of the outputs that this rank computes, in their order in the weight."""
+        """Return the indices of the outputs that this rank computes, in their order in the weight."""
         ranges = [projection.local_rows for projection in self.projections]
         return torch.cat([torch.arange(rows.start, rows.stop, rows.step) for rows in ranges])
 

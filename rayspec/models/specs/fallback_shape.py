@@ -10,7 +10,7 @@ VECTOR_STEP = 32  # One iteration of torch's vectorised loops takes at most this
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether a module holds all of a layer's experts, behind transformers' common interface for experts."""
+    """Return whether a module holds all of a layer's experts, behind transformers' common interface for experts."""
     # The interface is added by a decorator, so there is no base class to test for.
     return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
 

@@ -107,26 +107,26 @@ class ModelPlan:
         return specs
 
     def cache_bytes(self, blocks: int, rank: int) -> int:
-        """The memory of one rank's cache, with so many full-attention blocks and the hybrid blocks beside them."""
+        """Return the memory of one rank's cache, with this many full-attention blocks and their hybrid blocks."""
         num_hybrid_blocks = self.hybrid_blocks_for(blocks) or blocks
         full_attention_bytes = self._block_bytes(rank, BlockKind.FULL_ATTENTION)
         hybrid_bytes = self._block_bytes(rank, BlockKind.WINDOW, BlockKind.STATE_SLOT)
         return blocks * full_attention_bytes + num_hybrid_blocks * hybrid_bytes
 
     def kv_block_bytes(self, rank: int) -> int:
-        """The bytes that one rank caches for one block of tokens, in all layers."""
+        """Return the bytes that one rank caches for one block of tokens, in all layers."""
         return self._block_bytes(rank, BlockKind.FULL_ATTENTION, BlockKind.WINDOW)
 
     def kv_bytes_per_token(self, rank: int) -> int:
-        """The bytes that one rank caches for each token, in all layers."""
+        """Return the bytes that one rank caches for each token, in all layers."""
         return self.kv_block_bytes(rank) // BLOCK_SIZE
 
     def state_bytes(self, rank: int) -> int:
-        """The bytes of one request's recurrent state on one rank."""
+        """Return the bytes of one request's recurrent state on one rank."""
         return self._block_bytes(rank, BlockKind.STATE_SLOT)
 
     def _block_bytes(self, rank: int, *kinds: BlockKind) -> int:
-        """The bytes of one block of each of these kinds, in all layers."""
+        """Return the bytes of one block of each of these kinds, in all layers."""
         return sum(spec.block_bytes for spec in self.cache_specs(rank) if spec.block_kind in kinds)
 
     @property

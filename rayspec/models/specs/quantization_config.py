@@ -118,13 +118,13 @@ def _compressed_tensors_obstacle(config: QuantizationConfig) -> str | None:
 
 
 def _weight_groups(config: QuantizationConfig) -> list[QuantizationConfig]:
-    """The groups of modules in a compressed-tensors config whose weights are quantised."""
+    """Return the groups of modules in a compressed-tensors config whose weights are quantised."""
     groups = config.get("config_groups") or {}
     return [group for group in groups.values() if group.get("weights")]
 
 
 def _block_shape(scheme: QuantizationConfig) -> tuple[int, ...]:
-    """The numbers of outputs and of inputs that share a scale in a compressed-tensors scheme."""
+    """Return the numbers of outputs and of inputs that share a scale in a compressed-tensors scheme."""
     if scheme.get("block_structure"):
         return tuple(scheme["block_structure"])
     return (1, scheme.get("group_size") or _ONE_GROUP)

@@ -24,5 +24,5 @@ _IGNORED_TENSORS = re.compile(
 
 
 def is_ignored_tensor(name: str) -> bool:
-    """Whether a tensor is one that checkpoints hold besides the weights. transformers ignores such tensors too."""
+    """Return whether checkpoints hold this tensor besides their weights. transformers ignores such tensors too."""
     return _IGNORED_TENSORS.search(name) is not None

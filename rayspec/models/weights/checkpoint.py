@@ -155,7 +155,7 @@ class ExpertView:
 
 
 def is_finite(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether a tensor has no NaN or infinity once it is converted to `dtype`. This makes no copy and no mask."""
+    """Return whether a tensor would have no NaN or infinity in `dtype`. This makes no copy and no mask."""
     if tensor.numel() == 0:
         return True
 

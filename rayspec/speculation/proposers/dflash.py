@@ -17,7 +17,7 @@ from rayspec.models.heads.block import BlockDecoder
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.protocol import Array, ForwardBatch, Shape, Vocabulary
-from rayspec.sampling.sampler import Sampler, draws_at
+from rayspec.sampling.sampler import Sampler, sampling_metadata_at
 from rayspec.speculation.proposers.chains import Chains
 from rayspec.speculation.proposers.draft_runner import SampledTokens
 from rayspec.speculation.proposers.head import HeadProposer, HeadRunner
@@ -49,7 +49,7 @@ class DFlashRunner(HeadRunner):
         hidden_states = self._run_blocks(multi_step.inputs)[:, :length]
         last_tokens = stream.upload(multi_step.inputs.token_ids.astype(np.int64))
         positions = rows.positions[:, None] + np.arange(length)
-        packed_metadata = draws_at(multi_step.batch, rows.slots.repeat(length), positions.ravel())
+        packed_metadata = sampling_metadata_at(multi_step.batch, rows.slots.repeat(length), positions.ravel())
         sampling_metadata = stream.upload(packed_metadata).view(num_chains, length, -1)
 
         if multi_step.batch.needs_host[rows.slots].any():

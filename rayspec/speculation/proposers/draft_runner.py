@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.protocol import Array, ForwardBatch, PersistentBatch
-from rayspec.sampling.sampler import Sampler, draws_at
+from rayspec.sampling.sampler import Sampler, sampling_metadata_at
 from rayspec.speculation.proposers.passes import Children, Leaves, MultiStepDraft, MultiStepOutput
 from rayspec.speculation.proposers.tree import CHILDREN
 
@@ -70,7 +70,7 @@ class DraftRunner:
         num_chains = len(multi_step.left)
         num_passes = multi_step.passes
         offsets = np.arange(num_passes)[:, None]  # [passes, 1]
-        packed_metadata = draws_at(
+        packed_metadata = sampling_metadata_at(
             multi_step.batch, np.tile(rows.slots, num_passes), (rows.positions + offsets).ravel()
         )
 
@@ -117,7 +117,7 @@ class DraftRunner:
 
         # Sampling adds each request's noise to the logits in place, and the children are the best of the noisy logits.
         self.sampler.adjust(logits, leaves.batch, leaves.rows)
-        sampling_metadata = draws_at(leaves.batch, leaves.rows.slots, leaves.rows.positions)
+        sampling_metadata = sampling_metadata_at(leaves.batch, leaves.rows.slots, leaves.rows.positions)
         self.sampler.sample(logits, stream.upload(sampling_metadata))
         tokens, scores = kernels.likeliest(logits, CHILDREN)
 

@@ -40,7 +40,7 @@ class Subject(ABC):
     async def answer(self, messages: Conversation, params: SamplingParams) -> Answer: ...
 
     def timeline(self) -> list[Interval]:
-        """The steps since the last call, if they are known."""
+        """Return the steps since the last call, if they are known."""
         return []
 
 
@@ -59,7 +59,7 @@ class EngineSubject(Subject):
         return Answer(output.text, output.stats or Stats(), pause)
 
     def peak_swap_bytes(self) -> int:
-        """The most swap space that a replica has used since the last `retune`."""
+        """Return the most swap space that a replica has used since the last `retune`."""
         return self._engine._connection.ask(Router.status).totals.peak_swap_bytes
 
     def timeline(self) -> list[Interval]:

@@ -94,7 +94,7 @@ def read_profile(path: Path) -> Profile:
     advice = "Write one with `rayspec bench --profile`."
     try:
         with path.open("rb") as file:
-            return Profile.model_validate_json(open_text(file, path).read())
+            return Profile.model_validate_json(open_text(file).read())
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read the profile {path}: {error}. {advice}") from None
     except ValidationError as error:

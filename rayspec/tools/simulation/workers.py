@@ -164,6 +164,6 @@ def simulated_pool_worker(
 
 
 def _tokens(batch: PersistentBatch, rows: SampleRows) -> Array:
-    """The tokens that the target samples at these rows."""
+    """Return the tokens that the target samples at these rows."""
     ends = batch.prompt_length[rows.slots] + batch.seeds[rows.slots].astype(np.int64)
     return np.where(rows.positions + 1 >= ends, END, END + rows.positions)

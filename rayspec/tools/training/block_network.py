@@ -83,7 +83,7 @@ class DSparkNetwork(nn.Module):
     input_mask: Tensor  # It is 1 for the embedding's dimensions that the layers read.
     head: Tensor
     teacher_head: Tensor
-    tap_whitening: Tensor
+    aux_whitening: Tensor
     head_whitening: Tensor
     rope_table: Tensor
 
@@ -97,7 +97,7 @@ class DSparkNetwork(nn.Module):
         self.circuit = circuit
 
         rank = min(_MARKOV_RANK, hidden) - 1
-        self.fc = nn.Linear(len(frozen.tap_scales), hidden, bias=False)
+        self.fc = nn.Linear(len(frozen.aux_scales), hidden, bias=False)
         first = _Layer(hidden, circuit.heads, circuit.head_size, epsilon)
         second = _Layer(hidden, circuit.heads, circuit.head_size, epsilon)
         self.layers = nn.ModuleList([first, second])
@@ -118,8 +118,8 @@ class DSparkNetwork(nn.Module):
         # Each of the target's layers that the drafter reads is whitened by itself.
         sample = [(example, example.state("taps")) for example in examples[:_SAMPLED_EXAMPLES]]
         answer_states = torch.cat([aux_states[example.prompt_length - 1 :] for example, aux_states in sample])
-        states_by_layer = (answer_states.float() / frozen.tap_scales).split(hidden, 1)
-        tap_whitening = torch.stack([_whitening(states, _FULL_WHITENING) for states in states_by_layer])
+        states_by_layer = (answer_states.float() / frozen.aux_scales).split(hidden, 1)
+        aux_whitening = torch.stack([_whitening(states, _FULL_WHITENING) for states in states_by_layer])
 
         embedding = frozen.embedding.float()
         head = frozen.head.float()
@@ -135,7 +135,7 @@ class DSparkNetwork(nn.Module):
             "input_mask": circuit.input_mask,
             "head": ((head - self.centre) @ head_whitening).to(frozen.head.dtype),
             "teacher_head": frozen.head,
-            "tap_whitening": tap_whitening / frozen.tap_scales.view(-1, hidden, 1),
+            "aux_whitening": aux_whitening / frozen.aux_scales.view(-1, hidden, 1),
             "head_whitening": head_whitening,
             "rope_table": rotations(circuit.rope, frozen.positions + BLOCK),
         }
@@ -183,12 +183,12 @@ class DSparkNetwork(nn.Module):
         first = torch.cat([self.previous(rows.float()) for rows in self.embedding.split(8192)])
         priors = head.new_full((len(head), 1), _EXCLUDED)
         priors[frozen.target_ids, 0] = self.prior
-        by_layer = self.fc.weight.unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
+        by_layer = self.fc.weight.unflatten(1, (len(self.aux_whitening), -1)).transpose(0, 1)
 
         published = ("layers.", "hidden_norm.", "norm.")
         tensors = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(published)}
         tensors |= {
-            "fc.weight": (by_layer @ self.tap_whitening.mT).transpose(0, 1).flatten(1),
+            "fc.weight": (by_layer @ self.aux_whitening.mT).transpose(0, 1).flatten(1),
             "embed_tokens.weight": embedding,
             "lm_head.weight": head @ self.from_state.weight,
             "markov_head.markov_w1.weight": functional.pad(first, (0, 1), value=1),
@@ -226,8 +226,8 @@ class DSparkNetwork(nn.Module):
 
     def _whitened(self, aux_states: Tensor) -> Tensor:
         aux_states = aux_states.to(self.head.device, torch.float32)
-        by_layer = aux_states.unflatten(1, (len(self.tap_whitening), -1)).transpose(0, 1)
-        return (by_layer @ self.tap_whitening).transpose(0, 1).flatten(1)
+        by_layer = aux_states.unflatten(1, (len(self.aux_whitening), -1)).transpose(0, 1)
+        return (by_layer @ self.aux_whitening).transpose(0, 1).flatten(1)
 
     def _features_and_tokens(self, sample: list[tuple[Example, Tensor]]) -> tuple[Tensor, Tensor]:
         """Build the arguments of `read_tokens` from the last positions of some examples, each with its features."""

@@ -21,7 +21,7 @@ class Frozen:
     embedding: Tensor
     whole_head: Tensor  # This includes the target's factor on its logits.
     target_ids: Tensor  # The draft vocabulary is the commonest tokens of the answers.
-    tap_scales: Tensor  # This is the typical size of each feature of the auxiliary hidden states.
+    aux_scales: Tensor  # This is the typical size of each feature of the auxiliary hidden states.
     state_scale: float  # This is the typical size of the state that the output head reads.
     positions: int  # The longest example has this many tokens.
 
@@ -41,7 +41,7 @@ class Frozen:
             embedding=embedding,
             whole_head=head * target.logit_scale,
             target_ids=torch.tensor(sorted(commonest)),
-            tap_scales=aux_states.float().square().mean(0).sqrt() + 1e-4,
+            aux_scales=aux_states.float().square().mean(0).sqrt() + 1e-4,
             state_scale=float(norm.abs().mean()),
             positions=max(len(example.tokens) for example in examples),
         )
@@ -53,5 +53,5 @@ class Frozen:
 
 
 def teacher_logits(example: Example, head: Tensor) -> Tensor:
-    """The target's logits over the draft vocabulary. Row i is for the answer's token i."""
+    """Return the target's logits over the draft vocabulary. Row i is for the answer's token i."""
     return functional.linear(example.state("target").to(head.device, head.dtype), head).float()

@@ -42,14 +42,14 @@ def train_jointly(recipe: Recipe, target: ModelSpec, device: torch.device, ranks
 def build_network(recipe: Recipe, target: ModelSpec, examples: list[Example]) -> EagleNetwork:
     given = Frozen.of(recipe, target, examples)
     network = EagleNetwork(
-        head_spec(target), given.embedding, given.head, given.target_ids, given.tap_scales, given.positions
+        head_spec(target), given.embedding, given.head, given.target_ids, given.aux_scales, given.positions
     )
     network.norm.weight.data.fill_(given.state_scale)
     return network
 
 
 def _losses(network: EagleNetwork, length_head: LengthHead, example: Example) -> tuple[Tensor, Tensor]:
-    """The cross-entropy to the target's distribution, summed over rows and steps, and the length head's mean error."""
+    """Return the cross-entropy to the target, summed over rows and steps, and the length head's mean error."""
     device = network.head.device
     teacher = teacher_logits(example, network.head).softmax(1)
     states = list(network.unroll(example, _UNROLLED))

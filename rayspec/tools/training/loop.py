@@ -64,14 +64,14 @@ def run_steps(
 
 
 def precision(device: torch.device) -> torch.dtype:
-    """The dtype of training's matmuls: bfloat16 where the device has instructions for it."""
+    """Return the dtype of training's matmuls: bfloat16 where the device has instructions for it."""
     if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
 
 
 def autocast(device: torch.device) -> torch.autocast:
-    """The context for a network's forward pass, whose frozen output head is held in `precision`."""
+    """Return the context for a network's forward pass, whose frozen output head is held in `precision`."""
     return torch.autocast(device.type, torch.bfloat16, precision(device) == torch.bfloat16)
 
 

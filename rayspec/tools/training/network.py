@@ -57,18 +57,18 @@ class EagleNetwork(nn.Module):
     embedding: Tensor
     head: Tensor
     target_ids: Tensor
-    tap_scales: Tensor  # This is each feature's typical size. `save` folds it into fc.
+    aux_scales: Tensor  # This is each feature's typical size. `save` folds it into fc.
     rope_table: Tensor
 
     def __init__(
-        self, spec: ModelSpec, embedding: Tensor, head: Tensor, target_ids: Tensor, tap_scales: Tensor, positions: int
+        self, spec: ModelSpec, embedding: Tensor, head: Tensor, target_ids: Tensor, aux_scales: Tensor, positions: int
     ) -> None:
         super().__init__()
         self.spec = spec
-        self.fc = nn.Linear(len(tap_scales), spec.hidden_size, bias=False)
+        self.fc = nn.Linear(len(aux_scales), spec.hidden_size, bias=False)
         self.midlayer = _Layer(spec)
         self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_epsilon)
-        fixed = {"embedding": embedding, "head": head, "target_ids": target_ids, "tap_scales": tap_scales}
+        fixed = {"embedding": embedding, "head": head, "target_ids": target_ids, "aux_scales": aux_scales}
         for name, tensor in (fixed | {"rope_table": rotations(spec.attention.rope, positions)}).items():
             self.register_buffer(name, tensor, persistent=False)
 
@@ -83,7 +83,7 @@ class EagleNetwork(nn.Module):
         first = example.prompt_length - 1
         projections = self.midlayer.self_attn
         tokens = torch.tensor(example.tokens[1:], device=device)
-        aux_states = example.state("taps").to(device) / self.tap_scales
+        aux_states = example.state("taps").to(device) / self.aux_scales
         state = self.fc(functional.dropout(aux_states, _FEATURE_DROPOUT, self.training)).float()
 
         # The first step's keys and values cover the whole example. Only the answer's rows have queries.
@@ -126,7 +126,7 @@ class EagleNetwork(nn.Module):
         spec = self.spec
         ids = self.target_ids.cpu()
         tensors = self.state_dict() | {
-            "fc.weight": self.fc.weight / self.tap_scales,
+            "fc.weight": self.fc.weight / self.aux_scales,
             "lm_head.weight": self.head,
             "d2t": ids - torch.arange(len(ids)),
             "t2d": torch.isin(torch.arange(spec.vocab_size), ids),

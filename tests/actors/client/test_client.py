@@ -7,7 +7,9 @@ from tests.support import tiny
 
 
 def test_closing_right_after_a_stop_string_still_stops_the_request(monkeypatch):
-    tokenizer, router, closed = tiny.tokenizer().backend_tokenizer, Mock(), threading.Event()
+    tokenizer = tiny.tokenizer().backend_tokenizer
+    router = Mock()
+    closed = threading.Event()
     output = EngineOutput("a", tokenizer.encode("a,b,a").ids, stats=Stats())
     monkeypatch.setattr(Client, "_poll", lambda _: (None, encode([output])))
     client = Client(router, Mock(), Mock(tokenizer=tokenizer.to_str()))

@@ -53,7 +53,8 @@ def test_a_named_engine_outlives_its_driver_and_is_served_by_serve_run(head, mod
     head.python(
         "import sys, rayspec; rayspec.Engine(sys.argv[1], sys.argv[2], name='kept')", models.target, models.good
     )
-    expected, port = Rig(models.target).one("the", max_tokens=16), free_port()
+    expected = Rig(models.target).one("the", max_tokens=16)
+    port = free_port()
     assert head.run("serve", "start", "--http-host", "127.0.0.1", "--http-port", port).returncode == 0
     arguments = "run", "rayspec.serve:build_app", "engine=kept", "served_model_name=tiny", f"api_key={KEY}"
     with Started(*arguments, program=[BIN / "serve"], env=head.env, stderr=subprocess.DEVNULL):
@@ -93,7 +94,8 @@ def test_the_replicas_of_a_program_that_is_killed_end_with_it(head, models):
 
 
 def test_serve_deploy_with_the_sample_file_then_frees_everything(head, models, tmp_path):
-    config, server = yaml.safe_load((ROOT / "clusters/serve.yaml").read_text()), Server(free_port())
+    config = yaml.safe_load((ROOT / "clusters/serve.yaml").read_text())
+    server = Server(free_port())
     config["http_options"]["port"] = server.port
     config["applications"][0]["args"] |= {"target": models.target, "draft": models.good, "speculation.length": 2}
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))

@@ -59,7 +59,8 @@ def test_ranks_are_in_gpu_order_and_those_of_a_node_see_one_list():
 
 
 def test_a_rank_uses_its_own_gpu_on_the_thread_that_runs_steps(monkeypatch):
-    actor, chosen = WorkerActor(), []
+    actor = WorkerActor()
+    chosen = []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     monkeypatch.setattr(actor, "location", lambda: WorkerLocation("node", "5"))
     monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: chosen.append((threading.get_ident(), gpu)))
@@ -77,7 +78,8 @@ def test_a_rank_uses_its_own_gpu_on_the_thread_that_runs_steps(monkeypatch):
 
 
 def test_replicas_on_other_gpu_models_have_other_identities(monkeypatch):
-    plan, found = topology_on(build_config(QWEN), [Node(9, 5)]).target, set()
+    plan = topology_on(build_config(QWEN), [Node(9, 5)]).target
+    found = set()
     for name in "NVIDIA H100 80GB HBM3", "NVIDIA L40S":
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda name=name: name)
         found |= {arithmetic_of(each, "triton") for each in (plan, dataclasses.replace(plan, kernels="one_tile"))}
@@ -87,7 +89,8 @@ def test_replicas_on_other_gpu_models_have_other_identities(monkeypatch):
 def test_a_dedicated_drafters_gpu_does_not_limit_the_targets_cache():
     config = build_config(QWEN | {"draft.placement": "dedicated"})
     group = WorkerGroup(config, topology_on(config, [Node(9, 5)]))
-    group.ranks, group.drafter = [*"0123"], "drafter"
+    group.ranks = [*"0123"]
+    group.drafter = "drafter"
     loader = ModelLoader(group, config, None)
     loader.num_blocks = loader._count_blocks([Memory(str(n), 60 << 30, measured=True) for n in range(5)])
     tokens = [loader._blocks_of(actor) * BLOCK_SIZE for actor in ("0", "drafter")]
@@ -128,7 +131,8 @@ def two_ranks(cluster, models, monkeypatch):
 @pytest.mark.slow
 def test_two_ranks_measure_their_memory_and_verify_tokens_that_the_host_has_not_seen(two_ranks, models):
     group, loader = two_ranks
-    estimate, blocks = loader.num_blocks, asyncio.run(loader.load())
+    estimate = loader.num_blocks
+    blocks = asyncio.run(loader.load())
     loaded = asyncio.run(loader.warm_up(blocks))
     assert 9 < blocks < estimate and loaded.fingerprint_parts["the target's states for the canary prompt"]
 

@@ -14,8 +14,10 @@ PARAMS = SamplingParams(temperature=0.7, seed=1, max_tokens=24, ignore_eos=True,
 @pytest.mark.parametrize(("overlap", "prompts"), [("none", PROMPTS), ("batches", PROMPTS), ("ahead", PROMPTS[:1])])
 @pytest.mark.slow
 def test_the_trace_shows_whether_drafting_and_verifying_ran_at_the_same_time(cluster, tmp_path, overlap, prompts):
-    speculation, path = {"policy": "constant", "length": 3, "overlap": overlap}, tmp_path / "trace.json"
-    target, draft = {"model": SMALL, "kv_cache_tokens": 1024}, {"model": SMALL, "placement": "dedicated"}
+    speculation = {"policy": "constant", "length": 3, "overlap": overlap}
+    path = tmp_path / "trace.json"
+    target = {"model": SMALL, "kv_cache_tokens": 1024}
+    draft = {"model": SMALL, "placement": "dedicated"}
     with Engine(target, draft, speculation=speculation, trace=path, progress=False) as engine:
         outputs = engine.generate(prompts, PARAMS)
     assert [answer(each) for each in outputs] == [answer(each) for each in Rig(SMALL).generate(prompts, PARAMS)]

@@ -20,7 +20,8 @@ def test_only_a_change_of_the_busy_clients_is_written():
 def test_a_restarted_router_waits_until_each_busy_client_is_in_a_later_epoch():
     async def run():
         clients, _ = restarted({"a": 0, "b": 2})
-        waiting, done = asyncio.create_task(clients.await_return(60)), []
+        waiting = asyncio.create_task(clients.await_return(60))
+        done = []
         for client, epoch in ("new", 0), ("a", 1), ("b", 2), ("b", 3):
             clients.add(client, epoch)
             await asyncio.wait([waiting], timeout=0.01)

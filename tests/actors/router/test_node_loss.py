@@ -31,7 +31,8 @@ def test_streams_go_on_when_a_node_is_removed_and_its_replica_returns_on_a_new_o
 
 @pytest.mark.slow
 def test_a_pool_on_another_node_serves_two_replicas_and_its_loss_costs_no_request(models):
-    target, draft = {"model": models.target, "threads": 1}, {"model": models.good, "placement": "pool", "threads": 1}
+    target = {"model": models.target, "threads": 1}
+    draft = {"model": models.good, "placement": "pool", "threads": 1}
     plain = [answer(each) for each in Rig(models.target).generate(PROMPTS, PARAMS)]
     with (
         nodes({"num_cpus": 0}, *[{"num_cpus": 1}] * 3) as (cluster, started),

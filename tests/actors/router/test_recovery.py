@@ -75,7 +75,8 @@ def plain(models):
 
 def test_one_replica_with_two_ranks_and_overlap(models, caplog):
     caplog.set_level("INFO", "rayspec")
-    target, speculation = {"model": models.target, "tensor_parallel": 2}, {"policy": "constant", "overlap": "batches"}
+    target = {"model": models.target, "tensor_parallel": 2}
+    speculation = {"policy": "constant", "overlap": "batches"}
     with Engine(target, models.good, speculation=speculation, **SETTINGS) as engine:
         expected = [answer(each) for each in engine.generate(PROMPTS, PARAMS)]
         for action in "killed", "paused":
@@ -108,10 +109,12 @@ def worker_ids(engine):
 
 def test_streams_and_replicas_outlive_the_router(models, plain):
     with Engine(models.target, {"model": models.good, "placement": "pool"}, replicas=2, **SETTINGS) as engine:
-        workers, generated = worker_ids(engine), 0
+        workers = worker_ids(engine)
+        generated = 0
         for action, when in ("killed", "stream"), ("killed", "prompt"), ("paused", "stream"):
             survive(engine, plain, Fault("router", action), when)
-            before, generated = generated, engine._connection.ask(Router.status).totals.generated_tokens
+            before = generated
+            generated = engine._connection.ask(Router.status).totals.generated_tokens
             assert generated - before >= sum(len(tokens) for tokens, *_ in plain)
 
         router = psutil.Process(engine._connection.ask(Router.pid))  # with no request, nothing restarts it
@@ -132,7 +135,8 @@ def test_replicas_end_once_their_router_is_dead_for_good(models):
 
 
 def test_a_late_or_dead_actor_of_the_pool_costs_only_speed(models, plain):
-    draft, constant = {"model": models.good, "replicas": 2}, {"policy": "constant"}
+    draft = {"model": models.good, "replicas": 2}
+    constant = {"policy": "constant"}
     with Engine(models.target, draft, replicas=2, speculation=constant, **SETTINGS | {"timeouts": {}}) as engine:
         assert len(set(worker_ids(engine))) == 4
         hit = []  # with the default time limits, the paused actor is not replaced meanwhile
@@ -157,14 +161,18 @@ def test_paused_requests_are_swapped_to_host_memory_and_their_answers_stay(model
     settings = {"target.kv_cache_tokens": 256, "scheduler.swap_space": 0.01, "routing.head_start": 8} | layout
     with Engine(models.target, "ngram", scheduler={"max_running": 2}, progress=False, **settings) as engine:
         alone = [answer(engine.generate(prompt, params)[0]) for prompt in prompts]
-        outputs, status = engine.generate(prompts, params), engine._connection.ask(Router.status)
+        outputs = engine.generate(prompts, params)
+        status = engine._connection.ask(Router.status)
         assert [answer(each) for each in outputs] == alone
         assert status.totals.peak_swap_bytes > 0 == status.swap_bytes == status.replays
 
 
 def test_a_replica_that_cannot_start_or_has_other_weights_says_why_and_comes_back_when_it_can(tmp_path):
-    model, weights, trace = tiny.save(tiny.model(), tmp_path), tmp_path / "model.safetensors", tmp_path / "trace"
-    other, repeating = tiny.save(tiny.model(seed=1), tmp_path / "other"), [5, 6, 7] * 9
+    model = tiny.save(tiny.model(), tmp_path)
+    weights = tmp_path / "model.safetensors"
+    trace = tmp_path / "trace"
+    other = tiny.save(tiny.model(seed=1), tmp_path / "other")
+    repeating = [5, 6, 7] * 9
     settings = {"timeouts": {"recovery": 3}, "speculation": {"policy": "constant"}, "trace": trace, "progress": False}
     with Engine(model, **settings) as engine:
         before = engine.generate([repeating], PARAMS[3])[0]

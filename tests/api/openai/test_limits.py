@@ -28,7 +28,8 @@ def service(models):
 @pytest.fixture
 def tokenized(models, monkeypatch):
     """The length of each text that was tokenized."""
-    lengths, tokenizer = [], encoder(models.target).tokenizer
+    lengths = []
+    tokenizer = encoder(models.target).tokenizer
     original = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **rest: lengths.append(len(text)) or original(text, **rest))
     return lengths
@@ -48,7 +49,8 @@ def test_settings_are_tokenized_and_sent_once(service, tokenized):
 
 
 def test_a_worker_compiles_a_requests_rules_once(models, monkeypatch):
-    made, original = [], logits_processors.LogitsProcessors
+    made = []
+    original = logits_processors.LogitsProcessors
     monkeypatch.setattr(
         logits_processors, "LogitsProcessors", lambda *arguments: made.append(0) or original(*arguments)
     )
@@ -105,7 +107,8 @@ def test_a_body_with_millions_of_values_is_not_parsed(monkeypatch, item, million
     ],
 )
 def test_many_wrong_values_make_few_errors(service, monkeypatch, route, body):
-    counts, errors = [], pydantic.ValidationError.errors
+    counts = []
+    errors = pydantic.ValidationError.errors
     for module in "rayspec.api.bodies", "rayspec.config.sampling_params":
         monkeypatch.setattr(
             f"{module}.explain", lambda e, *rest: counts.append(len(errors(e))) or validation.explain(e, *rest)

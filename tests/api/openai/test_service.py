@@ -13,7 +13,8 @@ from rayspec.api.errors import ApiError
 from tests.support import tiny
 from tests.support.rig import SMALL, Rig
 
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETE = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -142,7 +143,8 @@ def test_the_schemas_that_pydantic_writes():
         data: bytes = pydantic.Field(max_length=3)
         counts: dict[Literal["a"], bool] = pydantic.Field(max_length=0)
 
-    rig, schema = Rig(SMALL), Record.model_json_schema()
+    rig = Rig(SMALL)
+    schema = Record.model_json_schema()
     quote = str(rig.encoder.encode_text('"')[0])
     options = {"messages": HELLO, "max_tokens": 120, "logit_bias": {quote: 9}}
     record = Record.model_validate_json(choice(rig, guided_json=schema, **options)["message"]["content"])

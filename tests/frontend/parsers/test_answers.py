@@ -29,7 +29,8 @@ TOOLS = {"a": Tool("a", None, {"properties": PROPERTIES, "$defs": {"text": {"typ
 FORMATS = [Hermes(), Llama3(), Mistral(), Mistral(uses_json_list=False), Qwen3Coder(), Glm(), Glm(""), Gemma4()]
 THINK = Thinking("<think>", "</think>")
 
-A, B = ("a", {"city": "東京 </tool_call>"}), ("ab", {})
+A = ("a", {"city": "東京 </tool_call>"})
+B = ("ab", {})
 HERMES_A = '<tool_call>\n{"name": "a", "arguments": {"city": "東京 </tool_call>"}}\n</tool_call>'
 HERMES_B = '<tool_call>{"arguments": {}, "name": "ab"}</tool_call>'
 LLAMA_A = '{"name": "a", "parameters": {"city": "東京 </tool_call>"}}'
@@ -42,7 +43,8 @@ GLM = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{text}</arg_value>" for key
 
 def parse(tool_format, parts, streamed=True, thinking=None, single=False):
     """The answer's blocks: (kind, text) for reasoning and text, and (name, arguments) for a call."""
-    parser, blocks = AnswerParser(AnswerFormat(thinking, True, tool_format, TOOLS, single), streamed), []
+    parser = AnswerParser(AnswerFormat(thinking, True, tool_format, TOOLS, single), streamed)
+    blocks = []
     for number, part in enumerate(parts, 1):
         for delta in parser.feed(part, number == len(parts)):
             if delta.name or not blocks or blocks[-1][2] != delta.kind:
@@ -138,9 +140,11 @@ def test_a_format_reads_what_it_spells(tool_format, arguments):
 
 @pytest.mark.parametrize("tool_format", [*FORMATS, Harmony()])
 def test_damaged_calls_give_the_same_result_however_they_are_cut(tool_format):
-    random, source = Random(0), f"<think>hm</think> {tool_format.spell([TYPED, B, A])} done"
+    random = Random(0)
+    source = f"<think>hm</think> {tool_format.spell([TYPED, B, A])} done"
     for _ in range(300):
-        start, other = random.randrange(len(source)), random.randrange(len(source))
+        start = random.randrange(len(source))
+        other = random.randrange(len(source))
         text = source[:start] + source[other : other + random.randrange(12)] + source[start + random.randrange(9) :]
         for streamed in True, False:
             whole = parse(tool_format, [text], streamed, THINK)
@@ -174,8 +178,11 @@ def test_arguments_that_are_nested_without_end_stay_text():
 
 
 ANALYSIS = Thinking("<|channel|>analysis<|message|>", "<|end|>")
-NEXT, FINAL, DAYS = "<|end|><|start|>assistant", "<|channel|>final<|message|>", '<|message|>{"days": 1}'
-HM, DAY = ("reasoning", "Hm."), ("a", {"days": 1})
+NEXT = "<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+DAYS = '<|message|>{"days": 1}'
+HM = ("reasoning", "Hm.")
+DAY = ("a", {"days": 1})
 
 
 @pytest.mark.parametrize("streamed", [True, False])

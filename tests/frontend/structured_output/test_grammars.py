@@ -46,7 +46,8 @@ def test_a_grammar_that_would_stall_or_crash_a_worker_is_refused_and_the_next_is
 
 def test_a_hang_up_ends_the_compiling(compiler, monkeypatch):
     compiler.compile("regex", "a")
-    (process,), hung_up = compiler._idle_processes, threading.Event()
+    (process,) = compiler._idle_processes
+    hung_up = threading.Event()
     send = process._connection.send
     monkeypatch.setattr(process._connection, "send", lambda message: (send(message), hung_up.set()))
     with cancelled_by(hung_up), pytest.raises(Cancelled):

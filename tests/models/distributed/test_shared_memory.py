@@ -23,7 +23,8 @@ def group(size, folder, monkeypatch, seconds=60):
 
 
 def test_sums_are_in_rank_order_and_messages_arrive_whole_at_any_size(tmp_path, monkeypatch):
-    members, sizes = group(3, tmp_path, monkeypatch), [1, 17, 4099, 400_001] * 3
+    members = group(3, tmp_path, monkeypatch)
+    sizes = [1, 17, 4099, 400_001] * 3
     parts = [torch.randn(3, size) * torch.tensor([[1e6], [1], [1e-3]]) for size in sizes]
 
     def take_part(ranks):

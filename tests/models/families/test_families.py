@@ -43,11 +43,10 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, kind, text, v
         kind, text_config=alone.config.to_dict(), vision_config=vision, tie_word_embeddings=False
     )
     whole = AutoModelForImageTextToText.from_config(config)
-    whole.model.language_model, whole.lm_head = alone.model, alone.lm_head
-    plain, folder = (
-        tiny.save(alone, tmp_path / "text", torch.float32),
-        tiny.save(whole, tmp_path / "whole", torch.float32),
-    )
+    whole.model.language_model = alone.model
+    whole.lm_head = alone.lm_head
+    plain = tiny.save(alone, tmp_path / "text", torch.float32)
+    folder = tiny.save(whole, tmp_path / "whole", torch.float32)
     assert describe(folder).spec.family and torch.equal(logits(folder), logits(plain))
 
     def add_a_layer(tensors):
@@ -62,7 +61,8 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, kind, text, v
 
 
 def test_long_rope_takes_its_long_factors_only_for_a_context_that_needs_them(tmp_path):
-    model, tokens = tiny.save(tiny.model(**SHAPES["phi4_mini"]), tmp_path, torch.float32), TOKENS * 4
+    model = tiny.save(tiny.model(**SHAPES["phi4_mini"]), tmp_path, torch.float32)
+    tokens = TOKENS * 4
     short, long = (describe(model, context=context).spec for context in (None, 200))
     assert (short.max_positions, long.max_positions) == (128, 512) and model_digest(short) != model_digest(long)
     with torch.no_grad():

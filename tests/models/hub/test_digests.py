@@ -16,7 +16,8 @@ from tests.support.rig import SMALL
 @pytest.fixture
 def hashed(monkeypatch, tmp_path):
     """The names of the files that are read whole."""
-    names, file_digest = [], hashlib.file_digest
+    names = []
+    file_digest = hashlib.file_digest
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
     monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: names.append(file.name) or file_digest(file, kind))
@@ -35,8 +36,10 @@ def test_a_hub_models_weights_are_never_read_and_a_copys_only_once(hashed, tmp_p
 
 
 def test_one_changed_weight_or_setting_changes_the_digest(hashed, tmp_path):
-    model, weights = tiny.save(tiny.model(), tmp_path / "model"), tmp_path / "model/model.safetensors"
-    seen, before = [digest(model), digest(model, "float32")], weights.stat()
+    model = tiny.save(tiny.model(), tmp_path / "model")
+    weights = tmp_path / "model/model.safetensors"
+    seen = [digest(model), digest(model, "float32")]
+    before = weights.stat()
     with weights.open("r+b") as file:
         file.seek(before.st_size // 2)
         file.write(b"\x55\x33")

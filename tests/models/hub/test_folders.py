@@ -20,7 +20,8 @@ from tests.support.families import SHAPES
 from tests.support.packing import save_scaled
 from tests.support.rig import Rig
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 @pytest.mark.parametrize("stored", ["a head that differs", "an equal head", "only a head"])
@@ -39,7 +40,8 @@ def test_the_checkpoint_outranks_the_flag_for_tied_embeddings(tmp_path, stored):
 
 @pytest.mark.parametrize("generation", [{"eos_token_id": 2}, {"eos_token_id": [2, 5]}, {"top_k": 3}, None])
 def test_the_generation_config_outranks_the_config(tmp_path, generation):
-    model, path = tiny.save(tiny.model(eos_token_id=28), tmp_path), tmp_path / "generation_config.json"
+    model = tiny.save(tiny.model(eos_token_id=28), tmp_path)
+    path = tmp_path / "generation_config.json"
     path.write_text(json.dumps(generation | {"do_sample": True})) if generation else path.unlink()
     ends = AutoModelForCausalLM.from_pretrained(model).generation_config.eos_token_id or []
     assert list(describe(model).end_tokens) == (ends if isinstance(ends, list) else [ends])
@@ -57,7 +59,8 @@ def test_the_generation_config_outranks_the_config(tmp_path, generation):
 )
 def test_rope_scaling_stretches_the_context(tmp_path, rope, stated, context):
     built = tiny.model(max_position_embeddings=stated, rope_parameters=rope)
-    model, tokens = tiny.save(built, tmp_path, torch.float32), list(range(100))
+    model = tiny.save(built, tmp_path, torch.float32)
+    tokens = list(range(100))
     assert describe(model).spec.max_positions == context
     found = ranks.logits_of(load_decoder(plan_for(model), NativeKernels(1), 8), tokens, 100)
     torch.testing.assert_close(found, built(torch.tensor([tokens])).logits[0].detach(), atol=1e-3, rtol=0)
@@ -94,7 +97,8 @@ def test_the_fallbacks_memory_counts_every_expert(tmp_path):
     model = tiny.save(
         tiny.model(family="mixtral", intermediate_size=96, num_local_experts=16, num_experts_per_tok=2), tmp_path
     )
-    tensors, plan = load_file(tmp_path / "model.safetensors"), plan_for(model)
+    tensors = load_file(tmp_path / "model.safetensors")
+    plan = plan_for(model)
     shape = plan.spec.fallback_shape
     counted = shape.linear_parameters + shape.expert_parameters + shape.other_parameters
     assert counted == sum(each.numel() for each in tensors.values())

@@ -28,7 +28,9 @@ from tests.support import tiny
 from tests.support.families import SHAPES
 from tests.support.packing import save_mixed
 
-NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
+NAME = "owner/model"
+OLD = "a" * 40
+NEW = "b" * 40
 
 
 @pytest.fixture
@@ -72,8 +74,10 @@ def hub(tmp_path, monkeypatch):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.refs = [], {"main": OLD, "v1": OLD}
-        server.folders, server.ranges = folders, True
+        server.asked = []
+        server.refs = {"main": OLD, "v1": OLD}
+        server.folders = folders
+        server.ranges = True
         server.rate_limit = lambda request: None
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -118,7 +122,9 @@ def test_a_revision_pins_the_model(hub):
         describe(NAME, revision="v9")
 
 
-_FP8, _INT8, _INT4 = ("fp8", (1, 0)), ("int8", (1, 0)), ("int4", (1, 8))
+_FP8 = ("fp8", (1, 0))
+_INT8 = ("int8", (1, 0))
+_INT4 = ("int4", (1, 8))
 
 
 def publish(hub, folder, shape, formats):

@@ -42,7 +42,8 @@ def adapted_logits(decoder, adapter):
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     """Each is a model, an adapter, and PEFT's logits."""
-    root, found = tmp_path_factory.mktemp("adapted"), []
+    root = tmp_path_factory.mktemp("adapted")
+    found = []
     for name, options in [*((name, {}) for name in FAMILIES), *(("plain", each) for each in OPTIONS)]:
         model = tiny.save(tiny.model(**SHAPES[name]), root / str(len(found)), torch.float32)
         found.append(

@@ -42,7 +42,8 @@ def test_auto_backs_off_under_load_and_comes_back():
 
 
 def test_auto_gives_up_on_a_useless_drafter_and_notices_when_it_improves(monkeypatch):
-    prefill, good = SimulatedDrafter.prefill, profile().guesses
+    prefill = SimulatedDrafter.prefill
+    good = profile().guesses
 
     def improving(self, batch, slots, *others):
         self.rates = good if batch.num_tokens[slots[0]] > 800 else self.rates
@@ -75,7 +76,8 @@ def test_auto_finds_the_best_overlap(concurrency, best):
 
 
 def test_drafting_ahead_is_not_charged_for_the_time_that_the_verification_hides():
-    costs, arrivals = profile(target=(0.027, 0.0002), draft=(0.005, 0.00008)), [Arrival(0, 8, 150)] * 64
+    costs = profile(target=(0.027, 0.0002), draft=(0.005, 0.00008))
+    arrivals = [Arrival(0, 8, 150)] * 64
     settings = "scheduler.max_running=64", "draft.placement=dedicated"
     ahead, serial = (
         throughput(costs, *settings, f"speculation.overlap={mode}", concurrency=64, arrivals=arrivals)
@@ -99,7 +101,9 @@ def test_a_token_budget_holds_for_the_whole_batch():
 
 
 def test_costs_are_learnt_from_a_bad_estimate_despite_noise_and_stalls():
-    truth, learner, random = PassCost(0.09, 0.008, 1e-5, 0), CostLearner(PassCost(0.02, 0.03, 1e-5, 0)), Random(0)
+    truth = PassCost(0.09, 0.008, 1e-5, 0)
+    learner = CostLearner(PassCost(0.02, 0.03, 1e-5, 0))
+    random = Random(0)
     for _ in range(400):
         shapes = [Shape(rows := random.choice([1, 6, 6, 6, 20, 100]), rows, 200)]
         learner.observe(

@@ -14,7 +14,8 @@ from rayspec.tools.simulation.workers import DeviceClock, SimulatedTarget
 from rayspec.workers.target import Sampled
 from rayspec.workers.worker import Worker
 
-FREE_ROWS, COSTLY_ROWS = (0.02, 0.001, 0, 0), (0.0001, 0.02, 0, 0)
+FREE_ROWS = (0.02, 0.001, 0, 0)
+COSTLY_ROWS = (0.0001, 0.02, 0, 0)
 
 
 class Target(SimulatedTarget):
@@ -25,14 +26,18 @@ class Target(SimulatedTarget):
 
 class Decoding:
     def __init__(self, believed, **settings):
-        clock, speculation = DeviceClock(), Speculation("auto", lookups=("ngram",), **settings)
+        clock = DeviceClock()
+        speculation = Speculation("auto", lookups=("ngram",), **settings)
         self.executor = build_executor(Limits(999, 9999), speculation, (PassCost(*believed), None), lambda: clock.now)
         self.executor.add(EngineRequest("a", [n % 7 for n in range(256)], Sampling(0, 256), 9000))
-        self.worker, self.steps = Worker(64, 9999, clock), []
+        self.worker = Worker(64, 9999, clock)
+        self.steps = []
         self.worker.target = Target(None, clock)
 
     def rows_a_round(self, rounds, true, token_at=lambda position: position % 7):
-        self.worker.target.cost, self.worker.target.token_at, rows = PassCost(*true), token_at, 0
+        self.worker.target.cost = PassCost(*true)
+        self.worker.target.token_at = token_at
+        rows = 0
         for _ in range(rounds):
             self.steps += self.executor.next_steps()
             output = self.worker.step(self.steps[0].message)
@@ -49,7 +54,8 @@ def test_it_recovers_from_a_start_on_an_overloaded_machine(monkeypatch):
     def stuck_runs():
         stuck = 0
         for seed in range(20):
-            random, decoding = Random(seed), Decoding((0.004, 0.001, 0, 0))
+            random = Random(seed)
+            decoding = Decoding((0.004, 0.001, 0, 0))
             for slowness in (random.choice([1, 1, 3, 10, 100]) for _ in range(12)):
                 decoding.rows_a_round(1, (0.02 * slowness, 0.001 * slowness, 0, 0))
             decoding.rows_a_round(120, FREE_ROWS)

@@ -21,7 +21,8 @@ FEW = {"max_tokens": 20, "allowed_token_ids": [7, 9], "temperature": 20, "repeti
 
 @pytest.mark.parametrize("layout", blocks.LAYOUTS)
 def test_logits_and_confidences_match_transformers_layers_cold_and_cached(target, tmp_path, layout):
-    drafter, oracle = blocks.BlockDrafter(tmp_path / "head", layout), AutoModelForCausalLM.from_pretrained(target)
+    drafter = blocks.BlockDrafter(tmp_path / "head", layout)
+    oracle = AutoModelForCausalLM.from_pretrained(target)
     drafts = watch(rig := Rig(target, drafter.folder, 9, prompt_chunk=16))
     cold, cached = (rig.one(list(range(20, 60)), **FEW) for _ in range(2))
     assert cached.stats.cached_tokens == 32 and cold.stats.accepted_tokens > 3
@@ -36,7 +37,8 @@ def test_logits_and_confidences_match_transformers_layers_cold_and_cached(target
 def test_output_equals_plain_decoding(target, tmp_path, layout, overlap):
     drafter = blocks.BlockDrafter(tmp_path / "head", layout)
     grammar = SamplingParams(seed=1, temperature=20, max_tokens=30, structured_outputs={"regex": "(xy|z){25}"})
-    prompts, params = PROMPTS[:14], [*PARAMS[:12], SamplingParams(seed=1, **FEW), grammar]
+    prompts = PROMPTS[:14]
+    params = [*PARAMS[:12], SamplingParams(seed=1, **FEW), grammar]
     outputs = Rig(target, drafter.folder, int8=True, blocks=14, speculation={"overlap": overlap}).generate(
         prompts, params
     )
@@ -46,7 +48,8 @@ def test_output_equals_plain_decoding(target, tmp_path, layout, overlap):
 
 def test_a_block_is_forecast_as_one_pass_of_limited_reach():
     costs = PassCost(0.03, 0.001, 0, 0.1), PassCost(0.002, 0.0001, 0, 0.2), AcceptanceRates(), 1, 100
-    block, stepwise = Rounds(*costs, block_tokens=7), Rounds(*costs)
+    block = Rounds(*costs, block_tokens=7)
+    stepwise = Rounds(*costs)
     assert block.drafting(1, 2) == block.drafting(1, 7) < stepwise.drafting(1, 2)
     assert block.tokens(16) == block.tokens(7) == stepwise.tokens(7)
 

@@ -16,15 +16,20 @@ from tests.workers.test_exactness import PARAMS, PROMPTS
 
 @pytest.mark.parametrize("layout", eagle.LAYOUTS)
 def test_every_steps_logits_match_a_plain_implementation_cold_and_cached(target, tmp_path, layout):
-    weights, oracle = eagle.save_head(tmp_path / "head", layout), AutoModelForCausalLM.from_pretrained(target)
-    rig, seen = Rig(target, str(tmp_path / "head"), 3, prompt_chunk=16), []
-    logits, propose, checked = rig.proposer.runner._logits, rig.proposer.propose, []
+    weights = eagle.save_head(tmp_path / "head", layout)
+    oracle = AutoModelForCausalLM.from_pretrained(target)
+    rig = Rig(target, str(tmp_path / "head"), 3, prompt_chunk=16)
+    seen = []
+    logits = rig.proposer.runner._logits
+    propose = rig.proposer.propose
+    checked = []
     rig.proposer.runner._logits = lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1]
 
     def checking(request):
         seen.clear()
         request.is_async = False
-        proposal, history = propose(request), request.batch.history(request.slots[0]).tolist()
+        proposal = propose(request)
+        history = request.batch.history(request.slots[0]).tolist()
         drafted = proposal.drafts.tokens[0, : proposal.drafts.counts[0] - 1].tolist()
         expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS[layout][1], history, drafted)
         torch.testing.assert_close(torch.cat(seen).cpu(), expected, atol=0.03, rtol=0.01)
@@ -52,14 +57,19 @@ def test_output_equals_plain_decoding(target, tmp_path):
 
 def test_a_trees_leaves_have_the_logits_of_their_paths(target, tmp_path):
     """After the first round, that needs the target's states to have moved with each accepted path."""
-    weights, oracle = eagle.save_head(tmp_path / "head", "specforge"), AutoModelForCausalLM.from_pretrained(target)
-    rig, seen, gaps = Rig(target, str(tmp_path / "head"), 9, speculation={"tree": True}), [], []
+    weights = eagle.save_head(tmp_path / "head", "specforge")
+    oracle = AutoModelForCausalLM.from_pretrained(target)
+    rig = Rig(target, str(tmp_path / "head"), 9, speculation={"tree": True})
+    seen = []
+    gaps = []
     runner = rig.proposer.runner
-    logits, branch = runner._logits, runner.branch
+    logits = runner._logits
+    branch = runner.branch
     runner._logits = lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1]
 
     def checking(leaves):
-        children, known = branch(leaves), leaves.batch.history(leaves.rows.slots[0]).tolist()
+        children = branch(leaves)
+        known = leaves.batch.history(leaves.rows.slots[0]).tolist()
         for row, found in enumerate(seen[-1]):
             path = leaves.rows.drafted(row)
             expected = eagle.plain_logits(oracle, weights, eagle.LAYOUTS["specforge"][1], known, path)[-1]
@@ -89,15 +99,15 @@ def test_a_head_for_another_target_is_refused(models, tmp_path):
 def test_a_prefix_read_across_the_heads_restart_drafts_as_well_as_any(target, tmp_path):
     weights = eagle.save_head(tmp_path / "head", "specforge")
     allowed = weights["t2d"].nonzero().flatten().tolist()[5:9]
-    prompt, options = list(range(20, 120)), {"max_tokens": 60, "allowed_token_ids": allowed, "temperature": 2}
+    prompt = list(range(20, 120))
+    options = {"max_tokens": 60, "allowed_token_ids": allowed, "temperature": 2}
 
     def drafts_after(restart):
-        rig, steps, drafts = (
-            Rig(target, str(tmp_path / "head"), 3, speculation={"placement": "dedicated"}, prompt_chunk=40),
-            [],
-            [],
-        )
-        run, propose = rig.workers.run, rig.proposer.propose
+        rig = Rig(target, str(tmp_path / "head"), 3, speculation={"placement": "dedicated"}, prompt_chunk=40)
+        steps = []
+        drafts = []
+        run = rig.workers.run
+        propose = rig.proposer.propose
 
         def restarting(pending):
             if steps.append(0) or (restart and len(steps) == 2):  # after the prompt's first chunk

@@ -37,10 +37,8 @@ def test_a_target_alone_suggests_its_head_and_one_that_has_lost_it_does_not(tmp_
 
 @pytest.mark.slow
 def test_an_engine_names_the_head_and_drafts_with_it_on_two_ranks(cluster, tmp_path, capfd):
-    target, params = (
-        {"model": WithMtp(tmp_path).folder, "tensor_parallel": 2},
-        SamplingParams(seed=1, logprobs=1, **FEW),
-    )
+    target = {"model": WithMtp(tmp_path).folder, "tensor_parallel": 2}
+    params = SamplingParams(seed=1, logprobs=1, **FEW)
     with Engine(target) as engine:
         plain = engine.generate([list(range(20, 60))] * 2, params)
     assert "add --draft mtp" in capfd.readouterr().err

@@ -18,7 +18,9 @@ def continuations(tokens, length):
 
 def test_it_drafts_what_followed_the_longest_match_as_requests_grow_and_are_replaced(monkeypatch):
     monkeypatch.setattr(ngram, "_MIN_BUCKETS", 1 << 22)  # A collision would cost a draft.
-    random, lookups, found = Random(0), Lookups(NgramProposer(8, 1024)), 0
+    random = Random(0)
+    lookups = Lookups(NgramProposer(8, 1024))
+    found = 0
     for _ in range(10):
         requests = {slot: [100 + slot, *random.choices(range(6), k=random.randint(1, 40))] for slot in (0, 3, 5)}
         for slot, tokens in requests.items():

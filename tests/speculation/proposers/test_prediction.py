@@ -12,7 +12,8 @@ FILE = [*range(100, 140), 7, 8, 9, *range(140, 180), 7, 8, 9, *range(180, 220)]
 
 def following(answer, prediction=FILE):
     """The draft after each token of an answer."""
-    lookups, drafts = Lookups(PredictionProposer(8, 1024)), []
+    lookups = Lookups(PredictionProposer(8, 1024))
+    drafts = []
     lookups.put(0, [1, 2, 3])
     lookups.put(5, [4], prediction=prediction)
     for token in answer:
@@ -69,6 +70,7 @@ def test_a_prediction_saves_rounds_under_any_drafter_and_changes_no_answer(model
         return rig.generate("a", SamplingParams(seed=1, max_tokens=150, allowed_token_ids=letters, **extra))[0]
 
     plain = run()
-    edited, wrong = run(prediction=f"{plain.text[:60]} and {plain.text[70:]}"), run(prediction=plain.text[::-1])
+    edited = run(prediction=f"{plain.text[:60]} and {plain.text[70:]}")
+    wrong = run(prediction=plain.text[::-1])
     assert answer(edited) == answer(wrong) == answer(plain)
     assert edited.stats.tokens_per_round > 3 > 1.5 > plain.stats.tokens_per_round

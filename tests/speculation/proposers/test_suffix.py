@@ -38,7 +38,10 @@ def continuations(finished, tokens, sizes):
 
 
 def test_it_drafts_what_followed_the_longest_match_in_the_answers_with_the_same_salt():
-    random, lookups, finished, found = Random(0), history(), {"": [], "a": [], "b": []}, 0
+    random = Random(0)
+    lookups = history()
+    finished = {"": [], "a": [], "b": []}
+    found = 0
 
     def text(most):
         return random.choices(range(12), k=random.randint(1, most))
@@ -73,7 +76,8 @@ def test_salts_stay_apart_even_if_all_their_hashes_collide(monkeypatch):
 
 
 def test_the_oldest_answers_make_way_and_nothing_is_drafted_from_what_replaced_them():
-    lookups, answers = history(bits=10), [[*range(start, start + 90)] for start in range(100, 4100, 100)]
+    lookups = history(bits=10)
+    answers = [[*range(start, start + 90)] for start in range(100, 4100, 100)]
     for each in answers:
         lookups.finish([1, 2], each)
     kept = [drafted(lookups, each[:40]) for each in answers]
@@ -84,10 +88,8 @@ def test_the_oldest_answers_make_way_and_nothing_is_drafted_from_what_replaced_t
 
 def test_a_repeated_request_is_drafted_from_its_first_answer_which_stays_the_same(models):
     lookups = build_config({"draft": "suffix"}).resolved_speculation().lookups
-    rig, params = (
-        Rig(models.target, speculation={"lookups": lookups}),
-        SamplingParams(seed=1, max_tokens=60, ignore_eos=True),
-    )
+    rig = Rig(models.target, speculation={"lookups": lookups})
+    params = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
     first, again, other = (
         rig.generate(["the cat sat"], params.model_copy(update={"cache_salt": salt}))[0] for salt in ("a", "a", "b")
     )
@@ -131,7 +133,8 @@ def test_variants_that_share_a_salt_do_not_draft_from_each_others_answers():
 
 def test_samples_of_one_prompt_draft_from_each_other_while_they_run():
     for has_siblings, expected in (True, [[106, 107, 108], [137, 138, 139]]), (False, [[], []]):
-        lookups, found = history(), []
+        lookups = history()
+        found = []
         for generated, ending in (20, [103, 104, 105]), (40, [134, 135, 136]):
             lookups.put(0, [1, 2], range(100, 100 + generated))
             lookups.put(1, [1, 2], [7, *ending])

@@ -95,7 +95,8 @@ def test_bench_prints_a_table_and_writes_json(models, prompts, tmp_path):
 @pytest.mark.parametrize("reuses", [False, True])
 def test_a_repeat_finds_its_prompt_cached_only_if_the_plan_reuses_prefixes(models, reuses):
     variants = parse_variants(["a"], {"target": {"model": models.target}, "draft": "none"})
-    chat, params = [{"role": "user", "content": "hello there " * 10}], SamplingParams(max_tokens=2)
+    chat = [{"role": "user", "content": "hello there " * 10}]
+    params = SamplingParams(max_tokens=2)
     (measured,) = runner.run(runner.Plan(variants, [chat], [1], params, 2, False, None, reuses_prefixes=reuses))
     assert (measured.answers[1].stats.cached_tokens > 0) == reuses
 
@@ -113,7 +114,8 @@ def test_bench_overwrites_no_other_file(prompts):
 def test_transformers_is_a_baseline_with_and_without_its_assistant(models):
     base = {"target": {"model": models.target, "dtype": "float32"}, "draft": models.good}
     plain, assisted = parse_variants(["a: transformers draft.model=none", "b: transformers speculation.length=3"], base)
-    chat, params = [{"role": "user", "content": "hello"}], SamplingParams(temperature=0, max_tokens=30)
+    chat = [{"role": "user", "content": "hello"}]
+    params = SamplingParams(temperature=0, max_tokens=30)
     one, other = (asyncio.run(TransformersSubject(each.config).answer(chat, params)) for each in (plain, assisted))
     assert one.text == other.text == Rig(models.target, dtype="float32").generate([chat], params)[0].text
     assert one.stats.tokens_per_round == 1 < other.stats.tokens_per_round

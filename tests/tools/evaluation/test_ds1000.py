@@ -48,7 +48,8 @@ def test_an_answer_is_cleaned_and_keeps_its_indentation(answer):
 
 
 def test_answers_are_run_against_both_checks(data, tmp_path):
-    problems, scorer = read_problems(data), Scorer(Sandbox(Path(sys.executable), 20, 1 << 28), Journal(tmp_path))
+    problems = read_problems(data)
+    scorer = Scorer(Sandbox(Path(sys.executable), 20, 1 << 28), Journal(tmp_path))
     codes = ["result = 1 + 2", "", "result = 2", "for result in range(4): pass"]
     assert scorer.passes("", [(problems[0], code) for code in codes]) == [True, False, False, False]
     assert scorer.scorable(problems, 2) == ([problems[0], problems[2]], [problems[1]])

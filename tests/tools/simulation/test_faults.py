@@ -49,14 +49,19 @@ class PassingConnector(FakeConnector):
         return 0.0
 
     def take_sent(self):
-        sent, self.sent = self.sent, {}
+        sent = self.sent
+        self.sent = {}
         return sent, 0.01
 
 
 class FaultyWorld(World):
     def __init__(self, random):
-        self.random, self.outputs, self.seen, self.connectors = random, defaultdict(list), Counter(), []
-        policy, max_pause = random.choice(list(ROUTING_POLICIES)), random.choice([0.5, 10])
+        self.random = random
+        self.outputs = defaultdict(list)
+        self.seen = Counter()
+        self.connectors = []
+        policy = random.choice(list(ROUTING_POLICIES))
+        max_pause = random.choice([0.5, 10])
         routing = Routing(policy, max_replays=8, head_start=random.choice([0, 2, 10]), max_pause=max_pause)
         super().__init__(routing, OnlinePredictor(), lambda output: self.outputs[output.request_id].append(output))
         self.limits = Limits(
@@ -78,12 +83,14 @@ class FaultyWorld(World):
             "policy": random.choice(list(POLICIES)),
             "overlap": random.choice(["none", "none", "batches", "ahead"]),
         }
-        self.prefill_replicas, self.pool = random.choice([0, 0, 1]), None
+        self.prefill_replicas = random.choice([0, 0, 1])
+        self.pool = None
         if random.random() < 0.3:
             self.pool = PoolSite(fake_pool(self.limits, clock := DeviceClock(), random, 0.7), clock)
 
     def start(self, number):
-        connector, clock = PassingConnector(), DeviceClock()
+        connector = PassingConnector()
+        clock = DeviceClock()
         placement = "pool" if self.pool else None
         executor = executor_for(self.limits, self.clock, placement, connector=connector, **self.speculation)
         workers = fake_workers(executor, self.random, 0.7, clock)
@@ -121,7 +128,8 @@ class FaultyWorld(World):
 
     def lose(self, site, running, hang=False):
         """A replica that hangs is silent for a while before the watchdog finds it."""
-        number, noticed = site.replica.id, self.now + hang
+        number = site.replica.id
+        noticed = self.now + hang
         site.target_free_at = site.drafter_free_at = float("inf")
         self.sites[number] = silent = copy.copy(site)
         silent.workers = None
@@ -172,7 +180,8 @@ class FaultyWorld(World):
 
 def run_schedule(seed):
     world = FaultyWorld(random := Random(seed))
-    replicas, requests = world.prefill_replicas + random.randint(1, 3), random_requests(random, 110)
+    replicas = world.prefill_replicas + random.randint(1, 3)
+    requests = random_requests(random, 110)
     if poisoned := random.random() < 0.2:
         requests[0].sampling.seed = POISON
     for number in range(replicas):
@@ -238,14 +247,18 @@ def test_a_replay_that_forgets_the_delivered_tokens_is_caught(monkeypatch):
 
 
 def test_the_autoscaler_waits_for_a_lasting_need_and_keeps_its_bounds():
-    scaler, replicas, history = Autoscaler(1, 3, 100, up_seconds=2, down_seconds=5), 1, []
+    scaler = Autoscaler(1, 3, 100, up_seconds=2, down_seconds=5)
+    replicas = 1
+    history = []
     for now, work in enumerate([900, 0, *[900] * 9, *[150] * 9, *[0] * 15]):
         history.append(replicas := replicas + scaler.step(now, work, replicas))
     assert history == [1] * 4 + [2] * 2 + [3] * 19 + [2] * 5 + [1] * 5
 
 
 def test_the_autoscaler_leaves_zero_at_once_and_returns_when_there_is_no_work():
-    scaler, replicas, history = Autoscaler(0, 3, 100, up_seconds=9, down_seconds=2), 0, []
+    scaler = Autoscaler(0, 3, 100, up_seconds=9, down_seconds=2)
+    replicas = 0
+    history = []
     for now, work in enumerate([0, *[1] * 5, *[0] * 5]):
         history.append(replicas := replicas + scaler.step(now, work, replicas))
     assert history == [0] + [1] * 7 + [0] * 3

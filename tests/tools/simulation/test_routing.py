@@ -16,7 +16,8 @@ def figures(costs, *settings, **options):
 
 
 def test_under_overload_a_head_start_speeds_short_requests_with_no_prediction_at_all():
-    random, settings = Random(0), (*PLAIN, "replicas=2", "prefill_replicas=1", "routing.max_pause=5")
+    random = Random(0)
+    settings = (*PLAIN, "replicas=2", "prefill_replicas=1", "routing.max_pause=5")
     arrivals = [Arrival(0.35 * n, 8, min(150, int(random.lognormvariate(3.5, 1)) + 1)) for n in range(150)]
     first_come, ahead = (
         figures(profile(), *settings, policy, concurrency=None, arrivals=arrivals)

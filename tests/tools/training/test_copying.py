@@ -9,7 +9,9 @@ from rayspec.tools.training.examples import Example
 from rayspec.tools.training.frozen import Frozen
 from rayspec.tools.training.loop import autocast
 
-HIDDEN, VOCABULARY, RUN = 256, 600, 40
+HIDDEN = 256
+VOCABULARY = 600
+RUN = 40
 
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
@@ -26,7 +28,8 @@ def test_an_untrained_drafter_goes_on_with_a_repeated_run(has_bfloat16, monkeypa
     frozen = Frozen(embedding, embedding, torch.arange(VOCABULARY), torch.ones((PAST + 2) * HIDDEN), 1.0, VOCABULARY)
     target = SimpleNamespace(hidden_size=HIDDEN, norm_epsilon=1e-6, vocab_size=VOCABULARY)
     network = DSparkNetwork(target, frozen, [example(torch.randperm(VOCABULARY)) for _ in range(8)])
-    tokens, anchors = torch.randperm(VOCABULARY)[:RUN].repeat(2), torch.arange(RUN + 4, 2 * RUN - 4)
+    tokens = torch.randperm(VOCABULARY)[:RUN].repeat(2)
+    anchors = torch.arange(RUN + 4, 2 * RUN - 4)
     with autocast(torch.device("cpu")):
         drafted = network(example(tokens), anchors)[0].argmax(-1)
     assert (drafted[:, :3] == tokens[anchors[:, None] + torch.arange(1, 4)]).float().mean(0).min() > 0.8

@@ -34,7 +34,8 @@ TARGET = eagle.TARGET
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A run on two Ray Train workers."""
-    folder, random = tmp_path_factory.mktemp("training"), Random(0)
+    folder = tmp_path_factory.mktemp("training")
+    random = Random(0)
     target = tiny.save(tiny.model(**TARGET), folder / "target")
     (folder / "prompts.jsonl").write_text(
         "".join(json.dumps({"prompt": str(random.random())}) + "\n" for _ in range(120))
@@ -68,7 +69,9 @@ def test_the_unrolled_network_computes_what_the_engine_does(trained, tmp_path):
     network.save(tmp_path, (2, 4, 5))
     unrolled = [network.logits(state[0]) for state in network.unroll(example, 3)]
 
-    rig, known, seen = Rig(target, str(tmp_path)), example.prompt_length + 1, []
+    rig = Rig(target, str(tmp_path))
+    known = example.prompt_length + 1
+    seen = []
     read_states(rig.target, rig.proposer, example.tokens, example.prompt_length, ())
 
     def forcing(hidden):
@@ -86,7 +89,8 @@ def test_the_unrolled_network_computes_what_the_engine_does(trained, tmp_path):
 def test_an_interrupted_run_ends_with_the_same_weights(trained, tmp_path, monkeypatch):
     target, head, _ = trained
     monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
-    update, calls = loop._update, []
+    update = loop._update
+    calls = []
 
     def train(name):
         shutil.copytree(head / "states", tmp_path / name / "states", dirs_exist_ok=True)
@@ -131,12 +135,14 @@ def test_a_users_own_training_json_is_named_and_left(tmp_path, content):
 
 
 def test_a_cut_answer_counts_as_at_least_so_long():
-    predicted, remaining = torch.tensor([1.0, 9.0, 9.0]), torch.tensor([99.0] * 3)
+    predicted = torch.tensor([1.0, 9.0, 9.0])
+    remaining = torch.tensor([99.0] * 3)
     assert (length_loss(predicted, remaining, torch.tensor([True, True, False])) > 0).tolist() == [True, False, True]
 
 
 def test_the_online_predictor_learns_which_words_bring_long_answers():
-    predictor, random = OnlinePredictor(), Random(0)
+    predictor = OnlinePredictor()
+    random = Random(0)
 
     def request(word):
         prompt = [word, *random.sample(range(100, 900), 20)]
@@ -191,7 +197,8 @@ def test_a_dspark_drafter_is_trained_and_the_engine_computes_what_its_network_do
     result = invoke(*command, "--output", folder, "--fit", "dspark", "--epochs", 6)
     assert result.exit_code == 0 and json.loads((folder / "report.json").read_text())["tokens_a_round"] > 1.1
 
-    examples, spec = read_shards(head / "states"), describe(target).spec
+    examples = read_shards(head / "states")
+    spec = describe(target).spec
     example = max(examples, key=lambda each: each.length)
     network = DSparkNetwork(spec, frozen := Frozen.of(recipe_for(target, head), spec, examples), examples)
     for each in network.parameters():

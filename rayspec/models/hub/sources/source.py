@@ -30,7 +30,7 @@ class ModelSource(ABC):
     @classmethod
     @abstractmethod
     def recognises(cls, model: str) -> bool:
-        """Whether this class is the one to locate the model that a user names."""
+        """Return whether this class is the one to locate the model that a user names."""
 
     @classmethod
     @abstractmethod
@@ -81,6 +81,6 @@ class ModelSource(ABC):
         """
 
     def has_same_tokenizer_as(self, other: "ModelSource") -> bool:
-        """Whether two models are known to have the same tokenizer. This is much quicker than loading a tokenizer."""
+        """Return whether two models are known to have the same tokenizer, without the time of loading either."""
         serialized = self.serialized_tokenizer()
         return serialized is not None and serialized == other.serialized_tokenizer()

@@ -54,15 +54,19 @@ def test_every_layout_gives_the_answers_and_the_fingerprint_of_a_fresh_start(fol
 def test_a_draft_head_drafts_after_an_update_as_after_a_fresh_start(tmp_path, kind):
     params = SamplingParams(seed=1, temperature=9, max_tokens=200, ignore_eos=True)
     if kind == "mtp":
-        old, head = WithMtp(tmp_path / "old").folder, "mtp"
-        new, new_head = shutil.copytree(old, tmp_path / "new"), head
+        old = WithMtp(tmp_path / "old").folder
+        head = "mtp"
+        new = shutil.copytree(old, tmp_path / "new")
+        new_head = head
         tensors = load_file(new / "model.safetensors")
         changed = {name: each.flip(0) for name, each in tensors.items() if "embed" in name or "mlp.up" in name}
         save_file(tensors | changed, new / "changed")
         (new / "changed").replace(new / "model.safetensors")
     else:
         old, new = (tiny.save(tiny.model(n, **eagle.TARGET), tmp_path / str(n), torch.float32) for n in (0, 1))
-        head, new_head, changed = tmp_path / "head", tmp_path / "new head", new
+        head = tmp_path / "head"
+        new_head = tmp_path / "new head"
+        changed = new
         eagle.save_head(head, "specforge")
         edit_tensors(shutil.copytree(head, new_head), lambda t: t.update({"fc.weight": t["fc.weight"].flip(0)}))
     with Engine(new, new_head, **SETTINGS) as fresh:

@@ -145,7 +145,8 @@ def test_adapters_come_and_go_while_a_request_runs_on_the_one_it_began_with(engi
     assert [e.logprob for e in before.logprobs] == pytest.approx(theirs[range(30), before.token_ids].tolist(), abs=0.05)
     with streaming(engine, LONG.model_copy(update={"lora": "sql.v1"})) as (pieces, _):
         engine.add_lora("sql.v1", second)
-        after, count = ask(engine, lora="sql.v1"), len(pieces)
+        after = ask(engine, lora="sql.v1")
+        count = len(pieces)
         engine.pause("keep")
         engine.resume()
         eventually(lambda: len(pieces) > count + 3)
@@ -230,7 +231,8 @@ def test_updates_among_requests_that_come_and_are_taken_back_cost_no_replica(eng
         while not done.is_set():
             outputs.extend(engine.generate([PROMPT] * 3, PARAMS))
 
-    done, outputs = threading.Event(), []
+    done = threading.Event()
+    outputs = []
     with ThreadPoolExecutor(3) as threads:
         running = [threads.submit(requests) for _ in range(3)]
         try:
