@@ -53,15 +53,27 @@ class DetachedActor(Generic[Actor_co]):
 
     def stop(self) -> None:
         """End the actor, the other actors in its group, and the actors in the groups that it made."""
-        ray.kill(self.handle)
+        # The groups go before the actor. A worker that Ray ends because its owner has died is reported to the user as
+        # a crash, and a worker that Ray ends with its group is not.
+        dying = [actor_id(self.handle)]
+        remove_orphaned_groups(dying)
         remove_placement_group(self.group.reservation)
-        remove_orphaned_groups(dying=[actor_id(self.handle)])
+        ray.kill(self.handle)
+
+        # The actor may have made another group before it died.
+        remove_orphaned_groups(dying)
 
 
 async def reserve(
     bundles: list[Bundle], strategy: str, seconds: float, name: str = "", lifetime: str | None = None
 ) -> PlacementGroup:
     """Reserve devices. While the group is pending, Ray's autoscaler sees it as a demand for nodes."""
+    # An actor's process can outlive its death by a moment. It may then see its workers die, and try to replace them.
+    # Nothing would remove the new group.
+    own_id = ray.get_runtime_context().get_actor_id()
+    if own_id and actor_is_dead(own_id):
+        raise ResourceError("This actor has been ended, so it reserves no devices.")
+
     reservation = placement_group(bundles, strategy, name or _new_name(), lifetime)
     try:
         await asyncio.wait_for(reservation.ready(), seconds)

@@ -8,6 +8,7 @@ import pytest
 from rayspec import ResourceError
 from rayspec.actors.client.controls import Controls
 from rayspec.cluster.weight_store import WeightStore
+from rayspec.config.settings import TimeoutsConfig
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.loading.build import load_decoder, manifest_of
 from tests.models.test_decoder import plan_for
@@ -23,7 +24,14 @@ def test_a_store_without_room_names_the_cause_once(models, tmp_path, monkeypatch
     store.create()
     manifest = manifest_of(plan.spec, load_decoder(plan, NativeKernels(1), 1).adapters)
     topology = SimpleNamespace(target=plan, draft=None)
-    handle = SimpleNamespace(actor=None, topology=topology, store=store, manifests={"target": manifest}, model="tiny")
+    handle = SimpleNamespace(
+        actor=None,
+        topology=topology,
+        store=store,
+        manifests={"target": manifest},
+        model="tiny",
+        timeouts=TimeoutsConfig(),
+    )
     controls = Controls(handle)
     monkeypatch.setattr(controls, "_call", lambda *arguments: None)
     if source == "adapter":

@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+from unittest import mock
 
 
 @contextlib.contextmanager
@@ -10,6 +11,8 @@ def files_limited_to(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        # A module that is first imported in the block would leave a truncated .pyc file, and never load again.
+        with mock.patch("sys.dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -12,6 +12,8 @@ import ray
 
 from rayspec import Engine, EngineError
 from rayspec.actors.router.actor import Router
+from rayspec.actors.router.messages import WeightUpdate
+from rayspec.cluster.calls import remote, result
 from rayspec.tools.soak.faults import Fault, inject
 from tests.actors.router.test_recovery import whole
 from tests.support import tiny
@@ -195,6 +197,8 @@ def test_weights_that_no_replica_can_load_are_taken_back(folders, answers, tmp_p
         engine.update_weights(folders[1])
         tiny.model(intermediate_size=50).save_pretrained(tmp_path)
         files = engine._connection.handle.store.put("x", lambda _: [tmp_path / "model.safetensors"])
+        update = WeightUpdate("past the checks", "target", files, is_whole=True, version=None)
+        router = engine._connection.handle.actor
         with pytest.raises(EngineError, match=r"goes back to version 1\. .*has shape"):
-            engine._connection.controls._call("change", "update", "target", files, True, None, "past the checks")
+            result(remote(router, Router.update_weights, update), 300, "updating")
         assert (answer(output := ask(engine)), output.weights_version) == (answers[1], 1) and keeps_files(engine, 1)
