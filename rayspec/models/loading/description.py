@@ -16,7 +16,6 @@ from rayspec.models.hub.digests import digest_of
 from rayspec.models.hub.folder import JsonObject
 from rayspec.models.hub.sources import locate_source
 from rayspec.models.hub.sources.source import ModelSource
-from rayspec.models.specs.fallback_shape import fallback_shape_of
 from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Attention, FallbackShape, LayerSpec, ModelSpec, Quantization
 from rayspec.models.specs.quantization_config import read_quantization, require_no_act_order
@@ -206,6 +205,9 @@ def _require_fallback_works(spec: ModelSpec, hf_config: HfConfig) -> None:
 
 def _measure_fallback(model: str, hf_config: HfConfig) -> FallbackShape:
     """Count a fallback model's parameters, by building it without memory."""
+    # This import brings transformers' model code, which takes a second, and which no native family needs.
+    from rayspec.models.specs.fallback_shape import fallback_shape_of
+
     try:
         with torch.device("meta"):
             empty_model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
