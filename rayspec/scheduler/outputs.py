@@ -21,15 +21,17 @@ class Outputs:
         self._outputs: list[EngineOutput] = []
 
     @property
-    def are_awaited(self) -> bool:
-        """Whether a caller waits for the next outputs: for a stream's tokens, an answer's first token, or its end."""
+    def have_start_or_end(self) -> bool:
+        """Whether the next outputs have an answer's first tokens or its end."""
         if self._outputs:
             return True
-        slots = self._table.used_slots
-        if self._table.is_awaited[slots].any():
-            return True
-        all_have_had_a_round = self._table.stats["rounds"][slots].all()
+        all_have_had_a_round = self._table.stats["rounds"][self._table.used_slots].all()
         return not all_have_had_a_round
+
+    @property
+    def are_streamed(self) -> bool:
+        """Whether a caller reads its tokens as they come, to show them or to find a stop string."""
+        return bool(self._table.is_awaited[self._table.used_slots].any())
 
     def take(self) -> list[EngineOutput]:
         """Return the outputs with each request's tokens since the last call."""

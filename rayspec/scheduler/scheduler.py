@@ -83,11 +83,11 @@ class Scheduler:
     def has_news(self) -> bool:
         """Whether the router should hear of the last step at once.
 
-        The router need not, if every request runs and the step only added tokens that no caller is waiting for.
+        The router need not, if every request runs and the step only added tokens in the middle of their answers.
         """
         if self.waiting or self.kv.num_swapped or len(self.requests) > self.limits.max_running:
             return True
-        return self.outputs.are_awaited
+        return self.outputs.have_start_or_end
 
     def add_mirror(self) -> Mirror:
         """Start to track one more worker's copy of the table."""

@@ -76,7 +76,9 @@ class RequestTable:
         self.num_rule_tokens = self.add_column(0)
 
         # Reporting.
-        self.is_awaited = self.add_column(False)  # The caller reads each token at once, to show it or to find a stop.
+        self.is_awaited = self.add_column(
+            False
+        )  # The caller reads tokens as they come, to show them or to find a stop.
         self.stats = {name: self.add_column(0) for name in _ROUND_COUNTS}
         self.stats |= {name: self.add_column(0.0) for name in _ROUND_SECONDS}
 

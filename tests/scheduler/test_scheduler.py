@@ -45,20 +45,27 @@ def news_after_each_step(executor):
     return news
 
 
-@pytest.mark.parametrize(
-    ("options", "midway"), [({}, True), ({"streamed": False}, False), ({"streamed": False, "stop": ["."]}, True)]
-)
-def test_a_whole_answer_is_news_only_until_its_first_token_and_at_its_end(options, midway):
+def test_an_answer_is_news_only_until_its_first_token_and_at_its_end():
     executor = executor_for(Limits(8, 100, prompt_chunk=16), length=0)
-    executor.add(request("a", **options))
-    assert news_after_each_step(executor) == [True] * 2 + [midway] * 6 + [True]
+    executor.add(request("a"))
+    assert news_after_each_step(executor) == [True] * 2 + [False] * 6 + [True]
 
 
-@pytest.mark.parametrize(("most", "streamed"), [(1, False), (2, True)])
-def test_each_step_is_news_while_another_request_waits_or_streams(most, streamed):
-    executor = executor_for(Limits(8, 100, max_running=most), length=0)
+@pytest.mark.parametrize(
+    ("options", "is_streamed"), [({}, True), ({"streamed": False}, False), ({"streamed": False, "stop": ["."]}, True)]
+)
+def test_one_stream_or_stop_string_makes_the_outputs_streamed(options, is_streamed):
+    executor = executor_for(Limits(8, 100), length=0)
     executor.add(request("a", streamed=False))
-    executor.add(request("b", streamed=streamed))
+    executor.add(request("b", **options))
+    executor.next_steps()
+    assert executor.scheduler.outputs.are_streamed == is_streamed
+
+
+def test_each_step_is_news_while_another_request_waits():
+    executor = executor_for(Limits(8, 100, max_running=1), length=0)
+    executor.add(request("a"))
+    executor.add(request("b"))
     assert all(news_after_each_step(executor)[:8])
 
 

@@ -18,7 +18,11 @@ logger = logging.getLogger("rayspec")
 
 # A step times out after timeouts.stall plus this multiple of the predicted time of the steps in flight.
 _TIMEOUT_MULTIPLE = 10
-# Tokens that no caller is waiting for are reported this often. Passing a report on takes about 5 ms of a core.
+
+# Passing a report on to its callers takes about 6 ms of CPU time, which a model on the same cores loses. So a CPU
+# replica reports its streams at most this often. That is still 25 pieces a second, and slower rounds are not delayed.
+_CPU_STREAM_REPORT_SECONDS = 0.04
+# On any device, the tokens that no caller is waiting for are reported this often.
 _QUIET_REPORT_SECONDS = 0.5
 
 
@@ -49,7 +53,8 @@ class StepLoop:
         self._sent: dict[str, asyncio.Queue[_SentStep]] = {role: asyncio.Queue() for role in executor.in_flight}
         self._step_ended = Condition()
         self._report_due = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
+        self._deadline_timer: asyncio.TimerHandle | None = None
+        self._report_timer: asyncio.TimerHandle | None = None
         executor.deliver = self._deliver
 
     def start(self, on_drafter_failure: Callable[[Failure], None]) -> None:
@@ -58,14 +63,14 @@ class StepLoop:
 
     def send_steps(self) -> None:
         """Have the executor make the steps that it can make now. Call this after any change to the requests."""
-        if self._timer:
-            self._timer.cancel()
+        if self._deadline_timer:
+            self._deadline_timer.cancel()
         if self.failure:
             return
         self.executor.next_steps()
         deadline = self.executor.deadline
         if deadline is not None:
-            self._timer = asyncio.get_running_loop().call_at(deadline, self._on_deadline)
+            self._deadline_timer = asyncio.get_running_loop().call_at(deadline, self._on_deadline)
 
     def fail(self, failure: Failure) -> None:
         """Stop sending steps, and tell the router why. Only the first failure counts."""
@@ -83,6 +88,9 @@ class StepLoop:
     def note_report(self) -> None:
         self._report_due.clear()
         self.last_report_time = time.monotonic()
+        if self._report_timer:
+            self._report_timer.cancel()
+            self._report_timer = None
 
     async def drain(self, *roles: str) -> None:
         """Wait until no step of these roles is in flight, or the replica has failed. Each step has a time limit."""
@@ -121,8 +129,25 @@ class StepLoop:
             executor.complete(sent.pending, output)
             self.send_steps()
             self._step_ended.notify()
-            if executor.scheduler.has_news or time.monotonic() - self.last_report_time > _QUIET_REPORT_SECONDS:
-                self.request_report()
+            self._schedule_report()
+
+    def _schedule_report(self) -> None:
+        """Have the last step reported, either now or once the interval between reports has passed."""
+        seconds_left = self.last_report_time + self._report_interval() - time.monotonic()
+        if seconds_left <= 0:
+            self.request_report()
+        elif self._report_timer is None:
+            self._report_timer = asyncio.get_running_loop().call_later(seconds_left, self.request_report)
+
+    def _report_interval(self) -> float:
+        scheduler = self.executor.scheduler
+        if scheduler.has_news:
+            return 0.0
+        if not scheduler.outputs.are_streamed:
+            return _QUIET_REPORT_SECONDS
+        if self._group.topology.target.device == "cpu":
+            return _CPU_STREAM_REPORT_SECONDS
+        return 0.0
 
     def _time_limit(self, role: str) -> float:
         """Return the seconds to wait for a step. They allow for long prompts, and for the other steps in flight."""

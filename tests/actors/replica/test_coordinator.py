@@ -1,13 +1,15 @@
 """A coordinator, with the real scheduler and with fake workers in its own process."""
 
 import asyncio
+import math
 from random import Random
 from types import SimpleNamespace
 
+from rayspec.actors.replica import step_loop
 from rayspec.actors.replica.coordinator import Coordinator
 from rayspec.actors.replica.messages import Command, ReplicaSetup
 from rayspec.config.settings import build_config
-from rayspec.protocol import encode
+from rayspec.protocol import decode_outputs, encode
 from rayspec.scheduler.limits import Limits
 from tests.scheduler.test_scheduler import request
 from tests.support.fake_models import executor_for, fake_workers
@@ -17,17 +19,22 @@ class LocalGroup:
     """Stands in for a `WorkerGroup`. Without workers, no step ever ends."""
 
     replica_id = 0
-    topology = SimpleNamespace(placement="colocated")
 
-    def __init__(self, workers=None):
+    def __init__(self, workers=None, device="cpu", num_steps=math.inf):
+        """After `num_steps` steps, no further step ends."""
+        self.topology = SimpleNamespace(placement="colocated", target=SimpleNamespace(device=device))
         self._workers = workers
+        self._steps_left = num_steps
 
     def send(self, role, step):
         return [step]
 
     async def receive(self, role, calls, seconds):
-        if self._workers is None:
+        if self._workers is None or self._steps_left == 0:
             await asyncio.Event().wait()
+        self._steps_left -= 1
+        for _ in range(20):  # A waiting poll gets its turn between two steps.
+            await asyncio.sleep(0)
         return self._workers.target.step(calls[0])
 
 
@@ -110,3 +117,33 @@ def test_a_kv_fetch_holds_up_no_abort_and_no_other_request():
         assert connector.discarded == ["aborted"]
 
     asyncio.run(run())
+
+
+def streamed_pieces(device, num_steps=math.inf):
+    """Return the number of tokens in each piece of one stream, up to its end or its last step."""
+    executor = executor_for(Limits(64, 100, 100), length=0)
+    group = LocalGroup(fake_workers(executor, Random(0)), device, num_steps)
+
+    async def poll_pieces():
+        coordinator = running_coordinator({}, executor, group, SlowConnector())
+        sizes = []
+        async with asyncio.timeout(30):
+            await coordinator.command("", command(starts=["a"]))
+            while executor.scheduler.requests and sum(sizes) < num_steps:
+                poll = await coordinator.poll("")
+                sizes += [len(output.token_ids) for output in decode_outputs(poll.outputs)]
+        return sizes
+
+    return asyncio.run(poll_pieces())
+
+
+def test_only_a_cpu_replica_gathers_the_tokens_of_quick_rounds(monkeypatch):
+    monkeypatch.setattr(step_loop, "_CPU_STREAM_REPORT_SECONDS", 600)
+    monkeypatch.setattr("rayspec.actors.replica.coordinator.POLL_SECONDS", 600)
+    assert streamed_pieces("cuda") == [1] * 8
+    assert streamed_pieces("cpu") == [1, 7]
+
+
+def test_gathered_tokens_do_not_wait_for_a_long_step(monkeypatch):
+    monkeypatch.setattr("rayspec.actors.replica.coordinator.POLL_SECONDS", 600)
+    assert sum(streamed_pieces("cpu", num_steps=5)) == 5
