@@ -4,7 +4,7 @@ A dataclass is a msgpack extension. The extension's code says which class it is,
 fields' values. Both ends of a connection run the same release, so the encoding is never stored and has no version.
 
 The samples of one prompt have the same prompt and settings. A message holds each such value only once, and the
-decoded requests share the value again.
+decoded requests share the value again. A typed encoder such as msgspec would copy the value for each sample.
 """
 
 import dataclasses
