@@ -53,15 +53,9 @@ class DetachedActor(Generic[Actor_co]):
 
     def stop(self) -> None:
         """End the actor, the other actors in its group, and the actors in the groups that it made."""
-        # The groups go before the actor. A worker that Ray ends because its owner has died is reported to the user as
-        # a crash, and a worker that Ray ends with its group is not.
-        dying = [actor_id(self.handle)]
-        remove_orphaned_groups(dying)
-        remove_placement_group(self.group.reservation)
         ray.kill(self.handle)
-
-        # The actor may have made another group before it died.
-        remove_orphaned_groups(dying)
+        remove_placement_group(self.group.reservation)
+        remove_orphaned_groups(dying=[actor_id(self.handle)])
 
 
 async def reserve(

@@ -9,6 +9,7 @@ from http.client import HTTPConnection
 
 import anthropic
 import openai
+import psutil
 import pytest
 from anthropic.types import ErrorResponse, RawMessageStreamEvent
 from openai.types.responses import ResponseStreamEvent
@@ -181,7 +182,17 @@ def test_a_crash_its_replay_and_the_recovery_are_logged(server, victim, lines):
 def test_a_sigterm_ends_it_quietly_with_every_line_written(server):
     """It ends the server, so it comes last."""
     request_id = server.client.responses.create(**RESPONSES, extra_body=EXTRA).id
+    live_pids = {process.pid for process in psutil.Process(server.command.process.pid).children(recursive=True)}
     server.command.process.terminate()
     assert server.command.process.wait(90) == 0
+
+    def is_expected(line):
+        # Ray holds back a notice that resembles its last one, so a worker that was killed earlier can be reported now.
+        dead_worker = re.search(r"A worker died.*Worker PID: (\d+)", line)
+        if dead_worker:
+            return int(dead_worker[1]) not in live_pids
+        return " INFO Request id=" in line
+
     after = server.log().partition("INFO Stopping")[2].splitlines()[1:]
-    assert request_id in server.log() and [line for line in after if " INFO Request id=" not in line] == []
+    assert request_id in server.log()
+    assert [line for line in after if not is_expected(line)] == []

@@ -46,7 +46,7 @@ def disturbed(engine, action, when):
         tasks = [asyncio.create_task(read(index)) for index in range(len(PROMPTS))]
         while len(engine._connection._client._open) < len(PROMPTS):
             await asyncio.sleep(0)
-        while when == "stream" and len(pieces[0]) < 2:
+        while when == "stream" and not pieces[0]:
             await asyncio.sleep(0.001)
         await asyncio.to_thread(action)
         await asyncio.gather(*tasks)
