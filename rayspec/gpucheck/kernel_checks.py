@@ -14,9 +14,10 @@ from rayspec.gpucheck.report import Check
 from rayspec.kernels.gpu.launcher import TritonKernels
 from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, Kernels, SamplingMetadata
 from rayspec.kernels.noise import noise_key
-from rayspec.kernels.parity import Trial, disagreements
+from rayspec.kernels.parity import disagreements
 from rayspec.kernels.quantized import BITS
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.trial_inputs import Trial
 from rayspec.protocol import blocks_for
 
 

@@ -28,8 +28,9 @@ from rayspec.kernels.interface import (
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
-from rayspec.kernels.parity import one_line, random_terms
+from rayspec.kernels.parity import one_line
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.trial_inputs import random_terms
 
 logger = logging.getLogger("rayspec")
 

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,131 +15,20 @@ from rayspec.kernels.interface import (
     Kernels,
     KVCache,
     SamplingMetadata,
-    Weight,
 )
-from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
-from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
 from rayspec.kernels.reference import ReferenceKernels
-from rayspec.protocol import BLOCK_SIZE, blocks_for
+from rayspec.kernels.trial_inputs import PREFILL_ROWS, TREE_PATH, Trial, TrialInputs, random_terms
+from rayspec.protocol import BLOCK_SIZE
 
 logger = logging.getLogger("rayspec")
-
-# The rows of the attention trials are a prefill, then a tree, and then one decoding row.
-_PREFILL_ROWS = 35
-# These are the tree's masks. The parents of the rows after the root are the rows 0, 0, 1, 2 and 4.
-_TREE = (0, 0, 0b1, 0b1, 0b101, 0b1010)
-# These rows lead from the tree's root to its last node.
-_PATH = [_PREFILL_ROWS + row for row in (0, 2, 4, 5)]
-
-
-@dataclass(slots=True, frozen=True)
-class Trial:
-    """The types and shapes to try. The defaults fill no tile evenly."""
-
-    dtype: torch.dtype
-    storages: tuple[str, ...] = ("plain", "drafter", "int4", "int4 reordered", "fp4", "fp8", "int8")
-    heads: int = 6
-    kv_heads: int = 2
-    head_size: int = 24
-    context: int = 300
-    experts: bool = True
-    recurrent: tuple[int, int, int, int] | None = (2, 4, 12, 40)  # These are the fields of `RecurrentShape`.
-
-
-class _Inputs:
-    """Makes random inputs that are the same for every back end."""
-
-    def __init__(self, kernels: Kernels, trial: Trial) -> None:
-        self.kernels = kernels
-        self.trial = trial
-        self.generator = torch.Generator().manual_seed(0)
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.kernels.device)
-
-    def below(self, limit: int, *shape: int) -> Tensor:
-        return torch.randint(limit, shape, generator=self.generator).to(self.kernels.device)
-
-    def blank(self, *shape: int) -> Tensor:
-        return torch.full(shape, math.nan, device=self.kernels.device)
-
-    def qkv(self, rows: int) -> Tensor:
-        trial = self.trial
-        return self.normal(rows, (trial.heads + 2 * trial.kv_heads) * trial.head_size)
-
-    def weight(self, storage: str, outputs: int, inputs: int) -> Weight:
-        """Make a weight with a bias. The storage "drafter" is a dense matrix that the back end quantises itself."""
-        matrix: Tensor | Quantized
-        if storage in ("plain", "drafter"):
-            matrix = (self.normal(outputs, inputs) / inputs**0.5).to(self.trial.dtype)
-        elif storage.startswith("int4"):
-            matrix = self._int4_matrix(outputs, inputs, is_reordered=storage != "int4")
-        else:
-            matrix = self._scaled_matrix(storage, outputs, inputs)
-        return self.kernels.weight(matrix, bias=self.normal(outputs), int8=storage == "drafter")
-
-    def paged(self) -> tuple[Tensor, KVCache, AttentionMetadata]:
-        """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""
-        trial = self.trial
-        device = self.kernels.device
-        dtype = torch.float32 if trial.dtype == torch.float32 else torch.float16
-
-        # Each sequence has a first position and a number of rows.
-        sequences = [(0, _PREFILL_ROWS), (trial.context - len(_TREE), len(_TREE)), (trial.context // 2, 1)]
-        table_length = blocks_for(max(trial.context, _PREFILL_ROWS))
-        tables = torch.randperm(len(sequences) * table_length, generator=self.generator)
-        cache = self.kernels.kv_cache(1, len(tables), trial.kv_heads, trial.head_size, dtype).layer(0)
-        cache.keys.fill_(math.nan)
-        cache.values.fill_(math.nan)
-
-        rows = []
-        for number, (start, num_rows) in enumerate(sequences):
-            table_start = number * table_length
-            rows += [(start + offset, table_start, offset) for offset in range(num_rows)]
-
-            earlier = torch.arange(start)
-            blocks = tables[table_start + earlier // BLOCK_SIZE].to(device)
-            slots = (earlier % BLOCK_SIZE).to(device)
-            cache.keys[blocks, :, :, slots] = self.normal(start, trial.kv_heads, trial.head_size).to(dtype)
-            cache.values[blocks, :, slots] = self.normal(start, trial.kv_heads, cache.values.shape[-1]).to(dtype)
-
-        positions, table_starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
-        tree_masks = torch.tensor([0] * _PREFILL_ROWS + [*_TREE, 0], dtype=torch.int32, device=device)
-        positions[_PREFILL_ROWS:-1] -= torch.tensor([mask.bit_count() for mask in _TREE], device=device)
-        metadata = AttentionMetadata(positions, tree_masks, table_starts, offsets, tables.int().to(device))
-        return self.qkv(len(rows)), cache, metadata
-
-    def _int4_matrix(self, outputs: int, inputs: int, is_reordered: bool) -> Quantized:
-        """Make a matrix with zero points. If it is reordered, its groups are shuffled, and some are not full."""
-        columns = torch.arange(inputs)
-        if is_reordered:
-            columns = torch.randperm(inputs, generator=self.generator)[: inputs - 5]
-        scales = (self.normal(outputs, inputs // 128) / 6 / inputs**0.5).to(self.trial.dtype)
-        values = self.below(16, outputs, len(columns)).byte()
-        zeros = self.below(16, *scales.shape).byte()
-        return Quantized(values, scales, zeros, columns // 128)
-
-    def _scaled_matrix(self, quant_type: str, outputs: int, inputs: int) -> Quantized:
-        """Make a matrix without zero points, whose last block is not full."""
-        group_size = FP4_GROUP if quant_type == "fp4" else 128
-        width = inputs - 32
-        values = self.below(2 ** BITS[quant_type], outputs, width)
-        if quant_type == "fp8":
-            values[values & 127 == 127] = 1  # These codes would be NaN.
-
-        scales = self.normal(outputs, inputs // group_size) / 99 / inputs**0.5
-        if quant_type == "fp4":
-            scales = (self.below(4, *scales.shape) + 118).byte()  # These scales are biased exponents.
-        groups = torch.arange(width) // group_size
-        return Quantized(values.byte(), scales, None, groups, quant_type, self.trial.dtype)
 
 
 # Each case below runs one operation, and returns the tensors that are to match the reference kernel's.
 Results = list[Tensor]
 
 
-def _linear(given: _Inputs) -> Results:
+def _linear(given: TrialInputs) -> Results:
     results = []
     for storage in given.trial.storages:
         weight = given.weight(storage, outputs=72, inputs=1152)
@@ -156,21 +44,7 @@ def _linear(given: _Inputs) -> Results:
     return results
 
 
-def random_terms(inputs: int, widths: Sequence[int], dtype: torch.dtype, device: torch.device) -> LowRank:
-    """Make the adapters 1 and 3, with ranks that fill no tile evenly. Adapter 3 leaves the second part alone."""
-    terms = LowRank(inputs, widths, dtype, device)
-    generator = torch.Generator().manual_seed(0)
-
-    def factor(rows: int, columns: int) -> Tensor:
-        return torch.randn(rows, columns, generator=generator) / rows**0.5
-
-    for adapter, rank, skipped_part in (1, 5, None), (3, 40, 1):
-        parts = [part for part in range(len(widths)) if part != skipped_part]
-        terms.put(adapter, {part: (factor(inputs, rank), factor(rank, widths[part])) for part in parts})
-    return terms
-
-
-def _add_low_rank(given: _Inputs) -> Results:
+def _add_low_rank(given: TrialInputs) -> Results:
     terms = random_terms(300, (150, 20, 33), given.trial.dtype, given.kernels.device)
     x = given.normal(37, 300)
     adapters = given.below(4, 37).int()
@@ -188,7 +62,7 @@ def _add_low_rank(given: _Inputs) -> Results:
     return [whole, last_rows]
 
 
-def _expert_linear(given: _Inputs) -> Results:
+def _expert_linear(given: TrialInputs) -> Results:
     num_experts = 4
     results = []
     for storage in given.trial.storages:
@@ -203,7 +77,7 @@ def _expert_linear(given: _Inputs) -> Results:
     return results
 
 
-def _route(given: _Inputs) -> Results:
+def _route(given: TrialInputs) -> Results:
     results = []
     for normalise in False, True:
         chosen = given.below(1, 5, 3).int()
@@ -215,7 +89,7 @@ def _route(given: _Inputs) -> Results:
     return results
 
 
-def _mix(given: _Inputs) -> Results:
+def _mix(given: TrialInputs) -> Results:
     shared_expert = given.normal(2, 70)
     gates = given.normal(2, 1)
     without_shared = given.blank(2, 70)
@@ -225,7 +99,7 @@ def _mix(given: _Inputs) -> Results:
     return [without_shared, with_shared]
 
 
-def _add_and_norm(given: _Inputs) -> Results:
+def _add_and_norm(given: TrialInputs) -> Results:
     residual = given.normal(3, 75)
     update = given.normal(3, 75)
     only_normed = given.blank(3, 75)
@@ -236,14 +110,14 @@ def _add_and_norm(given: _Inputs) -> Results:
     return [residual, only_normed, added_and_normed]
 
 
-def _norm_heads(given: _Inputs) -> Results:
+def _norm_heads(given: TrialInputs) -> Results:
     trial = given.trial
     qkv = given.qkv(3)
     given.kernels.norm_heads(qkv, given.normal(trial.heads + trial.kv_heads, trial.head_size), 1e-6)
     return [qkv]
 
 
-def _activate(given: _Inputs) -> Results:
+def _activate(given: TrialInputs) -> Results:
     width = 1030
     results = []
     for activation in SILU, GELU, SIGMOID, Activation(1.702, shift=1, limit=7):
@@ -256,7 +130,7 @@ def _activate(given: _Inputs) -> Results:
     return results
 
 
-def _rescale(given: _Inputs) -> Results:
+def _rescale(given: TrialInputs) -> Results:
     results = []
     for cap in 0, 30:
         x = 40 * given.normal(3, 1030)
@@ -265,7 +139,7 @@ def _rescale(given: _Inputs) -> Results:
     return results
 
 
-def _rope_and_store(given: _Inputs) -> Results:
+def _rope_and_store(given: TrialInputs) -> Results:
     trial = given.trial
     results = []
     for rotary_dim, borrowed in (trial.head_size, False), (trial.head_size // 4, False), (0, False), (4, True):
@@ -273,13 +147,13 @@ def _rope_and_store(given: _Inputs) -> Results:
         if borrowed:
             qkv = qkv[:, : trial.heads * trial.head_size].contiguous()
         cache = KVCache(cache.keys, cache.values, borrowed)
-        rotations = given.normal(trial.context + _PREFILL_ROWS, rotary_dim)
+        rotations = given.normal(trial.context + PREFILL_ROWS, rotary_dim)
         given.kernels.rope_and_store(qkv, rotations, cache, metadata)
         results += [qkv, cache.keys, cache.values[..., : trial.head_size]]
     return results
 
 
-def _delta_rule(given: _Inputs) -> Results:
+def _delta_rule(given: TrialInputs) -> Results:
     """Run two sequences whole, and then in passes whose last rows are wrong and are rolled back."""
     assert given.trial.recurrent
     _, num_heads, _, value_size = given.trial.recurrent
@@ -317,11 +191,11 @@ def _delta_rule(given: _Inputs) -> Results:
     return [whole, pieces, state.matrices[[3, 1]]]
 
 
-def _attention(given: _Inputs) -> Results:
+def _attention(given: TrialInputs) -> Results:
     trial = given.trial
     width = trial.heads * trial.head_size
     qkv, cache, metadata = given.paged()
-    rotations = given.normal(trial.context + _PREFILL_ROWS, trial.head_size).clamp(-1, 1)
+    rotations = given.normal(trial.context + PREFILL_ROWS, trial.head_size).clamp(-1, 1)
     ReferenceKernels(given.kernels.device).rope_and_store(qkv, rotations, cache, metadata)
 
     results = []
@@ -336,7 +210,7 @@ def _attention(given: _Inputs) -> Results:
         results.append(out[metadata.positions >= parameters.lowest])
         if given.kernels.invariant:
             as_chain = _attend_as_chain(given, qkv, cache, metadata, parameters)
-            if not torch.equal(out[_PATH], as_chain):
+            if not torch.equal(out[TREE_PATH], as_chain):
                 raise ArithmeticError("a path through a tree gives other results than a chain of its tokens")
 
     # A layer that borrows another layer's cache has only queries.
@@ -348,28 +222,28 @@ def _attention(given: _Inputs) -> Results:
 
 
 def _attend_as_chain(
-    given: _Inputs, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters
+    given: TrialInputs, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters
 ) -> Tensor:
-    """Run the rows of `_PATH` alone, on a copy of the cache in which those rows have the slots of their positions."""
-    positions = metadata.positions[_PATH]
-    table_starts = metadata.table_starts[_PATH]
+    """Run the rows of `TREE_PATH` alone, on a copy of the cache in which each row has the slot of its position."""
+    positions = metadata.positions[TREE_PATH]
+    table_starts = metadata.table_starts[TREE_PATH]
 
     def cache_slots(sequence_slots: Tensor) -> Tensor:
         blocks = metadata.tables[table_starts + sequence_slots // BLOCK_SIZE].long()
         return blocks * BLOCK_SIZE + sequence_slots % BLOCK_SIZE
 
     copy = KVCache(cache.keys[None].clone(), cache.values[None].clone())
-    tree_slots = positions[0] + metadata.offsets[_PATH]
+    tree_slots = positions[0] + metadata.offsets[TREE_PATH]
     given.kernels.move_slots(copy, sources=cache_slots(tree_slots), destinations=cache_slots(positions))
 
-    offsets = metadata.offsets[: len(_PATH)]
+    offsets = metadata.offsets[: len(TREE_PATH)]
     chain = AttentionMetadata(positions, torch.zeros_like(offsets), table_starts, offsets, metadata.tables)
-    out = given.blank(len(_PATH), given.trial.heads * given.trial.head_size)
-    given.kernels.attention(qkv[_PATH], copy.layer(0), chain, parameters, out)
+    out = given.blank(len(TREE_PATH), given.trial.heads * given.trial.head_size)
+    given.kernels.attention(qkv[TREE_PATH], copy.layer(0), chain, parameters, out)
     return out
 
 
-def _sample_into(given: _Inputs) -> Results:
+def _sample_into(given: TrialInputs) -> Results:
     # Each entry is a temperature, a top-k, a top-p and the logarithm of a min-p. The last row allows no token.
     settings = [
         (0, 0, 1, -math.inf),
@@ -388,7 +262,7 @@ def _sample_into(given: _Inputs) -> Results:
     return [torch.tensor(tokens), logits[:-1].view(torch.int32)]
 
 
-def _summarise_into(given: _Inputs) -> Results:
+def _summarise_into(given: TrialInputs) -> Results:
     logits = 3 * given.normal(3, 5000)
     logits[:, ::7] = -math.inf
     out = given.blank(3, 3)
@@ -396,7 +270,7 @@ def _summarise_into(given: _Inputs) -> Results:
     return [out]
 
 
-def _likeliest(given: _Inputs) -> Results:
+def _likeliest(given: TrialInputs) -> Results:
     scores = 3 * given.normal(4, 5001)
     scores[:, ::7] = -math.inf
     scores[2, 3:] = -math.inf
@@ -430,10 +304,10 @@ def disagreements(kernels: Kernels, trial: Trial) -> dict[str, str | None]:
     return {case.__name__.lstrip("_"): _disagreement(case, kernels, trial) for case in cases}
 
 
-def _disagreement(case: Callable[[_Inputs], Results], kernels: Kernels, trial: Trial) -> str | None:
-    expected = case(_Inputs(ReferenceKernels(kernels.device, kernels.activations), trial))
+def _disagreement(case: Callable[[TrialInputs], Results], kernels: Kernels, trial: Trial) -> str | None:
+    expected = case(TrialInputs(ReferenceKernels(kernels.device, kernels.activations), trial))
     try:
-        found = case(_Inputs(kernels, trial))
+        found = case(TrialInputs(kernels, trial))
         for ours, theirs in zip(found, expected, strict=True):
             tolerance = _tolerance(trial) if ours.is_floating_point() else 0
             torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance, equal_nan=True)

@@ -8,7 +8,8 @@ import torch
 
 from rayspec.kernels.cpu import native
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.kernels.parity import Trial, disagreements
+from rayspec.kernels.parity import disagreements
+from rayspec.kernels.trial_inputs import Trial
 from rayspec.models.distributed.shared_memory import SharedMemoryRanks
 
 SOURCES = sorted(Path(native.__file__).parent.glob("*.[ch]"))

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.kernels.parity import Trial, disagreements
+from rayspec.kernels.parity import disagreements
+from rayspec.kernels.trial_inputs import Trial
 from tests.kernels.test_native import BUILDS, linear
 
 ACTIVATIONS = ["float32", "bfloat16"]

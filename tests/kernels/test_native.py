@@ -13,8 +13,9 @@ from rayspec.kernels.activation import SILU
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, SamplingMetadata
 from rayspec.kernels.noise import gumbel, noise_key
-from rayspec.kernels.parity import Trial, disagreements
+from rayspec.kernels.parity import disagreements
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.trial_inputs import Trial
 
 CPU = torch.device("cpu")
 WHOLE = AttentionParameters()

@@ -17,8 +17,9 @@ from rayspec.gpucheck.models import kernels_on  # noqa: E402
 from rayspec.kernels.gpu.launcher import TritonKernels  # noqa: E402
 from rayspec.kernels.interface import AttentionParameters, SamplingMetadata  # noqa: E402
 from rayspec.kernels.noise import noise_key  # noqa: E402
-from rayspec.kernels.parity import Trial, disagreements  # noqa: E402
+from rayspec.kernels.parity import disagreements  # noqa: E402
 from rayspec.kernels.reference import ReferenceKernels  # noqa: E402
+from rayspec.kernels.trial_inputs import Trial  # noqa: E402
 
 CPU = torch.device("cpu")
 kernels = kernels_on(CPU)
