@@ -31,7 +31,7 @@ class Outputs:
     @property
     def are_streamed(self) -> bool:
         """Whether a caller reads its tokens as they come, to show them or to find a stop string."""
-        return bool(self._table.is_awaited[self._table.used_slots].any())
+        return bool(self._table.is_streamed[self._table.used_slots].any())
 
     def take(self) -> list[EngineOutput]:
         """Return the outputs with each request's tokens since the last call."""

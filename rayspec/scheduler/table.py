@@ -76,7 +76,7 @@ class RequestTable:
         self.num_rule_tokens = self.add_column(0)
 
         # Reporting.
-        self.is_awaited = self.add_column(
+        self.is_streamed = self.add_column(
             False
         )  # The caller reads tokens as they come, to show them or to find a stop.
         self.stats = {name: self.add_column(0) for name in _ROUND_COUNTS}
@@ -108,7 +108,7 @@ class RequestTable:
         self.last_token_time[slot] = request.last_token_time
 
         self.has_predicted_output[slot] = bool(source.sampling.prediction)
-        self.is_awaited[slot] = source.streamed or bool(source.stop)
+        self.is_streamed[slot] = source.streamed or bool(source.stop)
         self.is_rule_driven[slot] = request.rule_state is not None
         self.set_constraints(slot, request.constraints)
         for extension in self.extensions:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rayspec.errors import ConfigError, RequestError
-from rayspec.files.access import open_text
+from rayspec.files.access import not_text_error, open_text
 from rayspec.frontend.templates.chat_template import ChatTemplate
 
 
@@ -28,7 +28,7 @@ def _read_text(path: str) -> str:
     except OSError as error:
         raise ConfigError(f"Cannot read the chat template {path!s:.200}: {error.strerror}. Give a file.") from None
     except UnicodeError:
-        raise ConfigError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+        raise not_text_error(path) from None
 
 
 def _template_in(text: str, path: str) -> Any:
