@@ -30,8 +30,7 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/rayspec generate "Explain how a hash table works, with a short example in Python." --max-tokens 200 \
-		--set target.activations=bfloat16
+	$(BIN)/rayspec generate "Explain how a hash table works, with a short example in Python." --max-tokens 200
 
 test: setup
 	$(PYTEST) -m 'not slow'

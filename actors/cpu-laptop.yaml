@@ -3,7 +3,6 @@
 target:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   device: cpu
-  activations: bfloat16
   kv_cache_tokens: 4096
 draft:
   model: HuggingFaceTB/SmolLM2-135M-Instruct

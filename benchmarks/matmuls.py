@@ -9,7 +9,9 @@ import time
 
 import torch
 
+from rayspec.kernels.conversions import round_to_blocks
 from rayspec.kernels.cpu.native import NativeKernels
+from rayspec.kernels.weight_types import Q4_0, Q8_0
 from rayspec.tools.figures import cpu_name
 
 SHAPES = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
@@ -37,6 +39,10 @@ def main():
     for activations, bits in itertools.product(["float32", "bfloat16"], [16, 12]):
         kernels = NativeKernels(threads, activations=activations, packs=bits == 12)
         loaded[f"{activations}, {bits} bits"] = kernels, [kernels.weight(each) for each in matrices * LAYERS]
+    for activations, weight_type in ("float32", Q4_0), ("int8", Q4_0), ("int8", Q8_0):
+        kernels = NativeKernels(threads, activations=activations)
+        rounded = [round_to_blocks(each, weight_type) for each in matrices]
+        loaded[f"{activations}, {weight_type.name}"] = kernels, [kernels.weight(each) for each in rounded * LAYERS]
     print(cpu_name())
     for rows in ROWS:
         passes = [one_pass(*each, rows) for each in loaded.values()]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.resuming import connect_for_resuming
 from rayspec.api.errors import ApiError
 from rayspec.api.service import Service
 from rayspec.batch.ledger import Ledger
@@ -111,8 +112,12 @@ class BatchJob:
         earlier_run = EarlierRun(output, ledger, self._run_id)
         earlier_run.read()
 
+        def continues_batch(connection: Connection) -> bool:
+            activations = connection.handle.topology.target.activations
+            return earlier_run.is_continued_by(_fingerprint(connection), activations)
+
         # The engine starts even if every line is answered. Only its fingerprint shows whether it gave those answers.
-        connection = Connection.to_new_engine(self.config, address, cleanup)
+        connection = connect_for_resuming(self.config, address, cleanup, continues_batch)
         date = earlier_run.date or template_dates.today()
         service = Service(
             connection.handle,
@@ -121,7 +126,7 @@ class BatchJob:
             has_adapter=lambda name: name in self.config.lora,
             today=date,
         )
-        provenance = Provenance(self._run_id, _fingerprint(service, connection), date)
+        provenance = Provenance(self._run_id, _fingerprint(connection), date)
         earlier_run.require_fingerprint(provenance.fingerprint)
         earlier_run.repair()
 
@@ -236,9 +241,9 @@ class BatchJob:
             return ApiError.of(error)
 
 
-def _fingerprint(service: Service, connection: Connection) -> str:
+def _fingerprint(connection: Connection) -> str:
     """Return the fingerprint of the engine with all its adapters."""
     adapters = connection.controls.adapters()
     if adapters:
-        return fingerprint_of(service.fingerprint, adapters)
-    return service.fingerprint
+        return fingerprint_of(connection.handle.fingerprint, adapters)
+    return connection.handle.fingerprint

@@ -55,6 +55,13 @@ class EarlierRun:
             if result and result.is_answer:
                 self._check_answer(result, other_location)
 
+    def is_continued_by(self, fingerprint: str, activations: str) -> bool:
+        """Return whether an engine would have given the output's answers, as far as the output tells."""
+        if self._fingerprints:
+            return self._fingerprints == {fingerprint}
+        # Version 1 of the format has no fingerprints, and float32 was the default in its time.
+        return self.ledger.num_answered == 0 or activations == "float32"
+
     def require_fingerprint(self, fingerprint: str) -> None:
         """Refuse an output that holds the answers of an engine with another fingerprint."""
         other_fingerprints = self._fingerprints - {fingerprint}
@@ -62,7 +69,7 @@ class EarlierRun:
             raise _unrelated_output_error(
                 self.output.location,
                 f"holds answers with the fingerprint {min(other_fingerprints)}, and this engine has {fingerprint}: "
-                "its weights, adapters, tokenizer, dtype, tensor-parallel size or kernels differ",
+                "its weights, adapters, tokenizer, dtype, activations, tensor-parallel size or kernels differ",
             )
 
     def repair(self) -> None:

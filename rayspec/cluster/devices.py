@@ -1,6 +1,7 @@
 """Chooses between CPUs and GPUs, and waits for the devices that a cluster has yet to add."""
 
 import asyncio
+import functools
 import logging
 import math
 import time
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ray
 from ray.util.placement_group import remove_placement_group
 
+from rayspec.cluster.cpu_features import all_nodes_have_bfloat16
 from rayspec.cluster.placement_groups import remove_orphaned_groups, reserve
 from rayspec.cluster.session import free_nodes
 from rayspec.config.settings import Config
@@ -47,10 +49,14 @@ def await_topology(config: Config, models: Models, embedded: bool) -> tuple[Topo
     if not embedded:
         deadline += min(_RELEASE_SECONDS, config.timeouts.placement)
 
+    @functools.cache
+    def has_bfloat16() -> bool:
+        return all_nodes_have_bfloat16(embedded, config.timeouts.job)
+
     while True:
         nodes = usable_nodes(embedded)
         try:
-            topology = plan_topology(config, models, nodes, embedded)
+            topology = plan_topology(config, models, nodes, embedded, has_bfloat16)
         except ResourceError as error:
             if time.monotonic() >= deadline:
                 raise _with_gpu_problem(error, config, nodes) from None

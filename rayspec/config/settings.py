@@ -54,11 +54,13 @@ class TargetConfig(Strict):
 
     model: Name | None = None
     revision: Name | None = None
+    tokenizer: Name | None = None
     tensor_parallel: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     accelerator_type: Name | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    activations: Literal["float32", "bfloat16"] = "float32"
+    quantize: Literal["none", "int8", "int4"] = "none"
+    activations: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     matmul: Literal["exact", "cublas"] = "exact"
     kernels: Literal["auto", "one_tile", "torch"] = "auto"
     threads: PositiveInt | Auto = "auto"
@@ -335,6 +337,10 @@ class Config(Strict):
         if self.target.device == "cpu" and self._names_accelerator:
             raise ValueError("accelerator_type names a kind of GPU, and target.device is cpu. Remove one of them.")
         return self
+
+    def with_activations(self, activations: str) -> Self:
+        """Return the same settings, with this value of `target.activations`."""
+        return self.model_copy(update={"target": self.target.model_copy(update={"activations": activations})})
 
     def require_no_adapter_named(self, served_names: Iterable[str]) -> None:
         """Refuse an adapter that has one of the target's names, since a request's `model` chooses between them."""

@@ -7,6 +7,8 @@ from typing import Any
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError, ModelError
 from rayspec.frontend.templates.template_file import use_template
+from rayspec.models.hub.sources.hugging_face import load_tokenizer_of
+from rayspec.models.hub.sources.source import ModelSource
 from rayspec.models.loading.description import describe, vocabulary_of
 from rayspec.models.loading.partners import partner_of
 from rayspec.models.loading.updates import require_native
@@ -33,7 +35,7 @@ class Pair:
 def read_pair(config: Config) -> Pair:
     """Describe the models, and refuse any setting that they cannot serve. No weights are loaded."""
     target = describe(config.target_model, config.target.dtype, config.target.revision, config.target.max_model_len)
-    tokenizer = target.source.load_tokenizer()
+    tokenizer = _load_tokenizer(config, target.source)
     if config.target.chat_template:
         use_template(tokenizer, config.target.chat_template)
 
@@ -73,9 +75,18 @@ def read_pair(config: Config) -> Pair:
     )
 
 
+def _load_tokenizer(config: Config, source: ModelSource) -> Any:
+    if config.target.tokenizer:
+        return load_tokenizer_of(config.target.tokenizer)
+    return source.load_tokenizer()
+
+
 def _check_target(config: Config, spec: ModelSpec, vocab_size: int) -> None:
     # Sharding refuses a number of ranks that the model cannot be split into.
     shards(spec, config.target.tensor_parallel, vocab_size)
+
+    if config.target.quantize != "none" and spec.quantization is not None:
+        raise ConfigError(f"{config.target_model} is quantised already. Remove target.quantize.")
 
     max_model_len = config.target.max_model_len
     if max_model_len is not None and max_model_len > spec.max_positions:

@@ -128,7 +128,7 @@ def _speed_against_cublas(model: Decoder, rows: int, filler: Tensor) -> float:
 
     our_seconds = 0.0
     cublas_seconds = 0.0
-    for weight in layer.mixer.qkv, layer.mixer.out, layer.mlp.gate_up, layer.mlp.down:
+    for weight in *layer.mixer.qkv, layer.mixer.out, *layer.mlp.gate_up, layer.mlp.down:
         x = torch.randn(rows, weight.inputs, device=device).to(weight.data.dtype)
         out = x.new_empty(rows, weight.outputs)
         our_seconds += _seconds(partial(kernels.linear, weight, x, out), device, filler)

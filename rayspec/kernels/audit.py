@@ -24,13 +24,13 @@ from rayspec.kernels.interface import (
     KVCache,
     RecurrentState,
     SamplingMetadata,
-    Weight,
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import one_line
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.kernels.trial_inputs import random_terms
+from rayspec.kernels.weight import Weight
 
 logger = logging.getLogger("rayspec")
 

@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import Activation
+from rayspec.kernels.block_matrix import BlockMatrix
+from rayspec.kernels.conversions import from_blocks, has_block_type, to_blocks
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized, words_of
 from rayspec.kernels.stream import stream_of
+from rayspec.kernels.weight import ArrangedGroups, Weight
 from rayspec.kernels.weight_types import BFLOAT16, BFLOAT16_A16, CHANNEL_INT8, FLOAT_TYPES, WeightType
 from rayspec.protocol import BLOCK_SIZE, RECENT_ROWS, padded_value_width, reached_rows
 
@@ -27,54 +30,7 @@ SAMPLING_METADATA_FIELDS = 5
 # In a weight of stacked experts, each expert's rows start at a multiple of this number.
 EXPERT_ALIGNMENT = 32
 
-
-class Packing(NamedTuple):
-    """The further parts of a weight that is packed in 12 bits. See cpu/k_blocks.h."""
-
-    headers: Tensor  # int32 [panels, 2]
-    outliers: Tensor  # int32 [entries, 2]
-
-
-@dataclass(slots=True, frozen=True, kw_only=True)
-class ArrangedGroups:
-    """The tensors of a quantised matrix, on the device and in a back end's layout."""
-
-    data: Tensor
-    scales: Tensor
-    zeros: Tensor | None
-
-
-@dataclass(slots=True, frozen=True, kw_only=True)
-class Weight:
-    """A matrix [outputs, inputs], in the layout of the back end that made it."""
-
-    weight_type: WeightType
-    data: Tensor
-    outputs: int
-    inputs: int
-    bias: Tensor | None = None  # [outputs]
-    scales: Tensor | None = None  # The weight type says whether these are by output channel or by group.
-    packing: Packing | None = None
-
-    # Only a grouped type has the remaining fields. See `Quantized` and `Regrouped`.
-    zeros: Tensor | None = None
-    group_size: int = 0
-    order: Tensor | None = None  # This has the input that each stored column multiplies, or -1 for padding.
-    dtype: torch.dtype | None = None  # This is the model's dtype.
-
-    @property
-    def quant_type(self) -> str:
-        """The name of a grouped weight's type, or the empty string for any other weight."""
-        if self.weight_type.is_grouped:
-            return self.weight_type.name
-        return ""
-
-    @property
-    def width(self) -> int:
-        """The number of stored columns, which includes a grouped weight's padding."""
-        if self.order is None:
-            return self.inputs
-        return len(self.order)
+Matrix = Tensor | Quantized | BlockMatrix
 
 
 class HeadShape(NamedTuple):
@@ -216,9 +172,14 @@ class Kernels(ABC):
     max_tree_rows = 1 << 30
     # This is the highest top-k that `sample_shards` takes. It is zero if the back end has no such operation.
     max_shard_top_k = 0
+    # Without this, a matrix of a block type is converted to a grouped type, which `embed` cannot read.
+    has_block_types = False
 
     def __init__(self, device: torch.device, activations: str = "float32") -> None:
-        """If `activations` is "bfloat16", they are rounded to that type wherever they multiply a bfloat16 weight."""
+        """`activations` is "float32", or the type to which activations are rounded as they multiply certain weights.
+
+        "bfloat16" applies to bfloat16 weights, and "int8" to integer weights. Other weights multiply float32.
+        """
         self.device = device
         self.stream = stream_of(device)
         self.activations = activations
@@ -255,12 +216,19 @@ class Kernels(ABC):
 
     # Weights
 
-    def weight(self, matrix: Tensor | Quantized, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
+    def weight(self, matrix: Matrix, bias: Tensor | None = None, *, int8: bool = False) -> Weight:
         """Choose a matrix's weight type, and copy the matrix to the device.
 
         With `int8`, a matrix that is not yet quantised is rounded to 8 bits. Only drafters ask for that.
         """
-        if isinstance(matrix, Quantized):
+        if isinstance(matrix, Quantized) and self.activations == "int8" and has_block_type(matrix):
+            matrix = to_blocks(matrix)
+        elif isinstance(matrix, BlockMatrix) and not self.has_block_types:
+            matrix = from_blocks(matrix)
+
+        if isinstance(matrix, BlockMatrix):
+            weight = self._block_weight(matrix)
+        elif isinstance(matrix, Quantized):
             weight = self._grouped_weight(matrix)
         elif int8:
             weight = self._channel_int8_weight(matrix)
@@ -303,6 +271,28 @@ class Kernels(ABC):
             order=order,
             dtype=matrix.dtype or matrix.scales.dtype,
         )
+
+    def _block_weight(self, matrix: BlockMatrix) -> Weight:
+        order = matrix.order
+        if order is not None:
+            order = order.to(self.device)
+
+        outputs, inputs = matrix.shape
+        weight = Weight(
+            weight_type=matrix.weight_type,
+            data=matrix.codes,
+            outputs=outputs,
+            inputs=inputs,
+            group_size=matrix.block_size,
+            order=order,
+            int8_activations=self.activations == "int8",
+            scale_dtype=matrix.scales.dtype,
+        )
+        return self.arrange_blocks(matrix, weight)
+
+    def arrange_blocks(self, matrix: BlockMatrix, weight: Weight) -> Weight:
+        """Copy a matrix of a block type to the device, and return `weight`, which describes it, with that copy."""
+        raise NotImplementedError
 
     @abstractmethod
     def arrange(self, matrix: Tensor, weight_type: WeightType) -> Weight:

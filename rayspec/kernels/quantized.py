@@ -41,7 +41,7 @@ class Quantized:
 
     @classmethod
     def stacked(cls, parts: Sequence["Quantized"]) -> "Quantized":
-        """Stack matrices along their outputs. They must have the same quantisation type and the same `groups`."""
+        """Stack matrices of one format along their outputs."""
         values = torch.cat([part.values for part in parts])
         scales = torch.cat([part.scales for part in parts])
         zeros = None
@@ -49,21 +49,25 @@ class Quantized:
             zeros = torch.cat([part.zeros for part in parts if part.zeros is not None])
         return dataclasses.replace(parts[0], values=values, scales=scales, zeros=zeros)
 
+    def has_format_of(self, other: "Quantized") -> bool:
+        return self.quant_type == other.quant_type and torch.equal(self.groups, other.groups)
+
     def __getitem__(self, rows: Tensor | slice) -> "Quantized":
         zeros = None
         if self.zeros is not None:
             zeros = self.zeros[rows]
         return dataclasses.replace(self, values=self.values[rows], scales=self.scales[rows], zeros=zeros)
 
-    def regrouped(self) -> "Regrouped":
-        """Reorder the inputs into groups of one size.
+    def regrouped(self, smallest_group: int = 1) -> "Regrouped":
+        """Reorder the inputs into groups of one size, which is at least `smallest_group`.
 
         Activation order scatters a group's inputs, and a rank's slice can cut through a group. So the inputs are sorted
         by group, each group is cut into pieces of one size, and its last piece is padded. With a size of 2, the groups
         [1, 0, 1, 1] give the order [1, -1, 0, 2, 3, -1]. Each piece becomes a group, with its old group's scale.
         """
         inputs_per_group = torch.bincount(self.groups)
-        group_size = _cheapest_group_size(inputs_per_group, self.weight_type)
+        sizes = [size for size in self.weight_type.group_sizes if size >= smallest_group]
+        group_size = _cheapest_group_size(inputs_per_group, sizes)
         pieces_per_group = _count_pieces(inputs_per_group, group_size)
         order = _input_order(self.groups, inputs_per_group, pieces_per_group * group_size)
         is_reordered = not torch.equal(order, torch.arange(len(self.groups)))
@@ -100,14 +104,14 @@ def _count_pieces(inputs_per_group: Tensor, piece_size: int) -> Tensor:
     return (inputs_per_group + piece_size - 1) // piece_size
 
 
-def _cheapest_group_size(inputs_per_group: Tensor, weight_type: WeightType) -> int:
+def _cheapest_group_size(inputs_per_group: Tensor, sizes: list[int]) -> int:
     """Choose the size that takes the least memory. Large groups need more padding, and small ones more scales."""
 
     def cost(size: int) -> int:
         num_pieces = int(_count_pieces(inputs_per_group, size).sum())
         return num_pieces * (size + _GROUP_OVERHEAD)
 
-    return min(weight_type.group_sizes, key=cost)
+    return min(sizes, key=cost)
 
 
 def _input_order(groups: Tensor, inputs_per_group: Tensor, columns_per_group: Tensor) -> Tensor:

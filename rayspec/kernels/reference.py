@@ -1,5 +1,6 @@
 """The reference kernels, in torch. They are the tests' oracle, and the back end for a machine without a compiler."""
 
+import dataclasses
 import math
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from rayspec.kernels import reference_attention, reference_delta
 from rayspec.kernels.activation import Activation
+from rayspec.kernels.block_matrix import BlockMatrix
 from rayspec.kernels.interface import (
     PACKED_SAMPLING_METADATA,
     AttentionMetadata,
@@ -17,12 +19,12 @@ from rayspec.kernels.interface import (
     KVCache,
     RecurrentState,
     SamplingMetadata,
-    Weight,
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import gumbel
 from rayspec.kernels.quantized import nibbles
-from rayspec.kernels.weight_types import ActivationType, WeightType
+from rayspec.kernels.weight import Weight
+from rayspec.kernels.weight_types import GROUP_SIZE, ActivationType, WeightType
 
 # On each kind of device, `linear` converts at most this many of a weight's elements to float32 at a time.
 _MAX_UNPACKED_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
@@ -33,17 +35,25 @@ class ReferenceKernels(Kernels):
 
     name = "torch"
     invariant = False
+    has_block_types = True
 
     def arrange(self, matrix: Tensor, weight_type: WeightType) -> Weight:
         outputs, inputs = matrix.shape
         return Weight(weight_type=weight_type, data=matrix.to(self.device, copy=True), outputs=outputs, inputs=inputs)
+
+    def arrange_blocks(self, matrix: BlockMatrix, weight: Weight) -> Weight:
+        blocks = matrix.map(lambda tensor: tensor.to(self.device, copy=True))
+        return dataclasses.replace(weight, data=blocks.codes, blocks=blocks)
 
     # Matrix products
 
     def embed(self, weight: Weight, tokens: Tensor, first_token: int, out: Tensor) -> None:
         wanted_rows = tokens.long() - first_token
         rows = wanted_rows.clamp(0, weight.outputs - 1)
-        embeddings = weight.weight_type.unpack(weight.data[rows])
+        if weight.blocks is None:
+            embeddings = weight.weight_type.unpack(weight.data[rows])
+        else:
+            embeddings = weight.blocks[rows].dequantised()
         if weight.scales is not None:
             embeddings *= weight.scales[rows, None]
 
@@ -176,8 +186,12 @@ def _multiply(weight: Weight, outputs: slice, x: Tensor) -> Tensor:
     # Activations are not rounded to 16-bit integers here, since that rounding stays within the tests' tolerance.
     if weight_type.activation_type is ActivationType.BFLOAT16:
         x = x.bfloat16().float()
+    if weight.int8_activations:
+        x = _round_to_int8(x)
 
-    if weight_type.is_grouped:
+    if weight.blocks is not None:
+        product = functional.linear(x, weight.blocks[outputs].dequantised_columns())
+    elif weight_type.is_grouped:
         product = functional.linear(x, _dequantise_groups(weight, outputs))
     else:
         product = functional.linear(x, weight_type.unpack(weight.data[outputs]))
@@ -187,6 +201,15 @@ def _multiply(weight: Weight, outputs: slice, x: Tensor) -> Tensor:
     if weight.bias is not None:
         product = product + weight.bias[outputs]
     return product
+
+
+def _round_to_int8(x: Tensor) -> Tensor:
+    """Round each group of activations to the multiples of 1/127 of its largest magnitude."""
+    groups = x.unflatten(1, (-1, GROUP_SIZE))
+    peaks = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30)
+    largest_code = torch.full_like(peaks, 127)  # torch may replace a division of a number with a reciprocal.
+    codes = (groups * (largest_code / peaks)).round()
+    return (codes * (peaks / largest_code)).flatten(1)
 
 
 def _dequantise_groups(weight: Weight, outputs: slice) -> Tensor:

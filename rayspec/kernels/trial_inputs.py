@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import (
-    AttentionMetadata,
-    Kernels,
-    KVCache,
-    Weight,
-)
+from rayspec.kernels.block_matrix import BlockMatrix
+from rayspec.kernels.interface import AttentionMetadata, Kernels, KVCache, Matrix
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
+from rayspec.kernels.weight import Weight
+from rayspec.kernels.weight_types import BLOCK_TYPES, GROUP_SIZE, MXFP4, WeightType
 from rayspec.protocol import BLOCK_SIZE, blocks_for
 
 # The rows of the attention trials are a prefill, then a tree, and then one decoding row.
@@ -62,14 +60,56 @@ class TrialInputs:
 
     def weight(self, storage: str, outputs: int, inputs: int) -> Weight:
         """Make a weight with a bias. The storage "drafter" is a dense matrix that the back end quantises itself."""
-        matrix: Tensor | Quantized
+        matrix: Matrix
         if storage in ("plain", "drafter"):
             matrix = (self.normal(outputs, inputs) / inputs**0.5).to(self.trial.dtype)
+        elif storage in BLOCK_TYPES:
+            matrix = self.block_matrix(BLOCK_TYPES[storage], outputs, inputs)
         elif storage.startswith("int4"):
             matrix = self._int4_matrix(outputs, inputs, is_reordered=storage != "int4")
         else:
             matrix = self._scaled_matrix(storage, outputs, inputs)
         return self.kernels.weight(matrix, bias=self.normal(outputs), int8=storage == "drafter")
+
+    def block_matrix(self, weight_type: WeightType, outputs: int, inputs: int) -> BlockMatrix:
+        """Make a matrix of a block type. If the inputs fill no whole blocks, they begin within the first block."""
+        block_size = 256 if weight_type.scales_per_group else GROUP_SIZE
+        num_blocks = math.ceil(inputs / block_size)
+        num_columns = num_blocks * block_size
+        num_groups = num_columns // GROUP_SIZE
+        order = None
+        if num_columns > inputs:
+            order = torch.arange(inputs - num_columns, inputs, dtype=torch.int32).clamp_min(-1)
+
+        group_scales = None
+        group_minimums = None
+        typical_scale = 1 / weight_type.max_code / inputs**0.5
+        if weight_type.scales_per_group:
+            group_scales = (self.below(128, outputs, num_groups * weight_type.scales_per_group) - 64).char()
+            typical_scale /= 16
+        if weight_type.scales_per_group and weight_type.has_minimums:
+            group_minimums = self.below(64, outputs, num_groups).char()
+
+        scales = (self.normal(outputs, num_blocks) * typical_scale).half()
+        offsets = None
+        if weight_type.has_minimums:
+            offsets = (self.normal(outputs, num_blocks) * 8 * typical_scale).half()
+        elif weight_type.has_zero_points:
+            offsets = self.below(16, outputs, num_blocks).byte()
+        if weight_type is MXFP4:
+            scales = (self.below(4, outputs, num_blocks) + 118).byte()  # These scales are biased exponents.
+
+        return BlockMatrix(
+            weight_type=weight_type,
+            inputs=inputs,
+            dtype=self.trial.dtype,
+            codes=self.below(2**weight_type.bits, outputs, num_columns).byte(),
+            scales=scales,
+            offsets=offsets,
+            group_scales=group_scales,
+            group_minimums=group_minimums,
+            order=order,
+        )
 
     def paged(self) -> tuple[Tensor, KVCache, AttentionMetadata]:
         """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""

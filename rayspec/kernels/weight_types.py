@@ -3,23 +3,33 @@
 Python reads the rows below. The C kernels read the same rows, from a header that `cpu/type_header.py` writes when they
 are compiled. A type's id is its place in the table. The ids are never stored, so the order can change.
 
-To add a type, add a row with its torch unpacker here, and a function `unpack_<name>` to `cpu/unpack.h`. A GPU also
-needs a branch in `gpu/unpacking.py`, unless the weight is converted to a type that has one.
+A block type needs only its row, since the C kernels unpack it by its traits. Any other type needs a row with its torch
+unpacker here, and a function `unpack_<name>` in `cpu/unpack.h`. A GPU also needs a branch in `gpu/unpacking.py`, unless
+the weight is converted to a type that has one.
 """
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+# A block type's columns are in groups of this size, and so are int8 activations.
+GROUP_SIZE = 32
+
 _ANY_GROUP_SIZE = (128, 64, 32, 16)
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_DOUBLED_FP4_LEVELS = tuple(int(2 * sign * magnitude) for sign in (1, -1) for magnitude in _FP4_MAGNITUDES)
 
 
 class ActivationType(enum.IntEnum):
-    """The type to which the CPU kernels round the activations that multiply a weight."""
+    """The type to which the CPU kernels round the activations that multiply a weight.
+
+    A block type can also multiply int8 activations, which each `Weight` chooses for itself.
+    """
 
     FLOAT32 = 0
     BFLOAT16 = 1
@@ -40,6 +50,7 @@ class CpuLayout(enum.IntEnum):
 
     PANELS = 0  # See cpu/panels.h.
     K_BLOCKS = 1  # See cpu/k_blocks.h.
+    QUANT_BLOCKS = 2  # See cpu/quant_blocks.h.
 
 
 @dataclass(slots=True, frozen=True, kw_only=True)
@@ -47,9 +58,7 @@ class WeightType:
     """One row of the table. A weight's value is (unpack(code) - zero point) * scale."""
 
     name: str
-    # A block is the fewest weights whose codes fill whole bytes. Scales and zero points are stored apart from it.
-    block_size: int
-    block_bytes: int
+    bits: int  # One weight's code has this many bits. Scales and zero points come on top.
     # The unpacker turns a tensor with one code in each element into the float32 numbers that the codes stand for.
     unpack: Callable[[Tensor], Tensor]
     activation_type: ActivationType = ActivationType.FLOAT32
@@ -59,10 +68,22 @@ class WeightType:
     has_zero_points: bool = False
     cpu_layout: CpuLayout = CpuLayout.PANELS
 
+    # Only a block type has the remaining columns. See `BlockMatrix`.
+    levels: tuple[int, ...] = ()  # If a type has levels, a code is an index into them.
+    zero_code: int = 0  # The C kernels stage each number as an unsigned byte, which is the number plus this one.
+    has_minimums: bool = False
+    scales_per_group: int = 0  # A group has this many int8 factors on its block's scale.
+
     @property
-    def bits(self) -> int:
-        """The bits of one weight's code."""
-        return 8 * self.block_bytes // self.block_size
+    def is_block_type(self) -> bool:
+        return self.cpu_layout is CpuLayout.QUANT_BLOCKS
+
+    @property
+    def max_code(self) -> int:
+        """The largest unsigned byte that a block type's number is staged as."""
+        if self.levels:
+            return max(self.levels) + self.zero_code
+        return (1 << self.bits) - 1
 
     @property
     def is_grouped(self) -> bool:
@@ -71,9 +92,12 @@ class WeightType:
 
     def unpack_scales(self, scales: Tensor) -> Tensor:
         """Return stored scales as floating-point numbers."""
-        if self.scale_type is ScaleType.GROUP_E8M0:
-            return (scales.int() << 23).view(torch.float32)
-        return scales
+        if self.scale_type is not ScaleType.GROUP_E8M0:
+            return scales
+        powers_of_two = (scales.int() << 23).view(torch.float32)
+        if self.is_block_type:
+            return powers_of_two / 2  # The levels of MXFP4 are doubled, to make them integers.
+        return powers_of_two
 
 
 def _unpack_number(codes: Tensor) -> Tensor:
@@ -97,15 +121,45 @@ def _unpack_fp8(codes: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float()
 
 
-FLOAT32 = WeightType(name="float32", block_size=1, block_bytes=4, unpack=_unpack_number)
-BFLOAT16 = WeightType(name="bfloat16", block_size=1, block_bytes=2, unpack=_unpack_number)
-FLOAT16 = WeightType(name="float16", block_size=1, block_bytes=2, unpack=_unpack_number)
+def _unpack_block_codes(levels: tuple[int, ...], zero_code: int, codes: Tensor) -> Tensor:
+    if levels:
+        return torch.tensor(levels, dtype=torch.float32, device=codes.device)[codes.int()]
+    return codes.float() - zero_code
+
+
+def _block_type(
+    name: str,
+    bits: int,
+    *,
+    levels: tuple[int, ...] = (),
+    zero_code: int = 0,
+    has_minimums: bool = False,
+    has_zero_points: bool = False,
+    scales_per_group: int = 0,
+    scale_type: ScaleType = ScaleType.GROUP,
+) -> WeightType:
+    return WeightType(
+        name=name,
+        bits=bits,
+        unpack=functools.partial(_unpack_block_codes, levels, zero_code),
+        scale_type=scale_type,
+        has_zero_points=has_zero_points,
+        cpu_layout=CpuLayout.QUANT_BLOCKS,
+        levels=levels,
+        zero_code=zero_code,
+        has_minimums=has_minimums,
+        scales_per_group=scales_per_group,
+    )
+
+
+FLOAT32 = WeightType(name="float32", bits=32, unpack=_unpack_number)
+BFLOAT16 = WeightType(name="bfloat16", bits=16, unpack=_unpack_number)
+FLOAT16 = WeightType(name="float16", bits=16, unpack=_unpack_number)
 
 # A drafter's weights can be rounded to this type as they load.
 CHANNEL_INT8 = WeightType(
     name="channel_int8",
-    block_size=1,
-    block_bytes=1,
+    bits=8,
     unpack=_unpack_number,
     activation_type=ActivationType.INT16,
     scale_type=ScaleType.CHANNEL,
@@ -114,8 +168,7 @@ CHANNEL_INT8 = WeightType(
 # Quantised checkpoints have the next four types.
 INT4 = WeightType(
     name="int4",
-    block_size=2,
-    block_bytes=1,
+    bits=4,
     unpack=_unpack_number,
     scale_type=ScaleType.GROUP,
     group_sizes=_ANY_GROUP_SIZE,
@@ -123,54 +176,63 @@ INT4 = WeightType(
 )
 FP4 = WeightType(
     name="fp4",
-    block_size=2,
-    block_bytes=1,
+    bits=4,
     unpack=_unpack_fp4,
     scale_type=ScaleType.GROUP_E8M0,
     group_sizes=(32,),
 )
 INT8 = WeightType(
     name="int8",
-    block_size=1,
-    block_bytes=1,
+    bits=8,
     unpack=_unpack_int8,
     scale_type=ScaleType.GROUP,
     group_sizes=_ANY_GROUP_SIZE,
 )
 FP8 = WeightType(
     name="fp8",
-    block_size=1,
-    block_bytes=1,
+    bits=8,
     unpack=_unpack_fp8,
     scale_type=ScaleType.GROUP,
     group_sizes=_ANY_GROUP_SIZE,
 )
 
-# The last three types also hold bfloat16 weights. "A16" marks bfloat16 activations. "Packed" marks the C kernels'
+# The next three types also hold bfloat16 weights. "A16" marks bfloat16 activations. "Packed" marks the C kernels'
 # lossless packing in 12 bits.
 BFLOAT16_A16 = WeightType(
     name="bfloat16_a16",
-    block_size=1,
-    block_bytes=2,
+    bits=16,
     unpack=_unpack_number,
     activation_type=ActivationType.BFLOAT16,
     cpu_layout=CpuLayout.K_BLOCKS,
 )
 PACKED_BFLOAT16 = WeightType(
     name="packed_bfloat16",
-    block_size=2,
-    block_bytes=3,
+    bits=12,
     unpack=_unpack_number,
     cpu_layout=CpuLayout.K_BLOCKS,
 )
 PACKED_BFLOAT16_A16 = WeightType(
     name="packed_bfloat16_a16",
-    block_size=2,
-    block_bytes=3,
+    bits=12,
     unpack=_unpack_number,
     activation_type=ActivationType.BFLOAT16,
     cpu_layout=CpuLayout.K_BLOCKS,
 )
+
+# The block types have ggml's names. A checkpoint's integer matrix takes one of them to multiply int8 activations, and
+# keeps its own size of block and type of scales. Only such a matrix can have the last type.
+Q4_0 = _block_type("q4_0", 4, zero_code=8)
+Q4_1 = _block_type("q4_1", 4, has_minimums=True)
+Q5_0 = _block_type("q5_0", 5, zero_code=16)
+Q5_1 = _block_type("q5_1", 5, has_minimums=True)
+Q8_0 = _block_type("q8_0", 8, zero_code=128)
+Q4_K = _block_type("q4_k", 4, has_minimums=True, scales_per_group=1)
+Q5_K = _block_type("q5_k", 5, has_minimums=True, scales_per_group=1)
+Q6_K = _block_type("q6_k", 6, zero_code=32, scales_per_group=2)
+IQ4_NL = _block_type("iq4_nl", 4, levels=_IQ4_LEVELS, zero_code=128)
+IQ4_XS = _block_type("iq4_xs", 4, levels=_IQ4_LEVELS, zero_code=128, scales_per_group=1)
+MXFP4 = _block_type("mxfp4", 4, levels=_DOUBLED_FP4_LEVELS, zero_code=12, scale_type=ScaleType.GROUP_E8M0)
+Q4_ZERO_POINT = _block_type("q4_zero_point", 4, has_zero_points=True)
 
 _TABLE = (
     FLOAT32,
@@ -184,11 +246,24 @@ _TABLE = (
     BFLOAT16_A16,
     PACKED_BFLOAT16,
     PACKED_BFLOAT16_A16,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q4_ZERO_POINT,
 )
 
-# The first mapping has every row by its name, and the second has the rows that a `Quantized` matrix can name.
+# These have every row by its name, the rows that a `Quantized` matrix can name, and those of a `BlockMatrix`.
 WEIGHT_TYPES = {row.name: row for row in _TABLE}
 QUANT_TYPES = {row.name: row for row in _TABLE if row.is_grouped}
+BLOCK_TYPES = {row.name: row for row in _TABLE if row.is_block_type}
 
 TYPE_IDS = {row.name: type_id for type_id, row in enumerate(_TABLE)}
 

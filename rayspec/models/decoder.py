@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Kernels, Weight
+from rayspec.kernels.interface import Kernels
+from rayspec.kernels.weight import Weight
 from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.forward.context import ForwardContext
 from rayspec.models.forward.paged_model import PagedModel, Pass

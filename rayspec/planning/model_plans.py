@@ -3,9 +3,8 @@
 import dataclasses
 
 from rayspec.config.settings import Config
-from rayspec.errors import ConfigError
-from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.specs.plan import ModelPlan, Models
+from rayspec.planning.activations import drafter_activations
 from rayspec.planning.hybrid_sizing import plan_hybrid_cache
 from rayspec.planning.length_prediction import with_length_prediction
 from rayspec.planning.reward import drafter_decides_tokens
@@ -17,8 +16,10 @@ _ROWS_PER_REQUEST = 8
 
 
 def plan_target_model(config: Config, models: Models, device: str, num_threads: int) -> ModelPlan:
-    """Return the target's plan. `num_threads` is the number of threads of each rank."""
-    _require_weights_for_activations(config.target.activations, models.target)
+    """Return the target's plan. `num_threads` is the number of threads of each rank.
+
+    Here and in `plan_draft_model`, the settings must name their activations.
+    """
     plan = _base_plan(config, models, device, num_threads)
 
     # The target must know about a draft head, because the target saves hidden states for the head.
@@ -29,6 +30,7 @@ def plan_target_model(config: Config, models: Models, device: str, num_threads: 
     plan = dataclasses.replace(
         plan,
         hybrid_cache=plan_hybrid_cache(config, plan),
+        quantize=config.target.quantize,
         drafter=draft_head,
         adapters_in_graphs=device == "cuda" and bool(config.lora),
     )
@@ -59,6 +61,10 @@ def plan_draft_model(
     if spec.block:
         max_draft_rows *= spec.block.rows
 
+    activations = base.activations
+    if not drafter_decides_tokens(config):
+        activations = drafter_activations(spec, device, of_target=activations)
+
     plan = dataclasses.replace(
         base,
         spec=spec,
@@ -68,6 +74,7 @@ def plan_draft_model(
         max_rows=max(base.max_rows, max_draft_rows),
         max_sequences=max_sequences,
         int8=_quantizes_drafter(config, device),
+        activations=activations,
         drafter=drafter,
     )
     return with_length_prediction(plan, "draft", models)
@@ -94,20 +101,3 @@ def _quantizes_drafter(config: Config, device: str) -> bool:
     if config.draft.quantize == "auto":
         return device == "cpu" and not drafter_decides_tokens(config)
     return config.draft.quantize == "int8"
-
-
-def _require_weights_for_activations(activations: str, spec: ModelSpec) -> None:
-    if activations != "bfloat16":
-        return
-
-    if spec.quantization:
-        stored_type = f"{spec.quantization.bits}-bit"
-        fix = "Remove it."
-    elif spec.dtype != "bfloat16":
-        stored_type = spec.dtype
-        fix = "Remove it, or set target.dtype=bfloat16."
-    else:
-        return
-    raise ConfigError(
-        f"target.activations=bfloat16 needs bfloat16 weights, and {spec.source} would have {stored_type} ones. {fix}"
-    )

@@ -1,11 +1,13 @@
 """Turns the settings and a cluster's free devices into the plan of one replica's actors."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.models.specs.plan import ModelPlan, Models
+from rayspec.planning.activations import choose_activations
 from rayspec.planning.demand import require_cpus, require_gpus
 from rayspec.planning.draft_placement import DraftPlacement, choose_placement
 from rayspec.planning.length_prediction import model_with_length_head
@@ -84,13 +86,17 @@ class Topology:
         return dataclasses.replace(self, rank_bundle=_with_one_cpu_fewer(self.rank_bundle), draft_bundle=draft_bundle)
 
 
-def plan_topology(config: Config, models: Models, nodes: list[Node], embedded: bool) -> Topology:
+def plan_topology(
+    config: Config, models: Models, nodes: list[Node], embedded: bool, has_bfloat16: Callable[[], bool] = lambda: False
+) -> Topology:
     """Plan one replica, and check that the nodes have the devices for all replicas.
 
-    `embedded` says that the cluster was started for this engine. Raises ResourceError if more devices would help,
-    and ConfigError if the settings must change.
+    `embedded` says that the cluster was started for this engine. `has_bfloat16` asks whether every node has
+    instructions for that type. Raises ResourceError if more devices would help, and ConfigError if the settings must
+    change.
     """
     device = device_for(config.device, nodes)
+    config = config.with_activations(choose_activations(config.target, models.target, device, has_bfloat16))
     placement = choose_placement(config, models, nodes, device)
 
     if device == "cuda":

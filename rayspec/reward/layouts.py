@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from rayspec.errors import ModelError
-from rayspec.kernels.interface import Kernels, Weight
+from rayspec.kernels.interface import Kernels
+from rayspec.kernels.weight import Weight
 from rayspec.models.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

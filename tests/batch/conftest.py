@@ -6,6 +6,7 @@ import pytest
 
 from rayspec.batch import job
 from rayspec.config.settings import build_config
+from tests.support.resuming import TOPOLOGY
 from tests.support.rig import Rig
 
 
@@ -15,7 +16,12 @@ class LocalEngine:
     def __init__(self, model):
         self._rig = Rig(model)
         self.handle = SimpleNamespace(
-            model=model, encoder=self._rig.encoder, sampling_defaults={}, fingerprint="fp_1", capacity=1
+            model=model,
+            encoder=self._rig.encoder,
+            sampling_defaults={},
+            fingerprint="fp_1",
+            capacity=1,
+            topology=TOPOLOGY,
         )
         self.controls = SimpleNamespace(adapters=dict)
         self.before_each = lambda prompt: None

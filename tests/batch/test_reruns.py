@@ -10,14 +10,16 @@ from pyarrow import parquet
 from rayspec import ConfigError
 from rayspec.batch import job
 from rayspec.config.settings import build_config
+from tests.support.resuming import TOPOLOGY
 
 
 @pytest.fixture
 def batch(monkeypatch, tmp_path):
     """Run a batch of prompts, each of which is answered in capitals. `meanwhile` is called before each answer."""
-    connection = SimpleNamespace(controls=SimpleNamespace(adapters=dict), handle=SimpleNamespace(capacity=1))
+    handle = SimpleNamespace(capacity=1, fingerprint="fp_1", topology=TOPOLOGY)
+    connection = SimpleNamespace(controls=SimpleNamespace(adapters=dict), handle=handle)
     monkeypatch.setattr(job.Connection, "to_new_engine", lambda *_: connection)
-    monkeypatch.setattr(job, "Service", lambda *_, **__: SimpleNamespace(fingerprint="fp_1"))
+    monkeypatch.setattr(job, "Service", lambda *_, **__: None)
 
     def run(prompts, output="out.parquet", meanwhile=lambda prompt: None):
         async def answer(_, line, *__):

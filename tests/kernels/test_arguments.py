@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from rayspec.kernels.conversions import round_to_blocks
 from rayspec.kernels.cpu import native
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.parity import disagreements
 from rayspec.kernels.trial_inputs import Trial
+from rayspec.kernels.weight_types import Q8_0
 from rayspec.models.distributed.shared_memory import SharedMemoryRanks
 
 SOURCES = sorted(Path(native.__file__).parent.glob("*.[ch]"))
@@ -61,6 +63,7 @@ def test_every_kernel_is_called_with_the_types_of_its_fields():
     kernels = NotingKernels(1, packs=True)
     disagreements(kernels, Trial(torch.bfloat16, context=50))
     kernels.embed(kernels.weight(torch.ones(3, 4)), torch.tensor([2], dtype=torch.int32), 0, torch.empty(1, 4))
+    kernels.weight(round_to_blocks(torch.ones(3, 4), Q8_0))
     kernels.copy(torch.ones(2, 4), torch.empty(2, 4))
     memory = kernels.zeros((kernels.member_bytes,), torch.uint8)
     ranks = SharedMemoryRanks(0, 1, kernels=kernels, memory=memory, seconds=10)

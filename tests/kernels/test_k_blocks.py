@@ -7,7 +7,8 @@ import torch
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.parity import disagreements
 from rayspec.kernels.trial_inputs import Trial
-from tests.kernels.test_native import BUILDS, linear
+from tests.kernels.test_native import linear
+from tests.support.builds import BUILDS
 
 ACTIVATIONS = ["float32", "bfloat16"]
 

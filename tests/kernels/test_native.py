@@ -1,6 +1,5 @@
 """The C kernels against the reference kernels, for each instruction set that this CPU can run."""
 
-import functools
 import math
 import shutil
 from pathlib import Path
@@ -16,23 +15,11 @@ from rayspec.kernels.noise import gumbel, noise_key
 from rayspec.kernels.parity import disagreements
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.kernels.trial_inputs import Trial
+from tests.support.builds import BUILDS, built
 
 CPU = torch.device("cpu")
 WHOLE = AttentionParameters()
 REFERENCE = ReferenceKernels(CPU)
-FEATURES = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-BUILDS = {"native": None}
-if "amx_bf16" in FEATURES:
-    BUILDS["no amx"] = "-march=native -mno-amx-bf16"
-if "avx512f" in FEATURES:
-    BUILDS["avx2"] = "-march=haswell"
-if "avx2" in FEATURES:
-    BUILDS["portable"] = "-march=x86-64"
-
-
-@functools.cache
-def built(name, threads=2):
-    return NativeKernels(threads, BUILDS[name])
 
 
 @pytest.fixture(params=BUILDS)

@@ -32,6 +32,7 @@ def test_gpucheck_passes_and_writes_its_report(gpus, tmp_path):
         "top_k_with_top_p_reads_a_row_at_most_6_times",
         "each_kernel_matches_its_reference",
         pytest.param("the_sampler_keeps_what_the_reference_keeps", marks=pytest.mark.slow),
+        pytest.param("a_gguf_model_of_mixed_types_gives_the_cpus_logits", marks=pytest.mark.slow),
         pytest.param("stripes_take_turns_at_a_long_context", marks=pytest.mark.slow),
         pytest.param("one_tile_serves_every_number_of_rows", marks=pytest.mark.slow),
         pytest.param("every_tile_gives_the_same_bits", marks=pytest.mark.slow),

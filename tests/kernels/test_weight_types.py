@@ -5,7 +5,7 @@ import torch
 
 from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.kernels.quantized import Quantized
-from rayspec.kernels.weight_types import QUANT_TYPES, WEIGHT_TYPES, ScaleType
+from rayspec.kernels.weight_types import BLOCK_TYPES, QUANT_TYPES, WEIGHT_TYPES, ScaleType
 
 OUTPUTS = 256
 INPUTS = 256
@@ -41,7 +41,7 @@ def test_the_c_unpacker_agrees_with_the_torch_unpacker_on_every_code(name):
     assert torch.equal(out[0, is_number], expected[is_number])
 
 
-def test_every_row_is_reachable_and_takes_the_bytes_that_it_states():
+def test_every_row_but_the_block_types_is_reachable_and_takes_the_bytes_that_it_states():
     matrix = torch.randn(2048, 2048)
     plain = NativeKernels(1, packs=False)
     weights = [plain.weight(matrix), plain.weight(matrix.half()), plain.weight(matrix, int8=True)]
@@ -51,8 +51,8 @@ def test_every_row_is_reachable_and_takes_the_bytes_that_it_states():
         for packs in False, True:
             weights.append(NativeKernels(1, activations=activations, packs=packs).weight(matrix.bfloat16()))
 
-    assert {weight.weight_type.name for weight in weights} == set(WEIGHT_TYPES)
+    assert {weight.weight_type.name for weight in weights} == WEIGHT_TYPES.keys() - BLOCK_TYPES.keys()
     for weight in weights:
-        num_blocks = weight.outputs * weight.inputs // weight.weight_type.block_size
+        num_bits = weight.outputs * weight.inputs * weight.weight_type.bits
         # The planes of a weight have a little padding between them.
-        assert weight.data.nbytes == pytest.approx(num_blocks * weight.weight_type.block_bytes, rel=0.02)
+        assert weight.data.nbytes == pytest.approx(num_bits / 8, rel=0.02)

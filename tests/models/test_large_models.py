@@ -53,7 +53,7 @@ def test_each_of_four_ranks_gets_its_quarter(name, shapes, gigabytes):
         matrices = [
             each
             for layer in weights.layers
-            for each in (layer.mixer.qkv, layer.mixer.out, layer.mlp.gate_up, layer.mlp.down)
+            for each in (*layer.mixer.qkv, layer.mixer.out, *layer.mlp.gate_up, layer.mlp.down)
         ]
         assert [(each.outputs, each.inputs) for each in matrices] == shapes * config.num_hidden_layers
         assert {(each.group_size, each.order) for each in matrices} == {(128 if spec.quantization else 0, None)}

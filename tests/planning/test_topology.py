@@ -41,7 +41,7 @@ def test_bfloat16_activations_need_such_weights_and_change_the_fingerprint(model
     assert arithmetic_of(plan_for(spec), "native") != arithmetic_of(plan_for(spec, "float32"), "native")
     with pytest.raises(ConfigError, match=r"have float16 ones. Remove it, or set target.dtype=bfloat16"):
         plan_for(dataclasses.replace(spec, dtype="float16"))
-    with pytest.raises(ConfigError, match=r"have 4-bit ones. Remove it\.$"):
+    with pytest.raises(ConfigError, match=r"have integer ones. Remove it\.$"):
         plan_for(dataclasses.replace(spec, quantization=Quantization("awq", 128)))
 
 

@@ -11,7 +11,7 @@ import torch
 
 from tests.release.recording import CONFIGS, RECORDED, read_table
 from tests.release.weights import replace_weights
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.adapters import save_adapter
 from tests.support.families import SHAPES
 from tests.support.packing import save_mxfp4, save_quantized, save_scaled
@@ -46,9 +46,11 @@ TINY_MODELS = [*_UNQUANTISED, "awq", "gptq", "gptq_v2", *SCALED_FORMATS, "mxfp4"
 
 
 def checkpoint(name, folder):
-    """Return the hub name of SmolLM2, or write one of `TINY_MODELS` and return its folder."""
+    """Return SmolLM2's hub name or a GGUF file's path, or write one of `TINY_MODELS` and return its folder."""
     if name == "smollm2":
         return SMALL
+    if name.endswith(".gguf"):
+        return gguf_files.recorded(name.removesuffix(".gguf"))
     saved = Path(save_random_checkpoint(name, folder))
     replace_weights(saved / "model.safetensors")
     (saved / "config.json").write_text(json.dumps(read_table(CONFIGS)[name]))

@@ -21,12 +21,15 @@ class Pin:
     adapter: bool = False
     max_model_len: int | None = None
     all_requests: bool = False
+    quantize: str = "none"
 
     @property
     def name(self):
         parts = [self.model, f"tp{self.ranks}"]
         if self.activations != "float32":
             parts.append(self.activations)
+        if self.quantize != "none":
+            parts.append(f"rounded_to_{self.quantize}")
         if self.adapter:
             parts.append("lora")
         if self.max_model_len:
@@ -52,11 +55,16 @@ ENGINE_PINS = [
     Pin("phi4_mini", "float32", ranks=2, max_model_len=512),  # This context takes LongRoPE's long frequencies.
     *(Pin(model, "float32", ranks=2) for model in ("granite3", "gemma3", "gemma4_edge", "gemma4_moe", "qwen3_5_moe")),
     *(Pin(model, "float32", ranks=2) for model in ("fp8_block", "int4_reordered", "mxfp4")),
+    Pin("qwen3_5.gguf", "int8", ranks=2),
+    Pin("llama", "int8", quantize="int4"),
 ]
 RIG_PINS = [
     *(Pin(model, "float32") for model in (*NEWER_FAMILIES, "gptq_v2", *SCALED_FORMATS, "mxfp4")),
     *(Pin(model, "bfloat16") for model in ("llama", "qwen3", "qwen3_moe", *NEWER_FAMILIES)),
     Pin("llama", "bfloat16", adapter=True),
+    *(Pin(model, "int8") for model in ("awq", "int4_packed", "int8_channel", "mxfp4", "llama3.gguf", "gemma3.gguf")),
+    Pin("llama3.gguf", "float32"),
+    Pin("qwen3_moe", "int8", quantize="int8"),
 ]
 
 
@@ -66,6 +74,7 @@ def run_engine(pin, folder, draft):
         "model": checkpoint(pin.model, folder / "model"),
         "device": "cpu",
         "activations": pin.activations,
+        "quantize": pin.quantize,
         "tensor_parallel": pin.ranks,
         "max_model_len": pin.max_model_len,
     }
@@ -81,7 +90,13 @@ def run_engine(pin, folder, draft):
 def run_rig(pin, folder, drafts_for_itself):
     """Return a pin's answers from the scheduler and a worker in this process."""
     model = checkpoint(pin.model, folder / "model")
-    rig = Rig(model, model if drafts_for_itself else None, activations=pin.activations, prompt_chunk=100)
+    rig = Rig(
+        model,
+        model if drafts_for_itself else None,
+        activations=pin.activations,
+        quantize=pin.quantize,
+        prompt_chunk=100,
+    )
     prompts, params = prompts_and_params(pin.requests)
     if not pin.adapter:
         return answers_of(pin.requests, rig.generate(prompts, params))

@@ -11,6 +11,7 @@ from pyarrow import parquet
 from safetensors.torch import load_file
 
 from rayspec import Engine, SamplingParams
+from rayspec.cluster import devices
 from rayspec.config.parsing import read_settings
 from rayspec.config.settings import build_config
 from rayspec.gpucheck.report import Report
@@ -86,6 +87,37 @@ def test_a_batch_output_is_resumed_under_its_settings_file(folder, outputs, comm
     assert resumed.startswith(kept_answer)
     assert batch_answers(resumed.splitlines()) == batch_answers(released)
     assert key_paths([*map(json.loads, released)]) <= key_paths([*map(json.loads, resumed.splitlines())])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "command", "began_with_bfloat16"),
+    [
+        pytest.param(NEWER_OUTPUTS, "parquet", False, id="float32"),
+        pytest.param(NEWER_OUTPUTS, "newer batch", True, id="bfloat16", marks=SLOW),
+        pytest.param(FIRST_OUTPUTS, "batch", False, id="v1", marks=SLOW),
+        pytest.param(NEWER_OUTPUTS, "dspark", False, id="training", marks=SLOW),
+        pytest.param(FIRST_OUTPUTS, "train", False, id="first training", marks=SLOW),
+        pytest.param(NEWER_OUTPUTS, "eval", False, id="evaluation", marks=SLOW),
+        pytest.param(FIRST_OUTPUTS, "eval", False, id="first evaluation", marks=SLOW),
+    ],
+)
+def test_under_auto_work_goes_on_with_the_activations_that_it_began_with(
+    folder, outputs, command, began_with_bfloat16, monkeypatch, caplog
+):
+    """On these nodes, `auto` would choose the other type for new work."""
+    monkeypatch.setattr(devices, "all_nodes_have_bfloat16", lambda *_: not began_with_bfloat16)
+    result = invoke(*COMMANDS[command], "--set", "target.activations=auto")
+    assert result.exit_code == 0
+    assert f"Trying {'bfloat16' if began_with_bfloat16 else 'float32'}" in caplog.text + result.stderr
+
+    if command == "eval":
+        (released,) = read_json(outputs / "evaluation/results.json")["results"]
+        (resumed,) = read_json(folder / "evaluation/results.json")["results"]
+        assert released.items() <= resumed.items()
+    elif command in ("dspark", "train"):
+        assert "Answering" not in result.stderr
+    else:
+        assert "0 answered, 1 failed" in result.stderr
 
 
 def test_a_finished_parquet_output_keeps_its_rows(folder):

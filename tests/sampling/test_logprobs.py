@@ -11,7 +11,7 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.sampling.logprobs import PendingLogprobs
 from tests.support import tiny
 from tests.support.rig import Rig, answer
-from tests.workers.test_gpu_rounds import on_mock_gpu
+from tests.workers.test_gpu_rounds import on_cpu, on_mock_gpu
 
 PROMPT = list(range(3, 20))
 CASES = [
@@ -49,8 +49,8 @@ def test_they_are_those_of_the_distribution_that_was_sampled_from(tmp_path):
 
 def test_they_are_the_same_with_drafts_beside_raw_ones_and_on_a_gpu(models):
     mixed = [*PARAMS, PARAMS[2].model_copy(update={"logprobs_mode": "raw"})][::-1]
-    alone = [answer(Rig(models.target).generate([PROMPT], each)[0]) for each in mixed]
-    for rig in Rig(models.target, models.good), on_mock_gpu(models.target, models.good):
+    alone = [answer(on_cpu(models.target).generate([PROMPT], each)[0]) for each in mixed]
+    for rig in on_cpu(models.target, models.good), on_mock_gpu(models.target, models.good):
         assert [*map(answer, rig.generate([PROMPT] * len(mixed), mixed))] == alone
     assert max(rig.waits) == 1
 

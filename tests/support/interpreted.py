@@ -2,6 +2,7 @@
 
 import math
 import sys
+import tempfile
 from collections import defaultdict
 
 import torch
@@ -20,6 +21,11 @@ from rayspec.kernels.noise import noise_key  # noqa: E402
 from rayspec.kernels.parity import disagreements  # noqa: E402
 from rayspec.kernels.reference import ReferenceKernels  # noqa: E402
 from rayspec.kernels.trial_inputs import Trial  # noqa: E402
+from rayspec.models.loading.build import load_decoder  # noqa: E402
+from rayspec.models.loading.description import describe  # noqa: E402
+from rayspec.models.specs.plan import ModelPlan  # noqa: E402
+from tests.support import gguf_files  # noqa: E402
+from tests.support.ranks import logits_of  # noqa: E402
 
 CPU = torch.device("cpu")
 kernels = kernels_on(CPU)
@@ -70,6 +76,15 @@ def each_kernel_matches_its_reference():
     trial = Trial(torch.bfloat16, ("plain", "int4 reordered", "fp4", "fp8", "int8"), 3, 1, 16, 50)
     assert not any(disagreements(kernels, trial).values()), disagreements(kernels, trial)
     assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, AttentionParameters()) is None
+
+
+def a_gguf_model_of_mixed_types_gives_the_cpus_logits():
+    types = iter(["Q6_K", "Q4_K", "Q4_0", "MXFP4", "IQ4_XS"] * 4)
+    with tempfile.TemporaryDirectory() as folder:
+        model = gguf_files.wide_llama(f"{folder}/model.gguf", lambda name: next(types))
+        plan = ModelPlan(describe(model).spec, "cpu", 1, 331, 16)
+        found, expected = (logits_of(load_decoder(plan, each, 2), [5, 6, 7], 3) for each in (kernels, reference))
+    assert 0 < (found - expected).norm() < 0.03 * expected.norm()
 
 
 def stripes_take_turns_at_a_long_context():

@@ -21,31 +21,33 @@ _NAMES = {
 }
 
 
+def add_mtp_head(folder, target):
+    """Add a random head to a checkpoint, and return it. The checkpoint becomes multimodal, as published ones are."""
+    body = target.model
+    config = copy.deepcopy(target.config)
+    head = MtpLayer(config, type(body.layers[1]), type(body.norm), 1).eval().requires_grad_(False)
+    for each in head.parameters():
+        each.copy_(torch.randn_like(each) * (0.3 if each.dim() == 1 else each.shape[-1] ** -0.5))
+    path = Path(folder) / "model.safetensors"
+    text = json.loads((Path(folder) / "config.json").read_text())
+    tensors = {name.replace("model.", "model.language_model."): each.clone() for name, each in load_file(path).items()}
+    for name, each in head.state_dict().items():
+        part, _, rest = name.partition(".")
+        tensors[f"mtp.{_NAMES[part]}.{rest}"] = each
+    save_file(tensors | {"model.visual.merger.norm.weight": torch.ones(3)}, Path(folder) / "new")
+    (Path(folder) / "new").replace(path)
+    whole = {"model_type": text["model_type"].removesuffix("_text"), "tie_word_embeddings": False}
+    (Path(folder) / "config.json").write_text(json.dumps(whole | {"text_config": text | {"mtp_num_hidden_layers": 1}}))
+    return head
+
+
 class WithMtp:
-    """Saves a multimodal checkpoint, as they are published: its text model is under `language_model`."""
+    """Saves a tiny checkpoint with an MTP head."""
 
     def __init__(self, folder, name="qwen3_5"):
         self.folder = tiny.save(tiny.model(**SHAPES[name]), folder, torch.float32)
         self.target = AutoModelForCausalLM.from_pretrained(self.folder, attn_implementation="eager")
-        body = self.target.model
-        config = copy.deepcopy(self.target.config)
-        self.head = MtpLayer(config, type(body.layers[1]), type(body.norm), 1).eval().requires_grad_(False)
-        for each in self.head.parameters():
-            each.copy_(torch.randn_like(each) * (0.3 if each.dim() == 1 else each.shape[-1] ** -0.5))
-        path = Path(folder) / "model.safetensors"
-        text = json.loads((Path(folder) / "config.json").read_text())
-        tensors = {
-            name.replace("model.", "model.language_model."): each.clone() for name, each in load_file(path).items()
-        }
-        for name, each in self.head.state_dict().items():
-            part, _, rest = name.partition(".")
-            tensors[f"mtp.{_NAMES[part]}.{rest}"] = each
-        save_file(tensors | {"model.visual.merger.norm.weight": torch.ones(3)}, Path(folder) / "new")
-        (Path(folder) / "new").replace(path)
-        whole = {"model_type": text["model_type"].removesuffix("_text"), "tie_word_embeddings": False}
-        (Path(folder) / "config.json").write_text(
-            json.dumps(whole | {"text_config": text | {"mtp_num_hidden_layers": 1}})
-        )
+        self.head = add_mtp_head(self.folder, self.target)
 
     @torch.no_grad()
     def expected(self, tokens, drafted):

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     collectives._REDUCE_SCATTER_ELEMENTS = 1000  # so that a whole prompt and its chunks take different ways of summing
     plans, tokens, adapters = pickle.loads((folder / "work").read_bytes())
     gloo = Ranks(rank, plans[0].ranks)
-    kernels = NativeKernels(1)
+    kernels = NativeKernels(1, activations=plans[0].activations)
     gloo.join(f"file://{folder}/store", "cpu", 120)
     shared = fastest_ranks(gloo, kernels, 120)
     results = []

@@ -7,11 +7,10 @@ import os
 from collections import defaultdict
 from types import SimpleNamespace
 
-from transformers import AutoTokenizer
-
 from rayspec.api.service import Service
+from rayspec.cluster.cpu_features import all_nodes_have_bfloat16
 from rayspec.config.sampling_params import SamplingParams
-from rayspec.config.settings import RewardConfig
+from rayspec.config.settings import RewardConfig, TargetConfig
 from rayspec.frontend.detokenizer import OutputProcessor
 from rayspec.frontend.outputs import join, piece_of
 from rayspec.frontend.parser_names import Parsers
@@ -20,6 +19,7 @@ from rayspec.kernels.cpu.native import NativeKernels
 from rayspec.models.loading.build import kernels_for, load_decoder
 from rayspec.models.loading.description import describe, vocabulary_of
 from rayspec.models.specs.plan import ModelPlan
+from rayspec.planning.activations import choose_activations
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.reward.function import FunctionReward
 from rayspec.reward.guided import RewardGuided
@@ -44,7 +44,7 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 @functools.cache
 def encoder(model):
     found = describe(model)
-    tokenizer = AutoTokenizer.from_pretrained(found.source.folder)
+    tokenizer = found.source.load_tokenizer()
     return PromptEncoder(tokenizer, len(tokenizer), vocabulary_of(tokenizer, found.end_tokens), POSITIONS)
 
 
@@ -63,9 +63,11 @@ def best_kernels(plan, activations="float32"):
 
 
 @functools.cache
-def decoder(model, role="target", int8=False, dtype="auto", activations="float32"):
+def decoder(model, role="target", int8=False, dtype="auto", activations="float32", quantize="none"):
     """`role` keeps apart the caches of a model that drafts for itself."""
-    plan = ModelPlan(describe(model, dtype).spec, DEVICE, 2, encoder(model).vocab_size, POSITIONS, int8=int8)
+    plan = ModelPlan(
+        describe(model, dtype).spec, DEVICE, 2, encoder(model).vocab_size, POSITIONS, int8=int8, quantize=quantize
+    )
     return load_decoder(plan, best_kernels(plan, activations), BLOCKS)
 
 
@@ -86,9 +88,13 @@ class Rig:
         dtype="auto",
         speculation=None,
         reward=None,
-        activations="float32",
+        activations="auto",
+        quantize="none",
         **limits,
     ):
+        settings = TargetConfig(activations=activations, quantize=quantize)
+        has_bfloat16 = functools.partial(all_nodes_have_bfloat16, embedded=True, seconds=0)
+        activations = choose_activations(settings, describe(target, dtype).spec, DEVICE, has_bfloat16)
         self.encoder = encoder(target)
         score = None
         rule = None
@@ -97,7 +103,7 @@ class Rig:
             self.encoder = dataclasses.replace(self.encoder, guidance=config.guidance())
             score = config.function and FunctionReward(config.function).score
             rule = RewardGuided(self.encoder.tokenizer.decode, not score)
-        model = decoder(target, "target", False, dtype, activations)
+        model = decoder(target, "target", False, dtype, activations, quantize)
         vocabulary = self.encoder.vocabulary
         drafter = drafter_of(draft, target, dtype) if isinstance(draft, str) else None
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}

@@ -8,7 +8,7 @@ from rayspec import SamplingParams
 from rayspec.frontend.outputs import join
 from tests.support.adapters import factors_file, save_adapter
 from tests.support.rig import Rig, answer
-from tests.workers.test_gpu_rounds import on_mock_gpu
+from tests.workers.test_gpu_rounds import on_cpu, on_mock_gpu
 
 PROMPT = list(range(3, 60))
 PARAMS = SamplingParams(seed=1, temperature=0.7, max_tokens=30, ignore_eos=True, logprobs=1)
@@ -63,7 +63,8 @@ def test_no_salt_reaches_an_adapters_prefixes(models):
     assert adapted.cache_key not in {dataclasses.replace(request, cache_salt=e).cache_key for e in ("a", "a:", ":a")}
 
 
-def test_a_gpus_graphs_serve_adapters_that_come_after_them(models, files, alone):
+def test_a_gpus_graphs_serve_adapters_that_come_after_them(models, files):
+    alone = [answer(run(on_cpu(models.target), files, [adapter])[0]) for adapter in range(4)]
     rig = on_mock_gpu(models.target, models.good, plan={"adapters_in_graphs": True})
     assert answer(run(rig, {}, [0])[0]) == alone[0]
     assert [*map(answer, run(rig, files, MIXED))] == [alone[adapter] for adapter in MIXED] and max(rig.waits) == 1

@@ -11,9 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from rayspec import SamplingParams
 from rayspec.speculation.proposers.passes import MultiStepOutput
-from tests.support import tiny
+from tests.models.test_decoder import WHOLE_GROUPS
+from tests.support import gguf_files, tiny
+from tests.support.builds import BUILDS, INTEGER_BUILDS, built
 from tests.support.cases import grid
 from tests.support.fake_models import assert_all_free
+from tests.support.packing import save_quantized
 from tests.support.rig import Rig, answer
 
 SETTINGS = [
@@ -129,6 +132,51 @@ def test_bfloat16_activations_are_as_exact_and_have_tokens_of_their_own(models):
     assert answers(models.good, int8=True, prompt_chunk=7) == alone
     assert answers(models.good, speculation={"tree": True}, blocks=14) == alone
     assert answers(activations="float32") != alone
+
+
+@pytest.mark.parametrize("kind", ["gguf", "int4", "gptq"])
+def test_int8_activations_are_as_exact_and_have_tokens_of_their_own(models, tmp_path, kind):
+    quantize = "none"
+    if kind == "gguf":
+        target = drafter = gguf_files.wide_llama(tmp_path / "model.gguf", gguf_files.like_q4_k_m)
+    elif kind == "gptq":
+        target, drafter = save_quantized(tiny.model(**WHOLE_GROUPS), tmp_path, "gptq", reordered=True)
+    else:
+        target = models.target
+        drafter = models.good
+        quantize = "int4"
+
+    def outputs(draft=None, activations="int8", **options):
+        return Rig(target, draft, 12, activations=activations, quantize=quantize, **options).generate(
+            PROMPTS[:15], PARAMS[:15]
+        )
+
+    alone = [*map(answer, outputs(prefix_cache=False, max_running=1))]
+    for drafted in outputs(drafter, prompt_chunk=7), outputs(drafter, speculation={"tree": True}, blocks=14):
+        assert [*map(answer, drafted)] == alone
+        assert sum(output.stats.accepted_tokens for output in drafted) > 50
+    assert [*map(answer, outputs(activations="float32"))] != alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [name for name in BUILDS | INTEGER_BUILDS if name not in ("native", "portable")])
+def test_int8_activations_give_the_same_answers_on_every_instruction_set(tmp_path, monkeypatch, build):
+    """The portable build is left out, because on x86 its attention has no fused multiply-adds."""
+
+    def answers(name, draft=False, **options):
+        model = gguf_files.wide_llama(tmp_path / f"{name}.gguf", gguf_files.like_q4_k_m)
+        monkeypatch.setattr("tests.support.rig.best_kernels", lambda plan, _: built(name, activations="int8"))
+        rig = Rig(model, model if draft else None, 8, **options)
+        return [answer(output) for output in rig.generate(PROMPTS[:4], PARAMS[:4])]
+
+    assert answers(build, draft=True, speculation={"tree": True}, prompt_chunk=20) == answers("native")
+
+
+def test_a_gguf_targets_own_mtp_head_drafts_for_it():
+    model = gguf_files.recorded("qwen3_5")
+    drafted = Rig(model, "mtp", 3, activations="int8").generate(PROMPTS[:5], PARAMS[:5])
+    assert [*map(answer, drafted)] == [*map(answer, Rig(model, activations="int8").generate(PROMPTS[:5], PARAMS[:5]))]
+    assert sum(output.stats.drafted_tokens for output in drafted) > 0
 
 
 def test_lookup_needs_no_model(models):

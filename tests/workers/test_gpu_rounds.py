@@ -27,9 +27,14 @@ UNADJUSTED = [each.model_copy(update={"logprobs": None}) for each in PARAMS[:3]]
 PARAMS = [*UNADJUSTED, *PARAMS[3:14], SamplingParams(seed=1, max_tokens=20, bad_words=["ab", "e t"])]
 
 
+def on_cpu(*models, **options):
+    """A rig with the activations that a GPU's plan has, whatever this CPU would choose."""
+    return Rig(*models, activations="float32", **options)
+
+
 def on_mock_gpu(target, draft, length=4, kernels=MockGpuKernels, plan=None, **options):
     """A rig whose worker has started as an actor does."""
-    rig = Rig(target, draft, length, **options)
+    rig = on_cpu(target, draft, length, **options)
     actor = MockGpuActor()
     drafter = drafter_of(draft, target, "auto")
     reads = drafter if drafter.proposer.reads_target else None
@@ -59,7 +64,7 @@ def on_mock_gpu(target, draft, length=4, kernels=MockGpuKernels, plan=None, **op
 
 @pytest.fixture(scope="module")
 def plain(models):
-    return [answer(each) for each in Rig(models.target, max_running=1).generate(PROMPTS, PARAMS)]
+    return [answer(each) for each in on_cpu(models.target, max_running=1).generate(PROMPTS, PARAMS)]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +90,7 @@ def test_the_answers_are_the_cpus(models, plain, speculation, limits):
 
 
 def test_a_round_waits_once_and_drafts_what_the_cpu_would_with_penalties_too(models):
-    rig, cpu = (make(models.target, models.good, max_running=4) for make in (on_mock_gpu, Rig))
+    rig, cpu = (make(models.target, models.good, max_running=4) for make in (on_mock_gpu, on_cpu))
     found, expected = (each.generate(PROMPTS[:-1], PARAMS[:-1]) for each in (rig, cpu))
     assert [(e.stats.drafted_tokens, e.stats.accepted_tokens) for e in found] == [
         (e.stats.drafted_tokens, e.stats.accepted_tokens) for e in expected
@@ -100,7 +105,7 @@ def test_a_colocated_heads_states_stay_on_the_device(tmp_path, tree):
     allowed = eagle.save_head(tmp_path / "head", "specforge")["t2d"].nonzero().flatten().tolist()[5:8]
     options = {"speculation": {"tree": tree}, "prompt_chunk": 100}
     rig = on_mock_gpu(target, head, plan={"learns_lengths": False}, **options)
-    cpu = Rig(target, head, **options)
+    cpu = on_cpu(target, head, **options)
     before = rig.actor.stream.fetched_bytes
     params = SamplingParams(seed=1, temperature=5, allowed_token_ids=allowed, max_tokens=20)
     (found,), (expected,) = (each.generate([list(range(3, 300))], params) for each in (rig, cpu))
@@ -121,7 +126,7 @@ def test_the_newer_heads_draft_what_the_cpu_would_in_one_wait(tmp_path, name, op
         head = blocks.BlockDrafter(tmp_path / "head", name).folder
         hybrid_cache = HybridCachePlan(60, 60, 1)
     rig = on_mock_gpu(target, head, plan={"hybrid_cache": hybrid_cache}, prompt_chunk=100)
-    cpu = Rig(target, head, prompt_chunk=100)
+    cpu = on_cpu(target, head, prompt_chunk=100)
     prompts = [list(range(3, 300)), [5], list(range(3, 70))] * 2
     params = SamplingParams(seed=1, **options)
     found, expected = (
@@ -195,7 +200,7 @@ def test_weights_with_a_nan_stop_the_start(models, tmp_path):
 
 def test_a_model_run_through_transformers_is_refused_if_it_depends_on_the_batch(tmp_path):
     actor = MockGpuActor()
-    rig = Rig(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
+    rig = on_cpu(tiny.save(tiny.model(hidden_act="gelu"), tmp_path))
     actor.kernels_class = RowsMatter
     plan = ModelPlan(rig.target.model.spec, "cpu", 1, rig.encoder.vocab_size, 64)
     actor.load_target(plan, rig.encoder.vocabulary, BLOCKS, 0, Rendezvous("", False, 9))
@@ -235,7 +240,7 @@ def test_a_worker_loads_other_weights_and_captures_their_graphs_without_a_second
     rig = on_mock_gpu(models.target, models.good)
     vocabulary = encoder(models.target).vocabulary
     actor = rig.actor
-    expected = Rig(models.junk).generate(PROMPTS[:5], PARAMS[:5])
+    expected = on_cpu(models.junk).generate(PROMPTS[:5], PARAMS[:5])
     plans = {role: model.plan for role, model in actor._models.items()}
     old = weakref.ref(actor._target.model)
     plans["target"] = dataclasses.replace(plans["target"], spec=describe(models.junk).spec)

@@ -51,7 +51,7 @@ class Controls:
 
     def update_weights(self, source: Any, model: str, version: int | None) -> int:
         """Load a folder or named tensors into the target or the draft model, and return the weights' new version."""
-        from rayspec.models.loading.updates import Update, require_native
+        from rayspec.models.loading.updates import Update, require_native, require_updatable
 
         if model not in ("target", "draft"):
             raise ConfigError(f"The model to update is target or draft (got {model!r:.60}).")
@@ -59,6 +59,7 @@ class Controls:
             raise ConfigError(f"A version is a whole number from 0 (got {version!r:.60}).")
         spec = self._plan_of(model).spec
         require_native(spec, "updates of their weights")
+        require_updatable(spec)
 
         checked = Update(spec, self._handle.manifests[model], self._drafts_with_mtp)
         change_id = uuid.uuid4().hex

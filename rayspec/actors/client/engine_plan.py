@@ -58,7 +58,8 @@ class EnginePlan:
         most_decode_replicas = config.most_replicas - config.prefill_replicas
         summary = (
             f"model={config.target_model} dtype={target.spec.dtype} device={target.device} "
-            f"context={loaded.max_model_len} kv_cache_tokens={loaded.kv_cache_tokens} drafter={config.draft_model}"
+            f"context={loaded.max_model_len} kv_cache_tokens={loaded.kv_cache_tokens} drafter={config.draft_model} "
+            f"activations={target.activations}"
         )
         return EngineHandle(
             actor=router,

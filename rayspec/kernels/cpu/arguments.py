@@ -8,7 +8,8 @@ import struct
 
 from torch import Tensor
 
-from rayspec.kernels.interface import AttentionMetadata, KVCache, Weight
+from rayspec.kernels.interface import AttentionMetadata, KVCache
+from rayspec.kernels.weight import Weight
 from rayspec.kernels.weight_types import FLOAT_TYPES, TYPE_IDS, ActivationType
 
 Argument = Tensor | int | float | None
@@ -32,9 +33,13 @@ def weight_fields(weight: Weight, integer_dot_inputs: int) -> tuple[Argument, ..
     if weight_type.activation_type is ActivationType.INT16:
         num_steps = -(-weight.inputs // integer_dot_inputs)
 
-    plane_bytes = 0  # A grouped weight has only one plane.
-    if not weight_type.is_grouped:
+    plane_bytes = 0  # A grouped type and a block type have only one plane.
+    if not weight_type.is_grouped and not weight_type.is_block_type:
         plane_bytes = weight.data.stride(0) * weight.data.itemsize
+
+    scale_type = 0
+    if weight.scale_dtype in FLOAT_TYPES:
+        scale_type = TYPE_IDS[FLOAT_TYPES[weight.scale_dtype].name]
 
     headers, outliers = weight.packing or (None, None)
     return (
@@ -51,6 +56,8 @@ def weight_fields(weight: Weight, integer_dot_inputs: int) -> tuple[Argument, ..
         num_steps,
         weight.group_size,
         plane_bytes,
+        scale_type,
+        weight.int8_activations,
     )
 
 

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from rayspec.errors import ResourceError
 from rayspec.files.cache_folder import cache_folder, scratch_folder
+from rayspec.files.cpu_info import cpu_features
 from rayspec.kernels.cpu.type_header import TYPE_HEADER_NAME, type_header
 
 _SOURCE_FOLDER = Path(__file__).parent
@@ -66,23 +67,10 @@ def _load_or_compile(flags: list[str]) -> ctypes.CDLL:
 
 def _build_id(flags: list[str]) -> str:
     """Hash everything that the library is built from."""
-    digest = hashlib.sha256(repr((flags, _cpu_features(), type_header())).encode())
+    digest = hashlib.sha256(repr((flags, platform.machine(), cpu_features(), type_header())).encode())
     for source in sorted(_SOURCE_FOLDER.glob("*.[ch]")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:20]
-
-
-def _cpu_features() -> str:
-    machine = platform.machine()
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return machine
-
-    for line in lines:
-        if line.startswith(("flags", "Features")):
-            return machine + line
-    return machine
 
 
 def _is_intact(library: Path, checksum_file: Path) -> bool:

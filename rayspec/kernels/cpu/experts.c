@@ -82,7 +82,8 @@ static Weight expert_weight(const ExpertLinearArgs *args, i64 expert) {
   const i64 first_scale = first_output * scales_per_output;
 
   weight.outputs = args->outputs;
-  weight.panels += first_panel * panel_bytes(weight.type, weight.num_steps);
+  if (is_block_type(weight.type)) weight.panels += first_panel * quant_block_panel_bytes(&weight);
+  else weight.panels += first_panel * panel_bytes(weight.type, weight.num_steps);
   if (weight.scales) weight.scales = (const char *)weight.scales + first_scale * scale_bytes(weight.type);
   if (weight.offsets) weight.offsets += first_scale;
   if (weight.bias) weight.bias += first_output;

@@ -284,9 +284,11 @@ void linear(const LinearArgs *args) {
   const Weight *weight = &args->weight;
   const int type = weight->type;
   const i64 num_rows = args->num_rows;
+  if (is_block_type(type) && weight->int8_activations) return quant_block_linear_in_int8(args);
+  if (is_block_type(type)) return quant_block_linear_in_f32(args);
   if (is_in_k_blocks(type)) return linear_in_k_tiles(args);
 #if WITH_AMX
-  if (uses_integer_amx(type)) return int8_linear_with_amx(args);
+  if (uses_integer_amx(type)) return channel_int8_linear_with_amx(args);
 #endif
 
   // A single row of floats, in its own order, is already interleaved.

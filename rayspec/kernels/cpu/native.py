@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import Activation
+from rayspec.kernels.block_matrix import BlockMatrix
 from rayspec.kernels.cpu.arena import Arena
 from rayspec.kernels.cpu.arguments import Argument, kv_cache_fields, pack_argument, paged_batch_fields, weight_fields
 from rayspec.kernels.cpu.build import load_library
 from rayspec.kernels.cpu.weights import WeightArranger
 from rayspec.kernels.interface import (
-    ArrangedGroups,
     AttentionMetadata,
     AttentionParameters,
     DeltaWeights,
     Kernels,
     KVCache,
     RecurrentState,
-    Weight,
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
+from rayspec.kernels.weight import ArrangedGroups, Weight
 from rayspec.kernels.weight_types import CHANNEL_INT8, FLOAT_TYPES, TYPE_IDS, WeightType
 
 # If a KV block's size is a multiple of the first number, one head's parts of all the blocks compete for the same cache
@@ -50,6 +50,7 @@ class NativeKernels(Kernels):
     """The C kernels' back end. A row's result has the same bits whatever the other rows and the number of threads."""
 
     name = "native"
+    has_block_types = True
 
     def __init__(
         self, threads: int, machine_flags: str | None = None, activations: str = "float32", packs: bool | None = None
@@ -128,6 +129,9 @@ class NativeKernels(Kernels):
 
     def arrange_quantized(self, matrix: Quantized) -> ArrangedGroups:
         return self._arranger().arrange_quantized(matrix)
+
+    def arrange_blocks(self, matrix: BlockMatrix, weight: Weight) -> Weight:
+        return self._arranger().arrange_blocks(matrix, weight)
 
     def _arranger(self) -> WeightArranger:
         # The arranger is not kept, because a reference cycle would delay freeing the arena.

@@ -10,12 +10,6 @@ i64 get_panel_width(void) { return PANEL_WIDTH; }
 i64 get_inputs_per_step(int type) { return inputs_per_step(type); }
 i64 get_num_planes(int type) { return num_planes(type); }
 
-// Returns a type's row of the table, or null if there is no such type.
-const WeightTraits *get_weight_traits(int type) {
-  if (type < 0 || type >= NUM_WEIGHT_TYPES) return NULL;
-  return &WEIGHT_TRAITS[type];
-}
-
 // Planes start at different places in a page. Otherwise their streams would compete for the same cache sets.
 i64 get_plane_bytes(int type, int outputs, int num_steps) {
   const i64 bytes = num_panels(outputs) * panel_bytes(type, num_steps);
@@ -78,7 +72,7 @@ EXPORT_KERNEL(store_panels, StorePanelsArgs);
 
 // The embeddings are read out of the panels, so that a model whose output head is tied to them stores them once.
 typedef struct {
-  Weight weight;  // Its type has no groups.
+  Weight weight;  // Its type is not a grouped one.
   const int32_t *token_ids;
   float *out;  // [num_rows, inputs]
   i64 num_rows;
@@ -112,6 +106,7 @@ static void embed_row(const void *context, i64 row) {
     memset(out, 0, weight->inputs * sizeof(float));
     return;
   }
+  if (is_block_type(weight->type)) return read_quant_block_row(weight, output, out);
   if (is_in_k_blocks(weight->type)) return read_k_block_row(weight, output, out);
 
 #define READ_CASE(TYPE, name)                                         \

@@ -54,9 +54,11 @@ typedef struct {
   i64 type;
   i64 outputs;
   i64 inputs;
-  i64 num_steps;  // The steps in each panel, which include a grouped weight's padding.
-  i64 group_size;
+  i64 num_steps;   // The steps in each panel, which include any padding. For a block type, its stored columns.
+  i64 group_size;  // For a block type, this is the size of a block.
   i64 plane_bytes;
+  i64 scale_type;  // A block type's scales have this float type, unless they are exponents.
+  i64 int8_activations;
 } Weight;
 
 typedef struct {
@@ -68,14 +70,29 @@ typedef struct {
 
 void linear(const LinearArgs *args);
 void linear_in_k_tiles(const LinearArgs *args);
-void int8_linear_with_amx(const LinearArgs *args);
+void channel_int8_linear_with_amx(const LinearArgs *args);
+void quant_block_linear_in_f32(const LinearArgs *args);
+void quant_block_linear_in_int8(const LinearArgs *args);
 void read_k_block_row(const Weight *weight, i64 output, float *out);
+void read_quant_block_row(const Weight *weight, i64 output, float *out);
 i64 k_block_panel_bytes(int type, i64 inputs);
+i64 quant_block_panel_bytes(const Weight *weight);
 
 INLINE i64 num_panels(i64 outputs) { return ceil_div(outputs, PANEL_WIDTH); }
 
 // Returns the multiply-adds of a matmul, as `parallel_for` wants them.
 INLINE i64 linear_work(const LinearArgs *args) { return args->num_rows * args->weight.inputs * args->weight.outputs; }
+
+// Returns the input that a stored column multiplies, or -1 for padding.
+INLINE i64 input_of_column(const Weight *weight, i64 column) { return weight->order ? weight->order[column] : column; }
+
+// Copies the activations of one row that some stored columns multiply. Padding multiplies zero.
+INLINE void gather_columns(const Weight *weight, const float *row, i64 first_column, i64 count, float *out) {
+  for (i64 i = 0; i < count; i++) {
+    const i64 input = input_of_column(weight, first_column + i);
+    out[i] = input < 0 ? 0 : row[input];
+  }
+}
 
 // ---- The layout ----
 

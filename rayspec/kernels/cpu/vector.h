@@ -25,6 +25,12 @@
 #define WITH_AMX 0
 #endif
 
+#if LANES > 4 || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+#define WITH_FMA 1
+#else
+#define WITH_FMA 0
+#endif
+
 #define VECTOR_BYTES (4 * LANES)
 #define CACHE_LINE 64
 
@@ -48,6 +54,8 @@ typedef int32_t vec_i32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vec_u32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vec_i16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vec_u16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int8_t vec_i8 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vec_u8 __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE i64 min64(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max64(i64 a, i64 b) { return a > b ? a : b; }
@@ -222,11 +230,36 @@ INLINE vec_f32 fmadd(vec_f32 a, vec_f32 b, vec_f32 c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif LANES == 8
   return _mm256_fmadd_ps(a, b, c);
-#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+#elif WITH_FMA
   for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 #else
   return a * b + c;
+#endif
+}
+
+// Returns a * b + c with one rounding, even on a CPU that has no fused multiply-add.
+INLINE vec_f32 exact_fmadd(vec_f32 a, vec_f32 b, vec_f32 c) {
+#if WITH_FMA
+  return fmadd(a, b, c);
+#else
+  // The product is exact as a double, but the sum may be rounded. Rounding it again, to a float, gives the right result
+  // if the first rounding was to the neighbour whose last bit is set (Boldo and Melquiond, 2008).
+  for (int i = 0; i < LANES; i++) {
+    const double product = (double)a[i] * b[i];
+    double sum = product + c[i];
+    const double part_of_c = sum - product;
+    const double error = (product - (sum - part_of_c)) + (c[i] - part_of_c);
+
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    const int has_grown = error * sum < 0;
+    const int has_shrunk = error * sum > 0;
+    bits = (bits - has_grown) | has_grown | has_shrunk;
+    memcpy(&sum, &bits, sizeof sum);
+    c[i] = sum;
+  }
+  return c;
 #endif
 }
 

@@ -1,6 +1,7 @@
-"""Arranges weights in the layouts that the C kernels read. panels.h and k_blocks.h explain those layouts."""
+"""Arranges weights in the layouts that the C kernels read. panels.h, k_blocks.h and quant_blocks.h explain them."""
 
 import ctypes
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rayspec.kernels.block_matrix import BlockMatrix
 from rayspec.kernels.cpu.arguments import weight_fields
-from rayspec.kernels.interface import ArrangedGroups, Packing, Weight
 from rayspec.kernels.quantized import Quantized
+from rayspec.kernels.weight import ArrangedGroups, Packing, Weight
 from rayspec.kernels.weight_types import (
     BFLOAT16,
     BFLOAT16_A16,
@@ -74,6 +76,20 @@ class WeightArranger:
         if matrix.zeros is not None:
             offsets = self._copy_to_arena(-scales * self._split_into_panels(matrix.zeros))
         return ArrangedGroups(data=data, scales=stored_scales, zeros=offsets)
+
+    def arrange_blocks(self, matrix: BlockMatrix, weight: Weight) -> Weight:
+        """Arrange a matrix of a block type, as bytes [panels, bytes of a panel]."""
+        matrix = matrix.map(Tensor.contiguous)
+        factors = (matrix.scales, matrix.offsets, matrix.group_scales, matrix.group_minimums)
+        bytes_per_output = weight.width * matrix.weight_type.bits // 8
+        bytes_per_output += sum(factor[0].nbytes for factor in factors if factor is not None)
+
+        panel_width = self.library.get_panel_width()
+        num_panels = -(-weight.outputs // panel_width)
+        panels = self.zeros((num_panels, panel_width * bytes_per_output), torch.uint8)
+        weight = dataclasses.replace(weight, data=panels)
+        self.call("store_quant_blocks", *weight_fields(weight, integer_dot_inputs=1), matrix.codes, *factors)
+        return weight
 
     def _store_in_panels(self, matrix: Tensor, weight_type: WeightType) -> Weight:
         type_id = TYPE_IDS[weight_type.name]

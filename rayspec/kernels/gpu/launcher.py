@@ -13,17 +13,16 @@ from rayspec.kernels.activation import Activation
 from rayspec.kernels.gpu import attention, delta, low_rank, matmul, packing, rope, rowwise, sampling, tiles
 from rayspec.kernels.gpu.graphs import Replayed
 from rayspec.kernels.interface import (
-    ArrangedGroups,
     AttentionMetadata,
     AttentionParameters,
     DeltaWeights,
     Kernels,
     KVCache,
     RecurrentState,
-    Weight,
 )
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
+from rayspec.kernels.weight import ArrangedGroups, Weight
 from rayspec.kernels.weight_types import WeightType
 from rayspec.protocol import MAX_ADAPTER_RANK
 

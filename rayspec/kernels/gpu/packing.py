@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rayspec.kernels.interface import Weight
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
+from rayspec.kernels.weight import Weight
 
 # In each of these types, the last bit of this number's mantissa is worth one. A float32 weight is unpacked as float16.
 _BASES = {torch.bfloat16: 128, torch.float16: 1024, torch.float32: 1024}

@@ -9,7 +9,8 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from rayspec.kernels.gpu.packing import block_size
-from rayspec.kernels.interface import HeadShape, Weight
+from rayspec.kernels.interface import HeadShape
+from rayspec.kernels.weight import Weight
 
 # This many programs of the smallest tile keep a large GPU's memory busy.
 _BUSY_PROGRAMS = 512

@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from rayspec.errors import ModelError
 from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, Kernels
-from rayspec.models.fallback.layers import replace_modules
+from rayspec.models.fallback.layers import Rounding, replace_modules
 from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.models.specs.model_spec import Attention, ModelSpec, Rope
 from rayspec.models.specs.plan import ModelPlan
@@ -33,6 +33,8 @@ _COMPARED_PROMPT_LENGTH = 12
 _FIRST_CHUNK_LENGTH = 5
 _INVARIANCE_ROWS = (1, 2, 5)
 _LOGPROB_TOLERANCE = 0.05  # Log-probabilities may differ by this much, since the KV cache may be float16.
+_DISTURBANCE = 2**-11
+_NOISE_MARGIN = 3  # With rounded activations, they may also differ by this multiple of the rounding's own noise.
 
 
 class FallbackDecoder(PagedModel):
@@ -46,7 +48,7 @@ class FallbackDecoder(PagedModel):
         self._vocab_size = plan.vocab_size
 
         self._model = _load_model(plan.spec, folder)
-        replace_modules(self._model, kernels, plan.int8)
+        replace_modules(self._model, kernels, Rounding(plan.int8, plan.quantize, self._model.get_output_embeddings()))
         self._model.to(kernels.device, torch.float32)
         self._lm_head = self._model.get_output_embeddings()
 
@@ -125,8 +127,8 @@ class FallbackDecoder(PagedModel):
         """
         prompts = self._random_token_ids(2, prompt_length)
         try:
-            expected_logits = self._model(prompts.to(self.kernels.device), use_cache=False).logits
-            expected_logits = expected_logits[:, _FIRST_CHUNK_LENGTH:, : self._vocab_size].flatten(0, 1)
+            expected_logits = self._stock_logits(prompts)
+            tolerance = max(_LOGPROB_TOLERANCE, _NOISE_MARGIN * self._rounding_noise(prompts, expected_logits))
 
             # transformers keeps what is registered for good, so a bound method would keep this model from being freed.
             name = f"rayspec_{id(self)}"
@@ -136,8 +138,7 @@ class FallbackDecoder(PagedModel):
             self._run_chunk(prompts, 0, _FIRST_CHUNK_LENGTH)
             logits = self.logits(self._run_chunk(prompts, _FIRST_CHUNK_LENGTH, prompt_length))
 
-            differences = (logits.log_softmax(1) - expected_logits.log_softmax(1)).abs()
-            is_close = float(differences.mean(1).max()) < _LOGPROB_TOLERANCE
+            is_close = _logprob_difference(logits, expected_logits) < tolerance
             attended_in_every_layer = self._next_layer_index == self.spec.layers
             if not (is_close and attended_in_every_layer):
                 raise ValueError("its results differ from those with transformers' own attention")
@@ -145,6 +146,26 @@ class FallbackDecoder(PagedModel):
             raise ModelError(
                 f"{self.spec.source} cannot run on rayspec's attention: {error}. Use another model."
             ) from error
+
+    def _stock_logits(self, prompts: Tensor) -> Tensor:
+        """Return the logits after the prompts' first chunks, with transformers' own attention."""
+        logits = self._model(prompts.to(self.kernels.device), use_cache=False).logits
+        return logits[:, _FIRST_CHUNK_LENGTH:, : self._vocab_size].flatten(0, 1)
+
+    def _rounding_noise(self, prompts: Tensor, expected_logits: Tensor) -> float:
+        """Measure how far the logprobs move when the embeddings change by as little as a float16 KV cache would.
+
+        Rounded activations turn any such change into errors as large as those of the rounding itself.
+        """
+        if self.kernels.activations == "float32":
+            return 0.0
+
+        def disturb(module: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
+            noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+            return embeddings * (1 + _DISTURBANCE * noise.to(embeddings.device))
+
+        with self._model.get_input_embeddings().register_forward_hook(disturb):
+            return _logprob_difference(self._stock_logits(prompts), expected_logits)
 
     def _run_chunk(self, prompts: Tensor, start: int, stop: int) -> Tensor:
         """Run these positions of every prompt in one pass. Prompt i has block i."""
@@ -170,6 +191,12 @@ class FallbackDecoder(PagedModel):
 
     def _random_token_ids(self, *shape: int) -> Tensor:
         return torch.randint(self._vocab_size, shape, generator=torch.Generator().manual_seed(0))
+
+
+def _logprob_difference(logits: Tensor, other_logits: Tensor) -> float:
+    """Return the mean difference of the logprobs, in the row where it is largest."""
+    differences = (logits.log_softmax(1) - other_logits.log_softmax(1)).abs()
+    return float(differences.mean(1).max())
 
 
 def _require_supported_attention(attention: Attention, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:

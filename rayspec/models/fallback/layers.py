@@ -1,6 +1,7 @@
 """Batch-invariant layers that take the place of transformers' own in a fallback model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 
+from rayspec.kernels.conversions import round_as_asked
 from rayspec.kernels.interface import Kernels
 from rayspec.models.specs.fallback_shape import VECTOR_STEP, is_experts
 
@@ -17,31 +19,43 @@ _ACTIVATION_CLASSES = {entry[0] if isinstance(entry, tuple) else entry for entry
 _SIGMOIDS = (torch.sigmoid, Tensor.sigmoid)
 
 
-def replace_modules(module: nn.Module, kernels: Kernels, int8: bool) -> None:
+@dataclass(slots=True, frozen=True)
+class Rounding:
+    """How the matrices are rounded as they load. The first two fields are those of `ModelPlan`."""
+
+    int8: bool = False
+    quantize: str = "none"
+    lm_head: nn.Module | None = None  # `target.quantize` leaves this layer 8 bits.
+
+
+def replace_modules(module: nn.Module, kernels: Kernels, rounding: Rounding) -> None:
     """Replace the linear layers and the activations, and on a CPU the experts, with batch-invariant modules."""
     for name, child in list(module.named_children()):
         if type(child) is nn.Linear:
-            setattr(module, name, _Linear(kernels, child.weight, child.bias, int8))
+            least_bits = 8 if child is rounding.lm_head else 4
+            setattr(module, name, _Linear(kernels, child.weight, child.bias, rounding, least_bits))
         elif type(child) is Conv1D:
             weight = child.get_parameter("weight").T  # Conv1D stores its matrix as [inputs, outputs].
-            setattr(module, name, _Linear(kernels, weight, child.get_parameter("bias"), int8))
+            setattr(module, name, _Linear(kernels, weight, child.get_parameter("bias"), rounding))
         elif type(child) in _ACTIVATION_CLASSES:
             setattr(module, name, _PaddedActivation(child))
         else:
-            replace_modules(child, kernels, int8)
+            replace_modules(child, kernels, rounding)
             # A CUDA graph cannot hold the loop over the chosen experts.
             if is_experts(child) and kernels.device.type == "cpu":
-                setattr(module, name, _Experts(child, kernels, int8))
+                setattr(module, name, _Experts(child, kernels, rounding))
                 _InvariantRouting(kernels).apply_to(module)
 
 
 class _Linear(nn.Module):
     """A linear layer that multiplies with our kernels."""
 
-    def __init__(self, kernels: Kernels, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
+    def __init__(
+        self, kernels: Kernels, matrix: Tensor, bias: Tensor | None, rounding: Rounding, least_bits: int = 4
+    ) -> None:
         super().__init__()
         self._kernels = kernels
-        self._weight = kernels.weight(matrix, bias, int8=int8)
+        self._weight = kernels.weight(round_as_asked(matrix, rounding.quantize, least_bits), bias, int8=rounding.int8)
         self.weight = torch.empty(0, device=kernels.device)  # Some models look up their dtype and device here.
         # While this is set, the layer copies its input there and does not multiply. Only the output head uses it.
         self.captured_input: Tensor | None = None
@@ -69,15 +83,15 @@ class _PaddedActivation(nn.Module):
 class _Experts(nn.Module):
     """Runs each expert on its rows, and adds a row's results in the order of the experts."""
 
-    def __init__(self, original: Any, kernels: Kernels, int8: bool) -> None:
+    def __init__(self, original: Any, kernels: Kernels, rounding: Rounding) -> None:
         """The matrices are taken out of transformers' module `original`, which is kept for its gate and its norm."""
         super().__init__()
         self._original = original
         if original.has_gate:
-            self._up_proj = _take_expert_matrices(original, "gate_up_proj", kernels, int8)
+            self._up_proj = _take_expert_matrices(original, "gate_up_proj", kernels, rounding)
         else:
-            self._up_proj = _take_expert_matrices(original, "up_proj", kernels, int8)
-        self._down_proj = _take_expert_matrices(original, "down_proj", kernels, int8)
+            self._up_proj = _take_expert_matrices(original, "up_proj", kernels, rounding)
+        self._down_proj = _take_expert_matrices(original, "down_proj", kernels, rounding)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         output = torch.zeros_like(hidden_states)
@@ -129,11 +143,11 @@ class _InvariantRouting(TorchFunctionMode):
             return nn.functional.linear(input, weight, bias)
 
         if id(weight) not in self._routers:
-            self._routers[id(weight)] = _Linear(self._kernels, weight, bias, int8=False)
+            self._routers[id(weight)] = _Linear(self._kernels, weight, bias, Rounding())
         return self._routers[id(weight)](input)
 
 
-def _take_expert_matrices(experts: Any, name: str, kernels: Kernels, int8: bool) -> list[_Linear]:
+def _take_expert_matrices(experts: Any, name: str, kernels: Kernels, rounding: Rounding) -> list[_Linear]:
     """Move the stacked matrices of this name out of transformers' module, into a linear layer for each expert."""
     matrices = getattr(experts, name)
     delattr(experts, name)
@@ -143,7 +157,7 @@ def _take_expert_matrices(experts: Any, name: str, kernels: Kernels, int8: bool)
     biases = [None] * len(matrices)
     if experts.has_bias:
         biases = getattr(experts, f"{name}_bias")
-    return [_Linear(kernels, matrix, bias, int8) for matrix, bias in zip(matrices, biases, strict=True)]
+    return [_Linear(kernels, matrix, bias, rounding) for matrix, bias in zip(matrices, biases, strict=True)]
 
 
 def _on_whole_vectors(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import GELU
-from rayspec.kernels.interface import Weight
+from rayspec.kernels.weight import Weight
 from rayspec.models.families.gemma import Gemma2, GemmaLayer
 from rayspec.models.families.llama import replace_attention
 from rayspec.models.forward.context import ForwardContext
@@ -16,7 +16,7 @@ from rayspec.models.layers.layer import DecoderLayer
 from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
 from rayspec.models.specs.rope import get_rope
-from rayspec.models.weights.loader import Projection
+from rayspec.models.weights.projection import Projection
 
 
 def _per_layer_inputs(context: ForwardContext) -> Tensor:
@@ -180,7 +180,7 @@ class Gemma4(Gemma2):
         hidden_size = self.spec.hidden_size
         moe = MoE(
             spec=experts,
-            router=self.loader.weight(Projection(f"{prefix}.router.proj", experts.count, hidden_size)),
+            router=self.load_router(f"{prefix}.router.proj", experts.count),
             per_expert_scale=self.loader.vector(f"{prefix}.router.per_expert_scale", experts.count),
             experts=self.load_experts(f"{prefix}.experts"),
         )
@@ -208,9 +208,10 @@ class Gemma4(Gemma2):
     def _load_per_layer_inputs(self) -> PerLayerInputs:
         total_size = self.spec.layers * self.spec.layer_input_size
         projection = Projection("model.per_layer_model_projection", total_size, self.spec.hidden_size)
+        embedding = self.loader.vocab_parallel("model.embed_tokens_per_layer", total_size)
         norm = self.load_norm("model.per_layer_projection_norm", self.spec.layer_input_size)
         return PerLayerInputs(
-            embed_tokens_per_layer=self.loader.embedding("model.embed_tokens_per_layer", total_size),
+            embed_tokens_per_layer=self.loader.embedding(embedding),
             per_layer_model_projection=self.loader.weight(projection),
             per_layer_projection_norm=norm.repeat(self.spec.layers, 1),
         )

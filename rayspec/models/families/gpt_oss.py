@@ -9,7 +9,7 @@ from rayspec.models.layers.layer import Sublayer
 from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
 from rayspec.models.weights.checkpoint import ExpertView
-from rayspec.models.weights.loader import Projection
+from rayspec.models.weights.projection import Projection
 
 
 class GptOss(Family):
@@ -36,7 +36,11 @@ class GptOss(Family):
     def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
         experts = self.spec.experts
         assert experts is not None
-        router = self.loader.weight(Projection(f"{prefix}.mlp.router", experts.count, self.spec.hidden_size))
+        router = self.load_router(f"{prefix}.mlp.router", experts.count)
+
+        # A GGUF file has separate matrices for the gate and for up, which its source presents for each expert.
+        if f"{prefix}.mlp.experts.0.down_proj.bias" in self.loader.checkpoint:
+            return MoE(experts, router, self.load_experts(f"{prefix}.mlp.experts"))
 
         projections = []
         for expert_index in range(experts.count):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.interface import AttentionParameters
+from rayspec.kernels.weight import Weight
 from rayspec.models.decoder import DecoderWeights
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.layers.feed_forward import ExpertWeights, Mlp
@@ -18,7 +19,8 @@ from rayspec.models.specs.rope import get_rope
 from rayspec.models.specs.sharding import head_channels
 from rayspec.models.specs.tensor_names import DECODER_PREFIXES, LM_HEAD_WEIGHT
 from rayspec.models.weights.checkpoint import ExpertView, Tensors
-from rayspec.models.weights.loader import Projection, WeightLoader
+from rayspec.models.weights.loader import WeightLoader
+from rayspec.models.weights.projection import Projection
 
 
 @dataclass(slots=True, frozen=True)
@@ -114,7 +116,7 @@ class Family:
             spec=attention,
             parameters=parameters,
             head_norms=self._load_head_norms(prefix, attention),
-            qkv=self.loader.weight(*qkv_projections),
+            qkv=self.loader.fused_weight(*qkv_projections),
             out=self.loader.weight(o_proj),
         )
 
@@ -162,9 +164,13 @@ class Family:
         return self.load_mlp(self.mlp_projections(f"{prefix}.mlp", intermediate_size))
 
     def load_mlp(self, projections: MlpProjections) -> Mlp:
-        gate_up = self.loader.weight(projections.gate, projections.up)
+        gate_up = self.loader.fused_weight(projections.gate, projections.up)
         down = self.loader.weight(projections.down)
         return Mlp(gate_up, down)
+
+    def load_router(self, name: str, num_outputs: int) -> Weight:
+        """Load the small matrix of a router or a gate, which `target.quantize` leaves as it is."""
+        return self.loader.weight(Projection(name, num_outputs, self.spec.hidden_size, least_bits=16))
 
     def load_experts(self, prefix: str) -> ExpertWeights:
         """Load an `experts` module. A checkpoint can have tensors for each expert, or tensors that hold them all."""
@@ -188,7 +194,7 @@ class Family:
     def load_expert_weights(self, experts: list[MlpProjections]) -> ExpertWeights:
         """Load every expert's gate and up as one matrix, and every expert's down as another."""
         gate_up_proj = self.loader.expert_weights([[expert.gate, expert.up] for expert in experts])
-        down_proj = self.loader.expert_weights([[expert.down] for expert in experts])
+        (down_proj,) = self.loader.expert_weights([[expert.down] for expert in experts])
         return ExpertWeights(gate_up_proj, down_proj)
 
     def mlp_projections(self, prefix: str, intermediate_size: int) -> MlpProjections:

@@ -6,7 +6,7 @@ from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Attention, LayerSpec, ModelSpec
 from rayspec.models.specs.rope import get_rope
 from rayspec.models.specs.sharding import head_channels
-from rayspec.models.weights.loader import Projection
+from rayspec.models.weights.projection import Projection
 
 
 class Phi3(Family):

@@ -7,7 +7,6 @@ from rayspec.models.layers.feed_forward import MoE
 from rayspec.models.layers.layer import Sublayer
 from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Experts, LayerSpec, ModelSpec
-from rayspec.models.weights.loader import Projection
 
 
 class Qwen3(Family):
@@ -37,5 +36,5 @@ class Qwen3Moe(Qwen3):
         if experts is None or not self.spec.stack[layer_index].sparse:
             return super().load_feed_forward(prefix, layer_index)
 
-        router = self.loader.weight(Projection(f"{prefix}.mlp.gate", experts.count, self.spec.hidden_size))
+        router = self.load_router(f"{prefix}.mlp.gate", experts.count)
         return MoE(experts, router, self.load_experts(f"{prefix}.mlp.experts"))

@@ -14,7 +14,7 @@ from rayspec.models.specs.hf_config import HfConfig
 from rayspec.models.specs.model_spec import Attention, DeltaNet, Experts, LayerSpec, ModelSpec
 from rayspec.models.specs.rope import get_rope
 from rayspec.models.specs.sharding import head_channels
-from rayspec.models.weights.loader import Projection
+from rayspec.models.weights.projection import Projection
 from rayspec.protocol import CONVOLUTION_WIDTH
 
 # q_proj has each head's query and then that head's gate. These are the indices of the two halves.
@@ -92,8 +92,8 @@ class Qwen35(Family):
 
         qkv = [Projection(f"{prefix}.in_proj_qkv", conv_dim, hidden_size, rows=rows) for rows in qkv_channels]
         z = Projection(f"{prefix}.in_proj_z", value_dim, hidden_size, rows=value_channels)
-        b = Projection(f"{prefix}.in_proj_b", delta_net.heads, hidden_size, rows=value_heads)
-        a = Projection(f"{prefix}.in_proj_a", delta_net.heads, hidden_size, rows=value_heads)
+        b = Projection(f"{prefix}.in_proj_b", delta_net.heads, hidden_size, rows=value_heads, least_bits=16)
+        a = Projection(f"{prefix}.in_proj_a", delta_net.heads, hidden_size, rows=value_heads, least_bits=16)
         out_proj = Projection(f"{prefix}.out_proj", hidden_size, value_dim, columns=value_channels)
 
         conv_weight = self._load_conv_weight(f"{prefix}.conv1d.weight", conv_dim, qkv_channels)
@@ -104,8 +104,8 @@ class Qwen35(Family):
 
         return GatedDeltaNet(
             layer_index=layer_index,
-            in_proj_qkvz=self.loader.weight(*qkv, z),
-            in_proj_ba=self.loader.weight(b, a),
+            in_proj_qkvz=self.loader.fused_weight(*qkv, z),
+            in_proj_ba=self.loader.fused_weight(b, a),
             delta_weights=DeltaWeights(conv_weight, decay_rates, dt_bias),
             head_norms=norm.repeat(len(value_heads), 1),
             out_proj=self.loader.weight(out_proj),
@@ -135,12 +135,11 @@ class Qwen35Moe(Qwen35):
     def load_feed_forward(self, prefix: str, layer_index: int) -> Sublayer:
         experts = self.spec.experts
         assert experts is not None
-        hidden_size = self.spec.hidden_size
 
         shared_size = self.spec.stack[layer_index].mlp_size
         shared_expert = SharedExpert(
             mlp=self.load_mlp(self.mlp_projections(f"{prefix}.mlp.shared_expert", shared_size)),
-            gate=self.loader.weight(Projection(f"{prefix}.mlp.shared_expert_gate", 1, hidden_size)),
+            gate=self.load_router(f"{prefix}.mlp.shared_expert_gate", 1),
         )
-        router = self.loader.weight(Projection(f"{prefix}.mlp.gate", experts.count, hidden_size))
+        router = self.load_router(f"{prefix}.mlp.gate", experts.count)
         return MoE(experts, router, self.load_experts(f"{prefix}.mlp.experts"), shared_expert=shared_expert)

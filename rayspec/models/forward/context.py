@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Weight
+from rayspec.kernels.weight import FusedWeight, Weight
 from rayspec.models.forward.paged_model import PagedModel, Pass
 
 _NO_SOFT_CAP = 0
@@ -56,6 +56,19 @@ class ForwardContext:
     def project(self, buffer_name: str, weight: Weight, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Do what `linear` does, into the buffer of this name."""
         return self.linear(weight, x, out=self.buffer(buffer_name, weight.outputs, dtype))
+
+    def project_fused(
+        self, buffer_name: str, weights: FusedWeight, x: Tensor, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """Do what `project` does for each of the weights, and put their outputs side by side."""
+        if len(weights) == 1:
+            return self.project(buffer_name, weights[0], x, dtype)
+
+        widths = [weight.outputs for weight in weights]
+        out = self.buffer(buffer_name, sum(widths), dtype)
+        for weight, columns in zip(weights, out.split(widths, dim=1), strict=True):
+            self.kernels.copy(self.project("fused_part", weight, x, dtype), columns)
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
         """Write the norm of `x` to `out`, and return `out`."""

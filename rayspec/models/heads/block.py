@@ -62,7 +62,7 @@ class _BlockFamily(Qwen3):
         return _BidirectionalAttention(attention)
 
     def _load_without_queries(self, prefix: str, attention: SelfAttention) -> SelfAttention:
-        kv_proj = self.loader.weight(*self.key_value_projections(prefix, attention.spec, self.spec.hidden_size))
+        kv_proj = self.loader.fused_weight(*self.key_value_projections(prefix, attention.spec, self.spec.hidden_size))
         k_norm = self.load_head_norm(prefix, "k", attention.spec.head_size)
         return dataclasses.replace(attention, qkv=kv_proj, head_norms=k_norm.repeat(attention.spec.kv_heads, 1))
 

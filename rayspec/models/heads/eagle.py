@@ -12,7 +12,8 @@ from rayspec.models.forward.paged_model import Pass
 from rayspec.models.heads.head import carried, fc_norm_names, load_own_or_target_matrix, skip_position_zero
 from rayspec.models.specs.model_spec import Eagle, ModelSpec
 from rayspec.models.weights.checkpoint import Tensors
-from rayspec.models.weights.loader import Projection, WeightLoader
+from rayspec.models.weights.loader import WeightLoader
+from rayspec.models.weights.projection import Projection
 
 
 class EagleDecoder(Decoder):

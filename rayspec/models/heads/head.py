@@ -10,14 +10,16 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Kernels, Weight
+from rayspec.kernels.interface import Kernels
+from rayspec.kernels.weight import Weight
 from rayspec.models.forward.caches import allocate_cache
 from rayspec.models.forward.paged_model import PagedModel, Pass
 from rayspec.models.layers.attention import SelfAttention
 from rayspec.models.specs.kv_cache_spec import HiddenStateSpec
 from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.weights.checkpoint import Checkpoint, Tensors
-from rayspec.models.weights.loader import Projection, WeightLoader, embedding_names
+from rayspec.models.weights.loader import WeightLoader, embedding_names
+from rayspec.models.weights.projection import Projection
 
 
 def carried(model: PagedModel, prepared: Pass) -> Tensor:
@@ -44,8 +46,9 @@ def skip_position_zero(attention: SelfAttention) -> SelfAttention:
 def load_own_or_target_matrix(loader: WeightLoader, name: str, rows: range | None = None) -> Weight:
     """Load the head's matrix `embed_tokens` or `lm_head`. If the head lacks that matrix, load its target's."""
     spec = loader.spec
+    load = loader.embedding if name == "embed_tokens" else loader.weight
     if f"{name}.weight" in loader.checkpoint:
-        return loader.weight(Projection(name, spec.vocab_size, spec.hidden_size, rows=rows))
+        return load(Projection(name, spec.vocab_size, spec.hidden_size, rows=rows))
 
     assert spec.target is not None
     target_checkpoint = Checkpoint.of(spec.target)
@@ -55,7 +58,7 @@ def load_own_or_target_matrix(loader: WeightLoader, name: str, rows: range | Non
         target_name = target_names.lm_head
 
     projection = Projection(target_name, spec.target.vocab_size, spec.hidden_size, rows, tensors=target_checkpoint)
-    return loader.weight(projection)
+    return load(projection)
 
 
 class Projector:

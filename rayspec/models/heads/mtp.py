@@ -24,7 +24,8 @@ from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.specs.sharding import shards
 from rayspec.models.specs.tensor_names import MTP_PREFIX
 from rayspec.models.weights.checkpoint import Checkpoint
-from rayspec.models.weights.loader import Projection, WeightLoader
+from rayspec.models.weights.loader import WeightLoader
+from rayspec.models.weights.projection import Projection
 
 
 def has_mtp(target: ModelSpec, source: ModelSource) -> bool:

@@ -12,14 +12,17 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import (
+    constants,
     errors,
     file_exists,
     get_cached_repo_tree,
     hf_hub_download,
+    list_repo_files,
     parse_safetensors_file_metadata,
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
@@ -138,6 +141,24 @@ def download_tensor_headers(model: str, commit: str, names: list[str]) -> Tensor
     except Exception as error:  # The download of the weights will say what is wrong.
         logger.debug("Cannot read the headers of %s", model, exc_info=error)
         return {}
+
+
+def list_files(model: str, revision: str | None) -> list[str]:
+    with explaining_hub_errors(model):
+        return call_hub(model, _LOOKUP_SECONDS, lambda: list_repo_files(model, revision=revision))
+
+
+def cached_snapshot(model: str, revision: str | None) -> Path | None:
+    """Return the folder in which the hub's cache has its files of this revision. The folder's name is the commit."""
+    with explaining_hub_errors(model):
+        storage = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model, repo_type="model")
+        commit = revision or "main"
+        reference = storage / "refs" / commit
+        if reference.is_file():
+            commit = reference.read_text().strip()
+
+    folder = storage / "snapshots" / commit
+    return folder if folder.is_dir() else None
 
 
 def exists_on_hub(model: str, name: str, commit: str) -> bool:

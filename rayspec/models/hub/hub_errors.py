@@ -25,7 +25,7 @@ def explaining_hub_errors(model: str) -> Iterator[None]:
 
 def no_config_error(model: str) -> ModelError:
     return ModelError(
-        f"{model} has no config.json. Use a whole model in the transformers format, which GGUF files are not. "
+        f"{model} has no config.json. If it has GGUF files, add the tag of one, as in {model}:Q4_K_M. "
         f"Is it a PEFT adapter? {ADAPTER_ADVICE}."
     )
 

@@ -34,8 +34,6 @@ from rayspec.models.hub.hub_errors import ADAPTER_ADVICE, no_config_error
 
 HeaderCheck = Callable[[TensorHeaders], None]  # It raises ModelError if the tensors could not be loaded.
 
-_GGUF_PROBLEM = "is in the GGUF format, which rayspec does not support. Use the model's safetensors checkpoint"
-
 
 class Location(NamedTuple):
     name: str  # This is a hub name or an absolute path.
@@ -54,10 +52,10 @@ def locate(model: str, revision: str | None = None) -> Location:
         _require_model_folder(model, path, revision)
         return Location(name=str(path.resolve()), commit=None, folder=path)
 
-    if path.suffix == ".gguf":
-        raise ModelError(f"{model} {_GGUF_PROBLEM}.")
-    if _is_local_path(model):
-        raise ModelError(f"{model} is not a folder. Give a folder with config.json, or a hub name like owner/model.")
+    if is_local_path(model):
+        raise ModelError(
+            f"{model} is not a folder. Give a folder with config.json, a GGUF file, or a hub name like owner/model."
+        )
 
     folder = _find_cached_folder(model, revision)
     if folder is None:
@@ -73,7 +71,7 @@ def locate(model: str, revision: str | None = None) -> Location:
 def locate_adapter(source: str) -> Path:
     """Return the folder of a PEFT adapter, which is downloaded if need be. A cached adapter stays at its commit."""
     folder = Path(os.path.expanduser(source))
-    is_hub_name = "/" in source and not _is_local_path(source)
+    is_hub_name = "/" in source and not is_local_path(source)
     if is_hub_name:
         folder = download_adapter(source)
 
@@ -109,12 +107,13 @@ def download_weights(location: Location, *, progress: bool = False, check: Heade
         if commit is None or not download_file(model, name, commit, progress=progress):
             raise ModelError(
                 f"{model} has no {name}. "
-                "rayspec reads safetensors and torch files; convert other formats with save_pretrained."
+                "For a GGUF file, give its path or add its tag, as in owner/repo:Q4_K_M. Convert other formats with "
+                "save_pretrained."
             )
     return [folder / name for name in names]
 
 
-def _is_local_path(name: str) -> bool:
+def is_local_path(name: str) -> bool:
     """Return whether a name stands for a path on this node, whether or not the path exists."""
     if Path(os.path.expanduser(name)).exists():
         return True
@@ -127,11 +126,8 @@ def _require_model_folder(model: str, folder: Path, revision: str | None) -> Non
     if (folder / ADAPTER_CONFIG).is_file() and not has_any_file(folder, WEIGHT_ENTRY_FILES):
         raise ModelError(f"{model} is a PEFT adapter. {ADAPTER_ADVICE}.")
 
-    if (folder / CONFIG_FILE).is_file():
-        return
-    if any(folder.glob("*.gguf")):
-        raise ModelError(f"The folder {model} {_GGUF_PROBLEM}.")
-    raise ModelError(f"The folder {model} has no config.json. Give what save_pretrained wrote.")
+    if not (folder / CONFIG_FILE).is_file():
+        raise ModelError(f"The folder {model} has no config.json. Give what save_pretrained wrote.")
 
 
 def _weight_file_names(location: Location) -> list[str]:

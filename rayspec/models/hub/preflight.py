@@ -5,7 +5,6 @@ A quantised checkpoint can give each matrix its own format, which its config doe
 
 import functools
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
@@ -14,33 +13,13 @@ from rayspec.errors import ModelError
 from rayspec.models.hub.downloads import TensorHeaders
 from rayspec.models.hub.sources import source_of
 from rayspec.models.hub.weight_files import SafetensorsFile, WeightFile
-from rayspec.models.specs.model_spec import Attention, ModelSpec
+from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.specs.tensor_names import EMBEDDING
 
 # In a multimodal checkpoint, the names of the text decoder's tensors begin with one of these prefixes.
 _TEXT_DECODER_PREFIXES = ("model.language_model.", "language_model.model.")
-_LAYER_TENSOR = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<module>.+)\.(?P<matrix>\w+)\.(?P<suffix>\w+)")
-_EXPERT_NUMBER = re.compile(r"\.\d+$")
-
-# The families load each of these sets of matrices as one matrix, together with those of a layer's other experts.
-# A test keeps this table in step with the families.
-_FUSED_MATRICES = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("down_proj",),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
+_EXPERT_TENSOR = re.compile(r"(?P<module>model\.layers\.\d+\..*experts)\.\d+\.(?P<matrix>\w+)\.(?P<suffix>\w+)")
 _QUANT_TYPES = {"F8_E4M3": "fp8", "I8": "int8"}  # The keys are the dtypes in a safetensors header.
-
-
-@dataclass(slots=True, frozen=True)
-class _FusedMatrix:
-    """Identifies one matrix of the loaded model, into which several stored matrices go."""
-
-    layer_index: int
-    module: str
-    members: tuple[str, ...]
 
 
 def weight_files_of(spec: ModelSpec, *, progress: bool = False) -> list[WeightFile]:
@@ -75,52 +54,32 @@ def quantized_embedding_error(spec: ModelSpec) -> ModelError:
 
 def mixed_formats_error(spec: ModelSpec, matrix_name: str) -> ModelError:
     return ModelError(
-        f"In {spec.source}, {matrix_name} and the matrices fused with it are quantised in different ways or orders. "
-        "Use a checkpoint with one scheme for them, and without desc_act."
+        f"In {spec.source}, {matrix_name} and the same matrix of other experts are quantised in different ways or "
+        "orders. Use a checkpoint with one scheme for them, and without desc_act."
     )
 
 
 def _require_loadable(spec: ModelSpec, headers: TensorHeaders) -> None:
-    """Refuse a checkpoint with a quantised embedding, or in which the parts of a fused matrix differ in format."""
-    formats: dict[_FusedMatrix, dict[str, object]] = {}
+    """Refuse a checkpoint with a quantised embedding, or in which a layer's experts differ in format."""
+    formats: dict[tuple[str, str], dict[str, object]] = {}  # A key is a module of experts, with one of its matrices.
 
     for key, header in headers.items():
         name = text_name(key)
         if name.startswith(EMBEDDING) and not name.endswith(".weight"):
             raise quantized_embedding_error(spec)
 
-        match = _LAYER_TENSOR.fullmatch(name)
-        if match is None:
-            continue
-        fused_matrix = _fused_matrix_of(spec, match)
-        if fused_matrix is None:
+        match = _EXPERT_TENSOR.fullmatch(name)
+        if match is None or spec.experts is None:
             continue
 
         input_size = spec.hidden_size
-        if spec.experts is not None and match["matrix"] == "down_proj":
+        if match["matrix"] == "down_proj":
             input_size = spec.experts.intermediate_size
 
-        known_format = formats.setdefault(fused_matrix, {})
+        known_format = formats.setdefault((match["module"], match["matrix"]), {})
         for trait, value in _format_traits(match["suffix"], header, input_size).items():
             if known_format.setdefault(trait, value) != value:
                 raise mixed_formats_error(spec, name.removesuffix(f".{match['suffix']}"))
-
-
-def _fused_matrix_of(spec: ModelSpec, match: re.Match[str]) -> _FusedMatrix | None:
-    """Return the fused matrix into which a layer's tensor is loaded, or None if the tensor is not fused."""
-    layer_index = int(match["layer"])
-    if layer_index >= spec.layers:
-        return None
-
-    # A layer that shares another layer's KV loads q_proj alone.
-    mixer = spec.stack[layer_index].mixer
-    if match["module"] == "self_attn" and isinstance(mixer, Attention) and mixer.shares_kv:
-        return None
-
-    for members in _FUSED_MATRICES:
-        if match["matrix"] in members:
-            return _FusedMatrix(layer_index, _EXPERT_NUMBER.sub("", match["module"]), members)
-    return None
 
 
 def _format_traits(suffix: str, header: TensorInfo, input_size: int) -> dict[str, object]:

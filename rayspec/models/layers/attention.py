@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayspec.kernels.activation import SIGMOID
-from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, Weight
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters
+from rayspec.kernels.weight import FusedWeight, Weight
 from rayspec.models.forward.context import ForwardContext
 from rayspec.models.specs.model_spec import Attention
 
@@ -17,7 +18,7 @@ class SelfAttention:
     layer_index: int
     spec: Attention
     parameters: AttentionParameters
-    qkv: Weight  # This is q_proj, k_proj and v_proj as one matrix. A layer that shares KV has only q_proj.
+    qkv: FusedWeight  # This is q_proj, k_proj and v_proj as one matrix. A layer that shares KV has only q_proj.
     out: Weight  # This is o_proj.
     head_norms: Tensor | None = None  # This is [heads, head_size], for as many leading heads of qkv as have a norm.
     gate_proj: Weight | None = None  # The sigmoid of this projection multiplies the heads' outputs.
@@ -28,7 +29,7 @@ class SelfAttention:
 
     def project_and_cache(self, context: ForwardContext, hidden_states: Tensor) -> Tensor:
         """Write the rows' keys and values to the KV cache, and return their qkv after the norms and RoPE."""
-        qkv = context.project("qkv", self.qkv, hidden_states)
+        qkv = context.project_fused("qkv", self.qkv, hidden_states)
         if self.head_norms is not None:
             context.kernels.norm_heads(qkv, self.head_norms, context.norm_epsilon)
 

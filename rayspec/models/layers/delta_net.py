@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayspec.kernels.activation import SILU
-from rayspec.kernels.interface import DeltaWeights, Weight
+from rayspec.kernels.interface import DeltaWeights
+from rayspec.kernels.weight import FusedWeight, Weight
 from rayspec.models.forward.context import ForwardContext
 
 
@@ -14,10 +15,10 @@ class GatedDeltaNet:
     """One rank's heads of a linear-attention layer."""
 
     layer_index: int
-    in_proj_qkvz: Weight  # This gives the queries, the keys, the values, and z, which gates the output.
+    in_proj_qkvz: FusedWeight  # This gives the queries, the keys, the values, and z, which gates the output.
     # This gives the inputs of the step sizes (b) and of the decays (a). It is a matrix of its own because quantised
     # checkpoints leave it unquantised.
-    in_proj_ba: Weight
+    in_proj_ba: FusedWeight
     delta_weights: DeltaWeights
     head_norms: Tensor  # This is [value heads, value_size].
     out_proj: Weight
@@ -25,8 +26,8 @@ class GatedDeltaNet:
     def forward(self, context: ForwardContext, hidden_states: Tensor) -> Tensor:
         kernels = context.kernels
         value_dim = self.out_proj.inputs
-        qkvz = context.project("qkv", self.in_proj_qkvz, hidden_states)
-        ba = context.project("ba", self.in_proj_ba, hidden_states)
+        qkvz = context.project_fused("qkv", self.in_proj_qkvz, hidden_states)
+        ba = context.project_fused("ba", self.in_proj_ba, hidden_states)
 
         state = context.model.caches.recurrent[self.layer_index]
         core_output = context.buffer("core_output", value_dim)

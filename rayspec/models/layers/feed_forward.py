@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Weight
+from rayspec.kernels.weight import FusedWeight, Weight
 from rayspec.models.forward.context import ForwardContext
 from rayspec.models.specs.model_spec import Experts
 
@@ -14,11 +14,11 @@ from rayspec.models.specs.model_spec import Experts
 class Mlp:
     """One rank's intermediate channels of a gated MLP."""
 
-    gate_up: Weight  # This is gate_proj and then up_proj, as one matrix.
+    gate_up: FusedWeight  # This is gate_proj and then up_proj, as one matrix.
     down: Weight
 
     def forward(self, context: ForwardContext, hidden_states: Tensor) -> Tensor:
-        gate_up = context.project("gate_up", self.gate_up, hidden_states, context.operand_dtype)
+        gate_up = context.project_fused("gate_up", self.gate_up, hidden_states, context.operand_dtype)
         gate, up = gate_up.chunk(2, dim=1)
 
         activated = context.operand_buffer("activated", self.down.inputs)
@@ -30,7 +30,7 @@ class Mlp:
 class ExpertWeights:
     """A layer's experts. Each matrix holds the rows of every expert, one expert after another."""
 
-    gate_up_proj: Weight
+    gate_up_proj: FusedWeight  # This is one weight, or else one for the gates and one for up.
     down_proj: Weight
 
 
@@ -79,12 +79,17 @@ class MoE:
         num_experts = self.spec.count
         intermediate_size = self.experts.down_proj.inputs
 
-        gate_up = self._buffer_per_choice(context, "gate_up", 2 * intermediate_size)
         activated = self._buffer_per_choice(context, "activated", intermediate_size)
         expert_outputs = self._buffer_per_choice(context, "expert_outputs", context.hidden_size)
 
-        kernels.expert_linear(self.experts.gate_up_proj, num_experts, hidden_states, topk_ids, gate_up)
-        gate, up = gate_up.chunk(2, dim=1)
+        projected: list[Tensor] = []
+        part_size = 2 * intermediate_size // len(self.experts.gate_up_proj)
+        for name, weight in zip(("gate_up", "up"), self.experts.gate_up_proj, strict=False):
+            part = self._buffer_per_choice(context, name, part_size)
+            kernels.expert_linear(weight, num_experts, hidden_states, topk_ids, part)
+            projected += part.split(intermediate_size, dim=1)
+
+        gate, up = projected
         kernels.activate(gate, up, context.model.spec.activation, activated)
         kernels.expert_linear(self.experts.down_proj, num_experts, activated, topk_ids, expert_outputs)
         return expert_outputs

@@ -36,6 +36,8 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
     parts = [f"{kernels} kernels", f"{plan.ranks} rank(s)", f"{plan.activations} activations"]
     if plan.int8:
         parts.append("int8 weights")
+    if plan.quantize != "none":
+        parts.append(f"weights rounded to {plan.quantize} in groups")
     if plan.cublas:
         parts.append("cuBLAS")
     if plan.kernels == "one_tile":
@@ -81,7 +83,7 @@ def decoder_from(
     """Build this rank's part of a model of a native family, from these tensors."""
     spec = plan.spec
     ranks = ranks or Ranks()
-    loader = WeightLoader(tensors, spec, plan.shards[ranks.rank], kernels, plan.int8)
+    loader = WeightLoader(tensors, spec, plan.shards[ranks.rank], kernels, plan.int8, plan.quantize)
     weights = family_class(spec.family)(loader).load()
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()  # This returns the memory that unpacking the weights used.

@@ -1,7 +1,6 @@
 """The drafter to suggest for a target. docs/drafters.md lists the same pairs."""
 
 import re
-from pathlib import Path
 
 from rayspec.models.heads.mtp import has_mtp
 from rayspec.models.hub.sources.source import ModelSource
@@ -28,7 +27,9 @@ PARTNERS = {
 }
 
 # This matches the parts of a name that do not change the drafter: the prefix "meta-", and a quantisation suffix.
-_NAME_DECORATIONS = re.compile(r"^meta-|[-.](fp8|awq|gptq|int[48]|w[48]a\d+|quantized)\b.*")
+_NAME_DECORATIONS = re.compile(
+    r"^meta-|[-.](fp8|awq|gptq|int[48]|w[48]a\d+|quantized|ud|i?q\d\w*|b?f16|mxfp4|gguf)\b.*"
+)
 
 
 def partner_of(target: ModelSpec, source: ModelSource) -> str | None:
@@ -36,5 +37,5 @@ def partner_of(target: ModelSpec, source: ModelSource) -> str | None:
     if has_mtp(target, source):
         return "mtp"
 
-    name = Path(target.source).name.lower()
+    name = re.split("[/:]", target.source)[-1].lower()  # A GGUF file on the hub is named owner/repo:file.
     return PARTNERS.get(_NAME_DECORATIONS.sub("", name))

@@ -241,6 +241,15 @@ def require_native(spec: ModelSpec, feature: str) -> None:
         )
 
 
+def require_updatable(spec: ModelSpec) -> None:
+    """Refuse an update of a quantised GGUF model, whose blocks no trainer has."""
+    if spec.quantization is not None and spec.quantization.layout == "gguf":
+        raise ModelError(
+            f"{spec.source} is a quantised GGUF file, whose weights cannot be updated. Start the engine from the "
+            "model's 16-bit checkpoint, with target.quantize if it should be quantised."
+        )
+
+
 def _has_equal_values(tensor: Tensor, other: Tensor) -> bool:
     if tensor.shape != other.shape:
         return False

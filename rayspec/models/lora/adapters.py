@@ -8,9 +8,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rayspec.kernels.interface import Weight
 from rayspec.kernels.low_rank import Factors, LowRank
-from rayspec.models.weights.loader import LoadedMatrix, Projection
+from rayspec.kernels.weight import Weight
+from rayspec.models.weights.loader import LoadedMatrix
+from rayspec.models.weights.projection import Projection
 
 
 @dataclass(slots=True, frozen=True)

@@ -106,10 +106,12 @@ class Experts:
 class Quantization:
     """How a checkpoint's config says that its matrices are quantised."""
 
-    layout: str  # This is awq, gptq, gptq_v2, fp8, compressed-tensors or mxfp4.
+    layout: str  # This is awq, gptq, gptq_v2, fp8, compressed-tensors, mxfp4 or gguf.
     group_size: int  # This many inputs share a scale. -1 means that all inputs do.
     bits: int = 4
     block_rows: int = 1  # This many outputs share a scale.
+    is_integer: bool = True  # Some matrices have integer codes, up to a factor, and so can multiply int8 activations.
+    stored_bytes: int = 0  # A GGUF file's tensors take this many bytes. Each has a type of its own.
 
 
 @dataclass(slots=True, frozen=True)

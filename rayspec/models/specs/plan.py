@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rayspec.models.specs.kv_cache_spec import BlockKind, HiddenStateSpec, KVCacheSpec, layer_cache_specs
 from rayspec.models.specs.length_file import LengthFile
-from rayspec.models.specs.model_spec import ModelSpec
+from rayspec.models.specs.model_spec import ModelSpec, Quantization
 from rayspec.models.specs.sharding import Shard, shards
 from rayspec.protocol import BLOCK_SIZE, ProposerSpec, Vocabulary
 
@@ -13,6 +13,9 @@ LEAST_STATES = 3  # A GPU's warm-up needs this many state slots.
 # A quantised weight of so many bits takes this many bytes, with its share of the scales.
 _QUANTIZED_WEIGHT_BYTES = {4: 0.57, 8: 1.04}
 _FLOAT32_BYTES = 4
+_GGUF_GROWTH = 1.03  # The C kernels store the 6-bit scales of ggml's K types in whole bytes.
+# With `target.quantize`, a weight takes this many bytes. A GPU has wider scales than the CPU, which takes a tenth less.
+_ROUNDED_WEIGHT_BYTES = {"int4": 0.625, "int8": 1.125}
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,12 +57,13 @@ class ModelPlan:
     vocab_size: int  # Token ids from here on are padding, and are never sampled.
     max_positions: int
     ranks: int = 1  # This is the tensor-parallel size.
-    int8: bool = False  # The weights are quantised to int8 as they load.
+    int8: bool = False  # A drafter's weights are rounded to int8 as they load, with a scale for each output.
+    quantize: str = "none"  # This is the setting `target.quantize`.
     cublas: bool = False
     kernels: str = "auto"  # This is the setting `target.kernels`.
     max_rows: int = 2560  # One pass on a GPU has at most this many rows. A larger step is cut into several passes.
     max_sequences: int = 128  # A draft model on a GPU is warmed up to draft for this many sequences at once.
-    activations: str = "float32"  # On the CPU, activations have this type as they multiply bfloat16 weights.
+    activations: str = "float32"  # On the CPU, activations have this type as they multiply the weights that allow it.
     length_head: str | None = None  # This file holds a length head that reads this model's hidden state.
     learns_lengths: bool = False  # There is no length head, so a probe learns from this model's hidden state.
     # This is set in a draft model's own plan, and in the plan of a target whose hidden states the drafter reads.
@@ -78,9 +82,13 @@ class ModelPlan:
         if spec.fallback:
             return self._fallback_weight_bytes()
 
-        num_parameters = spec.layer_parameters() + spec.embedding_parameters
+        num_parameters = _num_parameters(spec)
+        if self.quantize != "none":
+            return self._rounded_weight_bytes() // self.ranks
         if spec.quantization is None:
-            return num_parameters * self._element_bytes // self.ranks
+            return int(num_parameters * self._element_bytes) // self.ranks
+        if spec.quantization.layout == "gguf":
+            return self._gguf_weight_bytes(spec.quantization) // self.ranks
 
         num_quantized = spec.layer_parameters()
         if spec.quantization.layout == "mxfp4":
@@ -130,11 +138,31 @@ class ModelPlan:
         return sum(spec.block_bytes for spec in self.cache_specs(rank) if spec.block_kind in kinds)
 
     @property
-    def _element_bytes(self) -> int:
+    def _element_bytes(self) -> float:
         """The bytes in memory of a weight that is unquantised in the checkpoint."""
         if self.int8:
             return 1
-        return self.spec.element_bytes
+        return _ROUNDED_WEIGHT_BYTES.get(self.quantize, self.spec.element_bytes)
+
+    def _rounded_weight_bytes(self) -> int:
+        """The embedding and the output head are rounded to int8 on the CPU. A GPU cannot look up such an embedding."""
+        embedding_weight_bytes: float = self.spec.element_bytes
+        if self.device == "cpu":
+            embedding_weight_bytes = _ROUNDED_WEIGHT_BYTES["int8"]
+        layer_bytes = self.spec.layer_parameters() * self._element_bytes
+        return int(layer_bytes + self.spec.embedding_parameters * embedding_weight_bytes)
+
+    def _gguf_weight_bytes(self, quantization: Quantization) -> int:
+        """The C kernels keep a file's types. Other kernels widen most of them to int8, and a GPU its embedding too."""
+        spec = self.spec
+        if self.device == "cpu" and self.kernels != "torch":
+            share_in_use = 1.0
+            if spec.target is not None:  # An MTP head loads only a part of its target's file.
+                share_in_use = _num_parameters(spec) / _num_parameters(spec.target)
+            return int(quantization.stored_bytes * share_in_use * _GGUF_GROWTH)
+
+        layer_bytes = spec.layer_parameters() * _ROUNDED_WEIGHT_BYTES[f"int{quantization.bits}"]
+        return int(layer_bytes + spec.embedding_parameters * spec.element_bytes)
 
     def _fallback_weight_bytes(self) -> int:
         """A fallback model keeps in float32 every weight that our matmul does not take, such as experts on a GPU."""
@@ -145,4 +173,8 @@ class ModelPlan:
             matmul_parameters += shape.expert_parameters
         else:
             float32_parameters += shape.expert_parameters
-        return matmul_parameters * self._element_bytes + float32_parameters * _FLOAT32_BYTES
+        return int(matmul_parameters * self._element_bytes) + float32_parameters * _FLOAT32_BYTES
+
+
+def _num_parameters(spec: ModelSpec) -> int:
+    return spec.layer_parameters() + spec.embedding_parameters

@@ -71,11 +71,18 @@ def _read_fp8(model: str, config: QuantizationConfig) -> Quantization:
         raise _unsupported_error(model, f"fp8 ({fp8_format})")
 
     block_rows, group_size = config.get("weight_block_size") or (1, _ONE_GROUP)
-    return Quantization("fp8", group_size=group_size, bits=8, block_rows=block_rows)
+    return Quantization("fp8", group_size=group_size, bits=8, block_rows=block_rows, is_integer=False)
 
 
 def _read_mxfp4(model: str, config: QuantizationConfig) -> Quantization:
     return Quantization("mxfp4", group_size=32)
+
+
+def _read_gguf(model: str, config: QuantizationConfig) -> Quantization:
+    """A GGUF file has no such config, so its source makes one up."""
+    if "stored_bytes" not in config:
+        raise _unsupported_error(model, "gguf")
+    return Quantization("gguf", group_size=32, bits=config["bits"], stored_bytes=config["stored_bytes"])
 
 
 def _read_compressed_tensors(model: str, config: QuantizationConfig) -> Quantization:
@@ -87,7 +94,8 @@ def _read_compressed_tensors(model: str, config: QuantizationConfig) -> Quantiza
     schemes = [group["weights"] for group in _weight_groups(config)]
     block_rows, group_size = max(_block_shape(scheme) for scheme in schemes)
     bits = max(scheme.get("num_bits", 8) for scheme in schemes)
-    return Quantization("compressed-tensors", group_size=group_size, bits=bits, block_rows=block_rows)
+    is_integer = any(scheme.get("type", "int") == "int" for scheme in schemes)
+    return Quantization("compressed-tensors", group_size, bits=bits, block_rows=block_rows, is_integer=is_integer)
 
 
 def _compressed_tensors_obstacle(config: QuantizationConfig) -> str | None:
@@ -138,4 +146,5 @@ _READERS: dict[str, Callable[[str, QuantizationConfig], Quantization]] = {
     "fbgemm_fp8": _read_fp8,
     "compressed-tensors": _read_compressed_tensors,
     "mxfp4": _read_mxfp4,
+    "gguf": _read_gguf,
 }

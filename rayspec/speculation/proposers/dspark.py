@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Weight
+from rayspec.kernels.weight import Weight
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.models.weights.checkpoint import Checkpoint
-from rayspec.models.weights.loader import Projection, WeightLoader
+from rayspec.models.weights.loader import WeightLoader
+from rayspec.models.weights.projection import Projection
 from rayspec.sampling.sampler import Sampler
 from rayspec.speculation.proposers.dflash import DFlashProposer, DFlashRunner
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.resuming import connect_for_resuming
 from rayspec.actors.router.actor import Router
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import Config
@@ -20,7 +21,7 @@ from rayspec.frontend.outputs import Output
 from rayspec.frontend.templates import template_dates
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
-from rayspec.tools.evaluation.provenance import record_models
+from rayspec.tools.evaluation.provenance import began_with_other_activations, record_models, settings_key
 from rayspec.tools.variants import Variant
 
 _TURN_BATCHES = 5  # A turn has this many times as many problems as run at once.
@@ -66,7 +67,9 @@ def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str,
         for host in dict.fromkeys(variant.host for variant in plan.variants):
             rivals = [variant for variant in plan.variants if variant.host == host]
             with contextlib.ExitStack() as undo:
-                connection = _start(rivals[0].config, plan, undo)
+                connection = _start(rivals[0].config, plan, journal, undo)
+                activations = connection.handle.topology.target.activations
+                rivals = [Variant(rival.name, rival.config.with_activations(activations)) for rival in rivals]
                 fingerprint = connection.handle.fingerprint
                 record_models(journal, connection.handle, rivals)
                 for variant in rivals:
@@ -86,7 +89,7 @@ def generate(plan: Plan, problems: list[Problem], journal: Journal) -> dict[str,
 
 def _key(plan: Plan, variant: Variant, group: list[Problem]) -> list[object]:
     """Return what identifies a turn in the journal."""
-    settings = variant.config.model_dump(exclude_defaults=True)
+    settings = settings_key(variant.config)
     params = plan.params.model_dump(exclude_defaults=True)
     problems = [(problem.id, problem.text) for problem in group]
     return [settings, params, plan.raw, plan.concurrency, plan.share_prompts, problems]
@@ -96,10 +99,15 @@ def _turn(stored: dict[str, Any]) -> Turn:
     return Turn(stored["seconds"], [Answer(**fields) for fields in stored["answers"]])
 
 
-def _start(config: Config, plan: Plan, undo: contextlib.ExitStack) -> Connection:
+def _start(config: Config, plan: Plan, journal: Journal, undo: contextlib.ExitStack) -> Connection:
     if plan.share_prompts and not config.scheduler.prefix_cache:
         raise ConfigError("--share-prompts works through the prefix cache. Remove scheduler.prefix_cache=false.")
-    return Connection.to_new_engine(config, plan.address, undo)
+    all_settings = [variant.config for variant in plan.variants]
+
+    def continues_evaluation(connection: Connection) -> bool:
+        return not began_with_other_activations(journal, connection.handle, config, all_settings)
+
+    return connect_for_resuming(config, plan.address, undo, continues_evaluation)
 
 
 def _adopt_turns_without_fingerprint(

@@ -28,6 +28,7 @@ class Journal:
         self._results: dict[str, Any] = {}
         self._results_by_fingerprint: dict[tuple[str | None, str], Any] = {}
         self._last_fingerprint: str | None = None
+        self.predates_fingerprints = False  # The journal has turns from before engines had fingerprints.
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(folder / "journal.lock", timeout=0)
@@ -73,6 +74,8 @@ class Journal:
     def _remember(self, key: str, result: object) -> None:
         if isinstance(result, str) and result.startswith("fp_"):
             self._last_fingerprint = result
+        if isinstance(result, dict) and "answers" in result and self._last_fingerprint is None:
+            self.predates_fingerprints = True
         self._results[key] = result
         self._results_by_fingerprint[self._last_fingerprint, key] = result
 

@@ -16,7 +16,7 @@ from rayspec.files.progress import progress_bar
 from rayspec.frontend.outputs import Output
 from rayspec.protocol import EngineRequest
 from rayspec.tools.training.examples import Example, write_shard
-from rayspec.tools.training.provenance import record_fingerprint, require_fingerprint, require_same_states
+from rayspec.tools.training.provenance import connect_to_target, record_fingerprint, require_same_states
 from rayspec.tools.training.recipe import Recipe
 from rayspec.tools.workload import Labelled
 
@@ -44,8 +44,7 @@ def collect(
     reads_head = recipe.fit == "length"
     with contextlib.ExitStack() as undo:
         # The engine starts even if no shard is missing, because only it can show whose states the shards hold.
-        connection = Connection.to_new_engine(config, address, undo)
-        require_fingerprint(recipe, connection.handle.fingerprint)
+        connection = connect_to_target(recipe, config, address, undo)
         require_same_states(recipe, lambda example: read_states(connection, example, (), draft=reads_head))
         record_fingerprint(recipe, connection.handle.fingerprint)
         if not missing:

@@ -11,6 +11,7 @@ from rayspec.models.families import family_class
 from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.weights.checkpoint import Checkpoint
 from rayspec.models.weights.loader import embedding_names
+from rayspec.models.weights.projection import read_vocabulary_matrix
 from rayspec.tools.training.examples import Example
 from rayspec.tools.training.loop import precision
 from rayspec.tools.training.recipe import Recipe
@@ -28,11 +29,11 @@ class Frozen:
     @classmethod
     def of(cls, recipe: Recipe, target: ModelSpec, examples: list[Example]) -> "Frozen":
         checkpoint = Checkpoint.of(target)
-        shape = (target.vocab_size, target.hidden_size)
         embedding_name, head_name = embedding_names(checkpoint, target)
-        embedding = checkpoint.read(f"{embedding_name}.weight", shape).clone()
-        head = checkpoint.read(f"{head_name}.weight", shape)
-        norm = checkpoint.read("model.norm.weight", shape[1:]).float() + family_class(target.family).norm_offset
+        embedding = read_vocabulary_matrix(checkpoint, embedding_name, target)
+        head = read_vocabulary_matrix(checkpoint, head_name, target)
+        norm = checkpoint.read("model.norm.weight", (target.hidden_size,)).float()
+        norm = norm + family_class(target.family).norm_offset
 
         counts = Counter(token for example in examples for token in example.tokens[example.prompt_length :])
         commonest = [token for token, _ in counts.most_common(recipe.draft_vocab)]

@@ -1,9 +1,13 @@
 """Checks that the work in a training folder came from the models that are loaded now."""
 
+import contextlib
 from collections.abc import Callable
 
 from torch import Tensor
 
+from rayspec.actors.client.connection import Connection
+from rayspec.actors.client.resuming import connect_for_resuming
+from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.tools.training.examples import Example, read_shards
 from rayspec.tools.training.recipe import Recipe
@@ -13,14 +17,26 @@ _FINGERPRINT_FILE = "fingerprint.txt"
 _STATE_TOLERANCE = 0.01
 
 
+def connect_to_target(recipe: Recipe, config: Config, address: str | None, undo: contextlib.ExitStack) -> Connection:
+    """Launch the engine with which the folder's work was done, or refuse the folder."""
+
+    def continues_training(connection: Connection) -> bool:
+        if not _has_work(recipe):
+            return True
+        recorded = _recorded_fingerprint(recipe)
+        if recorded is None:  # Only a folder from the time when float32 was the default can have no fingerprint.
+            return connection.handle.topology.target.activations == "float32"
+        return recorded == connection.handle.fingerprint
+
+    connection = connect_for_resuming(config, address, undo, continues_training)
+    require_fingerprint(recipe, connection.handle.fingerprint)
+    return connection
+
+
 def require_fingerprint(recipe: Recipe, fingerprint: str) -> None:
     """Refuse a folder whose states, checkpoint or drafter were made under another fingerprint."""
-    has_shards = any(recipe.states.glob("*.safetensors"))
-    has_drafter = any(path.exists() for path in (recipe.checkpoint, recipe.last_file) if path)
-    if not (has_shards or has_drafter):
-        return
     # An earlier release kept the fingerprint among the states, so a folder whose states were deleted may have none.
-    if _recorded_fingerprint(recipe) not in (None, fingerprint):
+    if _has_work(recipe) and _recorded_fingerprint(recipe) not in (None, fingerprint):
         raise _made_by_another("target", recipe)
 
 
@@ -44,6 +60,12 @@ def require_same_states(recipe: Recipe, compute_states: Callable[[Example], dict
             same_shape = computed.shape == stored.shape
             if not same_shape or (computed - stored).norm() > _STATE_TOLERANCE * stored.norm():
                 raise _made_by_another("draft head" if kind == "draft" else "target", recipe)
+
+
+def _has_work(recipe: Recipe) -> bool:
+    has_shards = any(recipe.states.glob("*.safetensors"))
+    has_drafter = any(path.exists() for path in (recipe.checkpoint, recipe.last_file) if path)
+    return has_shards or has_drafter
 
 
 def _recorded_fingerprint(recipe: Recipe) -> str | None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from rayspec.actors.client.connection import Connection
 from rayspec.cluster.session import Cluster
 from rayspec.config.sampling_params import SamplingParams
 from rayspec.config.settings import build_config
@@ -22,7 +21,7 @@ from rayspec.tools.training.collection import collect, read_states
 from rayspec.tools.training.devices import train_on_devices
 from rayspec.tools.training.examples import Example, read_shards
 from rayspec.tools.training.lengths import fit_length_head
-from rayspec.tools.training.provenance import require_fingerprint
+from rayspec.tools.training.provenance import connect_to_target
 from rayspec.tools.training.recipe import Recipe
 from rayspec.tools.workload import Labelled
 
@@ -101,8 +100,7 @@ def _try_head(
         {"draft": {"model": recipe.output, "revision": None, "placement": "colocated"}, "speculation": speculation},
     )
     with contextlib.ExitStack() as undo:
-        connection = Connection.to_new_engine(config, address, undo)
-        require_fingerprint(recipe, connection.handle.fingerprint)  # The weights may have changed during training.
+        connection = connect_to_target(recipe, config, address, undo)  # The weights may have changed during training.
         params = SamplingParams(
             max_tokens=min(128, recipe.max_tokens), temperature=recipe.temperature, seed=recipe.seed
         )

@@ -136,7 +136,15 @@ def test_a_recurrent_draft_model_is_refused(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen3-8B", "Qwen3-8B-FP8", "qwen3-8b-AWQ", "Qwen3-8B-quantized.w4a16", "Qwen3-8B-Base"]
+    "name",
+    [
+        "Qwen3-8B",
+        "Qwen3-8B-FP8",
+        "qwen3-8b-AWQ",
+        "Qwen3-8B-quantized.w4a16",
+        "Qwen3-8B-UD-Q4_K_XL.gguf",
+        "Qwen3-8B-Base",
+    ],
 )
 def test_a_target_is_matched_with_its_drafter_by_name(tmp_path, name):
     found = describe(tiny.save(tiny.model(), tmp_path / name))

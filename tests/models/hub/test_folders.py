@@ -79,7 +79,7 @@ def test_a_folder_whose_only_tokenizer_file_is_sentencepieces(tmp_path):
     ("file", "given", "message"),
     [
         ("adapter_config.json", "", "PEFT adapter.*--set lora"),
-        *(("model.gguf", e, "GGUF.* not support") for e in ("", "model.gguf")),
+        *(("model.gguf", e, "no GGUF file") for e in ("", "model.gguf")),
     ],
 )
 def test_other_kinds_of_checkpoint_are_named(tmp_path, file, given, message):

@@ -5,26 +5,22 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import threading
 import time
 from pathlib import Path
 
 import huggingface_hub
 import pytest
-import torch
 from huggingface_hub import constants, hf_api
 
 from rayspec import ModelError
-from rayspec.kernels.reference import ReferenceKernels
-from rayspec.models.families import family_class
 from rayspec.models.hub import calls as hub_calls
 from rayspec.models.hub.locate import locate_adapter
-from rayspec.models.hub.preflight import _FUSED_MATRICES, files_of
+from rayspec.models.hub.preflight import files_of
 from rayspec.models.loading.description import describe
-from rayspec.models.weights.checkpoint import Checkpoint
-from rayspec.models.weights.loader import WeightLoader
 from tests.models.test_decoder import logits
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.families import SHAPES
 from tests.support.packing import save_mixed
 
@@ -45,21 +41,23 @@ def hub(tmp_path, monkeypatch):
             server.asked.append(self.path)
             if headers := server.rate_limit(self):
                 return self.reply(429, b"", headers)
-            kind, revision, *name = self.path.partition("?")[0].partition(f"{NAME}/")[2].split("/")
+            kind, revision, *parts = self.path.partition("?")[0].partition(f"{NAME}/")[2].split("/")
+            name = "/".join(parts)
             commit = server.refs.get(revision, revision)
             if commit not in folders:
                 return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-            files = {each.name: each.read_bytes() for each in folders[commit].iterdir()}
+            paths = [each for each in folders[commit].rglob("*") if each.is_file()]
+            files = {str(each.relative_to(folders[commit])): each.read_bytes() for each in paths}
             ids = {each: hashlib.sha1(data).hexdigest() for each, data in files.items()}
             if kind == "tree":
                 listing = [{"type": "file", "path": each, "size": len(files[each]), "oid": ids[each]} for each in files]
                 return self.reply(200, json.dumps(listing).encode(), {})
-            if name[0] not in files:
+            if name not in files:
                 return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             if self.command == "GET" and (part := self.headers.get("range")):
                 first, last = map(int, part.removeprefix("bytes=").split("-"))
-                return self.reply(206 if server.ranges else 416, files[name[0]][first : last + 1], {})
-            return self.reply(200, files[name[0]], {"X-Repo-Commit": commit, "ETag": ids[name[0]]})
+                return self.reply(206 if server.ranges else 416, files[name][first : last + 1], {})
+            return self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": ids[name]})
 
         do_HEAD = do_GET
 
@@ -135,12 +133,7 @@ def publish(hub, folder, shape, formats):
 @pytest.mark.parametrize(
     ("shape", "formats", "message"),
     [
-        ("mistral", {"1.self_attn.k_proj": _FP8}, "different ways"),
-        ("mistral", {"gate_proj": _FP8, "up_proj": _INT8}, "different ways"),
-        ("mistral", {"gate_proj": _INT4, "up_proj": ("packed int8", (1, 8))}, "different ways"),
-        ("mistral", {"gate_proj": _INT4, "up_proj": ("int4", (1, 24))}, "different ways"),
         ("qwen3_moe", {"experts.1.down_proj": _INT8}, "different ways"),
-        ("qwen3_5", {"in_proj_z": _FP8}, "different ways"),
         ("mistral", {"embed_tokens": _INT8}, "quantised embedding"),
         ("gemma4_edge", {"embed_tokens_per_layer": _INT8}, "quantised embedding"),
     ],
@@ -161,24 +154,73 @@ def test_formats_that_cannot_be_loaded_are_refused_before_the_download(hub, tmp_
     [
         ("mistral", {"0.mlp.gate_proj": _INT8, "0.mlp.up_proj": ("packed int8", (1, 0)), "o_proj": _INT4}),
         ("qwen3_5_moe", {r"experts.\d+.\w+_proj": _FP8, "in_proj_(qkv|z)": _INT8}),
+        ("mistral", {"1.self_attn.k_proj": _FP8, "gate_proj": _INT4, "up_proj": ("int4", (1, 24))}),
         ("gemma4_edge", {"self_attn.[qkv]_proj": _FP8, "o_proj": _INT8}),
     ],
 )
-def test_formats_can_differ_between_matrices_that_are_not_fused(hub, tmp_path, shape, formats):
+def test_formats_can_differ_between_matrices(hub, tmp_path, shape, formats):
     found = publish(hub, tmp_path / "mixed", shape, formats)
     assert logits(NAME).equal(logits(str(hub.folders[OLD])))
     hub.asked.clear()
     assert files_of(found.spec) and hub.asked == []
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_check_before_the_download_knows_every_matrix_that_a_family_fuses(tmp_path, shape):
-    spec = describe(tiny.save(tiny.model(**SHAPES[shape]), tmp_path)).spec
-    loader = WeightLoader.whole(Checkpoint.of(spec), spec, ReferenceKernels(torch.device("cpu")))
-    family_class(spec.family)(loader).load()
-    for matrix in loader.matrices:
-        names = {each.name.rpartition(".")[2] for each in matrix.projections}
-        assert len(names) == 1 or any(names <= set(fused) for fused in _FUSED_MATRICES)
+_GGUF_FILES = [
+    *("m-BF16.gguf", "m-F16.gguf", "m-Q2_K.gguf", "m.q4_k_m.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"),
+    *("mmproj-Q8_0.gguf", "a-Q5_0.gguf", "b-Q5_0.gguf"),
+]
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    hub.folders[OLD] = folder = tmp_path / "gguf"
+    (folder / "Q8_0").mkdir(parents=True)
+    model = gguf_files.recorded("llama3")
+    for name in _GGUF_FILES:
+        shutil.copy(model, folder / name)
+    gguf_files.write(folder / "Q8_0/m-Q8_0.gguf", *gguf_files.read(model), split_max_tensors=12)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("Q4_K_M", ["m.q4_k_m.gguf"]),
+        ("", ["m.q4_k_m.gguf"]),
+        ("f16", ["m-F16.gguf"]),
+        ("UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        ("Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("b-Q5_0.gguf", ["b-Q5_0.gguf"]),
+        ("Q8_0", ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_chooses_a_gguf_model_and_nothing_else_is_downloaded(gguf_hub, tag, files):
+    found = describe(f"{NAME}:{tag}")
+    assert found.spec.revision == OLD
+    assert [path.name for path in files_of(found.spec)] == files
+    assert sorted(path.name for path in Path(constants.HF_HUB_CACHE).rglob("snapshots/**/*.gguf")) == files
+
+
+@pytest.mark.parametrize("tag", ["Q8_0", "Q4_K_XL"])
+def test_a_cached_gguf_model_needs_no_hub_and_another_node_fetches_its_commit(gguf_hub, tmp_path, monkeypatch, tag):
+    spec = describe(f"{NAME}:{tag}").spec
+    gguf_hub.refs["main"] = NEW
+    gguf_hub.asked.clear()
+    assert describe(f"{NAME}:{tag}").spec == spec
+    assert gguf_hub.asked == []
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another node"))
+    assert all(path.is_file() and OLD in path.parts for path in files_of(spec))
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"),
+    [("Q6_K", "no file for 'Q6_K'.*m-F16"), ("Q5_0", "several.*a-Q5_0.*b-Q5_0"), ("Q2_K", "type Q2_K.*Q4_K_M")],
+)
+def test_a_tag_that_cannot_be_served_is_refused_before_any_download(gguf_hub, tag, message):
+    with pytest.raises(ModelError, match=message):
+        describe(f"{NAME}:{tag}")
+    assert not [path for path in gguf_hub.asked if ".gguf" in path]
 
 
 def test_an_adapter_is_fetched_by_name_once(hub):

@@ -13,6 +13,7 @@ from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
 from rayspec.tools.variants import Variant
 from tests.support.chats import encoder_with
+from tests.support.resuming import TOPOLOGY
 
 
 def test_a_resumed_evaluation_has_the_date_of_its_first_run(tmp_path, monkeypatch):
@@ -23,7 +24,7 @@ def test_a_resumed_evaluation_has_the_date_of_its_first_run(tmp_path, monkeypatc
         prompts.append(encoder.tokenizer.decode(requests[0].prompt))
         return [Output("", [], "stop", 0, None, [])]
 
-    handle = SimpleNamespace(fingerprint="fp_1", topology=SimpleNamespace(draft=None))
+    handle = SimpleNamespace(fingerprint="fp_1", topology=TOPOLOGY)
     connection = SimpleNamespace(encoder=encoder, handle=handle, aanswers=aanswers, ask=lambda *_: None)
     monkeypatch.setattr(generation.Connection, "to_new_engine", lambda *_: connection)
     monkeypatch.setattr(template_dates, "today", lambda: datetime.date(2001, 2, 3 + len(prompts)))

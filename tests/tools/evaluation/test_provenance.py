@@ -11,6 +11,7 @@ from rayspec.tools.evaluation import generation
 from rayspec.tools.evaluation.ds1000 import Problem
 from rayspec.tools.evaluation.journal import Journal
 from rayspec.tools.variants import engine_variants
+from tests.support.resuming import TOPOLOGY
 
 SHORT = "short: speculation.length=1"
 LONG = "long: speculation.length=2"
@@ -29,7 +30,7 @@ def evaluate(tmp_path, monkeypatch):
 
         connection = SimpleNamespace(
             encoder=SimpleNamespace(request_for=lambda prompt, *_, **__: prompt),
-            handle=SimpleNamespace(fingerprint=f"fp_{weights}", topology=SimpleNamespace(draft=None)),
+            handle=SimpleNamespace(fingerprint=f"fp_{weights}", topology=TOPOLOGY),
             aanswers=aanswers,
             ask=lambda *_: None,
         )

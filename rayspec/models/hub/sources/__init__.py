@@ -1,11 +1,13 @@
 """The formats from which a model can be read. To add one, write a `ModelSource` and name it in `SOURCES`."""
 
+from rayspec.models.hub.sources.gguf import GgufSource
 from rayspec.models.hub.sources.hugging_face import HuggingFaceSource
 from rayspec.models.hub.sources.source import ModelSource
 from rayspec.models.specs.model_spec import ModelSpec
 
 # The first source that recognises a model's name reads the model. HuggingFaceSource recognises any, so it stays last.
 SOURCES: dict[str, type[ModelSource]] = {
+    GgufSource.format: GgufSource,
     HuggingFaceSource.format: HuggingFaceSource,
 }
 

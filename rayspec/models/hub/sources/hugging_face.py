@@ -1,5 +1,6 @@
 """A folder as `save_pretrained` writes it, on a local disk or on the Hugging Face Hub."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -99,3 +100,11 @@ class HuggingFaceSource(ModelSource):
     def transformers_folder(self) -> Path:
         self.weight_files()
         return self.folder
+
+
+def load_tokenizer_of(name: str) -> "PreTrainedTokenizerFast":
+    """Load the tokenizer of a hub model or in a folder, which need not hold a model."""
+    folder = Path(os.path.expanduser(name))
+    if folder.is_dir():
+        return HuggingFaceSource(name, revision=None, folder=folder).load_tokenizer()
+    return HuggingFaceSource.locate(name, revision=None).load_tokenizer()

@@ -35,7 +35,7 @@ class ModelSource(ABC):
     @classmethod
     @abstractmethod
     def locate(cls, model: str, revision: str | None) -> Self:
-        """Find the model that a user names, and pin it to a commit. This downloads no weights."""
+        """Find the model that a user names, and pin it to a commit. This downloads no weights that it need not."""
 
     @classmethod
     @abstractmethod

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 
+from rayspec.kernels.block_matrix import BlockMatrix
 from rayspec.kernels.quantized import Quantized
 from rayspec.models.weights.checkpoint import Tensors
 from rayspec.models.weights.formats.awq_gptq import read_awq_or_gptq
+from rayspec.models.weights.formats.gguf import GGUF_READERS
 from rayspec.models.weights.formats.mxfp4 import read_mxfp4
 from rayspec.models.weights.formats.scaled import read_eight_bit, read_packed
 from rayspec.models.weights.formats.stored import StoredMatrix
 
-Reader = Callable[[StoredMatrix], Quantized]
+Reader = Callable[[StoredMatrix], Quantized | BlockMatrix]
 
 # A matrix's format shows in its tensors, since a checkpoint can mix formats. Each key is the suffix of such a tensor.
 READERS: dict[str, Reader] = {
@@ -18,6 +20,7 @@ READERS: dict[str, Reader] = {
     "weight_scale": read_eight_bit,
     "weight_scale_inv": read_eight_bit,
     "blocks": read_mxfp4,
+    **GGUF_READERS,
 }
 
 

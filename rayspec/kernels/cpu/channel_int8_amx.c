@@ -102,12 +102,12 @@ static void multiply_panel(const void *context, i64 panel) {
       }
       amx_load(6, w, plane_size);
       amx_load(4, x, CHUNK_INPUTS);
-      amx_dot_i8(0, 4, 6);
+      amx_dot_i8_i8(0, 4, 6);
       amx_load(7, w + CACHE_LINE, plane_size);
-      amx_dot_i8(1, 4, 7);
+      amx_dot_i8_i8(1, 4, 7);
       amx_load(5, x + num_rows * CHUNK_INPUTS, CHUNK_INPUTS);
-      amx_dot_u8(2, 5, 6);
-      amx_dot_u8(3, 5, 7);
+      amx_dot_u8_i8(2, 5, 6);
+      amx_dot_u8_i8(3, 5, 7);
       w += STEP_BYTES;
       x += 2 * num_rows * CHUNK_INPUTS;
     }
@@ -115,7 +115,7 @@ static void multiply_panel(const void *context, i64 panel) {
   }
 }
 
-void int8_linear_with_amx(const LinearArgs *args) {
+void channel_int8_linear_with_amx(const LinearArgs *args) {
   const i64 num_rows = args->num_rows;
   Matmul matmul = {
       .args = *args,

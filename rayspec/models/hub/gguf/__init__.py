@@ -1,0 +1,1 @@
+"""Finds GGUF files, and presents their metadata and tensors as transformers would have them."""
