@@ -4,10 +4,11 @@
 // goes on to the next batch.
 #include "int8_matmul.h"
 
-#define PREFETCH_BYTES 16384  // The value was tuned on Zen 5.
+// The next two values were tuned on Zen 5 for 16 lanes, and on Zen 3 for 8.
+#define PREFETCH_BYTES (LANES == 16 ? 16384 : 4096)
 
 // With few rows, memory is the limit, and nothing is prefetched while groups are staged. So the batches are short.
-#define STAGED_GROUPS_PER_ROW 2
+#define STAGED_GROUPS_PER_ROW (LANES == 16 ? 2 : 4)
 
 // AMX takes as long for one row as for sixteen, so it multiplies only batches of at least this many rows.
 #define MIN_AMX_ROWS 12
@@ -42,27 +43,45 @@ INLINE float group_peak(const float *x) {
   return peak;
 }
 
+// Returns the start of the integer sums over `count` of a group's codes. See `Int8Group`.
+INLINE int32_t start_of_sum(int type, const int8_t *codes, const int count) {
+  int32_t first_pairs = 0;
+  int32_t last_pairs = 0;
+  for (int i = 0; i < count; i += STEP_INPUTS) {
+    first_pairs += codes[i] + codes[i + 1];
+    last_pairs += codes[i + 2] + codes[i + 3];
+  }
+  if (dot_method(type) != DOT_16_BITS) return -zero_code(type) * (first_pairs + last_pairs);
+
+  const uint32_t low_lane = (uint16_t)(-zero_code(type) * first_pairs);
+  const uint32_t high_lane = (uint16_t)(-zero_code(type) * last_pairs);
+  return low_lane | high_lane << 16;
+}
+
 INLINE void round_group(int type, const float *restrict x, Int8Group *restrict group) {
   float peak = group_peak(x);
   if (peak < SMALLEST_PEAK) peak = SMALLEST_PEAK;
   const float inverse_scale = INT8_MAX / peak;
 
-  int32_t half_sums[2] = {0, 0};
-  UNROLL for (int half = 0; half < 2; half++) {
-    for (int i = half * GROUP_INPUTS / 2; i < (half + 1) * GROUP_INPUTS / 2; i++) {
-      const float in_low_bits = x[i] * inverse_scale + ROUNDING_MAGIC;
-      int32_t bits;
-      memcpy(&bits, &in_low_bits, sizeof bits);
-      group->codes[i] = (int8_t)bits;
-      half_sums[half] += (int8_t)bits;
-    }
+  int32_t sum = 0;
+  for (int i = 0; i < GROUP_INPUTS; i++) {
+    const float in_low_bits = x[i] * inverse_scale + ROUNDING_MAGIC;
+    int32_t bits;
+    memcpy(&bits, &in_low_bits, sizeof bits);
+    group->codes[i] = (int8_t)bits;
+    sum += (int8_t)bits;
   }
-
-  const int32_t sum = half_sums[0] + half_sums[1];
   group->scale = peak / INT8_MAX;
   group->sum = sum;
-  group->starts[0] = -zero_code(type) * (has_half_groups(type) ? half_sums[0] : sum);
-  group->starts[1] = -zero_code(type) * half_sums[1];
+
+  if (has_half_groups(type)) {
+    group->starts[0] = start_of_sum(type, group->codes, GROUP_INPUTS / 2);
+    group->starts[1] = start_of_sum(type, group->codes + GROUP_INPUTS / 2, GROUP_INPUTS / 2);
+  } else if (dot_method(type) == DOT_16_BITS) {
+    group->starts[0] = start_of_sum(type, group->codes, GROUP_INPUTS);
+  } else {
+    group->starts[0] = -zero_code(type) * sum;
+  }
 }
 
 static void round_tile(const void *context, i64 tile) {

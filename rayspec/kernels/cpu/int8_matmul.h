@@ -16,13 +16,40 @@
 // The most groups that are staged at a time. They stay in the L1 cache while the activations stream past them.
 #define MAX_STAGED_GROUPS 16
 
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define VNNI_INSTRUCTION "vpdpbusd"
+#elif LANES == 8 && defined(__AVXVNNI__)
+#define VNNI_INSTRUCTION "%{vex%} vpdpbusd"
+#endif
+
+// VNNI adds four products of bytes to a 32-bit lane. Without it, a step's first two products go to one 16-bit lane,
+// and its last two go to the next. So the method depends on how large the weight's numbers can be.
+enum DotMethod {
+  DOT_VNNI,
+  DOT_16_BITS,    // The numbers are so small that a 16-bit lane holds its final sum. It may wrap around on the way.
+  DOT_EACH_STEP,  // Each step's sums are widened. This is for the 5-bit types with minimums.
+  DOT_SIGNED,     // Codes of 8 bits are lowered by 128, and their signs are moved onto the activations.
+};
+
+INLINE int dot_method(int type) {
+#ifdef VNNI_INSTRUCTION
+  return DOT_VNNI;
+#else
+  const i64 largest_number = max64(zero_code(type), WEIGHT_TRAITS[type].max_code - zero_code(type));
+  const i64 products_per_lane = has_half_groups(type) ? GROUP_INPUTS / 4 : GROUP_INPUTS / 2;
+  if (largest_number * INT8_MAX * products_per_lane <= INT16_MAX) return DOT_16_BITS;
+  return zero_code(type) == 128 ? DOT_SIGNED : DOT_EACH_STEP;
+#endif
+}
+
 // One group of one row's activations. An activation is code * scale.
 typedef struct {
   int8_t codes[GROUP_INPUTS];
   float scale;
   float sum;  // The sum of the codes.
   // Staged weights are raised by their type's zero code. An integer sum that starts from this number makes up for
-  // that. A type with a scale for each half of a group has one start for each half.
+  // that. A type with a scale for each half of a group has one start for each half. With DOT_16_BITS, a start
+  // holds the starts of two 16-bit lanes.
   int32_t starts[2];
 } Int8Group;
 
@@ -56,7 +83,7 @@ INLINE vec_f32 add_scaled(const int with_offsets, vec_f32 sum, vec_i32 products,
 }
 
 // These are the most rows in a tile for the vector kernels, whose integer sums must all stay in registers.
-#define INT8_TILE_ROWS (LANES == 16 ? 6 : 4)
+#define INT8_TILE_ROWS (LANES == 16 ? 6 : 5)
 
 // Each of these adds a tile's products to the tile's sums, and moves the tile's pacer on.
 void multiply_int8_tile_with_vectors(int type, Int8Tile *tile);

@@ -1,23 +1,15 @@
 // Multiplies staged groups by int8 activations with vector instructions. int8_matmul.h explains the arithmetic.
 #include "int8_matmul.h"
 
-#if LANES == 16 && defined(__AVX512VNNI__)
-#define VNNI_INSTRUCTION "vpdpbusd"
-#elif LANES == 8 && defined(__AVXVNNI__)
-#define VNNI_INSTRUCTION "%{vex%} vpdpbusd"
-#endif
-
 // Repeats a statement for each `row` of the tile, and for each of the row's two vectors `v`.
 #define FOR_EACH_SUM UNROLL for (int row = 0; row < num_rows; row++) UNROLL for (int v = 0; v < 2; v++)
 
-// VNNI adds four products of bytes to a 32-bit lane. Without it, two products are first added in 16 bits, where they
-// must not overflow. So the method depends on the largest code of the weight's type.
-enum DotMethod {
-  DOT_VNNI,
-  DOT_NIBBLES,      // Codes below 16 are so small that a whole group's sums fit 16 bits.
-  DOT_SMALL_CODES,  // With codes below 128, each step's sums are widened.
-  DOT_SIGNED,       // Larger codes are lowered by 128, and their signs are moved onto the activations.
-};
+// Unrolling the loop over a group's halves was measured to be faster with AVX2.
+#if LANES == 8
+#define UNROLL_HALVES UNROLL
+#else
+#define UNROLL_HALVES NO_UNROLL
+#endif
 
 // Multiplies unsigned bytes by signed bytes, and adds each two neighbouring products.
 INLINE vec_i16 multiply_byte_pairs(vec_u8 a, vec_i8 b) {
@@ -53,13 +45,13 @@ INLINE vec_i8 apply_signs(vec_i8 x, vec_i8 signs) {
 #endif
 }
 
-// Adds one step's products to a sum. With DOT_NIBBLES, the sum has 16-bit lanes.
+// Adds one step's products to a sum. With DOT_16_BITS, the sum has 16-bit lanes.
 INLINE vec_i32 add_step(const int method, vec_i32 sum, vec_u8 weights, vec_i8 activations) {
 #ifdef VNNI_INSTRUCTION
   __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
   return sum;
 #else
-  if (method == DOT_NIBBLES) return (vec_i32)((vec_i16)sum + multiply_byte_pairs(weights, activations));
+  if (method == DOT_16_BITS) return (vec_i32)((vec_u16)sum + (vec_u16)multiply_byte_pairs(weights, activations));
   if (method == DOT_SIGNED) {
     const vec_i8 lowered = (vec_i8)(weights ^ 0x80);
     weights = (vec_u8)apply_signs(lowered, lowered);
@@ -69,26 +61,32 @@ INLINE vec_i32 add_step(const int method, vec_i32 sum, vec_u8 weights, vec_i8 ac
 #endif
 }
 
-// Keeps a sum in a register at this point, so that the compiler follows the order of the source.
-INLINE void pin(vec_i32 *sum) {
+// Keeps a vector in a register at this point, so that the compiler follows the order of the source.
+INLINE void pin(vec_i32 *x) {
 #if LANES > 4
-  __asm__ volatile("" : "+v"(*sum));
+  __asm__ volatile("" : "+v"(*x));
 #endif
+}
+
+// With only 16 registers, the compiler would load the weights' codes again for each row, unless they are pinned.
+INLINE vec_u8 load_codes(const StagedGroup *weights, int step, int v) {
+  vec_i32 codes = (vec_i32)weights->codes[step][v];
+  if (LANES == 8) pin(&codes);
+  return (vec_u8)codes;
 }
 
 // Adds the products of one group, or of one half of it, to the tile's sums. The first four parameters are constants.
 INLINE void multiply_steps(const int method, const int num_steps, const int with_offsets, const int num_rows, int half,
                            const StagedGroup *weights, const Int8Group *x, vec_f32 sums[][2]) {
-  const int adds_start_first = method == DOT_VNNI || method == DOT_SMALL_CODES;
   vec_i32 products[INT8_TILE_ROWS][2];
   FOR_EACH_SUM {
     products[row][v] = (vec_i32){0};
-    if (adds_start_first && !with_offsets) products[row][v] += x[row].starts[half];
+    if (method != DOT_SIGNED && !with_offsets) products[row][v] += x[row].starts[half];
   }
 
   UNROLL for (int i = 0; i < num_steps; i++) {
     const int step = half * num_steps + i;
-    const vec_u8 codes[2] = {weights->codes[step][0], weights->codes[step][1]};
+    const vec_u8 codes[2] = {load_codes(weights, step, 0), load_codes(weights, step, 1)};
     FOR_EACH_SUM {
       const vec_i8 activations = (vec_i8)((vec_i32){0} + ((const int32_t *)x[row].codes)[step]);
       products[row][v] = add_step(method, products[row][v], codes[v], activations);
@@ -97,7 +95,7 @@ INLINE void multiply_steps(const int method, const int num_steps, const int with
   }
 
   FOR_EACH_SUM {
-    if (method == DOT_NIBBLES) products[row][v] = widen_pairs((vec_i16)products[row][v]) + x[row].starts[half];
+    if (method == DOT_16_BITS) products[row][v] = widen_pairs((vec_i16)products[row][v]);
     sums[row][v] = add_scaled(with_offsets, sums[row][v], products[row][v], weights, half, v, &x[row]);
   }
 }
@@ -111,7 +109,7 @@ INLINE void multiply_rows(const int method, const int num_halves, const int with
 
   for (i64 group = 0; group < local.num_groups; group++) {
     prefetch_for_group(&local.pacer);
-    NO_UNROLL for (int half = 0; half < num_halves; half++) {
+    UNROLL_HALVES for (int half = 0; half < num_halves; half++) {
       const Int8Group *x = local.x + group * num_rows;
       multiply_steps(method, GROUP_STEPS / num_halves, with_offsets, num_rows, half, local.staged + group, x, sums);
     }
@@ -137,12 +135,10 @@ void multiply_int8_tile_with_vectors(int type, Int8Tile *tile) {
   if (has_offsets(type)) return multiply_tile(DOT_VNNI, 1, /* with_offsets */ 1, tile);
   multiply_tile(DOT_VNNI, 1, /* with_offsets */ 0, tile);
 #else
-  const int max_code = WEIGHT_TRAITS[type].max_code;
-  if (has_half_groups(type)) return multiply_tile(DOT_SMALL_CODES, 2, /* with_offsets */ 0, tile);
-  if (has_offsets(type) && max_code < 16) return multiply_tile(DOT_NIBBLES, 1, /* with_offsets */ 1, tile);
-  if (has_offsets(type)) return multiply_tile(DOT_SMALL_CODES, 1, /* with_offsets */ 1, tile);
-  if (max_code < 16) return multiply_tile(DOT_NIBBLES, 1, /* with_offsets */ 0, tile);
-  if (max_code < 128) return multiply_tile(DOT_SMALL_CODES, 1, /* with_offsets */ 0, tile);
-  multiply_tile(DOT_SIGNED, 1, /* with_offsets */ 0, tile);
+  if (dot_method(type) == DOT_SIGNED) return multiply_tile(DOT_SIGNED, 1, /* with_offsets */ 0, tile);
+  if (dot_method(type) == DOT_EACH_STEP) return multiply_tile(DOT_EACH_STEP, 1, /* with_offsets */ 1, tile);
+  if (has_half_groups(type)) return multiply_tile(DOT_16_BITS, 2, /* with_offsets */ 0, tile);
+  if (has_offsets(type)) return multiply_tile(DOT_16_BITS, 1, /* with_offsets */ 1, tile);
+  multiply_tile(DOT_16_BITS, 1, /* with_offsets */ 0, tile);
 #endif
 }
