@@ -1,13 +1,17 @@
-"""rayspec against the best of several peers, on each of four measures. The default models, greedy, taking turns.
+"""Races OpenAI-compatible servers that have one model in one kind of weights. Decoding is greedy, and they take turns.
 
-Usage: python benchmarks/peers.py PROMPTS.jsonl FOLDER --peer 'NAME: URL' [--peer ...] [--only MEASURE ...]
-A peer may also be 'NAME: transformers', as in `rayspec bench`. Each measure's results go to FOLDER as it ends, and the
-table and the chart cover all that are there. So measures can be run one by one, each with the best peers for it.
+Usage: python benchmarks/peers.py PROMPTS.jsonl FOLDER --weights NAME --server 'NAME: URL' ... [--only MEASURE ...]
+
+Our server must be named rayspec. A peer that is far behind the best peer in the first repeat is left out of the others.
+Each measure's results go to FOLDER as it ends, and the table and the chart cover all that are there. So the measures
+and the weights can be run one by one, each with the peers' best settings for it. A peer can take part with several
+settings, as in 'llama.cpp, drafting: URL'. The chart then shows its best.
 """
 
 import argparse
 import bisect
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,49 +22,48 @@ from rayspec import SamplingParams
 from rayspec.config.settings import DEFAULT_TARGET
 from rayspec.tools.bench import runner
 from rayspec.tools.figures import cpu_name
-from rayspec.tools.variants import Transformers, parse_variants
+from rayspec.tools.variants import parse_variants
 from rayspec.tools.workload import read_prompts
 
-BFLOAT16 = "rayspec, bfloat16: target.activations=bfloat16"
-FLOAT32 = "rayspec, float32"
-PLAIN = (
-    "rayspec, bfloat16, plain: target.activations=bfloat16 speculation.length=0",
-    "rayspec, float32, plain: speculation.length=0",
-)
+OURS = "rayspec"
+CHART_WEIGHTS = {"Q4_0": "4 bits (Q4_0)", "16-bit": "16 bits"}
+CHART_MEASURES = ("one", "prompts", "many")
+CLOSE_BEHIND = 0.9  # A peer goes on to the later repeats if it has this share of the best peer's rate.
 
 
-def decoding(answers, _):
-    return sum(a.stats.generated_tokens - 1 for a in answers) / sum(
-        a.stats.total_seconds - a.stats.first_token_seconds for a in answers
-    )
+def decoding(answers):
+    num_tokens = sum(answer.stats.generated_tokens - 1 for answer in answers)
+    return num_tokens / sum(answer.stats.total_seconds - answer.stats.first_token_seconds for answer in answers)
 
 
-def prefill(answers, _):
-    return sum(a.stats.prompt_tokens for a in answers) / sum(a.stats.first_token_seconds for a in answers)
+def prefill(answers):
+    num_tokens = sum(answer.stats.prompt_tokens for answer in answers)
+    return num_tokens / sum(answer.stats.first_token_seconds for answer in answers)
 
 
-def throughput(answers, at_once):
-    turns = [answers[first : first + at_once] for first in range(0, len(answers), at_once)]
-    return sum(a.stats.generated_tokens for a in answers) / sum(max(a.stats.total_seconds for a in t) for t in turns)
+def throughput(answers):
+    """The requests all start at once, and the time includes their prompts."""
+    num_tokens = sum(answer.stats.generated_tokens for answer in answers)
+    return num_tokens / max(answer.stats.total_seconds for answer in answers)
 
 
 @dataclass
 class Measure:
     title: str
-    rate: object  # gives tokens a second
-    ours: tuple  # rayspec's variants
+    rate: Callable  # It gives the tokens a second of one repeat's answers.
+    num_prompts: int
     max_tokens: int
     at_once: int = 1
     prompt_tokens: int | None = None
-    reuses_prefixes: bool = False  # so that each engine prefills the prompts' common text only once
+    reuses_prefixes: bool = False  # Each engine then prefills the prompts' common text only once.
 
 
 MEASURES = {
-    "one": Measure("One request, decoding", decoding, (BFLOAT16, FLOAT32, *PLAIN), 64),
-    "prompts": Measure("512-token prompts", prefill, (BFLOAT16, FLOAT32), 1, prompt_tokens=512),
-    "many": Measure("16 requests, prompts included", throughput, (BFLOAT16, FLOAT32), 64, at_once=16),
+    "one": Measure("One request, decoding", decoding, num_prompts=8, max_tokens=64),
+    "prompts": Measure("512-token prompts", prefill, num_prompts=2, max_tokens=1, prompt_tokens=512),
+    "many": Measure("16 requests at once", throughput, num_prompts=16, max_tokens=64, at_once=16),
     "long": Measure(
-        "Decoding after 4,000 tokens", decoding, (BFLOAT16, FLOAT32), 32, prompt_tokens=4000, reuses_prefixes=True
+        "Decoding after 4,000 tokens", decoding, num_prompts=8, max_tokens=32, prompt_tokens=4000, reuses_prefixes=True
     ),
 }
 
@@ -78,64 +81,110 @@ def lengthened(chat, others, tokens, tokenizer):
     return with_context(bisect.bisect_left(range(len(text)), tokens, key=length))
 
 
-def run(measure, path, peers, repeats):
-    """Each variant's tokens a second over all repeats, and then in each of them."""
-    prompts = read_prompts(path, max(8, measure.at_once))
-    if measure.prompt_tokens:
-        tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
-        others = read_prompts(path, None)
-        others = [each for each in others if each not in prompts]
-        prompts = [lengthened(each, others, measure.prompt_tokens, tokenizer) for each in prompts]
-    variants = parse_variants([*measure.ours, *peers], {"target.kv_cache_tokens": 6144})
-    if measure.at_once > 1 or measure.reuses_prefixes:  # which `generate` cannot do
-        variants = [each for each in variants if not isinstance(each, Transformers)]
-    params = SamplingParams(temperature=0, seed=0, max_tokens=measure.max_tokens)
+def prompts_of(measure, path, tokenizer_name):
+    prompts = read_prompts(path, measure.num_prompts)
+    if not measure.prompt_tokens:
+        return prompts
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    others = [each for each in read_prompts(path, None) if each not in prompts]
+    return [lengthened(each, others, measure.prompt_tokens, tokenizer) for each in prompts]
+
+
+def run_once(measure, prompts, servers):
+    """Return each server's tokens a second."""
     plan = runner.Plan(
-        variants,
-        prompts,
-        [measure.at_once],
-        params,
-        repeats,
+        variants=servers,
+        prompts=prompts,
+        concurrencies=[measure.at_once],
+        params=SamplingParams(temperature=0, seed=0, max_tokens=measure.max_tokens),
+        repeats=1,
         together=True,
         address=None,
         reuses_prefixes=measure.reuses_prefixes,
     )
-    rates = {}
-    for measured in runner.run(plan):
-        passes = [measured.answers[n : n + len(prompts)] for n in range(0, len(measured.answers), len(prompts))]
-        rates[measured.variant.name] = [measure.rate(each, measure.at_once) for each in (measured.answers, *passes)]
+    return {measured.variant.name: measure.rate(measured.answers) for measured in runner.run(plan)}
+
+
+def race(measure, prompts, servers, repeats):
+    """Return each server's tokens a second, in each repeat that it took part in."""
+    rates = {name: [rate] for name, rate in run_once(measure, prompts, servers).items()}
+    least_rate = CLOSE_BEHIND * max(first for name, (first,) in rates.items() if name != OURS)
+    finalists = [server for server in servers if server.name == OURS or rates[server.name][0] >= least_rate]
+
+    for _ in range(repeats - 1):
+        finalists.reverse()
+        for name, rate in run_once(measure, prompts, finalists).items():
+            rates[name].append(rate)
     return rates
 
 
-def report(folder):
-    results = [json.loads(path.read_text()) for name in MEASURES if (path := folder / f"{name}.json").exists()]
+def mean_rates(result):
+    """Return each server's mean over the repeats, slowest first."""
+    means = {name: sum(rates) / len(rates) for name, rates in result["rates"].items()}
+    return dict(sorted(means.items(), key=lambda entry: entry[1]))
+
+
+def best_of_each_engine(result):
+    """Return each engine's mean with its best setting, slowest first."""
+    best = {}
+    for name, mean in reversed(mean_rates(result).items()):
+        engine, _, _ = name.partition(",")
+        best.setdefault(engine, mean)
+    return dict(reversed(best.items()))
+
+
+def print_result(result):
+    means = mean_rates(result)
+    best_peer = [name for name in means if name != OURS][-1]
+    title = MEASURES[result["measure"]].title
+    print(f"{result['weights']}: {title}, on {result['cpu']}. Tokens a second, and over {best_peer}'s (in each repeat)")
+    for name, mean in reversed(means.items()):
+        pairs = zip(result["rates"][name], result["rates"][best_peer], strict=False)
+        ratios = ", ".join(f"{own / peers:.2f}" for own, peers in pairs)
+        print(f"  {name:30}{mean:8.1f}{mean / means[best_peer]:7.2f} ({ratios})")
+
+
+def draw_chart(results, path):
     figure = Figure(figsize=(11, 4.4), layout="constrained")
-    for number, result in enumerate(results, 1):
-        rates = dict(sorted(result["rates"].items(), key=lambda each: each[1]))
-        peer = [name for name in rates if not name.startswith("rayspec")][-1]
-        print(f"{result['title']}, on {result['cpu']}: tokens a second, and over those of {peer} (in each repeat)")
-        for name, found in reversed(rates.items()):
-            overall, *repeats = (f"{ours / theirs:.2f}" for ours, theirs in zip(found, rates[peer], strict=True))
-            print(f"  {name:30}{found[0]:8.1f}{overall:>7} ({', '.join(repeats)})")
-        axes = figure.add_subplot(2, 2, number)
-        colours = ["tab:blue" if name.startswith("rayspec") else "tab:gray" for name in rates]
-        axes.bar_label(axes.barh([*rates], [each[0] for each in rates.values()], color=colours), fmt="%.1f", padding=2)
-        axes.set(title=result["title"], xlabel="tokens a second", xmargin=0.18)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(folder / "speed.png", dpi=100)
+    rows = figure.subfigures(len(CHART_WEIGHTS))
+    for row, (weights, heading) in zip(rows, CHART_WEIGHTS.items(), strict=True):
+        row.suptitle(heading, x=0.01, ha="left", fontweight="bold")
+        for axes, measure in zip(row.subplots(1, len(CHART_MEASURES)), CHART_MEASURES, strict=True):
+            means = {}
+            if (weights, measure) in results:
+                means = best_of_each_engine(results[weights, measure])
+            colours = ["tab:blue" if name == OURS else "tab:gray" for name in means]
+            axes.bar_label(axes.barh([*means], [*means.values()], color=colours), fmt="%.0f", padding=2)
+            axes.set(title=MEASURES[measure].title, xlabel="tokens a second", xmargin=0.18)
+            axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompts", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--peer", action="append", required=True)
+    parser.add_argument("--weights", required=True, help=f"The chart shows {' and '.join(CHART_WEIGHTS)}.")
+    parser.add_argument("--server", action="append", required=True)
     parser.add_argument("--only", action="append", choices=MEASURES)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--tokenizer", default=DEFAULT_TARGET, help="It counts the tokens of lengthened prompts.")
     asked = parser.parse_args()
+
     asked.folder.mkdir(parents=True, exist_ok=True)
     for name in asked.only or MEASURES:
-        rates = run(MEASURES[name], asked.prompts, asked.peer, asked.repeats)
-        result = {"title": MEASURES[name].title, "cpu": cpu_name(), "rates": rates}
-        (asked.folder / f"{name}.json").write_text(json.dumps(result))
-    report(asked.folder)
+        prompts = prompts_of(MEASURES[name], asked.prompts, asked.tokenizer)
+        rates = race(MEASURES[name], prompts, parse_variants(asked.server, {}), asked.repeats)
+        result = {"weights": asked.weights, "measure": name, "cpu": cpu_name(), "rates": rates}
+        (asked.folder / f"{asked.weights}-{name}.json").write_text(json.dumps(result))
+
+    results = {}
+    for path in sorted(asked.folder.glob("*.json")):
+        result = json.loads(path.read_text())
+        results[result["weights"], result["measure"]] = result
+        print_result(result)
+    draw_chart(results, asked.folder / "speed.png")
+
+
+if __name__ == "__main__":
+    main()
