@@ -108,10 +108,16 @@ class ServerSubject(Subject):
                     stats.prompt_tokens = chunk["usage"]["prompt_tokens"]
                     stats.generated_tokens = chunk["usage"]["completion_tokens"]
                 for choice in chunk["choices"]:
-                    text += choice["delta"].get("content") or ""
+                    text += _text_of(choice["delta"])
                     if text or choice.get("finish_reason"):
                         stats.total_seconds = time.perf_counter() - began
                         stats.first_token_seconds = stats.first_token_seconds or stats.total_seconds
         if not stats.generated_tokens:
             raise ValueError("the stream ended without a usage chunk")
         return Answer(text, stats)
+
+
+def _text_of(delta: dict[str, Any]) -> str:
+    """Return a chunk's text. Reasoning counts, because its tokens are in the usage. Servers have two names for it."""
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    return reasoning + (delta.get("content") or "")

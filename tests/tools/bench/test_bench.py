@@ -3,6 +3,7 @@ import json
 import operator
 
 import pytest
+from aiohttp import test_utils, web
 
 from rayspec import ConfigError, SamplingParams
 from rayspec.tools.bench import runner
@@ -105,6 +106,29 @@ def test_a_server_gets_no_empty_cache_salt_which_vllm_would_refuse():
     body = ServerSubject("http://127.0.0.1:1")._body
     assert not {"cache_salt", "cache_prompt"} & body([], SamplingParams()).keys()
     assert body([], SamplingParams(cache_salt="a")).items() >= {"cache_salt": "a", "cache_prompt": False}.items()
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_a_servers_first_token_may_be_reasoning(field):
+    async def list_models(request):
+        return web.json_response({"data": [{"id": "model"}]})
+
+    async def complete(request):
+        chunks = [
+            {"choices": [{"delta": {field: "Hm."}}]},
+            {"choices": [{"delta": {"content": "Yes."}}], "usage": {"prompt_tokens": 1, "completion_tokens": 2}},
+        ]
+        return web.Response(text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
+
+    async def ask():
+        app = web.Application()
+        app.add_routes([web.get("/v1/models", list_models), web.post("/v1/chat/completions", complete)])
+        async with test_utils.TestServer(app, host="127.0.0.1") as server:
+            return await ServerSubject(f"http://127.0.0.1:{server.port}").answer([], SamplingParams())
+
+    answer = asyncio.run(ask())
+    assert answer.text == "Hm.Yes."
+    assert answer.stats.first_token_seconds < answer.stats.total_seconds
 
 
 def test_bench_overwrites_no_other_file(prompts):
