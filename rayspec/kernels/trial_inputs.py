@@ -73,7 +73,7 @@ class TrialInputs:
 
     def block_matrix(self, weight_type: WeightType, outputs: int, inputs: int) -> BlockMatrix:
         """Make a matrix of a block type. If the inputs fill no whole blocks, they begin within the first block."""
-        block_size = 256 if weight_type.scales_per_group else GROUP_SIZE
+        block_size = weight_type.ggml_block_size
         num_blocks = math.ceil(inputs / block_size)
         num_columns = num_blocks * block_size
         num_groups = num_columns // GROUP_SIZE

@@ -19,6 +19,7 @@ from torch import Tensor
 # A block type's columns are in groups of this size, and so are int8 activations.
 GROUP_SIZE = 32
 
+_SUPER_BLOCK_SIZE = 256
 _ANY_GROUP_SIZE = (128, 64, 32, 16)
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -77,6 +78,13 @@ class WeightType:
     @property
     def is_block_type(self) -> bool:
         return self.cpu_layout is CpuLayout.QUANT_BLOCKS
+
+    @property
+    def ggml_block_size(self) -> int:
+        """The number of weights in one block of a GGUF file. A type with group scales has ggml's super-blocks."""
+        if self.scales_per_group:
+            return _SUPER_BLOCK_SIZE
+        return GROUP_SIZE
 
     @property
     def max_code(self) -> int:

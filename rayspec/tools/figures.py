@@ -1,7 +1,6 @@
 """Tables, plots and the CPU's name, for the commands that report measurements."""
 
 import platform
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from rich.table import Table
 
 from rayspec.errors import ConfigError
 from rayspec.files.access import require_replaceable
+from rayspec.files.cpu_info import cpu_features, cpu_field
 
 
 def print_rows(columns: Sequence[tuple[str, str, str]], rows: Sequence[Mapping[str, Any]]) -> None:
@@ -40,24 +40,19 @@ def save_plot(figure: Any, path: Path, mark: str) -> None:
 
 def cpu_name() -> str:
     """Describe this CPU, as in "AMD EPYC, family 26, AVX-512, 2 cores"."""
-    info = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
-    parts = [_cpu_field(info, "model name") or platform.processor()]
+    parts = [cpu_field("model name") or platform.processor()]
 
-    family = _cpu_field(info, "cpu family")
+    family = cpu_field("cpu family")
     if family:
         parts.append(f"family {family}")
 
-    if "avx512f" in info:
+    features = cpu_features()
+    if "avx512f" in features:
         parts.append("AVX-512")
-    elif "avx2" in info:
+    elif "avx2" in features:
         parts.append("AVX2")
     else:
         parts.append(platform.machine())
 
     parts.append(f"{psutil.cpu_count()} cores")
     return ", ".join(parts)
-
-
-def _cpu_field(info: str, key: str) -> str | None:
-    match = re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE)
-    return match[1] if match else None

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.block_matrix import BlockMatrix
-from rayspec.kernels.weight_types import BLOCK_TYPES, GROUP_SIZE, Q8_0
+from rayspec.kernels.weight_types import BLOCK_TYPES, Q8_0
 from rayspec.models.weights.formats.stored import StoredMatrix
 
-_LARGE_BLOCK_SIZE = 256
 _DECODED_ELEMENTS = 1 << 20  # This many weights are decoded at a time, so that the temporaries stay in a cache.
 
 
@@ -134,7 +133,7 @@ _DECODERS: dict[str, Callable[[Tensor], _Fields]] = {
 def _read_blocks(type_name: str, stored: StoredMatrix) -> BlockMatrix:
     """Read the blocks that have any of the wanted columns. Their other columns multiply nothing."""
     weight_type = BLOCK_TYPES[type_name]
-    block_size = _LARGE_BLOCK_SIZE if weight_type.scales_per_group else GROUP_SIZE
+    block_size = weight_type.ggml_block_size
     block_bytes = stored.shape(type_name)[-1]
     blocks = stored.read(type_name, (stored.output_size, stored.input_size // block_size, block_bytes), stored.rows)
 
