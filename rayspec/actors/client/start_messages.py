@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from rich.console import Console
 
 from rayspec.actors.client.engine_plan import EnginePlan
@@ -16,9 +17,15 @@ logger = logging.getLogger("rayspec")
 
 @contextlib.contextmanager
 def showing_progress(activity: str, shown: bool) -> Iterator[None]:
-    """Show a spinner while the block runs. If standard error is no terminal, print one line instead."""
-    console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
-    if console.is_terminal:
+    """Show a spinner while the block runs. If standard error is no terminal, print one line instead.
+
+    Without `shown`, the bars of the block's downloads are hidden too. Reading a GGUF model downloads it.
+    """
+    console = Console(stderr=True, markup=False, highlight=False)
+    if not shown:
+        with disable_progress_bars():
+            yield
+    elif console.is_terminal:
         with console.status(activity):
             yield
     else:

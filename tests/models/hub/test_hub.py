@@ -15,6 +15,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from rayspec import ModelError
+from rayspec.actors.client.start_messages import showing_progress
 from rayspec.models.hub import calls as hub_calls
 from rayspec.models.hub.locate import locate_adapter
 from rayspec.models.hub.preflight import files_of
@@ -199,6 +200,14 @@ def test_a_tag_chooses_a_gguf_model_and_nothing_else_is_downloaded(gguf_hub, tag
     assert found.spec.revision == OLD
     assert [path.name for path in files_of(found.spec)] == files
     assert sorted(path.name for path in Path(constants.HF_HUB_CACHE).rglob("snapshots/**/*.gguf")) == files
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_gguf_download_shows_its_bar_only_if_the_start_shows_progress(gguf_hub, capsys, progress):
+    capsys.readouterr()
+    with showing_progress("Reading", progress):
+        describe(f"{NAME}:Q8_0")
+    assert ("100%" in capsys.readouterr().err) == progress
 
 
 @pytest.mark.parametrize("tag", ["Q8_0", "Q4_K_XL"])
