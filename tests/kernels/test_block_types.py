@@ -12,10 +12,10 @@ from rayspec.kernels.parity import disagreements
 from rayspec.kernels.reference import ReferenceKernels
 from rayspec.kernels.trial_inputs import Trial, TrialInputs
 from rayspec.kernels.weight_types import BLOCK_TYPES, GROUP_SIZE, Q4_0, Q8_0
-from tests.support.builds import BUILDS, EMULATED_AMX, INTEGER_BUILDS, amx_emulator, built
+from tests.support.builds import BUILDS, EMULATED_AMX, SLOW_BUILDS, amx_emulator, built
 
 CPU = torch.device("cpu")
-EVERY_BUILD = [*BUILDS, *(pytest.param(name, marks=pytest.mark.slow) for name in INTEGER_BUILDS)]
+EVERY_BUILD = [*BUILDS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_BUILDS)]
 CHECKPOINT_FORMATS = ("int4", "int4 reordered", "fp4", "int8")
 
 
@@ -97,7 +97,7 @@ def test_matmuls_and_experts_match_their_references(build, activation_type):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(EMULATED_AMX not in INTEGER_BUILDS, reason="AMX is real here, or cannot be emulated")
+@pytest.mark.skipif(EMULATED_AMX not in SLOW_BUILDS, reason="AMX is real here, or cannot be emulated")
 def test_the_emulator_runs_both_kernels_that_use_amx():
     kernels = built(EMULATED_AMX, activations="int8")
     x = activations(20, 256)

@@ -166,6 +166,16 @@ def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
     assert everything(built(build, threads)) == everything(built("native"))
 
 
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_build_has_the_name_that_the_fingerprint_trusts_only_if_it_fuses_multiply_adds(build):
+    """The second product is 1 - 2**-26, which is 1 if it is rounded before it is added."""
+    kernels = built(build)
+    matrix = torch.tensor([[-1, 1 + 2**-13]])
+    x = torch.tensor([[1, 1 - 2**-13]])
+    is_fused = linear(kernels, matrix, x).item() == -(2**-26)
+    assert (kernels.name == "native") == is_fused
+
+
 @pytest.mark.parametrize(
     "draw",
     [

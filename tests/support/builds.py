@@ -21,20 +21,22 @@ if "avx512f" in FEATURES:
 if "avx2" in FEATURES:
     BUILDS["portable"] = "-march=x86-64"
 
-# These differ from the builds above only in their integer products.
+# Only slow tests use these builds. Each differs from a build above in one kind of instruction.
 EMULATED_AMX = "emulated amx"
-INTEGER_BUILDS = {}
+SLOW_BUILDS = {}
+if "fma" in FEATURES:
+    SLOW_BUILDS["portable with fma"] = "-march=x86-64 -mfma"  # This takes the path through the source that ARM takes.
 if "avx512_vnni" in FEATURES:
-    INTEGER_BUILDS["avx512 without vnni"] = "-march=skylake-avx512"
+    SLOW_BUILDS["avx512 without vnni"] = "-march=skylake-avx512"
 if "avx_vnni" in FEATURES:
-    INTEGER_BUILDS["avx-vnni"] = "-march=haswell -mavxvnni"
+    SLOW_BUILDS["avx-vnni"] = "-march=haswell -mavxvnni"
 if "avx512_vnni" in FEATURES and "amx_int8" not in FEATURES:
-    INTEGER_BUILDS[EMULATED_AMX] = "-march=native -mamx-tile -mamx-int8 -mamx-bf16"
+    SLOW_BUILDS[EMULATED_AMX] = "-march=native -mamx-tile -mamx-int8 -mamx-bf16"
 
 
 @functools.cache
 def built(name, threads=2, activations="float32"):
-    flags = (BUILDS | INTEGER_BUILDS)[name]
+    flags = (BUILDS | SLOW_BUILDS)[name]
     if name != EMULATED_AMX:
         return NativeKernels(threads, flags, activations)
 

@@ -13,7 +13,7 @@ from rayspec import SamplingParams
 from rayspec.speculation.proposers.passes import MultiStepOutput
 from tests.models.test_decoder import WHOLE_GROUPS
 from tests.support import gguf_files, tiny
-from tests.support.builds import BUILDS, INTEGER_BUILDS, built
+from tests.support.builds import BUILDS, SLOW_BUILDS, built
 from tests.support.cases import grid
 from tests.support.fake_models import assert_all_free
 from tests.support.packing import save_quantized
@@ -159,9 +159,9 @@ def test_int8_activations_are_as_exact_and_have_tokens_of_their_own(models, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [name for name in BUILDS | INTEGER_BUILDS if name not in ("native", "portable")])
+@pytest.mark.parametrize("build", [name for name in BUILDS | SLOW_BUILDS if name not in ("native", "portable")])
 def test_int8_activations_give_the_same_answers_on_every_instruction_set(tmp_path, monkeypatch, build):
-    """The portable build is left out, because on x86 its attention has no fused multiply-adds."""
+    """The portable build is left out. It has no fused multiply-adds, so it has a fingerprint of its own."""
 
     def answers(name, draft=False, **options):
         model = gguf_files.wide_llama(tmp_path / f"{name}.gguf", gguf_files.like_q4_k_m)

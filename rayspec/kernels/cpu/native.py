@@ -63,6 +63,10 @@ class NativeKernels(Kernels):
         self._library.run_program.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self._library.get_plane_bytes.restype = ctypes.c_int64
 
+        # Without fused multiply-adds the results have other last bits, so the fingerprint needs another name.
+        if not self._library.has_fused_multiply_add():
+            self.name = "unfused native"
+
         # Each rank's collectives need this much shared memory. See exchange.c.
         self.member_bytes: int = self._library.member_bytes()
         self._integer_dot_inputs: int = self._library.get_inputs_per_step(TYPE_IDS[CHANNEL_INT8.name])

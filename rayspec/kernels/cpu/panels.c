@@ -4,8 +4,9 @@
 #define PAGE_BYTES 4096
 #define COPY_INPUTS 32
 
-// ---- What Python asks about the layout ----
+// ---- What Python asks about the build and the layout ----
 
+int has_fused_multiply_add(void) { return WITH_FMA; }
 i64 get_panel_width(void) { return PANEL_WIDTH; }
 i64 get_inputs_per_step(int type) { return inputs_per_step(type); }
 i64 get_num_planes(int type) { return num_planes(type); }
