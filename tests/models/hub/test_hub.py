@@ -13,6 +13,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
+from huggingface_hub.utils import enable_progress_bars
 
 from rayspec import ModelError
 from rayspec.actors.client.start_messages import showing_progress
@@ -204,6 +205,7 @@ def test_a_tag_chooses_a_gguf_model_and_nothing_else_is_downloaded(gguf_hub, tag
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_a_gguf_download_shows_its_bar_only_if_the_start_shows_progress(gguf_hub, capsys, progress):
+    enable_progress_bars()  # A model that an earlier test ran through transformers has turned them off.
     capsys.readouterr()
     with showing_progress("Reading", progress):
         describe(f"{NAME}:Q8_0")

@@ -18,6 +18,7 @@ from tests.support.adapters import save_adapter
 from tests.support.changes import PARAMS, PROMPT, SETTINGS
 from tests.support.mtp import WithMtp
 from tests.support.rig import SMALL, answer
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -40,9 +41,15 @@ def test_every_layout_gives_the_answers_and_the_fingerprint_of_a_fresh_start(fol
         engine.add_lora("a", lora["a"])
         for name in "target", "draft":
             engine.update_weights(folders[1], name)
-        for _ in range(2):
+
+        def drafted_outputs():
+            """Replicas do without a pool's late drafts, so on a busy machine a short answer may have none."""
             outputs = engine.generate([PROMPT] * 6, params)
             assert [(answer(each), each.fingerprint) for each in outputs] == expected
+            return outputs if all(each.stats.drafted_tokens for each in outputs) else None
+
+        for _ in range(2):
+            outputs = eventually(drafted_outputs)
             assert max(each.stats.acceptance for each in outputs) > 0.7
             engine.sleep()
             engine.wake()
