@@ -19,7 +19,8 @@ logger = logging.getLogger("rayspec")
 def showing_progress(activity: str, shown: bool) -> Iterator[None]:
     """Show a spinner while the block runs. If standard error is no terminal, print one line instead.
 
-    Without `shown`, the bars of the block's downloads are hidden too. Reading a GGUF model downloads it.
+    If `shown` is false, nothing is shown, and any download in the block hides its progress bar too. That matters
+    for a GGUF model, which is downloaded as soon as its config is read.
     """
     console = Console(stderr=True, markup=False, highlight=False)
     if not shown:

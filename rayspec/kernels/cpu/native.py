@@ -63,7 +63,8 @@ class NativeKernels(Kernels):
         self._library.run_program.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64]
         self._library.get_plane_bytes.restype = ctypes.c_int64
 
-        # Without fused multiply-adds the results have other last bits, so the fingerprint needs another name.
+        # Without fused multiply-adds, the results differ in their last bits. The back end's name is a part of the
+        # fingerprint, so such a build gets a name of its own.
         if not self._library.has_fused_multiply_add():
             self.name = "unfused native"
 

@@ -48,7 +48,7 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
         parts.append("padded activations")
 
     # A native family on the native kernels gives the same bits on any CPU and with any libraries. Nothing else is
-    # known to do so.
+    # known to do so. A CPU without fused multiply-adds is no exception, because its kernels are not named "native".
     if kernels != "native" or plan.spec.fallback:
         parts += _device_and_libraries(plan, kernels)
     return ", ".join(parts)
