@@ -21,7 +21,7 @@ from pydantic import (
 
 from rayspec.config.validation import Strict, explain
 from rayspec.errors import ConfigError
-from rayspec.protocol import MAX_TREE_SIZE, Guidance, PassCost, ProposerSpec
+from rayspec.protocol import MAX_TREE_SIZE, MIN_DRAFT_WINDOW, Guidance, PassCost, ProposerSpec
 from rayspec.reward.function import RewardFunction
 from rayspec.router.autoscaling import Autoscaler
 from rayspec.router.settings import Routing
@@ -61,6 +61,7 @@ class TargetConfig(Strict):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantize: Literal["none", "int8", "int4"] = "none"
     activations: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
     matmul: Literal["exact", "cublas"] = "exact"
     kernels: Literal["auto", "one_tile", "torch"] = "auto"
     threads: PositiveInt | Auto = "auto"
@@ -86,6 +87,18 @@ class DraftConfig(Strict):
     accelerator_type: Name | None = None
     quantize: Literal["auto", "none", "int8"] = "auto"
     threads: PositiveInt | Auto = "auto"
+    window: NonNegativeInt | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.window != "auto" and 0 < self.window < MIN_DRAFT_WINDOW:
+            raise ValueError(f"a window has at least {MIN_DRAFT_WINDOW} tokens. Raise it, or set 0 for no limit.")
+        return self
+
+    @property
+    def names_window(self) -> bool:
+        """Whether these settings ask for a window of a certain size."""
+        return self.window not in ("auto", 0)
 
     @model_validator(mode="after")
     def _check_placement(self) -> Self:
@@ -299,6 +312,7 @@ class Config(Strict):
             "prefill_replicas": self.prefill_replicas > 0,
             "routing.predictor": self.routing.predictor is not None,
             "routing.head_start": self.routing.head_start not in ("auto", 0),
+            "draft.window": self.draft.names_window,
             "A draft pool": self.draft.pooled,
         }
         for setting, is_set in conflicts.items():
@@ -320,6 +334,7 @@ class Config(Strict):
             "accelerator_type": draft.accelerator_type is not None,
             "replicas": draft.replicas is not None,
             "placement": draft.placement == "pool",
+            "window": draft.names_window,
         }
         for key, is_set in needs_draft_model.items():
             if is_set and not self.has_draft_model:
@@ -414,12 +429,14 @@ class Config(Strict):
         draft_positions: int,
         proposer: ProposerSpec | None = None,
         predictor: str | None = None,
+        draft_window: int = 0,
     ) -> Limits:
         """Return a scheduler's limits. The arguments are what only the loaded models can tell."""
         return Limits(
             blocks=blocks,
             max_positions=max_positions,
-            draft_positions=draft_positions,
+            draft_positions=max_positions if draft_window else draft_positions,
+            draft_window=draft_window,
             max_running=self.scheduler.max_running,
             prompt_chunk=self.scheduler.chunk_on(device),
             prefix_cache=self.scheduler.prefix_cache,

@@ -110,6 +110,9 @@ def _check_drafter(config: Config, drafter: Drafter) -> None:
             "Remove speculation.tree, and set speculation.length no higher."
         )
 
+    if config.draft.names_window and drafter.proposer.reads_target:
+        raise ConfigError(f"draft.window is for a whole draft model, and {config.draft_model} is a head. Remove it.")
+
     if config.reward.on and not drafter.proposer.standalone:
         raise ModelError(
             f"{config.draft_model} cannot write steps by itself. "

@@ -1,5 +1,6 @@
 """Checks single kernels: against their references, and for the same bits however the work is divided."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,9 @@ from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import disagreements
 from rayspec.kernels.quantized import BITS
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.reference_attention import write_slots
 from rayspec.kernels.trial_inputs import Trial
-from rayspec.protocol import blocks_for
+from rayspec.protocol import BLOCK_SIZE, blocks_for
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ def checks(device: torch.device) -> Iterator[Check]:
     for trial in trials:
         yield f"each kernel matches its reference in {trial.dtype}", partial(_parity, device, trial)
 
+    int8_cache_trial = dataclasses.replace(
+        sizes.bfloat16_trial, storages=(), experts=False, recurrent=None, quantized_kv=torch.int8
+    )
+    yield "each kernel matches its reference with an int8 KV cache", partial(_parity, device, int8_cache_trial)
+
     row_counts = list(sizes.matmul_row_counts)
     for dtype, quant_type in itertools.product((torch.bfloat16, torch.float16), ("", *BITS)):
         name = f"{quant_type or 'dense'} matmul in {dtype}: the same bits for 1 to {row_counts[-1]} rows"
@@ -80,6 +87,8 @@ def checks(device: torch.device) -> Iterator[Check]:
     for parameters in AttentionParameters(), AttentionParameters(window=context // 5):
         name = f"attention to {min(context, parameters.window)} of {context} positions: the same bits in any chunks"
         yield name, partial(attention_bits, kernels, sizes.attention_heads, context, sizes.prefill_rows, parameters)
+    check = partial(attention_bits, kernels, sizes.attention_heads, context, sizes.prefill_rows, AttentionParameters())
+    yield "attention to an int8 KV cache: the same bits in any chunks", partial(check, torch.int8)
 
     yield "ranks that sample their own logits agree with one", partial(_shards, kernels, sizes.vocab_size)
     yield "a NaN is not lost", partial(_nan, kernels)
@@ -117,14 +126,20 @@ def matmul_bits(
 
 
 def attention_bits(
-    kernels: TritonKernels, shape: tuple[int, int, int], context: int, rows: int, parameters: AttentionParameters
+    kernels: TritonKernels,
+    shape: tuple[int, int, int],
+    context: int,
+    rows: int,
+    parameters: AttentionParameters,
+    dtype: torch.dtype = torch.float16,
 ) -> str | None:
     """Attend for a context's last rows as one prefill, and again in smaller chunks, down to single rows."""
     num_heads, num_kv_heads, head_size = shape
     device = kernels.device
-    cache = kernels.kv_cache(1, blocks_for(context), num_kv_heads, head_size, torch.float16).layer(0)
-    cache.keys.normal_()
-    cache.values.normal_()
+    cache = kernels.kv_cache(1, blocks_for(context), num_kv_heads, head_size, dtype).layer(0)
+    slots = torch.arange(len(cache.keys) * BLOCK_SIZE, device=device)
+    keys, values = torch.randn(2, len(slots), num_kv_heads, head_size, device=device)
+    write_slots(cache, slots // BLOCK_SIZE, slots % BLOCK_SIZE, keys, values)
     qkv = torch.randn(rows, (num_heads + 2 * num_kv_heads) * head_size, device=device)
     table = torch.randperm(len(cache.keys)).to(device, torch.int32)
 

@@ -21,14 +21,15 @@ from rayspec.kernels.interface import (
     AttentionParameters,
     DeltaWeights,
     Kernels,
-    KVCache,
     RecurrentState,
     SamplingMetadata,
 )
+from rayspec.kernels.kv_cache import MAX_CODES, KVCache
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.parity import one_line
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.reference_attention import dequantized
 from rayspec.kernels.trial_inputs import random_terms
 from rayspec.kernels.weight import Weight
 
@@ -168,7 +169,7 @@ class Audit:
         if isinstance(value, Weight):
             return self._kernels.as_reference(value)
         if isinstance(value, KVCache):
-            return KVCache(value.keys.clone(), value.values.clone(), value.borrowed)
+            return value.map(torch.clone)
         if isinstance(value, RecurrentState):
             return RecurrentState(*(tensor.clone() for tensor in value.tensors()))
         if not isinstance(value, Tensor):
@@ -199,7 +200,7 @@ def _kind(value: Any) -> object:
 def _randomised(value: Any) -> Any:
     """Return a copy of an argument in which the activations are random. Weights and indices keep their values."""
     if isinstance(value, KVCache):
-        return KVCache(torch.randn_like(value.keys), torch.randn_like(value.values), value.borrowed)
+        return _random_cache(value)
     if isinstance(value, RecurrentState):
         # The values are small, so that the replay of made-up rows stays finite.
         *floats, settled = value.tensors()
@@ -219,12 +220,25 @@ def _randomised(value: Any) -> Any:
     return torch.randn_like(value)
 
 
+def _random_cache(like: KVCache) -> KVCache:
+    if like.key_scales is None:
+        return like.map(torch.randn_like)
+
+    max_code = MAX_CODES[like.keys.dtype]
+    return KVCache(
+        keys=torch.randint_like(like.keys, -max_code, max_code + 1),
+        values=torch.randint_like(like.values, -max_code, max_code + 1),
+        key_scales=(1 + torch.rand_like(like.key_scales)) / max_code,
+        value_scales=(1 + torch.rand_like(like.key_scales)) / max_code,
+        borrowed=like.borrowed,
+    )
+
+
 def _tensors(arguments: list[Any]) -> Iterator[Tensor]:
     """Yield the tensors that an operation could have written to."""
     for argument in arguments:
         if isinstance(argument, KVCache):
-            yield argument.keys
-            yield argument.values
+            yield from dequantized(argument)
         elif isinstance(argument, RecurrentState):
             yield from argument.tensors()
         elif isinstance(argument, Tensor) and argument.numel():

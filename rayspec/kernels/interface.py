@@ -16,6 +16,7 @@ from torch import Tensor
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.block_matrix import BlockMatrix
 from rayspec.kernels.conversions import from_blocks, has_block_type, to_blocks
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized, words_of
 from rayspec.kernels.stream import stream_of
@@ -31,39 +32,6 @@ SAMPLING_METADATA_FIELDS = 5
 EXPERT_ALIGNMENT = 32
 
 Matrix = Tensor | Quantized | BlockMatrix
-
-
-class HeadShape(NamedTuple):
-    """The heads of one attention layer."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    value_width: int  # This is the head size with the padding that the cache gives each value.
-    heads_per_row: int  # This counts the heads of the queries, the keys and the values in a row of qkv.
-
-
-@dataclass(slots=True, frozen=True)
-class KVCache:
-    """One layer's cache, in float16 or float32. A cache of several layers has the layer as its first dimension."""
-
-    keys: Tensor  # [blocks, kv_heads, head_size, BLOCK_SIZE]
-    values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, value_width]
-    # An earlier layer writes a borrowed cache, so the qkv of the layer that borrows it has only queries.
-    borrowed: bool = False
-
-    def layer(self, index: int) -> "KVCache":
-        return KVCache(self.keys[index], self.values[index])
-
-    def shape_for(self, qkv: Tensor) -> HeadShape:
-        _, num_kv_heads, head_size, _ = self.keys.shape
-        value_width = self.values.shape[-1]
-        heads_per_row = qkv.shape[1] // head_size
-
-        num_heads = heads_per_row
-        if not self.borrowed:
-            num_heads -= 2 * num_kv_heads
-        return HeadShape(num_heads, num_kv_heads, head_size, value_width, heads_per_row)
 
 
 class RecurrentShape(NamedTuple):
@@ -198,7 +166,11 @@ class Kernels(ABC):
     def kv_cache(self, layers: int, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         keys = self.paged_zeros((layers, blocks, kv_heads, head_size, BLOCK_SIZE), dtype)
         values = self.paged_zeros((layers, blocks, kv_heads, BLOCK_SIZE, padded_value_width(head_size)), dtype)
-        return KVCache(keys, values)
+        if dtype.is_floating_point:
+            return KVCache(keys, values)
+
+        scales_shape = (layers, blocks, kv_heads, BLOCK_SIZE)
+        return KVCache(keys, values, self.zeros(scales_shape, torch.float32), self.zeros(scales_shape, torch.float32))
 
     def recurrent_state(
         self, layers: int, pages: int, key_heads: int, heads: int, key_size: int, value_size: int
@@ -432,7 +404,8 @@ class Kernels(ABC):
         """Rotate the queries and the keys in place, and write the keys and the values to the cache.
 
         `qkv` is [rows, (heads + 2 * kv_heads) * head_size]. `rotations` is [positions, rotary_dim], with a position's
-        cosines and then its sines. Only the first rotary_dim dimensions of each head are rotated.
+        cosines and then its sines. Only the first rotary_dim dimensions of each head are rotated. For a quantised
+        cache, every head of `qkv` is also left with its Hadamard transform.
         """
 
     @abstractmethod
@@ -443,12 +416,12 @@ class Kernels(ABC):
 
     def move_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         """Copy keys and values between the slots of a cache of several layers. No source is an earlier destination."""
-        # Index both tensors by the block and then by the offset in the block.
-        keys = cache.keys.permute(1, 4, 0, 2, 3)
-        values = cache.values.permute(1, 3, 0, 2, 4)
-        for tensor in (keys, values):
-            moved = tensor[sources // BLOCK_SIZE, sources % BLOCK_SIZE]
-            tensor[destinations // BLOCK_SIZE, destinations % BLOCK_SIZE] = moved
+        for name, tensor in cache.tensors().items():
+            # Index each tensor by the block and then by the offset in the block.
+            offset_dimension = 4 if name == "keys" else 3
+            by_slot = tensor.movedim((1, offset_dimension), (0, 1))
+            moved = by_slot[sources // BLOCK_SIZE, sources % BLOCK_SIZE]
+            by_slot[destinations // BLOCK_SIZE, destinations % BLOCK_SIZE] = moved
 
     @abstractmethod
     def delta_rule(

@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.activation import GELU, SIGMOID, SILU, Activation
-from rayspec.kernels.interface import (
-    AttentionMetadata,
-    AttentionParameters,
-    DeltaWeights,
-    Kernels,
-    KVCache,
-    SamplingMetadata,
-)
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, DeltaWeights, Kernels, SamplingMetadata
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.noise import noise_key
 from rayspec.kernels.reference import ReferenceKernels
+from rayspec.kernels.reference_attention import dequantized
 from rayspec.kernels.trial_inputs import PREFILL_ROWS, TREE_PATH, Trial, TrialInputs, random_terms
 from rayspec.protocol import BLOCK_SIZE
 
@@ -146,10 +141,10 @@ def _rope_and_store(given: TrialInputs) -> Results:
         qkv, cache, metadata = given.paged()
         if borrowed:
             qkv = qkv[:, : trial.heads * trial.head_size].contiguous()
-        cache = KVCache(cache.keys, cache.values, borrowed)
+            cache = cache.as_borrowed()
         rotations = given.normal(trial.context + PREFILL_ROWS, rotary_dim)
         given.kernels.rope_and_store(qkv, rotations, cache, metadata)
-        results += [qkv, cache.keys, cache.values[..., : trial.head_size]]
+        results += [qkv, *dequantized(cache)]
     return results
 
 
@@ -215,9 +210,8 @@ def _attention(given: TrialInputs) -> Results:
 
     # A layer that borrows another layer's cache has only queries.
     queries = qkv[:, :width].contiguous()
-    borrowed_cache = KVCache(cache.keys, cache.values, borrowed=True)
     out = given.blank(len(qkv), width)
-    given.kernels.attention(queries, borrowed_cache, metadata, AttentionParameters(), out)
+    given.kernels.attention(queries, cache.as_borrowed(), metadata, AttentionParameters(), out)
     return [*results, out]
 
 
@@ -232,7 +226,7 @@ def _attend_as_chain(
         blocks = metadata.tables[table_starts + sequence_slots // BLOCK_SIZE].long()
         return blocks * BLOCK_SIZE + sequence_slots % BLOCK_SIZE
 
-    copy = KVCache(cache.keys[None].clone(), cache.values[None].clone())
+    copy = cache.map(lambda tensor: tensor[None].clone())
     tree_slots = positions[0] + metadata.offsets[TREE_PATH]
     given.kernels.move_slots(copy, sources=cache_slots(tree_slots), destinations=cache_slots(positions))
 
@@ -322,6 +316,9 @@ def _tolerance(trial: Trial) -> float:
         return 5e-2
     if trial.dtype == torch.float16:
         return 1e-2
+    # Attention rounds its queries and weights to integers too, or on a GPU to float16.
+    if trial.quantized_kv is not None:
+        return 5e-3
     # A drafter's weights are multiplied in fewer bits than float32 has.
     if "drafter" in trial.storages:
         return 5e-3

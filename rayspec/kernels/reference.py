@@ -16,10 +16,10 @@ from rayspec.kernels.interface import (
     AttentionParameters,
     DeltaWeights,
     Kernels,
-    KVCache,
     RecurrentState,
     SamplingMetadata,
 )
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.noise import gumbel
 from rayspec.kernels.quantized import nibbles

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, KVCache
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters
+from rayspec.kernels.kv_cache import MAX_CODES, SMALLEST_PEAK, KVCache, hadamard_order
 from rayspec.protocol import BLOCK_SIZE
 
 _MAX_CHUNK_ROWS = 256  # Attention keeps the scores of at most this many rows at a time.
@@ -26,21 +27,72 @@ def rotate(qkv: Tensor, rotations: Tensor, cache: KVCache, metadata: AttentionMe
     first, second = rotated.tensor_split(2, dim=-1)
     rotated.copy_(torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1))
 
+    if cache.is_quantized:
+        heads.copy_(hadamard_transform(heads))
+
+
+def hadamard_transform(heads: Tensor) -> Tensor:
+    """Multiply each run of the last dimension by an orthonormal Hadamard matrix, which is built as Sylvester did."""
+    order = hadamard_order(heads.shape[-1])
+    transformed = heads * (1 / heads.new_tensor(order).sqrt())
+
+    distance = 1
+    while distance < order:
+        first, second = transformed.unflatten(-1, (-1, 2, distance)).unbind(-2)
+        transformed = torch.stack([first + second, first - second], dim=-2).flatten(-3)
+        distance *= 2
+    return transformed
+
+
+def quantize_heads(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the codes of heads [..., head_size], and the scale of each head."""
+    max_code = heads.new_tensor(MAX_CODES[dtype])
+    peaks = heads.abs().amax(-1).clamp_min(SMALLEST_PEAK)
+    codes = (heads * (max_code / peaks)[..., None]).round()
+    return codes.to(dtype), peaks / max_code
+
 
 def store(qkv: Tensor, cache: KVCache, metadata: AttentionMetadata) -> None:
     """Write the keys and the values of each row that is not padding to the row's slot."""
     shape = cache.shape_for(qkv)
     heads = qkv.view(len(qkv), -1, shape.head_size)
-    limit = torch.finfo(cache.keys.dtype).max
-    keys_and_values = heads[:, shape.num_heads :].clamp(-limit, limit).to(cache.keys.dtype)
-    keys, values = keys_and_values.chunk(2, dim=1)
-
-    slots = metadata.positions.long() + _unpack_tree_masks(metadata.tree_masks).sum(1)
     is_real = metadata.positions >= 0
-    blocks = metadata.tables[metadata.table_starts + slots // BLOCK_SIZE].long()[is_real]
-    offsets = slots[is_real] % BLOCK_SIZE
-    cache.keys[blocks, :, :, offsets] = keys[is_real]
-    cache.values[blocks, :, offsets, : shape.head_size] = values[is_real]
+    slots = metadata.positions.long() + _unpack_tree_masks(metadata.tree_masks).sum(1)
+    blocks = metadata.tables[metadata.table_starts + slots // BLOCK_SIZE].long()
+
+    keys, values = heads[is_real, shape.num_heads :].chunk(2, dim=1)
+    write_slots(cache, blocks[is_real], slots[is_real] % BLOCK_SIZE, keys, values)
+
+
+def write_slots(cache: KVCache, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Convert keys and values [slots, kv_heads, head_size] to the cache's type, and write them to these slots."""
+    dtype = cache.keys.dtype
+    if cache.key_scales is None or cache.value_scales is None:
+        limit = torch.finfo(dtype).max
+        keys = keys.clamp(-limit, limit).to(dtype)
+        values = values.clamp(-limit, limit).to(dtype)
+    else:
+        keys, cache.key_scales[blocks, :, offsets] = quantize_heads(keys, dtype)
+        values, cache.value_scales[blocks, :, offsets] = quantize_heads(values, dtype)
+
+    cache.keys[blocks, :, :, offsets] = keys
+    cache.values[blocks, :, offsets, : values.shape[-1]] = values
+
+
+def dequantized(cache: KVCache) -> tuple[Tensor, Tensor]:
+    """Return a cache's keys and values, each as float32 [blocks, kv_heads, BLOCK_SIZE, head_size]."""
+    keys = cache.keys.mT.float()
+    values = cache.values[..., : keys.shape[-1]].float()
+    if cache.key_scales is None or cache.value_scales is None:
+        return keys, values
+    return keys * cache.key_scales[..., None], values * cache.value_scales[..., None]
+
+
+def _read_slots(cache: KVCache, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the keys and the values of these slots, each as float32 [kv_heads, slots, head_size]."""
+    used_blocks, block_indices = blocks.unique(return_inverse=True)
+    keys, values = dequantized(cache.map(lambda tensor: tensor[used_blocks]))
+    return keys[block_indices, :, offsets].transpose(0, 1), values[block_indices, :, offsets].transpose(0, 1)
 
 
 def attend(
@@ -61,10 +113,11 @@ def attend(
 
         table_start = int(metadata.table_starts[first_row])
         blocks = metadata.tables[table_start + context.slots // BLOCK_SIZE].long()
-        offsets = context.slots % BLOCK_SIZE
-        keys = cache.keys[blocks, :, :, offsets].transpose(0, 1)
-        values = cache.values[blocks, :, offsets, : shape.head_size].transpose(0, 1)
-        out[rows] = _attend_chunk(queries[rows], keys, values, context.is_visible, parameters)
+        keys, values = _read_slots(cache, blocks, context.slots % BLOCK_SIZE)
+        results = _attend_chunk(queries[rows], keys, values, context.is_visible, parameters)
+        if cache.is_quantized:
+            results = hadamard_transform(results)
+        out[rows] = results.flatten(1)
 
 
 @dataclass(slots=True, frozen=True)
@@ -101,7 +154,7 @@ def _find_context(positions: Tensor, tree_masks: Tensor, parameters: AttentionPa
 def _attend_chunk(
     queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, parameters: AttentionParameters
 ) -> Tensor:
-    """Return the results [rows, heads * head_size].
+    """Return the results [rows, heads, head_size].
 
     `queries` is [rows, heads, head_size], and is already scaled. `keys` and `values` are [kv_heads, slots, head_size].
     """
@@ -109,7 +162,7 @@ def _attend_chunk(
     num_kv_heads = len(keys)
 
     grouped_queries = queries.transpose(0, 1).unflatten(0, (num_kv_heads, -1))  # [kv_heads, group, rows, head_size]
-    scores = (grouped_queries @ keys.float().mT[:, None]).flatten(0, 1)  # [heads, rows, slots]
+    scores = (grouped_queries @ keys.mT[:, None]).flatten(0, 1)  # [heads, rows, slots]
     if parameters.cap:
         scores = torch.tanh(scores / parameters.cap) * parameters.cap
     scores = scores.masked_fill(~is_visible, -math.inf)
@@ -121,8 +174,8 @@ def _attend_chunk(
     probabilities = torch.cat([scores, sink_scores], dim=2).softmax(2)[..., :-1]
 
     grouped_probabilities = probabilities.unflatten(0, (num_kv_heads, -1))
-    results = grouped_probabilities @ values.float()[:, None]  # [kv_heads, group, rows, head_size]
-    return results.permute(2, 0, 1, 3).flatten(1)
+    results = grouped_probabilities @ values[:, None]  # [kv_heads, group, rows, head_size]
+    return results.permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def _unpack_tree_masks(tree_masks: Tensor) -> Tensor:

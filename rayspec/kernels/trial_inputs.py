@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from rayspec.kernels.block_matrix import BlockMatrix
-from rayspec.kernels.interface import AttentionMetadata, Kernels, KVCache, Matrix
+from rayspec.kernels.interface import AttentionMetadata, Kernels, Matrix
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import BITS, FP4_GROUP, Quantized
+from rayspec.kernels.reference_attention import write_slots
 from rayspec.kernels.weight import Weight
 from rayspec.kernels.weight_types import BLOCK_TYPES, GROUP_SIZE, MXFP4, WeightType
 from rayspec.protocol import BLOCK_SIZE, blocks_for
@@ -33,8 +35,15 @@ class Trial:
     kv_heads: int = 2
     head_size: int = 24
     context: int = 300
+    quantized_kv: torch.dtype | None = None  # Without this, the KV cache holds floats.
     experts: bool = True
     recurrent: tuple[int, int, int, int] | None = (2, 4, 12, 40)  # These are the fields of `RecurrentShape`.
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        if self.quantized_kv is not None:
+            return self.quantized_kv
+        return torch.float32 if self.dtype == torch.float32 else torch.float16
 
 
 class TrialInputs:
@@ -115,15 +124,14 @@ class TrialInputs:
         """Make the inputs of attention: two chains and a tree in shuffled blocks, with NaN in the unwritten slots."""
         trial = self.trial
         device = self.kernels.device
-        dtype = torch.float32 if trial.dtype == torch.float32 else torch.float16
 
         # Each sequence has a first position and a number of rows.
         sequences = [(0, PREFILL_ROWS), (trial.context - len(_TREE), len(_TREE)), (trial.context // 2, 1)]
         table_length = blocks_for(max(trial.context, PREFILL_ROWS))
         tables = torch.randperm(len(sequences) * table_length, generator=self.generator)
-        cache = self.kernels.kv_cache(1, len(tables), trial.kv_heads, trial.head_size, dtype).layer(0)
-        cache.keys.fill_(math.nan)
-        cache.values.fill_(math.nan)
+        cache = self.kernels.kv_cache(1, len(tables), trial.kv_heads, trial.head_size, trial.kv_dtype).layer(0)
+        for tensor in cache.tensors().values():
+            tensor.fill_(math.nan if tensor.is_floating_point() else 99)
 
         rows = []
         for number, (start, num_rows) in enumerate(sequences):
@@ -133,8 +141,8 @@ class TrialInputs:
             earlier = torch.arange(start)
             blocks = tables[table_start + earlier // BLOCK_SIZE].to(device)
             slots = (earlier % BLOCK_SIZE).to(device)
-            cache.keys[blocks, :, :, slots] = self.normal(start, trial.kv_heads, trial.head_size).to(dtype)
-            cache.values[blocks, :, slots] = self.normal(start, trial.kv_heads, cache.values.shape[-1]).to(dtype)
+            keys, values = self.normal(2, start, trial.kv_heads, trial.head_size)
+            write_slots(cache, blocks, slots, keys, values)
 
         positions, table_starts, offsets = (column.int().to(device) for column in torch.tensor(rows).T)
         tree_masks = torch.tensor([0] * PREFILL_ROWS + [*_TREE, 0], dtype=torch.int32, device=device)

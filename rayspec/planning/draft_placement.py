@@ -130,7 +130,7 @@ def _best_throughput(
             row=replicas_per_drafter * draft_cost.row,
             context_token=replicas_per_drafter * draft_cost.context_token,
         )
-    rounds = Rounds(target_cost, draft_cost, AcceptanceRates(), batch_size, context_len)
+    rounds = Rounds(target_cost, draft_cost, AcceptanceRates(), batch_size, context_len, draft_context=context_len)
 
     forecasts = []
     for draft_length in _DRAFT_LENGTHS:

@@ -6,13 +6,18 @@ from rayspec.config.settings import Config
 from rayspec.models.specs.plan import ModelPlan, Models
 from rayspec.planning.activations import drafter_activations
 from rayspec.planning.hybrid_sizing import plan_hybrid_cache
+from rayspec.planning.kv_cache_dtype import with_kv_cache_dtype
 from rayspec.planning.length_prediction import with_length_prediction
 from rayspec.planning.reward import drafter_decides_tokens
+from rayspec.protocol import MIN_DRAFT_WINDOW
 from rayspec.speculation.proposers.draft_model import MAX_BRANCHES
 from rayspec.speculation.proposers.tree import LEAVES
 
 # A GPU's largest forward pass has room for a prompt chunk, and for this many rows of each running request.
 _ROWS_PER_REQUEST = 8
+
+# On a CPU, a draft model reads at most this many tokens of a request, unless `draft.window` says otherwise.
+_CPU_DRAFT_WINDOW = 1024
 
 
 def plan_target_model(config: Config, models: Models, device: str, num_threads: int) -> ModelPlan:
@@ -65,6 +70,12 @@ def plan_draft_model(
     if not drafter_decides_tokens(config):
         activations = drafter_activations(spec, device, of_target=activations)
 
+    int8 = _quantizes_drafter(config, device)
+    multiplies_integers = activations == "int8"
+    if int8 and device == "cpu" and not drafter_decides_tokens(config):
+        multiplies_integers = True
+    spec = with_kv_cache_dtype(spec, "auto", multiplies_integers)
+
     plan = dataclasses.replace(
         base,
         spec=spec,
@@ -73,18 +84,32 @@ def plan_draft_model(
         ranks=1,
         max_rows=max(base.max_rows, max_draft_rows),
         max_sequences=max_sequences,
-        int8=_quantizes_drafter(config, device),
+        int8=int8,
         activations=activations,
         drafter=drafter,
     )
+    if not drafter.proposer.reads_target:
+        plan = dataclasses.replace(plan, window=draft_window(config, device, spec.max_positions, base.max_positions))
     return with_length_prediction(plan, "draft", models)
+
+
+def draft_window(config: Config, device: str, draft_context: int, target_context: int) -> int:
+    """Resolve `draft.window` for a whole draft model. The result is 0 if the model is to read every token."""
+    window = config.draft.window
+    if window == "auto":
+        window = _CPU_DRAFT_WINDOW if device == "cpu" else draft_context
+    window = min(window, draft_context)
+
+    if drafter_decides_tokens(config) or not MIN_DRAFT_WINDOW <= window < target_context:
+        return 0
+    return window
 
 
 def _base_plan(config: Config, models: Models, device: str, num_threads: int) -> ModelPlan:
     """Return the plan that follows from the `target` settings alone."""
     target = config.target
     return ModelPlan(
-        models.target,
+        with_kv_cache_dtype(models.target, target.kv_cache_dtype, multiplies_integers=target.activations == "int8"),
         device=device,
         threads=num_threads,
         vocab_size=models.vocab_size,

@@ -3,6 +3,7 @@
 from rayspec.protocol.arrays import NO_SLOTS, Array, RowTable, Spans, first_true, flat_index
 from rayspec.protocol.codec import decode, decode_outputs, encode, encode_outputs
 from rayspec.protocol.costs import PassCost, Shape, context_read
+from rayspec.protocol.draft_window import MIN_DRAFT_WINDOW, NUM_SINK_TOKENS, num_skipped_tokens
 from rayspec.protocol.drafts import (
     CONFIDENCE_BINS,
     FIRST_LOOKUP,

@@ -152,6 +152,7 @@ class Admission:
                 self._totals.cached_tokens += num_cached_tokens
 
         assert request.slot is not None
+        self._table.num_prefix_hits[request.slot] = stats.cached_tokens
         return request.slot
 
     def _num_blocks_for_pausing(self, order: Array) -> int:

@@ -17,7 +17,8 @@ class Limits:
 
     blocks: int  # The number of blocks in each model's KV cache.
     max_positions: int  # The target's context length.
-    draft_positions: int = 0  # The draft model's context length, or zero if there is no draft model.
+    draft_positions: int = 0  # The draft model can draft after this many tokens. It is zero if there is no such model.
+    draft_window: int = 0  # See `ModelPlan.window`.
     max_running: int = 64  # The most requests in one step.
     prompt_chunk: int = 256  # The most prompt tokens in one step.
     prefix_cache: bool = True

@@ -67,7 +67,7 @@ class Scheduler:
         self.totals = Totals()
         self.requests: dict[str, Request] = {}  # The unfinished requests, by id.
 
-        self.table = RequestTable(limits.num_slots)
+        self.table = RequestTable(limits.num_slots, limits.draft_window)
         self.predictions = LengthPredictions(limits, self.table)
         self.outputs = Outputs(self.table, self.predictions)
         self.policy = SchedulingPolicy(limits, self.table, self.predictions, clock)

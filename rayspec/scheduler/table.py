@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from rayspec.protocol import NO_SLOTS, Array, RowTable
+from rayspec.protocol import NO_SLOTS, Array, RowTable, num_skipped_tokens
 from rayspec.scheduler.request import Request
 from rayspec.scheduler.rule_hooks import RuleConstraints
 from rayspec.speculation.control.policies.policy import Progress
@@ -34,12 +34,13 @@ class RequestTable:
     A decoding round reads and writes whole columns. Only admitting or removing a request touches a single row.
     """
 
-    def __init__(self, num_slots: int) -> None:
+    def __init__(self, num_slots: int, draft_window: int) -> None:
         self.requests: dict[int, Request] = {}  # The request in each slot.
         self.tokens = RowTable()
         self.used_slots = NO_SLOTS  # They are in the order of their requests' admission.
         self.extensions: list[TableExtension] = []
         self._num_slots = num_slots
+        self._draft_window = draft_window
         self._free_slots = list(range(num_slots))  # A heap gives out the lowest slots, so that the tables stay small.
         self._serial_counter = itertools.count(1)
         self._columns_and_defaults: list[tuple[Array, float]] = []
@@ -66,6 +67,7 @@ class RequestTable:
 
         # Drafting.
         self.num_draft_computed = self.add_column(0)  # The draft model has KV for about this many tokens.
+        self.num_prefix_hits = self.add_column(0)  # The prefix cache supplied this many tokens of the prompt.
         self.draft_length = self.add_column(0)  # See `Policy.next_lengths`.
         self.has_predicted_output = self.add_column(False)  # The caller has given the text that it expects.
 
@@ -177,11 +179,14 @@ class RequestTable:
     def progress(self, slots: Array) -> Progress:
         """Describe these decoding requests for the speculation controller."""
         num_tokens = self.num_tokens[slots]
+        draft_context = num_tokens - num_skipped_tokens(self._draft_window, num_tokens)
         return Progress(
             num_tokens=num_tokens,
             num_generated=num_tokens - self.prompt_length[slots],
             tokens_left=self.max_length[slots] - num_tokens,
-            draft_lag=num_tokens - self.num_draft_computed[slots],
+            draft_context=draft_context,
+            draft_lag=np.minimum(num_tokens - self.num_draft_computed[slots], draft_context),
+            num_prefix_hits=self.num_prefix_hits[slots],
             draft_length=self.draft_length[slots],
             has_prediction=self.has_predicted_output[slots],
         )

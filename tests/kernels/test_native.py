@@ -10,7 +10,7 @@ from scipy import stats
 
 from rayspec.kernels.activation import SILU
 from rayspec.kernels.cpu.native import NativeKernels
-from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, SamplingMetadata
+from rayspec.kernels.interface import AttentionParameters, SamplingMetadata
 from rayspec.kernels.noise import gumbel, noise_key
 from rayspec.kernels.parity import disagreements
 from rayspec.kernels.reference import ReferenceKernels
@@ -28,9 +28,18 @@ def native(request):
     return built(request.param)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_operation_matches_its_reference(native, dtype):
-    assert not any((problems := disagreements(native, Trial(dtype))).values()), problems
+@pytest.mark.parametrize(
+    "trial",
+    [
+        Trial(torch.float32),
+        Trial(torch.bfloat16),
+        # The first tree lies across the end of one of attention's chunks.
+        Trial(torch.float32, (), context=259, quantized_kv=torch.int16, experts=False, recurrent=None),
+        Trial(torch.float32, (), head_size=64, quantized_kv=torch.int8, experts=False, recurrent=None),
+    ],
+)
+def test_every_operation_matches_its_reference(native, trial):
+    assert not any((problems := disagreements(native, trial)).values()), problems
 
 
 def linear(kernels, matrix, x, bias=None, int8=False):
@@ -90,77 +99,14 @@ def test_norm_and_activation_match_their_references(native, width, updated):
     torch.testing.assert_close(rowwise(native, *inputs), rowwise(REFERENCE, *inputs))
 
 
-def attend(kernels, qkv, lengths, heads, kv_heads, size, dtype, chunk, reach=WHOLE):
-    """Sequences fed `chunk` tokens at a time into shuffled blocks whose unused slots hold NaN."""
-    generator = torch.Generator().manual_seed(chunk)
-    cache = kernels.kv_cache(1, 8 * len(lengths), kv_heads, size, dtype).layer(0)
-    cache.keys.fill_(math.nan)
-    cache.values.fill_(math.nan)
-    tables = torch.randperm(8 * len(lengths), generator=generator).int()
-    angles = torch.outer(torch.arange(128.0), 0.7 ** torch.arange(size // 2))
-    rotations = torch.cat([angles.cos(), angles.sin()], 1)
-    sequence = torch.repeat_interleave(torch.tensor(lengths))
-    positions = torch.cat([torch.arange(length) for length in lengths])
-    result = torch.empty(len(qkv), heads * size)
-    for step in range(math.ceil(max(lengths) / chunk)):
-        rows = positions // chunk == step
-        layout = AttentionMetadata(
-            positions[rows].int(),
-            0 * positions[rows].int(),
-            8 * sequence[rows].int(),
-            positions[rows].int() % chunk,
-            tables,
-        )
-        some = qkv[rows]
-        out = result[rows]
-        kernels.rope_and_store(some, rotations, cache, layout)
-        kernels.attention(some, cache, layout, reach, out)
-        result[rows] = out
-    return result
-
-
-@pytest.mark.parametrize("window", [1, 19])
-def test_a_sliding_window_ignores_chunking_too(native, window):
-    qkv = torch.randn(120, 15 * 64)
-    whole, *others = (
-        attend(native, qkv, [87, 33], 9, 3, 64, torch.float16, n, AttentionParameters(window)) for n in (99, 1, 7)
-    )
-    assert all(torch.equal(whole, other) for other in others)
-
-
-@pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 24), (10, 1, 6), (2, 2, 128)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_attention_matches_its_reference_and_ignores_chunking(native, shape, dtype):
-    lengths = [70, 1, 16, 33]
-    qkv = torch.randn(sum(lengths), (shape[0] + 2 * shape[1]) * shape[2])
-    whole = attend(native, qkv, lengths, *shape, dtype, chunk=128)
-    torch.testing.assert_close(whole, attend(REFERENCE, qkv, lengths, *shape, dtype, chunk=128), atol=2e-5, rtol=1e-4)
-    for chunk in 1, 5, 19:
-        assert torch.equal(attend(native, qkv, lengths, *shape, dtype, chunk), whole)
-
-
-def test_half_precision_cache_rounds_and_saturates_like_torch(native):
-    values = torch.cat(
-        [torch.randn(58) * 10.0 ** torch.linspace(-9, 5, 58), torch.tensor([1e9, -1e9, 0, 2049, 2051, 6e-5])]
-    )
-    zero = torch.zeros(1, dtype=torch.int32)
-    rotations = torch.ones(1, 64)
-    caches = [kernels.kv_cache(1, 1, 1, 64, torch.float16).layer(0) for kernels in (native, REFERENCE)]
-    for kernels, cache in zip((native, REFERENCE), caches, strict=True):
-        kernels.rope_and_store(values.repeat(3)[None], rotations, cache, AttentionMetadata(*[zero] * 5))
-    assert torch.equal(caches[0].values, caches[1].values)
-
-
 @pytest.mark.parametrize("build", [name for name in BUILDS if name != "portable"])
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_bits_depend_on_neither_threads_nor_vector_width(build, threads):
     matrix = torch.randn(500, 300).bfloat16()
     x = torch.randn(30, 300)
-    qkv = torch.randn(90, 15 * 64)
 
     def everything(kernels):
         tensors = [linear(kernels, matrix, x, int8=int8) for int8 in (False, True)]
-        tensors.append(attend(kernels, qkv, [60, 30], 9, 3, 64, torch.float16, 64))
         return [each.tolist() for each in (*tensors, *rowwise(kernels, x, x, x[0]), summaries(kernels, x))]
 
     assert everything(built(build, threads)) == everything(built("native"))

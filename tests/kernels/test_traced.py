@@ -200,6 +200,19 @@ def test_the_kernels_of_the_newer_families_and_formats_compile_and_do_not_spill(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (32, 32, 64)])
+def test_the_kernels_of_an_int8_cache_compile_and_do_not_spill(architecture, heads, kv_heads, size):
+    kernels = TracingKernels(architecture)
+    metadata = AttentionMetadata(*[empty(600, dtype=torch.int32)] * 5)
+    cache = kernels.kv_cache(1, 8, kv_heads, size, torch.int8).layer(0)
+    qkv = empty(600, (heads + 2 * kv_heads) * size)
+    kernels.rope_and_store(qkv, empty(99, size), cache, metadata)
+    kernels.attention(qkv, cache, metadata, AttentionParameters(), empty(600, heads * size, dtype=torch.bfloat16))
+    assert_all_fit(variants(kernels.stream.take()), architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 2, 256), (8, 1, 512)])
 def test_attention_with_the_widest_heads_fits_the_shared_memory(architecture, heads, kv_heads, size):
     kernels = TracingKernels(architecture)

@@ -31,6 +31,7 @@ def test_gpucheck_passes_and_writes_its_report(gpus, tmp_path):
     [
         "top_k_with_top_p_reads_a_row_at_most_6_times",
         "each_kernel_matches_its_reference",
+        pytest.param("an_int8_cache_matches_its_reference", marks=pytest.mark.slow),
         pytest.param("the_sampler_keeps_what_the_reference_keeps", marks=pytest.mark.slow),
         pytest.param("a_gguf_model_of_mixed_types_gives_the_cpus_logits", marks=pytest.mark.slow),
         pytest.param("stripes_take_turns_at_a_long_context", marks=pytest.mark.slow),

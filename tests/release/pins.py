@@ -22,6 +22,7 @@ class Pin:
     max_model_len: int | None = None
     all_requests: bool = False
     quantize: str = "none"
+    kv_cache_dtype: str = "auto"
 
     @property
     def name(self):
@@ -30,6 +31,8 @@ class Pin:
             parts.append(self.activations)
         if self.quantize != "none":
             parts.append(f"rounded_to_{self.quantize}")
+        if self.kv_cache_dtype != "auto":
+            parts.append(f"{self.kv_cache_dtype}_cache")
         if self.adapter:
             parts.append("lora")
         if self.max_model_len:
@@ -57,6 +60,7 @@ ENGINE_PINS = [
     *(Pin(model, "float32", ranks=2) for model in ("fp8_block", "int4_reordered", "mxfp4")),
     Pin("qwen3_5.gguf", "int8", ranks=2),
     Pin("llama", "int8", quantize="int4"),
+    Pin("llama", "float32", ranks=2, kv_cache_dtype="int8"),
 ]
 RIG_PINS = [
     *(Pin(model, "float32") for model in (*NEWER_FAMILIES, "gptq_v2", *SCALED_FORMATS, "mxfp4")),
@@ -65,6 +69,7 @@ RIG_PINS = [
     *(Pin(model, "int8") for model in ("awq", "int4_packed", "int8_channel", "mxfp4", "llama3.gguf", "gemma3.gguf")),
     Pin("llama3.gguf", "float32"),
     Pin("qwen3_moe", "int8", quantize="int8"),
+    Pin("gemma4_edge", "float32", kv_cache_dtype="int8"),
 ]
 
 
@@ -75,6 +80,7 @@ def run_engine(pin, folder, draft):
         "device": "cpu",
         "activations": pin.activations,
         "quantize": pin.quantize,
+        "kv_cache_dtype": pin.kv_cache_dtype,
         "tensor_parallel": pin.ranks,
         "max_model_len": pin.max_model_len,
     }
@@ -95,6 +101,7 @@ def run_rig(pin, folder, drafts_for_itself):
         model if drafts_for_itself else None,
         activations=pin.activations,
         quantize=pin.quantize,
+        kv_cache_dtype=pin.kv_cache_dtype,
         prompt_chunk=100,
     )
     prompts, params = prompts_and_params(pin.requests)

@@ -78,6 +78,15 @@ def each_kernel_matches_its_reference():
     assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, AttentionParameters()) is None
 
 
+def an_int8_cache_matches_its_reference():
+    """Heads of 24 are transformed in runs of 8."""
+    kernels.max_tree_rows = 512
+    trial = Trial(torch.float16, (), 2, 1, 24, 50, quantized_kv=torch.int8, experts=False, recurrent=None)
+    problems = disagreements(kernels, trial)
+    assert not any(problems.values()), problems
+    assert kernel_checks.attention_bits(kernels_on(CPU), (3, 1, 16), 300, 60, AttentionParameters(), torch.int8) is None
+
+
 def a_gguf_model_of_mixed_types_gives_the_cpus_logits():
     types = iter(["Q6_K", "Q4_K", "Q4_0", "MXFP4", "IQ4_XS"] * 4)
     with tempfile.TemporaryDirectory() as folder:

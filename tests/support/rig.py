@@ -20,6 +20,7 @@ from rayspec.models.loading.build import kernels_for, load_decoder
 from rayspec.models.loading.description import describe, vocabulary_of
 from rayspec.models.specs.plan import ModelPlan
 from rayspec.planning.activations import choose_activations
+from rayspec.planning.kv_cache_dtype import with_kv_cache_dtype
 from rayspec.protocol import BLOCK_SIZE
 from rayspec.reward.function import FunctionReward
 from rayspec.reward.guided import RewardGuided
@@ -63,11 +64,11 @@ def best_kernels(plan, activations="float32"):
 
 
 @functools.cache
-def decoder(model, role="target", int8=False, dtype="auto", activations="float32", quantize="none"):
+def decoder(model, role="target", int8=False, dtype="auto", activations="float32", quantize="none", kv="auto"):
     """`role` keeps apart the caches of a model that drafts for itself."""
-    plan = ModelPlan(
-        describe(model, dtype).spec, DEVICE, 2, encoder(model).vocab_size, POSITIONS, int8=int8, quantize=quantize
-    )
+    multiplies_integers = DEVICE == "cpu" and (int8 or activations == "int8")
+    spec = with_kv_cache_dtype(describe(model, dtype).spec, kv, multiplies_integers)
+    plan = ModelPlan(spec, DEVICE, 2, encoder(model).vocab_size, POSITIONS, int8=int8, quantize=quantize)
     return load_decoder(plan, best_kernels(plan, activations), BLOCKS)
 
 
@@ -90,6 +91,7 @@ class Rig:
         reward=None,
         activations="auto",
         quantize="none",
+        kv_cache_dtype="auto",
         **limits,
     ):
         settings = TargetConfig(activations=activations, quantize=quantize)
@@ -103,7 +105,7 @@ class Rig:
             self.encoder = dataclasses.replace(self.encoder, guidance=config.guidance())
             score = config.function and FunctionReward(config.function).score
             rule = RewardGuided(self.encoder.tokenizer.decode, not score)
-        model = decoder(target, "target", False, dtype, activations, quantize)
+        model = decoder(target, "target", False, dtype, activations, quantize, kv_cache_dtype)
         vocabulary = self.encoder.vocabulary
         drafter = drafter_of(draft, target, dtype) if isinstance(draft, str) else None
         defaults = {"blocks": BLOCKS, "max_positions": POSITIONS, "draft_positions": POSITIONS if draft else 0}
@@ -120,11 +122,11 @@ class Rig:
             if drafter.proposer.reads_target:
                 self.target = load_target(plan, model.kernels, BLOCKS, vocabulary)
             ids = drafter.spec.vocab_size if drafter.vocabulary else plan.vocab_size
-            plan = dataclasses.replace(plan, spec=drafter.spec, int8=int8, vocab_size=ids)
+            plan = dataclasses.replace(plan, spec=drafter.spec, int8=int8, vocab_size=ids, window=limits.draft_window)
             self.proposer = load_drafter(plan, sampler, limits.blocks, vocabulary)
         elif draft:
             runner = DraftRunner(decoder(draft, "draft", int8, dtype, activations), sampler) if drafter else draft
-            self.proposer = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
+            self.proposer = DraftModelProposer(runner, limits.blocks, limits.draft_positions, limits.draft_window)
 
         self.executor = executor_for(limits, rule=rule, **{"length": length} | (speculation or {}))
         self.scheduler = self.executor.scheduler

@@ -134,6 +134,18 @@ def test_bfloat16_activations_are_as_exact_and_have_tokens_of_their_own(models):
     assert answers(activations="float32") != alone
 
 
+def test_an_int8_cache_is_as_exact_and_has_tokens_of_its_own(models, plain):
+    def outputs(draft=None, **options):
+        return Rig(models.target, draft, 12, kv_cache_dtype="int8", **options).generate(PROMPTS[:15], PARAMS[:15])
+
+    alone = [*map(answer, outputs(prefix_cache=False, max_running=1))]
+    assert [*map(answer, outputs(models.good, prompt_chunk=7))] == alone
+    preempted = outputs(models.good, speculation={"tree": True}, blocks=14)
+    assert [*map(answer, preempted)] == alone
+    assert sum(output.stats.preemptions for output in preempted) > 0
+    assert alone != plain[:15]
+
+
 @pytest.mark.parametrize("kind", ["gguf", "int4", "gptq"])
 def test_int8_activations_are_as_exact_and_have_tokens_of_their_own(models, tmp_path, kind):
     quantize = "none"

@@ -27,8 +27,8 @@ def checkpoint(name, folder):
     return tiny.save(tiny.model(**SHAPES[name]), folder)
 
 
-def plain_decoding(model, params=PARAMS):
-    return [*map(answer, Rig(model, prefix_cache=False, max_running=1).generate(PROMPTS, params))]
+def plain_decoding(model, params=PARAMS, **options):
+    return [*map(answer, Rig(model, prefix_cache=False, max_running=1, **options).generate(PROMPTS, params))]
 
 
 def with_predictions(rig, plain):
@@ -59,7 +59,14 @@ def test_drafts_batches_chunks_and_the_prefix_cache_change_no_bit(tmp_path, mode
         assert 50 < accepted < drafted and cached >= 64
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("gemma4_edge", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "kv_cache_dtype"),
+    [
+        ("qwen3_5", "int8"),
+        pytest.param("gemma4_edge", "auto", marks=pytest.mark.slow),
+        pytest.param("gemma4_edge", "int8", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -69,11 +76,12 @@ def test_drafts_batches_chunks_and_the_prefix_cache_change_no_bit(tmp_path, mode
         ),
     ],
 )
-def test_pages_move_with_a_requests_kv(cluster, tmp_path, name, settings):
+def test_pages_move_with_a_requests_kv(cluster, tmp_path, name, kv_cache_dtype, settings):
     # For a swap, requests that start together must outgrow the cache. Later ones may come too late to pause any.
     params = [each.model_copy(update={"max_tokens": 30 if "replicas" in settings else 150}) for each in PARAMS]
-    plain = plain_decoding(model := checkpoint(name, tmp_path), params)
-    target = {"model": model, "kv_cache_tokens": 400, "threads": 1}
+    model = checkpoint(name, tmp_path)
+    plain = plain_decoding(model, params, kv_cache_dtype=kv_cache_dtype)
+    target = {"model": model, "kv_cache_dtype": kv_cache_dtype, "kv_cache_tokens": 400, "threads": 1}
     with Engine(target, "suffix", progress=False, **settings) as engine:
         outputs = engine.generate(PROMPTS, params) + engine.generate(PROMPTS, params)
     assert [*map(answer, outputs)] == plain * 2

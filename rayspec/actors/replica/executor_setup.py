@@ -30,9 +30,11 @@ def executor_for(
     target_cost = first_estimate(topology.target)
     draft_cost = None
     draft_max_positions = 0
+    draft_window = 0
     if topology.draft:
         draft_cost = first_estimate(topology.draft)
         draft_max_positions = topology.draft.max_positions
+        draft_window = topology.draft.window
 
     limits = config.limits(
         topology.target.device,
@@ -41,6 +43,7 @@ def executor_for(
         draft_max_positions,
         topology.proposer,
         topology.predictor,
+        draft_window,
     )
     limits = with_hybrid_blocks(limits, topology.target)
     limits = with_swap(limits, config, target_cost, topology.target.kv_bytes_per_token(0), free_host_bytes)

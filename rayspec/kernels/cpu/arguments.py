@@ -8,7 +8,8 @@ import struct
 
 from torch import Tensor
 
-from rayspec.kernels.interface import AttentionMetadata, KVCache
+from rayspec.kernels.interface import AttentionMetadata
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.weight import Weight
 from rayspec.kernels.weight_types import FLOAT_TYPES, TYPE_IDS, ActivationType
 
@@ -72,9 +73,11 @@ def kv_cache_fields(cache: KVCache) -> tuple[Argument, ...]:
     return (
         keys[0],
         values[0],
+        cache.key_scales,
+        cache.value_scales,
         keys.stride(0) * keys.itemsize,
         values.stride(0) * values.itemsize,
-        TYPE_IDS[FLOAT_TYPES[keys.dtype].name],
+        keys.itemsize,
         num_kv_heads,
         head_size,
         values.shape[-1],

@@ -13,8 +13,6 @@
 // AMX takes as long for one row as for sixteen, so it multiplies only batches of at least this many rows.
 #define MIN_AMX_ROWS 12
 
-#define SMALLEST_PEAK 1e-30f  // The scale of a group with a smaller peak could not be inverted.
-
 typedef struct {
   LinearArgs args;
   i64 uses_amx;

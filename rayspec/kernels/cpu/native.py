@@ -15,14 +15,8 @@ from rayspec.kernels.cpu.arena import Arena
 from rayspec.kernels.cpu.arguments import Argument, kv_cache_fields, pack_argument, paged_batch_fields, weight_fields
 from rayspec.kernels.cpu.build import load_library
 from rayspec.kernels.cpu.weights import WeightArranger
-from rayspec.kernels.interface import (
-    AttentionMetadata,
-    AttentionParameters,
-    DeltaWeights,
-    Kernels,
-    KVCache,
-    RecurrentState,
-)
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, DeltaWeights, Kernels, RecurrentState
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
 from rayspec.kernels.weight import ArrangedGroups, Weight

@@ -1,4 +1,5 @@
-// The paged KV cache, and where a pass's rows are in it. See `KVCache` and `AttentionMetadata` in interface.py.
+// The paged KV cache, and where a pass's rows are in it. See kv_cache.py, and `AttentionMetadata` in
+// interface.py.
 //
 // Keys are stored with the slot innermost, and values with the dimension innermost. For one head in one block:
 //
@@ -8,17 +9,18 @@
 // So both of attention's products vectorise across their outputs, and each sum runs in dimension or position order.
 #pragma once
 #include "pool.h"
-#include "weight_types.h"
 
 #define BLOCK_SIZE 16  // The slots in a block, as in rayspec.protocol.
 #define BLOCK_VECTORS (BLOCK_SIZE / LANES)
 
 typedef struct {
-  char *keys;        // [num_blocks, num_kv_heads, head_size, BLOCK_SIZE]
-  char *values;      // [num_blocks, num_kv_heads, BLOCK_SIZE, value_width]
-  i64 key_stride;    // The bytes from one block's keys to the next block's keys.
-  i64 value_stride;  // The bytes from one block's values to the next block's values.
-  i64 type;          // TYPE_FLOAT16 or TYPE_FLOAT32.
+  char *keys;           // [num_blocks, num_kv_heads, head_size, BLOCK_SIZE]
+  char *values;         // [num_blocks, num_kv_heads, BLOCK_SIZE, value_width]
+  float *key_scales;    // [num_blocks, num_kv_heads, BLOCK_SIZE]. A cache of floats has null.
+  float *value_scales;  // [num_blocks, num_kv_heads, BLOCK_SIZE]. A cache of floats has null.
+  i64 key_stride;       // The bytes from one block's keys to the next block's keys.
+  i64 value_stride;     // The bytes from one block's values to the next block's values.
+  i64 element_bytes;    // A float has 2 or 4 bytes, and an integer has 1 or 2.
   i64 num_kv_heads;
   i64 head_size;
   i64 value_width;  // The head size, with padding.
@@ -37,14 +39,23 @@ typedef struct {
   i64 heads_per_row;
 } PagedBatch;
 
+INLINE int is_quantized(const KVCache *cache) { return cache->key_scales != NULL; }
+
+// These are the bytes of one head in one block.
+INLINE i64 key_head_bytes(const KVCache *cache) { return cache->head_size * BLOCK_SIZE * cache->element_bytes; }
+INLINE i64 value_head_bytes(const KVCache *cache) { return BLOCK_SIZE * cache->value_width * cache->element_bytes; }
+
 INLINE char *block_keys(const KVCache *cache, i64 block, i64 kv_head) {
-  const i64 head_bytes = cache->head_size * BLOCK_SIZE * element_bytes(cache->type);
-  return cache->keys + block * cache->key_stride + kv_head * head_bytes;
+  return cache->keys + block * cache->key_stride + kv_head * key_head_bytes(cache);
 }
 
 INLINE char *block_values(const KVCache *cache, i64 block, i64 kv_head) {
-  const i64 head_bytes = BLOCK_SIZE * cache->value_width * element_bytes(cache->type);
-  return cache->values + block * cache->value_stride + kv_head * head_bytes;
+  return cache->values + block * cache->value_stride + kv_head * value_head_bytes(cache);
+}
+
+// Returns where the scales of one head in one block start, in `key_scales` and in `value_scales`.
+INLINE i64 block_scales(const KVCache *cache, i64 block, i64 kv_head) {
+  return (block * cache->num_kv_heads + kv_head) * BLOCK_SIZE;
 }
 
 // Returns one head of a row of qkv. The heads of the keys and of the values are counted after those of the queries.

@@ -39,6 +39,7 @@
 #define REDUCTION_VECTORS (REDUCTION_LANES / LANES)
 
 #define INLINE static inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -60,6 +61,7 @@ typedef uint8_t vec_u8 __attribute__((vector_size(VECTOR_BYTES)));
 INLINE i64 min64(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max64(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
 // Starts to fetch a cache line for reading, into the L2 cache.
 #define prefetch_l2(address) __builtin_prefetch(address, 0, 2)
@@ -282,8 +284,8 @@ INLINE vec_i32 accumulate_i16_pairs(vec_i32 sum, vec_i16 a, vec_i16 b) {
 #elif LANES == 16
   return sum + (vec_i32)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif LANES == 8
-  const __m256i products = _mm256_madd_epi16((__m256i)a, (__m256i)b);
-  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+  vec_i32 products;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
   return sum;
 #else
   for (int i = 0; i < LANES; i++) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
@@ -317,6 +319,9 @@ INLINE float reduce_max(vec_f32 x) {
 
 // Adding this number to a small float rounds it to an integer, and leaves that integer in the lowest bits.
 #define ROUNDING_MAGIC 0x1.8p23f
+
+// Numbers with a smaller peak than this are quantised as if they had this peak, so that their scale can be inverted.
+#define SMALLEST_PEAK 1e-30f
 
 // Returns e^x, to about one part in 10^7. Below -70 it returns zero, which keeps slow subnormal numbers out of later
 // products.

@@ -6,13 +6,15 @@ and they are merged in order. A masked position changes no bit, so a row's resul
 
 The first SPLIT_ROWS rows of a pass get a program for each stripe, which fills the GPU even for one row. The rest of a
 long prefill has a larger tile, and one program for all stripes. Both give the same bits.
+
+The codes of an int8 cache are scaled as they are loaded, and are then multiplied as float16.
 """
 
 import triton
 import triton.language as tl
 
 from rayspec.kernels.gpu.rope import SLOTS, count_bits
-from rayspec.kernels.gpu.rounding import rounded
+from rayspec.kernels.gpu.rounding import rounded, saturated
 from rayspec.kernels.gpu.rowwise import capped
 from rayspec.protocol import MAX_TREE_SIZE
 
@@ -38,28 +40,39 @@ def _slots_of(wanted_positions, position, tree_mask):
 def _head_blocks(cache, slots, wanted, SHAPE: tl.constexpr):
     """Return each slot's index into the cache's first two dimensions, which are blocks and KV heads.
 
-    `cache` has the keys, the values, the sequence's block table and the KV head.
+    `cache` has the keys, the values, their scales, the sequence's block table and the KV head.
     """
-    _, _, table, kv_head = cache
+    _, _, _, _, table, kv_head = cache
     return tl.load(table + slots // SLOTS, wanted, other=0) * SHAPE.kv_heads + kv_head
+
+
+@triton.jit
+def _load_scales(scales, head_blocks, slots, wanted):
+    return tl.load(scales + head_blocks.to(tl.int64) * SLOTS + slots % SLOTS, wanted, other=0.0)
 
 
 @triton.jit
 def _load_keys(cache, slots, wanted, SHAPE: tl.constexpr):
     d = tl.arange(0, SHAPE.block_d)[:, None]
-    keys, _, _, _ = cache
+    keys, _, key_scales, _, _, _ = cache
     head_blocks = _head_blocks(cache, slots, wanted, SHAPE)
     starts = keys + head_blocks.to(tl.int64) * (SHAPE.size * SLOTS) + slots % SLOTS
-    return tl.load(starts[None, :] + d * SLOTS, wanted[None, :] & (d < SHAPE.size), other=0.0)
+    tile = tl.load(starts[None, :] + d * SLOTS, wanted[None, :] & (d < SHAPE.size), other=0.0)
+    if SHAPE.is_quantized:
+        tile = saturated(tile * _load_scales(key_scales, head_blocks, slots, wanted)[None, :])
+    return tile
 
 
 @triton.jit
 def _load_values(cache, slots, wanted, SHAPE: tl.constexpr):
     d = tl.arange(0, SHAPE.block_d)[None, :]
-    _, values, _, _ = cache
+    _, values, _, value_scales, _, _ = cache
     head_blocks = _head_blocks(cache, slots, wanted, SHAPE)
     starts = values + (head_blocks * SLOTS + slots % SLOTS).to(tl.int64) * SHAPE.value_width
-    return tl.load(starts[:, None] + d, wanted[:, None] & (d < SHAPE.size), other=0.0)
+    tile = tl.load(starts[:, None] + d, wanted[:, None] & (d < SHAPE.size), other=0.0)
+    if SHAPE.is_quantized:
+        tile = saturated(tile * _load_scales(value_scales, head_blocks, slots, wanted)[:, None])
+    return tile
 
 
 @triton.jit
@@ -149,7 +162,12 @@ def _tile_rows(offsets, first_row, end_row, kv_head, BLOCK_Q: tl.constexpr, SHAP
 def _load_queries(qkv, keys, row, head, live, SHAPE: tl.constexpr):
     d = tl.arange(0, SHAPE.block_d)[None, :]
     places = qkv + (row.to(tl.int64) * SHAPE.row_heads + head)[:, None] * SHAPE.size + d
-    return rounded(tl.load(places, live[:, None] & (d < SHAPE.size), other=0.0), keys)
+    queries = tl.load(places, live[:, None] & (d < SHAPE.size), other=0.0)
+    if SHAPE.is_quantized:
+        queries = saturated(queries)
+    else:
+        queries = rounded(queries, keys)
+    return queries
 
 
 @triton.jit
@@ -196,6 +214,8 @@ def attend_split(
     qkv,
     keys,
     values,
+    key_scales,
+    value_scales,
     positions,
     tree_masks,
     table_starts,
@@ -240,7 +260,7 @@ def attend_split(
         if tl.max(tl.load(tree_masks + row, live, other=0), 0) > 0:
             first_slot = tl.load(positions + first_row) + count_bits(tl.load(tree_masks + first_row))
             forked = tl.maximum(low, tl.minimum(high, (first_slot - TREE_MASK_BITS) // SHAPE.block_kv))
-        cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
+        cache = keys, values, key_scales, value_scales, tables + tl.load(table_starts + first_row), kv_head
         peak, mass, total = _attend_chain(queries, cache, earliest, position, end, low, forked, stripe, scale, SHAPE)
 
         for turn in range(_tiles_before(forked, stripe, SHAPE), _tiles_before(high, stripe, SHAPE)):
@@ -297,6 +317,8 @@ def attend_prefill(
     qkv,
     keys,
     values,
+    key_scales,
+    value_scales,
     positions,
     table_starts,
     offsets,
@@ -325,7 +347,7 @@ def attend_prefill(
         position = tl.load(positions + row, live, other=-1)
         queries = _load_queries(qkv, keys, row, head, live, SHAPE)
         earliest, end, low, high = _context_of(position, live, window, lowest, SHAPE)
-        cache = keys, values, tables + tl.load(table_starts + first_row), kv_head
+        cache = keys, values, key_scales, value_scales, tables + tl.load(table_starts + first_row), kv_head
         next_row = tl.max(tl.where(live, row, 0), 0) + 1
 
         peak, mass, total = _empty_softmax(BLOCK_Q, SHAPE.block_d)

@@ -10,16 +10,21 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from rayspec.kernels.activation import Activation
-from rayspec.kernels.gpu import attention, delta, low_rank, matmul, packing, rope, rowwise, sampling, tiles
-from rayspec.kernels.gpu.graphs import Replayed
-from rayspec.kernels.interface import (
-    AttentionMetadata,
-    AttentionParameters,
-    DeltaWeights,
-    Kernels,
-    KVCache,
-    RecurrentState,
+from rayspec.kernels.gpu import (
+    attention,
+    delta,
+    low_rank,
+    matmul,
+    packing,
+    quantized_kv,
+    rope,
+    rowwise,
+    sampling,
+    tiles,
 )
+from rayspec.kernels.gpu.graphs import Replayed
+from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, DeltaWeights, Kernels, RecurrentState
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.kernels.low_rank import LowRank
 from rayspec.kernels.quantized import Quantized
 from rayspec.kernels.weight import ArrangedGroups, Weight
@@ -302,8 +307,8 @@ class TritonKernels(Kernels):
             (len(qkv), cdiv(shape.heads_per_row, heads_per_program)),
             qkv,
             rotations,
-            cache.keys,
-            cache.values,
+            None if cache.is_quantized else cache.keys,
+            None if cache.is_quantized else cache.values,
             metadata.positions,
             metadata.tree_masks,
             metadata.table_starts,
@@ -317,8 +322,39 @@ class TritonKernels(Kernels):
             BLOCK_H=heads_per_program,
             BLOCK_D=next_power_of_2(shape.head_size // 2),
         )
+        if not cache.is_quantized:
+            return
+
+        self._launch(
+            quantized_kv.transform_and_store,
+            (len(qkv), shape.heads_per_row),
+            qkv,
+            *cache.tensors().values(),
+            metadata.positions,
+            metadata.tree_masks,
+            metadata.table_starts,
+            metadata.tables,
+            HEADS=shape.num_heads,
+            KV_HEADS=shape.num_kv_heads,
+            VALUE_WIDTH=shape.value_width,
+            ROW_HEADS=shape.heads_per_row,
+            **tiles.hadamard_tile(shape.head_size),
+        )
 
     def attention(
+        self, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters, out: Tensor
+    ) -> None:
+        if not cache.is_quantized:
+            self._attend(qkv, cache, metadata, parameters, out)
+            return
+
+        results = qkv.new_empty(out.shape)
+        self._attend(qkv, cache, metadata, parameters, results)
+        shape = cache.shape_for(qkv)
+        grid = (len(qkv) * shape.num_heads,)
+        self._launch(quantized_kv.transform_results, grid, results, out, **tiles.hadamard_tile(shape.head_size))
+
+    def _attend(
         self, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters, out: Tensor
     ) -> None:
         shape, split_tile, prefill_tile = tiles.attention_tiles(
@@ -335,6 +371,8 @@ class TritonKernels(Kernels):
             "qkv": qkv,
             "keys": cache.keys,
             "values": cache.values,
+            "key_scales": cache.key_scales,
+            "value_scales": cache.value_scales,
             "positions": metadata.positions,
             "table_starts": metadata.table_starts,
             "offsets": metadata.offsets,

@@ -18,6 +18,14 @@ def count_bits(mask):
 
 
 @triton.jit
+def cache_slot_of(row, position, tree_masks, table_starts, tables):
+    """Return the block that holds a row's keys and values, and the row's slot in that block."""
+    slot = position + count_bits(tl.load(tree_masks + row))
+    block = tl.load(tables + tl.load(table_starts + row) + slot // SLOTS).to(tl.int64)
+    return block, slot % SLOTS
+
+
+@triton.jit
 def rope_and_store(
     qkv,
     rotations,
@@ -36,7 +44,7 @@ def rope_and_store(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Rotate a row's queries and keys in place, and write its keys and values to the cache.
+    """Rotate a row's queries and keys in place, and write its keys and values to the cache, if one is given.
 
     Each lane has the dimensions `d` and `d + apart` of a head. They are a pair that rotates, or else two of the
     dimensions after the first ROTATED.
@@ -70,15 +78,14 @@ def rope_and_store(
             tl.store(source, new_low, rotated)
             tl.store(source + apart, new_high, rotated)
 
-        cache_slot = position + count_bits(tl.load(tree_masks + row))
-        block = tl.load(tables + tl.load(table_starts + row) + cache_slot // SLOTS).to(tl.int64)
-        slot = cache_slot % SLOTS
-        key = keys + ((block * KV_HEADS + head - HEADS) * SIZE + d) * SLOTS + slot
-        is_key = rotated & (head >= HEADS)
-        tl.store(key, rounded(new_low, keys), is_key)
-        tl.store(key + apart * SLOTS, rounded(new_high, keys), is_key)
+        if keys is not None:
+            block, slot = cache_slot_of(row, position, tree_masks, table_starts, tables)
+            key = keys + ((block * KV_HEADS + head - HEADS) * SIZE + d) * SLOTS + slot
+            is_key = rotated & (head >= HEADS)
+            tl.store(key, rounded(new_low, keys), is_key)
+            tl.store(key + apart * SLOTS, rounded(new_high, keys), is_key)
 
-        value = values + ((block * KV_HEADS + head - HEADS - KV_HEADS) * SLOTS + slot) * VALUE_WIDTH + d
-        is_value = inside & (head >= HEADS + KV_HEADS)
-        tl.store(value, rounded(low, values), is_value)
-        tl.store(value + apart, rounded(high, values), is_value)
+            value = values + ((block * KV_HEADS + head - HEADS - KV_HEADS) * SLOTS + slot) * VALUE_WIDTH + d
+            is_value = inside & (head >= HEADS + KV_HEADS)
+            tl.store(value, rounded(low, values), is_value)
+            tl.store(value + apart, rounded(high, values), is_value)

@@ -9,7 +9,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from rayspec.kernels.gpu.packing import block_size
-from rayspec.kernels.interface import HeadShape
+from rayspec.kernels.kv_cache import HeadShape, hadamard_order
 from rayspec.kernels.weight import Weight
 
 # This many programs of the smallest tile keep a large GPU's memory busy.
@@ -31,6 +31,7 @@ class AttentionShape(NamedTuple):
     block_kv: int
     stripes: int
     cap: float
+    is_quantized: bool
     masks_every_tile: bool  # If false, a tile that all the queries see whole skips its mask. The bits are the same.
 
 
@@ -119,12 +120,19 @@ def attention_tiles(
         block_kv=blocks.block_kv,
         stripes=min(64, max(8, _PROGRAMS_PER_SEQUENCE // heads.num_kv_heads)),
         cap=cap,
+        is_quantized=dtype == torch.int8,
         # At this head size, a branch around the mask makes ptxas serialise the `wgmma` instructions (warning C7513).
         masks_every_tile=has_wgmma and block_d == 64,
     )
     split_tile = _attention_tile(blocks.split_queries, group_size, num_warps=blocks.split_warps)
     prefill_tile = _attention_tile(blocks.prefill_queries, group_size, num_warps=8)
     return shape, split_tile, prefill_tile
+
+
+def hadamard_tile(head_size: int) -> dict[str, int]:
+    """Return the constants of a kernel that transforms one head."""
+    num_stages = hadamard_order(head_size).bit_length() - 1
+    return {"SIZE": head_size, "STAGES": num_stages, "BLOCK_D": next_power_of_2(head_size), "num_warps": 1}
 
 
 def _attention_blocks(block_d: int, dtype: torch.dtype, has_wgmma: bool, has_spare_registers: bool) -> _AttentionBlocks:
@@ -146,6 +154,8 @@ def _attention_blocks(block_d: int, dtype: torch.dtype, has_wgmma: bool, has_spa
     if block_d > 128:
         return _AttentionBlocks(block_kv=32, split_queries=32, prefill_queries=32, split_warps=8)
     block_kv = 64 if has_spare_registers else 32
+    if dtype == torch.int8:  # The scales take registers too.
+        return _AttentionBlocks(block_kv=32, split_queries=32, prefill_queries=64, split_warps=8)
     prefill_queries = 128 if block_d < 128 else 64
     return _AttentionBlocks(block_kv, split_queries=32, prefill_queries=prefill_queries, split_warps=4)
 

@@ -4,6 +4,7 @@ The requests of a batch are packed into one sequence, with explicit positions. E
 float32.
 """
 
+import dataclasses
 import functools
 import weakref
 from pathlib import Path
@@ -44,7 +45,9 @@ class FallbackDecoder(PagedModel):
 
     def __init__(self, plan: ModelPlan, folder: Path, kernels: Kernels, blocks: int) -> None:
         shard = Shard(rank=0, ranks=1, vocabulary=range(plan.vocab_size))
-        super().__init__(plan.spec, kernels, shard, max(blocks, _CHECK_BLOCKS), plan.max_positions)
+        # The comparison with transformers comes first, and has a cache of floats, which adds no errors of its own.
+        with_float_cache = dataclasses.replace(plan.spec, quantized_kv=None)
+        super().__init__(with_float_cache, kernels, shard, _CHECK_BLOCKS, plan.max_positions)
         self._vocab_size = plan.vocab_size
 
         self._model = _load_model(plan.spec, folder)
@@ -57,6 +60,9 @@ class FallbackDecoder(PagedModel):
         self._attn_metadata: AttentionMetadata | None = None
 
         self._install_attention(prompt_length=min(_COMPARED_PROMPT_LENGTH, plan.max_positions))
+
+        self.spec = plan.spec
+        self.resize(max(blocks, _CHECK_BLOCKS))
         if kernels.invariant and not kernels.graph_rows:  # With graphs, `WarmUp` tests each of their sizes.
             self._require_batch_invariance(prompt_length=min(_CHECK_BLOCKS * BLOCK_SIZE, plan.max_positions))
 

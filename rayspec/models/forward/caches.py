@@ -1,13 +1,13 @@
 """The tensors that hold one rank's KV cache and recurrent state, allocated as each layer's `KVCacheSpec` says."""
 
-import dataclasses
 import math
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import Kernels, KVCache, RecurrentState
+from rayspec.kernels.interface import Kernels, RecurrentState
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.models.specs.kv_cache_spec import BlockKind, CacheTensor, KVCacheSpec, layer_cache_specs
 from rayspec.models.specs.model_spec import ModelSpec
 from rayspec.models.specs.sharding import Shard
@@ -42,7 +42,7 @@ class Caches:
 
         for layer_index, attention in spec.attention_layers.items():
             if attention.source is not None:
-                self.kv[layer_index] = dataclasses.replace(self.kv[attention.source], borrowed=True)
+                self.kv[layer_index] = self.kv[attention.source].as_borrowed()
 
     def by_block(self) -> list[Tensor]:
         """Every tensor that the ids of full-attention blocks index, as [blocks, layers, ...]."""

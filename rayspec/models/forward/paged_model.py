@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayspec.kernels.interface import AttentionMetadata, Kernels, KVCache
+from rayspec.kernels.interface import AttentionMetadata, Kernels
+from rayspec.kernels.kv_cache import KVCache
 from rayspec.models.distributed.collectives import Ranks
 from rayspec.models.forward.caches import Caches
 from rayspec.models.forward.workspace import PADDING_POSITION, Workspace

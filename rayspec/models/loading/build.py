@@ -38,6 +38,8 @@ def arithmetic_of(plan: ModelPlan, kernels: str) -> str:
         parts.append("int8 weights")
     if plan.quantize != "none":
         parts.append(f"weights rounded to {plan.quantize} in groups")
+    if plan.spec.quantized_kv:
+        parts.append(f"{plan.spec.quantized_kv} KV cache")
     if plan.cublas:
         parts.append("cuBLAS")
     if plan.kernels == "one_tile":

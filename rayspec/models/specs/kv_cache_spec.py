@@ -14,7 +14,7 @@ from rayspec.models.specs.model_spec import Attention, DeltaNet, ModelSpec
 from rayspec.models.specs.sharding import Shard
 from rayspec.protocol import BLOCK_SIZE, RECENT_ROWS, padded_value_width
 
-_DTYPE_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+_DTYPE_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2, "int16": 2, "int8": 1}
 
 
 class BlockKind(enum.Enum):
@@ -37,6 +37,8 @@ class KVCacheType:
 KV_CACHE_TYPES = {
     "float16": KVCacheType("float16"),
     "float32": KVCacheType("float32"),
+    "int16": KVCacheType("int16", scale_dtype="float32"),
+    "int8": KVCacheType("int8", scale_dtype="float32"),
 }
 
 

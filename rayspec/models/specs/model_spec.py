@@ -165,6 +165,7 @@ class ModelSpec:
     layer_input_size: int = 0  # Each layer has a further embedding of this size, as in Gemma 4.
     experts: Experts | None = None
     quantization: Quantization | None = None
+    quantized_kv: str | None = None  # If the KV cache holds integers, this is their type: int8 or int16.
     mtp_layers: int = 0  # The model's own checkpoint holds a draft head with this many layers.
     multimodal: bool = False  # The checkpoint has parts besides the text decoder, which are not loaded.
     fallback_shape: FallbackShape = FallbackShape()
@@ -215,6 +216,8 @@ class ModelSpec:
 
         Both 16-bit dtypes get float16, which has three more bits of precision than bfloat16.
         """
+        if self.quantized_kv:
+            return self.quantized_kv
         if self.dtype == "float32":
             return "float32"
         return "float16"

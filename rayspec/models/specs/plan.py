@@ -70,6 +70,7 @@ class ModelPlan:
     drafter: Drafter | None = None
     # Without a hybrid cache, sliding windows keep all their tokens, and use the ids of the full-attention blocks.
     hybrid_cache: HybridCachePlan | None = None
+    window: int = 0  # A draft model reads at most this many tokens of a request. Zero stands for all of them.
     adapters_in_graphs: bool = False  # On a GPU, every graph has the LoRA kernels from the first adapter on.
 
     @property

@@ -106,8 +106,9 @@ class StepBuilder:
         if cost is None or len(slots) == 0:
             return 0.0
 
-        num_context_tokens = int(self._table.num_tokens[slots].sum())
-        num_missing_tokens = max(num_context_tokens - int(self._table.num_draft_computed[slots].sum()), 0)
+        progress = self._table.progress(slots)
+        num_context_tokens = int(progress.draft_context.sum())
+        num_missing_tokens = max(int(progress.draft_lag.sum()), 0)
         num_prefill_tokens = min(num_missing_tokens, self._controller.max_prefill)
 
         prefill_context = context_read(num_context_tokens / len(slots), max(num_prefill_tokens, 1))

@@ -141,6 +141,7 @@ class SpeculationController:
             rates=self.rates,
             requests=num_requests,
             context=int(decoding.num_tokens.sum()) / num_requests,
+            draft_context=int(decoding.draft_context.sum()) / num_requests,
             pricing_gain=_PRICING_GAIN if self.policy.priced else 0.0,
             max_tree_size=self.policy.max_tree_size,
             block_tokens=self._block_tokens,

@@ -71,6 +71,7 @@ class Rounds:
     rates: AcceptanceRates
     requests: int  # This many requests are decoding.
     context: float  # They have this many tokens each, on average.
+    draft_context: float  # The draft model reads this many of those.
     pricing_gain: float = 0.0  # Accepted tokens are expected to exceed those of a constant length by this share.
     max_tree_size: int = MAX_TREE_SIZE
     block_tokens: int = 0  # If the draft model drafts a whole chain in one pass, a chain has at most this many tokens.
@@ -114,7 +115,7 @@ class Rounds:
         if steps == 0 or self.draft is None:
             return 0.0
 
-        cached_tokens = rows * self.context
+        cached_tokens = rows * self.draft_context
         if self.block_tokens:
             return self.draft.overhead + self.draft.seconds(rows * self.block_tokens, cached_tokens)
         return self.draft.overhead + steps * self.draft.seconds(rows, cached_tokens)

@@ -21,8 +21,8 @@ def set_drafting_prices(budget: DraftBudget, rounds: Rounds, forecast: Forecast)
 
     # A draft pass is split into the seconds that each row adds, and the seconds that are paid however few rows run.
     batch_size = forecast.batch_size
-    draft_row_seconds = draft_cost.row_slope(batch_size) + draft_cost.context_token * rounds.context
-    draft_pass_seconds = draft_cost.seconds(batch_size, batch_size * rounds.context)
+    draft_row_seconds = draft_cost.row_slope(batch_size) + draft_cost.context_token * rounds.draft_context
+    draft_pass_seconds = draft_cost.seconds(batch_size, batch_size * rounds.draft_context)
     fixed_pass_seconds = draft_pass_seconds - batch_size * draft_row_seconds
 
     longer_seconds = rounds.verifying(batch_size, forecast.size + 0.5)

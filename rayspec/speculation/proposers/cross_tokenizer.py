@@ -83,8 +83,10 @@ class _CrossTokenizerRunner(DraftRunner):
 class _TranslatedSequences(DraftSequences):
     """Gives the draft model's KV cache the translation of each request's tokens."""
 
-    def __init__(self, runner: Runner, num_blocks: int, num_slots: int, vocabulary_map: _VocabularyMap) -> None:
-        super().__init__(runner, num_blocks, num_slots, MAX_BRANCHES)
+    def __init__(
+        self, runner: Runner, num_blocks: int, num_slots: int, window: int, vocabulary_map: _VocabularyMap
+    ) -> None:
+        super().__init__(runner, num_blocks, num_slots, MAX_BRANCHES, window)
         self._vocabulary_map = vocabulary_map
         self._translated_lengths = np.zeros(num_slots, np.int64)  # Each slot's row has this many of the model's tokens.
 
@@ -108,9 +110,11 @@ class _TranslatedSequences(DraftSequences):
 class CrossTokenizerProposer(DraftModelProposer):
     """Drafts with a whole model whose token ids differ from the target's."""
 
-    def __init__(self, runner: Runner, blocks: int, max_positions: int, vocabulary_map: _VocabularyMap) -> None:
+    def __init__(
+        self, runner: Runner, blocks: int, max_positions: int, window: int, vocabulary_map: _VocabularyMap
+    ) -> None:
         self._vocabulary_map = vocabulary_map
-        super().__init__(runner, blocks, max_positions)
+        super().__init__(runner, blocks, max_positions, window)
 
     @classmethod
     def load(cls, plan: ModelPlan, sampler: Sampler, blocks: int, vocabulary: Vocabulary) -> Self:
@@ -120,7 +124,7 @@ class CrossTokenizerProposer(DraftModelProposer):
             target=vocabulary, draft=plan.drafter.vocabulary, num_draft_embeddings=model.spec.vocab_size
         )
         runner = _CrossTokenizerRunner(model, sampler, vocabulary_map)
-        return cls(runner, blocks, plan.max_positions, vocabulary_map)
+        return cls(runner, blocks, plan.max_positions, plan.window, vocabulary_map)
 
     def _make_sequences(self, num_blocks: int, num_slots: int) -> DraftSequences:
-        return _TranslatedSequences(self.runner, num_blocks, num_slots, self._vocabulary_map)
+        return _TranslatedSequences(self.runner, num_blocks, num_slots, self._window, self._vocabulary_map)

@@ -54,8 +54,10 @@ class DraftModelProposer(Proposer):
 
     keeps_draft_kv = True  # The KV of an accepted draft token stays valid, so that token need not run again.
 
-    def __init__(self, runner: Runner, blocks: int, max_positions: int) -> None:
+    def __init__(self, runner: Runner, blocks: int, max_positions: int, window: int = 0) -> None:
+        """The model reads at most `window` tokens of a request, unless that is 0."""
         self.runner = runner
+        self._window = window
         self._max_model_len = max_positions
         self.start_cache(blocks, slots=blocks)
 
@@ -67,7 +69,7 @@ class DraftModelProposer(Proposer):
         from rayspec.speculation.proposers.draft_runner import DraftRunner
 
         model = load_decoder(plan, sampler.kernels, blocks)
-        return cls(DraftRunner(model, sampler), blocks, plan.max_positions)
+        return cls(DraftRunner(model, sampler), blocks, plan.max_positions, plan.window)
 
     @property
     def cache(self) -> SequenceCache:
@@ -198,7 +200,7 @@ class DraftModelProposer(Proposer):
     # A proposer whose model has other token ids overrides the next method.
 
     def _make_sequences(self, num_blocks: int, num_slots: int) -> DraftSequences:
-        return DraftSequences(self.runner, num_blocks, num_slots, MAX_BRANCHES)
+        return DraftSequences(self.runner, num_blocks, num_slots, MAX_BRANCHES, self._window)
 
     # A proposer that drafts a whole chain in one pass overrides the next two methods.
 

@@ -10,7 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayspec.kv_cache.sequence_cache import SequenceCache
-from rayspec.protocol import Array, Drafts, PersistentBatch, Spans, shared_length
+from rayspec.protocol import (
+    NUM_SINK_TOKENS,
+    Array,
+    Drafts,
+    PersistentBatch,
+    Spans,
+    flat_index,
+    num_skipped_tokens,
+    shared_length,
+)
 from rayspec.speculation.proposers.passes import Runner
 from rayspec.speculation.proposers.proposer import DraftRequest
 
@@ -36,12 +45,14 @@ class Contexts:
 class DraftSequences:
     """Gives a draft model's KV cache the tokens of each request, for a model that has the target's token ids."""
 
-    def __init__(self, runner: Runner, num_blocks: int, num_slots: int, num_branch_rows: int) -> None:
+    def __init__(self, runner: Runner, num_blocks: int, num_slots: int, num_branch_rows: int, window: int) -> None:
         # The branch rows come first, so the row of a slot is `num_branch_rows + slot`.
         self.cache = SequenceCache(num_blocks, num_branch_rows + num_slots)
         self._runner = runner
         self._num_branch_rows = num_branch_rows
-        self._num_read = np.zeros(num_slots, np.int64)  # Each slot's row has this many of its request's tokens.
+        self._window = window
+        self._num_read = np.zeros(num_slots, np.int64)  # Each slot's row is up to date with this many tokens.
+        self._num_skipped = np.zeros(num_slots, np.int64)  # The window has left this many of those out of the row.
         self._branch_rows: defaultdict[int, list[int]] = defaultdict(list)  # The keys are slots.
 
     def read(self, request: DraftRequest) -> Contexts:
@@ -85,7 +96,9 @@ class DraftSequences:
 
     def rewind(self, slots: Array, lengths: Array) -> None:
         """Note that these requests' tokens must be read again from these lengths on."""
-        self._num_read[slots] = np.minimum(self._num_read[slots], lengths)
+        num_skipped = self._num_skipped[slots]
+        is_before_window = (num_skipped > 0) & (lengths <= NUM_SINK_TOKENS + num_skipped)
+        self._num_read[slots] = np.where(is_before_window, 0, np.minimum(self._num_read[slots], lengths))
 
     def to_draft_ids(self, tokens: Array) -> Array:
         """Turn draft tokens, which have the target's ids, into the draft model's ids."""
@@ -93,10 +106,31 @@ class DraftSequences:
 
     def _new_tokens(self, batch: PersistentBatch, slots: Array, starts: Array) -> Spans:
         """Return the requests' tokens from `starts` on, with the draft model's ids and positions."""
-        return batch.tokens.read(slots, starts, batch.num_tokens[slots] - starts)
+        num_tokens = batch.num_tokens[slots]
+        num_skipped = self._num_skipped[slots]
+        if not num_skipped.any():
+            return batch.tokens.read(slots, starts, num_tokens - starts)
+
+        # A start is either 0, or in the window.
+        own_starts = np.maximum(starts - num_skipped, 0)
+        counts = num_tokens - num_skipped - own_starts
+        spans, offsets = flat_index(counts)
+        positions = own_starts[spans] + offsets
+        positions += np.where(positions < NUM_SINK_TOKENS, 0, num_skipped[spans])
+        return Spans(slots, own_starts, counts, batch.tokens.data[slots[spans], positions])
+
+    def _move_windows(self, batch: PersistentBatch, slots: Array) -> None:
+        """Empty the row of each request whose window has jumped. The prefix cache may have the new window."""
+        num_skipped = num_skipped_tokens(self._window, batch.num_tokens[slots])
+        for slot in slots[num_skipped != self._num_skipped[slots]].tolist():
+            self.cache.free(self._num_branch_rows + slot)
+            self._num_read[slot] = 0
+        self._num_skipped[slots] = num_skipped
 
     def _read_slots(self, batch: PersistentBatch, slots: Array) -> Array:
         """Append each request's new tokens to its slot's row, and return the rows' lengths."""
+        if self._window:
+            self._move_windows(batch, slots)
         new_tokens = self._new_tokens(batch, slots, self._num_read[slots])
         rows = slots + self._num_branch_rows
         self.cache.write(Spans(rows, new_tokens.starts, new_tokens.counts, new_tokens.values))
@@ -132,10 +166,11 @@ class DraftSequences:
             slot_row = self._num_branch_rows + slot
             start = self._num_read[slot]
             target_tokens = batch.tokens.data[slot, start : batch.num_tokens[slot]].tolist()
+            own_start = max(0, start - self._num_skipped[slot])
 
             num_agreed: dict[int, int] = {}
             for row in (slot_row, *branch_rows):
-                computed_tokens = cache.tokens.data[row, start : cache.num_computed[row]].tolist()
+                computed_tokens = cache.tokens.data[row, own_start : cache.num_computed[row]].tolist()
                 num_agreed[row] = shared_length(target_tokens, computed_tokens)
             best_row = max(num_agreed, key=num_agreed.__getitem__)
 

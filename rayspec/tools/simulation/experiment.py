@@ -12,6 +12,7 @@ from numpy.random import default_rng
 from rayspec.config.settings import Config
 from rayspec.errors import ConfigError
 from rayspec.planning.kv_sizing import with_swap
+from rayspec.planning.model_plans import draft_window
 from rayspec.protocol import BLOCK_SIZE, EngineOutput, EngineRequest, Sampling
 from rayspec.router.draft_pool import assign_drafters
 from rayspec.router.replica import Replica
@@ -125,7 +126,7 @@ def run_experiment(config: Config, hardware: Hardware, load: Load, seed: int, tr
     routing = dataclasses.replace(config.resolved_routing(hardware.profile.target.pass_cost()), prefix_cache=False)
     world = World(routing, _NoisyPredictor(load, random), listen)
     numbers = range(config.prefill_replicas + config.replicas)
-    outcome.pool = [_pool_site(hardware, random) for _ in range(hardware.pool)]
+    outcome.pool = [_pool_site(config, hardware, random) for _ in range(hardware.pool)]
     drafters = assign_drafters(numbers[config.prefill_replicas :], range(hardware.pool), {})
     for number in numbers:
         site = _site(config, hardware, world, number, random)
@@ -150,15 +151,17 @@ def _site(config: Config, hardware: Hardware, world: World, number: int, random:
     draft = None
     proposer = None
     draft_positions = 0
+    window = 0
     placement = "colocated"
     if profile.draft and not prefill_only:
         draft = profile.draft.pass_cost()
         proposer = PROPOSERS["draft_model"]
         draft_positions = positions
+        window = _draft_window(config, hardware)
         if profile.dedicated:
             placement = "pool" if hardware.pool else "dedicated"
 
-    limits = config.limits(hardware.device, hardware.blocks, positions, draft_positions, proposer)
+    limits = config.limits(hardware.device, hardware.blocks, positions, draft_positions, proposer, draft_window=window)
     limits = with_swap(limits, config, profile.target.pass_cost(), hardware.token_bytes, math.inf)
     block_bytes = BLOCK_SIZE * hardware.token_bytes  # This is one rank's part of a block.
     limits = dataclasses.replace(limits, prefix_cache=False, block_bytes=block_bytes * profile.ranks)
@@ -174,8 +177,16 @@ def _site(config: Config, hardware: Hardware, world: World, number: int, random:
     return Site(replica, EngineCore(executor), workers, clock, profile.target.overhead, connector)
 
 
-def _pool_site(hardware: Hardware, random: Random) -> PoolSite:
+def _draft_window(config: Config, hardware: Hardware) -> int:
+    """A simulated draft model has the target's context length."""
+    return draft_window(config, hardware.device, hardware.max_positions, hardware.max_positions)
+
+
+def _pool_site(config: Config, hardware: Hardware, random: Random) -> PoolSite:
     clock = DeviceClock()
     generator = default_rng(random.getrandbits(64))
-    worker = simulated_pool_worker(hardware.profile, hardware.pool_blocks, hardware.max_positions, clock, generator)
+    window = _draft_window(config, hardware)
+    worker = simulated_pool_worker(
+        hardware.profile, hardware.pool_blocks, hardware.max_positions, window, clock, generator
+    )
     return PoolSite(worker, clock)

@@ -147,19 +147,19 @@ def simulated_workers(
 
     if limits.draft_positions and profile.draft and profile.guesses:
         runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random, not profile.on_cpu)
-        drafter.drafter = DraftModelProposer(runner, limits.blocks, limits.draft_positions)
+        drafter.drafter = DraftModelProposer(runner, limits.blocks, limits.draft_positions, limits.draft_window)
         if draft_blocks and draft_blocks < limits.blocks:
             drafter.drafter.start_cache(draft_blocks, limits.blocks)
     return LocalWorkers(target, drafter)
 
 
 def simulated_pool_worker(
-    profile: Profile, blocks: int, positions: int, clock: DeviceClock, random: np.random.Generator
+    profile: Profile, blocks: int, positions: int, window: int, clock: DeviceClock, random: np.random.Generator
 ) -> PoolWorker:
     assert profile.draft and profile.guesses
     runner = SimulatedDrafter(profile.draft.pass_cost(), profile.guesses, clock, random, not profile.on_cpu)
     worker = Worker(blocks, blocks * BLOCK_SIZE, clock)
-    worker.drafter = DraftModelProposer(runner, blocks, positions)
+    worker.drafter = DraftModelProposer(runner, blocks, positions, window)
     return PoolWorker(worker, blocks)
 
 

@@ -48,8 +48,8 @@ def test_output_equals_plain_decoding(target, tmp_path, layout, overlap):
 
 def test_a_block_is_forecast_as_one_pass_of_limited_reach():
     costs = PassCost(0.03, 0.001, 0, 0.1), PassCost(0.002, 0.0001, 0, 0.2), AcceptanceRates(), 1, 100
-    block = Rounds(*costs, block_tokens=7)
-    stepwise = Rounds(*costs)
+    block = Rounds(*costs, draft_context=0, block_tokens=7)
+    stepwise = Rounds(*costs, draft_context=0)
     assert block.drafting(1, 2) == block.drafting(1, 7) < stepwise.drafting(1, 2)
     assert block.tokens(16) == block.tokens(7) == stepwise.tokens(7)
 

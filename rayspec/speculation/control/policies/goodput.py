@@ -90,5 +90,5 @@ def _catching_up_pays(requests: Progress, rounds: Rounds, forecast: Forecast, dr
     # With two batches, catching up counts as free, because a request without drafts wastes its half of the round.
     if forecast.overlap == "batches":
         draft_row_seconds = 0.0
-    catch_up_seconds = (requests.draft_lag - _USUAL_LAG) * draft_row_seconds
+    catch_up_seconds = (requests.own_draft_lag - _USUAL_LAG) * draft_row_seconds
     return catch_up_seconds <= saved_seconds_per_token * requests.horizon

@@ -33,7 +33,9 @@ class Progress:
     num_tokens: Array
     num_generated: Array
     tokens_left: Array  # The request may generate at most this many more tokens.
-    draft_lag: Array  # The draft model has yet to run this many of the request's tokens.
+    draft_context: Array  # The draft model reads this many of the request's tokens.
+    draft_lag: Array  # The draft model has yet to run this many of those.
+    num_prefix_hits: Array  # The target found this many of the prompt's tokens in its prefix cache.
     draft_length: Array  # This is the last result of `Policy.next_lengths`, or 0.
     has_prediction: Array  # The caller has sent a predicted output.
 
@@ -41,6 +43,15 @@ class Progress:
     def horizon(self) -> Array:
         """The number of tokens within which the draft model's catching up must pay for itself."""
         return np.minimum(self.tokens_left, _MAX_HORIZON_TOKENS)
+
+    @property
+    def own_draft_lag(self) -> Array:
+        """The part of `draft_lag` that has to pay for itself within this request.
+
+        A prefix that an earlier request had is left out. Either the draft model has that prefix cached as well, or its
+        prefill will serve the later requests too, as in the turns of a conversation.
+        """
+        return np.minimum(self.draft_lag, self.num_tokens - self.num_prefix_hits)
 
 
 class Policy:
