@@ -4,8 +4,10 @@ A kernel's one argument is a struct whose fields are all 8 bytes wide. A tensor 
 an int an `i64`, and a float a `double`. Each tuple here has the fields of one C struct, in order.
 """
 
+import array
 import struct
 
+import numpy as np
 from torch import Tensor
 
 from rayspec.kernels.interface import AttentionMetadata
@@ -16,14 +18,21 @@ from rayspec.kernels.weight_types import FLOAT_TYPES, TYPE_IDS, ActivationType
 Argument = Tensor | int | float | None
 
 
-def pack_argument(argument: Argument) -> bytes:
-    if isinstance(argument, Tensor):
-        if not argument.is_contiguous():
+def pack_arguments(arguments: tuple[Argument, ...]) -> bytes:
+    """Pack a struct. Recording a pass packs hundreds of structs, so the most common kinds of field come first."""
+    fields = array.array("q")
+    for argument in arguments:
+        if isinstance(argument, (int, np.integer)):
+            fields.append(argument)
+        elif argument is None:
+            fields.append(0)
+        elif isinstance(argument, float):
+            fields.frombytes(struct.pack("d", argument))
+        elif argument.is_contiguous():
+            fields.append(argument.data_ptr())
+        else:
             raise ValueError("the native kernels take contiguous tensors")
-        return struct.pack("q", argument.data_ptr())
-    if isinstance(argument, float):
-        return struct.pack("d", argument)
-    return struct.pack("q", argument or 0)
+    return fields.tobytes()
 
 
 def weight_fields(weight: Weight, integer_dot_inputs: int) -> tuple[Argument, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from rayspec.kernels.activation import Activation
 from rayspec.kernels.block_matrix import BlockMatrix
 from rayspec.kernels.cpu.arena import Arena
-from rayspec.kernels.cpu.arguments import Argument, kv_cache_fields, pack_argument, paged_batch_fields, weight_fields
+from rayspec.kernels.cpu.arguments import Argument, kv_cache_fields, pack_arguments, paged_batch_fields, weight_fields
 from rayspec.kernels.cpu.build import load_library
 from rayspec.kernels.cpu.weights import WeightArranger
 from rayspec.kernels.interface import AttentionMetadata, AttentionParameters, DeltaWeights, Kernels, RecurrentState
@@ -70,20 +70,21 @@ class NativeKernels(Kernels):
             packs = bool(self._library.packs_by_default())
         self._packs = packs
         self._arena = Arena()
+        self._exported: dict[str, tuple[int, int]] = {}  # This has each kernel's address and number of fields.
         self._recording: list[_RecordedCall] | None = None
 
     # Calling and recording
 
     def call(self, kernel: str, *arguments: Argument) -> None:
         """Run or record a C kernel. The arguments are the fields of the kernel's struct, in order."""
-        exported = _ExportedKernel.in_dll(self._library, f"{kernel}_kernel")
-        if len(arguments) != exported.num_fields:
-            raise TypeError(
-                f"the C kernel {kernel} takes {exported.num_fields} arguments, and was given {len(arguments)}"
-            )
+        if kernel not in self._exported:
+            exported = _ExportedKernel.in_dll(self._library, f"{kernel}_kernel")
+            self._exported[kernel] = (ctypes.addressof(exported), exported.num_fields)
+        address, num_fields = self._exported[kernel]
+        if len(arguments) != num_fields:
+            raise TypeError(f"the C kernel {kernel} takes {num_fields} arguments, and was given {len(arguments)}")
 
-        fields = (ctypes.addressof(exported), *arguments)
-        packed = b"".join(map(pack_argument, fields))
+        packed = pack_arguments((address, *arguments))
         if self._recording is None:
             self._run_program(packed, num_calls=1)
         else:

@@ -1,6 +1,6 @@
 """Runs a draft model's forward passes on its device.
 
-Within a multi-step draft, each token goes from kernel to kernel, and the host reads all the tokens at the end.
+On a GPU, within a multi-step draft, each token goes from kernel to kernel, and the host reads all the tokens at the end.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rayspec.models.forward.paged_model import PagedModel, Pass
-from rayspec.protocol import Array, ForwardBatch, PersistentBatch
+from rayspec.protocol import Array, DraftBudget, ForwardBatch, PersistentBatch, SampleRows
 from rayspec.sampling.sampler import Sampler, sampling_metadata_at
 from rayspec.speculation.proposers.passes import Children, Leaves, MultiStepDraft, MultiStepOutput
 from rayspec.speculation.proposers.tree import CHILDREN
@@ -66,6 +66,9 @@ class DraftRunner:
         return None
 
     def draft(self, multi_step: MultiStepDraft) -> MultiStepOutput:
+        if not self.asynchronous:
+            return self._draft_one_token(multi_step)
+
         rows = multi_step.rows
         num_chains = len(multi_step.left)
         num_passes = multi_step.passes
@@ -100,30 +103,14 @@ class DraftRunner:
         self._hidden_states = self._hidden_states[self._stream.upload(indices)]
 
     def branch(self, leaves: Leaves) -> Children:
-        kernels = self.model.kernels
-        stream = self._stream
         hidden_states = self._hidden_states
         if leaves.inputs is not None:
-            parent_states = self._hidden_states[stream.upload(leaves.parents)]
+            parent_states = self._hidden_states[self._stream.upload(leaves.parents)]
             (hidden_states,) = self.model.join(
                 leaves.inputs, lambda prepared, rows: [self._forward(prepared, parent_states[rows])]
             )
             self._hidden_states = torch.cat([self._hidden_states, hidden_states])
-
-        logits = self._logits(hidden_states)
-        summaries = hidden_states.new_zeros(len(leaves.parents), _SUMMARY_WIDTH)
-        if leaves.budget.max_entropy < math.inf:
-            kernels.summarise_into(logits, summaries)
-
-        # Sampling adds each request's noise to the logits in place, and the children are the best of the noisy logits.
-        self.sampler.adjust(logits, leaves.batch, leaves.rows)
-        sampling_metadata = sampling_metadata_at(leaves.batch, leaves.rows.slots, leaves.rows.positions)
-        self.sampler.sample(logits, stream.upload(sampling_metadata))
-        tokens, scores = kernels.likeliest(logits, CHILDREN)
-
-        children = Children(stream.fetch(tokens), stream.fetch(scores), stream.fetch(summaries[:, _ENTROPY]))
-        stream.wait()
-        return children
+        return self._likeliest_tokens(hidden_states, leaves.batch, leaves.rows, leaves.budget, CHILDREN)
 
     def mark(self, wait: bool) -> Callable[[], float]:
         seconds_since_mark = self._stream.mark()
@@ -148,27 +135,62 @@ class DraftRunner:
             self.draft(multi_step)
         return [host_states.copy()]
 
+    def _draft_one_token(self, multi_step: MultiStepDraft) -> MultiStepOutput:
+        """Extend each chain by one token, on a device whose results the host can read at no cost."""
+        assert multi_step.passes == 1
+        if not multi_step.first:
+            self._hidden_states = self._forward(self.model.prepare(multi_step.inputs), self._hidden_states)
+
+        budget = multi_step.budget
+        choices = self._likeliest_tokens(self._hidden_states, multi_step.batch, multi_step.rows, budget, count=2)
+        tokens, runners_up = choices.tokens.T[:, None]
+        if not budget.runners_up:
+            runners_up[:] = -1
+        return MultiStepOutput(tokens, choices.scores.T[:1], choices.entropies[None], runners_up)
+
+    def _likeliest_tokens(
+        self, hidden_states: Tensor, batch: PersistentBatch, rows: SampleRows, budget: DraftBudget, count: int
+    ) -> Children:
+        """Find the best next tokens after each hidden state, under its request's noise, and wait for them."""
+        kernels = self.model.kernels
+        stream = self._stream
+        logits = self._logits(hidden_states)
+
+        entropies = np.zeros(len(rows.slots), np.float32)
+        if budget.max_entropy < math.inf:
+            summaries = logits.new_empty(len(logits), _SUMMARY_WIDTH)
+            kernels.summarise_into(logits, summaries)
+            entropies = stream.fetch(summaries[:, _ENTROPY])
+
+        # Sampling adds each request's noise to the logits in place. A greedy request has no noise.
+        self.sampler.adjust(logits, batch, rows)
+        temperatures = batch.sampling_params[rows.slots, 0]
+        if temperatures.any():
+            self.sampler.sample(logits, stream.upload(sampling_metadata_at(batch, rows.slots, rows.positions)))
+
+        tokens, scores = kernels.likeliest(logits, count)
+        children = Children(stream.fetch(tokens), stream.fetch(scores), entropies)
+        stream.wait()
+        return children
+
     def _sample_step(
         self, multi_step: MultiStepDraft, sampling_metadata: Tensor, earlier_steps: list[SampledTokens]
     ) -> SampledTokens:
         """Sample each chain's next token from its latest hidden state."""
         budget = multi_step.budget
         has_logits_processors = multi_step.batch.needs_host[multi_step.rows.slots].any()
-        if self.asynchronous and not has_logits_processors:
+        if not has_logits_processors:
             sampled = SampledTokens(*self._sampling_graph(self._hidden_states, sampling_metadata))
             if not budget.runners_up:
                 sampled.runners_up.fill_(-1)
             return sampled
 
-        process_logits = None
-        if has_logits_processors:
-            process_logits = functools.partial(self._apply_logits_processors, multi_step, earlier_steps)
         return self._sample(
             self._logits(self._hidden_states),
             sampling_metadata,
             with_entropies=budget.max_entropy < math.inf,
             with_runners_up=budget.runners_up,
-            process_logits=process_logits,
+            process_logits=functools.partial(self._apply_logits_processors, multi_step, earlier_steps),
         )
 
     def _sample_in_graph(self, hidden_states: Tensor, sampling_metadata: Tensor) -> SampledTokens:
