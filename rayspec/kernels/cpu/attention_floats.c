@@ -222,7 +222,9 @@ INLINE void sum_values(const int type, const int num_queries, const Tile *tile, 
   const i64 num_turns = num_wide_turns + ceil_div(head_size - narrow_start, 2 * LANES);
   Prefetcher prefetcher = prefetch_chunk(tile, 1, start + CHUNK, num_turns * CHUNK);
 
-  for (i64 d = 0; d < narrow_start; d += 4 * LANES) sum_dimensions(type, num_queries, 4, tile, start, d, weights, &prefetcher);
+  for (i64 d = 0; d < narrow_start; d += 4 * LANES) {
+    sum_dimensions(type, num_queries, 4, tile, start, d, weights, &prefetcher);
+  }
   for (i64 d = narrow_start; d < head_size; d += 2 * LANES) {
     sum_dimensions(type, num_queries, 2, tile, start, d, weights, &prefetcher);
   }
@@ -230,16 +232,16 @@ INLINE void sum_values(const int type, const int num_queries, const Tile *tile, 
 
 // ---- Tiles and spans ----
 
-// Computes a chunk's scores, or sums its values, in the copy of the kernel that has the cache's type and the number of
-// queries as constants.
+// Computes a chunk's scores, or sums its values, in the copy of the kernel that has the cache's type and the number
+// of queries as constants.
 static NO_INLINE void multiply_chunk(const Tile *tile, int num_queries, int by_values, i64 start) {
-#define TILE_CASE(size)                                                          \
-  case size:                                                                     \
-    if (size > MAX_TILE_QUERIES) break;                                          \
-    if (by_values && is_float32) sum_values(TYPE_FLOAT32, size, tile, start);    \
-    else if (by_values) sum_values(TYPE_FLOAT16, size, tile, start);             \
-    else if (is_float32) compute_scores(TYPE_FLOAT32, size, tile, start);        \
-    else compute_scores(TYPE_FLOAT16, size, tile, start);                        \
+#define TILE_CASE(size)                                                       \
+  case size:                                                                  \
+    if (size > MAX_TILE_QUERIES) break;                                       \
+    if (by_values && is_float32) sum_values(TYPE_FLOAT32, size, tile, start); \
+    else if (by_values) sum_values(TYPE_FLOAT16, size, tile, start);          \
+    else if (is_float32) compute_scores(TYPE_FLOAT32, size, tile, start);     \
+    else compute_scores(TYPE_FLOAT16, size, tile, start);                     \
     break;
 
   const int is_float32 = tile->cache->element_bytes == 4;

@@ -1,6 +1,7 @@
 // Attention over a cache of integers. Both of its products multiply 16-bit integers, twice as many at a time as floats.
 //
-// The context is cut into chunks of CHUNK positions, counted from position 0, and the softmax is online. For each chunk:
+// The context is cut into chunks of CHUNK positions, counted from position 0, and the softmax is online.
+// For each chunk:
 //
 //   1. The keys are multiplied by the queries' codes.
 //   2. Each query turns its scores into weights, multiplies them by the values' scales, and rounds them to codes.
@@ -190,8 +191,8 @@ INLINE void multiply_tile(const int num_queries, Attention *attention, int by_va
 
 // Multiplies every tile by the keys or the values, in the copy of the kernel that has the tile's size as a constant.
 static NO_INLINE void multiply_tiles(Attention *attention, int by_values) {
-#define TILE_CASE(size)                                                                    \
-  case size:                                                                               \
+#define TILE_CASE(size)                                                                   \
+  case size:                                                                              \
     if (size <= MAX_TILE_QUERIES) multiply_tile(size, attention, by_values, first_query); \
     break;
 
@@ -223,7 +224,8 @@ INLINE void raise_peak(Softmax *softmax, float *totals, i64 width, float peak) {
 }
 
 // Adds the chunk at position `start` to the softmax of query `q`, and writes the CHUNK weight codes. The inputs and the
-// codes are in the order of the positions. `is_masked` is a constant, and may be false if the query sees the whole chunk.
+// codes are in the order of the positions. `is_masked` is a constant. It may be false if the query sees the whole
+// chunk, and the scores have no cap.
 INLINE void weigh_positions(const int is_masked, Attention *attention, i64 q, i64 start, const float *products,
                             const float *key_scales, const float *value_scales, int16_t *codes) {
   Softmax *softmax = &attention->softmaxes[q];

@@ -1,7 +1,7 @@
 // Computes out = x @ weight^T + bias, for a weight of a block type and int8 activations. See int8_matmul.h.
 //
 // A thread takes one panel. It stages a batch of the panel's groups, multiplies every tile of rows by that batch, and
-// goes on to the next batch.
+// goes on to the next batch. With few rows, each tile reads the whole panel itself, and nothing is staged.
 #include "int8_matmul.h"
 
 // The next two values were tuned on Zen 5 for 16 lanes, and on Zen 3 for 8.
@@ -139,6 +139,33 @@ static void multiply_panel(const void *context, i64 panel) {
   }
 }
 
+static void multiply_panel_unstaged(const void *context, i64 panel) {
+  const Int8Matmul *matmul = context;
+  const Weight *weight = &matmul->args.weight;
+  vec_f32 sums[INT8_TILE_ROWS][2];
+  Int8Tile tile = {.x = matmul->x, .sums = sums, .num_groups = num_groups(weight)};
+  tile.pacer.bytes_per_group = ceil_div(quant_block_panel_bytes(weight), num_groups(weight) * matmul->num_tiles);
+
+  // Several tiles read the same panel, so between them they fetch the next panel.
+  tile.pacer.next = block_reader_at(weight, panel + (matmul->num_tiles > 1)).next + PREFETCH_BYTES;
+
+  i64 first_row = 0;
+  for (i64 index = 0; index < matmul->num_tiles; index++) {
+    tile.num_rows = tile_first_row(matmul, index + 1) - first_row;
+    multiply_int8_tile_unstaged(weight, panel, &tile);
+    write_sums(&matmul->args, panel, first_row, tile.num_rows, sums);
+    tile.x += tile.num_groups * tile.num_rows;
+    first_row += tile.num_rows;
+  }
+}
+
+// Without staging, each tile unpacks the codes again. That is cheap for 4 and 8 bits, as measured with AVX2.
+INLINE i64 max_unstaged_tiles(int type) {
+  if (!WITH_UNSTAGED_KERNEL) return 0;
+  const int bits = WEIGHT_TRAITS[type].bits;
+  return LANES == 8 && (bits == 4 || bits == 8) ? 3 : 1;
+}
+
 void quant_block_linear_in_int8(const LinearArgs *args) {
   const Weight *weight = &args->weight;
   const i64 num_rows = args->num_rows;
@@ -150,8 +177,12 @@ void quant_block_linear_in_int8(const LinearArgs *args) {
       .batch_groups = min64(MAX_STAGED_GROUPS, STAGED_GROUPS_PER_ROW * max64(1, num_rows)),
   };
 
+  const int is_staged = uses_amx || matmul.num_tiles > max_unstaged_tiles(weight->type);
+  if (!is_staged) matmul.batch_groups = num_groups(weight);
+
   // AMX always reads AMX_ROWS rows, so the buffer goes on beyond the last tile.
   matmul.x = scratch(SCRATCH_KERNEL, (num_rows * num_groups(weight) + AMX_ROWS) * sizeof(Int8Group));
   parallel_for(round_tile, &matmul, matmul.num_tiles, num_rows * weight->inputs * 4);
-  parallel_for(multiply_panel, &matmul, num_panels(weight->outputs), linear_work(args));
+  const Task task = is_staged ? multiply_panel : multiply_panel_unstaged;
+  parallel_for(task, &matmul, num_panels(weight->outputs), linear_work(args));
 }

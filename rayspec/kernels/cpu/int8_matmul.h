@@ -89,5 +89,11 @@ INLINE vec_f32 add_scaled(const int with_offsets, vec_f32 sum, vec_i32 products,
 void multiply_int8_tile_with_vectors(int type, Int8Tile *tile);
 void multiply_int8_tile_with_amx(int type, Int8Tile *tile);
 
+// The portable form of the next kernel would take as long to compile as all the other kernels together.
+#define WITH_UNSTAGED_KERNEL (LANES > 4)
+
+// Writes the sums of a tile's rows with a whole panel, and moves the tile's pacer on. The tile has no staged groups.
+void multiply_int8_tile_unstaged(const Weight *weight, i64 panel, Int8Tile *tile);
+
 // Gives AMX's registers the shapes that `multiply_int8_tile_with_amx` needs for this type.
 void configure_amx_for_groups(int type);

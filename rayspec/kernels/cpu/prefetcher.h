@@ -1,8 +1,8 @@
 // Fetches the parts of the KV cache that attention will read next, while attention computes.
 //
-// Two things decide the bandwidth. Memory is fastest when it is read as several streams at once, so the prefetcher takes
-// a line from each stream in turn. A core can wait for only a few lines, so the lines are spread evenly over the steps
-// of the loops that compute.
+// Two things decide the bandwidth. Memory is fastest when it is read as several streams at once, so the prefetcher
+// takes a line from each stream in turn. A core can wait for only a few lines, so the lines are spread evenly over the
+// steps of the loops that compute.
 #pragma once
 #include "vector.h"
 
@@ -19,7 +19,9 @@ typedef struct {
 } Prefetcher;
 
 // Returns the bytes of the list of lines, for streams of this length.
-INLINE i64 line_list_bytes(i64 stream_bytes) { return ceil_div(stream_bytes, CACHE_LINE) * NUM_STREAMS * sizeof(char *); }
+INLINE i64 line_list_bytes(i64 stream_bytes) {
+  return ceil_div(stream_bytes, CACHE_LINE) * NUM_STREAMS * sizeof(char *);
+}
 
 // Plans to fetch the streams within `num_steps` calls of `prefetch_step`. There must be no more calls than that. With
 // fewer steps than lines, some lines are skipped, and are left to the CPU's own prefetcher.
