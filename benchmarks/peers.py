@@ -1,4 +1,4 @@
-"""Races OpenAI-compatible servers that have one model in one kind of weights. Decoding is greedy, and they take turns.
+"""Races OpenAI-compatible servers that have one model in one kind of weights. The servers take turns.
 
 Usage: python benchmarks/peers.py PROMPTS.jsonl FOLDER --weights NAME --server 'NAME: URL' ... [--only MEASURE ...]
 
@@ -12,7 +12,7 @@ import argparse
 import bisect
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -28,6 +28,17 @@ from rayspec.tools.workload import read_prompts
 OURS = "rayspec"
 CHART_WEIGHTS = {"Q4_0": "4 bits (Q4_0)", "16-bit": "16 bits"}
 CHART_MEASURES = ("one", "prompts", "many")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "topic": {"type": "string"},
+        "difficulty": {"enum": ["easy", "medium", "hard"]},
+        "steps": {"type": "array", "items": {"type": "string"}, "minItems": 3},
+        "answer": {"type": "string"},
+    },
+    "required": ["topic", "difficulty", "steps", "answer"],
+    "additionalProperties": False,
+}
 CLOSE_BEHIND = 0.9  # A peer goes on to the later repeats if it has this share of the best peer's rate.
 
 
@@ -56,15 +67,27 @@ class Measure:
     at_once: int = 1
     prompt_tokens: int | None = None
     reuses_prefixes: bool = False  # Each engine then prefills the prompts' common text only once.
+    sampling: dict = field(default_factory=dict)  # Without these settings, decoding is greedy.
 
 
 MEASURES = {
     "one": Measure("One request, decoding", decoding, num_prompts=8, max_tokens=64),
+    "sampled": Measure(
+        "One request at a temperature of 0.8", decoding, num_prompts=8, max_tokens=64, sampling={"temperature": 0.8}
+    ),
+    "schema": Measure(
+        "One request with a JSON schema",
+        decoding,
+        num_prompts=8,
+        max_tokens=64,
+        sampling={"structured_outputs": {"json": SCHEMA}},
+    ),
     "prompts": Measure("512-token prompts", prefill, num_prompts=2, max_tokens=1, prompt_tokens=512),
     "many": Measure("16 requests at once", throughput, num_prompts=16, max_tokens=64, at_once=16),
     "long": Measure(
-        "Decoding after 4,000 tokens", decoding, num_prompts=8, max_tokens=32, prompt_tokens=4000, reuses_prefixes=True
+        "Decoding after 4,000 tokens", decoding, num_prompts=8, max_tokens=64, prompt_tokens=4000, reuses_prefixes=True
     ),
+    "long-prompt": Measure("A 4,000-token prompt", prefill, num_prompts=1, max_tokens=1, prompt_tokens=4000),
 }
 
 
@@ -81,13 +104,18 @@ def lengthened(chat, others, tokens, tokenizer):
     return with_context(bisect.bisect_left(range(len(text)), tokens, key=length))
 
 
+def lengthened_prompts(prompts, path, tokens, tokenizer_name):
+    """Lengthen some prompts of a file with the file's other prompts."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    others = [each for each in read_prompts(path, None) if each not in prompts]
+    return [lengthened(each, others, tokens, tokenizer) for each in prompts]
+
+
 def prompts_of(measure, path, tokenizer_name):
     prompts = read_prompts(path, measure.num_prompts)
     if not measure.prompt_tokens:
         return prompts
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    others = [each for each in read_prompts(path, None) if each not in prompts]
-    return [lengthened(each, others, measure.prompt_tokens, tokenizer) for each in prompts]
+    return lengthened_prompts(prompts, path, measure.prompt_tokens, tokenizer_name)
 
 
 def run_once(measure, prompts, servers):
@@ -96,7 +124,7 @@ def run_once(measure, prompts, servers):
         variants=servers,
         prompts=prompts,
         concurrencies=[measure.at_once],
-        params=SamplingParams(temperature=0, seed=0, max_tokens=measure.max_tokens),
+        params=SamplingParams(**{"temperature": 0, "seed": 0, "max_tokens": measure.max_tokens} | measure.sampling),
         repeats=1,
         together=True,
         address=None,

@@ -1,6 +1,6 @@
 """Runs a draft model's forward passes on its device.
 
-On a GPU, within a multi-step draft, each token goes from kernel to kernel, and the host reads all the tokens at the end.
+On a GPU, each token of a multi-step draft goes from kernel to kernel, and the host reads all the tokens at the end.
 """
 
 import dataclasses

@@ -91,7 +91,12 @@ class ServerSubject(Subject):
         fields = {"max_tokens", "temperature", "seed", "ignore_eos", "top_k", "top_p", "min_p"}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         uncached = {"cache_salt": params.cache_salt, "cache_prompt": False} if params.cache_salt else {}
-        return {"model": self._model, "messages": messages} | streaming | uncached | params.model_dump(include=fields)
+        body = {"model": self._model, "messages": messages} | streaming | uncached | params.model_dump(include=fields)
+
+        if params.structured_outputs and params.structured_outputs.json_schema:
+            schema = {"name": "answer", "schema": params.structured_outputs.json_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body
 
     async def _stream(self, session: aiohttp.ClientSession, body: dict[str, Any]) -> Answer:
         began = time.perf_counter()
