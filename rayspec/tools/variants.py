@@ -17,7 +17,7 @@ _TUNABLE: Any = {"speculation": True, "routing": {"policy", "head_start"}, "rewa
 # These settings apply only to a pool, only to a drafter with a device of its own, and only to a draft model.
 _NEED_A_POOL = ("draft.replicas",)
 _NEED_A_DEVICE = (*_NEED_A_POOL, "draft.accelerator_type", "speculation.overlap")
-_NEED_A_MODEL = (*_NEED_A_DEVICE, "draft.placement", "draft.revision", "speculation.tree")
+_NEED_A_MODEL = (*_NEED_A_DEVICE, "draft.placement", "draft.revision", "draft.window", "speculation.tree")
 
 
 @dataclass(slots=True, frozen=True)

@@ -7,6 +7,9 @@ from rayspec.speculation.control.costs import CostLearner
 
 _SHARING_MEMORY = 16  # The sharing factor is an average over about this many draft steps.
 
+# A model's first steps are slow, since they touch fresh memory and are recorded. This many steps outweigh them.
+_STEPS_UNTIL_KNOWN = 16
+
 
 class SharedDraftCost:
     """Learns what a draft pass costs this replica.
@@ -20,9 +23,16 @@ class SharedDraftCost:
         self.cost = dataclasses.replace(first_estimate)  # It is updated in place, and includes the sharing.
         self._learner = CostLearner(first_estimate)
         self._sharing = 1.0
+        self._num_steps = 0
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the cost rests on enough steps to justify turning drafting off."""
+        return self._num_steps >= _STEPS_UNTIL_KNOWN
 
     def observe(self, timing: Timing, overhead: float | None, share: float) -> None:
         """Learn from a draft step in which this share of the rows were this replica's."""
+        self._num_steps += 1
         self._learner.observe(timing.shapes, timing.seconds)
         if overhead is not None:
             self._learner.observe_overhead(overhead)

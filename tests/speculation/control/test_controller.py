@@ -54,6 +54,20 @@ def test_auto_gives_up_on_a_useless_drafter_and_notices_when_it_improves(monkeyp
     assert sum(rows[300:600]) / 300 < 1.15 and sum(rows[-100:]) / 100 > 3
 
 
+def test_a_slow_first_step_of_the_drafter_does_not_turn_drafting_off_for_long(monkeypatch):
+    prefill = SimulatedDrafter.prefill
+    delays = [0.5, 0.03, 0.03]
+
+    def cold(self, *arguments):
+        self._clock.now += delays.pop(0) if delays else 0
+        return prefill(self, *arguments)
+
+    monkeypatch.setattr(SimulatedDrafter, "prefill", cold)
+    costs = profile(target=(0.033, 0.009), draft=(0.005, 0.001))
+    rows = [count for _, count in verified_rows(simulate(costs, arrivals=[Arrival(0, 8, 300)]))]
+    assert sum(rows[20:70]) / 50 > 2.5
+
+
 def test_two_batches_hide_one_model_behind_the_other_and_stay_even():
     costs = profile(target=(0.02, 1e-9), draft=(0.02, 1e-9))
     settings = CONSTANT, "speculation.length=1", "speculation.overlap=batches"
