@@ -142,7 +142,7 @@ class SpeculationController:
             requests=num_requests,
             context=int(decoding.num_tokens.sum()) / num_requests,
             draft_context=int(decoding.draft_context.sum()) / num_requests,
-            doubts_draft_cost=self._doubts_draft_cost(),
+            is_drafter_known=self._draft_learner is None or self._draft_learner.is_known,
             pricing_gain=_PRICING_GAIN if self.policy.priced else 0.0,
             max_tree_size=self.policy.max_tree_size,
             block_tokens=self._block_tokens,
@@ -214,11 +214,6 @@ class SpeculationController:
         if self._steps_since_plan >= _PLAN_STEPS or plan.rounds.draft is not draft_cost:
             return False
         return abs(plan.rounds.requests - num_requests) <= num_requests // _LOAD_TOLERANCE
-
-    def _doubts_draft_cost(self) -> bool:
-        if self._draft_learner is None or self._draft_learner.is_known:
-            return False
-        return self.rates.mean >= _FAIR_ACCEPTANCE
 
     def _best_forecast(self, rounds: Rounds, decoding: Progress) -> Forecast:
         """Return the forecast with the most tokens a second, counting what a change of mode would cost."""

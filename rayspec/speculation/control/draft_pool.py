@@ -7,8 +7,9 @@ from rayspec.speculation.control.costs import CostLearner
 
 _SHARING_MEMORY = 16  # The sharing factor is an average over about this many draft steps.
 
-# A model's first steps are slow, since they touch fresh memory and are recorded. This many steps outweigh them.
-_STEPS_UNTIL_KNOWN = 16
+# A model's first steps are slow, since they touch fresh memory and are recorded. Its first few tokens may all be
+# rejected by chance. This many steps outweigh both.
+_STEPS_UNTIL_KNOWN = 32
 
 
 class SharedDraftCost:
@@ -27,7 +28,7 @@ class SharedDraftCost:
 
     @property
     def is_known(self) -> bool:
-        """Whether the cost rests on enough steps to justify turning drafting off."""
+        """Whether the model has run enough steps to justify turning drafting off."""
         return self._num_steps >= _STEPS_UNTIL_KNOWN
 
     def observe(self, timing: Timing, overhead: float | None, share: float) -> None:

@@ -72,7 +72,7 @@ class Rounds:
     requests: int  # This many requests are decoding.
     context: float  # They have this many tokens each, on average.
     draft_context: float  # The draft model reads this many of those.
-    doubts_draft_cost: bool = False  # The draft model's tokens are good, and its cost rests on few steps so far.
+    is_drafter_known: bool = True  # See `SharedDraftCost.is_known`.
     pricing_gain: float = 0.0  # Accepted tokens are expected to exceed those of a constant length by this share.
     max_tree_size: int = MAX_TREE_SIZE
     block_tokens: int = 0  # If the draft model drafts a whole chain in one pass, a chain has at most this many tokens.

@@ -65,7 +65,7 @@ class Goodput(Policy):
         """Let one request draft now and then while drafting is off, so that a change for the better is noticed.
 
         Each plain round adds a share of its time to an allowance. A probe runs once the allowance covers its time.
-        While the draft model's cost is in doubt, every round has a probe.
+        Until the draft model is known, every round has a probe.
         """
         plain_round_seconds = rounds.verifying(rounds.requests, 0)
         self._probe_allowance_seconds += _PROBE_TIME_SHARE * plain_round_seconds
@@ -76,8 +76,9 @@ class Goodput(Policy):
         verify_seconds = rounds.verifying(rounds.requests, _PROBE_LENGTH / rounds.requests) - plain_round_seconds
 
         lengths = np.zeros_like(requests.num_tokens)
-        is_allowed = catch_up_seconds + draft_seconds + verify_seconds <= self._probe_allowance_seconds
-        if is_allowed or rounds.doubts_draft_cost:
+        if not rounds.is_drafter_known:
+            lengths[least_behind] = min(_PROBE_LENGTH, self.max_length)
+        elif catch_up_seconds + draft_seconds + verify_seconds <= self._probe_allowance_seconds:
             self._probe_allowance_seconds = 0.0
             lengths[least_behind] = min(_PROBE_LENGTH, self.max_length)
             rounds.rates.doubt_model()
