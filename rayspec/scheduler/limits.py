@@ -18,7 +18,6 @@ class Limits:
     blocks: int  # The number of blocks in each model's KV cache.
     max_positions: int  # The target's context length.
     draft_positions: int = 0  # The draft model can draft after this many tokens. It is zero if there is no such model.
-    draft_window: int = 0  # See `ModelPlan.window`.
     max_running: int = 64  # The most requests in one step.
     prompt_chunk: int = 256  # The most prompt tokens in one step.
     prefix_cache: bool = True
@@ -28,6 +27,7 @@ class Limits:
     # Whether `speculation.tree: auto` may choose trees. A GPU would stall for the host after each pass of a tree.
     tries_trees: bool = False
     max_pause: float = 10.0  # A stream may be paused for other requests for at most this many seconds.
+    draft_window: int = 0  # See `ModelPlan.window`.
 
     swap_blocks: int = 0  # The number of blocks that fit in host memory.
     least_swap: float = 0  # A preempted request with fewer tokens than this is quicker to compute again than to swap.

@@ -15,7 +15,9 @@ class WatchedDraft:
 
 def watch(rig):
     """Return a list that gains a `WatchedDraft` for each draft that the rig's proposer makes."""
-    real_sample = rig.proposer.runner._sample
+    runner = rig.proposer.runner
+    real_sample = runner._sample
+    real_likeliest_tokens = runner._likeliest_tokens
     real_propose = rig.proposer.propose
     watched = []
     logits_of_step = []
@@ -23,6 +25,10 @@ def watch(rig):
     def sample(logits, *arguments, **options):
         logits_of_step.append(logits.clone())
         return real_sample(logits, *arguments, **options)
+
+    def likeliest_tokens(hidden_states, *arguments, **options):
+        logits_of_step.append(runner._logits(hidden_states))
+        return real_likeliest_tokens(hidden_states, *arguments, **options)
 
     def propose(request):
         logits_of_step.clear()
@@ -40,6 +46,7 @@ def watch(rig):
             watched.append(draft)
         return proposal
 
-    rig.proposer.runner._sample = sample
+    runner._sample = sample
+    runner._likeliest_tokens = likeliest_tokens
     rig.proposer.propose = propose
     return watched

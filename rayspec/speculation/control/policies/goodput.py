@@ -47,6 +47,8 @@ class Goodput(Policy):
     def draft_lengths(self, requests: Progress, rounds: Rounds, forecast: Forecast) -> Array:
         assert rounds.draft is not None
         draft_row_seconds = rounds.draft.row
+        if forecast.length == 0 and not rounds.is_drafter_known:
+            return self._probe_lengths(requests)
         if forecast.length == 0:
             return self._probe(requests, rounds, draft_row_seconds)
 
@@ -65,23 +67,25 @@ class Goodput(Policy):
         """Let one request draft now and then while drafting is off, so that a change for the better is noticed.
 
         Each plain round adds a share of its time to an allowance. A probe runs once the allowance covers its time.
-        Until the draft model is known, every round has a probe.
         """
         plain_round_seconds = rounds.verifying(rounds.requests, 0)
         self._probe_allowance_seconds += _PROBE_TIME_SHARE * plain_round_seconds
 
-        least_behind = requests.draft_lag.argmin()
-        catch_up_seconds = requests.draft_lag[least_behind] * draft_row_seconds
+        catch_up_seconds = requests.draft_lag.min() * draft_row_seconds
         draft_seconds = rounds.drafting(1, _PROBE_LENGTH)
         verify_seconds = rounds.verifying(rounds.requests, _PROBE_LENGTH / rounds.requests) - plain_round_seconds
 
+        if catch_up_seconds + draft_seconds + verify_seconds > self._probe_allowance_seconds:
+            return np.zeros_like(requests.num_tokens)
+
+        self._probe_allowance_seconds = 0.0
+        rounds.rates.doubt_model()
+        return self._probe_lengths(requests)
+
+    def _probe_lengths(self, requests: Progress) -> Array:
+        """Return a short draft for the request on which the draft model is least behind, and none for the others."""
         lengths = np.zeros_like(requests.num_tokens)
-        if not rounds.is_drafter_known:
-            lengths[least_behind] = min(_PROBE_LENGTH, self.max_length)
-        elif catch_up_seconds + draft_seconds + verify_seconds <= self._probe_allowance_seconds:
-            self._probe_allowance_seconds = 0.0
-            lengths[least_behind] = min(_PROBE_LENGTH, self.max_length)
-            rounds.rates.doubt_model()
+        lengths[requests.draft_lag.argmin()] = min(_PROBE_LENGTH, self.max_length)
         return lengths
 
 
