@@ -40,7 +40,6 @@ _PEFT_NAME = re.compile(r"^base_model\.|\.(base_layer|lora_\w+|modules_to_save|o
 _TEXT_PREFIXES = ("model.layers.", "model.embed_tokens", "model.norm", "model.per_layer_", "lm_head.")
 # These fields of a `ModelSpec` can change without changing what the weights compute.
 _INCIDENTAL_FIELDS = {
-    "quantized_kv",
     "source",
     "source_format",
     "revision",
@@ -51,6 +50,7 @@ _INCIDENTAL_FIELDS = {
     "mtp_layers",
     "multimodal",
     "dtype",
+    "quantized_kv",
 }
 
 

@@ -51,7 +51,7 @@ def test_auto_gives_up_on_a_useless_drafter_and_notices_when_it_improves(monkeyp
 
     monkeypatch.setattr(SimulatedDrafter, "prefill", improving)
     rows = [count for _, count in verified_rows(simulate(profile(acceptance=0.01), arrivals=[Arrival(0, 8, 4000)]))]
-    assert sum(rows[300:600]) / 300 < 1.15 and sum(rows[-100:]) / 100 > 3
+    assert sum(rows[300:700]) / 400 < 1.15 and sum(rows[-100:]) / 100 > 3
 
 
 def test_a_slow_first_step_of_the_drafter_does_not_turn_drafting_off_for_long(monkeypatch):
