@@ -432,10 +432,12 @@ class Config(Strict):
         draft_window: int = 0,
     ) -> Limits:
         """Return a scheduler's limits. The arguments are what only the loaded models can tell."""
+        if draft_window:  # A draft model with a window never reaches the end of its own context.
+            draft_positions = max_positions
         return Limits(
             blocks=blocks,
             max_positions=max_positions,
-            draft_positions=max_positions if draft_window else draft_positions,
+            draft_positions=draft_positions,
             draft_window=draft_window,
             max_running=self.scheduler.max_running,
             prompt_chunk=self.scheduler.chunk_on(device),

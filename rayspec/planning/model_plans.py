@@ -71,9 +71,11 @@ def plan_draft_model(
         activations = drafter_activations(spec, device, of_target=activations)
 
     int8 = _quantizes_drafter(config, device)
-    multiplies_integers = activations == "int8"
-    if int8 and device == "cpu" and not drafter_decides_tokens(config):
-        multiplies_integers = True
+
+    # An int8 drafter on a CPU multiplies integers too. A drafter that decides tokens is in the fingerprint, though, so
+    # quantising its weights must not change its KV cache as well.
+    is_int8_cpu_drafter = int8 and device == "cpu" and not drafter_decides_tokens(config)
+    multiplies_integers = activations == "int8" or is_int8_cpu_drafter
     spec = with_kv_cache_dtype(spec, "auto", multiplies_integers)
 
     plan = dataclasses.replace(

@@ -142,7 +142,7 @@ INLINE void move_weights_to_slots(float *weights, i64 slot, i64 position, uint32
 // cannot see get weight zero, and adding zero changes no bit.
 static float softmax_in_place(float *scores, const Query *query, i64 num_slots, float cap) {
   const i64 slot = query->position + __builtin_popcount(query->tree_mask);
-  const i64 end = ceil_div(num_slots, REDUCTION_LANES) * REDUCTION_LANES;
+  const i64 end = round_up(num_slots, REDUCTION_LANES);
 
   if (cap) {
     for (i64 i = 0; i < end; i += LANES) store(scores + i, soft_cap(load(scores + i), cap));
@@ -220,7 +220,7 @@ INLINE void sum_values(const int type, const int num_queries, const Tile *tile, 
   const i64 num_wide_turns = 4 * num_queries <= MAX_SUM_VECTORS ? head_size / (4 * LANES) : 0;
   const i64 narrow_start = num_wide_turns * 4 * LANES;
   const i64 num_turns = num_wide_turns + ceil_div(head_size - narrow_start, 2 * LANES);
-  Prefetcher prefetcher = prefetch_chunk(tile, 1, start + CHUNK, num_turns * CHUNK);
+  Prefetcher prefetcher = prefetch_chunk(tile, /* of_values */ 1, start + CHUNK, num_turns * CHUNK);
 
   for (i64 d = 0; d < narrow_start; d += 4 * LANES) {
     sum_dimensions(type, num_queries, 4, tile, start, d, weights, &prefetcher);
@@ -251,7 +251,9 @@ static NO_INLINE void multiply_chunk(const Tile *tile, int num_queries, int by_v
 static void attend_tile(const Tile *tile, int num_queries) {
   const i64 head_size = tile->cache->head_size;
   const i64 width = tile->cache->value_width;
-  for (i64 start = 0; start < tile->num_slots; start += CHUNK) multiply_chunk(tile, num_queries, 0, start);
+  for (i64 start = 0; start < tile->num_slots; start += CHUNK) {
+    multiply_chunk(tile, num_queries, /* by_values */ 0, start);
+  }
 
   float weight_totals[MAX_TILE_QUERIES];
   for (int q = 0; q < num_queries; q++) {
@@ -260,7 +262,9 @@ static void attend_tile(const Tile *tile, int num_queries) {
   }
 
   memset(tile->totals, 0, num_queries * width * sizeof(float));
-  for (i64 start = 0; start < tile->num_slots; start += CHUNK) multiply_chunk(tile, num_queries, 1, start);
+  for (i64 start = 0; start < tile->num_slots; start += CHUNK) {
+    multiply_chunk(tile, num_queries, /* by_values */ 1, start);
+  }
 
   for (int q = 0; q < num_queries; q++) {
     for (i64 d = 0; d < head_size; d += LANES) {

@@ -1,7 +1,7 @@
 // Attention over a cache of integers. Both of its products multiply 16-bit integers, twice as many at a time as floats.
 //
 // The context is cut into chunks of CHUNK positions, counted from position 0, and the softmax is online.
-// For each chunk:
+// A *code* is a quantised number, which stands for the code times a scale. For each chunk:
 //
 //   1. The keys are multiplied by the queries' codes.
 //   2. Each query turns its scores into weights, multiplies them by the values' scales, and rounds them to codes.
@@ -346,7 +346,7 @@ static void attend_chunk(Attention *attention, i64 start, int has_tree) {
   attention->num_slots = min64(attention->end_slot - start, has_tree ? MAX_CHUNK_SLOTS : CHUNK);
   locate_chunk(attention, start);
   prefetch_chunk(attention, start + CHUNK);
-  multiply_tiles(attention, 0);
+  multiply_tiles(attention, /* by_values */ 0);
 
   for (i64 q = 0; q < attention->num_queries; q++) {
     const Query *query = &attention->softmaxes[q].query;
@@ -354,13 +354,14 @@ static void attend_chunk(Attention *attention, i64 start, int has_tree) {
     if (sees_all && !has_tree && !attention->cap) {
       const float *products = attention->products + q * MAX_CHUNK_SLOTS;
       int16_t *codes = attention->weight_codes + q * MAX_CHUNK_SLOTS;
-      weigh_positions(0, attention, q, start, products, attention->key_scales, attention->value_scales, codes);
+      weigh_positions(/* is_masked */ 0, attention, q, start, products, attention->key_scales, attention->value_scales,
+                      codes);
     } else {
       weigh_slots(attention, q, start);
     }
   }
 
-  multiply_tiles(attention, 1);
+  multiply_tiles(attention, /* by_values */ 1);
 }
 
 // Cuts the span's buffers out of the thread's scratch memory.

@@ -301,45 +301,40 @@ class TritonKernels(Kernels):
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: KVCache, metadata: AttentionMetadata) -> None:
         shape = cache.shape_for(qkv)
+        common_arguments = {
+            "qkv": qkv,
+            "positions": metadata.positions,
+            "tree_masks": metadata.tree_masks,
+            "table_starts": metadata.table_starts,
+            "tables": metadata.tables,
+            "HEADS": shape.num_heads,
+            "KV_HEADS": shape.num_kv_heads,
+            "VALUE_WIDTH": shape.value_width,
+            "ROW_HEADS": shape.heads_per_row,
+        }
+
+        # The RoPE kernel writes only a cache of floats. A second kernel writes a quantised cache.
         heads_per_program = 16
         self._launch(
             rope.rope_and_store,
             (len(qkv), cdiv(shape.heads_per_row, heads_per_program)),
-            qkv,
-            rotations,
-            None if cache.is_quantized else cache.keys,
-            None if cache.is_quantized else cache.values,
-            metadata.positions,
-            metadata.tree_masks,
-            metadata.table_starts,
-            metadata.tables,
-            HEADS=shape.num_heads,
-            KV_HEADS=shape.num_kv_heads,
+            rotations=rotations,
+            keys=None if cache.is_quantized else cache.keys,
+            values=None if cache.is_quantized else cache.values,
             SIZE=shape.head_size,
-            VALUE_WIDTH=shape.value_width,
-            ROW_HEADS=shape.heads_per_row,
             ROTATED=rotations.shape[1],
             BLOCK_H=heads_per_program,
             BLOCK_D=next_power_of_2(shape.head_size // 2),
+            **common_arguments,
         )
-        if not cache.is_quantized:
-            return
-
-        self._launch(
-            quantized_kv.transform_and_store,
-            (len(qkv), shape.heads_per_row),
-            qkv,
-            *cache.tensors().values(),
-            metadata.positions,
-            metadata.tree_masks,
-            metadata.table_starts,
-            metadata.tables,
-            HEADS=shape.num_heads,
-            KV_HEADS=shape.num_kv_heads,
-            VALUE_WIDTH=shape.value_width,
-            ROW_HEADS=shape.heads_per_row,
-            **tiles.hadamard_tile(shape.head_size),
-        )
+        if cache.is_quantized:
+            self._launch(
+                quantized_kv.transform_and_store,
+                (len(qkv), shape.heads_per_row),
+                **cache.tensors(),
+                **common_arguments,
+                **tiles.hadamard_tile(shape.head_size),
+            )
 
     def attention(
         self, qkv: Tensor, cache: KVCache, metadata: AttentionMetadata, parameters: AttentionParameters, out: Tensor

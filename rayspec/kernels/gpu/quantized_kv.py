@@ -21,8 +21,10 @@ def _hadamard_transform(x, STAGES: tl.constexpr):
     x *= tl.div_rn(1.0, tl.sqrt_rn(1.0 * (1 << STAGES)))
     for stage in tl.static_range(STAGES):
         # The elements that are 2 ** stage apart are replaced by their sum and their difference.
-        first, second = tl.split(tl.permute(tl.reshape(x, (WIDTH >> stage + 1, 2, 1 << stage)), (0, 2, 1)))
-        x = tl.reshape(tl.permute(tl.join(first + second, first - second), (0, 2, 1)), (WIDTH,))
+        runs = tl.reshape(x, (WIDTH >> (stage + 1), 2, 1 << stage))
+        first, second = tl.split(tl.permute(runs, (0, 2, 1)))
+        pairs = tl.join(first + second, first - second)
+        x = tl.reshape(tl.permute(pairs, (0, 2, 1)), (WIDTH,))
     return x
 
 
@@ -55,7 +57,7 @@ def transform_and_store(
         x = _hadamard_transform(tl.load(source, d < SIZE, other=0.0), STAGES)
         tl.store(source, x, d < SIZE)
 
-        # A transform spreads a NaN over its run, and the sum passes it on to the scale.
+        # The maximum may drop a NaN. The sum of 0 * x is zero unless the head has a NaN, so the scale keeps that NaN.
         peak = tl.maximum(tl.max(tl.abs(x), 0), SMALLEST_PEAK)
         scale = tl.div_rn(peak, 1.0 * MAX_CODE) + tl.sum(0 * x, 0)
         codes = ((x * tl.div_rn(1.0 * MAX_CODE, peak) + ROUNDING_MAGIC) - ROUNDING_MAGIC).to(tl.int8)

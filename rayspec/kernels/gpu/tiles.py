@@ -153,9 +153,9 @@ def _attention_blocks(block_d: int, dtype: torch.dtype, has_wgmma: bool, has_spa
 
     if block_d > 128:
         return _AttentionBlocks(block_kv=32, split_queries=32, prefill_queries=32, split_warps=8)
-    block_kv = 64 if has_spare_registers else 32
     if dtype == torch.int8:  # The scales take registers too.
         return _AttentionBlocks(block_kv=32, split_queries=32, prefill_queries=64, split_warps=8)
+    block_kv = 64 if has_spare_registers else 32
     prefill_queries = 128 if block_d < 128 else 64
     return _AttentionBlocks(block_kv, split_queries=32, prefill_queries=prefill_queries, split_warps=4)
 

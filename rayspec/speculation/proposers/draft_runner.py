@@ -143,10 +143,17 @@ class DraftRunner:
 
         budget = multi_step.budget
         choices = self._likeliest_tokens(self._hidden_states, multi_step.batch, multi_step.rows, budget, count=2)
-        tokens, runners_up = choices.tokens.T[:, None]
+        runners_up = choices.tokens[:, 1]
         if not budget.runners_up:
             runners_up[:] = -1
-        return MultiStepOutput(tokens, choices.scores.T[:1], choices.entropies[None], runners_up)
+
+        # Each array of the output is [passes, chains], and there is one pass.
+        return MultiStepOutput(
+            tokens=choices.tokens[None, :, 0],
+            scores=choices.scores[None, :, 0],
+            entropies=choices.entropies[None],
+            runners_up=runners_up[None],
+        )
 
     def _likeliest_tokens(
         self, hidden_states: Tensor, batch: PersistentBatch, rows: SampleRows, budget: DraftBudget, count: int

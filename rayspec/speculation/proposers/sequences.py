@@ -111,7 +111,8 @@ class DraftSequences:
         if not num_skipped.any():
             return batch.tokens.read(slots, starts, num_tokens - starts)
 
-        # A start is either 0, or in the window.
+        # A request is read either from its beginning, or from a token in its window. The draft model's positions are
+        # the request's, less the skipped tokens that lie between the first block and the window.
         own_starts = np.maximum(starts - num_skipped, 0)
         counts = num_tokens - num_skipped - own_starts
         spans, offsets = flat_index(counts)

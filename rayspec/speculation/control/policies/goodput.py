@@ -47,6 +47,7 @@ class Goodput(Policy):
     def draft_lengths(self, requests: Progress, rounds: Rounds, forecast: Forecast) -> Array:
         assert rounds.draft is not None
         draft_row_seconds = rounds.draft.row
+        # A new draft model is probed in every round, so that a bad start cannot keep drafting off for long.
         if forecast.length == 0 and not rounds.is_drafter_known:
             return self._probe_lengths(requests)
         if forecast.length == 0:
